@@ -1,0 +1,38 @@
+"""How long work reports on itself. The library is silent until a `Monitor` is switched on with `watch`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+
+Advance = Callable[[int], None]
+
+
+class Monitor:
+    """Ignores everything. A subclass draws bars or writes curves."""
+
+    def progress(self, name: str, total: int) -> AbstractContextManager[Advance]:
+        """A context for work of `total` units. It gives a function, safe in any thread, to call with units done."""
+        return nullcontext(lambda done: None)
+
+    def scalar(self, tag: str, value: float, step: int) -> None:
+        """A point of a curve."""
+
+
+_current: ContextVar[Monitor] = ContextVar("monitor", default=Monitor())  # noqa: B039  (it has no state)
+
+
+@contextmanager
+def watch(monitor: Monitor) -> Iterator[None]:
+    token = _current.set(monitor)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def progress(name: str, total: int) -> AbstractContextManager[Advance]:
+    return _current.get().progress(name, total)
+
+
+def scalar(tag: str, value: float, step: int) -> None:
+    _current.get().scalar(tag, value, step)

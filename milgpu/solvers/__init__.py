@@ -1,0 +1,1 @@
+"""Mathematics that knows no bags: kernels, the batched SVM solver and batched L-BFGS."""

@@ -1,0 +1,73 @@
+"""Second-order SMO on working sets in Triton: one program, of one warp, to a problem.
+
+A single warp reduces by shuffles, with no barrier, and a step is little more than five reductions.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from milgpu.solvers.svm.tuning import REDUCTION, STEPS_PER_ROW, WIDTH
+
+NUM_WARPS = 1
+
+
+@triton.jit(do_not_specialize=["size", "most_steps"])
+def smo_kernel(
+    block_ptr: tl.tensor,  # (problems, size, size) float32
+    f_ptr: tl.tensor,  # (problems, size) float32
+    beta_ptr: tl.tensor,  # (problems, size) float64, updated in place
+    lo_ptr: tl.tensor,
+    hi_ptr: tl.tensor,
+    tol_ptr: tl.tensor,  # (problems,) float32
+    steps_ptr: tl.tensor,  # (problems,) int32, written
+    size: tl.int32,
+    most_steps: tl.int32,
+    reduction: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    problem = tl.program_id(0).to(tl.int64)
+    k = tl.arange(0, width)
+    real = k < size  # a padding lane has lo = hi = 0, so it never moves
+    mine = problem * size + k
+    block = block_ptr + problem * size * size
+    f = tl.load(f_ptr + mine, mask=real, other=0.0)
+    beta = tl.load(beta_ptr + mine, mask=real, other=0.0)
+    lo = tl.load(lo_ptr + mine, mask=real, other=0.0)
+    hi = tl.load(hi_ptr + mine, mask=real, other=0.0)
+    diagonal = tl.load(block + k * size + k, mask=real, other=0.0)
+
+    top, i = tl.max(tl.where(beta < hi, f, -1e30), 0, return_indices=True)
+    slope = tl.where(beta > lo, top - f, 0.0)
+    gap = tl.max(slope, 0)
+    target = tl.maximum(tl.load(tol_ptr + problem), reduction * gap)
+    step = 0
+    while (gap >= target) & (step < most_steps):
+        row_i = tl.load(block + i * size + k, mask=real, other=0.0)
+        curvature = tl.maximum(tl.load(block + i * size + i) + diagonal - 2.0 * row_i, 1e-12)
+        j = tl.argmax(tl.where(slope > 0, slope * slope / curvature, -1.0), 0)
+        row_j = tl.load(block + j * size + k, mask=real, other=0.0)
+        room_i = tl.sum(tl.where(k == i, hi - beta, 0.0), 0)
+        wanted = tl.minimum((slope / curvature).to(tl.float64), beta - lo)
+        move = tl.minimum(tl.sum(tl.where(k == j, wanted, 0.0), 0), room_i)
+        risen = tl.where(move >= hi - beta, hi, beta + move)
+        fallen = tl.where(move >= beta - lo, lo, beta - move)
+        beta = tl.where(k == i, risen, tl.where(k == j, fallen, beta))
+        f -= move.to(tl.float32) * (row_i - row_j)
+        top, i = tl.max(tl.where(beta < hi, f, -1e30), 0, return_indices=True)
+        slope = tl.where(beta > lo, top - f, 0.0)
+        gap = tl.max(slope, 0)
+        step += 1
+    tl.store(beta_ptr + mine, beta, mask=real)
+    tl.store(steps_ptr + problem, step)
+
+
+def solve_working_sets(block: Tensor, f: Tensor, beta: Tensor, lo: Tensor, hi: Tensor, tol: Tensor) -> Tensor:
+    """Improve the contiguous `beta` in place. Returns each problem's number of steps."""
+    problems, size = beta.shape
+    steps = torch.empty(problems, dtype=torch.int32, device=beta.device)
+    arrays = (array.contiguous() for array in (block.float(), f.float(), beta, lo, hi, tol.float()))
+    with torch.cuda.device_of(beta):
+        smo_kernel[(problems,)](*arrays, steps, size, STEPS_PER_ROW * size, REDUCTION, WIDTH, num_warps=NUM_WARPS)
+    return steps
