@@ -1,0 +1,59 @@
+"""Multiple-instance learning on PyTorch.
+
+The public names load on first use, so that a command can answer `--help` without importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from milgpu.bags import Bags, Dataset
+    from milgpu.data.catalogue import fetch
+    from milgpu.data.reading import read
+    from milgpu.errors import InputError
+    from milgpu.evaluation.metrics import scorer
+    from milgpu.evaluation.search import BagSearchCV
+    from milgpu.evaluation.validation import cross_validate, evaluate
+    from milgpu.modelfile import load, save
+
+__version__ = "0.1.0"
+__all__ = [
+    "BagSearchCV",
+    "Bags",
+    "Dataset",
+    "InputError",
+    "cross_validate",
+    "evaluate",
+    "fetch",
+    "load",
+    "read",
+    "save",
+    "scorer",
+]
+
+_HOMES = {
+    "BagSearchCV": "evaluation.search",
+    "Bags": "bags",
+    "Dataset": "bags",
+    "InputError": "errors",
+    "cross_validate": "evaluation.validation",
+    "evaluate": "evaluation.validation",
+    "fetch": "data.catalogue",
+    "load": "modelfile",
+    "read": "data.reading",
+    "save": "modelfile",
+    "scorer": "evaluation.metrics",
+}
+_PACKAGES = ("data", "evaluation", "learners", "nn", "solvers")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"milgpu.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"milgpu.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'milgpu' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_PACKAGES})

@@ -1,0 +1,138 @@
+"""Held-out predictions and their metrics. This is the only place where instance labels are read."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
+
+from milgpu import monitor
+from milgpu.bags import Dataset
+from milgpu.errors import InputError
+from milgpu.evaluation.metrics import LEVELS, measure
+from milgpu.labels import encode
+from milgpu.learners.base import BagClassifier
+from milgpu.learners.splits import CV, make_splits
+from milgpu.learners.wrapper import check_classifier
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One model's answers on bags that it was not trained on. `scores` and `truth` have a key for each level."""
+
+    test: np.ndarray  # indices of the bags
+    scores: dict[str, np.ndarray]
+    truth: dict[str, np.ndarray]  # 1, 0, or -1 where unknown
+    best_params: dict[str, Any] | None = None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return _pooled_metrics([self])
+
+
+@dataclass
+class Result:
+    """
+    Attributes
+    ----------
+    metrics : `bag_auc` and the like, of the predictions pooled over the folds, and averaged over the repeats.
+        Pooling mixes models whose scores differ in scale, so with several folds `bag_auc_mean` and `bag_auc_std`
+        give the mean and the standard deviation over them. A metric that is undefined throughout is left out.
+    fold_metrics : the same names for each fold; NaN where undefined.
+    folds : the predictions, one repeat after another.
+    """
+
+    data: Dataset = field(repr=False)
+    classes: np.ndarray
+    folds: list[Fold] = field(repr=False)
+    repeats: int = 1
+    metrics: dict[str, float] = field(init=False)
+    fold_metrics: list[dict[str, float]] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.fold_metrics = [fold.metrics for fold in self.folds]
+        size = len(self.folds) // self.repeats
+        pooled = [_pooled_metrics(self.folds[start : start + size]) for start in range(0, len(self.folds), size)]
+        self.metrics = {name: float(np.mean(values)) for name, values in _defined(pooled).items()}
+        for name, values in _defined(self.fold_metrics).items() if len(self.folds) > 1 else ():
+            self.metrics[f"{name}_mean"], self.metrics[f"{name}_std"] = float(np.mean(values)), float(np.std(values))
+
+    def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
+        """The truth and the scores of all folds at one level."""
+        return _pool(self.folds, level)
+
+
+def _pool(folds: list[Fold], level: str) -> tuple[np.ndarray, np.ndarray]:
+    return np.concatenate([fold.truth[level] for fold in folds]), np.concatenate([fold.scores[level] for fold in folds])
+
+
+def _pooled_metrics(folds: list[Fold]) -> dict[str, float]:
+    return {name: value for level in LEVELS for name, value in measure(level, *_pool(folds, level)).items()}
+
+
+def _defined(rows: list[dict[str, float]]) -> dict[str, list[float]]:
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if not math.isnan(value):
+                columns.setdefault(name, []).append(value)
+    return columns
+
+
+def cross_validate(
+    learner: BagClassifier, data: Dataset, cv: CV = 10, *, repeats: int = 1, random_state: int | None = 0
+) -> Result:
+    """Fit a copy of `learner` on each fold's training bags, and score its test bags and their instances.
+
+    Folds are stratified, and keep `data.groups` together. A `BagSearchCV` makes this a nested search.
+    """
+    labels = _labels(data)
+    classes = check_classifier(learner).classes_of(data.bags, labels)
+    truth = _truth(data, classes)
+    splits = make_splits(cv, labels, data.groups, repeats, random_state)
+    folds = []
+    with monitor.progress("folds", len(splits)) as advance:
+        for number, (train, test) in enumerate(splits):
+            folds.append(_predict(fit_copy(learner, data[train]), data, truth, test))
+            for name, value in folds[-1].metrics.items():
+                monitor.scalar(f"folds/{name}", value, number)
+            advance(1)
+    return Result(data, classes, folds, repeats)
+
+
+def evaluate(model: BagClassifier, data: Dataset) -> Result:
+    """Score `data` with a fitted model. There are metrics for each level that has labels."""
+    check_classifier(model)._check_fitted()
+    return Result(data, model.classes_, [_predict(model, data, _truth(data, model.classes_), np.arange(len(data)))])
+
+
+def fit_copy(learner: BagClassifier, data: Dataset) -> BagClassifier:
+    """Fit a copy of `learner` to the bags, bag labels and groups of `data`, and to nothing else."""
+    grouped = data.groups is not None and has_fit_parameter(learner, "groups")
+    return clone(learner).fit(data.bags, _labels(data), **({"groups": data.groups} if grouped else {}))
+
+
+def _labels(data: Dataset) -> np.ndarray:
+    if not isinstance(data, Dataset):
+        raise InputError(f"expected a Dataset, got {type(data).__name__}; make one with Dataset(bags, labels)")
+    if data.labels is None:
+        raise InputError("the bags have no labels; name their column with label=, or a table of them with labels=")
+    return data.labels
+
+
+def _truth(data: Dataset, classes: np.ndarray) -> dict[str, np.ndarray]:
+    given = {"bag": (data.labels, len(data)), "instance": (data.instance_labels, len(data.bags.x))}
+    return {
+        level: np.full(count, -1) if labels is None else encode(labels, classes, f"{level} label")
+        for level, (labels, count) in given.items()
+    }
+
+
+def _predict(model: BagClassifier, data: Dataset, truth: dict[str, np.ndarray], test: np.ndarray) -> Fold:
+    scores = dict(zip(LEVELS, model.bag_and_instance_scores(data.bags[test]), strict=True))
+    if not (finite := np.isfinite(scores["bag"])).all():
+        raise InputError(f"bag {data.bag_ids[test][finite.argmin()]} has no finite score; look for extreme features")
+    held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
+    return Fold(test, scores, held_out, getattr(model, "best_params_", None))

@@ -1,0 +1,79 @@
+"""What the kernel learners share: scikit-learn's parameters, and a kernel expansion as the instance scorer."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.bags import Bags
+from milgpu.learners.base import Learner, Task
+from milgpu.learners.rules import CLASS_WEIGHT, NUMBER, POSITIVE, Rule, at_least, one_of
+from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
+from milgpu.solvers.svm.tuning import LEAST_RANGE
+
+
+class KernelLearner(Learner):
+    """
+    Parameters
+    ----------
+    C, kernel, gamma, degree, coef0, class_weight, tol : as in `sklearn.svm.SVC`, on the scaled features.
+        `kernel` is "rbf", "linear" or "poly".
+    """
+
+    expansion_: KernelExpansion
+    _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
+        "C": POSITIVE,
+        "kernel": one_of(*KERNELS),
+        "gamma": POSITIVE | one_of("scale", "auto"),
+        "degree": at_least(1),
+        "coef0": NUMBER,
+        "class_weight": CLASS_WEIGHT,
+        "tol": POSITIVE,
+    }
+    _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
+
+    def __init__(
+        self,
+        C: float = 1.0,
+        *,
+        kernel: str = "rbf",
+        gamma: float | str = "scale",
+        degree: int = 3,
+        coef0: float = 0.0,
+        class_weight: dict[Any, float] | str | None = None,
+        tol: float = 1e-3,
+        scale: str | None = "standard",
+        positive: Any = None,
+        device: str | torch.device = "auto",
+    ) -> None:
+        self.C, self.kernel, self.gamma, self.degree, self.coef0 = C, kernel, gamma, degree, coef0
+        self.class_weight, self.tol = class_weight, tol
+        self.scale, self.positive, self.device = scale, positive, device
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        return self.expansion_(bags.x)
+
+    def _kernels(self, bags: Bags, tasks: Sequence[Task]) -> list[Kernel]:
+        """Each task's kernel, without the parameters that it ignores, so that equal kernels share a matrix."""
+        named = {"auto": 1 / bags.n_features, "scale": 1.0}
+        if (variance := float(bags.x.var(correction=0))) > 0:
+            named["scale"] = 1 / (bags.n_features * variance)
+        kernels = []
+        for learner in (task.learner for task in tasks):
+            gamma = float(named.get(learner.gamma, learner.gamma))
+            used = {"linear": (), "rbf": (gamma,), "poly": (gamma, int(learner.degree), float(learner.coef0))}
+            kernels.append(Kernel(learner.kernel, *used[learner.kernel]))
+        return kernels
+
+    def _grams(self, bags: Bags, tasks: Sequence[Task]) -> list[Gram]:
+        points = Points(bags.x)
+        return [Gram(points, kernel) for kernel in self._kernels(bags, tasks)]
+
+    def _costs(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The solver's C for examples with labels `y` that count `counts` times each."""
+        return self.C * self._class_weights(self.class_weight, y, counts)
+
+    def _check_collapse(self, scores: np.ndarray) -> None:
+        self._warn_if_constant(scores, 2 * LEAST_RANGE * self.tol)

@@ -1,0 +1,127 @@
+"""What the logistic learners share: a linear instance scorer, fitted for many folds and penalties by one L-BFGS."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from scipy.special import expit
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from milgpu.bags import Bags, BagsLike
+from milgpu.learners.base import Learner, Task
+from milgpu.learners.rules import CLASS_WEIGHT, POSITIVE, Rule, at_least
+from milgpu.learners.scaling import Scaler
+from milgpu.solvers.lbfgs import minimize
+
+MOST_LOGITS = 2**23  # instances times tasks in one batch; autograd keeps about ten arrays of this size
+
+
+class LogisticLearner(Learner):
+    """Minimises `sum_i weight_i logloss(y_i, logit_i) + |w|^2 / (2 C)`, where the examples' logits come from the
+    instance logits `w.x + b`. A subclass says what the examples are.
+
+    Parameters
+    ----------
+    C, class_weight, max_iter : as in `sklearn.linear_model.LogisticRegression`.
+    tol : the largest gradient entry to stop at, for the mean loss over standardised features.
+
+    Attributes
+    ----------
+    coef_, intercept_ : w and b, for the scaled features.
+    """
+
+    _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
+        "C": POSITIVE,
+        "class_weight": CLASS_WEIGHT,
+        "tol": POSITIVE,
+        "max_iter": at_least(1),
+    }
+    _batched = frozenset({"C", "class_weight"})
+
+    def __init__(
+        self,
+        C: float = 1.0,
+        *,
+        class_weight: dict[Any, float] | str | None = None,
+        tol: float = 1e-6,
+        max_iter: int = 2000,
+        scale: str | None = "standard",
+        positive: Any = None,
+        device: str | torch.device = "auto",
+    ) -> None:
+        self.C, self.class_weight, self.tol, self.max_iter = C, class_weight, tol, max_iter
+        self.scale, self.positive, self.device = scale, positive, device
+
+    def _per_example(self, values: np.ndarray, bags: Bags) -> np.ndarray:
+        """A value of each bag, as a value of each example."""
+        raise NotImplementedError
+
+    def _example_logits(self, logits: Tensor, bags: Bags) -> Tensor:
+        raise NotImplementedError
+
+    def _bag_logits(self, logits: Tensor, bags: Bags) -> Tensor:
+        raise NotImplementedError
+
+    def _first_bias(self, bags: Bags, task: Task) -> float:
+        return 0.0
+
+    def predict_proba(self, bags: BagsLike) -> np.ndarray:
+        """`(bags, 2)`, in the order of `classes_`."""
+        return expit(self.decision_function(bags)[:, None] * [-1, 1])
+
+    def _fit(self, bags: Bags, y: np.ndarray) -> None:
+        w, b = self._solve(bags, y, [Task(self, np.arange(len(bags)))])
+        self.coef_, self.intercept_ = w[0].cpu().numpy(), float(b[0])
+        self._warn_if_constant(self._score_instances(bags).cpu().numpy(), 1e-9)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        return bags.x @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        return self._bag_logits(self._score_instances(bags), bags)
+
+    def _score_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
+        step, scores = max(1, MOST_LOGITS // len(bags.x)), []
+        for start in range(0, len(tasks), step):
+            w, b = self._solve(bags, y, tasks[start : start + step])
+            scores.append(self._bag_logits(bags.x @ w.T + b, bags).T.cpu().numpy())
+        return np.concatenate(scores)
+
+    def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[Tensor, Tensor]:
+        """Each task's w and b. The search runs over standardised features whatever `scale` is, as a preconditioner."""
+
+        def tensor(values: Any) -> Tensor:
+            return torch.tensor(np.asarray(values, dtype=np.float64)).to(bags.device)
+
+        targets = self._per_example(y, bags)
+        counts = [self._per_example(task.counts(bags), bags) for task in tasks]
+        weights = tensor(
+            [self._class_weights(t.learner.class_weight, targets, c) for t, c in zip(tasks, counts, strict=True)]
+        )
+        penalties = 1 / (2 * tensor([task.learner.C for task in tasks]) * weights.sum(1))
+        weights = (weights / weights.sum(1, keepdim=True)).T.contiguous()  # (examples, tasks)
+        signs = tensor(2 * targets - 1)[:, None]
+        standard = Scaler.fit(bags.x, "standard")
+        z, shift, scale = standard(bags).x, tensor(standard.shift), tensor(standard.scale)
+
+        def objective(theta: Tensor, live: Tensor) -> Tensor:
+            logits = self._example_logits(torch.addmm(theta[:, -1], z, theta[:, :-1].T), bags)
+            loss = -(weights[:, live] * logsigmoid(signs * logits)).sum(0)
+            return loss + penalties[live] * (theta[:, :-1] / scale).square().sum(1)
+
+        start = np.zeros((len(tasks), bags.n_features + 1))
+        start[:, -1] = [self._first_bias(bags, task) for task in tasks]
+        result = minimize(objective, tensor(start), tol=self.tol, max_iter=self.max_iter)
+        if failed := int((~result.converged).sum()):
+            warnings.warn(
+                f"{failed} of {len(tasks)} logistic fits stopped with a gradient of up to "
+                f"{float(result.gradient_norm.max()):.2g}, above tol={self.tol:g}; lower C or raise max_iter",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        w = result.x[:, :-1] / scale
+        return w, result.x[:, -1] - w @ shift

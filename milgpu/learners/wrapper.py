@@ -1,0 +1,52 @@
+"""The base of classifiers that fit another one and answer with it."""
+
+from typing import Any
+
+import numpy as np
+
+from milgpu.bags import Bags, BagsLike
+from milgpu.errors import InputError
+from milgpu.learners.base import BagClassifier
+from milgpu.schema import Schema
+
+
+class Wrapper(BagClassifier):
+    """Holds an unfitted `estimator`. A subclass's `fit` sets `classes_`, and its `_inner` is the fitted one."""
+
+    estimator: BagClassifier
+
+    @property
+    def _inner(self) -> Any:
+        raise NotImplementedError
+
+    def _fitted(self) -> Any:
+        self._check_fitted()
+        return self._inner
+
+    @property
+    def n_features_in_(self) -> int:
+        return self._fitted().n_features_in_
+
+    @property
+    def schema_(self) -> Schema:
+        return self._fitted().schema_
+
+    def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
+        return check_classifier(self.estimator).classes_of(bags, labels)
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        return self._fitted().decision_function(bags)
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        return self._fitted().instance_scores(bags)
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        return self._fitted().bag_and_instance_scores(bags)
+
+
+def check_classifier(learner: Any) -> BagClassifier:
+    if not isinstance(learner, BagClassifier):
+        raise InputError(
+            f"expected a milgpu learner, got {type(learner).__name__}; a classifier of instances goes inside SILWrapper"
+        )
+    return learner
