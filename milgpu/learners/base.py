@@ -28,8 +28,13 @@ from milgpu.labels import as_labels, binary_classes, encode
 from milgpu.learners.rules import Rule, one_of
 from milgpu.learners.scaling import Scaler
 from milgpu.nn.segments import bag_max
+from milgpu.schema import Schema
 
 Split = tuple[np.ndarray, np.ndarray]
+
+
+def is_fitted_name(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
 
 
 class BagClassifier(ClassifierMixin, BaseEstimator):
@@ -39,6 +44,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     """
 
     classes_: np.ndarray
+    schema_: Schema
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         """One score for each bag."""
@@ -90,7 +96,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
 
     def _forget(self) -> None:
         """Drop the last fit, so that a fit that fails cannot leave half of each."""
-        for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
+        for name in list(filter(is_fitted_name, vars(self))):
             delattr(self, name)
 
     def _check_fitted(self) -> None:

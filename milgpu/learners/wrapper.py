@@ -28,7 +28,7 @@ class Wrapper(BagClassifier):
         return self._fitted().n_features_in_
 
     @property
-    def schema_(self) -> Schema:
+    def schema_(self) -> Schema:  # type: ignore[override]
         return self._fitted().schema_
 
     def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:

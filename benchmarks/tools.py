@@ -1,0 +1,114 @@
+"""What the benchmarks share: data, candidates, clocks and rows of the table."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+import milgpu
+from milgpu.evaluation.spaces import random_candidates
+from milgpu.learners.base import Split
+from milgpu.learners.splits import make_splits
+
+Result = TypeVar("Result")
+SPACE = {"gamma": {"low": 1e-6, "high": 10, "log": True}, "C": {"low": 1e-2, "high": 1e5, "log": True}}
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    seed: int = 0
+    quick: bool = False  # leave out the peers that take minutes
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    contender: str
+    seconds: float
+    ours: float  # milgpu's seconds on the same workload
+    note: str = ""
+
+
+def timed(function: Callable[[], Result], repeats: int = 1) -> tuple[float, Result]:
+    """The median wall time, and the last result. Results are host arrays, so a GPU has finished."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times)), result
+
+
+def in_new_process(function: Callable[..., Result], *arguments: Any) -> tuple[Result, str]:
+    """The result, and the peak resident memory of a process that did nothing else."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_with_peak, function, *arguments).result()
+
+
+def _with_peak(function: Callable[..., Result], *arguments: Any) -> tuple[Result, str]:
+    return function(*arguments), f"peak {peak_bytes() / 1e9:.2f} GB"
+
+
+def peak_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/status") as status:  # on Linux, ru_maxrss starts from the parent's peak
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+def threads() -> int:
+    return torch.get_num_threads()
+
+
+def search_task(data: milgpu.Dataset, seed: int) -> tuple[list[dict[str, Any]], list[Split]]:
+    """20 candidates from Doran and Ray's ranges, and 5 folds."""
+    assert data.labels is not None
+    return random_candidates(SPACE, 20, seed), make_splits(5, data.labels, random_state=seed)
+
+
+def standardised(data: milgpu.Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The instances as the peers take them, and their inherited labels of 0 and 1."""
+    from sklearn.preprocessing import StandardScaler
+
+    assert data.labels is not None
+    return StandardScaler().fit_transform(data.bags.x.double().numpy()), np.repeat(data.labels > 0, data.bags.sizes) * 1
+
+
+def planted(instances: int, features: int = 30, size: int = 20, seed: int = 0) -> milgpu.Dataset:
+    """Gaussian bags. In half of them, a fifth of the instances are shifted by 1.5 in each of 5 features."""
+    rng, count = np.random.default_rng(seed), instances // size
+    labels, x = np.arange(count) % 2, rng.standard_normal((count * size, features), dtype=np.float32)
+    truth = np.repeat(labels, size) * (np.arange(count * size) % size < size // 5)
+    x[:, :5] += 1.5 * truth[:, None]
+    return milgpu.Dataset(milgpu.Bags(x, np.full(count, size)), labels, instance_labels=truth)
+
+
+def load(name: str) -> tuple[str, milgpu.Dataset]:
+    """A public set; on a machine that cannot have it, generated bags of its shape, named as such."""
+    stand_ins = {"sival_bags": (3780, 30, 30), "musk1": (480, 166, 5), "elephant": (1400, 230, 7)}
+    try:
+        return name, milgpu.fetch(name)
+    except milgpu.InputError as error:
+        print(f"{error}\nusing generated bags of the same shape instead", file=sys.stderr)
+        return f"generated ({name}'s shape)", planted(*stand_ins[name])
+
+
+def table(rows: list[Row]) -> str:
+    cells = [("workload", "contender", "seconds", "/ milgpu", "note")]
+    cells += [(r.workload, r.contender, f"{r.seconds:.2f}", f"{r.seconds / r.ours:.1f}", r.note) for r in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if place in (2, 3) else cell.ljust(width)
+            for place, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in cells
+    )

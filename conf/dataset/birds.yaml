@@ -1,0 +1,3 @@
+_target_: milgpu.fetch
+name: birds
+species: BRCR

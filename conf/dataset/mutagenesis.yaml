@@ -1,0 +1,3 @@
+_target_: milgpu.fetch
+name: mutagenesis
+representation: atoms # or bonds, chains

@@ -1,0 +1,4 @@
+_target_: milgpu.fetch
+name: sival
+positive: ajaxorange
+negative: candlewithholder

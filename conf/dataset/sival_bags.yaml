@@ -1,0 +1,4 @@
+_target_: milgpu.fetch
+name: sival_bags
+positive: ajaxorange
+negative: candlewithholder

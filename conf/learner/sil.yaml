@@ -1,0 +1,2 @@
+defaults: [/kernel_learner@_here_, _self_]
+_target_: milgpu.learners.SIL

@@ -1,0 +1,2 @@
+points: 5 # for each range of the space
+folds: 5

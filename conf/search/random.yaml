@@ -1,0 +1,2 @@
+candidates: 20
+folds: 5

@@ -1,0 +1,7 @@
+"""Readers, the catalogue of public data sets, and generators."""
+
+from milgpu.data.catalogue import fetch
+from milgpu.data.generators import digits, make_bags
+from milgpu.data.reading import read
+
+__all__ = ["digits", "fetch", "make_bags", "read"]

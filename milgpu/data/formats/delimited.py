@@ -1,0 +1,157 @@
+"""CSV, TSV and the like. The delimiter, the header's row and the decimal mark are found from the first lines."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import pandas as pd
+
+from milgpu.bags import Dataset
+from milgpu.data.numbers import MISSING, find_decimal, parse_number, tidy
+from milgpu.data.options import Options
+from milgpu.data.tables.reader import read_table
+from milgpu.data.tables.source import CELLS_PER_CHUNK, Source
+from milgpu.data.text import find_encoding, open_text
+from milgpu.errors import InputError
+
+OPTIONS = ("delimiter", "decimal", "encoding")
+DELIMITERS = ("\t", ";", "|", ",", " ")  # on a tie the comma loses, since it may be a decimal mark
+SAMPLE_CHARACTERS = 2**19
+Opener = Callable[[], IO[str]]
+Row = tuple[int, list[str]]  # a line number from 1, and the cells there
+
+
+def read(path: Path, options: Options) -> Dataset:
+    return read_table(source(path, options), options)
+
+
+def source(path: Path, options: Options) -> Source:
+    return sniffed_source(partial(open_text, path, find_encoding(path, options.encoding)), options.delimiter)
+
+
+def sniffed_source(opener: Opener, delimiter: str | None = None) -> Source:
+    with opener() as file:
+        lines = file.readlines(SAMPLE_CHARACTERS) + list(islice(file, 20))
+    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own
+        delimiter, lines[0] = delimiter or hint[1], "\n"
+    delimiter = delimiter or _find_delimiter(lines)
+    if len(delimiter) != 1:
+        raise InputError(f"delimiter must be one character, or comma, semicolon, tab or space; got {delimiter!r}")
+    rows = _split(lines, delimiter)
+    header = _find_header(rows)
+    columns = [" ".join(tidy(cell).split()) for cell in rows[header][1]]
+    columns[0] = columns[0].removeprefix("#").lstrip()  # as NumPy writes a header
+    body = rows[header + 1 :]
+    if body and columns[-1] and all(len(cells) == len(columns) + 1 and tidy(cells[-1]) for _, cells in body):
+        if len({cells[0] for _, cells in body}) == len(body):
+            columns.insert(0, "")  # R's row names
+
+    def decimal(features: list[int]) -> str:
+        sample = ((line, columns[p], cells[p]) for line, cells in body for p in features if p < len(cells))
+        return find_decimal(sample, delimiter)
+
+    return Source(columns, partial(chunks, opener, delimiter, rows[header][0], len(columns)), decimal)
+
+
+def _split(lines: Sequence[str], delimiter: str) -> list[Row]:
+    """The rows that are not blank, each with its last line."""
+    reader = csv.reader((line.strip(" \n") + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+    try:
+        return [(reader.line_num, cells) for cells in reader if any(map(tidy, cells))]
+    except csv.Error as error:
+        raise InputError(
+            f"row {reader.line_num} cannot be split ({error}); look for an unclosed quote above"
+        ) from error
+
+
+def _find_delimiter(lines: list[str]) -> str:
+    """The one under which most rows have the same number of cells."""
+    lines = [line[:100_000] for line in lines[:100]]
+
+    def agreement(delimiter: str) -> float:
+        widths = Counter(len(cells) for _, cells in _split(lines, delimiter) if len(cells) > 1)
+        return max(widths.values(), default=0) * (0.5 if delimiter == " " else 0.9 if delimiter == "," else 1)
+
+    return max(DELIMITERS, key=agreement)
+
+
+def _find_header(rows: list[Row]) -> int:
+    """The last row of names above the first row of values. Titles and comments lie higher."""
+    if not rows:
+        raise InputError("it is blank")
+    filled = [[tidy(cell) for cell in cells if tidy(cell)] for _, cells in rows[:100]]
+    usual = Counter(map(len, filled[len(filled) // 2 :])).most_common(1)[0][0]
+    wide = [place for place, cells in enumerate(filled) if len(cells) >= max(2, 0.7 * usual)]
+    if not wide:
+        raise InputError("it has a single column; a table needs a bag column and features, or delimiter= is wrong")
+
+    def numbers(place: int) -> int:
+        return sum(any(parse_number(cell, mark) is not None for mark in ".,") for cell in filled[place])
+
+    first = wide[0]
+    # Names may be numbers too (0, 1, 2, or wavelengths), but then they are distinct, and some other name is text.
+    if numbers(first) and (numbers(first) == len(filled[first]) or len(set(filled[first])) < len(filled[first])):
+        if first and len(filled[first - 1]) > 1 and not numbers(first - 1):
+            raise InputError(
+                f"its header (row {rows[first - 1][0]}) names {len(filled[first - 1])} columns, but row "
+                f"{rows[first][0]} has {len(filled[first])}; name every column"
+            )
+        raise InputError(f"it has no header: row {rows[first][0]} holds values; add a row that names the columns")
+    values = next((place for place in wide if numbers(place)), first)
+    names = [place for place in wide if place < values and len(filled[place]) >= usual - 1]
+    return next((place for place in names if not filled[place][0].startswith("#")), names[-1] if names else first)
+
+
+def chunks(
+    opener: Opener, delimiter: str, skip: int, width: int, text: set[int], decimal: str, comment: str | None = None
+) -> Iterator[pd.DataFrame]:
+    """The rows below line `skip`, for a `Source`."""
+    with opener() as file:
+        for _ in range(skip):
+            file.readline()
+        # pandas takes its width from the first line, and may cut a longer row short without a word. So the first
+        # line is ours, with one column to spare in which such a row shows.
+        frames = pd.read_csv(
+            _Prefixed(delimiter.join(map(str, range(width + 1))) + "\n", file),
+            sep=r"\s+" if delimiter == " " else delimiter,
+            header=0,
+            names=range(width + 1),
+            usecols=range(width + 1),
+            index_col=False,
+            dtype=dict.fromkeys(text, object),
+            keep_default_na=False,
+            na_values={place: [""] if place in text else MISSING for place in range(width + 1)},
+            decimal=decimal,
+            comment=comment,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+            chunksize=max(64, CELLS_PER_CHUNK // width),
+        )
+        try:
+            for frame in frames:
+                frame.index += skip + 1
+                spare = frame.pop(width).dropna().map(tidy)
+                if (spare != "").any():
+                    raise InputError(
+                        f"row {(spare != '').idxmax()} has more than the {width} cells of the header; "
+                        f"put quotes round a cell that holds {delimiter!r}"
+                    )
+                yield frame
+        except pd.errors.ParserError as error:
+            raise InputError(f"its rows cannot be split ({str(error).strip()}); look for an unclosed quote") from error
+
+
+class _Prefixed(io.TextIOBase):
+    def __init__(self, prefix: str, file: IO[str]) -> None:
+        self.prefix, self.file = prefix, file
+
+    def read(self, size: int | None = -1, /) -> str:
+        prefix, self.prefix = self.prefix, ""
+        return prefix + self.file.read(-1 if size is None else size)

@@ -1,0 +1,72 @@
+"""Numbers as people type them: decimal commas, grouped thousands, typographic minus signs."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from milgpu.errors import InputError
+
+MISSING = ("", "?", "-", "NA", "N/A", "n/a", "na", "NaN", "nan", "NAN", "null", "NULL", "#N/A", "<NA>", ".")
+_WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf, "+inf": math.inf, "-inf": -math.inf}
+_SPACES = " \u00a0\u202f\u2009'\u2019"
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_WITH_UNIT = re.compile(r"[-+(<>]?[$€£¥]? ?-?\d[\d.,]*(\)|\s?[%$€£¥]|\s\D{1,6})?")
+
+
+def _pattern(point: str, group: str) -> re.Pattern[str]:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)"
+    return re.compile(rf"[-+]?(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?")
+
+
+_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PLAIN = {
+    ".": str.maketrans("", "", "," + _SPACES),
+    ",": str.maketrans(",", ".", "." + _SPACES),
+}
+
+
+def tidy(cell: object) -> str:
+    """A cell without surrounding space or invisible characters."""
+    text = str(cell)
+    return (text if text.isascii() and "\x1a" not in text else text.translate(_INVISIBLE)).strip()
+
+
+def parse_number(text: str, decimal: str = ".") -> float | None:
+    """The value of a tidy cell: NaN if it marks a missing value, and None if it is no number."""
+    if text in MISSING:
+        return math.nan
+    text = text.replace("\u2212", "-")
+    if _NUMBER[decimal].fullmatch(text):
+        return float(text.translate(_PLAIN[decimal]))
+    return _WORDS.get(text.casefold())
+
+
+def looks_like_quantity(text: str) -> bool:
+    """Whether a cell that is no number was meant as one: `12%`, `$5`, `3 kg`, `(7)`, `1,5`."""
+    return bool(_WITH_UNIT.fullmatch(text))
+
+
+def find_decimal(cells: Iterable[tuple[int, str, str]], delimiter: str) -> str:
+    """The decimal mark of a table, from some (row, column, cell) of its features."""
+    votes = {".": 0, ",": 0}
+    doubtful = None
+    for row, column, cell in cells:
+        if "." not in cell and "," not in cell:
+            continue
+        cell = tidy(cell).replace("\u2212", "-")
+        if _EITHER_WAY.fullmatch(cell):
+            if "," in cell or delimiter == ";":
+                doubtful = doubtful or (row, column, cell)
+        else:
+            for mark in votes:
+                votes[mark] += bool(_NUMBER[mark].fullmatch(cell))
+            if max(votes.values()) >= 200:
+                break
+    if doubtful and not any(votes.values()):
+        row, column, cell = doubtful
+        raise InputError(
+            f"row {row}, column {column!r}: the mark in {cell!r} may be decimal or may group thousands; "
+            "say which is the decimal mark, with decimal=comma or decimal=dot"
+        )
+    return "," if votes[","] > votes["."] else "."

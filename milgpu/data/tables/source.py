@@ -1,0 +1,46 @@
+"""What a tabular format has to provide."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from milgpu.errors import InputError, listed
+from milgpu.schema import find_name, simplified
+
+CELLS_PER_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Source:
+    """
+    Attributes
+    ----------
+    columns : the header; "" for a column without a name.
+    chunks : `chunks(text, decimal)` yields frames whose columns count from 0 and whose index is the row number that
+        the user sees. The columns in `text` hold the cells as typed; the others may be parsed already.
+    find_decimal : the decimal mark, judged from the given columns.
+    """
+
+    columns: Sequence[str]
+    chunks: Callable[[set[int], str], Iterator[pd.DataFrame]]
+    find_decimal: Callable[[list[int]], str] = lambda columns: "."
+
+    def __post_init__(self) -> None:
+        seen: set[str] = set()
+        for name in filter(None, self.columns):
+            if name in seen:
+                raise InputError(f"two columns are named {name!r}; rename one")
+            seen.add(name)
+
+    def find(self, name: str) -> int | None:
+        """The column of this name, give or take letter case and spaces for underscores."""
+        if (found := find_name(name, self.columns)) is not None:
+            return self.columns.index(found)
+        alike = [place for place, column in enumerate(self.columns) if simplified(column) == simplified(name)]
+        return alike[0] if len(alike) == 1 else None
+
+    def require(self, name: str, option: str) -> int:
+        if (place := self.find(name)) is None:
+            raise InputError(f"{option}={name!r} is not a column; the columns are {listed(self.columns, 12)}")
+        return place

@@ -1,0 +1,38 @@
+"""Files that are written whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from milgpu.errors import InputError
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a temporary path, which takes the place of `path` only if the block ends without an error."""
+    path = Path(path).expanduser()
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def existing_file(path: str | os.PathLike[str]) -> Path:
+    found = Path(path).expanduser()
+    if not found.is_file():
+        raise InputError(f"{found} is a folder; name a file" if found.is_dir() else f"there is no file {found}")
+    if not os.access(found, os.R_OK):
+        raise InputError(f"{found} may not be read; check its permissions")
+    if found.stat().st_size == 0:
+        raise InputError(f"{found} is empty")
+    return found

@@ -1,0 +1,37 @@
+"""`python -m milgpu.predict`: score new bags and their instances with a saved model."""
+
+import hydra
+from omegaconf import DictConfig
+
+from milgpu import command
+from milgpu.command import log
+from milgpu.errors import InputError
+
+
+@hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="predict")
+@command.job()
+def main(config: DictConfig) -> None:
+    settings = command.plain(config)
+
+    from milgpu.evaluation.validation import evaluate
+    from milgpu.modelfile import load
+    from milgpu.report import terminal
+    from milgpu.report.run_files import write_run
+
+    device, folder, source = command.announce_device(settings["device"]), command.run_folder(), settings["dataset"]
+    model = load(str(settings["model"]), device)
+    if any([source.pop("test_path", None), source.pop("test_labels", None)]):
+        raise InputError("predict scores one file; name it with dataset.path, not dataset.test_path")
+    data = command.build(source, **({"like": model} if source["_target_"] == "milgpu.read" else {}))
+    log.info(terminal.describe(data, model.classes_))
+    result = evaluate(model, data)
+    about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
+    write_run(folder, result, about, held_out=False)
+    log.info("predicted positive: %d of %d bags", (result.pooled("bag")[1] > 0).sum(), len(data))
+    if result.metrics:
+        log.info(terminal.table(result))
+    log.info("results: %s", folder)
+
+
+if __name__ == "__main__":
+    command.run(main)
