@@ -9,7 +9,7 @@ import torch
 from benchmarks.tools import Row, Settings, table
 from milgpu.device import describe_device, resolve_device
 
-SUITES = ("search", "growth", "reading")
+SUITES = ("search", "growth", "alternating", "large", "reading")
 
 
 def measure(suites: list[str], settings: Settings) -> list[Row]:

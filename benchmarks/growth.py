@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 import milgpu
-from benchmarks.search import agreement, ours, svc
+from benchmarks.search import agreement, ours, start_workers, svc
 from benchmarks.tools import Row, Settings, in_new_process, load, planted, timed
 from milgpu.learners import SIL
 
 SIZES = (1000, 2000, 5000, 10_000)
-LARGEST_FOR_SVC = 5000
+LARGEST_FOR_SVC = 2000
 
 
 def run(settings: Settings) -> Iterator[Row]:
@@ -22,6 +22,7 @@ def run(settings: Settings) -> Iterator[Row]:
         (seconds, aucs), peak = in_new_process(ours, SIL(device=settings.device), data, settings.seed, 1)
         yield Row(title, f"milgpu, {settings.device}", seconds, seconds, peak)
         if size <= LARGEST_FOR_SVC and not settings.quick:
+            start_workers()
             time, theirs = timed(partial(svc, data, settings.seed))
             yield Row(title, "SVC", time, seconds, agreement(theirs, aucs))
 

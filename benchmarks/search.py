@@ -6,13 +6,14 @@ Gram matrices count. milgpu's time includes its refit on all bags, which the pee
 
 import importlib.util
 import logging
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from threading import Lock
 from typing import Any
 
 import numpy as np
+from joblib import Parallel, delayed
 from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.svm import SVC
@@ -35,31 +36,33 @@ def ours(learner: BagClassifier, data: milgpu.Dataset, seed: int, repeats: int =
     return seconds, search.cv_results_["mean_test_score"]
 
 
-def looped(data: milgpu.Dataset, seed: int, score: Scorer, workers: int) -> np.ndarray:
-    """`score(candidate, train bags, test rows)` for every fit, on threads, since libsvm releases the GIL.
-
-    The largest C goes first, so that no core idles at the end.
-    """
+def looped(data: milgpu.Dataset, seed: int, score: Scorer, workers: int, backend: str = "loky") -> np.ndarray:
+    """`score(candidate, train rows, test rows)` for every fit. The largest C goes first, so that no core idles."""
     assert data.labels is not None
-    (candidates, splits), labels = search_task(data, seed), data.labels
-
-    def one(job: tuple[int, Split]) -> float:
-        place, (train, test) = job
-        sizes, scores = data.bags.sizes[test], score(candidates[place], train, data.bags.rows_of(test))
-        return roc_auc_score(labels[test], np.maximum.reduceat(scores, np.cumsum(sizes) - sizes))
-
+    (candidates, splits), labels, bags = search_task(data, seed), data.labels, data.bags
     order = np.argsort([-candidate["C"] for candidate in candidates])
-    with threadpool_limits(1 if workers > 1 else None), ThreadPoolExecutor(workers) as pool:
-        aucs = list(pool.map(one, [(place, split) for place in order for split in splits]))
+    jobs = [(candidates[place], train, test) for place in order for train, test in splits]
+    with threadpool_limits(1 if workers > 1 else None):
+        results = Parallel(workers, backend, batch_size=1)(
+            delayed(score)(candidate, bags.rows_of(train), bags.rows_of(test)) for candidate, train, test in jobs
+        )
+    aucs = [
+        roc_auc_score(labels[test], np.maximum.reduceat(scores, np.cumsum(bags.sizes[test]) - bags.sizes[test]))
+        for (*_, test), scores in zip(jobs, results, strict=True)
+    ]
     return np.reshape(aucs, (len(candidates), -1)).mean(1)[np.argsort(order)]
+
+
+def start_workers() -> None:
+    """So that no peer pays for starting processes."""
+    Parallel(threads(), batch_size=1)(delayed(lambda: SVC() and time.sleep(1))() for _ in range(threads()))
 
 
 def svc(data: milgpu.Dataset, seed: int, kind: Any = SVC, workers: int | None = None) -> np.ndarray:
     x, y = standardised(data)
 
     def score(candidate: dict[str, Any], train: np.ndarray, test: np.ndarray) -> np.ndarray:
-        rows = data.bags.rows_of(train)
-        return kind(**candidate).fit(x[rows], y[rows]).decision_function(x[test])
+        return kind(**candidate).fit(x[train], y[train]).decision_function(x[test])
 
     return looped(data, seed, score, workers or threads())
 
@@ -73,11 +76,10 @@ def precomputed(data: milgpu.Dataset, seed: int) -> np.ndarray:
     def score(candidate: dict[str, Any], train: np.ndarray, test: np.ndarray) -> np.ndarray:
         with lock:
             matrix = gram(candidate["gamma"])
-        rows = data.bags.rows_of(train)
-        model = SVC(C=candidate["C"], kernel="precomputed").fit(matrix[rows].take(rows, 1), y[rows])
-        return model.decision_function(matrix[test].take(rows, 1))
+        model = SVC(C=candidate["C"], kernel="precomputed").fit(matrix[train].take(train, 1), y[train])
+        return model.decision_function(matrix[test].take(train, 1))
 
-    return looped(data, seed, score, threads())
+    return looped(data, seed, score, threads(), "threading")  # libsvm releases the GIL
 
 
 def peers() -> dict[str, Callable[[milgpu.Dataset, int], np.ndarray]]:
@@ -106,5 +108,6 @@ def run(settings: Settings) -> Iterator[Row]:
             host, theirs = ours(SIL(device="cpu"), data, settings.seed)
             yield Row(title, "milgpu, cpu", host, seconds, agreement(theirs, aucs))
         for peer, search in others.items():
-            time, theirs = timed(partial(search, data, settings.seed), 3 if name == "musk1" else 1)
-            yield Row(title, peer, time, seconds, agreement(theirs, aucs))
+            start_workers()
+            taken, theirs = timed(partial(search, data, settings.seed), 3 if name == "musk1" else 1)
+            yield Row(title, peer, taken, seconds, agreement(theirs, aucs))

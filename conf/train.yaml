@@ -4,6 +4,7 @@ defaults:
   - dataset: digits
   - metric: bag_auc
   - search: none
+  - threshold: none
   - _self_
 
 cv:
@@ -17,7 +18,7 @@ hydra:
       Cross-validate a learner, then fit it on all bags and save it.
 
         python -m milgpu.train learner=sil
-        python -m milgpu.train learner=milr dataset=musk1 search=random metric=bag_accuracy
+        python -m milgpu.train learner=mi_svm_bag dataset=musk1 search=random metric=bag_accuracy
         python -m milgpu.train dataset=file dataset.path=bags.csv learner.C=10
         python -m milgpu.train -m learner=sil,milr dataset=digits,musk1
 

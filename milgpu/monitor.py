@@ -19,6 +19,7 @@ class Monitor:
 
 
 _current: ContextVar[Monitor] = ContextVar("monitor", default=Monitor())  # noqa: B039  (it has no state)
+_section: ContextVar[str] = ContextVar("section", default="")
 
 
 @contextmanager
@@ -30,9 +31,19 @@ def watch(monitor: Monitor) -> Iterator[None]:
         _current.reset(token)
 
 
+@contextmanager
+def section(name: str) -> Iterator[None]:
+    """Curves made inside get `/name` after their tags, so that those of one fold do not run into another's."""
+    token = _section.set(f"{_section.get()}/{name}")
+    try:
+        yield
+    finally:
+        _section.reset(token)
+
+
 def progress(name: str, total: int) -> AbstractContextManager[Advance]:
     return _current.get().progress(name, total)
 
 
 def scalar(tag: str, value: float, step: int) -> None:
-    _current.get().scalar(tag, value, step)
+    _current.get().scalar(tag + _section.get(), value, step)

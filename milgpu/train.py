@@ -23,7 +23,7 @@ def main(config: DictConfig) -> float:
     """Returns the held-out figure that `metric` names, for a sweeper."""
     settings = command.plain(config)
 
-    from milgpu.evaluation.validation import cross_validate, evaluate, fit_copy
+    from milgpu.evaluation.validation import cross_validate, evaluate, fit_on
     from milgpu.modelfile import NotStorableError, save
     from milgpu.report import terminal
     from milgpu.report.board import Board
@@ -40,7 +40,7 @@ def main(config: DictConfig) -> float:
     _check_measurable(metric, data if test is None else test)
     with Board(folder) as board:
         with monitor.watch(terminal.Progress(board.scalar)):
-            model = None if test is None else fit_copy(learner, data)
+            model = None if test is None else fit_on(learner, data)
             if model is None or test is None:
                 folds, repeats = settings["cv"]["folds"], settings["cv"]["repeats"]
                 result = cross_validate(learner, data, folds, repeats=repeats, random_state=settings["seed"])
@@ -51,7 +51,7 @@ def main(config: DictConfig) -> float:
     log.info(terminal.table(result))
     if model is None:
         with monitor.watch(terminal.Progress()):
-            model = fit_copy(learner, data)
+            model = fit_on(learner, data)
     if best := getattr(model, "best_params_", None):
         log.info("chosen on all training bags: %s", terminal.parameters(best))
     try:
@@ -65,17 +65,23 @@ def main(config: DictConfig) -> float:
 
 
 def make_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
-    """The learner of a config, inside its search if it has one."""
-    from milgpu.evaluation.search import BagSearchCV
-    from milgpu.evaluation.spaces import grid_candidates, random_candidates
+    """The learner of a config, inside its search and its threshold if it has those."""
     from milgpu.learners.wrapper import check_classifier
 
-    own, search, metric = dict(settings["learner"]), settings["search"], settings["metric"]["name"]
+    own = dict(settings["learner"])
     space = own.pop("space", None) or {}
     learner = check_classifier(build(own))
     learner.set_params(**{name: device for name in learner.get_params() if name.split("__")[-1] == "device"})
-    if not search:
-        return learner
+    if settings["search"]:
+        learner = _search(learner, space, settings)
+    return build(settings["threshold"], estimator=learner) if settings["threshold"] else learner
+
+
+def _search(learner: "BagClassifier", space: dict[str, Any], settings: dict[str, Any]) -> "BagClassifier":
+    from milgpu.evaluation.search import BagSearchCV
+    from milgpu.evaluation.spaces import grid_candidates, random_candidates
+
+    search, metric = settings["search"], settings["metric"]["name"]
     if "points" in search:
         candidates = grid_candidates(space, search["points"])
     else:

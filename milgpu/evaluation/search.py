@@ -14,7 +14,7 @@ from milgpu.evaluation.metrics import bag_metric
 from milgpu.labels import as_labels, encode
 from milgpu.learners.base import BagClassifier
 from milgpu.learners.splits import CV, make_splits
-from milgpu.learners.wrapper import Wrapper
+from milgpu.learners.wrapper import Wrapper, fit_copy
 
 
 class BagSearchCV(Wrapper):
@@ -74,7 +74,7 @@ class BagSearchCV(Wrapper):
         }
         self.best_index_ = int(ranks.argmin())
         self.best_params_, self.best_score_ = dict(candidates[self.best_index_]), float(means[self.best_index_])
-        self.best_estimator_ = self.estimator.with_params(self.best_params_).fit(bags, labels)
+        self.best_estimator_ = fit_copy(self.estimator.with_params(self.best_params_), bags, labels, groups)
         self.classes_ = self.best_estimator_.classes_
         return self
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
-from sklearn.utils.validation import has_fit_parameter
 
 from milgpu import monitor
 from milgpu.bags import Dataset
@@ -15,7 +13,7 @@ from milgpu.evaluation.metrics import LEVELS, measure
 from milgpu.labels import encode
 from milgpu.learners.base import BagClassifier
 from milgpu.learners.splits import CV, make_splits
-from milgpu.learners.wrapper import check_classifier
+from milgpu.learners.wrapper import check_classifier, fit_copy
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,8 @@ def cross_validate(
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
         for number, (train, test) in enumerate(splits):
-            folds.append(_predict(fit_copy(learner, data[train]), data, truth, test))
+            with monitor.section(f"fold_{number}"):
+                folds.append(_predict(fit_on(learner, data[train]), data, truth, test))
             for name, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{name}", value, number)
             advance(1)
@@ -108,10 +107,9 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     return Result(data, model.classes_, [_predict(model, data, _truth(data, model.classes_), np.arange(len(data)))])
 
 
-def fit_copy(learner: BagClassifier, data: Dataset) -> BagClassifier:
+def fit_on(learner: BagClassifier, data: Dataset) -> BagClassifier:
     """Fit a copy of `learner` to the bags, bag labels and groups of `data`, and to nothing else."""
-    grouped = data.groups is not None and has_fit_parameter(learner, "groups")
-    return clone(learner).fit(data.bags, _labels(data), **({"groups": data.groups} if grouped else {}))
+    return fit_copy(learner, data.bags, _labels(data), data.groups)
 
 
 def _labels(data: Dataset) -> np.ndarray:

@@ -244,15 +244,19 @@ class Learner(BagClassifier):
     def _on_device(self, bags: Bags) -> Bags:
         return bags.with_features(bags.x.detach().to(resolve_device(self.device)), bags.schema)
 
+    def _store(self, arguments: dict[str, Any]) -> None:
+        """Keep a constructor's `locals()` as attributes, as scikit-learn asks."""
+        vars(self).update({name: arguments[name] for name in arguments if name not in ("self", "__class__")})
+
     def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """The weight of each example, as in scikit-learn, times how often it counts."""
+        """The two classes' weights, as in scikit-learn, for examples with labels `y` that count `counts` times each."""
         weights = np.ones(2)
         if class_weight == "balanced":
             weights = counts.sum() / (2 * np.bincount(y, counts, minlength=2))
         elif class_weight:
             labels = np.array(list(class_weight), dtype=object)
             weights[encode(labels, self.classes_, "class_weight label")] = list(class_weight.values())
-        return weights[y] * counts
+        return weights
 
     def _warn_if_constant(self, scores: np.ndarray, resolution: float) -> None:
         if np.ptp(scores) <= resolution:

@@ -22,6 +22,10 @@ class KernelLearner(Learner):
         `kernel` is "rbf", "linear" or "poly".
     """
 
+    C: float
+    kernel: str
+    class_weight: Any
+    tol: float
     expansion_: KernelExpansion
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
         "C": POSITIVE,
@@ -48,9 +52,7 @@ class KernelLearner(Learner):
         positive: Any = None,
         device: str | torch.device = "auto",
     ) -> None:
-        self.C, self.kernel, self.gamma, self.degree, self.coef0 = C, kernel, gamma, degree, coef0
-        self.class_weight, self.tol = class_weight, tol
-        self.scale, self.positive, self.device = scale, positive, device
+        self._store(locals())
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x)
@@ -67,13 +69,17 @@ class KernelLearner(Learner):
             kernels.append(Kernel(learner.kernel, *used[learner.kernel]))
         return kernels
 
-    def _grams(self, bags: Bags, tasks: Sequence[Task]) -> list[Gram]:
-        points = Points(bags.x)
+    def _grams(self, bags: Bags, tasks: Sequence[Task], x: Tensor | None = None) -> list[Gram]:
+        """Each task's matrix, over the instances unless `x` has other points."""
+        points = Points(bags.x if x is None else x)
         return [Gram(points, kernel) for kernel in self._kernels(bags, tasks)]
+
+    def _class_costs(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return self.C * self._class_weights(self.class_weight, y, counts)
 
     def _costs(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The solver's C for examples with labels `y` that count `counts` times each."""
-        return self.C * self._class_weights(self.class_weight, y, counts)
+        return self._class_costs(y, counts)[y] * counts
 
     def _check_collapse(self, scores: np.ndarray) -> None:
         self._warn_if_constant(scores, 2 * LEAST_RANGE * self.tol)

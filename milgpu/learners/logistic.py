@@ -34,6 +34,8 @@ class LogisticLearner(Learner):
     coef_, intercept_ : w and b, for the scaled features.
     """
 
+    tol: float
+    max_iter: int
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
         "C": POSITIVE,
         "class_weight": CLASS_WEIGHT,
@@ -53,8 +55,7 @@ class LogisticLearner(Learner):
         positive: Any = None,
         device: str | torch.device = "auto",
     ) -> None:
-        self.C, self.class_weight, self.tol, self.max_iter = C, class_weight, tol, max_iter
-        self.scale, self.positive, self.device = scale, positive, device
+        self._store(locals())
 
     def _per_example(self, values: np.ndarray, bags: Bags) -> np.ndarray:
         """A value of each bag, as a value of each example."""
@@ -100,7 +101,7 @@ class LogisticLearner(Learner):
         targets = self._per_example(y, bags)
         counts = [self._per_example(task.counts(bags), bags) for task in tasks]
         weights = tensor(
-            [self._class_weights(t.learner.class_weight, targets, c) for t, c in zip(tasks, counts, strict=True)]
+            [self._class_weights(t.learner.class_weight, targets, c)[targets] * c for t, c in zip(tasks, counts, strict=True)]
         )
         penalties = 1 / (2 * tensor([task.learner.C for task in tasks]) * weights.sum(1))
         weights = (weights / weights.sum(1, keepdim=True)).T.contiguous()  # (examples, tasks)

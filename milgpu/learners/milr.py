@@ -24,6 +24,8 @@ class MILR(LogisticLearner):
     alpha : how near the softmax link comes to the maximum.
     """
 
+    link: str
+    alpha: float
     _rules: ClassVar[dict[str, Rule]] = LogisticLearner._rules | {
         "link": one_of("noisy_or", "softmax", "mean"),
         "alpha": POSITIVE,
@@ -42,10 +44,7 @@ class MILR(LogisticLearner):
         positive: Any = None,
         device: str | torch.device = "auto",
     ) -> None:
-        super().__init__(
-            C, class_weight=class_weight, tol=tol, max_iter=max_iter, scale=scale, positive=positive, device=device
-        )
-        self.link, self.alpha = link, alpha
+        self._store(locals())
 
     def _per_example(self, values: np.ndarray, bags: Bags) -> np.ndarray:
         return values

@@ -29,6 +29,8 @@ class SILWrapper(Learner):
     random_state : given to every part of the estimator that takes a seed and has none.
     """
 
+    estimator: Any
+    random_state: int | None
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {"estimator": CLASSIFIER, "random_state": SEED}
 
     def __init__(
@@ -40,8 +42,7 @@ class SILWrapper(Learner):
         random_state: int | None = 0,
         device: str | torch.device = "auto",
     ) -> None:
-        self.estimator, self.random_state = estimator, random_state
-        self.scale, self.positive, self.device = scale, positive, device
+        self._store(locals())
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         from sklearn.ensemble import RandomForestClassifier

@@ -3,6 +3,9 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
 
 from milgpu.bags import Bags, BagsLike
 from milgpu.errors import InputError
@@ -50,3 +53,9 @@ def check_classifier(learner: Any) -> BagClassifier:
             f"expected a milgpu learner, got {type(learner).__name__}; a classifier of instances goes inside SILWrapper"
         )
     return learner
+
+
+def fit_copy(learner: BagClassifier, bags: Bags, labels: np.ndarray, groups: ArrayLike | None = None) -> BagClassifier:
+    """Fit a copy of `learner`; the groups reach it if it takes them."""
+    grouped = groups is not None and has_fit_parameter(learner, "groups")
+    return clone(learner).fit(bags, labels, **({"groups": groups} if grouped else {}))

@@ -18,9 +18,16 @@ from milgpu.errors import InputError
 KERNELS = ("rbf", "linear", "poly")
 
 
+def tile_side(device: torch.device) -> int:
+    return 512 if device.type == "cpu" else 4096  # within the cache; large enough to fill a GPU
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """`exp(-gamma |a - b|^2) - 1`, `a.b` or `(gamma a.b + coef0)^degree`."""
+    """`exp(-gamma |a - b|^2) - 1`, `a.b` or `(gamma a.b + coef0)^degree`.
+
+    Under the name "precomputed", a `Gram` takes its points for the matrix itself.
+    """
 
     name: str = "rbf"
     gamma: float = 1.0
@@ -28,25 +35,40 @@ class Kernel:
     coef0: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.name not in KERNELS:
+        if self.name not in (*KERNELS, "precomputed"):
             raise InputError(f"kernel must be one of {', '.join(KERNELS)}, got {self.name!r}")
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         """The `(len(a), len(b))` matrix of kernel values."""
+        return self.apply_(self.pairs(a, b))
+
+    @property
+    def lowered(self) -> float:
+        """How far these values lie below those of the textbook kernel."""
+        return float(self.name == "rbf")
+
+    def paired(self, a: Tensor, b: Tensor) -> Tensor:
+        """The value for each row of `a` with the same row of `b`."""
+        return self.apply_(((a - b).square() if self.name == "rbf" else a * b).sum(1))
+
+    def pairs(self, a: Tensor, b: Tensor) -> Tensor:
+        """Squared distances or inner products: the part that does not depend on the parameters."""
         values = a @ b.T
         if self.name == "rbf":
-            values.mul_(-2).add_(a.square().sum(1)[:, None]).add_(b.square().sum(1))
-            return values.clamp_min_(0).mul_(-self.gamma).expm1_()
-        if self.name == "poly":
-            return values.mul_(self.gamma).add_(self.coef0).pow_(self.degree)
+            values.mul_(-2).add_(a.square().sum(1)[:, None]).add_(b.square().sum(1)).clamp_min_(0)
         return values
+
+    def apply_(self, pairs: Tensor) -> Tensor:
+        """Turn `pairs` into kernel values, in place."""
+        if self.name == "rbf":
+            return pairs.mul_(-self.gamma).expm1_()
+        return pairs.mul_(self.gamma).add_(self.coef0).pow_(self.degree) if self.name == "poly" else pairs
 
     def product(self, a: Tensor, b: Tensor, coef: Tensor) -> Tensor:
         """`coef @ K(b, a)` for `coef` of shape `(..., len(b))`, in tiles of bounded size."""
         if self.name == "linear":
             return (coef @ b) @ a.T
-        side = 512 if a.device.type == "cpu" else 4096  # within the cache; large enough to fill a GPU
-        result = coef.new_zeros((*coef.shape[:-1], len(a)))
+        side, result = tile_side(a.device), coef.new_zeros((*coef.shape[:-1], len(a)))
         for i in range(0, len(a), side):
             for j in range(0, len(b), side):
                 result[..., i : i + side] += coef[..., j : j + side] @ self(b[j : j + side], a[i : i + side])
@@ -97,13 +119,29 @@ class Gram:
 
     @property
     def x(self) -> Tensor:
-        return self.points.x if self.kernel.name == "poly" else self.points.centred
+        return self.points.centred if self.kernel.name in ("rbf", "linear") else self.points.x
+
+    # `base`, `expand` and `contract` let a `Gram` stand wherever a `MixedGram` can.
+    @property
+    def base(self) -> "Gram":
+        return self
+
+    def expand(self, beta: np.ndarray) -> np.ndarray:
+        return beta
+
+    def contract(self, values: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        return values
+
+    def rows(self, index: Tensor) -> Tensor:
+        return self.x[index] if self.kernel.name == "precomputed" else self.kernel(self.x[index], self.x)
 
     def bound(self) -> float:
         """An upper bound on the size of an entry; not finite if computing one would overflow."""
         kernel = self.kernel
         if kernel.name == "rbf":
             return 1.0 if math.isfinite(self.points.variance) else math.inf
+        if kernel.name == "precomputed":
+            return float(self.x.diagonal().abs().max())
         longest = self.x.square().sum(1).max()
         return float(
             longest if kernel.name == "linear" else (kernel.gamma * longest + abs(kernel.coef0)) ** kernel.degree
@@ -111,7 +149,7 @@ class Gram:
 
     def product(self, beta: Tensor) -> Tensor:
         """`beta @ K` for `beta` of shape `(..., n)`."""
-        return self.kernel.product(self.x, self.x, beta)
+        return beta @ self.x if self.kernel.name == "precomputed" else self.kernel.product(self.x, self.x, beta)
 
     def expansion(self, beta: np.ndarray, bias: float) -> KernelExpansion:
         """The function that a solution defines. A linear one shrinks to its weight vector."""

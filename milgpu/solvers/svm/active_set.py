@@ -4,6 +4,7 @@ import numpy as np
 
 from milgpu.solvers.svm import pivoting
 from milgpu.solvers.svm.host_gram import HostGram
+from milgpu.solvers.svm.host_mixture import HostMixture
 
 OFFERED = 64
 REDUCTION = 0.015  # a round ends once no row of its set violates by this share of the gap
@@ -15,7 +16,7 @@ class ActiveSet:
     A row stays out of it if its pivot is below the share `singular` of its own kernel value.
     """
 
-    def __init__(self, gram: HostGram, free: np.ndarray, singular: float) -> None:
+    def __init__(self, gram: HostGram | HostMixture, free: np.ndarray, singular: float) -> None:
         self.gram, self.rows, self.singular = gram, free, singular
         matrix = np.ones((len(free) + 1, len(free) + 1))
         matrix[0, 0] = 0

@@ -15,13 +15,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from milgpu.solvers.kernels import Gram
+from milgpu.solvers.mixtures import MixedGram
+
+AnyGram = Gram | MixedGram
 
 
 @dataclass(frozen=True)
 class Batch:
     """Problems with one Gram matrix each; every array is float64 of shape `(problems, n)`."""
 
-    grams: Sequence[Gram]
+    grams: Sequence[AnyGram]
     y: np.ndarray
     lo: np.ndarray
     hi: np.ndarray
@@ -29,11 +32,19 @@ class Batch:
     def __getitem__(self, problems: np.ndarray) -> "Batch":
         return Batch([self.grams[p] for p in problems], self.y[problems], self.lo[problems], self.hi[problems])
 
-    def by_gram(self) -> dict[Gram, list[int]]:
+    def by_base(self) -> dict[Gram, list[int]]:
+        """The problems that share each matrix of points."""
         groups: dict[Gram, list[int]] = {}
         for problem, gram in enumerate(self.grams):
-            groups.setdefault(gram, []).append(problem)
+            groups.setdefault(gram.base, []).append(problem)
         return groups
+
+    def expand(self, beta: np.ndarray) -> np.ndarray:
+        return np.stack([gram.expand(row) for gram, row in zip(self.grams, beta, strict=True)])
+
+    def residual(self, beta: np.ndarray, products: np.ndarray) -> np.ndarray:
+        """f, from `products = K expand(beta)`."""
+        return self.y - [gram.contract(*rows) for gram, *rows in zip(self.grams, products, beta, strict=True)]
 
     def extremes(self, beta: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return f.max(1, where=beta < self.hi, initial=-np.inf), f.min(1, where=beta > self.lo, initial=np.inf)
@@ -65,13 +76,14 @@ class SVMSolution:
 
     beta: np.ndarray  # (problems, n)
     bias: np.ndarray
-    scores: np.ndarray  # (problems, n): K beta + bias, held-out rows included
+    scores: np.ndarray  # (problems, points): K beta + bias, held-out rows included
     objective: np.ndarray
     gap: np.ndarray
     converged: np.ndarray
 
     @classmethod
-    def certify(cls, batch: Batch, beta: np.ndarray, f: np.ndarray, tol: float) -> "SVMSolution":
+    def certify(cls, batch: Batch, beta: np.ndarray, products: np.ndarray, tol: float) -> "SVMSolution":
+        f = batch.residual(beta, products)
         top, bottom = batch.extremes(beta, f)
         # A coefficient within rounding of its bound says nothing about the bias.
         slack = 1e-9 * np.abs(beta).max(1, keepdims=True)
@@ -80,4 +92,4 @@ class SVMSolution:
         middle = (f.max(1, where=rises, initial=-1e300) + f.min(1, where=falls, initial=1e300)) / 2
         bias = np.where(free.any(1), f.sum(1, where=free) / np.maximum(free.sum(1), 1), middle)
         objective = -(beta * (batch.y + f - bias[:, None])).sum(1) / 2
-        return cls(beta, bias, batch.y - f + bias[:, None], objective, top - bottom, top - bottom < tol)
+        return cls(beta, bias, products + bias[:, None], objective, top - bottom, top - bottom < tol)

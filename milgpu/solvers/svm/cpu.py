@@ -2,48 +2,60 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 from milgpu.solvers.kernels import Gram, Points
+from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm.batch import Batch, feasible
 from milgpu.solvers.svm.descent import Descent
 from milgpu.solvers.svm.host_gram import HostGram, Pairs
+from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.workers import Workers, single_threaded_blas
 
 CERTIFICATES = 6
 
 
 def solve(
-    batch: Batch, beta: np.ndarray, tol: float, memory: int, advance: Callable[[int], None]
+    batch: Batch, beta: np.ndarray, tol: float, memory: int, advance: Callable[[int], None], cache: dict[Any, Any] | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Descend from a feasible `beta`. Returns the solution and its exact residual."""
-    beta, f = beta.copy(), np.empty_like(beta)
-    groups, threads = batch.by_gram(), torch.get_num_threads()
-    matrix_bytes = 4 * beta.shape[1] ** 2
-    store = matrix_bytes <= memory
+    """Descend from a feasible `beta`. Returns the solution, and the exact product of the kernel with it."""
+    groups, threads, n = batch.by_base(), torch.get_num_threads(), len(batch.grams[0].base)
+    beta, products = beta.copy(), np.empty((len(beta), n))
+    matrix_bytes = 4 * n * n
     sources = {_source(gram): gram for gram in groups}
     keep_pairs = 2 * matrix_bytes * len(sources) <= memory // 4
-    spare = memory - keep_pairs * 2 * matrix_bytes * len(sources)
-    at_once = max(1, min(threads, spare // matrix_bytes)) if store else threads
+    room = (memory - keep_pairs * 2 * matrix_bytes * len(sources)) // matrix_bytes
+    kept = {} if cache is None else cache
+    for stale in set(kept) - {*groups, *sources}:
+        del kept[stale]
 
     # Each Gram matrix has a thread that only hands out work; `workers` do all of it.
-    with single_threaded_blas(), Workers(threads) as workers, Workers(at_once, workers.stopped) as leaders:
-        pairs = {source: Pairs(gram.x.cpu().numpy(), gram.kernel.name == "rbf") for source, gram in sources.items()}
-        for shared in pairs.values() if keep_pairs else ():
-            shared.store(workers)
+    with (
+        single_threaded_blas(),
+        Workers(threads) as workers,
+        Workers(min(threads, room or threads), workers.stopped) as leaders,
+    ):
+        for source, gram in sources.items():
+            if source not in kept:
+                kept[source] = Pairs(gram.x.cpu().numpy(), gram.kernel.name)
+            if keep_pairs:
+                kept[source].store(workers)
 
         def solve_group(gram: Gram) -> None:
             problems = np.array(groups[gram])
-            host = HostGram(pairs[_source(gram)], gram.kernel)
-            if store:
+            host = kept.get(gram) or HostGram(kept[_source(gram)], gram.kernel)
+            if room:
                 host.store(workers)
-            beta[problems], f[problems] = _solve_group(host, batch[problems], beta[problems], tol, workers)
+            if cache is not None and len(groups) <= room:
+                cache[gram] = host
+            beta[problems], products[problems] = _solve_group(host, batch[problems], beta[problems], tol, workers)
             advance(len(problems))
 
         leaders.map(solve_group, sorted(groups, key=lambda gram: -_hardness(gram, batch.hi[groups[gram]].max())))
-    return beta, f
+    return beta, products
 
 
 def _source(gram: Gram) -> tuple[Points, str]:
@@ -80,21 +92,24 @@ def _solve_group(
 
     def begin(p: int) -> None:
         beta = feasible(descents[donors[p]].beta, batch.lo[p], batch.hi[p]) if p in donors else start[p].copy()
-        descents[p] = Descent(gram, batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
+        view = HostMixture(gram, mixed) if isinstance(mixed := batch.grams[p], MixedGram) else gram
+        descents[p] = Descent(view, batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
         descents[p].run(0.95 * tol)
 
     pending = list(range(len(start)))
     each(begin, [p for p in pending if p not in donors])
     each(begin, list(donors))
+    beta, products = np.empty_like(start), np.empty((len(start), gram.n))
     for attempt in range(1, CERTIFICATES + 1):
-        beta = np.stack([descents[p].beta for p in pending])
-        support = np.flatnonzero(beta.any(0))
-        for p, scores in zip(pending, gram.product(support, beta[:, support], workers), strict=True):
-            descents[p].f = batch.y[p] - scores
+        beta[pending] = [descents[p].beta for p in pending]
+        coef = batch[np.array(pending)].expand(beta[pending])
+        support = np.flatnonzero(coef.any(0))
+        products[pending] = gram.product(support, coef[:, support], workers)
+        for p in pending:
+            descents[p].f = batch.y[p] - batch.grams[p].contract(products[p], beta[p])
             descents[p].exact = attempt > 1
         pending = [p for p in pending if not descents[p].gap < tol]
         if not pending or attempt == CERTIFICATES:
             break
         each(lambda p: descents[p].run(0.8 * tol), pending)
-    done = [descents[p] for p in range(len(start))]
-    return np.stack([descent.beta for descent in done]), np.stack([descent.f for descent in done])
+    return beta, products

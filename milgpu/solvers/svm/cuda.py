@@ -5,6 +5,7 @@ a few rounds, to drop finished problems. A problem on which SMO crawls is given 
 """
 
 import importlib.util
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.solvers.svm.batch import Batch
+from milgpu.solvers.svm.batch import AnyGram, Batch
 from milgpu.solvers.svm.tuning import LEAST_RANGE, WIDTH
 
 ROUNDS_PER_SYNC = 4
@@ -29,22 +30,34 @@ def solve(
     advance: Callable[[int], None],
     solve_sets: WorkingSetSolver | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Descend from a feasible `beta`. Returns where that ended and its exact residual."""
-    beta, f = beta.copy(), np.empty_like(beta)
-    solve_sets = solve_sets or _working_set_solver(batch.grams[0].x.device.type)
-    n = beta.shape[1]
+    """Descend from a feasible `beta`. Returns where that ended, and the exact product of the kernel with it."""
+    beta, n, device = beta.copy(), beta.shape[1], batch.grams[0].base.x.device
+    solve_sets = solve_sets or _working_set_solver(device.type)
     most_grams = memory // 2 // (8 * n * n)
     most_problems = max(1, memory // 2 // (3 * 8 * WIDTH * n))
-    groups = list(batch.by_gram().values())
-    step = most_grams or len(groups)
-    for first in range(0, len(groups), step):
-        problems = np.concatenate(groups[first : first + step])
+    slots = _slots(batch)[1]
+    step = most_grams or len(beta)
+    for first in range(0, slots.max() + 1, step):
+        problems = np.flatnonzero((first <= slots) & (slots < first + step))
         for part in np.array_split(problems, -(-len(problems) // most_problems)):
             rounds = _Rounds(batch[part], beta[part], store=most_grams > 0)
             rounds.run(0.95 * tol, solve_sets, advance)
-            beta[part], f[part] = rounds.beta.cpu().numpy(), rounds.exact_residual().cpu().numpy()
+            beta[part] = rounds.beta.cpu().numpy()
             del rounds  # its matrices go before the next part's come
-    return beta, f
+    return beta, _products(batch, beta)
+
+
+def _slots(batch: Batch) -> tuple[list[AnyGram], np.ndarray]:
+    """The distinct matrices, and each problem's place among them."""
+    places = {gram: place for place, gram in enumerate(dict.fromkeys(batch.grams))}
+    return list(places), np.array([places[gram] for gram in batch.grams])
+
+
+def _products(batch: Batch, beta: np.ndarray) -> np.ndarray:
+    coef = batch.expand(beta)
+    for gram, problems in batch.by_base().items():
+        coef[problems] = gram.product(torch.from_numpy(coef[problems]).to(gram.x.device)).cpu().numpy()
+    return coef
 
 
 @cache
@@ -88,33 +101,23 @@ class _Rounds:
     """A batch on the device. Everything but a working set's block is float64."""
 
     def __init__(self, batch: Batch, beta: np.ndarray, store: bool) -> None:
-        self.grams, self.groups = batch.grams, batch.by_gram()
-        self.device = device = self.grams[0].x.device
-        self.y, self.lo, self.hi, self.beta = (torch.tensor(a).to(device) for a in (batch.y, batch.lo, batch.hi, beta))
-        n = beta.shape[1]
-        self.stored = self.y.new_empty((len(self.groups), n, n)) if store else None
-        first_row = np.empty(len(beta), np.int64)
-        for slot, (gram, problems) in enumerate(self.groups.items()):
-            first_row[problems] = slot * n
-            for start in range(0, n, 2048) if self.stored is not None else ():
-                self.stored[slot, start : start + 2048] = gram.kernel(gram.x[start : start + 2048], gram.x)  # type: ignore[index]
-        self.first_row = torch.from_numpy(first_row).to(device)
-        self.f = self.exact_residual() if beta.any() else self.y.clone()
-
-    def exact_residual(self) -> Tensor:
-        f = self.y.clone()
-        for slot, (gram, problems) in enumerate(self.groups.items()):
-            index = torch.tensor(problems).to(self.device)
-            beta = self.beta[index]
-            f[index] -= gram.product(beta) if self.stored is None else beta @ self.stored[slot]
-        return f
+        self.grams, self.device, n = batch.grams, batch.grams[0].base.x.device, beta.shape[1]
+        f = batch.residual(beta, _products(batch, beta)) if beta.any() else batch.y
+        distinct, slots = _slots(batch)
+        self.y, self.lo, self.hi, self.beta, self.f, self.first_row = (
+            torch.tensor(array).to(self.device) for array in (batch.y, batch.lo, batch.hi, beta, f, slots * n)
+        )
+        self.stored = self.y.new_empty((len(distinct), n, n)) if store else None
+        if self.stored is not None:
+            for (slot, gram), start in itertools.product(enumerate(distinct), range(0, n, 2048)):
+                rows = torch.arange(start, min(start + 2048, n), device=self.device)
+                self.stored[slot, start : start + 2048] = gram.rows(rows)
 
     def _rows(self, problems: list[int], first_row: Tensor, chosen: Tensor) -> Tensor:
         """The `(problems, width, n)` rows of each problem's matrix."""
         if self.stored is not None:
             return self.stored.flatten(0, 1)[first_row[:, None] + chosen]
-        grams = [self.grams[problem] for problem in problems]
-        return torch.stack([gram.kernel(gram.x[rows], gram.x) for gram, rows in zip(grams, chosen, strict=True)])
+        return torch.stack([self.grams[problem].rows(rows) for problem, rows in zip(problems, chosen, strict=True)])
 
     def run(self, tol: float, solve_sets: WorkingSetSolver, advance: Callable[[int], None]) -> None:
         count, n = self.beta.shape

@@ -13,6 +13,7 @@ import numpy as np
 from milgpu.solvers.svm import smo
 from milgpu.solvers.svm.active_set import ActiveSet
 from milgpu.solvers.svm.host_gram import HostGram
+from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.svm.tuning import LEAST_RANGE, REDUCTION, WIDTH
 from milgpu.solvers.workers import Workers
 
@@ -28,7 +29,7 @@ class Descent:
     """Improves `beta` and its residual `f` in place. Between certificates `f` is right only up to a constant."""
 
     def __init__(
-        self, gram: HostGram, y: np.ndarray, lo: np.ndarray, hi: np.ndarray, beta: np.ndarray, workers: Workers
+        self, gram: HostGram | HostMixture, y: np.ndarray, lo: np.ndarray, hi: np.ndarray, beta: np.ndarray, workers: Workers
     ) -> None:
         self.gram, self.workers = gram, workers
         self.y, self.lo, self.hi, self.beta, self.f = y, lo, hi, beta, y.copy()
@@ -79,7 +80,7 @@ class Descent:
         if stored is not None and not (self._moved > 2 * n and 2 * WIDTH < width < min(0.7 * n, WIDEST)):
             steps, moved = smo.run_rounds(stored, f, beta, lo, hi, aim, PLAIN_ROUNDS, turn)
         else:
-            n = min(max(width, 4 * WIDTH), WIDEST) if stored is None else width
+            n = min(max(width, (1 if self.gram.cheap_rows else 4) * WIDTH), WIDEST)
             carried, keep = (free, len(free)) if width <= WIDEST else (self._last, n // 4)
             rows = self._last = smo.choose_working_set(f, beta, lo, hi, carried, keep, n, turn)
             block, local, enough = self.gram.block(rows, self.workers), beta[rows], max(0.7 * aim, REDUCTION * gap)

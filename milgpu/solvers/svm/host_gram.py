@@ -15,14 +15,16 @@ LANDMARKS = 64
 class Pairs:
     """Squared distances or inner products of points: what kernels that differ only in their parameters share."""
 
-    def __init__(self, x: np.ndarray, distances: bool) -> None:
+    def __init__(self, x: np.ndarray, kernel: str) -> None:
         self.left = self.right = np.ascontiguousarray(x)
-        if distances:  # |a|^2 + |b|^2 - 2 a.b as one matrix product
+        if kernel == "rbf":  # |a|^2 + |b|^2 - 2 a.b as one matrix product
             norms, ones = np.einsum("ij,ij->i", x, x)[:, None], np.ones((len(x), 1))
             self.left, self.right = np.hstack([-2 * x, norms, ones]), np.hstack([x, ones, norms])
-        self.stored: np.ndarray | None = None
+        self.stored = self.left if kernel == "precomputed" else None
 
     def store(self, workers: Workers) -> None:
+        if self.stored is not None:
+            return
         n = len(self.left)
         matrix = np.empty((n, n))
         workers.over(n, 256, lambda part: np.matmul(self.left[part], self.right.T, out=matrix[part]))
@@ -40,6 +42,10 @@ class HostGram:
         self.pairs, self.kernel, self.n = pairs, kernel, len(pairs.left)
         self.stored: np.ndarray | None = None
 
+    @property
+    def cheap_rows(self) -> bool:
+        return self.stored is not None
+
     def tile(self, rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
         """Exact, uncentred `K[rows][:, columns]`."""
         kernel, pairs = self.kernel, self.pairs
@@ -47,6 +53,8 @@ class HostGram:
             if kernel.name == "rbf":
                 return host_loops.rbf_tile(pairs.stored, rows, columns.start, columns.stop, kernel.gamma)
             values = pairs.stored[rows, columns]
+        elif pairs.stored is not None:
+            values = smo.gather(pairs.stored, rows, np.asarray(columns))
         else:
             values = pairs.left[rows] @ pairs.right[columns].T
         if kernel.name == "rbf":
@@ -72,6 +80,8 @@ class HostGram:
         return tile
 
     def store(self, workers: Workers) -> None:
+        if self.stored is not None:
+            return
         matrix, shift = np.empty((self.n, self.n), np.float32), self._shift
 
         def fill(part: slice) -> None:
@@ -86,7 +96,7 @@ class HostGram:
     def block(self, rows: np.ndarray, workers: Workers) -> np.ndarray:
         """The float32 matrix of a working set."""
         if self.stored is not None:
-            return smo.gather_block(self.stored, rows)
+            return smo.gather(self.stored, rows, rows)
         block = np.empty((len(rows), len(rows)), np.float32)
         shift = self._shift[rows]
 

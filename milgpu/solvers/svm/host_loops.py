@@ -41,3 +41,28 @@ def store_centred(tile: np.ndarray, row_shift: np.ndarray, column_shift: np.ndar
         source, target, shift = tile[a], out[a], row_shift[a]
         for k in range(len(source)):
             target[k] = source[k] - shift - column_shift[k]
+
+
+@compiled()
+def add_mixed(
+    out: np.ndarray,
+    matrix: np.ndarray,
+    rows: np.ndarray,
+    row_places: np.ndarray,
+    row_weights: np.ndarray,
+    columns: np.ndarray,
+    column_places: np.ndarray,
+    column_weights: np.ndarray,
+) -> None:
+    """Add each entry of `matrix[rows][:, columns]`, times its two weights, at its place in `out`."""
+    order = np.argsort(row_places)
+    mixed = np.zeros(len(columns))
+    for k, a in enumerate(order):
+        source, weight = matrix[rows[a]], row_weights[a]
+        for b in range(len(columns)):
+            mixed[b] += weight * source[np.uint64(columns[b])]
+        if k + 1 == len(order) or row_places[order[k + 1]] != row_places[a]:
+            target = out[row_places[a]]
+            for b in range(len(columns)):
+                target[np.uint64(column_places[b])] += column_weights[b] * mixed[b]
+            mixed[:] = 0

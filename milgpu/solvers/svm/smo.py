@@ -151,13 +151,13 @@ def solve_working_set(
 
 
 @compiled()
-def gather_block(matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`matrix[rows][:, rows]`."""
-    block = np.empty((len(rows), len(rows)), np.float32)
+def gather(matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`matrix[rows][:, columns]`."""
+    block = np.empty((len(rows), len(columns)), matrix.dtype)
     for a in range(len(rows)):
         source, target = matrix[rows[a]], block[a]
-        for k in range(len(rows)):
-            target[k] = source[np.uint64(rows[k])]  # unsigned, to skip the test for a negative index
+        for k in range(len(columns)):
+            target[k] = source[np.uint64(columns[k])]  # unsigned, to skip the test for a negative index
     return block
 
 
@@ -242,7 +242,7 @@ def run_rounds(
             break
         rows = choose_working_set(f, beta, lo, hi, rows, WIDTH // 2, WIDTH, turn + k)
         local = beta[rows]
-        steps += solve_working_set(gather_block(matrix, rows), f[rows], local, lo[rows], hi[rows], tol / 2)
+        steps += solve_working_set(gather(matrix, rows, rows), f[rows], local, lo[rows], hi[rows], tol / 2)
         changed = np.flatnonzero(local != beta[rows])
         subtract_rows(f, matrix, rows[changed], local[changed] - beta[rows[changed]])
         for a in changed:

@@ -1,0 +1,4 @@
+_target_: milgpu.learners.Thresholded
+method: bags
+cv: 5
+random_state: ${seed}

@@ -1,0 +1,5 @@
+_target_: milgpu.learners.Thresholded
+method: one_sided
+quantile: 1.0
+cv: 5
+random_state: ${seed}
