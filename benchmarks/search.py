@@ -88,8 +88,7 @@ def peers() -> dict[str, Callable[[milgpu.Dataset, int], np.ndarray]]:
         from sklearnex.svm import SVC as IntelSVC
 
         logging.getLogger("sklearnex").setLevel(logging.WARNING)
-        found["intelex, own threads"] = partial(svc, kind=IntelSVC, workers=1)
-        found["intelex, a fit a core"] = partial(svc, kind=partial(IntelSVC, n_jobs=1))
+        found["scikit-learn-intelex"] = partial(svc, kind=partial(IntelSVC, n_jobs=1))
     return found
 
 

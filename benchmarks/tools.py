@@ -4,7 +4,6 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from typing import Any, TypeVar
@@ -47,10 +46,10 @@ def timed(function: Callable[[], Result], repeats: int = 1) -> tuple[float, Resu
     return float(np.median(times)), result
 
 
-def in_new_process(function: Callable[..., Result], *arguments: Any) -> tuple[Result, str]:
+def in_new_process(function: Callable[..., Result], *arguments: Any, timeout: float | None = None) -> tuple[Result, str]:
     """The result, and the peak resident memory of a process that did nothing else."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_with_peak, function, *arguments).result()
+    with get_context("spawn").Pool(1) as pool:
+        return pool.apply_async(_with_peak, (function, *arguments)).get(timeout)
 
 
 def _with_peak(function: Callable[..., Result], *arguments: Any) -> tuple[Result, str]:

@@ -47,6 +47,10 @@ class Run:
         """Set the next SVM; `start` is `solved.beta` unless changed. False if the run is over."""
         raise NotImplementedError
 
+    def model(self) -> Round:
+        """What the finished run has learnt."""
+        return self.last
+
     def is_new(self, state: np.ndarray) -> bool:
         """Note a state. If it has been seen, the run has settled, or is going round in a cycle."""
         size = len(self.seen)
@@ -138,14 +142,15 @@ class AlternatingLearner(KernelLearner):
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         (run,) = self._best_runs(bags, y, [Task(self, np.arange(len(bags)))])
-        self.expansion_ = run.last.gram.base.expansion(run.last.gram.expand(run.last.beta), run.last.bias)
+        model = run.model()
+        self.expansion_ = model.gram.base.expansion(model.gram.expand(model.beta), model.bias)
         self.objectives_, self.n_iter_ = np.array(run.objectives), len(run.objectives)
         for step, objective in enumerate(run.objectives):
             monitor.scalar("objective", objective, step)
-        self._check_collapse(run.last.scores)
+        self._check_collapse(model.scores)
 
     def _score_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
-        scores = np.stack([run.last.scores[: len(bags.x)] for run in self._best_runs(bags, y, tasks)])
+        scores = np.stack([run.model().scores[: len(bags.x)] for run in self._best_runs(bags, y, tasks)])
         return np.maximum.reduceat(scores, bags.starts, axis=1)
 
 

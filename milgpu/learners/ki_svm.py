@@ -6,10 +6,11 @@ instances. Minimising the SVM's dual value over d is relaxed to the convex probl
     min over mu in the simplex of   J(mu) = max over beta of  y' beta - sum_d mu_d q_d(beta) / 2,   q_d = beta' K_d beta.
 
 Cutting planes add the choice with the largest q; multiple-kernel learning weighs the choices so far. Whatever beta
-is, J cannot fall by more than `(max q - mu.q) / 2`, which is the stopping test.
+is, J cannot fall by more than `(max q - mu.q) / 2`, which bounds what is left to gain.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,10 +22,12 @@ from milgpu.device import memory_budget
 from milgpu.learners.alternation import AlternatingLearner, Examples, Round, Run
 from milgpu.learners.base import Task
 from milgpu.learners.rules import POSITIVE, Rule
+from milgpu.learners.threshold import most_accurate_threshold
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
 
 MOST_SWAPS = 8
+WINDOW = 3  # rounds over which the objective must fall
 LEAST_WEIGHT = 1e-4
 
 
@@ -65,10 +68,11 @@ class _CuttingPlanes(Run):
     """Its first SVM, on the bags' means, only proposes the first choice."""
 
     def __init__(self, gram: Gram, examples: Examples, kernel: _PositiveKernel, task: Task) -> None:
-        self.examples, self.kernel, self.gap = examples, kernel, task.learner.gap
+        self.examples, self.kernel, self.gap, self.task = examples, kernel, task.learner.gap, task
+        self.best: Round | None = None
         self.choices = np.empty((0, len(examples.positive)), np.int64)  # places in `examples.rows`
         self.blocks: list[np.ndarray] = []  # each choice's kernel among its key instances
-        self.mu = np.empty(0)
+        self.mu, self.boldness = np.empty(0), 0.2  # scales a new choice's first weight; halved when J rises
         self.weights = examples.weights(np.ones(len(examples.rows)))
         super().__init__(MixedGram(gram, examples.owner, self.weights), 2.0 * examples.labels - 1, examples.costs(task))
 
@@ -78,6 +82,8 @@ class _CuttingPlanes(Run):
         if not self.blocks:
             self._add(examples.best(scores), 1.0)
             return self._set_kernel()
+        if self.best is None or solved.objective < self.best.objective:
+            self.best = solved
         # q_d = beta_+' K[d, d] beta_+ + 2 beta_+ . pull[d] + a constant, which is known because mu.q is.
         coef = solved.gram.expand(solved.beta)[examples.rows]
         pull = scores - kernel.product(np.arange(len(coef)), coef)
@@ -87,15 +93,26 @@ class _CuttingPlanes(Run):
         starts = (examples.best(scores), self.choices[q.argmax()])
         value, choice = max((self._most_violated(start, beta, pull, scores) for start in starts), key=lambda r: r[0])
         q, value = q + constant, value + constant
-        if (value - mean) / 2 <= self.gap * solved.objective or mean <= 0:
+        history = self.objectives[1:]
+        stalled = len(history) > WINDOW and min(history[-WINDOW:]) > (1 - self.gap) * min(history[:-WINDOW])
+        if (value - mean) / 2 <= self.gap * solved.objective or mean <= 0 or stalled:
             return False
+        if len(history) > 1:
+            self.boldness = self.boldness / 2 if history[-1] > history[-2] else min(1.2 * self.boldness, 1.0)
         self.mu = self.mu * np.sqrt(np.maximum(q, 0) / mean)  # the closed form of Xu et al. (ICML 2010)
         kept = np.flatnonzero(self.mu > LEAST_WEIGHT * self.mu.max())
         self.choices, self.blocks = self.choices[kept], [self.blocks[place] for place in kept]
         self.mu = self.mu[kept] / self.mu[kept].sum()
         if value > q.max() + (value - mean) / 10:  # else the choices so far are not yet weighed well
-            self._add(choice, min(0.5, 1 - np.sqrt(mean / value)))
+            self._add(choice, self.boldness * (1 - np.sqrt(mean / value)))
         return self._set_kernel()
+
+    def model(self) -> Round:
+        solved, bags, train = self.best or self.last, self.examples.bags, self.task.train
+        positive = np.isin(train, self.examples.positive)
+        weights = self.task.learner._costs(positive.astype(np.int64), np.ones(len(train)))
+        shift = most_accurate_threshold(np.maximum.reduceat(solved.scores, bags.starts)[train], positive, weights)
+        return replace(solved, bias=solved.bias - shift, scores=solved.scores - shift)
 
     def _most_violated(
         self, keys: np.ndarray, beta: np.ndarray, pull: np.ndarray, scores: np.ndarray
@@ -145,9 +162,12 @@ class KISVM(AlternatingLearner):
     The paper has a squared slack and no bias. This has the hinge and the bias of the other kernel learners, so that
     `C` means the same in all of them, and it finds a violated choice by local search, which works for any kernel.
 
+    The relaxation credits a positive bag with more than any one of its instances scores, so its own bias would call
+    nearly every bag negative. The model keeps its w, and takes the bias that labels the training bags best.
+
     Parameters
     ----------
-    gap : stop once no choice that can be found could lower the objective by more than this share.
+    gap : stop once the bound, or the last three rounds, show a gain of less than this share of the objective.
     """
 
     gap: float
