@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 import milgpu
 from benchmarks.tools import Row, Settings, in_new_process, load, search_task, standardised, threads, timed
 from milgpu.learners import SIL
-from milgpu.learners.base import BagClassifier, Split
+from milgpu.learners.base import BagClassifier
 
 Scorer = Callable[[dict[str, Any], np.ndarray, np.ndarray], np.ndarray]
 

@@ -46,7 +46,9 @@ def timed(function: Callable[[], Result], repeats: int = 1) -> tuple[float, Resu
     return float(np.median(times)), result
 
 
-def in_new_process(function: Callable[..., Result], *arguments: Any, timeout: float | None = None) -> tuple[Result, str]:
+def in_new_process(
+    function: Callable[..., Result], *arguments: Any, timeout: float | None = None
+) -> tuple[Result, str]:
     """The result, and the peak resident memory of a process that did nothing else."""
     with get_context("spawn").Pool(1) as pool:
         return pool.apply_async(_with_peak, (function, *arguments)).get(timeout)

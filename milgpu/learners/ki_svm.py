@@ -126,7 +126,9 @@ class _CuttingPlanes(Run):
         field = kernel.product(keys, beta)
         value = beta @ (field + 2 * pull)[keys]
         for _ in range(MOST_SWAPS):
-            worth = weight * (2 * (field + pull - weight * kernel.to_key(keys, examples.sizes)) + weight * kernel.diagonal)
+            worth = weight * (
+                2 * (field + pull - weight * kernel.to_key(keys, examples.sizes)) + weight * kernel.diagonal
+            )
             best = examples.best(worth)
             gains = worth[best] - worth[keys]
             if gains.max() <= 1e-9 * abs(value):
@@ -148,7 +150,9 @@ class _CuttingPlanes(Run):
         examples, count = self.examples, len(self.examples.positive)
         shares = np.bincount(self.choices.ravel(), np.repeat(self.mu, count), len(examples.rows))
         used = np.flatnonzero(shares)
-        mixing = scipy.sparse.csc_array((shares[used], (examples.owner[examples.rows[used]], used)), (count, len(shares)))
+        mixing = scipy.sparse.csc_array(
+            (shares[used], (examples.owner[examples.rows[used]], used)), (count, len(shares))
+        )
         extra = sum(weight * block for weight, block in zip(self.mu, self.blocks, strict=True))
         for some, block in self.kernel.blocks(used):
             extra -= mixing[:, used[some]] @ (mixing @ block.T).T

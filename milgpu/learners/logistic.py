@@ -101,7 +101,10 @@ class LogisticLearner(Learner):
         targets = self._per_example(y, bags)
         counts = [self._per_example(task.counts(bags), bags) for task in tasks]
         weights = tensor(
-            [self._class_weights(t.learner.class_weight, targets, c)[targets] * c for t, c in zip(tasks, counts, strict=True)]
+            [
+                self._class_weights(t.learner.class_weight, targets, c)[targets] * c
+                for t, c in zip(tasks, counts, strict=True)
+            ]
         )
         penalties = 1 / (2 * tensor([task.learner.C for task in tasks]) * weights.sum(1))
         weights = (weights / weights.sum(1, keepdim=True)).T.contiguous()  # (examples, tasks)

@@ -114,7 +114,11 @@ def _set_kernels(kernels: list[Kernel], bags: Bags) -> dict[Kernel, Tensor]:
         """Some rows, their bags, and the matrix of 0 and 1 that sums the first into the second."""
         rows = slice(start, start + side)
         first, last = int(owner[rows][0]), int(owner[rows][-1]) + 1
-        return rows, slice(first, last), (torch.arange(first, last, device=x.device)[:, None] == bags.index[rows]).double()
+        return (
+            rows,
+            slice(first, last),
+            (torch.arange(first, last, device=x.device)[:, None] == bags.index[rows]).double(),
+        )
 
     for rows, row_bags, left in map(tile, range(0, len(x), side)):
         for columns, column_bags, right in map(tile, range(0, rows.stop, side)):

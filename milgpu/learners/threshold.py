@@ -86,7 +86,9 @@ class Thresholded(Wrapper):
 def most_accurate_threshold(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
     """Midway between two neighbouring scores. Of equally good thresholds, the middle one."""
     values, place = np.unique(scores, return_inverse=True)
-    gained = np.append(0, np.cumsum(np.bincount(place, np.where(positive, -weights, weights))))  # by raising it past each value
+    gained = np.append(
+        0, np.cumsum(np.bincount(place, np.where(positive, -weights, weights)))
+    )  # by raising it past each value
     margin = max(np.ptp(values), 1e-6) / len(values)
     thresholds = np.concatenate([values[:1] - margin, (values[1:] + values[:-1]) / 2, values[-1:] + margin])
     best = np.flatnonzero(np.isclose(gained, gained.max(), 1e-12, 0))

@@ -23,6 +23,7 @@ class ActiveSet:
         matrix[1:, 1:] = gram.centred(free, free)
         self.tableau = pivoting.tableau(matrix, singular * np.abs(matrix.diagonal()), basic=0)
         pivoting.fill_basis(self.tableau)
+        self._buffers = [np.empty(0), np.empty(0)]  # used in turn: fresh pages cost as much as the copy into them
         self.usable = bool(self.tableau.basic[0])
 
     def step(
@@ -48,7 +49,11 @@ class ActiveSet:
         across, among = np.split(self.gram.centred(new, self.rows), [len(basic)], axis=1)
         border = np.ones((len(new) + 1, k))  # M[N, B], and the error as one more row
         border[:-1, 1:], border[-1] = across, error
-        matrix = np.zeros((k + len(new), k + len(new)))
+        m = k + len(new)
+        if len(self._buffers[0]) < m * m:
+            self._buffers[0] = np.zeros((m + m // 8) ** 2)
+        matrix = self._buffers[0][: m * m].reshape(m, m)
+        self._buffers.reverse()
         pivoting.copy_symmetric(self.tableau.lower, kept, matrix)
         solved = -(border @ matrix[:k, :k])
         matrix[k:, :k] = solved[:-1]

@@ -19,7 +19,12 @@ CERTIFICATES = 6
 
 
 def solve(
-    batch: Batch, beta: np.ndarray, tol: float, memory: int, advance: Callable[[int], None], cache: dict[Any, Any] | None
+    batch: Batch,
+    beta: np.ndarray,
+    tol: float,
+    memory: int,
+    advance: Callable[[int], None],
+    cache: dict[Any, Any] | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Descend from a feasible `beta`. Returns the solution, and the exact product of the kernel with it."""
     groups, threads, n = batch.by_base(), torch.get_num_threads(), len(batch.grams[0].base)

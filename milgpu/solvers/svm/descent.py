@@ -29,7 +29,13 @@ class Descent:
     """Improves `beta` and its residual `f` in place. Between certificates `f` is right only up to a constant."""
 
     def __init__(
-        self, gram: HostGram | HostMixture, y: np.ndarray, lo: np.ndarray, hi: np.ndarray, beta: np.ndarray, workers: Workers
+        self,
+        gram: HostGram | HostMixture,
+        y: np.ndarray,
+        lo: np.ndarray,
+        hi: np.ndarray,
+        beta: np.ndarray,
+        workers: Workers,
     ) -> None:
         self.gram, self.workers = gram, workers
         self.y, self.lo, self.hi, self.beta, self.f = y, lo, hi, beta, y.copy()
