@@ -22,7 +22,8 @@ def _best_rows(scores: np.ndarray, bag: np.ndarray) -> np.ndarray:
 
 def instance_svm(x: np.ndarray, y: np.ndarray, bag: np.ndarray, **parameters: Any) -> SVC:
     """mi-SVM, for rows with inherited labels `y` and bag numbers `bag`."""
-    labels, seen, rows = y.copy(), set(), np.flatnonzero(y)
+    labels, rows = y.copy(), np.flatnonzero(y)
+    seen: set[bytes] = set()
     while labels.tobytes() not in seen and len(seen) < MAX_ITER:
         seen.add(labels.tobytes())
         model = SVC(**parameters).fit(x, labels)

@@ -53,9 +53,15 @@ def looped(data: milgpu.Dataset, seed: int, score: Scorer, workers: int, backend
     return np.reshape(aucs, (len(candidates), -1)).mean(1)[np.argsort(order)]
 
 
+def _ready() -> None:
+    """To unpickle this, a worker imports this module and so scikit-learn; the pause leaves the next task to another."""
+    peers()
+    time.sleep(1)
+
+
 def start_workers() -> None:
     """So that no peer pays for starting processes."""
-    Parallel(threads(), batch_size=1)(delayed(lambda: SVC() and time.sleep(1))() for _ in range(threads()))
+    Parallel(threads(), batch_size=1)(delayed(_ready)() for _ in range(threads()))
 
 
 def svc(data: milgpu.Dataset, seed: int, kind: Any = SVC, workers: int | None = None) -> np.ndarray:

@@ -151,7 +151,8 @@ def _decode(value: Any, arrays: dict[str, np.ndarray], device: str | torch.devic
             learner = LEARNERS[kind](**each(parameters) | ({"device": device} if "device" in parameters else {}))
             if not all(map(is_fitted_name, state)):
                 raise ValueError(f"the state of {kind} has a name that is not a fitted attribute")
-            vars(learner).update(each(state))
+            for name, item in each(state).items():
+                setattr(learner, name, item)
             return learner
         case dict():
             kind = value.get("learner", value.get("record"))

@@ -41,29 +41,35 @@ class Schema:
             places.setdefault(column, {})[level] = place
         return places
 
-    def places_in(self, new: "Schema") -> list[int]:
-        """For each of our features, its place among those of `new`; -1 for a level that does not occur there."""
+    def places_in(self, new: "Schema") -> tuple[list[int], list[float]]:
+        """For each of our features, a place among those of `new`, and a factor for the values there.
+
+        A level that `new` lacks is another level of its column times 0: zero, or NaN where the cell is missing.
+        """
         ours, theirs = self.features(), new.features()
         columns = {name: find_name(name, theirs, taken=ours) for name in ours}
         if missing := [name for name, found in columns.items() if found is None]:
             raise InputError(f"the data lack the column {listed(missing)}, which the model was trained on")
         if extra := [name for name in theirs if name not in columns.values()]:
             raise InputError(f"the model was not trained on the column {listed(extra)}; name it under ignore=")
-        places = [-1] * len(self.names or ())
+        places, factors = [0] * len(self.names or ()), [1.0] * len(self.names or ())
         for name, wanted in ours.items():
             given = theirs[str(columns[name])]
             if (None in wanted) != (None in given):
                 kinds = ("numbers", "text") if None in wanted else ("text", "numbers")
                 raise InputError(f"column {name!r} held {kinds[0]} in training and holds {kinds[1]} here")
+            found = {level: level and find_name(level, map(str, given), taken=map(str, wanted)) for level in wanted}
             for level, place in wanted.items():
-                found = level and find_name(level, map(str, given), taken=map(str, wanted))
-                places[place] = given.get(found, -1)
-            if unseen := [level for level, place in given.items() if place not in places]:
+                places[place], factors[place] = (
+                    given.get(found[level], min(given.values())),
+                    float(found[level] in given),
+                )
+            if unseen := [level for level in given if level not in found.values()]:
                 message = (
                     f"column {name!r} has the level {listed(unseen)}, unseen in training; it counts as none of them"
                 )
                 warnings.warn(message, DataWarning, stacklevel=2)
-        return places
+        return places, factors
 
 
 def simplified(name: str) -> str:

@@ -5,4 +5,4 @@ scale: standard
 positive: null
 random_state: ${seed}
 space:
-  estimator__min_samples_leaf: [1, 3, 10, 30]
+  estimator__min_samples_leaf: [1, 2, 5, 10]

@@ -1,6 +1,5 @@
 """`read`: finds a file's format, and hands the file to that format's module."""
 
-import gzip
 import importlib
 import os
 import re
@@ -98,7 +97,7 @@ def _naming(path: Path) -> Iterator[None]:
         raise InputError(f"{path.name}: {error}") from error
     except UnicodeError as error:
         raise InputError(f"{path.name}: its text cannot be decoded ({error}); name its encoding=") from error
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+    except (EOFError, OSError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path.name}: it is cut short or damaged ({error}); copy it again") from error
 
 

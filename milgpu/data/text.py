@@ -31,7 +31,7 @@ def open_text(path: Path, encoding: str) -> IO[str]:
 
 
 def find_encoding(path: Path, given: str | None = None) -> str:
-    """By the byte-order mark; else UTF-16 if many bytes are zero; else UTF-8 if the whole file is; else Windows-1252."""
+    """By the byte-order mark; else UTF-16 if many bytes are zero; else UTF-8 if all of it is; else Windows-1252."""
     if given is not None:
         try:
             return "utf-8-sig" if codecs.lookup(given).name == "utf-8" else given

@@ -234,9 +234,8 @@ class Learner(BagClassifier):
         self._check_fitted()
         bags = self._on_device(as_bags(bags))
         if self.schema_.names and bags.schema.names and self.schema_.names != bags.schema.names:
-            padded = torch.nn.functional.pad(bags.x, (0, 1))  # place -1 is a column of zeros
-            places = torch.tensor(self.schema_.places_in(bags.schema)).to(bags.device)
-            bags = bags.with_features(padded[:, places], bags.schema)
+            places, factors = (torch.tensor(v).to(bags.device) for v in self.schema_.places_in(bags.schema))
+            bags = bags.with_features(bags.x[:, places] * factors, bags.schema)
         if bags.n_features != self.n_features_in_:
             raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
         return self.scaler_(bags)
@@ -246,7 +245,8 @@ class Learner(BagClassifier):
 
     def _store(self, arguments: dict[str, Any]) -> None:
         """Keep a constructor's `locals()` as attributes, as scikit-learn asks."""
-        vars(self).update({name: arguments[name] for name in arguments if name not in ("self", "__class__")})
+        for name in arguments.keys() - {"self", "__class__"}:
+            setattr(self, name, arguments[name])
 
     def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The two classes' weights, as in scikit-learn, for examples with labels `y` that count `counts` times each."""

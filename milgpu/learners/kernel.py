@@ -65,8 +65,8 @@ class KernelLearner(Learner):
         kernels = []
         for learner in (task.learner for task in tasks):
             gamma = float(named.get(learner.gamma, learner.gamma))
-            used = {"linear": (), "rbf": (gamma,), "poly": (gamma, int(learner.degree), float(learner.coef0))}
-            kernels.append(Kernel(learner.kernel, *used[learner.kernel]))
+            poly = Kernel("poly", gamma, int(learner.degree), float(learner.coef0))
+            kernels.append({"linear": Kernel("linear"), "rbf": Kernel("rbf", gamma), "poly": poly}[learner.kernel])
         return kernels
 
     def _grams(self, bags: Bags, tasks: Sequence[Task], x: Tensor | None = None) -> list[Gram]:

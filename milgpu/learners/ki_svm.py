@@ -3,7 +3,7 @@
 A *choice* d names a key instance in each positive bag, and `K_d` is the kernel over those and the negative
 instances. Minimising the SVM's dual value over d is relaxed to the convex problem
 
-    min over mu in the simplex of   J(mu) = max over beta of  y' beta - sum_d mu_d q_d(beta) / 2,   q_d = beta' K_d beta.
+    min over mu in the simplex of   J(mu) = max over beta of  y' beta - mu.q / 2,    q_d = beta' K_d beta.
 
 Cutting planes add the choice with the largest q; multiple-kernel learning weighs the choices so far. Whatever beta
 is, J cannot fall by more than `(max q - mu.q) / 2`, which bounds what is left to gain.
@@ -119,7 +119,7 @@ class _CuttingPlanes(Run):
     ) -> tuple[float, np.ndarray]:
         """A choice with a large q, and that q less the constant. The largest is NP-hard to find, so this climbs.
 
-        Every bag takes the key that is best given the others' keys; where that overshoots, only the bag that gains most.
+        Every bag takes the key that is best given the others' keys; if that overshoots, only the one that gains most.
         """
         examples, kernel, weight = self.examples, self.kernel, np.repeat(beta, self.examples.sizes)
         keys = np.where(beta > 0, keys, examples.best(scores))
@@ -153,7 +153,9 @@ class _CuttingPlanes(Run):
         mixing = scipy.sparse.csc_array(
             (shares[used], (examples.owner[examples.rows[used]], used)), (count, len(shares))
         )
-        extra = sum(weight * block for weight, block in zip(self.mu, self.blocks, strict=True))
+        extra = np.zeros((count, count))
+        for weight, block in zip(self.mu, self.blocks, strict=True):
+            extra += weight * block
         for some, block in self.kernel.blocks(used):
             extra -= mixing[:, used[some]] @ (mixing @ block.T).T
         self.gram = MixedGram(self.gram.base, examples.owner, examples.weights(shares), extra)

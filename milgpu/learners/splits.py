@@ -33,7 +33,7 @@ def make_splits(
         splits = _stratified(int(cv), labels, groups, repeats, random_state)
     elif repeats != 1:
         raise InputError("repeats needs cv to be a number of folds")
-    elif hasattr(cv, "get_n_splits"):
+    elif hasattr(cv, "split") and not isinstance(cv, str):
         splits = list(cv.split(labels, labels, groups))
     elif isinstance(cv, Iterable) and not isinstance(cv, str):
         splits = list(cv)

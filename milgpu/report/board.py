@@ -33,7 +33,7 @@ class Board:
         pooled = {f"metrics/{k}": value for k, value in result.metrics.items() if not k.endswith(("_mean", "_std"))}
         # `add_hparams` would put these in a run of their own, apart from the curves.
         for summary in hparams(dict(_flat(settings)), pooled):
-            self.writer.file_writer.add_summary(summary)  # type: ignore[union-attr]
+            self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
         for tag, value in pooled.items():
             self.scalar(tag, value, 0)
         for level in LEVELS:

@@ -32,7 +32,7 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
     for level, name in (("bag", "bags.csv"), ("instance", "instances.csv")):
         columns = ["bag_id", "instance", "fold", "label", "score", "prediction"]
         lacking = {"instance": level == "bag", "fold": not held_out}
-        lacking["label"] = not held_out and (result.pooled(level)[0] < 0).all()
+        lacking["label"] = not held_out and bool((result.pooled(level)[0] < 0).all())
         columns = [column for column in columns if not lacking.get(column)]
         _write_csv(folder / name, columns, _rows(result, level, columns))
     if len(result.folds) > 1:

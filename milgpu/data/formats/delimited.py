@@ -48,9 +48,9 @@ def sniffed_source(opener: Opener, delimiter: str | None = None) -> Source:
     columns = [" ".join(tidy(cell).split()) for cell in rows[header][1]]
     columns[0] = columns[0].removeprefix("#").lstrip()  # as NumPy writes a header
     body = rows[header + 1 :]
-    if body and columns[-1] and all(len(cells) == len(columns) + 1 and tidy(cells[-1]) for _, cells in body):
-        if len({cells[0] for _, cells in body}) == len(body):
-            columns.insert(0, "")  # R's row names
+    one_more = body and columns[-1] and all(len(cells) == len(columns) + 1 and tidy(cells[-1]) for _, cells in body)
+    if one_more and len({cells[0] for _, cells in body}) == len(body):
+        columns.insert(0, "")  # R's row names
 
     def decimal(features: list[int]) -> str:
         sample = ((line, columns[p], cells[p]) for line, cells in body for p in features if p < len(cells))

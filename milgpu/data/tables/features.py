@@ -43,6 +43,8 @@ def build_features(scan: Scan, order: np.ndarray, trusted: Collection[str], opti
             names.append(column.name)
             continue
         texts, codes = column.text.levels(fold_case=not column.declared)
+        if not texts and options.like is not None:  # wholly missing in new data, but the model needs the column
+            texts = list(options.like.levels.get(column.name, ()))
         if len(texts) > MOST_LEVELS:
             raise InputError(
                 f"column {column.name!r} has {len(texts):,} levels, and one-hot coding takes at most {MOST_LEVELS:,}; "
@@ -82,7 +84,7 @@ def _place_numbers(scan: Scan, numeric: dict[int, int], order: np.ndarray, x: np
                 raise _missing(*where)
             raise InputError("row {}, column {!r}: the value is infinite, or too large for {}".format(*where, x.dtype))
         rows = destination[start : start + len(chunk)]
-        x[rows if len(targets) == x.shape[1] else np.ix_(rows, targets)] = chunk
+        x[rows if len(targets) == x.shape[1] else (rows[:, None], targets)] = chunk
         start += len(chunk)
 
 
@@ -111,9 +113,9 @@ def _not_a_feature(scan: Scan, place: int, order: np.ndarray) -> str | None:
     within, steps = np.diff(bags) == 0, np.diff(values)
     if column.text is None and (steps[within] == 1).all() and within.sum() >= FEWEST_TO_JUDGE // 2:
         return "counts the rows, like an id,"
-    if (steps[within] == 0).all() and len(distinct := np.unique(values)) == len(bag.places) >= FEWEST_TO_JUDGE // 2:
-        if column.text is not None or np.ptp(distinct) == len(distinct) - 1:
-            return "names the bags a second time"
+    one_each = (steps[within] == 0).all() and len(np.unique(values)) == len(bag.places) >= FEWEST_TO_JUDGE // 2
+    if one_each and (column.text is not None or np.ptp(values) == len(bag.places) - 1):
+        return "names the bags a second time"
     if column.text is None and np.ptp(values) == rows - 1 and len(np.unique(values)) == rows:
         return "counts the rows, like an id,"
     return None

@@ -83,11 +83,12 @@ class Descent:
         f, beta, lo, hi, n, turn = self.f, self.beta, self.lo, self.hi, len(self.f), self._passes_left
         width = len(free) * 4 // 3 + 64
         stored = None if self.exact else self.gram.stored
-        if stored is not None and not (self._moved > 2 * n and 2 * WIDTH < width < min(0.7 * n, WIDEST)):
+        wide = not self.gram.cheap_rows or (self._moved > 2 * n and 2 * WIDTH < width < min(0.7 * n, WIDEST))
+        if stored is not None and not wide:
             steps, moved = smo.run_rounds(stored, f, beta, lo, hi, aim, PLAIN_ROUNDS, turn)
         else:
-            n = min(max(width, (1 if self.gram.cheap_rows else 4) * WIDTH), WIDEST)
-            carried, keep = (free, len(free)) if width <= WIDEST else (self._last, n // 4)
+            n = min(max(width, (1 if self.gram.cheap_rows else 4) * WIDTH), WIDEST if wide else 2 * WIDTH)
+            carried, keep = (free, len(free)) if width <= n else (self._last, n // 4)
             rows = self._last = smo.choose_working_set(f, beta, lo, hi, carried, keep, n, turn)
             block, local, enough = self.gram.block(rows, self.workers), beta[rows], max(0.7 * aim, REDUCTION * gap)
             steps, moved = smo.run_rounds(block, f[rows], local, lo[rows], hi[rows], enough, WIDE_ROUNDS, turn)

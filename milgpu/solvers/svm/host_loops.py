@@ -55,14 +55,7 @@ def add_mixed(
     column_weights: np.ndarray,
 ) -> None:
     """Add each entry of `matrix[rows][:, columns]`, times its two weights, at its place in `out`."""
-    order = np.argsort(row_places)
-    mixed = np.zeros(len(columns))
-    for k, a in enumerate(order):
-        source, weight = matrix[rows[a]], row_weights[a]
+    for a in range(len(rows)):
+        source, target, weight = matrix[rows[a]], out[row_places[a]], row_weights[a]
         for b in range(len(columns)):
-            mixed[b] += weight * source[np.uint64(columns[b])]
-        if k + 1 == len(order) or row_places[order[k + 1]] != row_places[a]:
-            target = out[row_places[a]]
-            for b in range(len(columns)):
-                target[np.uint64(column_places[b])] += column_weights[b] * mixed[b]
-            mixed[:] = 0
+            target[np.uint64(column_places[b])] += weight * column_weights[b] * source[np.uint64(columns[b])]

@@ -91,7 +91,7 @@ def _tagged(value: np.float32, k: int) -> np.int32:
 
     Non-negative floats order as their bits do, and negative ones fall below them all.
     """
-    return np.int32((np.float32(value).view(np.int32) & ~INDEX_BITS) | k)  # type: ignore[operator]
+    return np.int32((np.float32(value).view(np.int32) & ~INDEX_BITS) | k)
 
 
 @compiled()
@@ -124,13 +124,13 @@ def solve_working_set(
             best = max(best, _tagged(f[k] - no_rise[k] - floor, k))
         if best < 0:
             return step
-        i = best & INDEX_BITS
+        i = int(best & INDEX_BITS)
         f_i, diagonal_i, row_i, best = f[i], diagonal[i], block[i], np.int32(0)
         for k in range(size):
             slope = max(f_i - f[k] - no_fall[k], np.float32(0))
             curvature = max(diagonal_i + diagonal[k] - np.float32(2) * row_i[k], np.float32(1e-12))
             best = max(best, _tagged(slope * slope / curvature, k))
-        j = best & INDEX_BITS
+        j = int(best & INDEX_BITS)
         if no_fall[j] > 0 or f_i <= f[j]:
             return step
         if f_i - f[j] < target and step % 4 == 0:

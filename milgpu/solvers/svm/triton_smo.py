@@ -10,7 +10,7 @@ from torch import Tensor
 
 from milgpu.solvers.svm.tuning import REDUCTION, STEPS_PER_ROW, WIDTH
 
-NUM_WARPS = 1
+OPTIONS = {"num_warps": 1, "maxnreg": 255}  # left to itself, ptxas takes fewer registers and spills
 
 
 @triton.jit(do_not_specialize=["size", "most_steps"])
@@ -69,5 +69,5 @@ def solve_working_sets(block: Tensor, f: Tensor, beta: Tensor, lo: Tensor, hi: T
     steps = torch.empty(problems, dtype=torch.int32, device=beta.device)
     arrays = (array.contiguous() for array in (block.float(), f.float(), beta, lo, hi, tol.float()))
     with torch.cuda.device_of(beta):
-        smo_kernel[(problems,)](*arrays, steps, size, STEPS_PER_ROW * size, REDUCTION, WIDTH, num_warps=NUM_WARPS)
+        smo_kernel[(problems,)](*arrays, steps, size, STEPS_PER_ROW * size, REDUCTION, WIDTH, **OPTIONS)
     return steps

@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import milgpu
+
+ROOT = Path(__file__).parents[2]
+FILE = ("dataset=file", "dataset.path=bags.csv", "cv.folds=2")
+
+
+def choices(group):
+    return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def rows(path):
+    return pd.read_csv(path, dtype={"bag_id": str})
+
+
+def test_a_run_folder(command, table, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = command("train", *FILE, "learner=mi_svm_bag", "cv.repeats=2", "device=cpu")
+    found, bags, instances = metrics(run), rows(run / "bags.csv"), rows(run / "instances.csv")
+    assert list(bags) == ["bag_id", "fold", "label", "score", "prediction"]
+    assert list(instances) == ["bag_id", "instance", "fold", "label", "score", "prediction"]
+    assert {"001", "'=1+1", "a.b", "-1"} < set(bags.bag_id)
+    assert found["bag_accuracy"] == pytest.approx((bags.label == bags.prediction).mean())
+    by_repeat = [
+        roc_auc_score(part.label == "active", part.score) for _, part in instances.groupby(instances.fold // 2)
+    ]
+    assert found["instance_auc"] == pytest.approx(np.mean(by_repeat))
+    assert found["bag_auc_mean"] == pytest.approx(pd.read_csv(run / "folds.csv").bag_auc.mean())
+    traced = table.assign(instance=table.groupby("bag").cumcount()).merge(
+        instances.assign(bag=instances.bag_id.str.removeprefix("'")), on=["bag", "instance"]
+    )
+    assert len(traced) == 2 * len(table)
+    assert ((traced.label == "active") == traced.instance_label).all()
+    events = EventAccumulator(str(run), {"scalars": 0}).Reload()
+    assert events.Scalars("metrics/bag_auc")[0].value == pytest.approx(found["bag_auc"])
+    assert [event.step for event in events.Scalars("folds/instance_auc")] == [0, 1, 2, 3]
+    assert len(events.Scalars("objective/fold_0")) > 1
+    area = np.mean([event.value for event in events.Scalars("roc/bag_tpr_by_fpr_per_mille")])
+    assert area == pytest.approx(roc_auc_score(bags.label == "active", bags.score), abs=0.002)
+    assert set(events.Tags()["tensors"]) == {"pr/bag", "pr/instance"}
+    assert b"mi_svm_bag" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    output = capsys.readouterr().out
+    assert "device: cpu" in output
+    assert f"{found['instance_auc']:.3f}" in output
+
+
+def test_predict_with_and_without_labels(command, table, tmp_path):
+    table.to_csv(tmp_path / "test.csv.gz", index=False)
+    run = command("train", *FILE, "dataset.test_path=test.csv.gz", "threshold=bags", "search=grid", "search.points=2")
+    model = f"model={run / 'model.safetensors'}"
+    labelled = command("predict", model, "dataset.path=bags.csv", folder="labelled")
+    assert metrics(labelled) == metrics(run)
+    table[["r", "bag", "q", "p"]].to_parquet(tmp_path / "new.parquet")
+    bare = command("predict", model, "dataset.path=new.parquet", folder="bare")
+    pd.testing.assert_frame_equal(rows(bare / "bags.csv"), rows(run / "bags.csv")[["bag_id", "score", "prediction"]])
+    assert not (bare / "metrics.json").exists()
+    for frame, message in ((table.drop(columns="q"), "lack the column 'q'"), (table.assign(s=0.5), "column 's'")):
+        frame.to_csv(tmp_path / "other.csv", index=False)
+        with pytest.raises(SystemExit, match=message):
+            command("predict", model, "dataset.path=other.csv")
+
+
+@pytest.mark.filterwarnings("ignore::milgpu.errors.ConstantScoresWarning")
+def test_a_sweep_over_every_learner_with_its_space(command, table):
+    names = choices("learner")
+    search = ("search=random", "search.candidates=2", "search.folds=2", "metric=instance_auc")
+    sweep = command("train", "-m", *FILE, f"learner={','.join(names)}", *search)
+    for job, name in enumerate(names):
+        facts = json.loads((sweep / str(job) / "run.json").read_text())
+        assert (facts["choices"]["learner"], len(facts["best_params"])) == (name, 2)
+        assert metrics(sweep / str(job))["instance_auc_mean"] > 0.7
+        assert (sweep / str(job) / "model.safetensors").exists() == (name != "sil_wrapper")
+
+
+def test_a_failed_job_does_not_stop_a_sweep(command, table, tmp_path):
+    with pytest.raises(SystemExit, match="C must be a positive number"):
+        command("train", "-m", *FILE, "learner.C=0,1")
+    assert metrics(tmp_path / "run/1")["bag_auc"] > 0.8
+
+
+def test_configs_agree_with_the_library(command):
+    import inspect
+
+    from hydra import compose, initialize_config_dir
+
+    from milgpu.command import CONF, plain
+    from milgpu.data.catalogue import CATALOGUE
+    from milgpu.evaluation.metrics import LEVELS, METRICS
+    from milgpu.train import make_learner
+
+    assert choices("metric") == sorted(f"{level}_{name}" for level in LEVELS for name in METRICS)
+    assert choices("dataset") == sorted([*CATALOGUE, "file"])
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        for name in set(choices("learner")) - {"sil_wrapper"}:
+            learner = make_learner(plain(compose("train", [f"learner={name}"])), "auto")
+            assert learner.get_params() == type(learner)().get_params()
+        for name, function in CATALOGUE.items():
+            defaults = {key: value.default for key, value in inspect.signature(function).parameters.items()}
+            expected = {"_target_": "milgpu.fetch", "name": name} | defaults
+            assert plain(compose("train", [f"dataset={name}"]).dataset) == expected
+
+
+def test_main_returns_the_metric(command, table, monkeypatch, tmp_path):
+    from hydra.core.utils import JobReturn
+
+    returned, getter = [], JobReturn.return_value.fget
+    spy = JobReturn.return_value.getter(lambda job: returned.append(getter(job)) or returned[-1])
+    monkeypatch.setattr(JobReturn, "return_value", spy)
+    run = command("train", *FILE, "metric=instance_f1")
+    assert returned[0] == metrics(run)["instance_f1"]
+    assert isinstance(milgpu.load(run / "model.safetensors"), milgpu.learners.SIL)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["learner=svm"], "no learner 'svm'; choose from .*sil"),
+        (["learner.c=1"], "learner.c"),
+        (["+learner.c=1"], "no parameter 'c'"),
+        (["dataset=file"], "dataset.path is required"),
+        (["dataset=file", "dataset.path=none.csv"], "there is no file none.csv"),
+        ([*FILE, "cv.folds=13"], "13 folds are more than the 12 bags"),
+        ([*FILE, "dataset.ignore=instance_label", "metric=instance_auc"], "needs instance labels"),
+        ([*FILE, "dataset.ignore=[bag_label,instance_label]"], "no labels"),
+        (["device=cuda:99"], "device=cuda:99"),
+    ],
+)
+def test_a_mistake_is_one_line(command, table, arguments, message, capsys):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}[^\n]*$"):
+        command("train", *arguments)
+    assert capsys.readouterr().err == ""
+
+
+def test_the_library_needs_no_optional_package():
+    blocked = ["hydra", "omegaconf", "numba", "triton", "pandas", "h5py", "pooch", "tqdm", "tensorboard", "pyarrow"]
+    script = f"""
+import sys
+class Absent:
+    def find_spec(self, name, *_):
+        if name in {blocked} and sys._getframe(1).f_back.f_code.co_name != "find_spec":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent())
+import milgpu
+assert "torch" not in sys.modules
+print(milgpu.cross_validate(milgpu.learners.SILLogistic(), milgpu.fetch("digits"), 2).metrics["instance_auc"])
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)) > 0.8

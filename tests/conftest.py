@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ["MILGPU_OFFLINE"] = "1"
+if not torch.cuda.is_available():
+    from tests import pretend
+
+
+@pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.cuda)])
+def accelerator(request):
+    """A device other than the CPU: CUDA where there is one, else the pretend device."""
+    if torch.cuda.is_available() != (request.param == "cuda"):
+        pytest.skip("needs a CUDA device" if request.param == "cuda" else "a real device takes its place")
+    return torch.device("cuda", 0) if request.param == "cuda" else pretend.DEVICE
+
+
+def _folder(variable, sample):
+    folder = Path(os.environ.get(variable, "unset"))
+    if not (folder / sample).exists():
+        pytest.skip(f"{variable} does not name a folder with {sample}")
+    return folder
+
+
+@pytest.fixture
+def public():
+    return _folder("MILGPU_DATA", "musk/musk1_prtools.mat")
+
+
+@pytest.fixture
+def reference():
+    return _folder("MILGPU_REFERENCE", "weka/predictions.csv.gz") / "weka"

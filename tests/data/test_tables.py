@@ -1,0 +1,234 @@
+import gzip
+import logging
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+import milgpu
+from milgpu import InputError
+from milgpu.data.numbers import parse_number
+from milgpu.errors import DataWarning
+from milgpu.learners import SILLogistic
+
+pytestmark = pytest.mark.filterwarnings("error::milgpu.errors.DataWarning")
+CLEAN = "Molecule,active,mass,ring,charge\n001,yes,1.5,six,-2\nTCGA.1,no,0.25,five,0\n001,yes,1234.5,five,1\nNA,no,3,six,0\n"
+SEMICOLONS = CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="bags.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return milgpu.read(tmp_path / name, **options)
+
+    return read
+
+
+def check_clean(data):
+    assert data.bag_ids.tolist() == ["001", "TCGA.1", "NA"]
+    assert [label.lower() for label in data.labels] == ["yes", "no", "no"]
+    assert [name.lower() for name in data.feature_names] == ["mass", "ring=five", "ring=six", "charge"]
+    assert data.bags.x.tolist() == [[1.5, 0, 1, -2], [1234.5, 1, 0, 1], [0.25, 1, 0, 0], [3, 0, 1, 0]]
+    assert data.bags.source_rows.tolist() == [0, 2, 1, 3]
+
+
+VARIANTS = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", "  "),
+    "semicolons": SEMICOLONS,
+    "grouped_thousands": SEMICOLONS.replace("1234,5", "1.234,5"),
+    "quoted_thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "sep_line": "sep=;\n" + SEMICOLONS,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf_16": CLEAN.encode("utf-16"),
+    "utf_16_unmarked": CLEAN.encode("utf-16-le"),
+    "windows_title": ("Résumé, 2026\n\n" + CLEAN).encode("cp1252"),
+    "padded_title": "Screen 4,,,,\n,,,,\n" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "empty_rows": CLEAN.replace("\n", "\n\n , ,,,\n"),
+    "stray_spaces": CLEAN.replace(",", " , ").replace("six", "six\u00a0"),
+    "case": CLEAN.replace("Molecule,active,mass", "MOLECULE,Active,Mass").replace("yes,1234.5,five", "YES,1234.5,Five"),
+    "minus_sign": CLEAN.replace("-2", "\u22122"),
+    "trailing_delimiter": CLEAN.replace("\n", ",\n"),
+    "label_given_once": CLEAN.replace("yes,1234", ",1234"),
+    "index_column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "r_row_names": "".join(f"{f'r{n},' if n else ''}{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+}
+
+
+@pytest.mark.parametrize("content", VARIANTS.values(), ids=VARIANTS)
+def test_files_as_people_save_them(read, content):
+    check_clean(read(content))
+
+
+def test_xlsx_and_parquet(tmp_path):
+    header, *rows = (line.split(",") for line in CLEAN.splitlines())
+    frame = pd.DataFrame(rows, columns=header).astype({"mass": float, "charge": int})
+    frame.set_axis([9, 7, 8, 1]).to_parquet(tmp_path / "a.parquet")
+    check_clean(milgpu.read(tmp_path / "a.parquet"))
+    book = openpyxl.Workbook()
+    book.active.append(["notes"])
+    sheet = book.create_sheet("Data")
+    for row in (["A title"], [], header, *frame.values.tolist()):
+        sheet.append(row)
+    sheet["A4"], sheet["A4"].number_format = 1, "000"
+    book.save(tmp_path / "a.xlsx")
+    check_clean(milgpu.read(tmp_path / "a.xlsx"))
+    with pytest.raises(InputError, match="no sheet 'x'; it has 'Sheet', 'Data'"):
+        milgpu.read(tmp_path / "a.xlsx", sheet="x")
+
+
+def test_the_log_says_what_was_taken(read, caplog):
+    with caplog.at_level(logging.INFO, "milgpu"):
+        read(CLEAN)
+    assert "took 'Molecule' as the bag, 'active' as the label, and 4 features" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN.replace("0.25", ""), {}, "row 3, column 'mass': the value is missing"),
+        ("Title\n\n" + CLEAN.replace(",five,1", ",NA,1"), {}, "row 6, column 'ring': the value is missing"),
+        (CLEAN.replace("0.25", "inf"), {"impute": "mean"}, "row 3, column 'mass': the value is infinite"),
+        (CLEAN.replace("0.25", "1e99"), {}, "too large for float32"),
+        (CLEAN.replace("0.25", "O.25"), {}, "row 3, column 'mass': 'O.25' is not a number"),
+        (CLEAN.replace("six", "6%").replace("five", "5%"), {}, "leave only the number"),
+        (CLEAN.replace("0.25", "0,25"), {}, "row 3 has more than the 5 cells"),
+        (CLEAN.replace("TCGA.1", ""), {}, "row 3 has no bag id"),
+        (CLEAN.replace("TCGA.1,no", "TCGA.1,"), {}, "bag TCGA.1 has no label"),
+        (CLEAN.replace("yes,1234", "no,1234"), {}, "rows of bag 001 disagree.*instance_label=active"),
+        (CLEAN.replace("TCGA", '"TCGA'), {}, "unclosed quote"),
+        (CLEAN.replace("charge", "mass"), {}, "two columns are named 'mass'"),
+        (CLEAN.replace("Molecule", "thing"), {}, "no column names the bags"),
+        (CLEAN.replace("ring", "slide"), {}, "each of 'Molecule', 'slide' could be the bag"),
+        (CLEAN.replace("active", "bag_label").replace("charge", "label"), {}, "looks like a second label"),
+        (CLEAN, {"label": "potent"}, "label='potent' is not a column"),
+        (CLEAN, {"lable": "active"}, "no option 'lable'"),
+        (CLEAN, {"sheet": "a"}, "sheet= does not apply"),
+        ("bag;label;a\nx;1;1,234\ny;0;5\n", {}, "'1,234' may be decimal or may group thousands"),
+        ("bag,label,a\n", {}, "a header but no rows"),
+        ("1,0,2.5\n2,1,3.5\n", {}, "no header"),
+        ("", {}, "is empty"),
+        (b"\x00\x01\x02\xff" * 9, {}, "not text"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], {}, "cut short"),
+    ],
+)
+def test_a_mistake_names_its_cause(read, content, options, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(content, **options)
+    assert "\n" not in str(caught.value)
+
+
+def test_an_option_settles_a_doubtful_mark(read):
+    content = "bag;label;a\nx;1;1,234\ny;0;5\n"
+    assert [read(content, decimal=mark, dtype="float64").bags.x[0, 0] for mark in ("comma", "dot")] == [1.234, 1234]
+
+
+def test_one_and_one_point_zero_are_one_label(read):
+    data = read("bag,label,instance_label,patient,a\n1,1,1,p,5\n1,1.0,,p,6\n1.0,0.0,0,q,7\n")
+    assert (data.bag_ids.tolist(), data.labels.tolist(), data.groups.tolist()) == (["1", "1.0"], [1, 0], ["p", "q"])
+    np.testing.assert_array_equal(data.instance_labels, [1, np.nan, 0])
+
+
+def test_instance_labels_give_bag_labels_but_a_repeat_is_dropped(read):
+    assert read("bag,instance_label,a\nx,0,1\nx,1,2\ny,0,3\n").labels.tolist() == [1, 0]
+    with pytest.warns(DataWarning, match="only repeat"):
+        assert read("bag,label,instance_label,a\nx,yes,1,1\nx,yes,1,2\ny,no,0,3\n").instance_labels is None
+
+
+def table(**columns):
+    rng = np.random.default_rng(0)
+    plain = {"bag": [f"b{n // 3}" for n in range(60)], "label": np.arange(60) // 3 % 2, "a": rng.normal(size=60)}
+    return pd.DataFrame(plain | columns).to_csv(index=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "reason"),
+    [
+        ("conformer_id", np.arange(60) ** 2, "named like an id"),
+        ("n", np.arange(60), "counts the rows"),
+        ("n", np.arange(60) % 3, "counts the rows"),
+        ("n", np.arange(60) // 3, "names the bags"),
+        ("smiles", [f"C{n // 3}" for n in range(60)], "names the bags"),
+        ("file", [f"{n}.png" for n in range(60)], "different text in most rows"),
+        ("potent", 5 - 7 * (np.arange(60) // 3 % 2), "repeats the label"),
+        ("verdict", np.array(["bad", "good"])[np.arange(60) // 3 % 2], "repeats the label"),
+    ],
+)
+def test_ids_and_label_copies_are_left_out_unless_kept(read, name, values, reason):
+    content = table(**{name: values})
+    with pytest.warns(DataWarning, match=f"'{name}' .*{reason}"):
+        data = read(content)
+    assert data.feature_names == read(content, like=data.bags.schema).feature_names == ["a"]
+    assert read(content, keep=name).feature_names[1].startswith(name)
+
+
+def test_too_many_levels_are_refused(read):
+    content = "bag,label,word\n" + "".join(f"{n // 2},{n // 2 % 2},w{n % 1001}\n" for n in range(4004))
+    with pytest.raises(InputError, match="1,001 levels"):
+        read(content)
+
+
+def test_labels_from_a_second_table(read, tmp_path):
+    rows, labels = "slide_id,a\n002,1\n001,2\n002,3\n", tmp_path / "labels.csv"
+    labels.write_text("case_id;slide_id;diagnosis\nc1;001;normal\nc2;002;tumour\nc3;003;normal\n")
+    with pytest.warns(DataWarning, match="'003' has a label but no instances"):
+        data = read(rows, labels=labels, label="diagnosis", positive="tumour")
+    assert (data.labels.tolist(), data.groups.tolist()) == (["tumour", "normal"], ["c2", "c1"])
+    assert SILLogistic().fit(data.bags, data.labels).classes_.tolist() == ["normal", "tumour"]
+    labels.write_text("slide_id,y\n1,0\n2,1\n")
+    with pytest.raises(InputError, match=r"labels\.csv: it has no row for bag '002', '001'; its ids are '1', '2'"):
+        read(rows, labels=labels)
+
+
+def test_new_data_are_matched_to_the_model(read):
+    data = read(CLEAN.replace("six", "6"), categorical="ring", impute="mean")
+    model = SILLogistic().fit(data.bags, data.labels)
+    expected = model.instance_scores([[[3, 1, 0, 0], [3, 0.5, 0.5, -0.25]]])
+    new = read("CHARGE,ring,mass,Molecule\n0,6,3,x\n,,3,x\n", like=model)
+    assert new.labels is None
+    np.testing.assert_allclose(model.instance_scores(new.bags)[0], expected[0])
+    np.testing.assert_allclose(model.instance_scores(new.bags)[1], expected[1])
+    with pytest.warns(DataWarning, match="'seven', unseen in training"):
+        scores = model.instance_scores(read("charge,ring,mass,Molecule\n0,seven,3,x\n", like=model).bags)
+    np.testing.assert_allclose(scores, model.instance_scores([[[3, 0, 0, 0]]]))
+    with pytest.raises(InputError, match="lack the column 'mass'"):
+        model.predict(read("charge,ring,Molecule\n0,6,x\n", like=model).bags)
+    with pytest.raises(InputError, match="not trained on the column 'b'"):
+        model.predict(read("charge,ring,mass,b,Molecule\n0,6,3,1,x\n", like=model).bags)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_tables_come_back_whatever_the_dialect(read, seed, monkeypatch):
+    monkeypatch.setattr("milgpu.data.formats.delimited.CELLS_PER_CHUNK", 1)  # many chunks
+    rng = np.random.default_rng(seed)
+    names = rng.choice(["007", "a,b", 'say "x"', "é;ü", "1e5", "x|y", "NaN", "=A1", "1.50"], 5, replace=False)
+    owner, x = rng.integers(0, 5, 200), rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-8, 8, 3)
+    colour = rng.choice(["red", "dark, green"], 200)
+    frame = pd.DataFrame({"bag": names[owner], "label": owner % 2, "c": colour} | dict(zip("pqr", x.T, strict=True)))
+    text = frame[rng.permutation(frame.columns)].to_csv(
+        index=False,
+        sep=rng.choice([",", ";", "\t", "|"]),
+        decimal=rng.choice([".", ","]),
+        lineterminator=rng.choice(["\n", "\r\n"]),
+        quoting=int(rng.integers(0, 2)),
+    )
+    data = read(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])), dtype="float64")
+    rows, found = data.bags.source_rows, pd.DataFrame(data.bags.x.numpy(), columns=data.feature_names)
+    np.testing.assert_array_equal(np.repeat(data.bag_ids, data.bags.sizes), names[owner][rows])
+    np.testing.assert_array_equal(np.repeat(data.labels, data.bags.sizes), owner[rows] % 2)
+    np.testing.assert_allclose(found[list("pqr")], x[rows], rtol=1e-11)
+    np.testing.assert_array_equal(found["c=red"], colour[rows] == "red")
+
+
+def test_typed_numbers_round_trip():
+    for value in np.random.default_rng(0).normal(size=200) * np.logspace(-2, 9, 200):
+        grouped, expected = f"{value:,.4f}", float(f"{value:.4f}")
+        assert parse_number(grouped) == parse_number(grouped.replace(",", "'")) == expected
+        assert parse_number(grouped.translate(str.maketrans(",.", ".,")), ",") == expected
+    assert [parse_number(text) for text in ("1,5", "1_000", "1.2.3", "e5", "12,34.5")] == [None] * 5

@@ -1,0 +1,44 @@
+import numpy as np
+import pandas as pd
+
+import milgpu
+from milgpu.learners import LEARNERS, SIL, SILWrapper, Thresholded
+
+
+def planted(count=30, features=3, seed=0, shift=3.0, largest=6):
+    """Bags of 2 to `largest` Gaussian instances. Every second bag has one or two that are shifted."""
+    rng = np.random.default_rng(seed)
+    bags, truth = [], []
+    for number in range(count):
+        size = rng.integers(2, largest + 1)
+        truth.append(rng.permutation(np.arange(size) < number % 2 * (1 + size // 4)))
+        bags.append(rng.normal(size=(size, features)))
+        bags[-1][truth[-1], :2] += shift
+    return milgpu.Dataset(bags, np.arange(count) % 2, instance_labels=np.concatenate(truth).astype(int))
+
+
+def arrays(data):
+    return [bag.numpy() for bag in data.bags]
+
+
+def make(name, **parameters):
+    """Any learner, or a search, by name. `parameters` go to the innermost learner."""
+    if name == "BagSearchCV":
+        return milgpu.BagSearchCV(SIL(**parameters), [{"C": 0.5}, {"C": 2.0}], cv=2)
+    if name == "Thresholded":
+        return Thresholded(SIL(**parameters), cv=2)
+    if name == "SILWrapper":
+        from sklearn.ensemble import ExtraTreesClassifier
+
+        return SILWrapper(ExtraTreesClassifier(8, min_samples_leaf=3), **parameters)
+    return LEARNERS[name](**parameters)
+
+
+NAMES = [*LEARNERS, "BagSearchCV"]
+
+
+def weka(reference, name, learner):
+    """A fixed set's training and test bags, and Weka's predictions on the latter at each level."""
+    train, test = (milgpu.read(reference / f"{name}.{part}.csv.gz", dtype="float64") for part in ("train", "test"))
+    rows = pd.read_csv(reference / "predictions.csv.gz").query("dataset == @name and learner == @learner")
+    return train, test, {level: part.sort_values("index") for level, part in rows.groupby("level")}

@@ -1,0 +1,154 @@
+"""What every learner promises. A class in `milgpu.learners.__all__` is picked up here."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV, cross_val_score
+
+import milgpu
+from milgpu.errors import ConstantScoresWarning, InputError
+from milgpu.schema import Schema
+from tests.helpers import NAMES, arrays, make, planted
+
+pytestmark = pytest.mark.parametrize("name", NAMES)
+DATA, NEW = planted(), planted(40, seed=1)
+BAGS, Y = arrays(DATA), DATA.labels
+
+
+def same(a, b, atol=1e-9):
+    np.testing.assert_allclose(a, b, atol=atol, rtol=0)
+
+
+def test_it_finds_a_planted_concept(name):
+    model = make(name).fit(BAGS, Y)
+    whole, instances = model.bag_and_instance_scores(NEW.bags)
+    assert roc_auc_score(NEW.labels, whole) > 0.9
+    assert roc_auc_score(NEW.instance_labels, instances) > 0.9
+    same(whole, model.decision_function(NEW.bags))
+    same(instances, model.instance_scores(NEW.bags))
+    same(model.predict(NEW.bags), whole > 0)
+    same(model.predict_instances(NEW.bags), instances > 0)
+    if hasattr(model, "predict_proba"):
+        same(model.predict_proba(NEW.bags).sum(1), 1)
+        same(model.predict_proba(NEW.bags)[:, 1] > 0.5, whole > 0)
+
+
+def test_a_clone_is_unfitted_and_repeats_the_fit(name):
+    learner = make(name)
+    before = repr(learner.get_params())
+    scores = learner.fit(BAGS, Y).instance_scores(NEW.bags)
+    assert repr(learner.get_params()) == before == repr(clone(learner).get_params())
+    with pytest.raises(NotFittedError):
+        clone(learner).predict(BAGS)
+    same(clone(learner).fit(BAGS, Y).instance_scores(NEW.bags), scores, atol=0)
+    same(pickle.loads(pickle.dumps(learner)).instance_scores(NEW.bags), scores, atol=0)  # as joblib needs
+
+
+def test_scikit_learns_model_selection(name):
+    learner = make(name)
+    key = next(key for key in learner.get_params() if key.split("__")[-1] == "scale")
+    search = GridSearchCV(learner, {key: ["standard", None]}, cv=2, scoring="roc_auc", error_score="raise").fit(BAGS, Y)
+    scores = cross_val_score(learner, DATA.bags, Y, cv=2, scoring=milgpu.scorer("bag_auc"), error_score="raise")
+    assert search.cv_results_["mean_test_score"][0] == pytest.approx(scores.mean())
+    assert search.best_score_ > 0.8
+
+
+def test_lists_tensors_and_bags_are_one_and_are_left_alone(name):
+    copies = [bag.copy() for bag in BAGS]
+    expected = make(name, scale=None).fit(DATA.bags, Y).decision_function(NEW.bags)
+    for bags in (copies, [torch.tensor(bag, requires_grad=True) for bag in BAGS], [bag.tolist() for bag in BAGS]):
+        same(make(name, scale=None).fit(bags, Y.tolist()).decision_function(arrays(NEW)), expected)
+    same(np.concatenate(copies), np.concatenate(arrays(planted())), atol=0)
+    same(DATA.bags.x, np.concatenate(copies), atol=0)
+
+
+@pytest.mark.parametrize(
+    ("coding", "positive"),
+    [((-1, 1), None), ((False, True), None), ((0.0, 1.0), None), (("inactive", "active"), None), (("z", "a"), "a")],
+)
+def test_label_codings(name, coding, positive):
+    labels, plain = np.array(coding), make(name).fit(BAGS, Y)
+    model = make(name, positive=positive).fit(BAGS, labels[Y])
+    same(model.decision_function(NEW.bags), plain.decision_function(NEW.bags))
+    np.testing.assert_array_equal(model.predict(NEW.bags), labels[plain.predict(NEW.bags)], strict=True)
+    assert model.classes_.tolist() == list(coding)
+
+
+def test_a_score_depends_on_its_bag_alone_and_not_on_order(name):
+    model, rng = make(name).fit(BAGS, Y), np.random.default_rng(0)
+    whole, instances = model.bag_and_instance_scores(NEW.bags)
+    same([model.decision_function([bag])[0] for bag in arrays(NEW)], whole)
+    same(model.decision_function([rng.permutation(bag) for bag in arrays(NEW)][::-1])[::-1], whole)
+    same(model.decision_function([row[None] for row in NEW.bags.x]), instances)  # Eq. 2
+
+
+def test_one_instance_bags(name):
+    model = make(name).fit([row[None] for row in DATA.bags.x], DATA.instance_labels)
+    assert roc_auc_score(NEW.instance_labels, model.instance_scores(NEW.bags)) > 0.95
+
+
+def test_duplicate_rows_and_a_constant_feature(name):
+    def spoilt(data):
+        return [np.pad(np.vstack([bag, bag]), ((0, 0), (0, 1)), constant_values=0.1) for bag in arrays(data)]
+
+    model = make(name).fit(spoilt(DATA) * 2, np.tile(Y, 2))
+    assert roc_auc_score(NEW.labels, model.decision_function(spoilt(NEW))) > 0.85
+
+
+@pytest.mark.filterwarnings("ignore", category=ConstantScoresWarning)
+def test_only_constant_features(name):
+    scores = make(name).fit([np.ones((2, 2))] * 8, [0, 1] * 4).decision_function([np.ones((2, 2))] * 2)
+    assert np.isfinite(scores).all()
+    assert scores[0] == scores[1]
+
+
+def test_features_are_matched_by_name(name):
+    model = make(name).fit(DATA.bags.with_features(DATA.bags.x, Schema(("a", "b", "c"))), Y)
+    turned = NEW.bags.with_features(NEW.bags.x[:, [2, 0, 1]], Schema(("c", "a", "b")))
+    same(model.decision_function(turned), model.decision_function(NEW.bags))
+
+
+def test_bad_input_is_named(name):
+    learner = make(name)
+    for bags, y, message in [
+        ([*BAGS[:-1], np.full((1, 3), np.nan)], Y, "bag 29 has NaN"),
+        ([*BAGS[:-1], np.empty((0, 3))], Y, "bag 29 is empty"),
+        (BAGS, np.ones(30), "all bags have the label"),
+        (BAGS, np.arange(30) % 3, "3 classes"),
+        (BAGS, Y[1:], "30 bags need one label each, got 29"),
+        (BAGS, np.array(["cat", "dog"])[Y], "name it with positive="),
+    ]:
+        with pytest.raises(InputError, match=message):
+            learner.fit(bags, y)
+    with pytest.raises(InputError, match="scale must be"):
+        make(name, scale="robust").fit(BAGS, Y)
+    with pytest.raises(InputError, match="have 2 features, but the model has 3"):
+        learner.fit(BAGS, Y).predict([np.ones((1, 2))])
+
+
+def test_a_batch_of_fits_is_a_loop_of_fits(name):
+    learner = make(name, scale=None)
+    candidates = [{"C": 0.3}, {"C": 3.0, "class_weight": "balanced"}] if "C" in learner.get_params() else [{}]
+    if "gamma" in learner.get_params():
+        learner.set_params(gamma=0.2, tol=1e-6, **({"gap": 1e-4} if name == "KISVM" else {}))
+    splits = [(np.arange(20), np.arange(20, 30)), (np.arange(8, 30), np.arange(8))]
+    for candidate, row in zip(candidates, learner.held_out_scores(BAGS, Y, candidates, splits), strict=True):
+        for (train, test), scores in zip(splits, row, strict=True):
+            alone = clone(learner).set_params(**candidate).fit(DATA.bags[train], Y[train])
+            same(scores, alone.decision_function(DATA.bags[test]), atol=0.01)
+
+
+def test_a_device_gives_the_cpus_scores(name, accelerator):
+    def scores(device):
+        learner = make(name, device=device)
+        learner.set_params(**{key: 1e-6 for key in learner.get_params() if key.split("__")[-1] == "tol"})
+        splits = [(np.arange(20), np.arange(20, 30)), (np.arange(10, 30), np.arange(10))]
+        (held_out,) = learner.held_out_scores(BAGS, Y, [{}], splits)
+        return np.concatenate([*held_out, *learner.fit(DATA.bags.to(device), Y).bag_and_instance_scores(NEW.bags)])
+
+    same(scores(accelerator), scores("cpu"), atol=0.01)

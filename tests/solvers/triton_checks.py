@@ -1,0 +1,50 @@
+"""Run by `test_triton.py`, each in a process of its own, since Triton picks its interpreter on import."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import triton
+
+from milgpu.solvers.kernels import Gram
+from milgpu.solvers.svm import _checked_batch, cuda, solve_svm, triton_smo, tuning
+from milgpu.solvers.svm.batch import SVMSolution
+from tests.solvers.problems import KERNELS, noisy
+
+
+def interpret():
+    """A set smaller than a program's width, and a problem larger than a set."""
+    for n, kernels, C in ((30, KERNELS, 0.3), (280, KERNELS[:1], 0.05)):
+        _, y, points = noisy(n)
+        grams, costs = [Gram(points, kernel) for kernel in kernels], C * (np.arange(n) % 15 > 0)
+        batch = _checked_batch(grams, y, costs, 1e-3)
+        found = cuda.solve(batch, np.zeros_like(batch.y), 1e-3, 2**30, lambda done: None, triton_smo.solve_working_sets)
+        ours, theirs = SVMSolution.certify(batch, *found, 1e-3), solve_svm(grams, y, costs)
+        assert ours.converged.all()
+        assert np.abs(ours.beta.sum(1)).max() < 1e-12
+        np.testing.assert_allclose(ours.scores, theirs.scores, atol=0.01)
+        np.testing.assert_allclose(ours.objective, theirs.objective, rtol=1e-5)
+
+
+def compile_for_cards():
+    kinds = ["*fp32", "*fp32", "*fp64", "*fp64", "*fp64", "*fp32", "*i32", "i32", "i32", "constexpr", "constexpr"]
+    signature = dict(zip(triton_smo.smo_kernel.arg_names, kinds, strict=True))
+    constants = {"reduction": tuning.REDUCTION, "width": tuning.WIDTH}
+    for architecture in (80, 90):
+        kernel = triton.compile(
+            triton.compiler.ASTSource(triton_smo.smo_kernel, signature, constexprs=constants),
+            target=triton.backends.compiler.GPUTarget("cuda", architecture, 32),
+            options=triton_smo.OPTIONS,
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            (cubin := Path(folder, "smo.cubin")).write_bytes(kernel.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        print(f"sm_{architecture}", re.search(r"REG:\d+ STACK:\d+", usage)[0])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    print("done")

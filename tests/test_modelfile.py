@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import milgpu
+from milgpu import InputError, modelfile
+from milgpu.learners import SIL, Thresholded
+from tests.helpers import NAMES, make, planted
+
+DATA = planted()
+FIXTURES = Path(__file__).parent / "fixtures" / "v1"
+SCORE_ALL = """
+import pathlib, sys, numpy, milgpu
+from tests.helpers import planted
+for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
+    numpy.save(path, numpy.concatenate(milgpu.load(path, "cpu").bag_and_instance_scores(planted(seed=1).bags)))
+"""
+
+
+@pytest.fixture
+def saved(tmp_path):
+    milgpu.save(SIL().fit(DATA.bags, DATA.labels), path := tmp_path / "model.safetensors")
+    return path
+
+
+def test_every_learner_gives_identical_scores_in_a_new_process(tmp_path):
+    models = {name: make(name, device="cpu").fit(DATA.bags, DATA.labels) for name in NAMES if name != "SILWrapper"}
+    models["both"] = Thresholded(make("BagSearchCV", device="cpu")).fit(DATA.bags, DATA.labels)
+    for name, model in models.items():
+        milgpu.save(model, tmp_path / f"{name}.safetensors")
+    subprocess.run([sys.executable, "-c", SCORE_ALL, tmp_path], cwd=Path(__file__).parents[1], check=True)
+    for name, model in models.items():
+        expected = np.concatenate(model.bag_and_instance_scores(planted(seed=1).bags))
+        np.testing.assert_array_equal(np.load(tmp_path / f"{name}.safetensors.npy"), expected)
+
+
+@pytest.mark.parametrize("coding", [(False, True), (-1, 1), (0.0, 1.0), ("z", "a")])
+def test_labels_and_parameters_come_back_as_they_were(tmp_path, coding):
+    labels = np.array(coding)
+    model = SIL(np.float64(2), kernel="poly", class_weight={coding[0]: 2.0}, positive=coding[1])
+    milgpu.save(model.fit(DATA.bags, labels[DATA.labels]), tmp_path / "new" / "m")
+    loaded = milgpu.load(tmp_path / "new" / "m")
+    assert loaded.get_params() == model.get_params()
+    np.testing.assert_array_equal(loaded.predict(DATA.bags), model.predict(DATA.bags), strict=True)
+
+
+@pytest.mark.parametrize("name", json.loads((FIXTURES / "scores.json").read_text()))
+def test_version_1_files_still_open(name):
+    model = milgpu.load(FIXTURES / f"{name}.safetensors")
+    bags = milgpu.read(FIXTURES / "bags.csv", like=model).bags
+    expected = json.loads((FIXTURES / "scores.json").read_text())[name]
+    np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), expected, atol=1e-9)
+    assert model.classes_.tolist() == ["inert", "binds"]
+
+
+def test_a_foreign_estimator_is_refused_and_the_old_file_stays(saved):
+    before = saved.read_bytes()
+    with pytest.raises(InputError, match="estimator is a ExtraTreesClassifier, which is not milgpu's own"):
+        milgpu.save(make("SILWrapper").fit(DATA.bags, DATA.labels), saved)
+    assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
+
+
+def test_a_failed_write_leaves_the_old_file(saved, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(InputError, match=r"cannot write .* No space left"):
+        milgpu.save(SIL(C=9.0).fit(DATA.bags, DATA.labels), saved)
+    assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: content[:-9], "cut short"),
+        (lambda content: content[:40], "cut short"),
+        (lambda content: b"\x80\x04cos\nsystem\n.", "not a model file"),
+        (lambda content: content[:-9] + b"123456789", "fails its checksum"),
+        (
+            lambda content: content.replace(b'format_version\\": 1', b'format_version\\": 2'),
+            "version 2.*upgrade milgpu",
+        ),
+        (lambda content: safetensors.numpy.save({"w": np.ones(2)}), "not a milgpu model"),
+    ],
+)
+def test_a_bad_file_gets_one_line(saved, spoil, message):
+    saved.write_bytes(spoil(saved.read_bytes()))
+    with pytest.raises(InputError, match=message) as caught:
+        milgpu.load(saved)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"learner": "subprocess.Popen"}, "does not have"), ({"state": {"__class__": 1}}, "not a fitted attribute")],
+)
+def test_a_header_can_name_nothing_but_milgpus_classes(saved, change, message):
+    header, arrays = modelfile._read(saved)
+    header |= change
+    header["checksum"] = modelfile._checksum(header, arrays)
+    safetensors.numpy.save_file(arrays, saved, {"milgpu": json.dumps(header)})
+    with pytest.raises(InputError, match=message):
+        milgpu.load(saved)
