@@ -32,7 +32,7 @@ class Row:
     workload: str
     contender: str
     seconds: float
-    ours: float  # milgpu's seconds on the same workload
+    ours: float | None  # milgpu's seconds on the same workload
     note: str = ""
 
 
@@ -104,7 +104,9 @@ def load(name: str) -> tuple[str, milgpu.Dataset]:
 
 def table(rows: list[Row]) -> str:
     cells = [("workload", "contender", "seconds", "/ milgpu", "note")]
-    cells += [(r.workload, r.contender, f"{r.seconds:.2f}", f"{r.seconds / r.ours:.1f}", r.note) for r in rows]
+    for row in rows:
+        ratio = f"{row.seconds / row.ours:.1f}" if row.ours else ""
+        cells.append((row.workload, row.contender, f"{row.seconds:.2f}", ratio, row.note))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join(
