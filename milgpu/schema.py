@@ -1,7 +1,8 @@
 """What a source says about its bags. It travels with them into a model, which matches new data against it."""
 
+import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,11 +55,11 @@ class Schema:
             raise InputError(f"the model was not trained on the column {listed(extra)}; name it under ignore=")
         places, factors = [0] * len(self.names or ()), [1.0] * len(self.names or ())
         for name, wanted in ours.items():
-            given = theirs[str(columns[name])]
+            given = theirs[column := str(columns[name])]
             if (None in wanted) != (None in given):
                 kinds = ("numbers", "text") if None in wanted else ("text", "numbers")
                 raise InputError(f"column {name!r} held {kinds[0]} in training and holds {kinds[1]} here")
-            found = {level: level and find_name(level, map(str, given), taken=map(str, wanted)) for level in wanted}
+            found = {level: level and find_name(level, new.levels[column], self.levels[name]) for level in wanted}
             for level, place in wanted.items():
                 places[place], factors[place] = (
                     given.get(found[level], min(given.values())),
@@ -73,14 +74,13 @@ class Schema:
 
 
 def simplified(name: str) -> str:
-    """A name without its letter case, and with spaces and hyphens as underscores."""
-    return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
+    """A name without letter case, spaces, underscores or full-width forms."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def find_name(name: str, among: Iterable[str], taken: Iterable[str] = ()) -> str | None:
-    """`name` itself, or else the one name that differs from it only in letter case and is not `taken`."""
-    if name in (among := among if isinstance(among, dict) else list(among)):
+def find_name(name: str, among: Collection[str], taken: Collection[str] = ()) -> str | None:
+    """`name` itself, or else the one name that is the same once `simplified` and is not `taken`."""
+    if name in among:
         return name
-    taken = set(taken)
-    alike = [other for other in among if other.casefold() == name.casefold() and other not in taken]
+    alike = [other for other in among if simplified(other) == simplified(name) and other not in taken]
     return alike[0] if len(alike) == 1 else None

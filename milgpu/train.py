@@ -101,7 +101,7 @@ def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
     # `like` carries these over to the columns that the test file has.
     own |= dict.fromkeys(("ignore", "instance_label", "group")) | {
         "path": test_path,
-        "labels": test_labels or own["labels"],
+        "labels": test_labels or own.get("labels"),
     }
     return data, build(own, like=data.bags.schema)
 

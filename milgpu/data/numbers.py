@@ -2,14 +2,16 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from milgpu.errors import InputError
 
 MISSING = ("", "?", "-", "NA", "N/A", "n/a", "na", "NaN", "nan", "NAN", "null", "NULL", "#N/A", "<NA>", ".")
 _WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf, "+inf": math.inf, "-inf": -math.inf}
-_SPACES = " \u00a0\u202f\u2009'\u2019"
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_SPACES = " '\u2019"  # also group thousands
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a")) | dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ")
+_TO_ASCII = {0x2212: "-"} | {0xFF00 + k: 0x20 + k for k in range(1, 95)}  # the minus sign, and full-width forms
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WITH_UNIT = re.compile(r"[-+(<>]?[$€£¥]? ?-?\d[\d.,]*(\)|\s?[%$€£¥]|\s\D{1,6})?")
 
@@ -27,16 +29,19 @@ _PLAIN = {
 
 
 def tidy(cell: object) -> str:
-    """A cell without surrounding space or invisible characters."""
+    """A cell without surrounding space, and without differences that cannot be seen."""
     text = str(cell)
-    return (text if text.isascii() and "\x1a" not in text else text.translate(_INVISIBLE)).strip()
+    if not text.isascii() or "\x1a" in text:
+        text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    return text.strip()
 
 
 def parse_number(text: str, decimal: str = ".") -> float | None:
     """The value of a tidy cell: NaN if it marks a missing value, and None if it is no number."""
     if text in MISSING:
         return math.nan
-    text = text.replace("\u2212", "-")
+    if not text.isascii():
+        text = text.translate(_TO_ASCII)
     if _NUMBER[decimal].fullmatch(text):
         return float(text.translate(_PLAIN[decimal]))
     return _WORDS.get(text.casefold())
@@ -54,7 +59,7 @@ def find_decimal(cells: Iterable[tuple[int, str, str]], delimiter: str) -> str:
     for row, column, cell in cells:
         if "." not in cell and "," not in cell:
             continue
-        cell = tidy(cell).replace("\u2212", "-")
+        cell = tidy(cell).translate(_TO_ASCII)
         if _EITHER_WAY.fullmatch(cell):
             if "," in cell or delimiter == ";":
                 doubtful = doubtful or (row, column, cell)

@@ -159,3 +159,13 @@ assert "torch" not in sys.modules
 print(milgpu.cross_validate(milgpu.learners.SILLogistic(), milgpu.fetch("digits"), 2).metrics["instance_auc"])
 """
     assert float(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)) > 0.8
+
+
+def test_run_folders_keep_the_layout_of_version_1(command):
+    old = ROOT / "tests/fixtures/v1"
+    source = ("dataset=file", f"dataset.path={old / 'bags.csv'}", "dataset.label=effect", "dataset.positive=binds")
+    new = command("train", *source, "dataset.impute=median", "cv.folds=2")
+    for name in ("bags.csv", "instances.csv", "folds.csv"):
+        pd.testing.assert_frame_equal(rows(new / name), rows(old / "run" / name), atol=0.01)
+    for name in ("metrics.json", "run.json"):
+        assert json.loads((old / "run" / name).read_text()).keys() <= json.loads((new / name).read_text()).keys()

@@ -53,6 +53,7 @@ VARIANTS = {
     "empty_rows": CLEAN.replace("\n", "\n\n , ,,,\n"),
     "stray_spaces": CLEAN.replace(",", " , ").replace("six", "six\u00a0"),
     "case": CLEAN.replace("Molecule,active,mass", "MOLECULE,Active,Mass").replace("yes,1234.5,five", "YES,1234.5,Five"),
+    "full_width": CLEAN.replace("1234.5", "\uff11234\uff0e5"),
     "minus_sign": CLEAN.replace("-2", "\u22122"),
     "trailing_delimiter": CLEAN.replace("\n", ",\n"),
     "label_given_once": CLEAN.replace("yes,1234", ",1234"),
@@ -122,6 +123,10 @@ def test_a_mistake_names_its_cause(read, content, options, message):
     with pytest.raises(InputError, match=message) as caught:
         read(content, **options)
     assert "\n" not in str(caught.value)
+
+
+def test_ids_that_look_the_same_are_the_same(read):
+    assert read("bag,label,a\nmol\u00a0\u00e9,1,5\nmol e\u0301,1,6\n").bag_ids.tolist() == ["mol \u00e9"]
 
 
 def test_an_option_settles_a_doubtful_mark(read):

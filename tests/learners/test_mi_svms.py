@@ -134,7 +134,6 @@ def test_mi_svm_gives_wekas_labels(reference, name):
     model = MISVMInstance(kernel="linear", scale="minmax").fit(train.bags, train.labels)
     ours = np.concatenate(model.bag_and_instance_scores(test.bags)) > 0
     agreement = np.mean(ours == np.concatenate([theirs["bag"].predicted, theirs["instance"].predicted]))
-    print(name, agreement)
     assert agreement >= 0.98
 
 

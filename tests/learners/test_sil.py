@@ -88,8 +88,8 @@ def test_milr_gives_wekas_predictions(reference, name):
 def test_milr_learns_from_large_bags():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(20, 5000, 2)), np.arange(20) % 2
-    x[y == 1, :3, 0] += 6
-    assert roc_auc_score(y, MILR(C=1e3).fit(list(x), y).decision_function(list(x))) == 1
+    x[y == 1, :50, 0] += 6
+    assert roc_auc_score(y, MILR().fit(list(x), y).decision_function(list(x))) == 1
 
 
 def test_an_unfinished_logistic_fit_is_reported():

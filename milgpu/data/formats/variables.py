@@ -88,7 +88,7 @@ def _find(variables: dict[str, Any], options: Options) -> dict[str, str]:
             taken[role] = name
     simple = {simplified(name): name for name in variables}
     for role, names in USUAL.items():
-        if found := [simple[name] for name in names if name in simple and simple[name] not in taken.values()]:
+        if found := [simple[n] for n in map(simplified, names) if n in simple and simple[n] not in taken.values()]:
             taken.setdefault(role, found[0])
     if "features" not in taken and len(rest := [name for name in variables if name not in taken.values()]) == 1:
         taken["features"] = rest[0]

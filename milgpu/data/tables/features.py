@@ -90,7 +90,7 @@ def _place_numbers(scan: Scan, numeric: dict[int, int], order: np.ndarray, x: np
 
 def _missing(row: int, column: str) -> InputError:
     return InputError(
-        f"row {row}, column {column!r}: the value is missing or NaN; fill it in, or ask for impute=median"
+        f"row {row}, column {column!r}: the value is missing or NaN; fill it in, or use impute=median or ignore="
     )
 
 

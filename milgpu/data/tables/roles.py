@@ -26,7 +26,7 @@ _ID_NAME = re.compile(
 
 
 def is_id_name(name: str) -> bool:
-    return bool(_ID_NAME.fullmatch(simplified(name).replace("_", " ")))
+    return bool(_ID_NAME.fullmatch(" ".join(re.split(r"[-_\s]+", name.casefold()))))
 
 
 def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES) -> dict[str, int]:
@@ -40,7 +40,7 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
             found[role] = place
     trained_on = options.like.features() if options.like else ()
     claimed = {source.find(name) for name in (*options.ignore, *options.keep, *options.categorical, *trained_on)}
-    plain = {place: simplified(name).replace("_", "") for place, name in enumerate(source.columns)}
+    plain = {place: simplified(name).replace("-", "") for place, name in enumerate(source.columns)}
     for role in roles:
         for tier in () if role in found else USUAL[role]:
             matches = [p for p, name in plain.items() if name in tier and p not in claimed and p not in found.values()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from milgpu.errors import InputError, listed
-from milgpu.schema import find_name, simplified
+from milgpu.schema import find_name
 
 CELLS_PER_CHUNK = 2**20
 
@@ -35,10 +35,8 @@ class Source:
 
     def find(self, name: str) -> int | None:
         """The column of this name, give or take letter case and spaces for underscores."""
-        if (found := find_name(name, self.columns)) is not None:
-            return self.columns.index(found)
-        alike = [place for place, column in enumerate(self.columns) if simplified(column) == simplified(name)]
-        return alike[0] if len(alike) == 1 else None
+        found = find_name(name, self.columns)
+        return None if found is None else self.columns.index(found)
 
     def require(self, name: str, option: str) -> int:
         if (place := self.find(name)) is None:
