@@ -14,12 +14,13 @@ from benchmarks.tools import Row, Settings, table
 from milgpu.device import describe_device, resolve_device
 from milgpu.errors import InputError
 
+TESTS = ("tests/test_bags.py", "tests/nn", "tests/solvers", "tests/learners")  # the rest need more packages
 TEST_SECONDS = 170
 SUITE_SECONDS = {"search": 130, "alternating": 70, "large": 80}
 
 
 def _tests(selection: str) -> tuple[Row, bool]:
-    start, command = time.perf_counter(), [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", selection]
+    start, command = time.perf_counter(), [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", selection, *TESTS]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=TEST_SECONDS)
     except subprocess.TimeoutExpired:

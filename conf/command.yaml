@@ -2,8 +2,6 @@
 device: auto
 
 hydra:
-  run:
-    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
   job_logging:
     formatters:
       plain:

@@ -25,7 +25,7 @@ log = logging.getLogger("milgpu")
 
 
 def run(main: Callable[[], Any]) -> None:
-    """Call a function that is under `hydra.main`. Only a mistake of milgpu's own ends in a traceback."""
+    """Call a function that is under `hydra.main`. A user's mistake ends without a traceback."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra passes errors on
     try:
         main()

@@ -29,27 +29,26 @@ def main(config: DictConfig) -> float:
     from milgpu.report.board import Board
     from milgpu.report.run_files import write_run
 
-    device, folder, metric = (
-        command.announce_device(settings["device"]),
-        command.run_folder(),
-        settings["metric"]["name"],
-    )
+    device = command.announce_device(settings["device"])
+    folder, metric = command.run_folder(), settings["metric"]["name"]
     learner = make_learner(settings, device)
     data, test = load_data(settings["dataset"])
-    log.info(terminal.describe(data, learner.classes_of(data.bags, data.labels) if data.labels is not None else None))
     _check_measurable(metric, data if test is None else test)
+    log.info(terminal.describe(data, None if data.labels is None else learner.classes_of(data.bags, data.labels)))
     with Board(folder) as board:
         with monitor.watch(terminal.Progress(board.scalar)):
-            model = None if test is None else fit_on(learner, data)
-            if model is None or test is None:
+            if test is None:
                 folds, repeats = settings["cv"]["folds"], settings["cv"]["repeats"]
-                result = cross_validate(learner, data, folds, repeats=repeats, random_state=settings["seed"])
+                model, result = (
+                    None,
+                    cross_validate(learner, data, folds, repeats=repeats, random_state=settings["seed"]),
+                )
             else:
-                result = evaluate(model, test)
+                result = evaluate(model := fit_on(learner, data), test)
         write_run(folder, result, {"command": "train", "choices": command.choices(), "device": str(device)})
         board.summarise(result, settings | {f"{group}.choice": name for group, name in command.choices().items()})
     log.info(terminal.table(result))
-    if model is None:
+    if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
         with monitor.watch(terminal.Progress()):
             model = fit_on(learner, data)
     if best := getattr(model, "best_params_", None):

@@ -57,7 +57,7 @@ def _birds(species: int | str = "BRCR") -> Dataset:
     bags = group_rows(features[:, 1:].astype(np.float32), features[:, 0], Schema())
     annotated = segments[bags.source_rows, 1]
     instance_labels = np.where(annotated < 0, np.nan, annotated == number)
-    return Dataset(bags, [int(heard[bag]) for bag in bags.ids.tolist()], instance_labels=instance_labels)
+    return Dataset(bags, [int(heard[str(bag)]) for bag in bags.ids], instance_labels=instance_labels)
 
 
 CATALOGUE: dict[str, Callable[..., Dataset]] = {

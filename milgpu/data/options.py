@@ -49,7 +49,11 @@ class Options:
         options |= {name: str(options[name]) for name in (*ROLES, "features", "sheet") if name in options}
         if (like := options.get("like")) is not None:
             options["like"] = like = like if isinstance(like, Schema) else like.schema_
-            options = {"impute": like.impute, "positive": like.positive, "dtype": like.options.get("dtype", "float32")} | options
+            options = {
+                "impute": like.impute,
+                "positive": like.positive,
+                "dtype": like.options.get("dtype", "float32"),
+            } | options
         if options.get("dtype", "float32") not in ("float32", "float64"):
             raise InputError(f"dtype must be float32 or float64, got {options['dtype']!r}")
         options |= {name: MARKS.get(options[name], options[name]) for name in {"decimal", "delimiter"} & set(options)}

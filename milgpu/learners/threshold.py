@@ -55,7 +55,7 @@ class Thresholded(Wrapper):
         positive = labels == self.classes_of(bags, labels)[1]
         splits = make_splits(self.cv, labels, groups, random_state=self.random_state)
         fitted = fit_copy(check_classifier(self.estimator), bags, labels, groups)
-        learner: BagClassifier = getattr(fitted, "best_estimator_", fitted)
+        learner = fitted.best_estimator_ if hasattr(fitted, "best_estimator_") else fitted
         if self.method == "bags":
             (scores,) = learner.held_out_scores(bags, labels, [{}], splits)
             held_out = np.concatenate([test for _, test in splits])

@@ -104,7 +104,8 @@ def test_the_animals_c45_files_agree_with_their_mat_files(public, name):
     ],
 )
 def test_files_that_are_not_bags_say_what_to_do(public, pattern, message):
-    assert (paths := list(public.glob(pattern)))
+    paths = list(public.glob(pattern))
+    assert paths
     for path in paths:
         with pytest.raises(InputError, match=message):
             milgpu.read(path)

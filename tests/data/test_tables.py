@@ -13,7 +13,12 @@ from milgpu.errors import DataWarning
 from milgpu.learners import SILLogistic
 
 pytestmark = pytest.mark.filterwarnings("error::milgpu.errors.DataWarning")
-CLEAN = "Molecule,active,mass,ring,charge\n001,yes,1.5,six,-2\nTCGA.1,no,0.25,five,0\n001,yes,1234.5,five,1\nNA,no,3,six,0\n"
+CLEAN = """Molecule,active,mass,ring,charge
+001,yes,1.5,six,-2
+TCGA.1,no,0.25,five,0
+001,yes,1234.5,five,1
+NA,no,3,six,0
+"""
 SEMICOLONS = CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25")
 
 

@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 import triton
 
 from milgpu.solvers.kernels import Gram
-from milgpu.solvers.svm import _checked_batch, cuda, solve_svm, triton_smo, tuning
+from milgpu.solvers.svm import _checked_batch, cuda, solve_svm, triton_smo
 from milgpu.solvers.svm.batch import SVMSolution
 from tests.solvers.problems import KERNELS, noisy
 
@@ -30,15 +31,24 @@ def interpret():
 
 
 def compile_for_cards():
-    kinds = ["*fp32", "*fp32", "*fp64", "*fp64", "*fp64", "*fp32", "*i32", "i32", "i32", "constexpr", "constexpr"]
-    signature = dict(zip(triton_smo.smo_kernel.arg_names, kinds, strict=True))
-    constants = {"reduction": tuning.REDUCTION, "width": tuning.WIDTH}
+    """The signature comes from Triton's own reading of a real call's arguments, as it would on a card."""
+    calls = []
+
+    class Recorder:
+        def __getitem__(self, grid):
+            return lambda *arguments, **options: calls.append((arguments, options))
+
+    function, triton_smo.smo_kernel = triton_smo.smo_kernel, Recorder()
+    vector = torch.zeros(2, 256, dtype=torch.float64)
+    triton_smo.solve_working_sets(torch.zeros(2, 256, 256), vector, vector, vector, vector, vector[:, 0])
+    ((arguments, options),) = calls
     for architecture in (80, 90):
-        kernel = triton.compile(
-            triton.compiler.ASTSource(triton_smo.smo_kernel, signature, constexprs=constants),
-            target=triton.backends.compiler.GPUTarget("cuda", architecture, 32),
-            options=triton_smo.OPTIONS,
-        )
+        target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
+        backend = triton.compiler.make_backend(target)
+        bind = triton.runtime.jit.create_function_from_signature(function.signature, function.params, backend)
+        parsed, signature, constants, attributes = function._pack_args(backend, options, *bind(*arguments, **options))
+        source = triton.compiler.ASTSource(function, signature, constants, attributes)
+        kernel = triton.compile(source, target=target, options=vars(parsed))
         with tempfile.TemporaryDirectory() as folder:
             (cubin := Path(folder, "smo.cubin")).write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)

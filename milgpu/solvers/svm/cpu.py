@@ -16,6 +16,7 @@ from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.workers import Workers, single_threaded_blas
 
 CERTIFICATES = 6
+MOST_BASES_KEPT = 10  # for one Gram matrix, while its problems wait for their certificate
 
 
 def solve(
@@ -100,6 +101,8 @@ def _solve_group(
         view = HostMixture(gram, mixed) if isinstance(mixed := batch.grams[p], MixedGram) else gram
         descents[p] = Descent(view, batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
         descents[p].run(0.95 * tol)
+        if p >= MOST_BASES_KEPT:
+            descents[p].drop_basis()
 
     pending = list(range(len(start)))
     each(begin, [p for p in pending if p not in donors])

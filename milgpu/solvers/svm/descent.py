@@ -74,6 +74,10 @@ class Descent:
             stalls += not advanced
         self._balance()
 
+    def drop_basis(self) -> None:
+        """Free its memory, at the price of building it again should the certificate fail."""
+        self._basis = None
+
     def _pivoting_pays(self, free: int) -> bool:
         """Switch at once if SMO crawls; else once it has cost as much as pivoting would (in rough nanoseconds)."""
         price = (free + 200) * (0.08 * free**2 + 60 * free + 10_000)
