@@ -217,7 +217,7 @@ class Dataset:
     bags : `Bags`.
     labels : `(bags,)`, as they were given; None for unlabelled bags.
     instance_labels : `(instances,)`, coded like `labels` or as 0/1, with NaN or None for an unknown one; or None.
-        They serve for scoring alone.
+        They may be given as one array for each bag, and serve for scoring alone.
     groups : `(bags,)` or None. Bags of one group, such as a patient's slides, stay in one fold.
     coords : `(instances, 2)` or None.
     """
@@ -273,6 +273,8 @@ class Dataset:
 def _one_for_each(values: ArrayLike | None, count: int, name: str, unit: str) -> np.ndarray | None:
     if values is None:
         return None
+    if name == "instance_labels" and isinstance(values, list | tuple) and values and np.ndim(values[0]) == 1:
+        values = np.concatenate(values)  # one array for each bag
     array = np.atleast_1d(values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values))
     if len(array) != count:
         raise InputError(f"{name} has {len(array)} entries, but there are {count} {unit}")

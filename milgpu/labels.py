@@ -81,13 +81,12 @@ def same_label(a: Any, b: Any) -> bool:
 
 
 def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label") -> np.ndarray:
-    """Each label's place in `classes`, and -1 for an unknown one. Labels that are 0/1 fit any two classes of text."""
+    """Each label's place in `classes`, and -1 for an unknown one. Labels that are 0/1 fit any two classes."""
     codes = np.full(len(labels), -1, dtype=np.int64)
     known = ~is_unknown(labels)
     given = labels[known]
     values, inverse = np.unique(np.array(given.tolist()) if given.dtype == object else given, return_inverse=True)
-    options = [classes.tolist(), [0, 1]] if classes.dtype.kind not in "biuf" or min(classes) < 0 else [classes.tolist()]
-    for names in options:
+    for names in (classes.tolist(), [0, 1]):
         places = [_place(value, names) for value in values.tolist()]
         if -1 not in places:
             codes[known] = np.array(places, dtype=np.int64)[inverse]

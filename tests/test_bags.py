@@ -67,6 +67,10 @@ def test_large_finite_values_pass():
     assert len(Bags.from_list([np.full((2, 2), 3e38, np.float32)])) == 1
 
 
+def test_instance_labels_may_come_bag_by_bag():
+    assert Dataset([[[1], [2]], [[3]]], [1, 0], instance_labels=[[0, 1], [0]]).instance_labels.tolist() == [0, 1, 0]
+
+
 def test_lengths_must_match():
     with pytest.raises(InputError, match="2 bags need one label each, got 3"):
         Dataset([[[1]], [[2]]], [0, 1, 0])
