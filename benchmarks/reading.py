@@ -26,7 +26,7 @@ def _write(path: Path, rows: int) -> None:
 
 def _measure(reader: str, path: Path, small: Path) -> tuple[float, int]:
     function = read if reader == "milgpu" else pd.read_csv
-    function(small)
+    function(small)  # loads pandas; numba and the compiled parser count towards milgpu's memory
     before = peak_bytes()
     function(path)
     growth = peak_bytes() - before

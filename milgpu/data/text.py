@@ -50,7 +50,8 @@ def find_encoding(path: Path, given: str | None = None) -> str:
         decoder = codecs.getincrementaldecoder("utf-8")()
         try:
             while block:
-                decoder.decode(block)
+                if not block.isascii() or decoder.getstate()[0]:
+                    decoder.decode(block)
                 block = file.read(2**20)
         except UnicodeDecodeError:
             log.info("%s is not UTF-8, so it is read as Windows-1252; encoding= names another", path.name)

@@ -9,6 +9,7 @@ import pytest
 import milgpu
 from milgpu import InputError
 from milgpu.data.numbers import parse_number
+from milgpu.data.tables import regular
 from milgpu.errors import DataWarning
 from milgpu.learners import SILLogistic
 
@@ -22,8 +23,13 @@ NA,no,3,six,0
 SEMICOLONS = CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25")
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=["whole", "in_blocks"])
+def read(request, tmp_path, monkeypatch):
+    """Blocks after the first take another parser, which must give the same results and the same complaints."""
+    if request.param == "in_blocks":
+        monkeypatch.setattr("milgpu.data.tables.blocks.FIRST_BLOCK", 1)
+        monkeypatch.setattr("milgpu.data.tables.features.LARGEST_COPY", 0)
+
     def read(content, name="bags.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return milgpu.read(tmp_path / name, **options)
@@ -214,8 +220,7 @@ def test_new_data_are_matched_to_the_model(read):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_tables_come_back_whatever_the_dialect(read, seed, monkeypatch):
-    monkeypatch.setattr("milgpu.data.formats.delimited.CELLS_PER_CHUNK", 1)  # many chunks
+def test_random_tables_come_back_whatever_the_dialect(read, seed):
     rng = np.random.default_rng(seed)
     names = rng.choice(["007", "a,b", 'say "x"', "é;ü", "1e5", "x|y", "NaN", "=A1", "1.50"], 5, replace=False)
     owner, x = rng.integers(0, 5, 200), rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-8, 8, 3)
@@ -242,3 +247,18 @@ def test_typed_numbers_round_trip():
         assert parse_number(grouped) == parse_number(grouped.replace(",", "'")) == expected
         assert parse_number(grouped.translate(str.maketrans(",.", ".,")), ",") == expected
     assert [parse_number(text) for text in ("1,5", "1_000", "1.2.3", "e5", "12,34.5")] == [None] * 5
+
+
+def test_the_compiled_parser_agrees_with_float_or_gives_up():
+    rng, kinds, taken = np.random.default_rng(0), np.array([False, True]), 0
+    cells = ["".join(rng.choice(list("0123456789" * 2 + '.-+eE ,"x'), rng.integers(1, 7))) for _ in range(1500)]
+    values = rng.normal(size=50) * np.logspace(-30, 30, 50)
+    cells += [f"{value:{form}}" for value in values for form in ("", ".40f", "E")]
+    for cell in cells:
+        if (frame := regular.parse(f'"é,1",{cell}\n b,'.encode(), ",", kinds, ".")) is not None:
+            assert frame[0].tolist() == ["é,1", "b"]
+            np.testing.assert_allclose(frame[1], [float(cell.strip() or "nan"), np.nan], rtol=5e-16)
+            taken += 1
+    assert taken > 700
+    for block in ("a\n", "a,1,2\n", "a,1\n\n", '"a""b",1\n', '"a\nb",1\n', '"a', "a,1e", "a,1e-", "a,1e999"):
+        assert regular.parse(block.encode(), ",", kinds, ".") is None

@@ -1,29 +1,25 @@
 """CSV, TSV and the like. The delimiter, the header's row and the decimal mark are found from the first lines."""
 
 import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO
-
-import pandas as pd
 
 from milgpu.bags import Dataset
-from milgpu.data.numbers import MISSING, find_decimal, parse_number, tidy
+from milgpu.data.numbers import find_decimal, parse_number, tidy
 from milgpu.data.options import Options
+from milgpu.data.tables.blocks import Opener, chunks
 from milgpu.data.tables.reader import read_table
-from milgpu.data.tables.source import CELLS_PER_CHUNK, Source
+from milgpu.data.tables.source import Source
 from milgpu.data.text import find_encoding, open_text
 from milgpu.errors import InputError
 
 OPTIONS = ("delimiter", "decimal", "encoding")
 DELIMITERS = ("\t", ";", "|", ",", " ")  # on a tie the comma loses, since it may be a decimal mark
 SAMPLE_CHARACTERS = 2**19
-Opener = Callable[[], IO[str]]
 Row = tuple[int, list[str]]  # a line number from 1, and the cells there
 
 
@@ -106,52 +102,3 @@ def _find_header(rows: list[Row]) -> int:
     values = next((place for place in wide if numbers(place)), first)
     names = [place for place in wide if place < values and len(filled[place]) >= usual - 1]
     return next((place for place in names if not filled[place][0].startswith("#")), names[-1] if names else first)
-
-
-def chunks(
-    opener: Opener, delimiter: str, skip: int, width: int, text: set[int], decimal: str, comment: str | None = None
-) -> Iterator[pd.DataFrame]:
-    """The rows below line `skip`, for a `Source`."""
-    with opener() as file:
-        for _ in range(skip):
-            file.readline()
-        # pandas takes its width from the first line, and may cut a longer row short without a word. So the first
-        # line is ours, with one column to spare in which such a row shows.
-        frames = pd.read_csv(
-            _Prefixed(delimiter.join(map(str, range(width + 1))) + "\n", file),
-            sep=r"\s+" if delimiter == " " else delimiter,
-            header=0,
-            names=range(width + 1),
-            usecols=range(width + 1),
-            index_col=False,
-            dtype=dict.fromkeys(text, object),
-            keep_default_na=False,
-            na_values={place: [""] if place in text else MISSING for place in range(width + 1)},
-            decimal=decimal,
-            comment=comment,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-            chunksize=max(64, CELLS_PER_CHUNK // width),
-        )
-        try:
-            for frame in frames:
-                frame.index += skip + 1
-                spare = frame.pop(width).dropna().map(tidy)
-                if (spare != "").any():
-                    raise InputError(
-                        f"row {(spare != '').idxmax()} has more than the {width} cells of the header; "
-                        f"put quotes round a cell that holds {delimiter!r}"
-                    )
-                yield frame
-        except pd.errors.ParserError as error:
-            raise InputError(f"its rows cannot be split ({str(error).strip()}); look for an unclosed quote") from error
-
-
-class _Prefixed(io.TextIOBase):
-    def __init__(self, prefix: str, file: IO[str]) -> None:
-        self.prefix, self.file = prefix, file
-
-    def read(self, size: int | None = -1, /) -> str:
-        prefix, self.prefix = self.prefix, ""
-        return prefix + self.file.read(-1 if size is None else size)

@@ -12,10 +12,11 @@ from milgpu.data.limits import check_fits
 from milgpu.data.numbers import tidy
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
-from milgpu.data.tables.source import CELLS_PER_CHUNK, Source
+from milgpu.data.tables.source import Source
 from milgpu.errors import InputError
 
 OPTIONS = ("decimal",)
+CELLS_PER_CHUNK = 2**20
 
 
 def read(path: Path, options: Options) -> Dataset:

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,13 +14,13 @@ from milgpu.errors import InputError
 log = logging.getLogger(__name__)
 
 
-def _distinct(cells: pd.Series, name: str) -> tuple[np.ndarray, list[str]]:
-    """Each cell's place among the distinct tidy texts; -1 for a null."""
+def _distinct(cells: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
+    """Each cell's place among the distinct values; -1 for a null."""
     try:
         codes, values = pd.factorize(cells)
     except TypeError as error:
         raise InputError(f"column {name!r} holds lists; give each value a column, or name it under ignore=") from error
-    return codes, [tidy(value) for value in values.tolist()]
+    return codes, values.to_numpy(object).tolist()
 
 
 class TextColumn:
@@ -30,11 +32,16 @@ class TextColumn:
         self.parts: list[np.ndarray] = []
 
     def add(self, cells: pd.Series) -> None:
-        self.add_distinct(*_distinct(cells, self.name))
+        self.parts.append(self.encode(cells))
 
-    def add_distinct(self, codes: np.ndarray, texts: list[str]) -> None:
-        places = [-1 if text in self.missing else self.places.setdefault(text, len(self.places)) for text in texts]
-        self.parts.append(np.array([*places, -1], dtype=np.int32)[codes])
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        codes, values = _distinct(cells, self.name)
+        # Most were seen before, and were tidy. The entry after the last is for nulls.
+        places = np.fromiter(chain(map(self.places.get, values, repeat(-1)), [-1]), np.int32, len(values) + 1)
+        new = np.flatnonzero(places[:-1] < 0)
+        texts = [tidy(values[k]) for k in new.tolist()]
+        places[new] = [-1 if text in self.missing else self.places.setdefault(text, len(self.places)) for text in texts]
+        return places[codes]
 
     @property
     def codes(self) -> np.ndarray:
@@ -72,7 +79,7 @@ class FeatureColumn:
             self.text.add(cells)
             out[:] = np.nan
         elif pd.api.types.is_numeric_dtype(cells) and self.text is None:
-            out[:] = cells.to_numpy(dtype=np.float64, na_value=np.nan)
+            out[:] = cells.to_numpy()
         else:
             self._add_cells(cells, out)
         if self.first_number is None and not (missing := np.isnan(out)).all():
@@ -87,7 +94,8 @@ class FeatureColumn:
             )
 
     def _add_cells(self, cells: pd.Series, out: np.ndarray) -> None:
-        codes, texts = _distinct(cells, self.name)
+        codes, values = _distinct(cells, self.name)
+        texts = list(map(tidy, values))
         numbers = [parse_number(text, self.decimal) for text in texts]
         out[:] = np.array([*numbers, None], dtype=np.float64)[codes]
         if self.text is None and None in numbers:
@@ -96,4 +104,4 @@ class FeatureColumn:
             self.text = TextColumn(self.name, MISSING)
             self.text.parts.append(np.full(self.count, -1, dtype=np.int32))
         if self.text is not None:
-            self.text.add_distinct(codes, texts)
+            self.text.add(cells)

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from milgpu.data.tables.scan import Scan
 from milgpu.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
+LARGEST_COPY = 2**26  # bytes
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def build_features(scan: Scan, order: np.ndarray, trusted: Collection[str], opti
             )
         if (codes < 0).any() and not options.impute:
             raise _missing(scan.rows[codes.argmin()], column.name)
-        coded.append((len(names), len(texts), codes[order]))
+        coded.append((len(names), len(texts), codes))
         levels[column.name] = tuple(texts)
         names += [f"{column.name}={text}" for text in texts]
     if not names:
@@ -63,19 +65,18 @@ def build_features(scan: Scan, order: np.ndarray, trusted: Collection[str], opti
         log.info("one-hot coded: %s", listed(f"{name} ({len(texts)} levels)" for name, texts in levels.items()))
     check_fits("the features", (len(order), len(names)), np.dtype(options.dtype).itemsize)
     x = np.zeros((len(order), len(names)), options.dtype)
-    _place_numbers(scan, numeric, order, x, options)
+    _place_numbers(scan, numeric, x, options)
     for start, count, codes in coded:
         x[np.flatnonzero(codes >= 0), start + codes[codes >= 0]] = 1
         x[codes < 0, start : start + count] = np.nan
-    return Features(x, names, levels, list(reasons))
+    return Features(_in_order(x, order), names, levels, list(reasons))
 
 
-def _place_numbers(scan: Scan, numeric: dict[int, int], order: np.ndarray, x: np.ndarray, options: Options) -> None:
-    destination, start = np.empty_like(order), 0
-    destination[order] = np.arange(len(order))
+def _place_numbers(scan: Scan, numeric: dict[int, int], x: np.ndarray, options: Options) -> None:
     sources, targets = list(numeric), list(numeric.values())
-    while scan.numbers:
-        chunk = scan.numbers.pop(0)[sources].T
+
+    def place(start: int, chunk: np.ndarray) -> None:
+        chunk = np.ascontiguousarray((chunk if len(sources) == len(chunk) else chunk[sources]).T)
         bad = np.isinf(chunk) if options.impute else ~np.isfinite(chunk)
         if bad.any():
             row, column = np.argwhere(bad)[0]
@@ -83,9 +84,24 @@ def _place_numbers(scan: Scan, numeric: dict[int, int], order: np.ndarray, x: np
             if np.isnan(chunk[row, column]):
                 raise _missing(*where)
             raise InputError("row {}, column {!r}: the value is infinite, or too large for {}".format(*where, x.dtype))
-        rows = destination[start : start + len(chunk)]
-        x[rows if len(targets) == x.shape[1] else (rows[:, None], targets)] = chunk
-        start += len(chunk)
+        x[start : start + len(chunk), slice(None) if len(targets) == x.shape[1] else targets] = chunk
+
+    starts = np.cumsum([0, *(chunk.shape[1] for chunk in scan.numbers[:-1])])
+    with ThreadPoolExecutor(2) as pool:
+        placed = pool.map(place, starts, scan.numbers)
+        scan.numbers.clear()  # so that each chunk is freed once it is placed
+        list(placed)
+
+
+def _in_order(x: np.ndarray, order: np.ndarray) -> np.ndarray:
+    if (np.diff(order) == 1).all():
+        return x
+    if x.nbytes <= LARGEST_COPY:
+        return x[order]
+    from milgpu.data.tables.permute import permute_rows  # loads numba
+
+    permute_rows(x.view(np.uint32), order)
+    return x
 
 
 def _missing(row: int, column: str) -> InputError:

@@ -1,6 +1,6 @@
 """One pass over a source's cells."""
 
-from collections.abc import Iterator, Sequence
+import mmap
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,12 +47,19 @@ def scan(
         [FeatureColumn(names[place], decimal, place in categorical) for place in features],
     )
     rows = []
-    for frame in _without_blank_rows(source.chunks({*roles.values(), *categorical}, decimal), roles["bag"], names):
+    for frame in source.chunks({*roles.values(), *categorical}, decimal):
+        bags = result.roles["bag"].encode(frame[roles["bag"]])
+        if (bags < 0).any():
+            _check_blank(frame[bags < 0], names[roles["bag"]])
+            frame, bags = frame[bags >= 0], bags[bags >= 0]
+        if not len(frame):
+            continue
+        result.roles["bag"].parts.append(bags)
         rows.append(frame.index.to_numpy())
         check_fits("the table", (sum(map(len, rows)), len(features)), np.dtype(dtype).itemsize)
-        for role, place in roles.items():
-            result.roles[role].add(frame[place])
-        result.numbers.append(np.empty((len(features), len(frame)), dtype))
+        for role in roles.keys() - {"bag"}:
+            result.roles[role].add(frame[roles[role]])
+        result.numbers.append(_returnable((len(features), len(frame)), np.dtype(dtype)))
         with np.errstate(over="ignore"):  # too large a value becomes infinite, and is reported as such
             for column, place, out in zip(result.features, features, result.numbers[-1], strict=True):
                 column.add(frame[place], out)
@@ -62,15 +69,15 @@ def scan(
     return result
 
 
-def _without_blank_rows(frames: Iterator[pd.DataFrame], bag: int, names: Sequence[str]) -> Iterator[pd.DataFrame]:
-    for frame in frames:
-        codes, ids = pd.factorize(frame[bag])
-        unnamed = np.array([*(not tidy(name) for name in ids.tolist()), True])[codes]
-        if unnamed.any():
-            cells = frame[unnamed].astype(object)
-            filled = (cells.notna() & cells.map(tidy).ne("")).any(axis=1)
-            if filled.any():
-                raise InputError(f"row {filled.idxmax()} has no bag id in column {names[bag]!r}; fill or delete it")
-            frame = frame[~unnamed]
-        if len(frame):
-            yield frame
+def _returnable(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    """An array whose memory goes back to the system when it is freed, which malloc does not promise."""
+    return np.ndarray(
+        shape, dtype, mmap.mmap(-1, max(1, shape[0] * shape[1] * dtype.itemsize), access=mmap.ACCESS_COPY)
+    )
+
+
+def _check_blank(rows: pd.DataFrame, column: str) -> None:
+    """A row without a bag id must be empty."""
+    cells = rows.astype(object)
+    if (filled := (cells.notna() & cells.map(tidy).ne("")).any(axis=1)).any():
+        raise InputError(f"row {filled.idxmax()} has no bag id in column {column!r}; fill or delete it")

@@ -8,8 +8,6 @@ import pandas as pd
 from milgpu.errors import InputError, listed
 from milgpu.schema import find_name
 
-CELLS_PER_CHUNK = 2**20
-
 
 @dataclass(frozen=True)
 class Source:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from milgpu.solvers.jit import compiled
+from milgpu.jit import compiled
 
 QUEUE = 48
 PANEL = 96
