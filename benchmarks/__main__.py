@@ -9,7 +9,7 @@ import torch
 from benchmarks.tools import Row, Settings, table
 from milgpu.device import describe_device, resolve_device
 
-SUITES = ("search", "growth", "alternating", "large", "reading")
+SUITES = ("search", "growth", "alternating", "large", "reading", "deep", "slides", "classical")
 
 
 def measure(suites: list[str], settings: Settings) -> list[Row]:

@@ -1,6 +1,4 @@
 # What every command shares.
-device: auto
-
 hydra:
   job_logging:
     formatters:

@@ -4,6 +4,9 @@ defaults:
   - _self_
 
 model: ???
+modules: {} # a model's own encoder, scorer or aggregator, by _target_
+heatmaps: true
+device: auto
 seed: 0
 
 hydra:

@@ -10,6 +10,8 @@ defaults:
 cv:
   folds: 10
   repeats: 1
+checkpoint_seconds: 30 # the least time between two checkpoints of a network
+device: auto
 seed: 0
 
 hydra:
@@ -19,8 +21,17 @@ hydra:
 
         python -m milgpu.train learner=sil
         python -m milgpu.train learner=mi_svm_bag dataset=musk1 search=random metric=bag_accuracy
-        python -m milgpu.train dataset=file dataset.path=bags.csv learner.C=10
-        python -m milgpu.train -m learner=sil,milr dataset=digits,musk1
+        python -m milgpu.train learner=net learner/aggregator=max dataset=file dataset.path=bags.csv
+        python -m milgpu.train -m learner=sil,milr,abmil dataset=digits,musk1 hydra/launcher=joblib
 
-      $APP_CONFIG_GROUPS
-      Also: cv.folds, cv.repeats, seed, device (auto, cpu, cuda, cuda:N). Add `--cfg job` to see every key.
+      learner    sil, mi_svm_instance, mi_svm_bag, mica, ki_svm, mi_smo, sil_logistic, milr, sil_wrapper,
+                 sil_net, net, abmil, conjunctive, dsmil, clam, transmil, citation_knn, dd, mdd, emdd,
+                 minnd, tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided
+      dataset    digits, gaussian, file, slides, musk1, musk2, elephant, fox, tiger, mutagenesis, birds,
+                 hockey, sival, sival_bags, uci, uci_mi
+      metric     bag_ or instance_, then auc, accuracy, balanced_accuracy, average_precision, f1, tpr, tnr
+      search     none, random, grid
+      threshold  none, bags, one_sided
+
+      Also: cv.folds, cv.repeats, seed, device (auto, cpu, cuda, cuda:N), hydra.run.dir.
+      Add `--cfg job` to see every key, and `--config-dir DIR` for choices of your own.

@@ -1,6 +1,7 @@
 """`Bags`, the one data structure, and `Dataset`, which adds what is known about them."""
 
 import copy
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -97,7 +98,7 @@ class Bags:
         return len(self.sizes)
 
     def __repr__(self) -> str:
-        return f"Bags({len(self)} bags, {len(self.x)} instances, {self.n_features} features, on {self.device})"
+        return f"Bags({len(self)} bags, {self.n_instances} instances, {self.n_features} features, on {self.device})"
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.x.split(self.sizes.tolist()))
@@ -129,6 +130,10 @@ class Bags:
         return self.x.shape[1]
 
     @property
+    def n_instances(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
     def device(self) -> torch.device:
         return self.x.device
 
@@ -140,7 +145,7 @@ class Bags:
     @cached_property
     def offsets(self) -> Tensor:
         """`(bags + 1,)`: bag b is `x[offsets[b]:offsets[b + 1]]`."""
-        return torch.from_numpy(np.append(self.starts, len(self.x))).to(self.device)
+        return torch.from_numpy(np.append(self.starts, self.n_instances)).to(self.device)
 
     @cached_property
     def index(self) -> Tensor:
@@ -166,6 +171,14 @@ class Bags:
                 vars(other).pop(name, None)
         return other
 
+    def loaded(self) -> "Bags":
+        """These bags in memory. Only bags that are read on demand have anything to do."""
+        return self
+
+    def digest(self) -> int:
+        """A checksum of the features."""
+        return zlib.crc32(self.x.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+
     def singletons(self) -> "Bags":
         """Each instance as a bag of one."""
         return self._like(self.x, np.ones(len(self.x), np.int64), np.repeat(self.ids, self.sizes))
@@ -189,6 +202,16 @@ def as_bags(bags: BagsLike) -> Bags:
     if not isinstance(bags, Iterable) or isinstance(bags, str):
         raise InputError(f"expected Bags or a list of arrays, got {type(bags).__name__}")
     return Bags.from_list(bags)
+
+
+def pieces(chosen: np.ndarray, sizes: np.ndarray, budget: int) -> list[np.ndarray]:
+    """Runs of the chosen bags with at most `budget` instances each. A larger bag is a piece by itself."""
+    ends, runs, start = np.cumsum(sizes[chosen]), [], 0
+    while start < len(chosen):
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] - sizes[chosen[start]] + budget, "right")))
+        runs.append(chosen[start:stop])
+        start = stop
+    return runs
 
 
 def _as_matrix(values: Any, name: str) -> Tensor:
@@ -219,7 +242,8 @@ class Dataset:
     instance_labels : `(instances,)`, coded like `labels` or as 0/1, with NaN or None for an unknown one; or None.
         They may be given as one array for each bag, and serve for scoring alone.
     groups : `(bags,)` or None. Bags of one group, such as a patient's slides, stay in one fold.
-    coords : `(instances, 2)` or None.
+    coords : `(instances, 2)` or None; NaN where unknown.
+    parts : `(bags, splits)` or None: for splits that came with the data, "train", "val", "test" or "" for each bag.
     """
 
     def __init__(
@@ -231,6 +255,7 @@ class Dataset:
         groups: ArrayLike | None = None,
         feature_names: Sequence[str] | None = None,
         coords: ArrayLike | None = None,
+        parts: ArrayLike | None = None,
     ) -> None:
         if bag_ids is not None and isinstance(bags, list | tuple):
             bags = Bags.from_list(bags, ids=bag_ids)
@@ -240,9 +265,10 @@ class Dataset:
             self.bags = Bags(given.x, given.sizes, ids=given.ids if bag_ids is None else bag_ids, schema=schema)
             self.bags.source_rows = given.source_rows
         self.labels = None if labels is None else as_labels(labels, self.bags.ids)
-        self.instance_labels = _one_for_each(instance_labels, len(given.x), "instance_labels", "instances")
+        self.instance_labels = _one_for_each(instance_labels, given.n_instances, "instance_labels", "instances")
         self.groups = _one_for_each(groups, len(given), "groups", "bags")
-        self.coords = _one_for_each(coords, len(given.x), "coords", "instances")
+        self.coords = _one_for_each(coords, given.n_instances, "coords", "instances")
+        self.parts = _one_for_each(parts, len(given), "parts", "bags")
 
     @property
     def bag_ids(self) -> np.ndarray:
@@ -264,9 +290,9 @@ class Dataset:
         chosen = np.atleast_1d(np.arange(len(self))[key])
         part, rows = copy.copy(self), self.bags.rows_of(chosen)
         part.bags = self.bags[chosen]
-        for name, index in (("labels", chosen), ("groups", chosen), ("instance_labels", rows), ("coords", rows)):
+        for name in ("labels", "groups", "parts", "instance_labels", "coords"):
             if (values := getattr(self, name)) is not None:
-                setattr(part, name, values[index])
+                setattr(part, name, values[rows if name in ("instance_labels", "coords") else chosen])
         return part
 
 

@@ -34,6 +34,14 @@ def describe_device(device: torch.device) -> str:
     return f"{device} ({torch.get_num_threads()} threads)"
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def memory_budget(device: torch.device) -> int:
     """Bytes that a solver may spend on kernel matrices: `MILGPU_MEMORY_MB`, else 2 GiB or half of a free GPU."""
     if setting := os.environ.get("MILGPU_MEMORY_MB"):

@@ -60,6 +60,23 @@ def binary_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
     raise InputError(f"the labels {listed(classes)} do not say which class is positive; name it with positive=")
 
 
+def any_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
+    """Two classes as `binary_classes` orders them; more than two, sorted."""
+    classes = np.unique(labels)
+    if len(classes) <= 2:
+        return binary_classes(labels, positive)
+    if positive is not None:
+        raise InputError(f"positive= is for two classes, and the labels have {len(classes)} ({listed(classes)})")
+    if classes.dtype.kind == "f" and (classes != classes.round()).any():
+        raise InputError(f"the labels ({listed(classes)}) look like measurements; milgpu predicts classes")
+    return classes
+
+
+def predicted(scores: np.ndarray) -> np.ndarray:
+    """The place among the classes that scores predict: 1 above zero, or with a column for each class, the highest."""
+    return (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(1)
+
+
 def _is_negative_of(negative: str, positive: str) -> bool:
     if (low := as_number(negative)) is not None and (high := as_number(positive)) is not None:
         return low < high
@@ -86,7 +103,7 @@ def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label") -> np.n
     known = ~is_unknown(labels)
     given = labels[known]
     values, inverse = np.unique(np.array(given.tolist()) if given.dtype == object else given, return_inverse=True)
-    for names in (classes.tolist(), [0, 1]):
+    for names in (classes.tolist(), [0, 1] if len(classes) == 2 else []):
         places = [_place(value, names) for value in values.tolist()]
         if -1 not in places:
             codes[known] = np.array(places, dtype=np.int64)[inverse]

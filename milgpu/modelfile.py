@@ -21,14 +21,16 @@ from milgpu import __version__
 from milgpu.errors import InputError
 from milgpu.evaluation.search import BagSearchCV
 from milgpu.files import existing_file, replacing
-from milgpu.learners import LEARNERS, BagClassifier
+from milgpu.learners import C45, LEARNERS, BagClassifier, DeepLearner, Stump
 from milgpu.learners.base import is_fitted_name
 from milgpu.learners.scaling import Scaler
 from milgpu.learners.wrapper import check_classifier
+from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.schema import Schema
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 
 FORMAT_VERSION = 1
+ESTIMATORS: dict[str, type] = {**LEARNERS, "C45": C45, "Stump": Stump}
 RECORDS = {record.__name__: record for record in (Kernel, KernelExpansion, Scaler, Schema)}
 
 
@@ -53,12 +55,18 @@ def save(model: BagClassifier, path: str | os.PathLike[str]) -> None:
         temporary.write_bytes(safetensors.numpy.save(arrays, metadata={"milgpu": json.dumps(header)}))
 
 
-def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> BagClassifier:
-    """Read a learner back, to predict on `device`. Only milgpu's own classes are built."""
+def load(path: str | os.PathLike[str], device: str | torch.device = "auto", **modules: Any) -> BagClassifier:
+    """Read a learner back, to predict on `device`. Only milgpu's own classes are built.
+
+    Of a user's own `encoder`, `scorer` or `aggregator` the file has the weights and not the code, so `modules` must
+    give it again under that name.
+    """
     path = existing_file(path)
     header, arrays = _read(path)
     try:
-        return _decode({key: header[key] for key in ("learner", "parameters", "state")}, arrays, device)
+        return _decode(
+            {key: header[key] for key in ("learner", "parameters", "state")}, arrays, {"device": device} | modules
+        )
     except InputError as error:
         raise InputError(f"{path.name}: {error}") from error
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -119,22 +127,35 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     kind = type(value).__name__
     if RECORDS.get(kind) is type(value):
         return {"record": kind, "fields": each({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})}
-    if LEARNERS.get(kind) is type(value):
+    if ESTIMATORS.get(kind) is type(value):
         state = {key: item for key, item in vars(value).items() if is_fitted_name(key)}
-        return {"learner": kind, "parameters": each(value.get_params(deep=False)), "state": each(state)}
+        parameters = value.get_params(deep=False)
+        foreign = {
+            key: {"foreign": getattr(item, "__name__", type(item).__name__), "parameter": key}
+            for key, item in parameters.items()
+            if isinstance(value, DeepLearner) and callable(item) and type(item) not in AGGREGATORS.values()
+        }
+        own = each({key: item for key, item in parameters.items() if key not in foreign})
+        return {"learner": kind, "parameters": own | foreign, "state": each(state)}
+    for short, aggregator in AGGREGATORS.items():
+        if aggregator is type(value):
+            fields = {key: item for key, item in vars(value).items() if not key.startswith("_") and key != "training"}
+            return {"aggregator": short, "fields": each(fields)}
     raise NotStorableError(
         f"{name} is a {kind}, which is not milgpu's own, and a model file holds no pickle; "
         "use one of milgpu's learners, or store this model with skops or joblib"
     )
 
 
-def _decode(value: Any, arrays: dict[str, np.ndarray], device: str | torch.device) -> Any:
+def _decode(value: Any, arrays: dict[str, np.ndarray], given: dict[str, Any]) -> Any:
+    """`given` has the parameters that come from the caller, not from the file."""
+
     def each(items: dict[str, Any]) -> dict[str, Any]:
-        return {key: _decode(item, arrays, device) for key, item in items.items()}
+        return {key: _decode(item, arrays, given) for key, item in items.items()}
 
     match value:
         case list():
-            return [_decode(item, arrays, device) for item in value]
+            return [_decode(item, arrays, given) for item in value]
         case {"float": text}:
             return float(text)
         case {"texts": texts}:
@@ -142,18 +163,26 @@ def _decode(value: Any, arrays: dict[str, np.ndarray], device: str | torch.devic
         case {"array": name}:
             return arrays[name]
         case {"tuple": items}:
-            return tuple(_decode(items, arrays, device))
+            return tuple(_decode(items, arrays, given))
         case {"dict": pairs}:
-            return dict(_decode(pairs, arrays, device))
+            return dict(_decode(pairs, arrays, given))
         case {"record": kind, "fields": fields} if kind in RECORDS:
             return RECORDS[kind](**each(fields))
-        case {"learner": kind, "parameters": parameters, "state": state} if kind in LEARNERS:
-            learner = LEARNERS[kind](**each(parameters) | ({"device": device} if "device" in parameters else {}))
+        case {"learner": kind, "parameters": parameters, "state": state} if kind in ESTIMATORS:
+            own = {name: given[name] for name in parameters if name in given}
+            learner = ESTIMATORS[kind](**each({k: v for k, v in parameters.items() if k not in own}), **own)
             if not all(map(is_fitted_name, state)):
                 raise ValueError(f"the state of {kind} has a name that is not a fitted attribute")
             for name, item in each(state).items():
                 setattr(learner, name, item)
             return learner
+        case {"aggregator": kind, "fields": fields} if kind in AGGREGATORS:
+            return AGGREGATORS[kind](**each(fields))
+        case {"foreign": kind, "parameter": name}:
+            raise InputError(
+                f"its {name} is a {kind}, whose code no model file holds; give it again: load(path, {name}=...), "
+                f"or +modules.{name}._target_=..."
+            )
         case dict():
             kind = value.get("learner", value.get("record"))
             raise InputError(f"it holds a {kind!r}, which milgpu {__version__} does not have; upgrade milgpu")

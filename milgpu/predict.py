@@ -1,33 +1,42 @@
 """`python -m milgpu.predict`: score new bags and their instances with a saved model."""
 
+from collections import Counter
+
 import hydra
 from omegaconf import DictConfig
 
-from milgpu import command
+from milgpu import command, monitor
 from milgpu.command import log
 from milgpu.errors import InputError
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="predict")
-@command.job()
+@command.job
 def main(config: DictConfig) -> None:
     settings = command.plain(config)
 
     from milgpu.evaluation.validation import evaluate
+    from milgpu.labels import predicted
     from milgpu.modelfile import load
     from milgpu.report import terminal
     from milgpu.report.run_files import write_run
 
     device, folder, source = command.announce_device(settings["device"]), command.run_folder(), settings["dataset"]
-    model = load(str(settings["model"]), device)
+    model = load(str(settings["model"]), device, **{k: command.build(v) for k, v in settings["modules"].items()})
     if any([source.pop("test_path", None), source.pop("test_labels", None)]):
         raise InputError("predict scores one file; name it with dataset.path, not dataset.test_path")
-    data = command.build(source, **({"like": model} if source["_target_"] == "milgpu.read" else {}))
-    log.info(terminal.describe(data, model.classes_))
-    result = evaluate(model, data)
+    with monitor.watch(terminal.Progress()):
+        data = command.build(source, **({"like": model} if source["_target_"] == "milgpu.read" else {}))
+        log.info(terminal.describe(data, model.classes_))
+        result = evaluate(model, data)
+        if data.coords is not None and settings["heatmaps"]:
+            from milgpu.report.heatmaps import write_slides
+
+            write_slides(folder / "slides", result)
     about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
     write_run(folder, result, about, held_out=False)
-    log.info("predicted positive: %d of %d bags", (result.pooled("bag")[1] > 0).sum(), len(data))
+    counts = Counter(model.classes_[predicted(result.pooled("bag")[1])].tolist())
+    log.info("predicted: %s", ", ".join(f"{count:,} {name!r}" for name, count in counts.most_common()))
     if result.metrics:
         log.info(terminal.table(result))
     log.info("results: %s", folder)

@@ -3,6 +3,7 @@
 The library is imported inside the functions, so that `--help` and a mistyped key answer without loading torch.
 """
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import hydra
@@ -14,43 +15,62 @@ from milgpu.errors import InputError
 
 if TYPE_CHECKING:
     from milgpu.bags import Dataset
+    from milgpu.evaluation.validation import Result
     from milgpu.learners import BagClassifier
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="train")
-@command.job()
+@command.job
 def main(config: DictConfig) -> float:
     """Returns the held-out figure that `metric` names, for a sweeper."""
     settings = command.plain(config)
 
-    from milgpu.evaluation.validation import cross_validate, evaluate, fit_on
+    import torch
+
+    from milgpu import checkpoints, ranks
+
+    device, metric = command.announce_device(settings["device"]), settings["metric"]["name"]
+    torch.manual_seed(settings["seed"] or 0)  # for a user's modules, which the config builds
+    learner = make_learner(settings, device)
+    if ranks.launched():
+        _check_deep(learner)
+    with (
+        ranks.joined(device) if ranks.launched() else nullcontext(),
+        checkpoints.keeping(command.run_folder() / "checkpoints", settings["checkpoint_seconds"]),
+    ):
+        metrics = _train(learner, settings, str(device), reports=ranks.rank() == 0)
+    if metric not in metrics:
+        raise InputError(f"{metric} is undefined, since the held-out labels lack a class; choose another metric")
+    return metrics[metric]
+
+
+def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool) -> dict[str, float]:
+    """Without `reports`, this process only takes its share of the fits."""
+    from milgpu.evaluation.validation import fit_on
     from milgpu.modelfile import NotStorableError, save
     from milgpu.report import terminal
     from milgpu.report.board import Board
     from milgpu.report.run_files import write_run
 
-    device = command.announce_device(settings["device"])
-    folder, metric = command.run_folder(), settings["metric"]["name"]
-    learner = make_learner(settings, device)
-    data, test = load_data(settings["dataset"])
-    _check_measurable(metric, data if test is None else test)
+    folder = command.run_folder()
+    with monitor.watch(terminal.Progress()):
+        data, test = load_data(settings["dataset"])
+    _check_measurable(settings["metric"]["name"], data if test is None else test)
+    if not reports:
+        model, result = _held_out(learner, data, test, settings)
+        if model is None:
+            fit_on(learner, data)
+        return result.metrics
     log.info(terminal.describe(data, None if data.labels is None else learner.classes_of(data.bags, data.labels)))
-    with Board(folder) as board:
-        with monitor.watch(terminal.Progress(board.scalar)):
-            if test is None:
-                folds, repeats = settings["cv"]["folds"], settings["cv"]["repeats"]
-                model, result = (
-                    None,
-                    cross_validate(learner, data, folds, repeats=repeats, random_state=settings["seed"]),
-                )
-            else:
-                result = evaluate(model := fit_on(learner, data), test)
-        write_run(folder, result, {"command": "train", "choices": command.choices(), "device": str(device)})
-        board.summarise(result, settings | {f"{group}.choice": name for group, name in command.choices().items()})
-    log.info(terminal.table(result))
-    if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
-        with monitor.watch(terminal.Progress()):
-            model = fit_on(learner, data)
+    with Board(folder) as board, monitor.watch(terminal.Progress(board.scalar)):
+        model, result = _held_out(learner, data, test, settings)
+        about = {"command": "train", "choices": command.choices(), "device": device, "settings": settings}
+        write_run(folder, result, about)
+        board.summarise(result, settings, command.choices())
+        log.info(terminal.table(result))
+        if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
+            with monitor.section("final"):
+                model = fit_on(learner, data)
     if best := getattr(model, "best_params_", None):
         log.info("chosen on all training bags: %s", terminal.parameters(best))
     try:
@@ -58,21 +78,39 @@ def main(config: DictConfig) -> float:
     except NotStorableError as error:
         log.warning("warning: the model was not saved: %s", error)
     log.info("results: %s", folder)
-    if metric not in result.metrics:
-        raise InputError(f"{metric} is undefined, since the held-out labels lack a class; choose another metric")
-    return result.metrics[metric]
+    return result.metrics
+
+
+def _held_out(
+    learner: "BagClassifier", data: "Dataset", test: "Dataset | None", settings: dict[str, Any]
+) -> tuple["BagClassifier | None", "Result"]:
+    """With a single test set, also the model that was scored on it."""
+    from milgpu.evaluation.validation import cross_validate, evaluate, fit_on, given_splits
+
+    validation, cv = None, settings["cv"]
+    if data.parts is not None:
+        splits = given_splits(data)
+        log.info("splits: %d from the tables, in place of cv", len(splits))
+        if len(splits) > 1:
+            return None, cross_validate(learner, data, "given")
+        data, test, validation = data[splits[0][0]], data[splits[0][1]], splits[0][2]
+    if test is None:
+        return None, cross_validate(learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"])
+    return (model := fit_on(learner, data, validation)), evaluate(model, test)
+
+
+def _check_deep(learner: "BagClassifier") -> None:
+    from milgpu.learners import DeepLearner
+
+    if not any(isinstance(part, DeepLearner) for part in (learner, *learner.get_params().values())):
+        raise InputError("only the deep learners share a fit among processes; run this one without torchrun")
 
 
 def make_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
     """The learner of a config, inside its search and its threshold if it has those."""
-    from milgpu.learners.wrapper import check_classifier
-
-    own = dict(settings["learner"])
-    space = own.pop("space", None) or {}
-    learner = check_classifier(build(own))
-    learner.set_params(**{name: device for name in learner.get_params() if name.split("__")[-1] == "device"})
+    learner = command.build_learner(settings["learner"], device)
     if settings["search"]:
-        learner = _search(learner, space, settings)
+        learner = _search(learner, settings["learner"].get("space") or {}, settings)
     return build(settings["threshold"], estimator=learner) if settings["threshold"] else learner
 
 

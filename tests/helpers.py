@@ -2,10 +2,14 @@ import numpy as np
 import pandas as pd
 
 import milgpu
-from milgpu.learners import LEARNERS, SIL, SILWrapper, Thresholded
+from milgpu.learners import LEARNERS, SIL, DeepLearner, SILWrapper, Thresholded
+
+DEEP = [name for name, kind in LEARNERS.items() if issubclass(kind, DeepLearner)]
+# In float64 a network meets the same tolerances as every other learner.
+SMALL = {"hidden": (16,), "dropout": 0.0, "epochs": 10, "batch_size": 16, "lr": 0.02, "precision": "float64"}
 
 
-def planted(count=30, features=3, seed=0, shift=3.0, largest=6):
+def planted(count=30, features=3, seed=0, shift=3.0, largest=6, spread=1.0):
     """Bags of 2 to `largest` Gaussian instances. Every second bag has one or two that are shifted."""
     rng = np.random.default_rng(seed)
     bags, truth = [], []
@@ -13,6 +17,7 @@ def planted(count=30, features=3, seed=0, shift=3.0, largest=6):
         size = rng.integers(2, largest + 1)
         truth.append(rng.permutation(np.arange(size) < number % 2 * (1 + size // 4)))
         bags.append(rng.normal(size=(size, features)))
+        bags[-1][truth[-1]] *= spread
         bags[-1][truth[-1], :2] += shift
     return milgpu.Dataset(bags, np.arange(count) % 2, instance_labels=np.concatenate(truth).astype(int))
 
@@ -31,6 +36,8 @@ def make(name, **parameters):
         from sklearn.ensemble import ExtraTreesClassifier
 
         return SILWrapper(ExtraTreesClassifier(8, min_samples_leaf=3), **parameters)
+    if name in DEEP:
+        parameters = SMALL | parameters
     return LEARNERS[name](**parameters)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from milgpu.bags import Dataset
 from milgpu.data.assembly import group_rows
 from milgpu.data.download import local_file
+from milgpu.data.gaussian import gaussian
 from milgpu.data.generators import digits
 from milgpu.data.reading import read
 from milgpu.data.sival import sival, sival_bags
@@ -62,6 +63,7 @@ def _birds(species: int | str = "BRCR") -> Dataset:
 
 CATALOGUE: dict[str, Callable[..., Dataset]] = {
     "digits": digits,
+    "gaussian": gaussian,
     "musk1": _musk1,
     "musk2": partial(_file, "musk/musk2_cells.mat"),
     **{name: partial(_file, f"corel-animals/{name}_100x100_matlab.mat") for name in ("elephant", "fox", "tiger")},

@@ -1,6 +1,7 @@
 """`read`: finds a file's format, and hands the file to that format's module."""
 
 import importlib
+import inspect
 import os
 import re
 import zipfile
@@ -52,6 +53,8 @@ _FOR_COLUMNS = ("ignore", "categorical")
 def read(path: str | os.PathLike[str], **options: Any) -> Dataset:
     """Read bags from a table (CSV, TSV, gzip, xlsx, Parquet), ARFF, C4.5, MILL, `uci-mi` text, `.mat` or `.npz`.
 
+    A folder is read as slides, with the options of `docs/slides.md`.
+
     The usual column names are found unaided, and the logger `milgpu` says what was taken for what.
 
     Parameters
@@ -64,6 +67,8 @@ def read(path: str | os.PathLike[str], **options: Any) -> Dataset:
     like : a fitted model, so that the file is read as its training data were.
     format, delimiter, decimal, encoding, sheet, names, features, dtype : see `docs/data.md`.
     """
+    if options.get("format") == "slides" or Path(path).expanduser().is_dir():
+        return _read_slides(path, {name: value for name, value in options.items() if value is not None})
     given, path = Options.of(options), existing_file(path)
     with _naming(path):
         name = given.format or _find_format(path, given)
@@ -84,6 +89,16 @@ def read(path: str | os.PathLike[str], **options: Any) -> Dataset:
             data = with_label_table(data, source.source(table, Options()), given)
     with _naming(path):
         return without_label_copies(data, given)
+
+
+def _read_slides(path: str | os.PathLike[str], options: dict[str, Any]) -> Dataset:
+    from milgpu.data.slides.reader import read_slides
+
+    options.pop("format", None)
+    known = list(inspect.signature(read_slides).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"{path} is a folder of slides, which takes {', '.join(known)}, and not {unknown[0]}")
+    return read_slides(path, **options)
 
 
 @contextmanager

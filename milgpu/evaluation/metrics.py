@@ -1,5 +1,8 @@
 """Metrics of scores against labels of 0 and 1. A score above zero predicts 1. An undefined metric is NaN.
 
+With more classes, labels count from 0 and scores have a column for each. The highest predicts, and every metric but
+accuracy is the mean over the classes, each against the rest.
+
 A search computes thousands of these on a few dozen bags each, where scikit-learn's input checks would take longer
 than the fits; the tests hold each to scikit-learn's value.
 """
@@ -58,8 +61,23 @@ def average_precision(y: np.ndarray, scores: np.ndarray) -> float:
 
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
+
+
+def _for_any_classes(metric: Metric, y: np.ndarray, scores: np.ndarray) -> float:
+    if scores.ndim == 1:
+        return metric(y, scores)
+    if metric is accuracy:
+        return _ratio(np.sum(scores.argmax(1) == y), len(y))
+    if metric not in (auc, average_precision):
+        scores = scores.argmax(1)[:, None] == np.arange(scores.shape[1])
+    metric = tpr if metric is balanced_accuracy else metric
+    values = np.array([metric((y == code).astype(np.int64), column) for code, column in enumerate(scores.T)])
+    return _ratio(np.nansum(values), np.sum(~np.isnan(values)))
+
+
 METRICS: dict[str, Metric] = {
-    metric.__name__: metric for metric in (accuracy, balanced_accuracy, auc, average_precision, f1, tpr, tnr)
+    metric.__name__: partial(_for_any_classes, metric)
+    for metric in (accuracy, balanced_accuracy, auc, average_precision, f1, tpr, tnr)
 }
 LEVELS = ("bag", "instance")
 

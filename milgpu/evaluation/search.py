@@ -74,7 +74,7 @@ class BagSearchCV(Wrapper):
         }
         self.best_index_ = int(ranks.argmin())
         self.best_params_, self.best_score_ = dict(candidates[self.best_index_]), float(means[self.best_index_])
-        self.best_estimator_ = fit_copy(self.estimator.with_params(self.best_params_), bags, labels, groups)
+        self.best_estimator_ = fit_copy(self.estimator.with_params(self.best_params_), bags, labels, groups=groups)
         self.classes_ = self.best_estimator_.classes_
         return self
 

@@ -1,28 +1,36 @@
 """Held-out predictions and their metrics. This is the only place where instance labels are read."""
 
+import logging
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from milgpu import monitor
+from milgpu import checkpoints, monitor
 from milgpu.bags import Dataset
 from milgpu.errors import InputError
 from milgpu.evaluation.metrics import LEVELS, measure
+from milgpu.fingerprint import fingerprint
 from milgpu.labels import encode
 from milgpu.learners.base import BagClassifier
 from milgpu.learners.splits import CV, make_splits
 from milgpu.learners.wrapper import check_classifier, fit_copy
 
+log = logging.getLogger(__name__)
+Answers = tuple[dict[str, np.ndarray], dict[str, Any] | None]  # a model's scores, and its search's choice
+
 
 @dataclass(frozen=True)
 class Fold:
-    """One model's answers on bags that it was not trained on. `scores` and `truth` have a key for each level."""
+    """One model's answers on bags that it was not trained on.
+
+    `scores` and `truth` have a key for each level, and `scores` one for "attention" if the model has that.
+    """
 
     test: np.ndarray  # indices of the bags
     scores: dict[str, np.ndarray]
-    truth: dict[str, np.ndarray]  # 1, 0, or -1 where unknown
+    truth: dict[str, np.ndarray]  # places among the classes; -1 where unknown
     best_params: dict[str, Any] | None = None
 
     @property
@@ -84,32 +92,69 @@ def cross_validate(
 ) -> Result:
     """Fit a copy of `learner` on each fold's training bags, and score its test bags and their instances.
 
-    Folds are stratified, and keep `data.groups` together. A `BagSearchCV` makes this a nested search.
+    Folds are stratified, and keep `data.groups` together; `cv="given"` takes the splits in `data.parts`.
+    A `BagSearchCV` makes this a nested search.
     """
     labels = _labels(data)
     classes = check_classifier(learner).classes_of(data.bags, labels)
     truth = _truth(data, classes)
-    splits = make_splits(cv, labels, data.groups, repeats, random_state)
+    given = given_splits(data) if isinstance(cv, str) and cv == "given" else None
+    splits = make_splits([split[:2] for split in given] if given else cv, labels, data.groups, repeats, random_state)
+    work = checkpoints.current() and fingerprint(learner, data.bags, labels, data.groups)
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
         for number, (train, test) in enumerate(splits):
-            with monitor.section(f"fold_{number}"):
-                folds.append(_predict(fit_on(learner, data[train]), data, truth, test))
-            for name, value in folds[-1].metrics.items():
-                monitor.scalar(f"folds/{name}", value, number)
+            validation = given[number][2] if given else None
+            name = f"fold-{fingerprint(work, train, test, validation)}"
+            if (answers := _stored(name, number)) is None:
+                with monitor.section(f"fold_{number}"):
+                    answers = _answers(fit_on(learner, data[train], validation), data, test)
+                if store := checkpoints.current():
+                    store.save(name, {"best_params": answers[1]}, answers[0])
+                    store.discard("fit-")
+            folds.append(_fold(data, truth, test, *answers))
+            for metric, value in folds[-1].metrics.items():
+                monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
     return Result(data, classes, folds, repeats)
+
+
+def given_splits(data: Dataset) -> list[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
+    """For each split in `data.parts`: the bags to fit on, the test bags, and a mask of "val" among the former.
+
+    Where there are no test bags, the validation bags take their place, and so never reach the fit.
+    """
+    if data.parts is None:
+        raise InputError("cv='given' needs data that came with splits")
+    splits = []
+    for number, parts in enumerate(data.parts.reshape(len(data), -1).T):
+        test = parts == ("test" if "test" in parts else "val")
+        train = np.isin(parts, ("train", "val")) & ~test
+        if "train" not in parts or not test.any():
+            raise InputError(f"split {number} needs training bags, and test or validation bags")
+        validation = parts[train] == "val"
+        splits.append((np.flatnonzero(train), np.flatnonzero(test), validation if validation.any() else None))
+    return splits
+
+
+def _stored(name: str, number: int) -> Answers | None:
+    store = checkpoints.current()
+    if not store or not (found := store.load(name)):
+        return None
+    log.info("fold %d was finished before", number)
+    return found[1], found[0]["best_params"]
 
 
 def evaluate(model: BagClassifier, data: Dataset) -> Result:
     """Score `data` with a fitted model. There are metrics for each level that has labels."""
     check_classifier(model)._check_fitted()
-    return Result(data, model.classes_, [_predict(model, data, _truth(data, model.classes_), np.arange(len(data)))])
+    truth, everything = _truth(data, model.classes_), np.arange(len(data))
+    return Result(data, model.classes_, [_fold(data, truth, everything, *_answers(model, data, everything))])
 
 
-def fit_on(learner: BagClassifier, data: Dataset) -> BagClassifier:
+def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None = None) -> BagClassifier:
     """Fit a copy of `learner` to the bags, bag labels and groups of `data`, and to nothing else."""
-    return fit_copy(learner, data.bags, _labels(data), data.groups)
+    return fit_copy(learner, data.bags, _labels(data), groups=data.groups, validation=validation)
 
 
 def _labels(data: Dataset) -> np.ndarray:
@@ -121,16 +166,22 @@ def _labels(data: Dataset) -> np.ndarray:
 
 
 def _truth(data: Dataset, classes: np.ndarray) -> dict[str, np.ndarray]:
-    given = {"bag": (data.labels, len(data)), "instance": (data.instance_labels, len(data.bags.x))}
+    given = {"bag": (data.labels, len(data)), "instance": (data.instance_labels, data.bags.n_instances)}
     return {
         level: np.full(count, -1) if labels is None else encode(labels, classes, f"{level} label")
         for level, (labels, count) in given.items()
     }
 
 
-def _predict(model: BagClassifier, data: Dataset, truth: dict[str, np.ndarray], test: np.ndarray) -> Fold:
-    scores = dict(zip(LEVELS, model.bag_and_instance_scores(data.bags[test]), strict=True))
-    if not (finite := np.isfinite(scores["bag"])).all():
+def _answers(model: BagClassifier, data: Dataset, test: np.ndarray) -> Answers:
+    scores = model.all_scores(data.bags if np.array_equal(test, np.arange(len(data))) else data.bags[test])
+    if not (finite := np.isfinite(scores["bag"]).reshape(len(test), -1).all(1)).all():
         raise InputError(f"bag {data.bag_ids[test][finite.argmin()]} has no finite score; look for extreme features")
+    return scores, getattr(model, "best_params_", None)
+
+
+def _fold(
+    data: Dataset, truth: dict[str, np.ndarray], test: np.ndarray, scores: dict[str, np.ndarray], best_params: Any
+) -> Fold:
     held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
-    return Fold(test, scores, held_out, getattr(model, "best_params_", None))
+    return Fold(test, scores, held_out, best_params)

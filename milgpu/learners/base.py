@@ -9,7 +9,8 @@ multi-instance learning", turn either kind of classifier into the other:
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -24,7 +25,7 @@ from milgpu import monitor
 from milgpu.bags import Bags, BagsLike, as_bags
 from milgpu.device import resolve_device
 from milgpu.errors import ConstantScoresWarning, InputError, listed
-from milgpu.labels import as_labels, binary_classes, encode
+from milgpu.labels import any_classes, as_labels, binary_classes, encode, predicted
 from milgpu.learners.rules import Rule, one_of
 from milgpu.learners.scaling import Scaler
 from milgpu.nn.segments import bag_max
@@ -40,11 +41,13 @@ def is_fitted_name(name: str) -> bool:
 class BagClassifier(ClassifierMixin, BaseEstimator):
     """A scikit-learn classifier of bags that scores their instances too. Scores above zero mean positive.
 
-    `classes_` is `[negative, positive]`, whatever their alphabetical order.
+    `classes_` is `[negative, positive]`, whatever their alphabetical order. A learner that takes more than two
+    classes sorts them, and its scores then have a column for each.
     """
 
     classes_: np.ndarray
     schema_: Schema
+    _multi_class: ClassVar[bool] = False
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         """One score for each bag."""
@@ -57,6 +60,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
         """Both of the above, without doing shared work twice."""
         return self.decision_function(bags), self.instance_scores(bags)
+
+    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
+        """The scores under "bag" and "instance", and if the model has attention weights, those under "attention"."""
+        return dict(zip(("bag", "instance"), self.bag_and_instance_scores(bags), strict=True))
 
     def predict(self, bags: BagsLike) -> np.ndarray:
         """One label for each bag, coded as the training labels were."""
@@ -89,10 +96,11 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
         """The `classes_` that these labels would give."""
         positive = getattr(self, "positive", None)
-        return binary_classes(labels, bags.schema.positive if positive is None else positive)
+        find = any_classes if self._multi_class else binary_classes
+        return find(labels, bags.schema.positive if positive is None else positive)
 
     def _labels(self, scores: np.ndarray) -> np.ndarray:
-        return self.classes_[(scores > 0).astype(np.intp)]
+        return self.classes_[predicted(scores)]
 
     def _forget(self) -> None:
         """Drop the last fit, so that a fit that fails cannot leave half of each."""
@@ -108,7 +116,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array = tags.classifier_tags.multi_class = False
+        tags.input_tags.two_d_array, tags.classifier_tags.multi_class = False, self._multi_class
         return tags
 
 
@@ -159,24 +167,30 @@ class Learner(BagClassifier):
 
     def _score_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
         """`(tasks, bags)`: the scores of each task's model. Those of its own training bags are not used."""
-        scores = np.full((len(tasks), len(bags)), np.nan)
+        scores = np.full((len(tasks), len(bags), *self.classes_.shape[: len(self.classes_) > 2]), np.nan)
         with monitor.progress("fits", len(tasks)) as advance:
-            for row, task in zip(scores, tasks, strict=True):
+            for number, (row, task) in enumerate(zip(scores, tasks, strict=True)):
                 model, others = copy.copy(task.learner), np.flatnonzero(task.counts(bags) == 0)
-                model._fit(bags[task.train], y[task.train])
+                with monitor.section(f"inner_{number}"):
+                    model._fit(bags[task.train], y[task.train])
                 row[others] = _to_host(model._score_bags(bags[others]))
                 advance(1)
         return scores
 
     def fit(self, bags: BagsLike, y: ArrayLike) -> Self:
         """Learn from bags and one label for each."""
+        with self._fitting():
+            self._fit(*self._prepare(bags, y))
+        return self
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
         self._forget()
         try:
-            self._fit(*self._prepare(bags, y))
+            yield
         except BaseException:
             self._forget()
             raise
-        return self
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         return _to_host(self._score_bags(self._transform(bags)))
@@ -205,7 +219,7 @@ class Learner(BagClassifier):
             first = variants[places[0]]
             prepared = first._prepare(bags, y)
             for place in places:
-                variants[place].classes_ = first.classes_
+                vars(variants[place]).update({k: v for k, v in vars(first).items() if is_fitted_name(k)})
             tasks = [Task(variants[place], train) for place in places for train, _ in splits]
             rows = iter(first._score_tasks(*prepared, tasks))
             for place in places:
@@ -226,8 +240,9 @@ class Learner(BagClassifier):
         self.classes_ = self.classes_of(bags, labels)
         self.n_features_in_, self.schema_ = bags.n_features, bags.schema
         bags = self._on_device(bags)
-        self.scaler_ = Scaler.fit(bags.x, self.scale, bags.schema.impute)
-        return self.scaler_(bags), (labels == self.classes_[1]).astype(np.int64)
+        self.scaler_ = self._fit_scaler(bags)
+        order = np.argsort(self.classes_)
+        return self._scaled(bags), order[np.searchsorted(self.classes_, labels, sorter=order)]
 
     def _transform(self, bags: BagsLike) -> Bags:
         """Bags as `_fit` saw them. Where both sides name their features, they are matched by name."""
@@ -238,10 +253,17 @@ class Learner(BagClassifier):
             bags = bags.with_features(bags.x[:, places] * factors, bags.schema)
         if bags.n_features != self.n_features_in_:
             raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
-        return self.scaler_(bags)
+        return self._scaled(bags)
 
     def _on_device(self, bags: Bags) -> Bags:
+        bags = bags.loaded()
         return bags.with_features(bags.x.detach().to(resolve_device(self.device)), bags.schema)
+
+    def _fit_scaler(self, bags: Bags) -> Scaler:
+        return Scaler.fit(bags.x, self.scale, bags.schema.impute)
+
+    def _scaled(self, bags: Bags) -> Bags:
+        return self.scaler_(bags)
 
     def _store(self, arguments: dict[str, Any]) -> None:
         """Keep a constructor's `locals()` as attributes, as scikit-learn asks."""
@@ -249,10 +271,10 @@ class Learner(BagClassifier):
             setattr(self, name, arguments[name])
 
     def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """The two classes' weights, as in scikit-learn, for examples with labels `y` that count `counts` times each."""
-        weights = np.ones(2)
+        """The classes' weights, as in scikit-learn, for examples with labels `y` that count `counts` times each."""
+        weights = np.ones(len(self.classes_))
         if class_weight == "balanced":
-            weights = counts.sum() / (2 * np.bincount(y, counts, minlength=2))
+            weights = counts.sum() / (len(weights) * np.bincount(y, counts, minlength=len(weights)))
         elif class_weight:
             labels = np.array(list(class_weight), dtype=object)
             weights[encode(labels, self.classes_, "class_weight label")] = list(class_weight.values())

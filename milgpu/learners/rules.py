@@ -35,6 +35,10 @@ def at_least(least: int) -> Rule:
 
 NUMBER = Rule("a finite number", lambda value: isinstance(value, Real) and math.isfinite(value))
 POSITIVE = Rule("a positive number", lambda value: NUMBER.holds(value) and value > 0)
+NOT_NEGATIVE = Rule("a number from 0", lambda value: NUMBER.holds(value) and value >= 0)
+SHARE = Rule("a number from 0 to below 1", lambda value: NUMBER.holds(value) and 0 <= value < 1)
+FRACTION = Rule("a number above 0 and at most 1", lambda value: NUMBER.holds(value) and 0 < value <= 1)
+BOOLEAN = one_of(True, False)
 SEED = at_least(0) | one_of(None)
 CLASS_WEIGHT = one_of(None, "balanced") | Rule(
     "a dict from label to positive weight",

@@ -25,10 +25,7 @@ def make_splits(
     """
     at_least(1).check("repeats", repeats)
     SEED.check("random_state", random_state)
-    if groups is not None:
-        groups = np.asarray(groups)
-        if groups.shape != labels.shape or is_unknown(groups).any():
-            raise InputError(f"{len(labels)} bags need one known group each, got {(~is_unknown(groups.ravel())).sum()}")
+    groups = None if groups is None else _checked_groups(groups, labels)
     if isinstance(cv, Integral):
         splits = _stratified(int(cv), labels, groups, repeats, random_state)
     elif repeats != 1:
@@ -42,6 +39,27 @@ def make_splits(
     if not splits:
         raise InputError("cv holds no splits")
     return [_checked(fold, split, labels) for fold, split in enumerate(splits)]
+
+
+def hold_out(labels: np.ndarray, share: float, groups: ArrayLike | None, rng: np.random.Generator) -> np.ndarray:
+    """A mask of about `share` of each class's bags, in whole groups. Every class keeps a bag outside it."""
+    groups = np.arange(len(labels)) if groups is None else _checked_groups(groups, labels)
+    unit = np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1]
+    code = np.unique(labels, return_inverse=True)[1]
+    counts = np.zeros((unit.max() + 1, code.max() + 1))
+    np.add.at(counts, (unit, code), 1)
+    total, taken, chosen = counts.sum(0), np.zeros(counts.shape[1]), np.zeros(len(counts), bool)
+    for group in rng.permutation(len(counts)):
+        if (taken < share * total)[counts[group] > 0].all() and (taken + counts[group] < total).all():
+            taken, chosen[group] = taken + counts[group], True
+    return chosen[unit]
+
+
+def _checked_groups(groups: ArrayLike, labels: np.ndarray) -> np.ndarray:
+    groups = np.asarray(groups)
+    if groups.shape != labels.shape or is_unknown(groups).any():
+        raise InputError(f"{len(labels)} bags need one known group each, got {(~is_unknown(groups.ravel())).sum()}")
+    return groups
 
 
 def _stratified(folds: int, labels: np.ndarray, groups: np.ndarray | None, repeats: int, seed: int | None) -> list[Any]:

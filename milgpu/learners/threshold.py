@@ -10,11 +10,9 @@ from milgpu.bags import Bags, BagsLike, as_bags
 from milgpu.errors import InputError
 from milgpu.labels import as_labels
 from milgpu.learners.base import BagClassifier, Split
-from milgpu.learners.rules import NUMBER, Rule, one_of
+from milgpu.learners.rules import FRACTION, one_of
 from milgpu.learners.splits import CV, make_splits
 from milgpu.learners.wrapper import Wrapper, check_classifier, fit_copy
-
-QUANTILE = Rule("a number above 0 and at most 1", lambda value: NUMBER.holds(value) and 0 < value <= 1)
 
 
 class Thresholded(Wrapper):
@@ -49,12 +47,14 @@ class Thresholded(Wrapper):
     def fit(self, bags: BagsLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         self._forget()
         one_of("bags", "one_sided").check("method", self.method)
-        QUANTILE.check("quantile", self.quantile)
+        FRACTION.check("quantile", self.quantile)
         bags = as_bags(bags)
         labels = as_labels(y, bags.ids)
-        positive = labels == self.classes_of(bags, labels)[1]
+        if len(classes := self.classes_of(bags, labels)) > 2:
+            raise InputError(f"the labels have {len(classes)} classes, but a threshold separates two")
+        positive = labels == classes[1]
         splits = make_splits(self.cv, labels, groups, random_state=self.random_state)
-        fitted = fit_copy(check_classifier(self.estimator), bags, labels, groups)
+        fitted = fit_copy(check_classifier(self.estimator), bags, labels, groups=groups)
         learner = fitted.best_estimator_ if hasattr(fitted, "best_estimator_") else fitted
         if self.method == "bags":
             (scores,) = learner.held_out_scores(bags, labels, [{}], splits)
@@ -81,6 +81,10 @@ class Thresholded(Wrapper):
     def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
         whole, instances = super().bag_and_instance_scores(bags)
         return whole - self.threshold_, instances - self.threshold_
+
+    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
+        scores = super().all_scores(bags)
+        return scores | {level: scores[level] - self.threshold_ for level in ("bag", "instance")}
 
 
 def most_accurate_threshold(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray | float = 1.0) -> float:

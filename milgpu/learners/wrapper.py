@@ -46,6 +46,9 @@ class Wrapper(BagClassifier):
     def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
         return self._fitted().bag_and_instance_scores(bags)
 
+    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
+        return self._fitted().all_scores(bags)
+
 
 def check_classifier(learner: Any) -> BagClassifier:
     if not isinstance(learner, BagClassifier):
@@ -55,7 +58,7 @@ def check_classifier(learner: Any) -> BagClassifier:
     return learner
 
 
-def fit_copy(learner: BagClassifier, bags: Bags, labels: np.ndarray, groups: ArrayLike | None = None) -> BagClassifier:
-    """Fit a copy of `learner`; the groups reach it if it takes them."""
-    grouped = groups is not None and has_fit_parameter(learner, "groups")
-    return clone(learner).fit(bags, labels, **({"groups": groups} if grouped else {}))
+def fit_copy(learner: BagClassifier, bags: Bags, labels: np.ndarray, **known: ArrayLike | None) -> BagClassifier:
+    """Fit a copy of `learner`. What else is `known` of the bags, such as their groups, reaches it if it takes that."""
+    taken = {name: value for name, value in known.items() if value is not None and has_fit_parameter(learner, name)}
+    return clone(learner).fit(bags, labels, **taken)

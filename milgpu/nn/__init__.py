@@ -1,4 +1,4 @@
-"""Torch modules for unpadded bags: instance scorers, bag aggregators, and the network made of the two."""
+"""Torch modules for unpadded bags: instance scorers, bag aggregators, and whole networks."""
 
 from milgpu.nn.aggregators import (
     Aggregator,
@@ -7,18 +7,34 @@ from milgpu.nn.aggregators import (
     MeanAggregator,
     NoisyOrAggregator,
     SoftmaxAggregator,
+    TopKAggregator,
 )
-from milgpu.nn.network import BagNetwork
-from milgpu.nn.scorers import LinearScorer, MLPScorer
+from milgpu.nn.attention import ABMILNetwork, AttentionScorer, ConjunctiveNetwork
+from milgpu.nn.clam import CLAMNetwork
+from milgpu.nn.dsmil import DSMILNetwork
+from milgpu.nn.network import BagNetwork, Explanation, MILNetwork, SILNetwork
+from milgpu.nn.scorers import LinearScorer, MLPEncoder, MLPScorer
+from milgpu.nn.transmil import TransMILNetwork
 
 __all__ = [
+    "ABMILNetwork",
     "Aggregator",
+    "AttentionScorer",
     "BagNetwork",
+    "CLAMNetwork",
+    "ConjunctiveNetwork",
+    "DSMILNetwork",
+    "Explanation",
     "LinearScorer",
     "LogSumExpAggregator",
+    "MILNetwork",
+    "MLPEncoder",
     "MLPScorer",
     "MaxAggregator",
     "MeanAggregator",
     "NoisyOrAggregator",
+    "SILNetwork",
     "SoftmaxAggregator",
+    "TopKAggregator",
+    "TransMILNetwork",
 ]

@@ -1,12 +1,14 @@
 """Differentiable maps from instance logits s to bag logits. Each leaves a bag of one as it is."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from milgpu.bags import Bags, BagsLike, as_bags
 from milgpu.errors import InputError
-from milgpu.nn.segments import bag_exp, bag_logsumexp, bag_max, bag_mean, bag_sum
+from milgpu.nn.segments import bag_exp, bag_logsumexp, bag_max, bag_mean, bag_rank, bag_sum
 
 
 class Aggregator(nn.Module):
@@ -81,6 +83,30 @@ class SoftmaxAggregator(Aggregator):
             return _logit_of_weighted_mean(s, self.alpha * s.sigmoid(), bags)
         weights, _ = bag_exp(self.alpha * s, bags)
         return bag_sum(weights * s, bags) / bag_sum(weights, bags)
+
+
+class TopKAggregator(Aggregator):
+    """The mean of the `k` highest logits, or of all in a smaller bag."""
+
+    def __init__(self, k: int = 3) -> None:
+        super().__init__()
+        if not (isinstance(k, Integral) and k >= 1):
+            raise InputError(f"k must be a whole number from 1, got {k!r}")
+        self.k = k
+
+    def aggregate(self, s: Tensor, bags: Bags) -> Tensor:
+        chosen = (bag_rank(s, bags) < self.k).to(s.dtype)
+        return bag_sum(chosen * s, bags) / bag_sum(chosen, bags)
+
+
+AGGREGATORS: dict[str, type[Aggregator]] = {
+    "max": MaxAggregator,
+    "noisy_or": NoisyOrAggregator,
+    "mean": MeanAggregator,
+    "logsumexp": LogSumExpAggregator,
+    "softmax": SoftmaxAggregator,
+    "topk": TopKAggregator,
+}
 
 
 def _logit_of_weighted_mean(s: Tensor, log_weights: Tensor | float, bags: Bags) -> Tensor:

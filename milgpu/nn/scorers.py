@@ -14,21 +14,27 @@ class LinearScorer(nn.Linear):
         return super().forward(input).squeeze(-1)
 
 
-class MLPScorer(nn.Module):
-    """ReLU layers of the `hidden` widths (`encoder`), then a linear scorer (`head`).
+class MLPEncoder(nn.Sequential):
+    """ReLU layers of the `hidden` widths, with dropout. It gives `(instances, hidden[-1])` embeddings.
 
     It has no batch normalisation, which would make a bag's score depend on the bags beside it.
     """
+
+    def __init__(self, in_features: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> None:
+        super().__init__()
+        for before, after in pairwise([in_features, *hidden]):
+            self.extend([nn.Linear(before, after), nn.ReLU(inplace=True), nn.Dropout(dropout)])
+
+
+class MLPScorer(nn.Module):
+    """An `MLPEncoder` (`encoder`), then a linear scorer (`head`)."""
 
     def __init__(
         self, in_features: int, hidden: Sequence[int] = (128,), outputs: int = 1, dropout: float = 0.0
     ) -> None:
         super().__init__()
-        widths = [in_features, *hidden]
-        self.encoder = nn.Sequential()
-        for before, after in pairwise(widths):
-            self.encoder.extend([nn.Linear(before, after), nn.ReLU(inplace=True), nn.Dropout(dropout)])
-        self.head = LinearScorer(widths[-1], outputs)
+        self.encoder = MLPEncoder(in_features, hidden, dropout)
+        self.head = LinearScorer([in_features, *hidden][-1], outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.encoder(x))

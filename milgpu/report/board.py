@@ -1,7 +1,7 @@
 """TensorBoard events: curves while a run goes, then its metrics, ROC and PR curves and hyperparameters."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from milgpu.evaluation.metrics import LEVELS, counts_by_score
 from milgpu.evaluation.validation import Result
+from milgpu.report.settings import flattened
 
 PR_POINTS = 127  # the most that torch writes
 
@@ -29,16 +30,20 @@ class Board:
         if not math.isnan(value):
             self.writer.add_scalar(tag, value, step)
 
-    def summarise(self, result: Result, settings: Mapping[str, Any]) -> None:
+    def summarise(self, result: Result, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
+        shown = {key: value for key, value in flattened(settings) if not key.endswith("_target_")} | dict(choices)
         pooled = {f"metrics/{k}": value for k, value in result.metrics.items() if not k.endswith(("_mean", "_std"))}
         # `add_hparams` would put these in a run of their own, apart from the curves.
-        for summary in hparams(dict(_flat(settings)), pooled):
+        for summary in hparams(shown, pooled):
             self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
         for tag, value in pooled.items():
             self.scalar(tag, value, 0)
         for level in LEVELS:
             if f"{level}_auc" in result.metrics:
                 truth, scores = result.pooled(level)
+                if scores.ndim == 2:  # every class against the rest, pooled
+                    scores, truth = scores[truth >= 0], truth[truth >= 0, None] == np.arange(scores.shape[1])
+                    scores, truth = scores.ravel(), truth.ravel().astype(np.int64)
                 self._curves(level, *counts_by_score(truth[truth >= 0], scores[truth >= 0]))
 
     def _curves(self, level: str, positives: np.ndarray, negatives: np.ndarray) -> None:
@@ -51,11 +56,3 @@ class Board:
         hits, alarms = tp[cuts], fp[cuts]
         counts = (hits, alarms, fp[-1] - alarms, tp[-1] - hits)
         self.writer.add_pr_curve_raw(f"pr/{level}", *counts, hits / (hits + alarms), hits / tp[-1], 0, PR_POINTS)
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.") if key != "space" else ()
-        elif value is not None and key != "_target_":
-            yield f"{prefix}{key}".removesuffix(".choice"), value if isinstance(value, int | float) else str(value)

@@ -38,8 +38,10 @@ class Progress(Monitor):
 
 
 def describe(data: Dataset, classes: np.ndarray | None) -> str:
-    parts = [f"{len(data):,} bags", f"{len(data.bags.x):,} instances", f"{data.bags.n_features:,} features"]
-    if data.labels is not None and classes is not None:
+    parts = [f"{len(data):,} bags", f"{data.bags.n_instances:,} instances", f"{data.bags.n_features:,} features"]
+    if classes is not None and len(classes) > 2:
+        parts[0] += f" (for {len(classes)} classes)"
+    elif data.labels is not None and classes is not None:
         parts[0] += f" ({(encode(data.labels, classes) == 1).sum():,} of the positive class, {classes[1].item()!r})"
     if data.instance_labels is not None:
         parts[1] += f" ({(~is_unknown(data.instance_labels)).sum():,} labelled)"
@@ -66,6 +68,10 @@ def table(result: Result) -> str:
         ["", *(cell for level in levels for cell in ([f"{level}s", "fold mean (sd)"] if several else [f"{level}s"]))]
     ]
     rows += [[name, *(cell for level in levels for cell in cells(f"{level}_{name}"))] for name in METRICS]
+    return aligned(rows)
+
+
+def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         row[0].ljust(widths[0])

@@ -8,13 +8,14 @@ a few batched products rather than a loop over the history.
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from milgpu import monitor
 
-Objective = Callable[[Tensor, Tensor], Tensor]
+Objective = Callable[[Tensor, Tensor], Any]
 SUFFICIENT_DECREASE, CURVATURE = 1e-4, 0.9  # the weak Wolfe conditions
 MOST_TRIALS = 40
 
@@ -50,16 +51,25 @@ class _State:
 
 
 def minimize(
-    objective: Objective, start: Tensor, *, tol: float = 1e-6, max_iter: int = 1000, history: int = 20
+    objective: Objective,
+    start: Tensor,
+    *,
+    tol: float = 1e-6,
+    max_iter: int = 1000,
+    history: int = 20,
+    with_gradient: bool = False,
 ) -> LBFGSResult:
     """Minimise from each row of the `(problems, size)` tensor `start`.
 
     `objective(x, problems)` gives a differentiable value for each row of x; `problems` says which rows of `start`
     those are, since finished problems drop out. A problem has converged once no entry of its gradient exceeds `tol`,
-    or once the decrease still to be had is below rounding.
+    or once the decrease still to be had is below rounding. With `with_gradient`, the objective gives the gradients too,
+    which spares autograd.
     """
 
     def evaluate(x: Tensor, problems: Tensor) -> tuple[Tensor, Tensor]:
+        if with_gradient:
+            return objective(x, problems)
         with torch.enable_grad():
             value = objective(x := x.detach().requires_grad_(), problems)
             return value.detach(), torch.autograd.grad(value.sum(), x)[0]

@@ -12,11 +12,11 @@ from tests.helpers import planted
 def command(tmp_path, monkeypatch):
     """Runs a command in this process, in an empty folder, and gives its run folder."""
     pytest.importorskip("hydra")
-    from milgpu import command, predict, train
+    from milgpu import command, compare, predict, study, train
 
     def run(name, *arguments, folder="run"):
         monkeypatch.setattr(sys, "argv", [name, *arguments, f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"])
-        command.run({"train": train, "predict": predict}[name].main)
+        command.run({"train": train, "predict": predict, "compare": compare, "study": study}[name].main)
         return tmp_path / folder
 
     monkeypatch.chdir(tmp_path)

@@ -9,9 +9,9 @@ import scipy.sparse
 
 from milgpu.bags import Dataset
 from milgpu.data.formats.variables import from_variables
-from milgpu.data.limits import check_fits
 from milgpu.data.options import Options
 from milgpu.errors import InputError
+from milgpu.limits import check_fits
 
 OPTIONS = ("features",)
 EXPORT = (

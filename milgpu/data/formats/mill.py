@@ -6,10 +6,10 @@ import numpy as np
 
 from milgpu.bags import Dataset
 from milgpu.data.assembly import from_row_labels, group_rows, typed_labels
-from milgpu.data.limits import MOST_FEATURES, check_fits
 from milgpu.data.options import Options
 from milgpu.data.text import find_encoding, open_text
 from milgpu.errors import InputError
+from milgpu.limits import MOST_FEATURES, check_fits
 
 OPTIONS = ("encoding",)
 

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from milgpu.bags import Dataset
-from milgpu.data.limits import check_fits
 from milgpu.data.numbers import tidy
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
 from milgpu.errors import InputError
+from milgpu.limits import check_fits
 
 OPTIONS = ("decimal",)
 CELLS_PER_CHUNK = 2**20

@@ -16,9 +16,9 @@ from milgpu.data.assembly import (
     per_bag,
     whole_if_possible,
 )
-from milgpu.data.limits import check_fits
 from milgpu.data.options import Options
 from milgpu.errors import InputError, listed
+from milgpu.limits import check_fits
 from milgpu.schema import simplified
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,111 @@
+"""An epoch of one network, beside torchmil and beside its five large matrix products alone.
+
+The network is Linear, ReLU, gated attention of width 128 and one logit, under Adam in float32. Bag sizes are
+log-normal with sigma 1. On the CPU everyone has one thread. Contenders take turns, and each has the median of its
+epochs after the first. Memory is measured apart, in a new process: its peak in training, less that before.
+"""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, threads, timed
+from milgpu import Bags
+from milgpu.learners import ABMIL
+
+ATTENTION = 128
+# Bags, their median and greatest size, features, and the width of the embeddings.
+WORKLOADS = {"small": (2000, 20, 10**6, 166, 128), "large": (60, 2000, 15_000, 512, 256)}
+Epoch = Callable[[], float]
+
+
+def _data(workload: str) -> tuple[Bags, np.ndarray, int]:
+    (count, median, most, features, width), rng = WORKLOADS[workload], np.random.default_rng(0)
+    sizes = np.clip(rng.lognormal(np.log(median), 1, count).round().astype(np.int64), 1, most)
+    return Bags(rng.standard_normal((sizes.sum(), features), dtype=np.float32), sizes), np.arange(count) % 2, width
+
+
+def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:
+    plain: dict[str, Any] = {"dropout": 0.0, "weight_decay": 0.0, "scale": None, "precision": "float32"}
+    learner = ABMIL(hidden=(width,), attention_width=ATTENTION, batch_size=batch, lr=1e-4, device=device, **plain)
+    trainer, numbers = learner._trainer(*learner._prepare(bags, y), 0), iter(range(1000))
+    return lambda: trainer.epoch(np.arange(len(bags)), next(numbers))
+
+
+def _torchmil(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:
+    from tensordict import TensorDict
+    from torchmil.data import collate_fn
+    from torchmil.models import ABMIL as Peer
+
+    encoder = torch.nn.Sequential(torch.nn.Linear(bags.n_features, width), torch.nn.ReLU())
+    model = Peer((bags.n_features,), ATTENTION, gated=True, feat_ext=encoder).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    items: Any = [TensorDict({"X": x, "Y": torch.tensor(label)}) for x, label in zip(bags, y, strict=True)]
+    loader = torch.utils.data.DataLoader(items, batch, shuffle=True, collate_fn=collate_fn)
+
+    def epoch() -> float:
+        for padded in loader:
+            padded = padded.to(device)
+            optimizer.zero_grad()
+            (loss,) = model.compute_loss(padded["Y"], padded["X"], padded["mask"])[1].values()
+            loss.backward()
+            optimizer.step()
+        return loss.item()
+
+    return epoch
+
+
+def _floor(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:
+    """Both layers forward, both weights' gradients, and the embeddings' gradient: bag by bag, or a batch at once."""
+    step = 1 if np.median(bags.sizes) > 1000 else batch
+    parts = bags.x.to(device).split(np.add.reduceat(bags.sizes, np.arange(0, len(bags), step)).tolist())
+    first, second = torch.randn(width, bags.n_features, device=device), torch.randn(2 * ATTENTION, width, device=device)
+    most = max(map(len, parts))
+    embeddings, gates, back = (torch.zeros(most, columns, device=device) for columns in (width, 2 * ATTENTION, width))
+
+    def epoch() -> float:
+        for x in parts:
+            h = torch.mm(x, first.T, out=embeddings[: len(x)])
+            g = torch.mm(h, second.T, out=gates[: len(x)])
+            gradients = g.T @ h, torch.mm(g, second, out=back[: len(x)]).T @ x
+        return float(gradients[1][0, 0])
+
+    return epoch
+
+
+CONTENDERS = {"milgpu": _milgpu, "torchmil": _torchmil, "floor": _floor}
+
+
+def _growth(contender: str, workload: str, batch: int) -> float:
+    torch.set_num_threads(1)
+    bags, y, width = _data(workload)
+    tiny = Bags(bags.x[:4], [2, 2])
+    CONTENDERS[contender](tiny, y[:2], width, batch, "cpu")()  # loads the code
+    before = peak_bytes()
+    epoch = CONTENDERS[contender](bags, y, width, batch, "cpu")
+    for _ in range(2 if contender == "milgpu" else 1):
+        epoch()
+    return (peak_bytes() - before) / 1e6
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    peer, all_threads = ["torchmil"] if importlib.util.find_spec("torchmil") else [], threads()
+    for workload, batch in (("small", 32), ("large", 1), ("large", 8), ("large", 32)):
+        torch.set_num_threads(1 if settings.device == "cpu" else all_threads)
+        names, data = ["milgpu", "floor", *(peer if (workload, batch) != ("large", 8) else [])], _data(workload)
+        epochs = {name: CONTENDERS[name](*data, batch, settings.device) for name in names}
+        times: dict[str, list[float]] = {name: [] for name in names}
+        for turn in range(4):
+            for name in names:
+                if turn < 1 or (name, workload, batch) != ("torchmil", "large", 32):  # too slow to repeat
+                    times[name].append(timed(epochs[name])[0])
+        torch.set_num_threads(all_threads)
+        seconds = {name: float(np.median(taken[1:] or taken)) for name, taken in times.items()}
+        for name in names:
+            note = f"milgpu takes {seconds['milgpu'] / seconds[name]:.2f} times this" if name == "floor" else ""
+            if settings.device == "cpu" and not settings.quick and name != "floor":
+                note = f"memory grew by {in_new_process(_growth, name, workload, batch)[0]:.0f} MB"
+            yield Row(f"epoch, {workload} bags, batch {batch}", name, seconds[name], seconds["milgpu"], note)

@@ -1,0 +1,11 @@
+_target_: milgpu.read
+format: slides
+path: ???
+labels: null
+splits: null
+bag: null
+label: null
+group: null
+positive: null
+skip_empty: false
+cache_mb: 512

@@ -1,0 +1,19 @@
+hidden: [256]
+dropout: 0.25
+encoder: null
+epochs: 50
+batch_size: 8
+lr: 1e-3
+weight_decay: 1e-2
+max_instances: null
+validation: 0.15
+patience: 10
+class_weight: null
+precision: auto
+compile: false
+scale: standard
+positive: null
+random_state: ${seed}
+space:
+  lr: {low: 1e-4, high: 3e-3, log: true}
+  dropout: [0.0, 0.25, 0.5]

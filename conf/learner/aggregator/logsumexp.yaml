@@ -1,0 +1,2 @@
+_target_: milgpu.nn.LogSumExpAggregator
+r: 1.0

@@ -1,0 +1,2 @@
+_target_: milgpu.nn.MeanAggregator
+probabilities: false

@@ -1,0 +1,3 @@
+_target_: milgpu.nn.SoftmaxAggregator
+alpha: 1.0
+probabilities: false

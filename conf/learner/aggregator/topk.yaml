@@ -1,0 +1,2 @@
+_target_: milgpu.nn.TopKAggregator
+k: 3

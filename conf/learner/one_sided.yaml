@@ -1,0 +1,7 @@
+_target_: milgpu.learners.OneSided
+planes: 100
+scale: standard
+positive: null
+random_state: ${seed}
+space:
+  planes: [0, 10, 100]

@@ -1,0 +1,5 @@
+_target_: milgpu.learners.OptimalBall
+scale: minmax
+positive: null
+space:
+  scale: [minmax, standard]

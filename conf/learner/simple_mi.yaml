@@ -1,0 +1,8 @@
+_target_: milgpu.learners.SimpleMI
+estimator: null # C4.5
+summary: mean
+scale: null
+positive: null
+random_state: ${seed}
+space:
+  summary: [mean, midrange, minmax]

@@ -1,0 +1,6 @@
+_target_: milgpu.learners.TLDSimple
+smoothing: 0.05
+scale: standard
+positive: null
+space:
+  smoothing: {low: 1e-3, high: 1.0, log: true}

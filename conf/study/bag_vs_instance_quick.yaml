@@ -1,0 +1,2 @@
+defaults: [bag_vs_instance, _self_]
+tables: [diabetes, tictactoe, transfusion]

@@ -1,0 +1,143 @@
+"""Feature files as CLAM and TRIDENT write them: `.h5`, `.pt` and `.npy`."""
+
+import pickle
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.bags import Bags
+from milgpu.errors import InputError, listed
+from milgpu.limits import check_fits
+
+SUFFIXES = (".h5", ".hdf5", ".pt", ".npy")  # of two files of one slide, the earlier kind is taken
+# All that torch's weights-only loader needs for TRIDENT's `.pt`, which holds an array of floats.
+_ARRAY_PARTS = [
+    np.ndarray,
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in "efd"),
+    *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+]
+_allowing = threading.Lock()  # torch keeps one list of allowed types for all threads
+
+
+@dataclass(frozen=True)
+class SlideFile:
+    path: Path
+    shape: tuple[int, int]
+    checksum: int  # of the first and the last row
+
+    def read(self) -> Tensor:
+        with _opened(self.path) as (features, _):
+            x = _rows(features, slice(None))
+        if tuple(x.shape) != self.shape:
+            raise InputError(f"{self.path.name} has changed since the run began; start it again")
+        return Bags(x, [len(x)], ids=[self.path.stem]).x  # which names a value that is not finite
+
+
+def find_files(folder: Path) -> dict[str, Path]:
+    """Each slide's file: in the folder, or else in its `h5_files`, `pt_files` or one `features_*`."""
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    encoders = sorted(path for path in folder.glob("features_*") if path.is_dir())
+    for places in ([folder], [folder / "h5_files", folder / "pt_files"], encoders):
+        files = [path for place in places if place.is_dir() for path in sorted(place.iterdir())]
+        files = [path for path in files if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
+        if files and places is encoders and len(encoders) > 1:
+            raise InputError(f"{folder} has the features {listed(path.name for path in encoders)}; name one's folder")
+        if files:
+            files.sort(key=lambda path: -SUFFIXES.index(path.suffix.lower()))
+            return dict(sorted({path.stem: path for path in files}.items()))
+    raise InputError(f"{folder} has no .h5, .pt or .npy file; name the folder of the slides' features")
+
+
+def survey(path: Path) -> tuple[SlideFile | None, np.ndarray | None]:
+    """A file's shape and its patches' coordinates, without reading its features. None for an empty slide."""
+    with _opened(path) as (features, coords):
+        shape = tuple(features.shape)
+        if shape and shape[0] == 0:
+            return None, None
+        if len(shape) == 1:
+            raise InputError(f"{path.name} holds one vector for the whole slide, not one for each patch")
+        shape = shape[1:] if len(shape) == 3 and shape[0] == 1 else shape
+        if len(shape) != 2 or 0 in shape:
+            raise InputError(f"{path.name} holds an array of shape {shape}; expected (patches, features)")
+        check_fits(path.name, shape, 4)
+        ends = torch.cat([_rows(features, slice(0, 1)), _rows(features, slice(shape[0] - 1, None))])
+        coords = _coords_beside(path) if coords is None else np.asarray(coords)
+    if coords is not None and coords.shape != (shape[0], 2):
+        raise InputError(f"{path.name} has {shape[0]} patches, but their coordinates have the shape {coords.shape}")
+    return SlideFile(path, (shape[0], shape[1]), zlib.crc32(ends.double().numpy().tobytes())), coords
+
+
+def _rows(features: Any, rows: slice) -> Tensor:
+    part = features[0, rows] if len(features.shape) == 3 else features[rows]
+    if not isinstance(part, Tensor):
+        native = part.dtype.newbyteorder("=") if part.dtype.kind == "f" else np.float32
+        return torch.from_numpy(np.require(part, native, ["C", "W", "O", "E"]))  # a copy, if it is a file's map
+    return part.detach().to(part.dtype if part.is_floating_point() else torch.float32, copy=True)
+
+
+def _coords_beside(path: Path) -> np.ndarray | None:
+    """A bare array's coordinates, from the HDF5 file that CLAM or TRIDENT keeps in a neighbouring folder."""
+    for name in (f"h5_files/{path.stem}.h5", f"patches/{path.stem}.h5", f"patches/{path.stem}_patches.h5"):
+        if (other := path.parent.parent / name).is_file():
+            with h5py.File(other, "r") as file:
+                return file["coords"][()] if "coords" in file else None
+    return None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    """The features and the coordinates (or None), as arrays that are read when they are sliced."""
+    try:
+        if path.suffix.lower() == ".npy":
+            yield _numeric(path, np.load(path, mmap_mode="r", allow_pickle=False)), None
+        elif path.suffix.lower() == ".pt":
+            yield _named(path, _load_weights(path))
+        else:
+            with h5py.File(path, "r") as file:
+                yield _named(path, file)
+    except InputError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path.name} holds more than arrays, and could run code; save a bare tensor") from error
+    except (OSError, EOFError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"{path.name} is cut short or damaged ({str(error).splitlines()[0]}); copy it again"
+        ) from error
+
+
+def _load_weights(path: Path) -> Any:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    with _allowing, torch.serialization.safe_globals(_ARRAY_PARTS):  # type: ignore[arg-type]
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+
+
+def _named(path: Path, content: Any) -> tuple[Any, Any]:
+    if not hasattr(content, "keys"):
+        return _numeric(path, content), None
+    for name in ("features", "feats"):
+        if name in content:
+            return _numeric(path, content[name]), content.get("coords")
+    if set(content.keys()) == {"coords"}:
+        raise InputError(
+            f"{path.name} holds only patch coordinates, as the patching step writes them; "
+            "extract the features, and name their folder"
+        )
+    raise InputError(f"{path.name} has no 'features'; it has {listed(content.keys())}")
+
+
+def _numeric(path: Path, features: Any) -> Any:
+    if isinstance(features, Tensor) or getattr(getattr(features, "dtype", None), "kind", "O") in "biuf":
+        return features
+    raise InputError(f"{path.name} does not hold an array of numbers")

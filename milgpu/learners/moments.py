@@ -1,0 +1,20 @@
+"""Bags as means and variances, for the learners that model a bag as a distribution."""
+
+from torch import Tensor
+
+from milgpu.bags import Bags
+from milgpu.nn.segments import bag_sum
+
+
+def bag_moments(bags: Bags, kept: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """`(bags, 1)` counts, and `(bags, features)` means and centred sums of squares, of the `kept` instances."""
+    weights = bags.x.new_ones((len(bags.x), 1)) if kept is None else kept[:, None].to(bags.x.dtype)
+    count = bag_sum(weights, bags)
+    mean = bag_sum(weights * bags.x, bags) / count.clamp_min(1)
+    return count, mean, bag_sum(weights * (bags.x - mean.index_select(0, bags.index)).square(), bags)
+
+
+def feature_variance(bags: Bags) -> Tensor:
+    """Over all instances; 1 for a constant feature."""
+    variance = bags.x.var(0, correction=0)
+    return variance.masked_fill(variance <= 1e-24 * bags.x.square().mean(0), 1.0)

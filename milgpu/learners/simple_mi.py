@@ -1,0 +1,51 @@
+"""Each bag as one row (Dong, "A comparison of multi-instance learning algorithms", MSc thesis, Waikato, 2006)."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.bags import Bags
+from milgpu.learners.reduction import Reduction, probabilities
+from milgpu.learners.rules import Rule, one_of
+from milgpu.learners.trees import C45
+from milgpu.nn.segments import bag_max, bag_mean
+
+
+class SimpleMI(Reduction):
+    """Fits `estimator`, by default C4.5, to a summary of each bag. The score is its probability less 0.5.
+
+    Parameters
+    ----------
+    summary : each feature's "mean", its "midrange", or with "minmax" its least and its greatest value.
+    """
+
+    summary: str
+    _rules: ClassVar[dict[str, Rule]] = Reduction._rules | {"summary": one_of("mean", "midrange", "minmax")}
+    _default = staticmethod(C45)
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        summary: str = "mean",
+        scale: str | None = None,
+        positive: Any = None,
+        random_state: int | None = 0,
+        device: str | torch.device = "auto",
+    ) -> None:
+        self._store(locals())
+
+    def _rows(self, bags: Bags) -> Tensor:
+        if self.summary == "mean":
+            # A tree's thresholds are values that it has seen, so the order of a sum must not show.
+            return bag_mean(bags.x, bags).float().double()
+        low, high = -bag_max(-bags.x, bags), bag_max(bags.x, bags)
+        return (low + high) / 2 if self.summary == "midrange" else torch.cat([low, high], 1)
+
+    def _fit(self, bags: Bags, y: np.ndarray) -> None:
+        self.estimator_ = self._fitted_to(self._rows(bags), y)
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        return probabilities(self.estimator_, self._rows(bags)) - 0.5

@@ -1,0 +1,17 @@
+"""What all pictures share. They are drawn without pyplot, so they need no display and leave no global state."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from milgpu.files import replacing
+
+
+def literal(text: object) -> str:
+    """A user's text, so that matplotlib does not read it as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=110, metadata={"Software": None})

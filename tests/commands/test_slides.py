@@ -1,0 +1,48 @@
+import json
+
+import matplotlib.image
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmarks.slides import write_slides
+from milgpu.report.heatmaps import raster
+
+TRAIN = ("learner=abmil", "learner.hidden=[16]", "learner.lr=0.02", "learner.epochs=15", "dataset=slides")
+SOURCE = ("dataset.path=slides", "dataset.labels=slides/labels.csv")
+
+
+def test_a_heat_map_shows_the_planted_region(command, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    regions = write_slides(tmp_path / "slides", count=16, side=16, features=8)
+    run = command("train", *TRAIN, *SOURCE, "dataset.positive=tumour", "cv.folds=2")
+    assert len(EventAccumulator(str(run)).Reload().Scalars("loss/validation/fold_1")) > 5
+    assert not (run / "checkpoints").exists()
+    out = command("predict", f"model={run}/model.safetensors", "dataset=slides", "dataset.path=slides", folder="new")
+    patches = pd.read_csv(out / "slides/slide_001.csv")
+    assert list(patches) == ["x", "y", "score", "prediction", "attention"]
+    assert patches.score[regions["slide_001"]].mean() > patches.score[~regions["slide_001"]].quantile(0.95)
+    everything = pd.read_csv(out / "instances.csv").query("bag_id == 'slide_001'").reset_index()
+    pd.testing.assert_frame_equal(everything[list(patches)], patches)
+    assert matplotlib.image.imread(out / "slides/slide_001.png").std() > 0.1
+
+
+def test_given_splits_and_three_classes(command, tmp_path):
+    write_slides(tmp_path / "slides", count=12, side=4, features=8)
+    table = pd.read_csv(tmp_path / "slides/labels.csv").drop(columns="case_id")
+    table.assign(label=list("abc") * 4, split=["train"] * 6 + ["val"] * 3 + ["test"] * 3).to_csv("slides/labels.csv")
+    run = command("train", *TRAIN, *SOURCE)
+    bags = pd.read_csv(run / "bags.csv")
+    assert bags.bag_id.tolist() == table.slide_id[9:].tolist()
+    assert ("score_" + bags.prediction == bags[["score_a", "score_b", "score_c"]].idxmax(axis=1)).all()
+    assert json.loads((run / "metrics.json").read_text())["bag_accuracy"] == (bags.label == bags.prediction).mean()
+    out = command("predict", f"model={run}/model.safetensors", "dataset=slides", "dataset.path=slides", folder="new")
+    assert pd.read_csv(out / "bags.csv").score[9:].tolist() == pytest.approx(bags.score.tolist(), abs=1e-4)
+
+
+def test_a_raster_puts_each_patch_in_its_cell():
+    image, extent = raster(np.array([[100, 50], [356, 50], [100, 562], [612, 50]]), np.array([1.0, 2, 3, 4]))
+    np.testing.assert_array_equal(image, [[1, 2, 4], [np.nan] * 3, [3, np.nan, np.nan]])
+    assert extent == (100, 868, 818, 50)
+    assert raster(np.array([[7, 7]]), np.ones(1))[0].shape == (1, 1)

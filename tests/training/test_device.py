@@ -1,0 +1,54 @@
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from milgpu.bags import pieces
+from tests.helpers import DEEP, make, planted
+
+DATA = planted()
+aten = torch.ops.aten
+
+
+class Waits(TorchDispatchMode):
+    """Counts the calls whose result the host needs from a device."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if args and torch.is_tensor(args[0]) and args[0].device.type != "cpu":
+            masked = op is aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+            fetched = op is aten._to_copy.default and result.device.type == "cpu"
+            if masked or fetched or op in (aten._local_scalar_dense.default, aten.nonzero.default):
+                self.calls[op] += 1
+        return result
+
+
+@pytest.mark.parametrize("budget", ["0", "64"])  # streamed, and moved once
+@pytest.mark.parametrize("name", DEEP)
+def test_an_epoch_waits_for_the_device_once(name, budget, accelerator, monkeypatch):
+    monkeypatch.setenv("MILGPU_MEMORY_MB", budget)
+    losses = []
+    for device in (accelerator, "cpu"):
+        learner = make(name, device=device, batch_size=4, max_instances=10)
+        trainer = learner._trainer(*learner._prepare(DATA.bags, DATA.labels), 0)
+        with Waits() as waits:
+            losses.append(trainer.epoch(np.arange(8), 0))
+        assert waits.calls.total() == (device != "cpu")
+    assert losses[0] == pytest.approx(losses[1])
+
+
+def test_pieces_keep_to_the_budget():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        sizes, chosen = rng.integers(1, 30, 40), rng.permutation(40)[: rng.integers(1, 40)]
+        runs = pieces(chosen, sizes, 25)
+        np.testing.assert_array_equal(np.concatenate(runs), chosen)
+        assert all(len(run) == 1 or sizes[run].sum() <= 25 for run in runs)
+        assert all(sizes[run].sum() + sizes[after[0]] > 25 for run, after in pairwise(runs))

@@ -1,0 +1,102 @@
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import milgpu
+from milgpu import InputError, checkpoints
+from milgpu.training.trainer import Trainer
+from tests.helpers import make, planted
+
+ROOT = Path(__file__).parents[2]
+DATA = planted()
+SETTINGS = {"dropout": 0.3, "epochs": 4, "batch_size": 8, "precision": "float32", "device": "cpu"}
+KILLED = f"""
+import os, signal, sys, torch, milgpu
+from milgpu import checkpoints
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from tests.helpers import make, planted
+steps = iter(range(1, 1000))
+# Two steps to an epoch: the first step of the second fold's third epoch.
+register_optimizer_step_post_hook(lambda *_: next(steps) == 13 and os.kill(os.getpid(), signal.SIGKILL) or None)
+with checkpoints.keeping(sys.argv[1], every=0):
+    milgpu.cross_validate(make("ABMIL", **{SETTINGS}), planted(), 3)
+"""
+
+
+@pytest.fixture
+def epochs(monkeypatch):
+    seen, epoch = [], Trainer.epoch
+    monkeypatch.setattr(Trainer, "epoch", lambda self, train, n: seen.append(n) or epoch(self, train, n))
+    return seen
+
+
+def scores(folder, data=DATA, **changes):
+    with checkpoints.keeping(folder, every=0):
+        return milgpu.cross_validate(make("ABMIL", **SETTINGS | changes), data, 3).pooled("instance")[1]
+
+
+def test_a_run_killed_mid_epoch_ends_as_an_unbroken_one(tmp_path, epochs):
+    folder = tmp_path / "checkpoints"
+    assert subprocess.run([sys.executable, "-c", KILLED, folder], cwd=ROOT).returncode == -signal.SIGKILL
+    left = sorted(folder.iterdir())
+    assert [path.name[:4] for path in left] == ["fit-", "fold"]
+    for other in ({"lr": 0.01}, {"data": planted(shift=3.5)}):  # neither uses nor deletes them
+        scores(folder, **other)
+        assert (len(epochs), sorted(folder.iterdir())) == (12, left)
+        epochs.clear()
+    resumed = scores(folder)
+    assert epochs == [2, 3, 0, 1, 2, 3]
+    np.testing.assert_array_equal(resumed, scores(tmp_path / "unbroken"))
+    assert not folder.exists()
+
+
+def test_version_1_checkpoints_still_resume(tmp_path, epochs):
+    fixtures = ROOT / "tests/fixtures/v1"
+    data = milgpu.read(fixtures / "bags.csv", label="effect", positive="binds", impute="median")
+    learner = milgpu.learners.ABMIL(hidden=(2,), attention_width=2, epochs=3, validation=0.0, device="cpu")
+    folder = shutil.copytree(fixtures / "checkpoints", tmp_path / "old")
+    with checkpoints.keeping(folder):
+        resumed = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
+    assert epochs == [2]
+    np.testing.assert_allclose(resumed, milgpu.cross_validate(learner, data, 2).pooled("bag")[1], atol=1e-4)
+    for path in shutil.copytree(fixtures / "checkpoints", folder).iterdir():
+        path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(InputError, match=r"is damaged .* delete it"), checkpoints.keeping(folder):
+        milgpu.cross_validate(learner, data, 2)
+
+
+def test_two_ranks_match_one_process(tmp_path):
+    """13 training bags in batches of 3: the ranks' shares differ, and in the last batch one rank has no bag."""
+    pytest.importorskip("hydra")
+    np.savez(tmp_path / "bags.npz", x=DATA.bags.x, bag_ids=DATA.bags.index, labels=DATA.labels[DATA.bags.index])
+    settings = {"hidden": [8], "dropout": 0.0, "epochs": 3, "batch_size": 3, "max_instances": 6, "precision": "float64"}
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = f"--nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port} -m milgpu.train"
+    job = "learner=clam learner.validation=0.1 dataset=file dataset.path=bags.npz cv.folds=2 checkpoint_seconds=0"
+    arguments = [*launch.split(), *job.split(), *(f"learner.{key}={value}" for key, value in settings.items())]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *arguments, "device=cpu", "hydra.run.dir=run"],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("results:") == 1
+    alone, data = milgpu.learners.CLAM(validation=0.1, device="cpu", **settings), milgpu.read(tmp_path / "bags.npz")
+    shared = milgpu.load(tmp_path / "run/model.safetensors", "cpu")
+    expected = alone.fit(data.bags, data.labels).instance_scores(data.bags)
+    np.testing.assert_allclose(shared.instance_scores(data.bags), expected, atol=1e-7)
+    np.testing.assert_allclose(shared.history_, alone.history_, atol=1e-7)
+    found = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert found == pytest.approx(milgpu.cross_validate(alone, data, 2).metrics)
