@@ -14,9 +14,15 @@ from benchmarks.tools import Row, Settings, table
 from milgpu.device import describe_device, resolve_device
 from milgpu.errors import InputError
 
-TESTS = ("tests/test_bags.py", "tests/nn", "tests/solvers", "tests/learners")  # the rest need more packages
-TEST_SECONDS = 170
-SUITE_SECONDS = {"search": 130, "alternating": 70, "large": 80}
+TESTS = (
+    "tests/test_bags.py",
+    "tests/nn",
+    "tests/solvers",
+    "tests/learners",
+    "tests/training",
+)  # the rest need more packages
+TEST_SECONDS = 180
+SUITE_SECONDS = {"search": 110, "deep": 70, "alternating": 50, "large": 55}
 
 
 def _tests(selection: str) -> tuple[Row, bool]:

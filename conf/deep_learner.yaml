@@ -1,12 +1,12 @@
-hidden: [256]
-dropout: 0.25
+hidden: [256, 128]
+dropout: 0.5
 encoder: null
-epochs: 50
+epochs: 30
 batch_size: 8
-lr: 1e-3
+lr: 5e-4
 weight_decay: 1e-2
 max_instances: null
-validation: 0.15
+validation: auto
 patience: 10
 class_weight: null
 precision: auto

@@ -130,8 +130,8 @@ def announce_device(name: str) -> Any:
     if int(os.environ.get("RANK", "0")) > 0:
         log.setLevel(logging.ERROR)  # the first process says it all
     if name in ("auto", "cuda") and count_gpus() > 1:
-        turn = os.environ.get("LOCAL_RANK", OmegaConf.select(HydraConfig.get().job, "num", default=0))  # type: ignore[arg-type]
-        name = f"cuda:{int(turn) % count_gpus()}"
+        turn = HydraConfig.get().job.num if HydraConfig.get().mode == RunMode.MULTIRUN else 0
+        name = f"cuda:{int(os.environ.get('LOCAL_RANK', turn)) % count_gpus()}"
     device = resolve_device(name)
     log.info("device: %s", describe_device(device))
     return device

@@ -100,4 +100,6 @@ class LazyBags(Bags):
         return self._like(torch.empty((self.n_instances, 0)), self.sizes, self.ids).with_features(x, schema)
 
     def digest(self) -> int:
-        return zlib.crc32(np.array([self.cache.bags[number].checksum for number in self.numbers], np.int64).tobytes())
+        return zlib.crc32(
+            np.array([self.cache.bags[number].checksum for number in self.numbers.tolist()], np.int64).tobytes()
+        )

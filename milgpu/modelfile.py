@@ -30,7 +30,7 @@ from milgpu.schema import Schema
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 
 FORMAT_VERSION = 1
-ESTIMATORS: dict[str, type] = {**LEARNERS, "C45": C45, "Stump": Stump}
+ESTIMATORS: dict[str, Any] = {**LEARNERS, "C45": C45, "Stump": Stump}
 RECORDS = {record.__name__: record for record in (Kernel, KernelExpansion, Scaler, Schema)}
 
 

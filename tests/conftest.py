@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,3 +34,22 @@ def public():
 @pytest.fixture
 def reference():
     return _folder("MILGPU_REFERENCE", "weka/predictions.csv.gz") / "weka"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder, and gives its run folder."""
+    pytest.importorskip("hydra")
+    from milgpu import command, compare, predict, study, train
+
+    def run(name, *arguments, folder="run"):
+        place = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"] if folder else []
+        monkeypatch.setattr(sys, "argv", [name, *arguments, *place])
+        command.run({"train": train, "predict": predict, "compare": compare, "study": study}[name].main)
+        return tmp_path / (folder or "")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")  # so that it is put back
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
+    return run

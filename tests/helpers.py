@@ -2,11 +2,12 @@ import numpy as np
 import pandas as pd
 
 import milgpu
-from milgpu.learners import LEARNERS, SIL, DeepLearner, SILWrapper, Thresholded
+from milgpu.learners import C45, LEARNERS, SIL, DeepLearner, SILWrapper, Thresholded
 
 DEEP = [name for name, kind in LEARNERS.items() if issubclass(kind, DeepLearner)]
 # In float64 a network meets the same tolerances as every other learner.
 SMALL = {"hidden": (16,), "dropout": 0.0, "epochs": 10, "batch_size": 16, "lr": 0.02, "precision": "float64"}
+SMALL |= {"validation": 0.15}
 
 
 def planted(count=30, features=3, seed=0, shift=3.0, largest=6, spread=1.0):
@@ -36,6 +37,8 @@ def make(name, **parameters):
         from sklearn.ensemble import ExtraTreesClassifier
 
         return SILWrapper(ExtraTreesClassifier(8, min_samples_leaf=3), **parameters)
+    if name == "MIWrapper":
+        parameters = {"estimator": C45(min_weight=10.0)} | parameters
     if name in DEEP:
         parameters = SMALL | parameters
     return LEARNERS[name](**parameters)

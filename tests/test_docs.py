@@ -1,21 +1,42 @@
+"""The manual's Python examples run, and so do the commands in its blocks marked `bash quick`."""
+
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = re.compile(r"```(python|bash quick)\n(.*?)```", re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["library", "solver", "development"])
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLES.search(page.read_text())], ids=lambda page: page.stem
+)
+def test_the_examples_run(page, command):
+    names = {}
+    for kind, example in EXAMPLES.findall(page.read_text()):
+        if kind == "python":
+            exec(example, names)
+            continue
+        for line in example.replace("\\\n", "").splitlines():
+            python, _, module, *arguments = shlex.split(line, comments=True)
+            assert python == "python"
+            command(module.removeprefix("milgpu."), *arguments, folder=None)
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            other = page.parent / target if target else page
+            assert other.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", other.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
+
+
+def test_every_page_and_learner_is_listed():
+    readme, learners = (ROOT / "README.md").read_text(), (ROOT / "docs/learners.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [path.stem for path in ROOT.glob("conf/learner/*.yaml") if f"`{path.stem}`" not in learners] == []

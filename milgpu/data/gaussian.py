@@ -1,7 +1,5 @@
 """The synthetic data of Doran and Ray (AAAI 2014)."""
 
-from numbers import Real
-
 import numpy as np
 from scipy.integrate import quad
 from scipy.stats import norm
@@ -23,7 +21,7 @@ class GaussianMixture(BagProcess):
     """
 
     def __init__(self, gamma: float = 0.1, noise: str = "constant") -> None:
-        if not (isinstance(gamma, Real) and 0 < gamma <= 1):
+        if not (isinstance(gamma, int | float | np.floating) and 0 < gamma <= 1):
             raise InputError(f"gamma must be above 0 and at most 1, got {gamma!r}")
         if noise not in ("constant", "varying"):
             raise InputError(f"noise must be constant or varying, got {noise!r}")

@@ -5,7 +5,6 @@ each instance the label `f(x)`. A negative bag never gives a positive instance; 
 """
 
 from collections.abc import Callable
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -41,7 +40,7 @@ class BagProcess:
 
     def sample(self, n_bags: int, size: int = 1, random_state: int | None = 0) -> Dataset:
         """Bags of `size` instances, with the labels of both levels."""
-        if not all(isinstance(number, Integral) and number >= 1 for number in (n_bags, size)):
+        if not all(isinstance(number, int | np.integer) and number >= 1 for number in (n_bags, size)):
             raise InputError(f"n_bags and size must be whole numbers from 1, got {n_bags!r} and {size!r}")
         rng = np.random.default_rng(random_state)
         bags = self.draw_bags(n_bags, rng)
@@ -152,7 +151,7 @@ class IIDTuples(BagProcess):
         r: int,
         positive_share: float,
     ) -> None:
-        if not (isinstance(r, Integral) and r >= 1 and 0 <= positive_share <= 1):
+        if not (isinstance(r, int | np.integer) and r >= 1 and 0 <= positive_share <= 1):
             raise InputError(f"r must be a whole number from 1, and positive_share a share; got {r}, {positive_share}")
         self.draw, self.f, self.r = draw, f, r
         self.gamma = (1 - positive_share) ** (r - 1)  # that a negative instance's companions are all negative
@@ -164,7 +163,7 @@ class IIDTuples(BagProcess):
         return bags[:, np.arange(size) % self.r]  # a tuple's order is random already
 
     def bag_labels(self, bags: np.ndarray) -> np.ndarray:
-        return self.instance_labels(bags.reshape(-1, bags.shape[2])).reshape(len(bags), self.r).any(1)
+        return self.instance_labels(bags.reshape(-1, bags.shape[2])).reshape(len(bags), self.r).max(1)
 
     def instance_labels(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(self.f(x)) > 0

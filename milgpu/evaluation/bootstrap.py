@@ -29,6 +29,6 @@ def bootstrap_interval(
         times = np.bincount(rng.integers(count, size=count), minlength=count)
         drawn = [np.repeat(rows, times[bag[rows]]) for rows in repeats]
         values.append(np.mean([metric(y[rows], scores[rows]) for rows in drawn]))
-    defined = [value for value in values if not np.isnan(value)] or [np.nan]
+    defined = [float(value) for value in values if not np.isnan(value)] or [np.nan]
     low, high = np.quantile(defined, [(1 - confidence) / 2, (1 + confidence) / 2])
     return float(low), float(high)

@@ -1,5 +1,6 @@
 """The learners round the attention networks of `milgpu.nn`, whose modules give the formulas and the papers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -65,14 +66,17 @@ class CLAM(AttentiveLearner):
     }
 
     def _build(self, outputs: int) -> MILNetwork:
+        encoder, width = self._encoder()
         own = self.attention_width, self.multi_branch, self.k, self.bag_weight, self.subtyping
-        return CLAMNetwork(*self._encoder(), outputs, *own)
+        return CLAMNetwork(encoder, width, outputs, *own)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TransMIL(AttentiveLearner):
     """A transformer over a bag. With `ordered`, the order of its instances matters, as in the paper."""
 
+    hidden: Sequence[int] = (256,)
+    dropout: float = 0.1
     lr: float = 2e-4
     heads: int = 8
     landmarks: int = 128

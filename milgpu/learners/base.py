@@ -219,7 +219,8 @@ class Learner(BagClassifier):
             first = variants[places[0]]
             prepared = first._prepare(bags, y)
             for place in places:
-                vars(variants[place]).update({k: v for k, v in vars(first).items() if is_fitted_name(k)})
+                for name in filter(is_fitted_name, list(vars(first))):
+                    setattr(variants[place], name, getattr(first, name))
             tasks = [Task(variants[place], train) for place in places for train, _ in splits]
             rows = iter(first._score_tasks(*prepared, tasks))
             for place in places:

@@ -27,6 +27,7 @@ from milgpu.training.trainer import Plan, Trainer
 
 HOST = torch.device("cpu")
 HOST_INSTANCES, DEVICE_INSTANCES = 4096, 131_072
+AUTO_SHARE, AUTO_FEWEST = 0.15, 300
 MODULE = Rule("a torch module, or a function that makes one", callable)
 WIDTHS = Rule(
     "a list of layer widths",
@@ -50,6 +51,7 @@ class DeepLearner(Learner):
         never cut. None is 4,096 on the CPU and 131,072 elsewhere.
     validation, patience : this share of the training bags is set aside, and training stops after `patience` epochs
         without a lower loss on them. The best epoch's weights are kept. With 0, all bags train for all epochs.
+        "auto" is 0.15 from 300 bags up, and 0 below, where the validation loss would be mostly noise.
     class_weight : as in scikit-learn, on the bags' losses.
     precision : "float32", "float64", or "mixed", which trains in bfloat16 where it is safe. "auto" is "mixed" on a
         GPU that is fast at it, and else "float32". Prediction is never mixed.
@@ -62,15 +64,15 @@ class DeepLearner(Learner):
     best_epoch_ : from 0.
     """
 
-    hidden: Sequence[int] = (256,)
-    dropout: float = 0.25
+    hidden: Sequence[int] = (256, 128)
+    dropout: float = 0.5
     encoder: nn.Module | Callable[[int], nn.Module] | None = None
-    epochs: int = 50
+    epochs: int = 30
     batch_size: int = 8
-    lr: float = 1e-3
+    lr: float = 5e-4
     weight_decay: float = 1e-2
     max_instances: int | None = None
-    validation: float = 0.15
+    validation: float | str = "auto"
     patience: int = 10
     class_weight: dict[Any, float] | str | None = None
     precision: str = "auto"
@@ -90,7 +92,7 @@ class DeepLearner(Learner):
         "lr": POSITIVE,
         "weight_decay": NOT_NEGATIVE,
         "max_instances": at_least(1) | one_of(None),
-        "validation": SHARE,
+        "validation": SHARE | one_of("auto"),
         "patience": at_least(1),
         "class_weight": CLASS_WEIGHT,
         "precision": one_of("auto", "float32", "float64", "mixed"),
@@ -125,14 +127,15 @@ class DeepLearner(Learner):
             seed = int.from_bytes(ranks.from_first(np.random.default_rng().bytes(4)))
         aside = self._set_aside(y, groups, validation, seed)
         trainer = self._trainer(bags, y, seed)
-        name = checkpoints.current() and f"fit-{fingerprint(self, bags, y, aside, self.scaler_.shift.round(6))}"
+        name = f"fit-{fingerprint(self, bags, y, aside)}" if checkpoints.current() else None
         trainer.fit(np.flatnonzero(~aside), np.flatnonzero(aside), name)
         self.weights_ = {key: value.cpu().numpy() for key, value in trainer.network.state_dict().items()}
         self.history_, self.best_epoch_ = np.array(trainer.history), trainer.best_epoch
 
     def _set_aside(self, y: np.ndarray, groups: ArrayLike | None, mask: ArrayLike | None, seed: int) -> np.ndarray:
         if mask is None or not self.validation:
-            return hold_out(y, self.validation, groups, np.random.default_rng(seed))
+            share = AUTO_SHARE * (len(y) >= AUTO_FEWEST) if isinstance(self.validation, str) else self.validation
+            return hold_out(y, share, groups, np.random.default_rng(seed))
         mask = np.asarray(mask)
         if mask.dtype != bool or mask.shape != y.shape or len(set(y[~mask])) < len(self.classes_):
             raise InputError(f"validation must be a mask of the {len(y)} bags that leaves every class a training bag")

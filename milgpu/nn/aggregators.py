@@ -1,7 +1,6 @@
 """Differentiable maps from instance logits s to bag logits. Each leaves a bag of one as it is."""
 
-from numbers import Integral
-
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
@@ -90,7 +89,7 @@ class TopKAggregator(Aggregator):
 
     def __init__(self, k: int = 3) -> None:
         super().__init__()
-        if not (isinstance(k, Integral) and k >= 1):
+        if not (isinstance(k, int | np.integer) and k >= 1):
             raise InputError(f"k must be a whole number from 1, got {k!r}")
         self.k = k
 

@@ -37,8 +37,8 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
         lacking["label"] = not held_out and bool((result.pooled(level)[0] < 0).all())
         blocks = ({k: v for k, v in block.items() if not lacking.get(k)} for block in _blocks(result, level))
         first = next(blocks)
-        rows = (zip(*(v.tolist() for v in block.values()), strict=True) for block in chain([first], blocks))
-        write_csv(folder / name, list(first), chain.from_iterable(rows))
+        parts = (zip(*(v.tolist() for v in block.values()), strict=True) for block in chain([first], blocks))
+        write_csv(folder / name, list(first), chain.from_iterable(parts))
     if len(result.folds) > 1:
         names = list(dict.fromkeys(name for metrics in result.fold_metrics for name in metrics))
         rows = (

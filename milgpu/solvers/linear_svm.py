@@ -1,4 +1,7 @@
-"""Linear SVMs with the squared hinge, each on rows of its own, as one batch in the primal."""
+"""Linear SVMs with the squared hinge, each on rows of its own, as one batch in the primal.
+
+The objective is piecewise quadratic, so Newton's method ends at the exact optimum (Keerthi and DeCoste, JMLR 2005).
+"""
 
 import warnings
 
@@ -6,7 +9,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from milgpu.solvers.lbfgs import minimize
+MOST_STEPS, MOST_HALVINGS = 100, 40
 
 
 def solve_squared_hinge(x: Tensor, y: Tensor, C: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -14,17 +17,34 @@ def solve_squared_hinge(x: Tensor, y: Tensor, C: float = 1.0) -> tuple[Tensor, T
 
     `x` is `(problems, rows, features)`, and `y` is `(problems, rows)` of -1 and 1.
     """
-    rows = x.shape[1]
     signed = torch.cat([x, torch.ones_like(x[:, :, :1])], 2) * y[:, :, None]
-    penalised = (torch.arange(signed.shape[2], device=x.device) < x.shape[2]).to(x.dtype) / (C * rows)
+    penalty = (torch.arange(signed.shape[2], device=x.device) < x.shape[2]).to(x.dtype) / (2 * C)
+    ridge = torch.diag(penalty + 1e-12 * (penalty == 0))  # where no row is active, nothing else holds b
+    theta, live = torch.zeros_like(signed[:, 0]), torch.arange(len(x), device=x.device)
 
-    def objective(theta: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-        own = signed if len(live) == len(signed) else signed[live]
-        slack = (1 - theta[:, None] @ own.mT).clamp_min(0)
-        value = slack.square().mean((1, 2)) + (penalised * theta.square()).sum(1) / 2
-        return value, penalised * theta - 2 * (slack @ own)[:, 0] / rows
+    def value(theta: Tensor, slack: Tensor) -> Tensor:
+        return slack.clamp_min(0).square().sum(1) + theta.square() @ penalty
 
-    result = minimize(objective, torch.zeros_like(signed[:, 0]), tol=1e-9, history=8, with_gradient=True)
-    if failed := int((~result.converged).sum()):
-        warnings.warn(f"{failed} of {len(x)} linear SVMs did not converge; lower C", ConvergenceWarning, stacklevel=2)
-    return result.x[:, :-1], result.x[:, -1]
+    for _ in range(MOST_STEPS):
+        own = theta[live]
+        slack = 1 - (own[:, None] @ signed.mT)[:, 0]
+        active = signed * (slack > 0)[:, :, None]
+        downhill = (slack[:, None] @ active)[:, 0] - penalty * own
+        step = torch.linalg.solve(active.mT @ active + ridge, downhill)
+        gain, before = (step * downhill).sum(1), value(own, slack)
+        going, change, length = gain > 1e-13 * (1 + before), (step[:, None] @ signed.mT)[:, 0], torch.ones_like(gain)
+        for _ in range(MOST_HALVINGS):
+            after = value(own + length[:, None] * step, slack - length[:, None] * change)
+            if not (too_long := going & (after > before - 1e-4 * length * gain)).any():
+                break
+            length = torch.where(too_long, length / 2, length)
+        theta[live] = own + length[:, None] * step
+        if not going.all():
+            live, signed = live[going], signed[going]
+        if not len(live):
+            break
+    if len(live):
+        warnings.warn(
+            f"{len(live)} of {len(x)} linear SVMs did not converge; lower C", ConvergenceWarning, stacklevel=2
+        )
+    return theta[:, :-1], theta[:, -1]

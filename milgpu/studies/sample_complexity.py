@@ -110,9 +110,8 @@ def _smallest_sample(
     @cache
     def svms(size: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = training_sets(process, trials, size, seed)
-        w, b = (
-            v.cpu().numpy() for v in solve_squared_hinge(*(torch.tensor(v).to(device) for v in (x, 2.0 * y - 1)), C)
-        )
+        solved = solve_squared_hinge(torch.tensor(x).to(device), torch.tensor(2.0 * y - 1).to(device), C)
+        w, b = (part.cpu().numpy() for part in solved)
         w[y.all(1) | ~y.any(1)] = 0  # with one class, the optimum; what the solver leaves of w is rounding
         scores = w @ test.T + b[:, None]
         return np.array([auc(truth, row) for row in scores]), np.array([accuracy(truth, row) for row in scores])

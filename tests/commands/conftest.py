@@ -1,29 +1,8 @@
-import logging
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
 
 from tests.helpers import planted
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    """Runs a command in this process, in an empty folder, and gives its run folder."""
-    pytest.importorskip("hydra")
-    from milgpu import command, compare, predict, study, train
-
-    def run(name, *arguments, folder="run"):
-        monkeypatch.setattr(sys, "argv", [name, *arguments, f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"])
-        command.run({"train": train, "predict": predict, "compare": compare, "study": study}[name].main)
-        return tmp_path / folder
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")  # so that it is put back
-    monkeypatch.setattr(logging.root, "handlers", [])
-    monkeypatch.setattr(logging.root, "level", logging.root.level)
-    return run
 
 
 @pytest.fixture

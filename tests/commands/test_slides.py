@@ -8,7 +8,14 @@ import pytest
 from benchmarks.slides import write_slides
 from milgpu.report.heatmaps import raster
 
-TRAIN = ("learner=abmil", "learner.hidden=[16]", "learner.lr=0.02", "learner.epochs=15", "dataset=slides")
+TRAIN = (
+    "learner=abmil",
+    "learner.hidden=[16]",
+    "learner.lr=0.02",
+    "learner.dropout=0",
+    "learner.epochs=15",
+    "dataset=slides",
+)
 SOURCE = ("dataset.path=slides", "dataset.labels=slides/labels.csv")
 
 
@@ -16,7 +23,7 @@ def test_a_heat_map_shows_the_planted_region(command, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     regions = write_slides(tmp_path / "slides", count=16, side=16, features=8)
-    run = command("train", *TRAIN, *SOURCE, "dataset.positive=tumour", "cv.folds=2")
+    run = command("train", *TRAIN, *SOURCE, "dataset.positive=tumour", "learner.validation=0.2", "cv.folds=2")
     assert len(EventAccumulator(str(run)).Reload().Scalars("loss/validation/fold_1")) > 5
     assert not (run / "checkpoints").exists()
     out = command("predict", f"model={run}/model.safetensors", "dataset=slides", "dataset.path=slides", folder="new")

@@ -25,9 +25,14 @@ def same(a, b, atol=1e-9):
 
 
 def learnable(name):
-    """Neighbours' votes and a tree's leaves rank coarsely, and need positive instances that lie close together."""
-    coarse = name in ("CitationKNN", "MINND", "MIWrapper", "SimpleMI")
-    return (planted(100, spread=0.1, largest=4), planted(40, seed=1, spread=0.1, largest=4)) if coarse else (DATA, NEW)
+    """Votes and a tree's leaves rank coarsely, and need positive instances that lie close together.
+
+    MINND compares bags' means, so it also needs those instances to be half of a bag.
+    """
+    if name not in ("CitationKNN", "MINND", "MIWrapper", "SimpleMI"):
+        return DATA, NEW
+    largest = 2 if name == "MINND" else 4
+    return planted(100, spread=0.1, largest=largest), planted(40, seed=1, spread=0.1, largest=largest)
 
 
 def test_it_finds_a_planted_concept(name):

@@ -52,3 +52,10 @@ def test_pieces_keep_to_the_budget():
         np.testing.assert_array_equal(np.concatenate(runs), chosen)
         assert all(len(run) == 1 or sizes[run].sum() <= 25 for run in runs)
         assert all(sizes[run].sum() + sizes[after[0]] > 25 for run, after in pairwise(runs))
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_the_default_precision_learns_on_a_device(name, accelerator):
+    """On CUDA that is mixed precision and fused Adam."""
+    model = make(name, device=accelerator, precision="auto", epochs=4, batch_size=30).fit(DATA.bags, DATA.labels)
+    assert model.history_[-1, 0] < model.history_[0, 0]

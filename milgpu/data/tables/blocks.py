@@ -53,7 +53,7 @@ def _blocks(file: IO[str], skip: int) -> Iterator[bytes]:
     """Whole lines in UTF-8, with bare newlines. A block does not end inside quotes."""
     source: Any = file
     if isinstance(file, io.TextIOWrapper) and file.encoding.startswith("utf-8"):
-        head = file.buffer.peek(4096)  # type: ignore[attr-defined]
+        head = file.buffer.peek(4096)
         if b"\n" in head and head[:-1].count(b"\r") == head.count(b"\r\n"):
             source = file.buffer  # its bytes will do as they are
 
