@@ -1,5 +1,6 @@
 hidden: [256, 128]
 dropout: 0.5
+feature_dropout: 0.0
 encoder: null
 epochs: 30
 batch_size: 8

@@ -35,9 +35,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Dataset):
         return _plain([value.bags, value.labels, value.instance_labels, value.groups])
     if isinstance(value, BaseEstimator):
-        defaults, given = inspect.signature(type(value)).parameters, value.get_params(deep=False)
-        own = {name: _plain(item) for name, item in given.items() if name not in NO_EFFECT}
-        return [type(value).__name__, {k: item for k, item in own.items() if item != _plain(defaults[k].default)}]
+        defaults = {name: _plain(known.default) for name, known in inspect.signature(type(value)).parameters.items()}
+        own = {name: _plain(item) for name, item in value.get_params(deep=False).items() if name not in NO_EFFECT}
+        return [type(value).__name__, {k: item for k, item in own.items() if item != defaults.get(k)}]
     if isinstance(value, torch.nn.Module):
         settings = {k: v for k, v in vars(value).items() if isinstance(v, int | float | str) and k != "training"}
         return [repr(value), settings, _plain(value.state_dict())]

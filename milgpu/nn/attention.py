@@ -1,11 +1,14 @@
 """Attention pooling (Ilse, Tomczak and Welling, ICML 2018), and its conjunctive form (Early et al., ICLR 2024)."""
 
+import torch
 from torch import Tensor, nn
 
 from milgpu.bags import BagsLike, as_bags
 from milgpu.nn.network import Explanation, MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer
 from milgpu.nn.segments import bag_mean, bag_softmax, bag_sum
+
+FEWEST_FUSED = 256
 
 
 class AttentionScorer(nn.Module):
@@ -39,9 +42,21 @@ class ABMILNetwork(MILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
-        h = self.encoder(bags.x)
-        a, logits = bag_softmax(self.attention(h), bags), widened(self.head(h))
+        a, logits = self._logits(bags.x)
+        a = bag_softmax(a, bags)
         return Explanation(bag_sum(weighted(a, logits), bags), logits, a)
+
+    def _logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each instance's attention logit, and its class logits."""
+        h, part = self.encoder(x), self.attention
+        if part.u is None or not _gains_by_fusing(h):
+            return part(h), widened(self.head(h))
+        from milgpu.nn.gating import GatedLogits
+
+        weight = torch.cat([part.v.weight, part.u.weight / 2, self.head.weight])
+        bias = torch.cat([part.v.bias, part.u.bias / 2, self.head.bias])
+        a, logits = GatedLogits.apply(h, weight, bias, part.w.weight[0])
+        return a + part.w.bias, logits.squeeze(1)
 
 
 class ConjunctiveNetwork(ABMILNetwork):
@@ -49,10 +64,15 @@ class ConjunctiveNetwork(ABMILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
-        h = self.encoder(bags.x)
-        a = self.attention(h).sigmoid()
-        evidence = weighted(a, widened(self.head(h)))
+        a, logits = self._logits(bags.x)
+        evidence = weighted(a := a.sigmoid(), logits)
         return Explanation(bag_mean(evidence, bags), evidence, a)
+
+
+def _gains_by_fusing(h: Tensor) -> bool:
+    """In eager training on the CPU, at full precision, on enough rows to repay loading the compiled code."""
+    plain = h.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+    return plain and h.device.type == "cpu" and torch.is_grad_enabled() and len(h) >= FEWEST_FUSED
 
 
 def weighted(weights: Tensor, logits: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -40,7 +41,9 @@ class Feed:
         if not self.ahead:
             yield from (self._moved(*self._gathered(chosen)) for chosen in plan)
             return
-        with ThreadPoolExecutor(READERS, "milgpu-reader") as pool:
+        # A thread that pins memory would otherwise open the first GPU, whichever is ours.
+        start = partial(torch.cuda.set_device, self.device) if self.pinned else None
+        with ThreadPoolExecutor(READERS, "milgpu-reader", start) as pool:
             waiting = deque(pool.submit(self._gathered, chosen) for chosen in islice(plan, READ_AHEAD))
             while waiting:
                 piece = waiting.popleft().result()

@@ -31,6 +31,7 @@ class Plan:
     max_instances: int
     lr: float
     weight_decay: float
+    feature_dropout: float
     patience: int
     mixed: bool
     compile: bool | str
@@ -115,6 +116,8 @@ class Trainer:
         self.network.train()
         with seeded(self.device, self.plan.seed, number, ranks.rank()):
             for (bags, numbers), (_, factor, last) in zip(self.feed(step[0] for step in steps), steps, strict=True):
+                if self.plan.feature_dropout:
+                    bags = bags.with_features(nn.functional.dropout(bags.x, self.plan.feature_dropout))
                 with nullcontext() if last or ranks.count() == 1 else self.losses.no_sync():
                     loss = self._summed(self.losses, bags, numbers)
                     (factor * loss).backward()

@@ -118,9 +118,10 @@ def test_validation_bags_are_whole_groups_of_every_class():
     assert hold_out(np.array([0, 0, 1]), 0.9, None, rng).tolist() in ([True, False, False], [False, True, False])
 
 
-def test_dropout_is_seeded_and_off_in_prediction_and_the_callers_stream_is_left_alone():
+@pytest.mark.parametrize("kind", ["dropout", "feature_dropout"])
+def test_dropout_is_seeded_and_off_in_prediction_and_the_callers_stream_is_left_alone(kind):
     state = torch.get_rng_state()
-    first, again, other = (make("Net", dropout=0.5, random_state=s).fit(DATA.bags, DATA.labels) for s in (0, 0, 1))
+    first, again, other = (make("Net", **{kind: p}).fit(DATA.bags, DATA.labels) for p in (0.5, 0.5, 0.0))
     np.testing.assert_array_equal(first.instance_scores(NEW.bags), again.instance_scores(NEW.bags))
     assert np.abs(first.instance_scores(NEW.bags) - other.instance_scores(NEW.bags)).max() > 0.01
     assert torch.equal(state, torch.get_rng_state())

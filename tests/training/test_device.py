@@ -1,3 +1,4 @@
+import sys
 from collections import Counter
 from itertools import pairwise
 
@@ -6,7 +7,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import milgpu
+from milgpu import checkpoints
 from milgpu.bags import pieces
+from milgpu.training.trainer import Trainer
 from tests.helpers import DEEP, make, planted
 
 DATA = planted()
@@ -59,3 +63,30 @@ def test_the_default_precision_learns_on_a_device(name, accelerator):
     """On CUDA that is mixed precision and fused Adam."""
     model = make(name, device=accelerator, precision="auto", epochs=4, batch_size=30).fit(DATA.bags, DATA.labels)
     assert model.history_[-1, 0] < model.history_[0, 0]
+
+
+def test_slides_are_streamed_to_a_device_and_a_fit_there_resumes(accelerator, tmp_path, monkeypatch):
+    for number, x in enumerate(DATA.bags):
+        np.save(tmp_path / f"{number:02}.npy", x.numpy().astype(np.float16))
+    bags, epoch = milgpu.read(tmp_path, cache_mb=0).bags, Trainer.epoch
+
+    def scores(device):
+        with checkpoints.keeping(tmp_path / "checkpoints", every=0):
+            return make("ABMIL", device=device, epochs=3).fit(bags, DATA.labels).instance_scores(bags)
+
+    monkeypatch.setattr(Trainer, "epoch", lambda self, train, n: epoch(self, train, n) if n < 2 else sys.exit())
+    with pytest.raises(SystemExit):
+        scores(accelerator)
+    monkeypatch.setattr(Trainer, "epoch", lambda self, train, n: epoch(self, train, n) if n == 2 else sys.exit())
+    resumed = scores(accelerator)
+    monkeypatch.undo()
+    np.testing.assert_allclose(resumed, scores("cpu"), atol=1e-5)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_compiling_for_a_gpu_changes_no_score():
+    models = (make("ABMIL", device="cuda", precision="float32", epochs=2, compile=on) for on in (False, True))
+    np.testing.assert_allclose(
+        *(model.fit(DATA.bags, DATA.labels).decision_function(DATA.bags) for model in models), atol=1e-3
+    )
