@@ -70,6 +70,12 @@ class LogisticLearner(Learner):
     def _first_bias(self, bags: Bags, task: Task) -> float:
         return 0.0
 
+    def _second_order(
+        self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], weights: Tensor, ridges: Tensor, start: np.ndarray
+    ) -> tuple[Tensor, Tensor] | None:
+        """Each task's `[w, b]` and largest gradient entry, where the learner has a better method than L-BFGS."""
+        return None
+
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
         """`(bags, 2)`, in the order of `classes_`."""
         return expit(self.decision_function(bags)[:, None] * [-1, 1])
@@ -119,13 +125,17 @@ class LogisticLearner(Learner):
 
         start = np.zeros((len(tasks), bags.n_features + 1))
         start[:, -1] = [self._first_bias(bags, task) for task in tasks]
-        result = minimize(objective, tensor(start), tol=self.tol, max_iter=self.max_iter)
-        if failed := int((~result.converged).sum()):
+        ridges = penalties[:, None] / scale.square()
+        if (found := self._second_order(bags.with_features(z), y, tasks, weights.T, ridges, start)) is None:
+            result = minimize(objective, tensor(start), tol=self.tol, max_iter=self.max_iter)
+            found = result.x, result.gradient_norm.masked_fill(result.converged, 0.0)
+        theta, gradients = found
+        if failed := int((~(gradients <= self.tol)).sum()):
             warnings.warn(
                 f"{failed} of {len(tasks)} logistic fits stopped with a gradient of up to "
-                f"{float(result.gradient_norm.max()):.2g}, above tol={self.tol:g}; lower C or raise max_iter",
+                f"{float(gradients.max()):.2g}, above tol={self.tol:g}; lower C or raise max_iter",
                 ConvergenceWarning,
                 stacklevel=4,
             )
-        w = result.x[:, :-1] / scale
-        return w, result.x[:, -1] - w @ shift
+        w = theta[:, :-1] / scale
+        return w, theta[:, -1] - w @ shift

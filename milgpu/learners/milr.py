@@ -1,5 +1,6 @@
 """Multiple-instance logistic regression: Xu (MSc thesis, Waikato, 2003), and Ray and Craven (ICML 2005)."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,9 @@ from milgpu.learners.base import Task
 from milgpu.learners.logistic import LogisticLearner
 from milgpu.learners.rules import POSITIVE, Rule, one_of
 from milgpu.nn import MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
+from milgpu.solvers.noisy_or import fit_noisy_or
+
+WEAK_C, MOST_FEATURES = 1e3, 300  # from this C up, and up to this width, the CPU takes Newton's method
 
 
 class MILR(LogisticLearner):
@@ -62,3 +66,15 @@ class MILR(LogisticLearner):
     def _first_bias(self, bags: Bags, task: Task) -> float:
         """From any higher start, noisy-OR is certain that every large bag is positive."""
         return -float(np.log(bags.sizes[task.train].mean())) if self.link == "noisy_or" else 0.0
+
+    def _second_order(
+        self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], weights: Tensor, ridges: Tensor, start: np.ndarray
+    ) -> tuple[Tensor, Tensor] | None:
+        weak = min(task.learner.C for task in tasks) >= WEAK_C
+        if not weak or self.link != "noisy_or" or bags.n_features > MOST_FEATURES or bags.device.type != "cpu":
+            return None
+        z, fits = np.column_stack([bags.x.numpy(), np.ones(len(bags.x))]), []
+        for own, ridge, first in zip(weights.numpy(), ridges.numpy(), start, strict=True):
+            fits.append(fit_noisy_or(z, bags.sizes, y == 1, own, np.append(ridge, 0), first, self.tol, self.max_iter))
+        thetas, gradients = zip(*fits, strict=True)
+        return torch.tensor(np.array(thetas)), torch.tensor(gradients)
