@@ -8,6 +8,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -37,13 +38,17 @@ SETTINGS: dict[str, learners.Learner] = {
 }
 
 
+_table = cache(pd.read_csv)
+_bags = cache(partial(milgpu.read, dtype="float64"))
+
+
 def compare(folder: Path, name: str, device: str = "cpu") -> pd.DataFrame:
     """A row for each set: Weka's results, our accuracy and seconds, and how many of its labels we share."""
-    theirs = pd.read_csv(folder / "results.csv").query("learner == @name").set_index("dataset")
-    labels = pd.read_csv(folder / "predictions.csv.gz").query("learner == @name").sort_values(["level", "index"])
+    theirs = _table(folder / "results.csv").query("learner == @name").set_index("dataset")
+    labels = _table(folder / "predictions.csv.gz").query("learner == @name").sort_values(["level", "index"])
     learner, rows = SETTINGS[name].with_params({"device": device}), {}
     for dataset in [theirs.index[-1], *theirs.index]:  # the first fit loads compiled code
-        train, test = (milgpu.read(folder / f"{dataset}.{part}.csv.gz", dtype="float64") for part in ("train", "test"))
+        train, test = (_bags(folder / f"{dataset}.{part}.csv.gz") for part in ("train", "test"))
         assert train.labels is not None
         start = time.process_time()
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # as Weka's settings bring about

@@ -1,11 +1,10 @@
 hidden: [256, 128]
 dropout: 0.5
-feature_dropout: 0.0
 encoder: null
 epochs: 30
 batch_size: 8
 lr: 5e-4
-weight_decay: 1e-2
+weight_decay: 1e-4
 max_instances: null
 validation: auto
 patience: 10
@@ -17,4 +16,5 @@ positive: null
 random_state: ${seed}
 space:
   lr: {low: 1e-4, high: 3e-3, log: true}
+  weight_decay: {low: 1e-5, high: 1e-2, log: true}
   dropout: [0.0, 0.25, 0.5]

@@ -46,8 +46,7 @@ class DeepLearner(Learner):
     hidden, dropout : the layers of the encoder.
     encoder : takes their place: a module from `(instances, features)` to `(instances, width)`, which is copied with
         its weights, or a function of the number of features that makes one.
-    feature_dropout : dropout on the scaled features themselves, which helps on small tables.
-    epochs, batch_size, lr, weight_decay : of AdamW; a batch is a number of bags.
+    epochs, batch_size, lr, weight_decay : of Adam, whose weight decay is an L2 penalty; a batch is a number of bags.
     max_instances : a batch is cut into pieces of at most this many instances, whose gradients are summed. A bag is
         never cut. None is 4,096 on the CPU and 131,072 elsewhere.
     validation, patience : this share of the training bags is set aside, and training stops after `patience` epochs
@@ -67,12 +66,11 @@ class DeepLearner(Learner):
 
     hidden: Sequence[int] = (256, 128)
     dropout: float = 0.5
-    feature_dropout: float = 0.0
     encoder: nn.Module | Callable[[int], nn.Module] | None = None
     epochs: int = 30
     batch_size: int = 8
     lr: float = 5e-4
-    weight_decay: float = 1e-2
+    weight_decay: float = 1e-4
     max_instances: int | None = None
     validation: float | str = "auto"
     patience: int = 10
@@ -88,7 +86,6 @@ class DeepLearner(Learner):
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
         "hidden": WIDTHS,
         "dropout": SHARE,
-        "feature_dropout": SHARE,
         "encoder": one_of(None) | MODULE,
         "epochs": at_least(1),
         "batch_size": at_least(1),
@@ -148,7 +145,7 @@ class DeepLearner(Learner):
         feed, counts = self._feed(bags, reused=True), self._examples(bags)
         weights = self._class_weights(self.class_weight, y, counts)[y] * counts
         mixed = self.precision == "mixed" or (self.precision == "auto" and has_fast_bfloat16(feed.device))
-        rates = self.lr, self.weight_decay, self.feature_dropout
+        rates = self.lr, self.weight_decay
         plan = Plan(self.epochs, self.batch_size, self._budget(), *rates, self.patience, mixed, self.compile, seed)
         self._start(network := self._new_network(seed), bags.sizes)
         return Trainer(network, feed, y, weights / weights.mean(), plan)

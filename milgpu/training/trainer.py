@@ -1,4 +1,4 @@
-"""The loop over epochs: AdamW on batches of bags, early stopping, checkpoints, and sharing among processes."""
+"""The loop over epochs: Adam on batches of bags, early stopping, checkpoints, and sharing among processes."""
 
 import logging
 import math
@@ -31,7 +31,6 @@ class Plan:
     max_instances: int
     lr: float
     weight_decay: float
-    feature_dropout: float
     patience: int
     mixed: bool
     compile: bool | str
@@ -63,7 +62,7 @@ class Trainer:
             raise InputError("the network has no parameter to learn")
         self.y, self.weights = torch.tensor(y).to(self.device), torch.tensor(weights).to(self.device, learnt[0].dtype)
         fused = self.device.type in ("cpu", "cuda")
-        self.optimizer = torch.optim.AdamW(learnt, plan.lr, weight_decay=plan.weight_decay, fused=fused)
+        self.optimizer = torch.optim.Adam(learnt, plan.lr, weight_decay=plan.weight_decay, fused=fused)
         for part in network.children() if plan.compile else ():
             if not isinstance(part, Aggregator):  # these take matrices, so only their number of rows varies
                 part.compile(dynamic=True, backend="inductor" if plan.compile is True else plan.compile)
@@ -116,8 +115,6 @@ class Trainer:
         self.network.train()
         with seeded(self.device, self.plan.seed, number, ranks.rank()):
             for (bags, numbers), (_, factor, last) in zip(self.feed(step[0] for step in steps), steps, strict=True):
-                if self.plan.feature_dropout:
-                    bags = bags.with_features(nn.functional.dropout(bags.x, self.plan.feature_dropout))
                 with nullcontext() if last or ranks.count() == 1 else self.losses.no_sync():
                     loss = self._summed(self.losses, bags, numbers)
                     (factor * loss).backward()

@@ -77,11 +77,11 @@ def test_a_users_module_is_copied_and_its_weights_are_saved(tmp_path):
             make("Net", scorer=scorer).fit(DATA.bags, DATA.labels)
 
 
-def test_it_is_a_plain_loop_of_adamw_whatever_the_instance_budget():
+def test_it_is_a_plain_loop_of_adam_whatever_the_instance_budget():
     settings = {"scale": None, "validation": 0.0, "epochs": 3, "batch_size": 7, "class_weight": {0: 1.0, 1: 3.0}}
     model = make("ABMIL", **settings, max_instances=9).fit(DATA.bags, DATA.labels)
     network, y = model._new_network(0), torch.tensor(DATA.labels).double()
-    optimizer = torch.optim.AdamW(network.parameters(), SMALL["lr"], weight_decay=0.01)
+    optimizer = torch.optim.Adam(network.parameters(), SMALL["lr"], weight_decay=1e-4)
     for epoch in range(3):
         for batch in np.split(np.random.default_rng([0, epoch]).permutation(30), [7, 14, 21, 28]):
             optimizer.zero_grad()
@@ -118,10 +118,9 @@ def test_validation_bags_are_whole_groups_of_every_class():
     assert hold_out(np.array([0, 0, 1]), 0.9, None, rng).tolist() in ([True, False, False], [False, True, False])
 
 
-@pytest.mark.parametrize("kind", ["dropout", "feature_dropout"])
-def test_dropout_is_seeded_and_off_in_prediction_and_the_callers_stream_is_left_alone(kind):
+def test_dropout_is_seeded_and_off_in_prediction_and_the_callers_stream_is_left_alone():
     state = torch.get_rng_state()
-    first, again, other = (make("Net", **{kind: p}).fit(DATA.bags, DATA.labels) for p in (0.5, 0.5, 0.0))
+    first, again, other = (make("Net", dropout=p).fit(DATA.bags, DATA.labels) for p in (0.5, 0.5, 0.0))
     np.testing.assert_array_equal(first.instance_scores(NEW.bags), again.instance_scores(NEW.bags))
     assert np.abs(first.instance_scores(NEW.bags) - other.instance_scores(NEW.bags)).max() > 0.01
     assert torch.equal(state, torch.get_rng_state())
