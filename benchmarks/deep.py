@@ -1,18 +1,20 @@
 """An epoch of one network, beside torchmil and beside its five large matrix products alone.
 
 The network is Linear, ReLU, gated attention of width 128 and one logit, under Adam in float32. Bag sizes are
-log-normal with sigma 1. On the CPU everyone has one thread. Contenders take turns, and each has the median of its
-epochs after the first. Memory is measured apart, in a new process: its peak in training, less that before.
+log-normal with sigma 1. On the CPU everyone has one thread, and is timed in CPU seconds.
+Contenders take turns, and each has the median of its epochs after the first. Memory is measured apart, in a new
+process: its peak in training, less that before.
 """
 
 import importlib.util
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, threads, timed
+from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, threads
 from milgpu import Bags
 from milgpu.learners import ABMIL
 
@@ -82,7 +84,7 @@ CONTENDERS = {"milgpu": _milgpu, "torchmil": _torchmil, "floor": _floor}
 def _growth(contender: str, workload: str, batch: int) -> float:
     torch.set_num_threads(1)
     bags, y, width = _data(workload)
-    tiny = Bags(bags.x[:4], [2, 2])
+    tiny = Bags(bags.x[:600], [300, 300])
     CONTENDERS[contender](tiny, y[:2], width, batch, "cpu")()  # loads the code
     before = peak_bytes()
     epoch = CONTENDERS[contender](bags, y, width, batch, "cpu")
@@ -93,6 +95,7 @@ def _growth(contender: str, workload: str, batch: int) -> float:
 
 def run(settings: Settings) -> Iterator[Row]:
     peer, all_threads = ["torchmil"] if importlib.util.find_spec("torchmil") else [], threads()
+    clock = time.process_time if settings.device == "cpu" else time.perf_counter
     for workload, batch in (("small", 32), ("large", 1), ("large", 8), ("large", 32)):
         torch.set_num_threads(1 if settings.device == "cpu" else all_threads)
         names, data = ["milgpu", "floor", *(peer if (workload, batch) != ("large", 8) else [])], _data(workload)
@@ -101,7 +104,9 @@ def run(settings: Settings) -> Iterator[Row]:
         for turn in range(4):
             for name in names:
                 if turn < 1 or (name, workload, batch) != ("torchmil", "large", 32):  # too slow to repeat
-                    times[name].append(timed(epochs[name])[0])
+                    start = clock()
+                    epochs[name]()
+                    times[name].append(clock() - start)
         torch.set_num_threads(all_threads)
         seconds = {name: float(np.median(taken[1:] or taken)) for name, taken in times.items()}
         for name in names:

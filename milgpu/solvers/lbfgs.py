@@ -108,7 +108,8 @@ def _try_step(state: _State, slope: Tensor, evaluate: Callable[[Tensor, Tensor],
     new_slope = (gradient * state.direction).sum(1)
     decreased = (value <= state.value + SUFFICIENT_DECREASE * length * slope) & new_slope.isfinite() & value.isfinite()
     curved = new_slope >= CURVATURE * slope
-    moved = decreased & (curved | (state.trials >= MOST_TRIALS // 2))
+    # A long search settles for any true decrease. Steps that rounding makes look free would go on without end.
+    moved = decreased & (curved | ((state.trials >= MOST_TRIALS // 2) & (value < state.value)))
 
     short, long = torch.where(decreased, length, state.short), torch.where(decreased, state.long, length)
     parabola = (-slope * length / (2 * (value - state.value - slope * length))).nan_to_num(0.0).clamp(0.1, 0.5)
