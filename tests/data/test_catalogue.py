@@ -95,7 +95,7 @@ def test_sival_in_its_documented_layout(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("musk3", {}, "the catalogue has digits, musk1"),
+        ("musk3", {}, "the catalogue has digits, gaussian, musk1"),
         ("fox", {"size": 2}, "no option 'size'"),
         ("birds", {"species": 14}, "from 1 to 13"),
         ("uci_mi", {"size": 10}, "1/2, 1/3, 2/3; got 1/10"),
