@@ -12,7 +12,7 @@ from benchmarks.tools import Row, Settings, in_new_process, timed
 from milgpu.evaluation.metrics import auc
 from milgpu.learners import ABMIL
 
-EPOCHS = 4
+EPOCHS = 2
 
 
 def write_slides(folder: Path, count: int = 100, side: int = 112, features: int = 1024) -> dict[str, np.ndarray]:

@@ -8,4 +8,4 @@ label: null
 group: null
 positive: null
 skip_empty: false
-cache_mb: 512
+cache_mb: 256

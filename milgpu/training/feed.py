@@ -14,7 +14,7 @@ from milgpu.bags import Bags
 from milgpu.device import memory_budget
 from milgpu.lazy import LazyBags
 
-READERS, READ_AHEAD = 2, 3  # threads, and pieces
+READERS, READ_AHEAD = 2, 2  # threads, and pieces
 
 
 class Feed:

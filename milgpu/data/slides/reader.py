@@ -32,7 +32,7 @@ def read_slides(
     group: str | None = None,
     positive: Any = None,
     skip_empty: bool = False,
-    cache_mb: float = 512,
+    cache_mb: float = 256,
     like: Any = None,
 ) -> Dataset:
     """A `Dataset` whose features are read on demand. `docs/slides.md` describes the options and the layouts."""
