@@ -4,11 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from milgpu.bags import BagsLike, as_bags
+from milgpu.nn import fused
 from milgpu.nn.network import Explanation, MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer
 from milgpu.nn.segments import bag_mean, bag_softmax, bag_sum
-
-FEWEST_FUSED = 256
 
 
 class AttentionScorer(nn.Module):
@@ -49,9 +48,9 @@ class ABMILNetwork(MILNetwork):
     def _logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each instance's attention logit, and its class logits."""
         h, part = self.encoder(x), self.attention
-        if part.u is None or not _gains_by_fusing(h):
+        if part.u is None or not fused.applies(h, part, self.head):
             return part(h), widened(self.head(h))
-        from milgpu.nn.gating import GatedLogits
+        from milgpu.nn.fused.gate import GatedLogits
 
         weight = torch.cat([part.v.weight, part.u.weight / 2, self.head.weight])
         bias = torch.cat([part.v.bias, part.u.bias / 2, self.head.bias])
@@ -67,12 +66,6 @@ class ConjunctiveNetwork(ABMILNetwork):
         a, logits = self._logits(bags.x)
         evidence = weighted(a := a.sigmoid(), logits)
         return Explanation(bag_mean(evidence, bags), evidence, a)
-
-
-def _gains_by_fusing(h: Tensor) -> bool:
-    """In eager training on the CPU, at full precision, on enough rows to repay loading the compiled code."""
-    plain = h.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
-    return plain and h.device.type == "cpu" and torch.is_grad_enabled() and len(h) >= FEWEST_FUSED
 
 
 def weighted(weights: Tensor, logits: Tensor) -> Tensor:

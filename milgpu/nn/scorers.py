@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
+
+from milgpu.nn import fused
+
+LAYER = [nn.Linear, nn.ReLU, nn.Dropout]
 
 
 class LinearScorer(nn.Linear):
@@ -24,6 +29,17 @@ class MLPEncoder(nn.Sequential):
         super().__init__()
         for before, after in pairwise([in_features, *hidden]):
             self.extend([nn.Linear(before, after), nn.ReLU(inplace=True), nn.Dropout(dropout)])
+
+    def forward(self, input: Tensor) -> Tensor:
+        parts: list[Any] = list(self)
+        unchanged = [type(part) for part in parts] == LAYER * (len(parts) // 3)
+        if not (fused.applies(input, *parts) and unchanged and all(dropout.p < 1 for dropout in parts[2::3])):
+            return super().forward(input)
+        from milgpu.nn.fused.layer import Layer
+
+        for linear, dropout in zip(parts[::3], parts[2::3], strict=True):
+            input = Layer.apply(input, linear.weight, linear.bias, dropout.p)
+        return input
 
 
 class MLPScorer(nn.Module):

@@ -129,7 +129,7 @@ NAIVE = {
 @pytest.mark.parametrize("sizes", [[4, 1, 47], [3, 1, 4, 8, 64, 3]])  # TransMIL's landmarks divide 49 + 1 and 64 + 1
 @pytest.mark.parametrize("name", NETWORKS)
 def test_logits_losses_and_gradients(name, sizes, outputs, monkeypatch):
-    monkeypatch.setattr(nn.attention, "FEWEST_FUSED", 60)  # so that the two sizes take different paths
+    monkeypatch.setattr(nn.fused, "FEWEST_ROWS", 60)  # so that the two sizes take different paths
     torch.manual_seed(0)
     network = NETWORKS[name](outputs).double()
     bags, y = Bags(torch.randn(sum(sizes), 3).double(), sizes), torch.arange(len(sizes)) % max(2, outputs)

@@ -1,7 +1,6 @@
-"""Gated attention logits and class logits on the CPU, from one product and one compiled pass each way.
+"""Gated attention logits and class logits, from one product.
 
-Autograd's version spends a quarter of a large bag's step in passes over memory. Here `sigmoid(u)` is
-`(1 + tanh(u / 2)) / 2`, so that a single tanh serves both branches.
+`sigmoid(u)` is `(1 + tanh(u / 2)) / 2`, so that a single tanh serves both branches.
 """
 
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from milgpu.jit import compiled
+from milgpu.nn.fused import BLOCK
 
 
 class GatedLogits(torch.autograd.Function):
@@ -29,13 +29,20 @@ class GatedLogits(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, by_attention: Tensor, by_logits: Tensor) -> tuple[Tensor | None, ...]:
         h, weight, w, z = ctx.saved_tensors
-        by_z, by_bias, by_w = torch.empty_like(z), z.new_zeros(z.shape[1]), torch.zeros_like(w)
-        arrays = z, w, by_attention.contiguous(), by_logits.contiguous(), by_z, by_bias, by_w
-        _differentiate(*(array.detach().numpy() for array in arrays))
-        return by_z @ weight if ctx.needs_input_grad[0] else None, by_z.T @ h, by_bias, by_w
+        by_h = h.new_empty(h.shape) if ctx.needs_input_grad[0] else None
+        by_weight, by_bias, by_w = torch.zeros_like(weight), z.new_zeros(z.shape[1]), torch.zeros_like(w)
+        scratch, given = torch.empty_like(z[:BLOCK]), (z, by_attention.contiguous(), by_logits.contiguous())
+        for start in range(0, len(z), BLOCK):
+            rows, by_z = slice(start, start + BLOCK), scratch[: len(z) - start]
+            arrays = *(values[rows] for values in given), w, by_z, by_bias, by_w
+            _differentiate(*(array.detach().numpy() for array in arrays))
+            by_weight.addmm_(by_z.T, h[rows])
+            if by_h is not None:
+                torch.mm(by_z, weight, out=by_h[rows])
+        return by_h, by_weight, by_bias, by_w
 
 
-@compiled()
+@compiled(finite=False)
 def _attend(z: np.ndarray, w: np.ndarray, attention: np.ndarray) -> None:
     width, one = len(w), z.dtype.type(1)
     for row in range(len(z)):
@@ -45,12 +52,12 @@ def _attend(z: np.ndarray, w: np.ndarray, attention: np.ndarray) -> None:
         attention[row] = total / 2
 
 
-@compiled()
+@compiled(finite=False)
 def _differentiate(
     z: np.ndarray,
-    w: np.ndarray,
     by_attention: np.ndarray,
     by_logits: np.ndarray,
+    w: np.ndarray,
     by_z: np.ndarray,
     by_bias: np.ndarray,
     by_w: np.ndarray,
@@ -59,11 +66,12 @@ def _differentiate(
     for row in range(len(z)):
         t, g, out = z[row, :width], z[row, width : 2 * width], by_z[row]
         by_g, half = out[width : 2 * width], z.dtype.type(by_attention[row] / 2)
+        for k in range(width):  # a loop that writes to several arrays is not vectorised
+            by_w[k] += half * (one + g[k]) * t[k]
         for k in range(width):
-            gate = half * (one + g[k])
-            by_w[k] += gate * t[k]
-            out[k] = gate * w[k] * (one - t[k] * t[k])
-            by_g[k] = gate * w[k] * t[k] * (one - g[k])
+            out[k] = half * (one + g[k]) * w[k] * (one - t[k] * t[k])
+        for k in range(width):
+            by_g[k] = half * (one - g[k] * g[k]) * w[k] * t[k]
         for k in range(by_logits.shape[1]):
             out[2 * width + k] = by_logits[row, k]
         for k in range(len(out)):
