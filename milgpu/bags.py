@@ -111,7 +111,9 @@ class Bags:
         """A bag's instances for an integer; `Bags` for a slice, indices or a mask."""
         if isinstance(key, tuple) and key[1:] == (...,):  # as scikit-learn asks
             key = key[0]
-        key = key.cpu().numpy() if isinstance(key, Tensor) else key
+        return self._select(key.cpu().numpy() if isinstance(key, Tensor) else key)
+
+    def _select(self, key: Any) -> "Tensor | Bags":
         sizes = self.sizes[key]
         if sizes.ndim == 0:
             return self.x[self.starts[key] : self.starts[key] + sizes]

@@ -66,9 +66,7 @@ class LazyBags(Bags):
     def __iter__(self) -> Iterator[Tensor]:
         return (self.cache[number] for number in self.numbers.tolist())
 
-    def __getitem__(self, key: Any) -> Any:
-        key = key[0] if isinstance(key, tuple) and key[1:] == (...,) else key
-        key = key.cpu().numpy() if isinstance(key, Tensor) else key
+    def _select(self, key: Any) -> Tensor | Bags:
         if self.numbers[key].ndim == 0:
             return self.cache[int(self.numbers[key])]
         part = object.__new__(LazyBags)

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from milgpu import monitor
 from milgpu.bags import Bags
-from milgpu.learners.base import Task
+from milgpu.learners.base import Task, with_parameters
 from milgpu.learners.kernel import KernelLearner
 from milgpu.learners.rules import Rule, at_least
 from milgpu.solvers.svm import matrices_that_fit, solve_svm
@@ -98,6 +97,7 @@ def best_instances(scores: np.ndarray, starts: np.ndarray, sizes: np.ndarray) ->
     return highest[np.searchsorted(highest, starts)]
 
 
+@with_parameters
 class AlternatingLearner(KernelLearner):
     """A kernel learner whose fit is one or more `Run`s, of which the one with the lowest objective wins.
 
@@ -111,25 +111,8 @@ class AlternatingLearner(KernelLearner):
     n_iter_ : its number of rounds.
     """
 
-    max_iter: int
+    max_iter: int = 200
     _rules: ClassVar[dict[str, Rule]] = KernelLearner._rules | {"max_iter": at_least(1)}
-
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        kernel: str = "rbf",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 0.0,
-        class_weight: dict[Any, float] | str | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
         """Each task's runs. The instances must be the first points of their Gram matrices."""

@@ -1,12 +1,12 @@
 """The learners round the attention networks of `milgpu.nn`, whose modules give the formulas and the papers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from milgpu.bags import BagsLike
+from milgpu.learners.base import with_parameters
 from milgpu.learners.deep import DeepLearner
 from milgpu.learners.rules import BOOLEAN, FRACTION, Rule, at_least
 from milgpu.nn import ABMILNetwork, CLAMNetwork, ConjunctiveNetwork, DSMILNetwork, MILNetwork, TransMILNetwork
@@ -18,7 +18,7 @@ class AttentiveLearner(DeepLearner):
         return self.all_scores(bags)["attention"]
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_parameters
 class ABMIL(AttentiveLearner):
     """Attention pooling, gated or plain."""
 
@@ -37,7 +37,7 @@ class Conjunctive(ABMIL):
         return ConjunctiveNetwork(*self._encoder(), outputs, self.attention_width, self.gated)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_parameters
 class DSMIL(AttentiveLearner):
     """The best instance, and attention by likeness to it."""
 
@@ -48,7 +48,7 @@ class DSMIL(AttentiveLearner):
         return DSMILNetwork(*self._encoder(), outputs, self.attention_width)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_parameters
 class CLAM(AttentiveLearner):
     """Gated attention with an instance clustering loss: CLAM-SB, or with `multi_branch` CLAM-MB."""
 
@@ -71,7 +71,7 @@ class CLAM(AttentiveLearner):
         return CLAMNetwork(encoder, width, outputs, *own)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_parameters
 class TransMIL(AttentiveLearner):
     """A transformer over a bag. With `ordered`, the order of its instances matters, as in the paper."""
 

@@ -11,12 +11,13 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
@@ -32,6 +33,13 @@ from milgpu.nn.segments import bag_max
 from milgpu.schema import Schema
 
 Split = tuple[np.ndarray, np.ndarray]
+Kind = TypeVar("Kind")
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(field,))
+def with_parameters(kind: type[Kind]) -> type[Kind]:
+    """Write a learner's constructor, as scikit-learn wants it, from its annotated attributes and those it inherits."""
+    return dataclass(kw_only=True, eq=False, repr=False)(kind)
 
 
 def is_fitted_name(name: str) -> bool:
@@ -120,6 +128,15 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
 
+class LogOddsClassifier(BagClassifier):
+    """Gives probabilities to a classifier whose scores are log odds."""
+
+    def predict_proba(self, bags: BagsLike) -> np.ndarray:
+        """`(bags, classes)`, in the order of `classes_`."""
+        scores = self.decision_function(bags)
+        return expit(scores[:, None] * [-1, 1] if scores.ndim == 1 else scores)
+
+
 @dataclass(frozen=True)
 class Task:
     """One fit of a batch: a learner that holds the parameters, and the bags that it trains on."""
@@ -132,11 +149,12 @@ class Task:
         return np.bincount(self.train, minlength=len(bags)).astype(np.float64)
 
 
+@with_parameters
 class Learner(BagClassifier):
     """Checks input, codes labels, scales features, moves them to the device, and gives the second level of scores.
 
-    A subclass stores its parameters (`scale`, `positive` and `device` among them), defines `_fit`, and defines
-    `_score_instances`, `_score_bags` or both. These see scaled float64 bags on the device and labels of 0 or 1.
+    A subclass adds any parameters of its own by `with_parameters`, defines `_fit`, and defines `_score_instances`,
+    `_score_bags` or both. These see scaled float64 bags on the device and labels of 0 or 1.
     Fitted state ends in `_` and lives on the host. To serve a search as one batch, it also defines `_score_tasks`.
 
     Parameters
@@ -146,9 +164,9 @@ class Learner(BagClassifier):
     device : "auto", "cpu", "cuda" or "cuda:N".
     """
 
-    scale: str | None
-    positive: Any
-    device: str | torch.device
+    scale: str | None = "standard"
+    positive: Any = None
+    device: str | torch.device = "auto"
     _rules: ClassVar[dict[str, Rule]] = {"scale": one_of("standard", "minmax", None)}
     _batched: ClassVar[frozenset[str]] = frozenset()  # the parameters in which the tasks of one batch may differ
 
@@ -167,7 +185,8 @@ class Learner(BagClassifier):
 
     def _score_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
         """`(tasks, bags)`: the scores of each task's model. Those of its own training bags are not used."""
-        scores = np.full((len(tasks), len(bags), *self.classes_.shape[: len(self.classes_) > 2]), np.nan)
+        columns = [len(self.classes_)] if len(self.classes_) > 2 else []
+        scores = np.full((len(tasks), len(bags), *columns), np.nan)
         with monitor.progress("fits", len(tasks)) as advance:
             for number, (row, task) in enumerate(zip(scores, tasks, strict=True)):
                 model, others = copy.copy(task.learner), np.flatnonzero(task.counts(bags) == 0)
@@ -187,7 +206,8 @@ class Learner(BagClassifier):
     def _fitting(self) -> Iterator[None]:
         self._forget()
         try:
-            yield
+            with torch.inference_mode(False):  # a fit may need gradients, whatever the caller has turned off
+                yield
         except BaseException:
             self._forget()
             raise
@@ -204,6 +224,7 @@ class Learner(BagClassifier):
         whole = self._score_bags(bags) if self._defines("_score_bags") else bag_max(instances, bags)
         return _to_host(whole), _to_host(instances)
 
+    @torch.inference_mode(False)
     def held_out_scores(
         self, bags: BagsLike, y: ArrayLike, candidates: Sequence[Mapping[str, Any]], splits: Sequence[Split]
     ) -> list[list[np.ndarray]]:
@@ -265,11 +286,6 @@ class Learner(BagClassifier):
 
     def _scaled(self, bags: Bags) -> Bags:
         return self.scaler_(bags)
-
-    def _store(self, arguments: dict[str, Any]) -> None:
-        """Keep a constructor's `locals()` as attributes, as scikit-learn asks."""
-        for name in arguments.keys() - {"self", "__class__"}:
-            setattr(self, name, arguments[name])
 
     def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The classes' weights, as in scikit-learn, for examples with labels `y` that count `counts` times each."""

@@ -1,18 +1,20 @@
 """Wang and Zucker, "Solving the multiple-instance problem: a lazy learning approach" (ICML 2000)."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from dataclasses import field
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.bags import Bags, pieces
-from milgpu.learners.base import Learner
+from milgpu.learners.base import Learner, with_parameters
 from milgpu.learners.rules import Rule, at_least, one_of
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
 
 
+@with_parameters
 class CitationKNN(Learner):
     """A bag's references and citers vote, and its score is `log((positive votes + 1) / (negative votes + 1))`.
 
@@ -25,21 +27,11 @@ class CitationKNN(Learner):
     citers : None for as many as `k`.
     """
 
-    k: int
-    citers: int | None
+    k: int = field(default=3, kw_only=False)
+    citers: int | None = None
+    scale: str | None = "minmax"
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {"k": at_least(1), "citers": at_least(0) | one_of(None)}
     _batched = frozenset({"k", "citers"})
-
-    def __init__(
-        self,
-        k: int = 3,
-        *,
-        citers: int | None = None,
-        scale: str | None = "minmax",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         self.instances_, self.sizes_, self.labels_ = bags.x.cpu().numpy(), bags.sizes, y

@@ -2,13 +2,11 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.special import expit
 from torch import Tensor, nn
 
 from milgpu import checkpoints, monitor, ranks
@@ -16,10 +14,11 @@ from milgpu.bags import Bags, BagsLike, pieces
 from milgpu.device import has_fast_bfloat16, resolve_device
 from milgpu.errors import InputError
 from milgpu.fingerprint import fingerprint
-from milgpu.learners.base import Learner
+from milgpu.learners.base import Learner, LogOddsClassifier, with_parameters
 from milgpu.learners.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
 from milgpu.learners.scaling import Scaler
 from milgpu.learners.splits import hold_out
+from milgpu.learners.ties import first_copies
 from milgpu.nn import MILNetwork, MLPEncoder
 from milgpu.training.feed import Feed
 from milgpu.training.seeding import seeded
@@ -35,8 +34,8 @@ WIDTHS = Rule(
 )
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class DeepLearner(Learner):
+@with_parameters
+class DeepLearner(LogOddsClassifier, Learner):
     """A network over instance embeddings, for two classes or more. A subclass defines `_build`.
 
     With more than two classes, scores have a column for each: its log odds against the rest.
@@ -77,10 +76,7 @@ class DeepLearner(Learner):
     class_weight: dict[Any, float] | str | None = None
     precision: str = "auto"
     compile: bool | str = False
-    scale: str | None = "standard"
-    positive: Any = None
     random_state: int | None = 0
-    device: str | torch.device = "auto"
 
     _multi_class = True
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
@@ -171,11 +167,6 @@ class DeepLearner(Learner):
     def instance_scores(self, bags: BagsLike) -> np.ndarray:
         return self.all_scores(bags)["instance"]
 
-    def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """`(bags, classes)`, in the order of `classes_`."""
-        scores = self.decision_function(bags)
-        return expit(scores[:, None] * [-1, 1] if scores.ndim == 1 else scores)
-
     def _score_bags(self, bags: Bags) -> Tensor:
         return torch.from_numpy(self._explained(bags, bags_only=True)["bag"])
 
@@ -190,7 +181,9 @@ class DeepLearner(Learner):
                         values = values.double() if name == "attention" else _log_odds(values.double())
                         found.setdefault(name, []).append(values.cpu())
                 advance(len(piece))
-        return {name: torch.cat(parts).numpy() for name, parts in found.items()}
+        scores = {name: torch.cat(parts).numpy() for name, parts in found.items()}
+        first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
+        return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
 
     def _new_network(self, seed: int) -> MILNetwork:
         with seeded(HOST, seed):

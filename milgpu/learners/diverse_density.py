@@ -7,15 +7,14 @@ how q makes a bag's probability p, and all maximise the likelihood of the bag la
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor
 
-from milgpu.bags import Bags, BagsLike
-from milgpu.learners.base import Learner
+from milgpu.bags import Bags
+from milgpu.learners.base import Learner, LogOddsClassifier, with_parameters
 from milgpu.learners.rules import SEED, Rule, at_least
 from milgpu.nn import Aggregator, MaxAggregator, MeanAggregator, NoisyOrAggregator
 from milgpu.nn.segments import bag_argmax, bag_mean, bag_sum
@@ -30,7 +29,8 @@ HEAT, KEPT = 10, 4  # after this many iterations a quarter of the starts go on, 
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class DiverseDensityLearner(Learner):
+@with_parameters
+class DiverseDensityLearner(LogOddsClassifier, Learner):
     """
     Parameters
     ----------
@@ -44,27 +44,15 @@ class DiverseDensityLearner(Learner):
     loss_ : the mean negative log likelihood of the training bags.
     """
 
-    max_starts: int
-    max_iter: int
-    random_state: int | None
+    max_starts: int = 64
+    max_iter: int = 100
+    random_state: int | None = 0
     _aggregator: ClassVar[Aggregator]
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
         "max_starts": at_least(1),
         "max_iter": at_least(1),
         "random_state": SEED,
     }
-
-    def __init__(
-        self,
-        *,
-        max_starts: int = 64,
-        max_iter: int = 100,
-        scale: str | None = "standard",
-        positive: Any = None,
-        random_state: int | None = 0,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _loss(self, bags: Bags, positive: Tensor, D: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -95,10 +83,6 @@ class DiverseDensityLearner(Learner):
 
     def _score_bags(self, bags: Bags) -> Tensor:
         return self._aggregator(self._score_instances(bags), bags)
-
-    def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """`(bags, 2)`, in the order of `classes_`."""
-        return expit(self.decision_function(bags)[:, None] * [-1, 1])
 
 
 def _distances(terms: Tensor, theta: Tensor) -> Tensor:

@@ -1,19 +1,20 @@
 """What the kernel learners share: scikit-learn's parameters, and a kernel expansion as the instance scorer."""
 
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from milgpu.bags import Bags
-from milgpu.learners.base import Learner, Task
+from milgpu.learners.base import Learner, Task, with_parameters
 from milgpu.learners.rules import CLASS_WEIGHT, NUMBER, POSITIVE, Rule, at_least, one_of
 from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.svm.tuning import LEAST_RANGE
 
 
+@with_parameters
 class KernelLearner(Learner):
     """
     Parameters
@@ -22,11 +23,14 @@ class KernelLearner(Learner):
         `kernel` is "rbf", "linear" or "poly".
     """
 
-    C: float
-    kernel: str
-    class_weight: Any
-    tol: float
-    expansion_: KernelExpansion
+    C: float = field(default=1.0, kw_only=False)
+    kernel: str = "rbf"
+    gamma: float | str = "scale"
+    degree: int = 3
+    coef0: float = 0.0
+    class_weight: dict[Any, float] | str | None = None
+    tol: float = 1e-3
+    expansion_: KernelExpansion = field(init=False)
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
         "C": POSITIVE,
         "kernel": one_of(*KERNELS),
@@ -37,22 +41,6 @@ class KernelLearner(Learner):
         "tol": POSITIVE,
     }
     _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
-
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        kernel: str = "rbf",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 0.0,
-        class_weight: dict[Any, float] | str | None = None,
-        tol: float = 1e-3,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x)

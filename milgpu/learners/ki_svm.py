@@ -11,7 +11,7 @@ is, J cannot fall by more than `(max q - mu.q) / 2`, which bounds what is left t
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import scipy.sparse
@@ -20,7 +20,7 @@ import torch
 from milgpu.bags import Bags
 from milgpu.device import memory_budget
 from milgpu.learners.alternation import AlternatingLearner, Examples, Round, Run
-from milgpu.learners.base import Task
+from milgpu.learners.base import Task, with_parameters
 from milgpu.learners.rules import POSITIVE, Rule
 from milgpu.learners.threshold import most_accurate_threshold
 from milgpu.solvers.kernels import Gram
@@ -162,6 +162,7 @@ class _CuttingPlanes(Run):
         return True
 
 
+@with_parameters
 class KISVM(AlternatingLearner):
     """The key-instance SVM, instance variant: a convex relaxation over the choice of key instances.
 
@@ -176,26 +177,8 @@ class KISVM(AlternatingLearner):
     gap : stop once the bound, or the last three rounds, show a gain of less than this share of the objective.
     """
 
-    gap: float
+    gap: float = 0.02
     _rules: ClassVar[dict[str, Rule]] = AlternatingLearner._rules | {"gap": POSITIVE}
-
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        kernel: str = "rbf",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 0.0,
-        class_weight: dict[Any, float] | str | None = None,
-        gap: float = 0.02,
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
         examples, grams = Examples(bags, y), self._grams(bags, tasks)

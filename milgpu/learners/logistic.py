@@ -2,17 +2,17 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from scipy.special import expit
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from milgpu.bags import Bags, BagsLike
-from milgpu.learners.base import Learner, Task
+from milgpu.bags import Bags
+from milgpu.learners.base import Learner, LogOddsClassifier, Task, with_parameters
 from milgpu.learners.rules import CLASS_WEIGHT, POSITIVE, Rule, at_least
 from milgpu.learners.scaling import Scaler
 from milgpu.solvers.lbfgs import minimize
@@ -20,7 +20,20 @@ from milgpu.solvers.lbfgs import minimize
 MOST_LOGITS = 2**23  # instances times tasks in one batch; autograd keeps about ten arrays of this size
 
 
-class LogisticLearner(Learner):
+@dataclass(frozen=True)
+class Problems:
+    """The tasks' objectives in `theta = [w, b]`, over standardised bags."""
+
+    bags: Bags
+    targets: np.ndarray  # (examples,)
+    C: list[float]
+    weights: Tensor  # (tasks, examples); each row sums to 1
+    ridges: Tensor  # (tasks, features): the factors of w^2
+    start: Tensor  # (tasks, features + 1)
+
+
+@with_parameters
+class LogisticLearner(LogOddsClassifier, Learner):
     """Minimises `sum_i weight_i logloss(y_i, logit_i) + |w|^2 / (2 C)`, where the examples' logits come from the
     instance logits `w.x + b`. A subclass says what the examples are.
 
@@ -34,8 +47,10 @@ class LogisticLearner(Learner):
     coef_, intercept_ : w and b, for the scaled features.
     """
 
-    tol: float
-    max_iter: int
+    C: float = field(default=1.0, kw_only=False)
+    class_weight: dict[Any, float] | str | None = None
+    tol: float = 1e-6
+    max_iter: int = 2000
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {
         "C": POSITIVE,
         "class_weight": CLASS_WEIGHT,
@@ -43,19 +58,6 @@ class LogisticLearner(Learner):
         "max_iter": at_least(1),
     }
     _batched = frozenset({"C", "class_weight"})
-
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        class_weight: dict[Any, float] | str | None = None,
-        tol: float = 1e-6,
-        max_iter: int = 2000,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _per_example(self, values: np.ndarray, bags: Bags) -> np.ndarray:
         """A value of each bag, as a value of each example."""
@@ -69,16 +71,6 @@ class LogisticLearner(Learner):
 
     def _first_bias(self, bags: Bags, task: Task) -> float:
         return 0.0
-
-    def _second_order(
-        self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], weights: Tensor, ridges: Tensor, start: np.ndarray
-    ) -> tuple[Tensor, Tensor] | None:
-        """Each task's `[w, b]` and largest gradient entry, where the learner has a better method than L-BFGS."""
-        return None
-
-    def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """`(bags, 2)`, in the order of `classes_`."""
-        return expit(self.decision_function(bags)[:, None] * [-1, 1])
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         w, b = self._solve(bags, y, [Task(self, np.arange(len(bags)))])
@@ -112,24 +104,12 @@ class LogisticLearner(Learner):
                 for t, c in zip(tasks, counts, strict=True)
             ]
         )
-        penalties = 1 / (2 * tensor([task.learner.C for task in tasks]) * weights.sum(1))
-        weights = (weights / weights.sum(1, keepdim=True)).T.contiguous()  # (examples, tasks)
-        signs = tensor(2 * targets - 1)[:, None]
-        standard = Scaler.fit(bags.x, "standard")
-        z, shift, scale = standard(bags).x, tensor(standard.shift), tensor(standard.scale)
-
-        def objective(theta: Tensor, live: Tensor) -> Tensor:
-            logits = self._example_logits(torch.addmm(theta[:, -1], z, theta[:, :-1].T), bags)
-            loss = -(weights[:, live] * logsigmoid(signs * logits)).sum(0)
-            return loss + penalties[live] * (theta[:, :-1] / scale).square().sum(1)
-
-        start = np.zeros((len(tasks), bags.n_features + 1))
-        start[:, -1] = [self._first_bias(bags, task) for task in tasks]
-        ridges = penalties[:, None] / scale.square()
-        if (found := self._second_order(bags.with_features(z), y, tasks, weights.T, ridges, start)) is None:
-            result = minimize(objective, tensor(start), tol=self.tol, max_iter=self.max_iter)
-            found = result.x, result.gradient_norm.masked_fill(result.converged, 0.0)
-        theta, gradients = found
+        C = [task.learner.C for task in tasks]
+        standard, totals = Scaler.fit(bags.x, "standard"), weights.sum(1, keepdim=True)
+        shift, scale = tensor(standard.shift), tensor(standard.scale)
+        ridges = 1 / (2 * tensor(C)[:, None] * totals * scale.square())
+        start = tensor([[0] * bags.n_features + [self._first_bias(bags, task)] for task in tasks])
+        theta, gradients = self._minimize(Problems(standard(bags), targets, C, weights / totals, ridges, start))
         if failed := int((~(gradients <= self.tol)).sum()):
             warnings.warn(
                 f"{failed} of {len(tasks)} logistic fits stopped with a gradient of up to "
@@ -139,3 +119,16 @@ class LogisticLearner(Learner):
             )
         w = theta[:, :-1] / scale
         return w, theta[:, -1] - w @ shift
+
+    def _minimize(self, problems: Problems) -> tuple[Tensor, Tensor]:
+        """Each task's theta, and its largest gradient entry if that is above `tol`."""
+        bags, weights = problems.bags, problems.weights.T.contiguous()
+        signs = torch.tensor(2.0 * problems.targets - 1).to(bags.device)[:, None]
+
+        def objective(theta: Tensor, live: Tensor) -> Tensor:
+            logits = self._example_logits(torch.addmm(theta[:, -1], bags.x, theta[:, :-1].T), bags)
+            loss = -(weights[:, live] * logsigmoid(signs * logits)).sum(0)
+            return loss + (problems.ridges[live] * theta[:, :-1].square()).sum(1)
+
+        result = minimize(objective, problems.start, tol=self.tol, max_iter=self.max_iter)
+        return result.x, result.gradient_norm.masked_fill(result.converged, 0.0)

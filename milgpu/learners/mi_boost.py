@@ -8,12 +8,14 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from milgpu.bags import Bags
+from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, bag_weights
 from milgpu.learners.rules import Rule, at_least
 from milgpu.learners.trees import Stump
 from milgpu.nn.segments import bag_mean
 
 
+@with_parameters
 class MIBoost(Reduction):
     """AdaBoost on bags. A bag's score is `sum_t c_t mean_j h_t(x_j)`, where each h is `estimator`'s label as -1 or 1.
 
@@ -26,21 +28,9 @@ class MIBoost(Reduction):
     estimators_, coef_ : each round's h and c.
     """
 
-    rounds: int
+    rounds: int = 10
     _rules: ClassVar[dict[str, Rule]] = Reduction._rules | {"rounds": at_least(1)}
     _default = staticmethod(Stump)
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        rounds: int = 10,
-        scale: str | None = None,
-        positive: Any = None,
-        random_state: int | None = 0,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         inherited, weights, x = np.repeat(y, bags.sizes), np.full(len(bags), 1 / len(bags)), bags.x.cpu()

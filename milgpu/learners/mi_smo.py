@@ -1,7 +1,7 @@
 """Gärtner, Flach, Kowalczyk and Smola, "Multi-instance kernels" (ICML 2002)."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from milgpu.bags import Bags
 from milgpu.device import memory_budget
-from milgpu.learners.base import Learner, Task
+from milgpu.learners.base import Learner, Task, with_parameters
 from milgpu.learners.kernel import KernelLearner
 from milgpu.learners.rules import Rule, one_of
 from milgpu.nn.segments import bag_sum
@@ -17,6 +17,7 @@ from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points, tile_s
 from milgpu.solvers.svm import SVMSolution, solve_svm
 
 
+@with_parameters
 class MISMO(KernelLearner):
     """An SVM on whole bags, with the set kernel `K(A, B) = sum of k(a, b)`. An instance is a bag of one (Eq. 2).
 
@@ -27,27 +28,10 @@ class MISMO(KernelLearner):
     normalize : divide by `sqrt(K(A, A) K(B, B))`, so that a bag's size does not set its weight.
     """
 
-    normalize: bool
+    normalize: bool = True
     _rules: ClassVar[dict[str, Rule]] = KernelLearner._rules | {"normalize": one_of(True, False)}
     _batched = KernelLearner._batched - {"kernel"}
     _score_instances = Learner._score_instances
-
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        kernel: str = "rbf",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 0.0,
-        class_weight: dict[Any, float] | str | None = None,
-        normalize: bool = True,
-        tol: float = 1e-3,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         tasks = [Task(self, np.arange(len(bags)))]

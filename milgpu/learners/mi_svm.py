@@ -1,14 +1,14 @@
 """Andrews, Tsochantaridis and Hofmann, "Support vector machines for multiple-instance learning" (NIPS 2002)."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from milgpu.bags import Bags
 from milgpu.learners.alternation import AlternatingLearner, Examples, Round, Run, best_instances
-from milgpu.learners.base import Task
+from milgpu.learners.base import Task, with_parameters
 from milgpu.learners.rules import Rule, one_of
 from milgpu.nn.segments import bag_mean
 from milgpu.solvers.kernels import Gram
@@ -77,6 +77,7 @@ class _Witnessing(Run):
         return self.is_new(witnesses)
 
 
+@with_parameters
 class MISVMBag(AlternatingLearner):
     """MI-SVM: each positive bag is its highest-scoring instance, the witness; every negative instance counts.
 
@@ -86,26 +87,8 @@ class MISVMBag(AlternatingLearner):
         keeps the lower objective, since either can end in a poor local optimum.
     """
 
-    init: str
+    init: str = "both"
     _rules: ClassVar[dict[str, Rule]] = AlternatingLearner._rules | {"init": one_of("both", "centroid", "sil")}
-
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        kernel: str = "rbf",
-        gamma: float | str = "scale",
-        degree: int = 3,
-        coef0: float = 0.0,
-        class_weight: dict[Any, float] | str | None = None,
-        init: str = "both",
-        tol: float = 1e-3,
-        max_iter: int = 200,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
         examples, inits = Examples(bags, y), ("centroid", "sil") if self.init == "both" else (self.init,)

@@ -1,18 +1,19 @@
 """Frank and Xu, "Applying propositional learning algorithms to multi-instance data" (Waikato, 2003)."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from milgpu.bags import Bags
+from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, bag_weights, probabilities
 from milgpu.learners.rules import Rule, one_of
 from milgpu.learners.trees import C45
 from milgpu.nn.segments import bag_max, bag_mean
 
 
+@with_parameters
 class MIWrapper(Reduction):
     """Fits `estimator`, by default C4.5, to inherited labels, weighted so that all bags count the same.
 
@@ -24,21 +25,9 @@ class MIWrapper(Reduction):
         for which they are first kept 0.001 from 0 and 1.
     """
 
-    pooling: str
+    pooling: str = "mean"
     _rules: ClassVar[dict[str, Rule]] = Reduction._rules | {"pooling": one_of("mean", "geometric", "max")}
     _default = staticmethod(C45)
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        pooling: str = "mean",
-        scale: str | None = None,
-        positive: Any = None,
-        random_state: int | None = 0,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         self.estimator_ = self._fitted_to(bags.x, np.repeat(y, bags.sizes), bag_weights(bags))

@@ -1,15 +1,14 @@
 """Multiple-instance logistic regression: Xu (MSc thesis, Waikato, 2003), and Ray and Craven (ICML 2005)."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.bags import Bags
-from milgpu.learners.base import Task
-from milgpu.learners.logistic import LogisticLearner
+from milgpu.learners.base import Task, with_parameters
+from milgpu.learners.logistic import LogisticLearner, Problems
 from milgpu.learners.rules import POSITIVE, Rule, one_of
 from milgpu.nn import MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
 from milgpu.solvers.noisy_or import fit_noisy_or
@@ -17,6 +16,7 @@ from milgpu.solvers.noisy_or import fit_noisy_or
 WEAK_C, MOST_FEATURES = 1e3, 300  # from this C up, and up to this width, the CPU takes Newton's method
 
 
+@with_parameters
 class MILR(LogisticLearner):
     """The likelihood of the bag labels, where a link joins the instance probabilities `q = sigmoid(w.x + b)`.
 
@@ -28,27 +28,12 @@ class MILR(LogisticLearner):
     alpha : how near the softmax link comes to the maximum.
     """
 
-    link: str
-    alpha: float
+    link: str = "noisy_or"
+    alpha: float = 3.5
     _rules: ClassVar[dict[str, Rule]] = LogisticLearner._rules | {
         "link": one_of("noisy_or", "softmax", "mean"),
         "alpha": POSITIVE,
     }
-
-    def __init__(
-        self,
-        C: float = 1.0,
-        *,
-        link: str = "noisy_or",
-        alpha: float = 3.5,
-        class_weight: dict[Any, float] | str | None = None,
-        tol: float = 1e-6,
-        max_iter: int = 2000,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _per_example(self, values: np.ndarray, bags: Bags) -> np.ndarray:
         return values
@@ -67,14 +52,15 @@ class MILR(LogisticLearner):
         """From any higher start, noisy-OR is certain that every large bag is positive."""
         return -float(np.log(bags.sizes[task.train].mean())) if self.link == "noisy_or" else 0.0
 
-    def _second_order(
-        self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], weights: Tensor, ridges: Tensor, start: np.ndarray
-    ) -> tuple[Tensor, Tensor] | None:
-        weak = min(task.learner.C for task in tasks) >= WEAK_C
+    def _minimize(self, problems: Problems) -> tuple[Tensor, Tensor]:
+        bags, weak = problems.bags, min(problems.C) >= WEAK_C
         if not weak or self.link != "noisy_or" or bags.n_features > MOST_FEATURES or bags.device.type != "cpu":
-            return None
-        z, fits = np.column_stack([bags.x.numpy(), np.ones(len(bags.x))]), []
-        for own, ridge, first in zip(weights.numpy(), ridges.numpy(), start, strict=True):
-            fits.append(fit_noisy_or(z, bags.sizes, y == 1, own, np.append(ridge, 0), first, self.tol, self.max_iter))
+            return super()._minimize(problems)
+        data = np.column_stack([bags.x.numpy(), np.ones(len(bags.x))]), bags.sizes, problems.targets == 1
+        tasks = zip(problems.weights.numpy(), problems.ridges.numpy(), problems.start.numpy(), strict=True)
+        fits = [
+            fit_noisy_or(*data, weights, np.append(ridge, 0), start, self.tol, self.max_iter)
+            for weights, ridge, start in tasks
+        ]
         thetas, gradients = zip(*fits, strict=True)
         return torch.tensor(np.array(thetas)), torch.tensor(gradients)

@@ -1,13 +1,14 @@
 """Xu, "A nearest distribution approach to multiple-instance learning" (Waikato, 2001)."""
 
-from typing import Any, ClassVar
+from dataclasses import field
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.bags import Bags
-from milgpu.learners.base import Learner
+from milgpu.learners.base import Learner, with_parameters
 from milgpu.learners.moments import bag_moments, feature_variance
 from milgpu.learners.rules import POSITIVE, Rule, at_least
 from milgpu.nn.segments import bag_sum
@@ -17,6 +18,7 @@ MOST_RIVALS = 256  # bags of the other class, evenly spaced, from which a bag le
 MOST_ROUNDS, SETTLED = 30, 1e-3
 
 
+@with_parameters
 class MINND(Learner):
     """Bags are Gaussians with weighted features; the `k` nearest by Kullback-Leibler divergence vote.
 
@@ -34,21 +36,11 @@ class MINND(Learner):
         of one, or one in which a feature is constant, would be infinitely far from everything.
     """
 
-    k: int
-    smoothing: float
+    k: int = field(default=3, kw_only=False)
+    smoothing: float = 1.0
+    scale: str | None = "minmax"
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {"k": at_least(1), "smoothing": POSITIVE}
     _batched = frozenset({"k", "smoothing"})
-
-    def __init__(
-        self,
-        k: int = 3,
-        *,
-        smoothing: float = 1.0,
-        scale: str | None = "minmax",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         floor, positive = self.smoothing * feature_variance(bags), torch.tensor(y == 1).to(bags.device)

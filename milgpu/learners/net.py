@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -12,13 +11,14 @@ from torch import nn
 
 from milgpu.bags import Bags
 from milgpu.errors import InputError
+from milgpu.learners.base import with_parameters
 from milgpu.learners.deep import MODULE, DeepLearner, made, probe
 from milgpu.learners.rules import Rule, one_of
 from milgpu.nn import BagNetwork, LinearScorer, MILNetwork, NoisyOrAggregator, SILNetwork
 from milgpu.nn.aggregators import AGGREGATORS
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_parameters
 class InstanceLearner(DeepLearner):
     """
     Parameters
@@ -42,7 +42,7 @@ class InstanceLearner(DeepLearner):
         return nn.Sequential(encoder, head)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_parameters
 class Net(InstanceLearner):
     """Any instance scorer under any aggregator, trained on the bags' log loss.
 
@@ -69,7 +69,7 @@ class Net(InstanceLearner):
                 network.get_parameter("scorer.1.bias").sub_(math.log(sizes.mean()))
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@with_parameters
 class SILNet(InstanceLearner):
     """Single-instance learning for networks: every instance takes its bag's label, and counts the same."""
 

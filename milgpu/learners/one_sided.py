@@ -1,17 +1,18 @@
 """Minimum one-sided disagreement (Simon, ISAIM 2012), the learner of Theorem 1 in Doran and Ray (AAAI 2014)."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.bags import Bags
-from milgpu.learners.base import Learner
+from milgpu.learners.base import Learner, with_parameters
 from milgpu.learners.rules import SEED, Rule, at_least
 from milgpu.solvers.half_spaces import best_half_space
 
 
+@with_parameters
 class OneSided(Learner):
     """The half-space that holds no instance of a negative bag, and as many instances of positive bags as it can.
 
@@ -27,20 +28,9 @@ class OneSided(Learner):
     coef_, intercept_ : for the scaled features; a score is the distance from the boundary.
     """
 
-    planes: int
-    random_state: int | None
+    planes: int = 100
+    random_state: int | None = 0
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {"planes": at_least(0), "random_state": SEED}
-
-    def __init__(
-        self,
-        *,
-        planes: int = 100,
-        scale: str | None = "standard",
-        positive: Any = None,
-        random_state: int | None = 0,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         x, inherited = bags.x.cpu().numpy(), np.repeat(y == 1, bags.sizes)

@@ -1,17 +1,16 @@
 """The weak learner of Auer and Ortner, "A boosting approach to multiple instance learning" (ECML 2004)."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu import monitor
 from milgpu.bags import Bags
-from milgpu.learners.base import Learner
+from milgpu.learners.base import Learner, with_parameters
 from milgpu.solvers.distances import TIE, at_most, nearest_in_sets
 
 
+@with_parameters
 class OptimalBall(Learner):
     """The ball round an instance of a positive bag that labels most training bags rightly.
 
@@ -23,10 +22,7 @@ class OptimalBall(Learner):
     centre_, radius_ : in scaled features.
     """
 
-    def __init__(
-        self, *, scale: str | None = "minmax", positive: Any = None, device: str | torch.device = "auto"
-    ) -> None:
-        self._store(locals())
+    scale: str | None = "minmax"
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         centres, signs = bags[y == 1].x, torch.tensor(2.0 * y - 1).to(bags.device)

@@ -1,5 +1,6 @@
 """What the learners share that hand their work to a scikit-learn classifier of single rows, on the host."""
 
+from dataclasses import field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
 
 from milgpu.bags import Bags
-from milgpu.learners.base import Learner
+from milgpu.learners.base import Learner, with_parameters
 from milgpu.learners.rules import SEED, Rule, one_of
 
 CLASSIFIER = one_of(None) | Rule(
@@ -18,6 +19,7 @@ CLASSIFIER = one_of(None) | Rule(
 )
 
 
+@with_parameters
 class Reduction(Learner):
     """
     Parameters
@@ -27,8 +29,9 @@ class Reduction(Learner):
     random_state : for that draw, and for every part of the estimator that takes a seed and has none.
     """
 
-    estimator: Any
-    random_state: int | None
+    estimator: Any = field(default=None, kw_only=False)
+    scale: str | None = None
+    random_state: int | None = 0
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {"estimator": CLASSIFIER, "random_state": SEED}
 
     def _default(self) -> Any:

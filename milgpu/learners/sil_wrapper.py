@@ -8,9 +8,11 @@ from sklearn.utils.metaestimators import available_if
 from torch import Tensor
 
 from milgpu.bags import Bags, BagsLike
+from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, probabilities
 
 
+@with_parameters
 class SILWrapper(Reduction):
     """Fits `estimator`, by default a random forest, to inherited labels of 0 and 1.
 
@@ -18,16 +20,7 @@ class SILWrapper(Reduction):
     less 0.5.
     """
 
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        scale: str | None = "standard",
-        positive: Any = None,
-        random_state: int | None = 0,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
+    scale: str | None = "standard"
 
     def _default(self) -> Any:
         from sklearn.ensemble import RandomForestClassifier

@@ -1,18 +1,20 @@
 """Each bag as one row (Dong, "A comparison of multi-instance learning algorithms", MSc thesis, Waikato, 2006)."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.bags import Bags
+from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, probabilities
 from milgpu.learners.rules import Rule, one_of
 from milgpu.learners.trees import C45
 from milgpu.nn.segments import bag_max, bag_mean
 
 
+@with_parameters
 class SimpleMI(Reduction):
     """Fits `estimator`, by default C4.5, to a summary of each bag. The score is its probability less 0.5.
 
@@ -21,21 +23,9 @@ class SimpleMI(Reduction):
     summary : each feature's "mean", its "midrange", or with "minmax" its least and its greatest value.
     """
 
-    summary: str
+    summary: str = "mean"
     _rules: ClassVar[dict[str, Rule]] = Reduction._rules | {"summary": one_of("mean", "midrange", "minmax")}
     _default = staticmethod(C45)
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        summary: str = "mean",
-        scale: str | None = None,
-        positive: Any = None,
-        random_state: int | None = 0,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _rows(self, bags: Bags) -> Tensor:
         if self.summary == "mean":

@@ -5,14 +5,14 @@ is the log odds of its class, given its mean and its sum of squares.
 """
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.bags import Bags
-from milgpu.learners.base import Learner
+from milgpu.learners.base import Learner, with_parameters
 from milgpu.learners.moments import bag_moments, feature_variance
 from milgpu.learners.rules import POSITIVE, Rule
 from milgpu.solvers.lbfgs import minimize
@@ -21,6 +21,7 @@ PULL = 1e-4  # toward the starting values; else b drifts without end where all b
 MAX_ITER, TOL = 60, 1e-3
 
 
+@with_parameters
 class TwoLevelLearner(Learner):
     """
     Parameters
@@ -33,19 +34,9 @@ class TwoLevelLearner(Learner):
     parameters_ : `(2, parameters, features)`, for the negative and the positive class, on `standard_` features.
     """
 
-    smoothing: float
+    smoothing: float = 0.05
     _rules: ClassVar[dict[str, Rule]] = Learner._rules | {"smoothing": POSITIVE}
     _batched = frozenset({"smoothing"})
-
-    def __init__(
-        self,
-        *,
-        smoothing: float = 0.05,
-        scale: str | None = "standard",
-        positive: Any = None,
-        device: str | torch.device = "auto",
-    ) -> None:
-        self._store(locals())
 
     def _estimate(self, n: Tensor, mean: Tensor, squares: Tensor, positive: Tensor) -> Tensor:
         raise NotImplementedError

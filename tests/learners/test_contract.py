@@ -57,7 +57,9 @@ def test_a_clone_is_unfitted_and_repeats_the_fit(name):
     assert repr(learner.get_params()) == before == repr(clone(learner).get_params())
     with pytest.raises(NotFittedError):
         clone(learner).predict(BAGS)
-    same(clone(learner).fit(BAGS, Y).instance_scores(NEW.bags), scores, atol=0)
+    with torch.inference_mode():  # which must not reach a fit that needs gradients
+        again = clone(learner).fit(BAGS, Y)
+    same(again.instance_scores(NEW.bags), scores, atol=0)
     same(pickle.loads(pickle.dumps(learner)).instance_scores(NEW.bags), scores, atol=0)  # as joblib needs
 
 

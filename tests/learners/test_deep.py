@@ -7,6 +7,7 @@ import milgpu
 from milgpu import InputError, nn
 from milgpu.learners import ABMIL, Net, Thresholded
 from milgpu.learners.splits import hold_out
+from milgpu.learners.ties import first_copies
 from milgpu.nn.aggregators import AGGREGATORS
 from tests.helpers import DEEP, SMALL, make, planted
 
@@ -35,6 +36,21 @@ def test_three_classes(name, tmp_path):
     assert found["bag_auc"] == pytest.approx(metrics.roc_auc_score(test.labels, p, multi_class="ovr"))
     assert found["bag_f1"] == pytest.approx(metrics.f1_score(test.labels, predicted, average="macro"))
     assert found["bag_balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(test.labels, predicted))
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_copies_of_a_bag_tie_exactly(name):
+    model, arrays = make(name, precision="float32", epochs=1).fit(DATA.bags, DATA.labels), list(NEW.bags)
+    bags = milgpu.Bags.from_list(arrays[:3] * 7)
+    for level, scores in model.all_scores(bags).items():
+        assert (scores.reshape(7, -1) == scores.reshape(7, -1)[0]).all(), level
+    assert len(set(model.decision_function(bags))) == 3
+
+
+def test_near_scores_do_not_make_copies():
+    one, other = np.eye(2), np.eye(2)[::-1]
+    bags = milgpu.Bags.from_list([one, other, one[:1], other, one])
+    assert first_copies(bags, np.array([1, 1, 1, 1 - 1e-7, 1 + 1e-7])).tolist() == [0, 1, 2, 1, 0]
 
 
 def test_three_classes_in_a_search_and_not_under_a_threshold():

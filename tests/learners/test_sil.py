@@ -109,16 +109,15 @@ def test_the_wrapper_answers_with_its_estimator():
 
 def test_a_bag_level_learner_inherits_eq_2():
     class FirstMean(Learner):
-        def __init__(self, scale=None, positive=None, device="cpu"):
-            self._store(locals())
-
         def _fit(self, bags, y):
             self.column_ = 0
 
         def _score_bags(self, bags):
             return bag_mean(bags.x[:, self.column_], bags)
 
-    np.testing.assert_array_equal(FirstMean().fit(DATA.bags, DATA.labels).instance_scores(DATA.bags), X[:, 0])
+    np.testing.assert_array_equal(
+        FirstMean(scale=None, device="cpu").fit(DATA.bags, DATA.labels).instance_scores(DATA.bags), X[:, 0]
+    )
 
 
 def test_a_failed_fit_leaves_no_model():
