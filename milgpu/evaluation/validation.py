@@ -100,19 +100,25 @@ def cross_validate(
     truth = _truth(data, classes)
     given = given_splits(data) if isinstance(cv, str) and cv == "given" else None
     splits = make_splits([split[:2] for split in given] if given else cv, labels, data.groups, repeats, random_state)
-    work = checkpoints.current() and fingerprint(learner, data.bags, labels, data.groups)
-    folds = []
+    store, folds = checkpoints.current(), []
+    work = store and fingerprint(learner, data.bags, labels, data.groups)
+
+    def answer(number: int, train: np.ndarray, test: np.ndarray) -> Answers:
+        validation = given[number][2] if given else None
+        name = f"fold-{fingerprint(work, train, test, validation)}" if store else ""
+        if store and (found := store.load(name)):
+            log.info("fold %d was finished before", number)
+            return found[1], found[0]["best_params"]
+        with monitor.section(f"fold_{number}"):
+            scores, best_params = _answers(fit_on(learner, data[train], validation), data, test)
+        if store:
+            store.save(name, {"best_params": best_params}, scores)
+            store.discard("fit-")
+        return scores, best_params
+
     with monitor.progress("folds", len(splits)) as advance:
         for number, (train, test) in enumerate(splits):
-            validation = given[number][2] if given else None
-            name = f"fold-{fingerprint(work, train, test, validation)}"
-            if (answers := _stored(name, number)) is None:
-                with monitor.section(f"fold_{number}"):
-                    answers = _answers(fit_on(learner, data[train], validation), data, test)
-                if store := checkpoints.current():
-                    store.save(name, {"best_params": answers[1]}, answers[0])
-                    store.discard("fit-")
-            folds.append(_fold(data, truth, test, *answers))
+            folds.append(_fold(data, truth, test, *answer(number, train, test)))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
@@ -135,14 +141,6 @@ def given_splits(data: Dataset) -> list[tuple[np.ndarray, np.ndarray, np.ndarray
         validation = parts[train] == "val"
         splits.append((np.flatnonzero(train), np.flatnonzero(test), validation if validation.any() else None))
     return splits
-
-
-def _stored(name: str, number: int) -> Answers | None:
-    store = checkpoints.current()
-    if not store or not (found := store.load(name)):
-        return None
-    log.info("fold %d was finished before", number)
-    return found[1], found[0]["best_params"]
 
 
 def evaluate(model: BagClassifier, data: Dataset) -> Result:
