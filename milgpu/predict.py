@@ -36,7 +36,7 @@ def main(config: DictConfig) -> None:
     about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
     write_run(folder, result, about, held_out=False)
     counts = Counter(model.classes_[predicted(result.pooled("bag")[1])].tolist())
-    log.info("predicted: %s", ", ".join(f"{count:,} {name!r}" for name, count in counts.most_common()))
+    log.info("bags predicted: %s", ", ".join(f"{count:,} as {name!r}" for name, count in counts.most_common()))
     if result.metrics:
         log.info(terminal.table(result))
     log.info("results: %s", folder)

@@ -32,12 +32,13 @@ class Board:
 
     def summarise(self, result: Result, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
         shown = {key: value for key, value in flattened(settings) if not key.endswith("_target_")} | dict(choices)
-        pooled = {f"metrics/{k}": value for k, value in result.metrics.items() if not k.endswith(("_mean", "_std"))}
-        # `add_hparams` would put these in a run of their own, apart from the curves.
-        for summary in hparams(shown, pooled):
+        # `add_hparams` would put these in a run of their own, apart from the curves. It would also declare the
+        # table's columns, and TensorBoard would take one run's for a whole sweep; without that, it takes every run's.
+        for summary in hparams(shown, {})[1:]:
             self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
-        for tag, value in pooled.items():
-            self.scalar(tag, value, 0)
+        for name, value in result.metrics.items():
+            if not name.endswith(("_mean", "_std")):
+                self.scalar(f"evaluation/{name}", value, 0)  # the table shows the tags that sort first
         for level in LEVELS:
             if f"{level}_auc" in result.metrics:
                 truth, scores = result.pooled(level)

@@ -43,7 +43,8 @@ def _figure(name: str, coords: np.ndarray, scores: dict[str, np.ndarray], classe
     limit = max(float(np.quantile(np.abs(evidence), 0.99)), 1e-9)
     panels = [(evidence, f"evidence for {classes[shown]} (log odds)", "coolwarm", limit)]
     panels += [(values, "attention", "viridis", 0.0) for values in attention]
-    figure = Figure((5.5 * len(panels), 4.8), layout="constrained")
+    figure, margin = Figure((5.8 * len(panels), 4.8)), 0.13 / len(panels)
+    figure.subplots_adjust(margin, 0.07, 1 - margin / 2, 0.87, 0.2)  # a layout engine would double the time
     figure.suptitle(literal(f"{name}: predicted {classes[verdict]}"), fontsize="medium")
     for axes, (values, title, colours, limit) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
@@ -52,6 +53,7 @@ def _figure(name: str, coords: np.ndarray, scores: dict[str, np.ndarray], classe
         low, high = (-limit, limit) if limit else (0.0, None)
         picture = axes.imshow(image, colours, vmin=low, vmax=high, extent=extent, interpolation="nearest")
         axes.set_title(literal(title), fontsize="medium")
+        axes.locator_params(nbins=4)  # coordinates run to six digits
         figure.colorbar(picture, shrink=0.8)
     return figure
 

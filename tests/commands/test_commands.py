@@ -48,13 +48,14 @@ def test_a_run_folder(command, table, capsys):
     assert len(traced) == 2 * len(table)
     assert ((traced.label == "active") == traced.instance_label).all()
     events = EventAccumulator(str(run), {"scalars": 0}).Reload()
-    assert events.Scalars("metrics/bag_auc")[0].value == pytest.approx(found["bag_auc"])
+    assert events.Scalars("evaluation/bag_auc")[0].value == pytest.approx(found["bag_auc"])
     assert [event.step for event in events.Scalars("folds/instance_auc")] == [0, 1, 2, 3]
     assert len(events.Scalars("objective/fold_0")) > 1
     area = np.mean([event.value for event in events.Scalars("roc/bag_tpr_by_fpr_per_mille")])
     assert area == pytest.approx(roc_auc_score(bags.label == "active", bags.score), abs=0.002)
     assert set(events.Tags()["tensors"]) == {"pr/bag", "pr/instance"}
     assert b"mi_svm_bag" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    assert "_hparams_/experiment" not in events.PluginTagToContent("hparams")  # it would hide other runs' columns
     output = capsys.readouterr().out
     assert "device: cpu" in output
     assert f"{found['instance_auc']:.3f}" in output
@@ -87,17 +88,7 @@ def test_a_sweep_over_every_learner_with_its_space(command, table, names, settin
     for job, name in enumerate(names):
         facts = json.loads((sweep / str(job) / "run.json").read_text())
         assert (facts["choices"]["learner"], len(facts["best_params"])) == (name, 2)
-        if name in (
-            "sil",
-            "mi_svm_instance",
-            "mi_svm_bag",
-            "mica",
-            "ki_svm",
-            "mi_smo",
-            "sil_logistic",
-            "milr",
-            "sil_wrapper",
-        ):
+        if name not in DEEP and name.startswith(("sil", "mi_s", "mica", "ki_svm", "milr")):
             assert metrics(sweep / str(job))["instance_auc_mean"] > 0.7  # the rest need more than 6 bags to search on
         assert (sweep / str(job) / "model.safetensors").exists() == (name != "sil_wrapper")
 

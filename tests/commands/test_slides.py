@@ -19,6 +19,13 @@ TRAIN = (
 SOURCE = ("dataset.path=slides", "dataset.labels=slides/labels.csv")
 
 
+def predict(command, run, slides):
+    for path in (run.parent / "slides").rglob("slide_*"):
+        if path.stem not in slides:
+            path.unlink()
+    return command("predict", f"model={run}/model.safetensors", "dataset=slides", "dataset.path=slides", folder="new")
+
+
 def test_a_heat_map_shows_the_planted_region(command, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -26,7 +33,7 @@ def test_a_heat_map_shows_the_planted_region(command, tmp_path):
     run = command("train", *TRAIN, *SOURCE, "dataset.positive=tumour", "learner.validation=0.2", "cv.folds=2")
     assert len(EventAccumulator(str(run)).Reload().Scalars("loss/validation/fold_1")) > 5
     assert not (run / "checkpoints").exists()
-    out = command("predict", f"model={run}/model.safetensors", "dataset=slides", "dataset.path=slides", folder="new")
+    out = predict(command, run, ["slide_000", "slide_001"])
     patches = pd.read_csv(out / "slides/slide_001.csv")
     assert list(patches) == ["x", "y", "score", "prediction", "attention"]
     assert patches.score[regions["slide_001"]].mean() > patches.score[~regions["slide_001"]].quantile(0.95)
@@ -44,8 +51,8 @@ def test_given_splits_and_three_classes(command, tmp_path):
     assert bags.bag_id.tolist() == table.slide_id[9:].tolist()
     assert ("score_" + bags.prediction == bags[["score_a", "score_b", "score_c"]].idxmax(axis=1)).all()
     assert json.loads((run / "metrics.json").read_text())["bag_accuracy"] == (bags.label == bags.prediction).mean()
-    out = command("predict", f"model={run}/model.safetensors", "dataset=slides", "dataset.path=slides", folder="new")
-    assert pd.read_csv(out / "bags.csv").score[9:].tolist() == pytest.approx(bags.score.tolist(), abs=1e-4)
+    out = predict(command, run, bags.bag_id.tolist())
+    assert pd.read_csv(out / "bags.csv").score.tolist() == pytest.approx(bags.score.tolist(), abs=1e-4)
 
 
 def test_a_raster_puts_each_patch_in_its_cell():
