@@ -4,7 +4,7 @@ It rests on torch's private API for Python back ends, and must be imported befor
 """
 
 import torch
-from torch.utils import _python_dispatch, _pytree, backend_registration
+from torch.utils import _python_dispatch, backend_registration
 
 backend_registration._setup_privateuseone_for_python_backend("pretend")
 DEVICE = torch.device("pretend", 0)
@@ -17,6 +17,15 @@ FACTORIES = (
     aten.eye.default,
     *(getattr(aten.arange, form) for form in ("default", "start", "start_step")),
 )
+
+
+def mapped(function, value):
+    """`value` with `function` applied to each tensor in it; several times as fast as torch's pytrees."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: mapped(function, item) for key, item in value.items()}
+    return type(value)([mapped(function, item) for item in value]) if type(value) in (list, tuple) else value
 
 
 class Away(torch.Tensor):
@@ -38,16 +47,20 @@ class Away(torch.Tensor):
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         operands = [args[0], *args[2:]] if op in TAKE_HOST_INDICES and isinstance(args[0], cls) else [args, kwargs]
-        at_home = [t for t in _pytree.tree_leaves(operands) if torch.is_tensor(t) and not isinstance(t, cls) and t.ndim]
-        if at_home and op not in MAY_MIX:
-            raise RuntimeError(f"{op} mixes the pretend device with the CPU")
-        real_args, real_kwargs = _pytree.tree_map_only(cls, lambda t: t.real_values, (args, kwargs))
+
+        def check(tensor):
+            if not isinstance(tensor, cls) and tensor.ndim and op not in MAY_MIX:
+                raise RuntimeError(f"{op} mixes the pretend device with the CPU")
+
+        mapped(check, operands)
+        real_args, real_kwargs = mapped(lambda t: t.real_values if isinstance(t, cls) else t, (args, kwargs))
         target = real_kwargs.get("device")
         result = op(*real_args, **(real_kwargs | {"device": "cpu"} if target else real_kwargs))
         if target == torch.device("cpu"):
             return result
-        wrapped = _pytree.tree_map_only(torch.Tensor, cls, result)
-        return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, wrapped)
+        wrapped = mapped(cls, result)
+        aliased = any(output.alias_info for output in op._schema.returns) or op._schema.is_mutable
+        return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, wrapped) if aliased else wrapped
 
 
 def _copy_from(source, destination, non_blocking=False):

@@ -90,3 +90,10 @@ def test_compiling_for_a_gpu_changes_no_score():
     np.testing.assert_allclose(
         *(model.fit(DATA.bags, DATA.labels).decision_function(DATA.bags) for model in models), atol=1e-3
     )
+
+
+def test_the_device_refuses_the_hosts_tensors(accelerator):
+    away, here = torch.ones(2).to(accelerator), torch.ones(2)
+    for mixed in (lambda: away + here, lambda: torch.cat([away, here]), lambda: torch.mul(away, 2, out=here)):
+        with pytest.raises(RuntimeError, match="device"):
+            mixed()
