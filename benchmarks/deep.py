@@ -2,8 +2,9 @@
 
 The network is Linear, ReLU, gated attention of width 128 and one logit, under Adam in float32. Bag sizes are
 log-normal with sigma 1. On the CPU everyone has one thread, and is timed in CPU seconds.
-Contenders take turns, and each has the median of its epochs after the first. Memory is measured apart, in a new
-process: its peak in training, less that before.
+Contenders take turns, and each has the median of its epochs after the first: ten, as a shared machine's speed drifts,
+but three for torchmil on large bags, or its only one at batch 32. Memory is measured apart, in a new process: its peak
+in training, less that before.
 """
 
 import importlib.util
@@ -93,23 +94,33 @@ def _growth(contender: str, workload: str, batch: int) -> float:
     return (peak_bytes() - before) / 1e6
 
 
-def run(settings: Settings) -> Iterator[Row]:
-    peer, all_threads = ["torchmil"] if importlib.util.find_spec("torchmil") else [], threads()
+def _seconds(workload: str, batch: int, settings: Settings) -> dict[str, float]:
+    peer = ["torchmil"] if importlib.util.find_spec("torchmil") else []
     clock = time.process_time if settings.device == "cpu" else time.perf_counter
+    names, data = ["milgpu", "floor", *(peer if (workload, batch) != ("large", 8) else [])], _data(workload)
+    epochs = {name: CONTENDERS[name](*data, batch, settings.device) for name in names}
+    times: dict[str, list[float]] = {name: [] for name in names}
+    turns = dict.fromkeys(names, 4 if settings.quick else 11)
+    if workload == "large":
+        turns["torchmil"] = 1 if batch == 32 else 4
+    for turn in range(turns["milgpu"]):
+        for name in names:
+            if turn < turns[name]:
+                start = clock()
+                epochs[name]()
+                times[name].append(clock() - start)
+    return {name: float(np.median(taken[1:] or taken)) for name, taken in times.items()}
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    all_threads = threads()
     for workload, batch in (("small", 32), ("large", 1), ("large", 8), ("large", 32)):
         torch.set_num_threads(1 if settings.device == "cpu" else all_threads)
-        names, data = ["milgpu", "floor", *(peer if (workload, batch) != ("large", 8) else [])], _data(workload)
-        epochs = {name: CONTENDERS[name](*data, batch, settings.device) for name in names}
-        times: dict[str, list[float]] = {name: [] for name in names}
-        for turn in range(4):
-            for name in names:
-                if turn < 1 or (name, workload, batch) != ("torchmil", "large", 32):  # too slow to repeat
-                    start = clock()
-                    epochs[name]()
-                    times[name].append(clock() - start)
-        torch.set_num_threads(all_threads)
-        seconds = {name: float(np.median(taken[1:] or taken)) for name, taken in times.items()}
-        for name in names:
+        try:
+            seconds = _seconds(workload, batch, settings)
+        finally:
+            torch.set_num_threads(all_threads)
+        for name in seconds:
             note = f"milgpu takes {seconds['milgpu'] / seconds[name]:.2f} times this" if name == "floor" else ""
             if settings.device == "cpu" and not settings.quick and name != "floor":
                 note = f"memory grew by {in_new_process(_growth, name, workload, batch)[0]:.0f} MB"
