@@ -1,0 +1,117 @@
+"""A program written against a release keeps working. `freeze.py` recorded each release; never edit its folders."""
+
+import importlib
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.released.freeze import arguments, flat_config
+
+ROOT = Path(__file__).parents[2]
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/modules.json"))
+# Helpers that were never exported or documented, and whose code is gone.
+DELETED = set()
+
+
+def recorded(kind):
+    return [
+        pytest.param(key, value, id=f"{release.name}-{key}")
+        for release in RELEASES
+        for key, value in json.loads((release / f"{kind}.json").read_text()).items()
+    ]
+
+
+def find(path):
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def assert_takes(function, released):
+    """Every call that suited the `released` arguments suits `function`, and means the same."""
+
+    def parsed(described):
+        name, _, rest = described.partition(":")
+        kind, _, default = rest.partition("=")
+        return name, kind, default
+
+    old, new = ([parsed(argument) for argument in listed] for listed in (released, arguments(function)))
+    positional = [name for name, kind, _ in old if kind == "positional_or_keyword"]
+    assert [name for name, kind, _ in new if kind == "positional_or_keyword"][: len(positional)] == positional
+    defaults = {name: default for name, _, default in new}
+    for name, _, default in old:
+        assert name in defaults
+        assert default in ("", defaults[name]), name
+    required = {name for name, kind, default in new if not default and not kind.startswith("var")}
+    assert required <= {name for name, _, default in old if not default}
+
+
+@pytest.mark.parametrize(("module", "names"), recorded("modules"))
+def test_every_name_is_importable_from_its_old_path(module, names):
+    found = importlib.import_module(module)
+    missing = {f"{module}.{name}" for name in names if not hasattr(found, name)}
+    assert missing == {name for name in DELETED if name.rpartition(".")[0] == module}
+
+
+@pytest.mark.parametrize(("path", "released"), recorded("offered"))
+def test_what_was_offered_takes_the_same_arguments(path, released):
+    thing = find(path)
+    if released.get("arguments"):
+        assert_takes(thing, released["arguments"])
+    for base in released.get("bases", []):
+        assert issubclass(thing, find(base)), base
+    for name, member_arguments in released.get("members", {}).items():
+        assert hasattr(thing, name), name
+        if member_arguments:
+            assert_takes(getattr(thing, name), member_arguments)
+
+
+def test_old_modules_are_attributes_of_their_packages_and_name_the_same_objects():
+    script = """
+import pickle, milgpu
+assert milgpu.cross_validate and milgpu.checkpoints.keeping and milgpu.ranks.joined
+assert milgpu.data.gaussian.GaussianMixture
+assert milgpu.learners.sil.SIL is milgpu.learners.SIL is pickle.loads(b"cmilgpu.learners.sil\\nSIL\\n.")
+from milgpu.errors import *
+assert InputError is milgpu.InputError
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.fixture(scope="module")
+def hydra_configs():
+    hydra = pytest.importorskip("hydra")
+    return lambda: hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3")
+
+
+@pytest.mark.parametrize(("line", "released"), recorded("configs"))
+def test_every_config_key_keeps_its_default(line, released, hydra_configs):
+    command, *overrides = line.split()
+    with hydra_configs():
+        found = flat_config(command, overrides)
+    assert {key: found.get(key, "absent") for key in released} == released
+    if space := [key for key in released if key.startswith("learner.space.")]:  # a random search draws in this order
+        assert [key for key in found if key.startswith("learner.space.")] == space
+
+
+@pytest.mark.parametrize(("page", "examples"), [case for case in recorded("examples") if case.values[1]])
+def test_the_released_manuals_examples_still_work(page, examples, command, capsys):
+    """Python and the quick commands run. Commands that take long, or need a user's files, are composed."""
+    names = {}
+    for kind, example in examples:
+        if kind == "python":
+            exec(example, names)
+            continue
+        for line in example.replace("\\\n", "").splitlines():
+            words = shlex.split(line, comments=True)
+            if words[:2] != ["python", "-m"]:
+                continue
+            name, overrides = words[2].removeprefix("milgpu."), words[3:]
+            if kind == "bash quick":
+                command(name, *overrides, folder=None)
+            elif "-m" not in overrides:
+                command(name, *overrides, "--cfg", "job", folder=None)
+                assert "seed: 0" in capsys.readouterr().out
