@@ -1,5 +1,7 @@
 """What the benchmarks share: data, candidates, clocks and rows of the table."""
 
+import importlib.util
+import os
 import resource
 import sys
 import time
@@ -95,11 +97,15 @@ def planted(instances: int, features: int = 30, size: int = 20, seed: int = 0) -
 def load(name: str) -> tuple[str, milgpu.Dataset]:
     """A public set; on a machine that cannot have it, generated bags of its shape, named as such."""
     stand_ins = {"sival_bags": (3780, 30, 30), "musk1": (480, 166, 5), "elephant": (1400, 230, 7)}
-    try:
-        return name, milgpu.fetch(name)
-    except milgpu.InputError as error:
-        print(f"{error}\nusing generated bags of the same shape instead", file=sys.stderr)
-        return f"generated ({name}'s shape)", planted(*stand_ins[name])
+    if os.environ.get("MILGPU_DATA") or importlib.util.find_spec("pooch"):
+        try:
+            return name, milgpu.fetch(name)
+        except milgpu.InputError as error:
+            reason = str(error)
+    else:
+        reason = f"{name} needs MILGPU_DATA, or pooch to find the default folder"
+    print(f"{reason}\nusing generated bags of the same shape instead", file=sys.stderr)
+    return f"generated ({name}'s shape)", planted(*stand_ins[name])
 
 
 def table(rows: list[Row]) -> str:
