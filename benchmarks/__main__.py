@@ -7,7 +7,7 @@ import sys
 import torch
 
 from benchmarks.tools import Row, Settings, table
-from milgpu.device import describe_device, resolve_device
+from milgpu.runtime.device import describe_device, resolve_device
 
 SUITES = ("search", "growth", "alternating", "large", "reading", "deep", "slides", "classical")
 

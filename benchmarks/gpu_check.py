@@ -15,9 +15,9 @@ import traceback
 import torch
 
 from benchmarks.tools import Row, Settings, planted, table
-from milgpu.device import describe_device, resolve_device
-from milgpu.errors import InputError
 from milgpu.learners import ABMIL, MICA, SIL, MIWrapper
+from milgpu.runtime.device import describe_device, resolve_device
+from milgpu.runtime.errors import InputError
 
 # The other tests need more packages, and no device.
 TESTS = ("tests/test_bags.py", "tests/nn", "tests/solvers", "tests/learners", "tests/training")

@@ -6,15 +6,18 @@ The public names load on first use, so that a command can answer `--help` withou
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from milgpu import _moved
+
 if TYPE_CHECKING:
-    from milgpu.bags import Bags, Dataset
-    from milgpu.data.catalogue import fetch
+    from milgpu.core.bags import Bags
+    from milgpu.core.dataset import Dataset
+    from milgpu.data.public.catalogue import fetch
     from milgpu.data.reading import read
-    from milgpu.errors import InputError
     from milgpu.evaluation.metrics import scorer
     from milgpu.evaluation.search import BagSearchCV
     from milgpu.evaluation.validation import cross_validate, evaluate
     from milgpu.modelfile import load, save
+    from milgpu.runtime.errors import InputError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,18 +36,20 @@ __all__ = [
 
 _HOMES = {
     "BagSearchCV": "evaluation.search",
-    "Bags": "bags",
-    "Dataset": "bags",
-    "InputError": "errors",
+    "Bags": "core.bags",
+    "Dataset": "core.dataset",
+    "InputError": "runtime.errors",
     "cross_validate": "evaluation.validation",
     "evaluate": "evaluation.validation",
-    "fetch": "data.catalogue",
+    "fetch": "data.public.catalogue",
     "load": "modelfile",
     "read": "data.reading",
     "save": "modelfile",
     "scorer": "evaluation.metrics",
 }
-_PACKAGES = ("data", "evaluation", "learners", "nn", "solvers")
+_PACKAGES = ("core", "data", "evaluation", "learners", "nn", "runtime", "solvers", "storage")
+
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:
@@ -52,7 +57,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"milgpu.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"milgpu.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'milgpu' has no attribute {name!r}")
+    return _moved.find("milgpu", name)
 
 
 def __dir__() -> list[str]:

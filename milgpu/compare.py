@@ -3,9 +3,10 @@
 import hydra
 from omegaconf import DictConfig
 
-from milgpu import command, monitor
-from milgpu.command import log
-from milgpu.errors import InputError
+from milgpu.cli import command
+from milgpu.cli.command import log
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="compare")
@@ -13,8 +14,8 @@ from milgpu.errors import InputError
 def main(config: DictConfig) -> None:
     settings = command.plain(config)
 
+    from milgpu.core.rules import FRACTION, at_least, one_of
     from milgpu.evaluation.metrics import METRICS
-    from milgpu.learners.rules import FRACTION, at_least, one_of
     from milgpu.report.comparison import outputs
     from milgpu.report.comparison.findings import Comparison
     from milgpu.report.comparison.runs import Run, find_runs, name_runs, read_run

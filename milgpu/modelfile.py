@@ -18,15 +18,15 @@ import safetensors.numpy
 import torch
 
 from milgpu import __version__
-from milgpu.errors import InputError
+from milgpu.core.schema import Schema
 from milgpu.evaluation.search import BagSearchCV
-from milgpu.files import existing_file, replacing
 from milgpu.learners import C45, LEARNERS, BagClassifier, DeepLearner, Stump
 from milgpu.learners.base import is_fitted_name
 from milgpu.learners.scaling import Scaler
 from milgpu.learners.wrapper import check_classifier
 from milgpu.nn.aggregators import AGGREGATORS
-from milgpu.schema import Schema
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import existing_file, replacing
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 
 FORMAT_VERSION = 1

@@ -5,9 +5,10 @@ from collections import Counter
 import hydra
 from omegaconf import DictConfig
 
-from milgpu import command, monitor
-from milgpu.command import log
-from milgpu.errors import InputError
+from milgpu.cli import command
+from milgpu.cli.command import log
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="predict")
@@ -15,8 +16,8 @@ from milgpu.errors import InputError
 def main(config: DictConfig) -> None:
     settings = command.plain(config)
 
+    from milgpu.core.labels import predicted
     from milgpu.evaluation.validation import evaluate
-    from milgpu.labels import predicted
     from milgpu.modelfile import load
     from milgpu.report import terminal
     from milgpu.report.run_files import write_run

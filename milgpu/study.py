@@ -5,9 +5,10 @@ from typing import Any
 import hydra
 from omegaconf import DictConfig
 
-from milgpu import command, monitor
-from milgpu.command import build, log
-from milgpu.errors import InputError
+from milgpu.cli import command
+from milgpu.cli.command import build, log
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="study")

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from omegaconf import DictConfig
 
-from milgpu import command, monitor
-from milgpu.command import build, log
-from milgpu.errors import InputError
+from milgpu.cli import command
+from milgpu.cli.command import build, log
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from milgpu.bags import Dataset
+    from milgpu.core.dataset import Dataset
     from milgpu.evaluation.validation import Result
     from milgpu.learners import BagClassifier
 
@@ -27,18 +28,19 @@ def main(config: DictConfig) -> float:
 
     import torch
 
-    from milgpu import checkpoints, ranks
+    from milgpu.runtime import processes
+    from milgpu.storage import checkpoints
 
     device, metric = command.announce_device(settings["device"]), settings["metric"]["name"]
     torch.manual_seed(settings["seed"] or 0)  # for a user's modules, which the config builds
     learner = make_learner(settings, device)
-    if ranks.launched():
+    if processes.launched():
         _check_deep(learner)
     with (
-        ranks.joined(device) if ranks.launched() else nullcontext(),
+        processes.joined(device) if processes.launched() else nullcontext(),
         checkpoints.keeping(command.run_folder() / "checkpoints", settings["checkpoint_seconds"]),
     ):
-        metrics = _train(learner, settings, str(device), reports=ranks.rank() == 0)
+        metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
     if metric not in metrics:
         raise InputError(f"{metric} is undefined, since the held-out labels lack a class; choose another metric")
     return metrics[metric]
@@ -115,8 +117,8 @@ def make_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
 
 
 def _search(learner: "BagClassifier", space: dict[str, Any], settings: dict[str, Any]) -> "BagClassifier":
+    from milgpu.core.spaces import grid_candidates, random_candidates
     from milgpu.evaluation.search import BagSearchCV
-    from milgpu.evaluation.spaces import grid_candidates, random_candidates
 
     search, metric = settings["search"], settings["metric"]["name"]
     if "points" in search:

@@ -40,7 +40,8 @@ def reference():
 def command(tmp_path, monkeypatch):
     """Runs a command in this process, in an empty folder, and gives its run folder."""
     pytest.importorskip("hydra")
-    from milgpu import command, compare, predict, study, train
+    from milgpu import compare, predict, study, train
+    from milgpu.cli import command
 
     def run(name, *arguments, folder="run"):
         place = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"] if folder else []

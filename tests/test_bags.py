@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from milgpu import Bags, Dataset, InputError
-from milgpu.bags import as_bags
-from milgpu.device import resolve_device
-from milgpu.labels import binary_classes, encode
+from milgpu.core.bags import as_bags
+from milgpu.core.labels import binary_classes, encode
+from milgpu.runtime.device import resolve_device
 
 
 def test_rows_are_grouped_in_order_of_first_appearance():

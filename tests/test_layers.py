@@ -1,25 +1,59 @@
 import ast
+import importlib
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "milgpu"
-COMMANDS = {"train", "predict", "compare", "study", "command", "mistakes"}
-LAYERS = [{"nn", "solvers", "data"}, {"training"}, {"learners"}, {"evaluation"}, {"report", "modelfile"}, {"studies"}]
+COMMANDS = {"train", "predict", "compare", "study"}
+LAYERS = [
+    {"runtime"},
+    {"core"},
+    {"data"},
+    {"nn", "solvers", "storage"},
+    {"training"},
+    {"learners"},
+    {"evaluation"},
+    {"report", "modelfile"},
+    {"studies"},
+    {"cli"},
+    COMMANDS,
+]
+HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
+SOURCES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "_moved.py"})
 
 
-def height(name):
-    return next((place for place, layer in enumerate([*LAYERS, COMMANDS], 1) if name in layer), 0)
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_run_one_way_and_only_the_commands_know_hydra():
     wrong = []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+    for path in SOURCES:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for top, other, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
-                    sideways = other != own and height(other) == height(own) == 1
-                    upward = top == "milgpu" and (height(other) > height(own) or sideways)
-                    if upward or (top in ("hydra", "omegaconf") and own not in COMMANDS):
-                        wrong.append(f"{path.name} imports {top}.{other}")
+        for name in imports(path):
+            top, other, *_ = f"{name}.".split(".")
+            upward = top == "milgpu" and other not in (own, "__version__") and HEIGHT[other] >= HEIGHT[own]
+            if upward or (top in ("hydra", "omegaconf") and own not in {"cli", *COMMANDS}):
+                wrong.append(f"{path.name} imports {name}")
     assert wrong == []
+
+
+def test_the_top_holds_only_the_entry_points_and_the_moved_names():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "_moved", "modelfile", *COMMANDS}
+
+
+def test_the_package_uses_no_old_path():
+    old = []
+    for path in SOURCES:
+        for name in imports(path):
+            module, _, last = name.rpartition(".")
+            if name.startswith("milgpu."):
+                home = importlib.import_module(module)
+                file = Path(PACKAGE.parent, *name.split("."))
+                is_module = file.is_dir() or file.with_suffix(".py").exists()
+                if "__file__" not in vars(home) or not (last in vars(home) or is_module):
+                    old.append(f"{path.name} imports {name}")
+    assert old == []

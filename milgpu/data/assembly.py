@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.bags import Bags, Dataset
+from milgpu.core.bags import Bags
+from milgpu.core.dataset import Dataset
+from milgpu.core.labels import as_number, binary_classes, encode, is_unknown
+from milgpu.core.schema import Schema
 from milgpu.data.options import Options
-from milgpu.errors import DataWarning, InputError, listed
-from milgpu.labels import as_number, binary_classes, encode, is_unknown
-from milgpu.schema import Schema
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 FEWEST_TO_JUDGE = 20  # rows; among fewer, a column's likeness to an id or a label is chance

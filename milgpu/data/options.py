@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from milgpu.errors import InputError
-from milgpu.schema import Schema
+from milgpu.core.schema import Schema
+from milgpu.runtime.errors import InputError
 
 ROLES = ("bag", "label", "instance_label", "group")
 # Names for marks that are awkward on a command line.

@@ -13,13 +13,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import without_label_copies
 from milgpu.data.options import ROLES, Options
+from milgpu.data.public.uci import TABLES
 from milgpu.data.text import find_encoding, open_text
-from milgpu.data.uci import TABLES
-from milgpu.errors import InputError
-from milgpu.files import existing_file
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import existing_file
 
 FORMATS = {
     "csv": "delimited",

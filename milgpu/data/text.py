@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 from typing import IO
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 _MARKS = (

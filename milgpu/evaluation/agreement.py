@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 
 def spearman(first: ArrayLike, second: ArrayLike) -> float:

@@ -5,7 +5,7 @@ Both are orders of growth: their constants are unknown, so only the ratio of two
 
 import math
 
-from milgpu.learners.rules import FRACTION, POSITIVE
+from milgpu.core.rules import FRACTION, POSITIVE
 
 
 def accuracy_sample_order(epsilon: float, delta: float, gamma: float, vc_dimension: float) -> float:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milgpu.bags import BagsLike, as_bags
-from milgpu.errors import InputError
+from milgpu.core.bags import BagsLike, as_bags
 from milgpu.learners.base import BagClassifier
+from milgpu.runtime.errors import InputError
 
 Classifier = Callable[[Any], Any]
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milgpu.bags import BagsLike, as_bags
-from milgpu.errors import InputError
-from milgpu.labels import as_labels, encode
+from milgpu.core.bags import BagsLike, as_bags
+from milgpu.core.labels import as_labels, encode
+from milgpu.runtime.errors import InputError
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

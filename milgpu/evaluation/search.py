@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 from sklearn.utils.metaestimators import available_if
 
-from milgpu.bags import BagsLike, as_bags
-from milgpu.errors import InputError
+from milgpu.core.bags import BagsLike, as_bags
+from milgpu.core.labels import as_labels, encode
+from milgpu.core.splits import CV, make_splits
 from milgpu.evaluation.metrics import bag_metric
-from milgpu.labels import as_labels, encode
 from milgpu.learners.base import BagClassifier
-from milgpu.learners.splits import CV, make_splits
 from milgpu.learners.wrapper import Wrapper, fit_copy
+from milgpu.runtime.errors import InputError
 
 
 class BagSearchCV(Wrapper):

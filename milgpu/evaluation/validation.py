@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from milgpu import checkpoints, monitor
-from milgpu.bags import Dataset
-from milgpu.errors import InputError
+from milgpu.core.dataset import Dataset
+from milgpu.core.labels import encode
+from milgpu.core.splits import CV, make_splits
 from milgpu.evaluation.metrics import LEVELS, measure
-from milgpu.fingerprint import fingerprint
-from milgpu.labels import encode
 from milgpu.learners.base import BagClassifier
-from milgpu.learners.splits import CV, make_splits
 from milgpu.learners.wrapper import check_classifier, fit_copy
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
+from milgpu.storage import checkpoints
+from milgpu.storage.fingerprint import fingerprint
 
 log = logging.getLogger(__name__)
 Answers = tuple[dict[str, np.ndarray], dict[str, Any] | None]  # a model's scores, and its search's choice

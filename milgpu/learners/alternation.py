@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from milgpu import monitor
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import Rule, at_least
 from milgpu.learners.base import Task, with_parameters
 from milgpu.learners.kernel import KernelLearner
-from milgpu.learners.rules import Rule, at_least
+from milgpu.runtime import monitor
 from milgpu.solvers.svm import matrices_that_fit, solve_svm
 from milgpu.solvers.svm.batch import AnyGram
 

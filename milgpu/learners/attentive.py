@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from milgpu.bags import BagsLike
+from milgpu.core.bags import BagsLike
+from milgpu.core.rules import BOOLEAN, FRACTION, Rule, at_least
 from milgpu.learners.base import with_parameters
 from milgpu.learners.deep import DeepLearner
-from milgpu.learners.rules import BOOLEAN, FRACTION, Rule, at_least
 from milgpu.nn import ABMILNetwork, CLAMNetwork, ConjunctiveNetwork, DSMILNetwork, MILNetwork, TransMILNetwork
 
 

@@ -22,15 +22,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
-from milgpu import monitor
-from milgpu.bags import Bags, BagsLike, as_bags
-from milgpu.device import resolve_device
-from milgpu.errors import ConstantScoresWarning, InputError, listed
-from milgpu.labels import any_classes, as_labels, binary_classes, encode, predicted
-from milgpu.learners.rules import Rule, one_of
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.labels import any_classes, as_labels, binary_classes, encode, predicted
+from milgpu.core.rules import Rule, one_of
+from milgpu.core.schema import Schema
+from milgpu.core.segments import bag_max
 from milgpu.learners.scaling import Scaler
-from milgpu.nn.segments import bag_max
-from milgpu.schema import Schema
+from milgpu.runtime import monitor
+from milgpu.runtime.device import resolve_device
+from milgpu.runtime.errors import ConstantScoresWarning, InputError, listed
 
 Split = tuple[np.ndarray, np.ndarray]
 Kind = TypeVar("Kind")

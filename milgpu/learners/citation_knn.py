@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags, pieces
+from milgpu.core.bags import Bags, micro_batches
+from milgpu.core.rules import Rule, at_least, one_of
 from milgpu.learners.base import Learner, with_parameters
-from milgpu.learners.rules import Rule, at_least, one_of
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
 
 
@@ -53,7 +53,7 @@ class CitationKNN(Learner):
         """Squared, from some of these bags at a time to every training bag."""
         train = Bags(self.instances_, self.sizes_).to(bags.device)
         budget = 16 * next(row_blocks(len(bags.x), len(train.x), bags.device)).stop
-        for chosen in pieces(np.arange(len(bags)), bags.sizes, budget):
+        for chosen in micro_batches(np.arange(len(bags)), bags.sizes, budget):
             some = bags[chosen]
             least = some.x.new_full((len(some), len(train)), torch.inf)
             for rows, block in nearest_in_sets(some.x, train.x, train.index, len(train)):

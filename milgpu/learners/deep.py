@@ -9,17 +9,18 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from milgpu import checkpoints, monitor, ranks
-from milgpu.bags import Bags, BagsLike, pieces
-from milgpu.device import has_fast_bfloat16, resolve_device
-from milgpu.errors import InputError
-from milgpu.fingerprint import fingerprint
+from milgpu.core.bags import Bags, BagsLike, micro_batches
+from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
+from milgpu.core.splits import hold_out
 from milgpu.learners.base import Learner, LogOddsClassifier, with_parameters
-from milgpu.learners.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
 from milgpu.learners.scaling import Scaler
-from milgpu.learners.splits import hold_out
 from milgpu.learners.ties import first_copies
 from milgpu.nn import MILNetwork, MLPEncoder
+from milgpu.runtime import monitor, processes
+from milgpu.runtime.device import has_fast_bfloat16, resolve_device
+from milgpu.runtime.errors import InputError
+from milgpu.storage import checkpoints
+from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
 from milgpu.training.seeding import seeded
 from milgpu.training.trainer import Plan, Trainer
@@ -120,7 +121,7 @@ class DeepLearner(LogOddsClassifier, Learner):
     ) -> None:
         seed = self.random_state
         if seed is None:
-            seed = int.from_bytes(ranks.from_first(np.random.default_rng().bytes(4)))
+            seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
         aside = self._set_aside(y, groups, validation, seed)
         trainer = self._trainer(bags, y, seed)
         name = f"fit-{fingerprint(self, bags, y, aside)}" if checkpoints.current() else None
@@ -174,7 +175,7 @@ class DeepLearner(LogOddsClassifier, Learner):
     def _explained(self, bags: Bags, bags_only: bool = False) -> dict[str, np.ndarray]:
         network, found = self.network(), dict[str, list[Tensor]]()
         with monitor.progress("scoring", len(bags)) as advance:
-            for piece, _ in self._feed(bags)(pieces(np.arange(len(bags)), bags.sizes, self._budget())):
+            for piece, _ in self._feed(bags)(micro_batches(np.arange(len(bags)), bags.sizes, self._budget())):
                 outputs = {"bag": network(piece)} if bags_only else network.explain(piece)._asdict()
                 for name, values in outputs.items():
                     if values is not None:
@@ -222,7 +223,7 @@ class DeepLearner(LogOddsClassifier, Learner):
             return Scaler.fit(bags.x.detach(), self.scale, bags.schema.impute)
         if self.scale is None:
             return Scaler.identity(bags.n_features)
-        read = Feed(bags, bags.device, lambda x: x)(pieces(np.arange(len(bags)), bags.sizes, HOST_INSTANCES))
+        read = Feed(bags, bags.device, lambda x: x)(micro_batches(np.arange(len(bags)), bags.sizes, HOST_INSTANCES))
         return Scaler.fit_blocks((block for piece, _ in read for block in piece.x.split(HOST_INSTANCES)), self.scale)
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import SEED, Rule, at_least
+from milgpu.core.segments import bag_argmax, bag_mean, bag_sum
 from milgpu.learners.base import Learner, LogOddsClassifier, with_parameters
-from milgpu.learners.rules import SEED, Rule, at_least
 from milgpu.nn import Aggregator, MaxAggregator, MeanAggregator, NoisyOrAggregator
-from milgpu.nn.segments import bag_argmax, bag_mean, bag_sum
 from milgpu.solvers.distances import metric, powers
 from milgpu.solvers.lbfgs import LBFGSResult, minimize
 

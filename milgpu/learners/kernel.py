@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import CLASS_WEIGHT, NUMBER, POSITIVE, Rule, at_least, one_of
 from milgpu.learners.base import Learner, Task, with_parameters
-from milgpu.learners.rules import CLASS_WEIGHT, NUMBER, POSITIVE, Rule, at_least, one_of
 from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.svm.tuning import LEAST_RANGE
 

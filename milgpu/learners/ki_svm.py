@@ -17,12 +17,12 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from milgpu.bags import Bags
-from milgpu.device import memory_budget
+from milgpu.core.bags import Bags
+from milgpu.core.rules import POSITIVE, Rule
 from milgpu.learners.alternation import AlternatingLearner, Examples, Round, Run
 from milgpu.learners.base import Task, with_parameters
-from milgpu.learners.rules import POSITIVE, Rule
 from milgpu.learners.threshold import most_accurate_threshold
+from milgpu.runtime.device import memory_budget
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
 

@@ -11,9 +11,9 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, Rule, at_least
 from milgpu.learners.base import Learner, LogOddsClassifier, Task, with_parameters
-from milgpu.learners.rules import CLASS_WEIGHT, POSITIVE, Rule, at_least
 from milgpu.learners.scaling import Scaler
 from milgpu.solvers.lbfgs import minimize
 

@@ -7,12 +7,12 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import Rule, at_least
+from milgpu.core.segments import bag_mean
 from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, bag_weights
-from milgpu.learners.rules import Rule, at_least
 from milgpu.learners.trees import Stump
-from milgpu.nn.segments import bag_mean
 
 
 @with_parameters

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
-from milgpu.device import memory_budget
+from milgpu.core.bags import Bags
+from milgpu.core.rules import Rule, one_of
+from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, Task, with_parameters
 from milgpu.learners.kernel import KernelLearner
-from milgpu.learners.rules import Rule, one_of
-from milgpu.nn.segments import bag_sum
+from milgpu.runtime.device import memory_budget
 from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points, tile_side
 from milgpu.solvers.svm import SVMSolution, solve_svm
 

@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import Rule, one_of
+from milgpu.core.segments import bag_mean
 from milgpu.learners.alternation import AlternatingLearner, Examples, Round, Run, best_instances
 from milgpu.learners.base import Task, with_parameters
-from milgpu.learners.rules import Rule, one_of
-from milgpu.nn.segments import bag_mean
 from milgpu.solvers.kernels import Gram
 
 

@@ -5,12 +5,12 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import Rule, one_of
+from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, bag_weights, probabilities
-from milgpu.learners.rules import Rule, one_of
 from milgpu.learners.trees import C45
-from milgpu.nn.segments import bag_max, bag_mean
 
 
 @with_parameters

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
 from milgpu.learners.alternation import AlternatingLearner, Examples, Round, Run
 from milgpu.learners.base import Task
 from milgpu.solvers.kernels import Gram

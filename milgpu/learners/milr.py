@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import POSITIVE, Rule, one_of
 from milgpu.learners.base import Task, with_parameters
 from milgpu.learners.logistic import LogisticLearner, Problems
-from milgpu.learners.rules import POSITIVE, Rule, one_of
 from milgpu.nn import MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
 from milgpu.solvers.noisy_or import fit_noisy_or
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import POSITIVE, Rule, at_least
+from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, with_parameters
 from milgpu.learners.moments import bag_moments, feature_variance
-from milgpu.learners.rules import POSITIVE, Rule, at_least
-from milgpu.nn.segments import bag_sum
 from milgpu.solvers.distances import at_most, metric, powers, row_blocks
 
 MOST_RIVALS = 256  # bags of the other class, evenly spaced, from which a bag learns its weights

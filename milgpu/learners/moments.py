@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from milgpu.bags import Bags
-from milgpu.nn.segments import bag_sum
+from milgpu.core.bags import Bags
+from milgpu.core.segments import bag_sum
 
 
 def bag_moments(bags: Bags, kept: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:

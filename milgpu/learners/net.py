@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from milgpu.bags import Bags
-from milgpu.errors import InputError
+from milgpu.core.bags import Bags
+from milgpu.core.rules import Rule, one_of
 from milgpu.learners.base import with_parameters
 from milgpu.learners.deep import MODULE, DeepLearner, made, probe
-from milgpu.learners.rules import Rule, one_of
 from milgpu.nn import BagNetwork, LinearScorer, MILNetwork, NoisyOrAggregator, SILNetwork
 from milgpu.nn.aggregators import AGGREGATORS
+from milgpu.runtime.errors import InputError
 
 
 @with_parameters

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import SEED, Rule, at_least
 from milgpu.learners.base import Learner, with_parameters
-from milgpu.learners.rules import SEED, Rule, at_least
 from milgpu.solvers.half_spaces import best_half_space
 
 

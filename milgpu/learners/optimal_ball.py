@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu import monitor
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
 from milgpu.learners.base import Learner, with_parameters
+from milgpu.runtime import monitor
 from milgpu.solvers.distances import TIE, at_most, nearest_in_sets
 
 

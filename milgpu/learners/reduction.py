@@ -10,9 +10,9 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.learners.base import Learner, with_parameters
-from milgpu.learners.rules import SEED, Rule, one_of
 
 CLASSIFIER = one_of(None) | Rule(
     "a scikit-learn classifier", lambda value: hasattr(value, "fit") and hasattr(value, "predict")

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
-from milgpu.errors import InputError
+from milgpu.core.bags import Bags
+from milgpu.runtime.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

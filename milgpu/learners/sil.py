@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.segments import bag_max
 from milgpu.learners.base import Task
 from milgpu.learners.kernel import KernelLearner
 from milgpu.learners.logistic import LogisticLearner
-from milgpu.nn.segments import bag_max
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.svm import SVMSolution, solve_svm
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.utils.metaestimators import available_if
 from torch import Tensor
 
-from milgpu.bags import Bags, BagsLike
+from milgpu.core.bags import Bags, BagsLike
 from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, probabilities
 

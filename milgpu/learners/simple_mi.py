@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import Rule, one_of
+from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners.base import with_parameters
 from milgpu.learners.reduction import Reduction, probabilities
-from milgpu.learners.rules import Rule, one_of
 from milgpu.learners.trees import C45
-from milgpu.nn.segments import bag_max, bag_mean
 
 
 @with_parameters

@@ -5,14 +5,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milgpu import monitor
-from milgpu.bags import Bags, BagsLike, as_bags
-from milgpu.errors import InputError
-from milgpu.labels import as_labels
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.labels import as_labels
+from milgpu.core.rules import FRACTION, one_of
+from milgpu.core.splits import CV, make_splits
 from milgpu.learners.base import BagClassifier, Split
-from milgpu.learners.rules import FRACTION, one_of
-from milgpu.learners.splits import CV, make_splits
 from milgpu.learners.wrapper import Wrapper, check_classifier, fit_copy
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
 
 
 class Thresholded(Wrapper):

@@ -6,8 +6,8 @@ a model that has learnt nothing would not have an AUC of one half.
 
 import numpy as np
 
-from milgpu.bags import Bags
-from milgpu.fingerprint import fingerprint
+from milgpu.core.bags import Bags
+from milgpu.storage.fingerprint import fingerprint
 
 ROUNDING = 1e-5
 

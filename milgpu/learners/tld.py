@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
+from milgpu.core.rules import POSITIVE, Rule
 from milgpu.learners.base import Learner, with_parameters
 from milgpu.learners.moments import bag_moments, feature_variance
-from milgpu.learners.rules import POSITIVE, Rule
 from milgpu.solvers.lbfgs import minimize
 
 PULL = 1e-4  # toward the starting values; else b drifts without end where all bags have one variance

@@ -8,8 +8,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from milgpu.errors import InputError
-from milgpu.learners.rules import NUMBER, POSITIVE, Rule, one_of
+from milgpu.core.rules import NUMBER, POSITIVE, Rule, one_of
+from milgpu.runtime.errors import InputError
 
 CONFIDENCE = one_of(None) | Rule("a number above 0 and at most 0.5", lambda v: NUMBER.holds(v) and 0 < v <= 0.5)
 

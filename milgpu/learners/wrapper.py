@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
-from milgpu.bags import Bags, BagsLike
-from milgpu.errors import InputError
+from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.schema import Schema
 from milgpu.learners.base import BagClassifier
-from milgpu.schema import Schema
+from milgpu.runtime.errors import InputError
 
 
 class Wrapper(BagClassifier):

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from milgpu.bags import Bags, BagsLike, as_bags
-from milgpu.errors import InputError
-from milgpu.nn.segments import bag_exp, bag_logsumexp, bag_max, bag_mean, bag_rank, bag_sum
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.segments import bag_exp, bag_logsumexp, bag_max, bag_mean, bag_rank, bag_sum
+from milgpu.runtime.errors import InputError
 
 
 class Aggregator(nn.Module):

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from milgpu.bags import BagsLike, as_bags
+from milgpu.core.bags import BagsLike, as_bags
+from milgpu.core.segments import bag_mean, bag_softmax, bag_sum
 from milgpu.nn import fused
 from milgpu.nn.network import Explanation, MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer
-from milgpu.nn.segments import bag_mean, bag_softmax, bag_sum
 
 
 class AttentionScorer(nn.Module):

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from milgpu.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.segments import bag_rank, bag_softmax, bag_sum
 from milgpu.nn.attention import AttentionScorer, weighted
 from milgpu.nn.network import Explanation, MILNetwork, log_loss, widened
 from milgpu.nn.scorers import LinearScorer
-from milgpu.nn.segments import bag_rank, bag_softmax, bag_sum
 
 
 class CLAMNetwork(MILNetwork):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from milgpu.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.segments import bag_argmax, bag_max, bag_softmax, bag_sum
 from milgpu.nn.network import Explanation, MILNetwork, log_loss, widened
-from milgpu.nn.segments import bag_argmax, bag_max, bag_softmax, bag_sum
 
 
 class DSMILNetwork(MILNetwork):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from milgpu.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.segments import bag_mean
 from milgpu.nn.aggregators import MaxAggregator
-from milgpu.nn.segments import bag_mean
 
 
 class Explanation(NamedTuple):

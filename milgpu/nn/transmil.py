@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, pad, scaled_dot_product_attention
 
-from milgpu.bags import Bags, BagsLike, as_bags
-from milgpu.errors import InputError
+from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.nn.network import Explanation, MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer
+from milgpu.runtime.errors import InputError
 
 SKIP_REACH = 16  # tokens on either side, in the convolution that carries values past the attention
 INVERSE_STEPS = 6

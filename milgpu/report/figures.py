@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from milgpu.files import replacing
+from milgpu.runtime.files import replacing
 
 
 def literal(text: object) -> str:

@@ -7,11 +7,11 @@ from urllib.parse import quote
 import numpy as np
 from matplotlib.figure import Figure
 
-from milgpu import monitor
+from milgpu.core.labels import predicted
 from milgpu.evaluation.validation import Result
-from milgpu.labels import predicted
 from milgpu.report.figures import literal, save_figure
 from milgpu.report.run_files import coordinate_columns, score_columns, write_csv
+from milgpu.runtime import monitor
 
 MOST_CELLS = 1500  # along a side; beyond it, a cell shows the highest of its patches
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from milgpu import __version__
+from milgpu.core.labels import predicted
 from milgpu.evaluation.validation import Result
-from milgpu.files import replacing
-from milgpu.labels import predicted
+from milgpu.runtime.files import replacing
 
 FORMAT_VERSION = 1
 BLOCK_ROWS = 20_000

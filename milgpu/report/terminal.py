@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
+from milgpu.core.labels import encode, is_unknown
 from milgpu.evaluation.metrics import LEVELS, METRICS
 from milgpu.evaluation.validation import Result
-from milgpu.labels import encode, is_unknown
-from milgpu.monitor import Advance, Monitor
+from milgpu.runtime.monitor import Advance, Monitor
 
 
 class Progress(Monitor):

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from scipy.special import ndtri
 
-from milgpu.jit import compiled
+from milgpu.runtime.compiling import compiled
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # feature, threshold, children, class weights
 SAME_GAIN = 1e-6

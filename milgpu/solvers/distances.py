@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from milgpu.device import memory_budget
+from milgpu.runtime.device import memory_budget
 
 TIE = 1e-9  # distances that differ by less than this share are equal: a product rounds each in its own way
 HOST_BLOCK = 2**21  # values; more would leave the cache

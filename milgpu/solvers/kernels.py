@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 KERNELS = ("rbf", "linear", "poly")
 

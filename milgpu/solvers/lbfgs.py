@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from milgpu import monitor
+from milgpu.runtime import monitor
 
 Objective = Callable[[Tensor, Tensor], Any]
 SUFFICIENT_DECREASE, CURVATURE = 1e-4, 0.9  # the weak Wolfe conditions

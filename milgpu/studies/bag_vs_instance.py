@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.bags import Dataset
-from milgpu.data.catalogue import fetch
-from milgpu.data.uci import CONFIGURATIONS
-from milgpu.errors import InputError, listed
+from milgpu.core.dataset import Dataset
+from milgpu.core.rules import one_of
+from milgpu.core.splits import hold_out
+from milgpu.data.public.catalogue import fetch
+from milgpu.data.public.uci import CONFIGURATIONS
 from milgpu.evaluation.agreement import global_ranking, higher_given, spearman
 from milgpu.evaluation.validation import evaluate, fit_on
 from milgpu.learners import BagClassifier
-from milgpu.learners.rules import one_of
-from milgpu.learners.splits import hold_out
 from milgpu.report.figures import save_figure
 from milgpu.report.rank_plots import bag_against_instance
 from milgpu.report.run_files import as_text, write_csv
+from milgpu.runtime.errors import InputError, listed
 from milgpu.studies.cells import Cell, run_cells
 from milgpu.studies.write_up import grid, table, write_up
 

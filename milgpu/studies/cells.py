@@ -13,10 +13,11 @@ from typing import Any
 
 from joblib import Parallel, delayed
 
-from milgpu import checkpoints, monitor
-from milgpu.errors import InputError
-from milgpu.fingerprint import fingerprint
 from milgpu.report.run_files import write_json
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
+from milgpu.storage import checkpoints
+from milgpu.storage.fingerprint import fingerprint
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)

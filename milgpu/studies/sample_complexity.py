@@ -11,12 +11,12 @@ import torch
 from matplotlib.figure import Figure
 from scipy.stats import linregress
 
-from milgpu.data.gaussian import GaussianMixture
-from milgpu.device import resolve_device
-from milgpu.errors import InputError
+from milgpu.core.rules import FRACTION, POSITIVE, at_least
+from milgpu.data.synthetic.gaussian import GaussianMixture
 from milgpu.evaluation.metrics import accuracy, auc
-from milgpu.learners.rules import FRACTION, POSITIVE, at_least
 from milgpu.report.figures import save_figure
+from milgpu.runtime.device import resolve_device
+from milgpu.runtime.errors import InputError
 from milgpu.solvers.half_spaces import best_half_space
 from milgpu.solvers.linear_svm import solve_squared_hinge
 from milgpu.studies.cells import Cell, run_cells

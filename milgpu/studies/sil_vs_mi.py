@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from milgpu.bags import Dataset
-from milgpu.data.catalogue import SPECIES, fetch
-from milgpu.data.sival import CLASSES
-from milgpu.errors import InputError
+from milgpu.core.dataset import Dataset
+from milgpu.core.spaces import random_candidates
+from milgpu.data.public.catalogue import SPECIES, fetch
+from milgpu.data.public.sival import CLASSES
 from milgpu.evaluation.ranking import compare_ranks
 from milgpu.evaluation.search import BagSearchCV
-from milgpu.evaluation.spaces import random_candidates
 from milgpu.evaluation.validation import cross_validate
 from milgpu.learners import BagClassifier, Thresholded
 from milgpu.report.figures import save_figure
 from milgpu.report.rank_plots import critical_difference_diagram
+from milgpu.runtime.errors import InputError
 from milgpu.studies.cells import Cell, run_cells
 from milgpu.studies.write_up import grid, table, write_up
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.files import replacing
 from milgpu.report.run_files import as_text, write_csv, write_json
+from milgpu.runtime.files import replacing
 from milgpu.studies.cells import Outcome
 
 

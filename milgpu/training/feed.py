@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
-from milgpu.device import memory_budget
-from milgpu.lazy import LazyBags
+from milgpu.core.bags import Bags
+from milgpu.core.lazy import LazyBags
+from milgpu.runtime.device import memory_budget
 
 READERS, READ_AHEAD = 2, 2  # threads, and pieces
 

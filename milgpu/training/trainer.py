@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from milgpu import checkpoints, monitor, ranks
-from milgpu.bags import Bags, pieces
-from milgpu.errors import InputError
+from milgpu.core.bags import Bags, micro_batches
 from milgpu.nn.aggregators import Aggregator
 from milgpu.nn.network import MILNetwork
+from milgpu.runtime import monitor, processes
+from milgpu.runtime.errors import InputError
+from milgpu.storage import checkpoints
 from milgpu.training.feed import Feed
 from milgpu.training.seeding import seeded
 
@@ -67,7 +68,7 @@ class Trainer:
             if not isinstance(part, Aggregator):  # these take matrices, so only their number of rows varies
                 part.compile(dynamic=True, backend="inductor" if plan.compile is True else plan.compile)
         self.losses: Any = _Losses(network)
-        if ranks.count() > 1:
+        if processes.count() > 1:
             self.losses = DistributedDataParallel(self.losses)
         self.history: list[tuple[float, float]] = []  # each epoch's training and validation loss
         self.best: dict[str, Tensor] = {}
@@ -108,14 +109,14 @@ class Trainer:
         for start in range(0, len(order), self.plan.batch_size):
             batch = order[start : start + self.plan.batch_size]
             own = self._own_pieces(batch)
-            factor = ranks.count() / len(batch)  # since the processes' gradients are averaged
+            factor = processes.count() / len(batch)  # since the processes' gradients are averaged
             # A process without a bag still has to take part in that.
             steps += [(piece, factor, piece is own[-1]) for piece in own] or [(batch[:1], 0.0, True)]
         total = self.weights.new_zeros(())
         self.network.train()
-        with seeded(self.device, self.plan.seed, number, ranks.rank()):
+        with seeded(self.device, self.plan.seed, number, processes.rank()):
             for (bags, numbers), (_, factor, last) in zip(self.feed(step[0] for step in steps), steps, strict=True):
-                with nullcontext() if last or ranks.count() == 1 else self.losses.no_sync():
+                with nullcontext() if last or processes.count() == 1 else self.losses.no_sync():
                     loss = self._summed(self.losses, bags, numbers)
                     (factor * loss).backward()
                 if factor:
@@ -123,14 +124,14 @@ class Trainer:
                 if last:
                     self.optimizer.step()
                     self.optimizer.zero_grad()
-        return float(ranks.total(total)) / len(train)
+        return float(processes.total(total)) / len(train)
 
     def _own_pieces(self, chosen: np.ndarray) -> list[np.ndarray]:
         """Bags are dealt to the processes by size, so that each has a like number of instances."""
         sizes = self.feed.bags.sizes
-        if ranks.count() > 1:
-            chosen = chosen[np.argsort(-sizes[chosen], kind="stable")][ranks.rank() :: ranks.count()]
-        return pieces(chosen, sizes, self.plan.max_instances)
+        if processes.count() > 1:
+            chosen = chosen[np.argsort(-sizes[chosen], kind="stable")][processes.rank() :: processes.count()]
+        return micro_batches(chosen, sizes, self.plan.max_instances)
 
     def _summed(self, losses: Any, bags: Bags, numbers: Tensor) -> Tensor:
         precision: AbstractContextManager[Any] = nullcontext()
@@ -146,7 +147,7 @@ class Trainer:
         total = self.weights.new_zeros(())
         for bags, numbers in self.feed(self._own_pieces(chosen)):
             total += self._summed(self.network.losses, bags, numbers)
-        return float(ranks.total(total)) / len(chosen)
+        return float(processes.total(total)) / len(chosen)
 
     def _state(self) -> checkpoints.Checkpoint:
         groups = {"network": self.network.state_dict(), "best": self.best}

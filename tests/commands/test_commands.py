@@ -77,7 +77,7 @@ def test_predict_with_and_without_labels(command, table, tmp_path):
             command("predict", model, "dataset.path=other.csv")
 
 
-@pytest.mark.filterwarnings("ignore::milgpu.errors.ConstantScoresWarning")
+@pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
 @pytest.mark.parametrize(
     ("names", "settings"),
     [(sorted(set(choices("learner")) - set(DEEP)), ()), (DEEP, ("learner.epochs=8", "learner.hidden=[32]"))],
@@ -104,8 +104,8 @@ def test_configs_agree_with_the_library(command):
 
     from hydra import compose, initialize_config_dir
 
-    from milgpu.command import CONF, plain
-    from milgpu.data.catalogue import CATALOGUE
+    from milgpu.cli.command import CONF, plain
+    from milgpu.data.public.catalogue import CATALOGUE
     from milgpu.evaluation.metrics import LEVELS, METRICS
     from milgpu.train import make_learner
 

@@ -65,7 +65,7 @@ def test_sample_complexity(command):
 def test_the_sival_preset_on_a_small_file_in_its_layout(command, tmp_path, monkeypatch):
     import scipy.io
 
-    from milgpu.data.sival import CLASSES
+    from milgpu.data.public.sival import CLASSES
 
     data = planted(2 * 8 * 25, shift=0.0)
     shown = data.bags.index.numpy() // 16
@@ -77,7 +77,7 @@ def test_the_sival_preset_on_a_small_file_in_its_layout(command, tmp_path, monke
     ]
     variables = {"X": x, "y": (shown + 1) * on_object, "instance_ids": np.array(ids, object)}
     scipy.io.savemat(tmp_path / "sival.mat", variables | {"class_names": np.array(CLASSES, object)})
-    monkeypatch.setattr("milgpu.data.sival.local_file", lambda name: tmp_path / "sival.mat")
+    monkeypatch.setattr("milgpu.data.public.sival.local_file", lambda name: tmp_path / "sival.mat")
     small = ("study.candidates=1", "study.folds=2", "study.inner_folds=2", "study.space.gamma.low=0.01")
     run = command("study", "study=sil_vs_mi", *small, "n_jobs=1")
     results = pd.read_csv(run / "results.csv").pivot(index="task", columns="learner", values="instance_auc")

@@ -14,7 +14,7 @@ FILE = ("dataset=file", "dataset.path=bags.csv", "cv.folds=2")
 OWN = {
     "mine/__init__.py": """
 import numpy as np, torch, milgpu
-from milgpu.nn.segments import bag_max, bag_mean
+from milgpu.core.segments import bag_max, bag_mean
 
 class Blend(milgpu.nn.Aggregator):
     def __init__(self, share=0.5):
@@ -111,7 +111,7 @@ def test_jobs_are_dealt_over_the_gpus(command, table, monkeypatch):
     import torch
 
     asked = []
-    monkeypatch.setattr("milgpu.device.count_gpus", lambda: 2)
-    monkeypatch.setattr("milgpu.device.resolve_device", lambda name: asked.append(name) or torch.device("cpu"))
+    monkeypatch.setattr("milgpu.runtime.device.count_gpus", lambda: 2)
+    monkeypatch.setattr("milgpu.runtime.device.resolve_device", lambda name: asked.append(name) or torch.device("cpu"))
     command("train", "-m", *FILE, "learner=sil_logistic", "learner.C=1,2,3")
     assert asked == ["cuda:0", "cuda:1", "cuda:0"]

@@ -10,7 +10,8 @@ from sklearn.datasets import load_digits
 
 import milgpu
 from milgpu import InputError
-from milgpu.data import download, make_bags, sival
+from milgpu.data import make_bags
+from milgpu.data.public import download, sival
 
 CONTENT = b"hello\n"
 CHECKSUMS = {

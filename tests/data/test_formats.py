@@ -12,7 +12,7 @@ import scipy.sparse
 import milgpu
 from milgpu import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore::milgpu.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.DataWarning")
 
 
 def random_bags(seed):

@@ -5,10 +5,10 @@ import pytest
 
 import milgpu
 from milgpu import InputError
-from milgpu.data.uci import CONFIGURATIONS
-from milgpu.labels import binary_classes
+from milgpu.core.labels import binary_classes
+from milgpu.data.public.uci import CONFIGURATIONS
 
-pytestmark = pytest.mark.filterwarnings("error::milgpu.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
 MUSK1 = ["clean1.data", "musk1.arff", "musk1_sparse.data", "musk1_prtools.mat", "musk1norm_matlab.mat"]
 UCI_MI_BAGS = {
     "adult": [15680, 9888, 7840, 7062, 7840, 5492, 6180, 2602, 2746],

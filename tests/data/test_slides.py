@@ -9,9 +9,9 @@ import torch
 import milgpu
 from milgpu import InputError
 from milgpu.data.slides.files import SlideFile
-from milgpu.errors import DataWarning
 from milgpu.evaluation.validation import given_splits
 from milgpu.learners import SILLogistic
+from milgpu.runtime.errors import DataWarning
 from tests.helpers import make, planted
 
 DATA = planted(12)

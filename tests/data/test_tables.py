@@ -10,10 +10,10 @@ import milgpu
 from milgpu import InputError
 from milgpu.data.numbers import parse_number
 from milgpu.data.tables import regular
-from milgpu.errors import DataWarning
 from milgpu.learners import SILLogistic
+from milgpu.runtime.errors import DataWarning
 
-pytestmark = pytest.mark.filterwarnings("error::milgpu.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
 CLEAN = """Molecule,active,mass,ring,charge
 001,yes,1.5,six,-2
 TCGA.1,no,0.25,five,0

@@ -6,9 +6,9 @@ from sklearn.svm import SVC
 
 import milgpu
 from milgpu import BagSearchCV, Dataset, InputError, cross_validate
-from milgpu.evaluation.spaces import grid_candidates, random_candidates
+from milgpu.core.spaces import grid_candidates, random_candidates
+from milgpu.core.splits import make_splits
 from milgpu.learners import SIL, SILLogistic, Thresholded, sil
-from milgpu.learners.splits import make_splits
 from tests.helpers import planted
 
 DATA = planted(40, shift=1.5)
@@ -134,7 +134,7 @@ def test_a_test_bag_does_not_reach_the_model():
     np.testing.assert_array_equal(a.folds[0].scores["bag"][:5], b.folds[0].scores["bag"][:5])
 
 
-@pytest.mark.filterwarnings("ignore::milgpu.errors.ConstantScoresWarning")
+@pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
 def test_shuffled_bag_labels_give_chance_under_a_nested_search():
     data, rng, search = planted(100), np.random.default_rng(0), BagSearchCV(SIL(), random_candidates(SPACE, 10), cv=3)
     aucs = [cross_validate(search, Dataset(data.bags, rng.permutation(data.labels)), 3).metrics for _ in range(4)]

@@ -11,8 +11,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import milgpu
-from milgpu.errors import ConstantScoresWarning, InputError
-from milgpu.schema import Schema
+from milgpu.core.schema import Schema
+from milgpu.runtime.errors import ConstantScoresWarning, InputError
 from tests.helpers import DEEP, NAMES, arrays, make, planted
 
 pytestmark = pytest.mark.parametrize("name", NAMES)

@@ -5,8 +5,8 @@ from sklearn import metrics
 
 import milgpu
 from milgpu import InputError, nn
+from milgpu.core.splits import hold_out
 from milgpu.learners import ABMIL, Net, Thresholded
-from milgpu.learners.splits import hold_out
 from milgpu.learners.ties import first_copies
 from milgpu.nn.aggregators import AGGREGATORS
 from tests.helpers import DEEP, SMALL, make, planted

@@ -10,9 +10,9 @@ from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 from sklearn.svm import SVC
 
 from benchmarks.alternating import bag_svm, instance_svm
-from milgpu import monitor
 from milgpu.learners import KISVM, MICA, MISMO, MISVMBag, MISVMInstance
 from milgpu.learners.alternation import Run, alternate
+from milgpu.runtime import monitor
 from milgpu.solvers.kernels import Gram
 from tests.helpers import arrays, make, planted, weka
 from tests.solvers.problems import KERNELS, noisy, settings

@@ -11,9 +11,9 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC
 
 import milgpu
-from milgpu.errors import ConstantScoresWarning, InputError
+from milgpu.core.segments import bag_mean
 from milgpu.learners import MILR, SIL, Learner, SILLogistic, SILWrapper
-from milgpu.nn.segments import bag_mean
+from milgpu.runtime.errors import ConstantScoresWarning, InputError
 from tests.helpers import arrays, planted, weka
 
 DATA, NEW = planted(50, shift=2), planted(seed=1)
@@ -131,7 +131,7 @@ def test_a_failed_fit_leaves_no_model():
 def test_imputation_uses_the_training_bags():
     x = X.copy()
     x[::7, 0] = np.nan
-    schema, filled = milgpu.schema.Schema(impute="median"), np.where(np.isnan(x), np.nanmedian(x[:, 0]), x)
+    schema, filled = milgpu.core.schema.Schema(impute="median"), np.where(np.isnan(x), np.nanmedian(x[:, 0]), x)
     gappy = milgpu.Bags(x, DATA.bags.sizes, schema=schema)
     model, plain = SIL().fit(gappy, DATA.labels), SIL().fit(milgpu.Bags(filled, DATA.bags.sizes), DATA.labels)
     np.testing.assert_allclose(model.instance_scores(gappy[:1]), plain.instance_scores([filled[: gappy.sizes[0]]]))

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import milgpu
-from milgpu import checkpoints
-from milgpu.bags import pieces
+from milgpu.core.bags import micro_batches
+from milgpu.storage import checkpoints
 from milgpu.training.trainer import Trainer
 from tests.helpers import DEEP, make, planted
 
@@ -52,7 +52,7 @@ def test_pieces_keep_to_the_budget():
     rng = np.random.default_rng(0)
     for _ in range(50):
         sizes, chosen = rng.integers(1, 30, 40), rng.permutation(40)[: rng.integers(1, 40)]
-        runs = pieces(chosen, sizes, 25)
+        runs = micro_batches(chosen, sizes, 25)
         np.testing.assert_array_equal(np.concatenate(runs), chosen)
         assert all(len(run) == 1 or sizes[run].sum() <= 25 for run in runs)
         assert all(sizes[run].sum() + sizes[after[0]] > 25 for run, after in pairwise(runs))

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import milgpu
-from milgpu import InputError, checkpoints
+from milgpu import InputError
+from milgpu.storage import checkpoints
 from milgpu.training.trainer import Trainer
 from tests.helpers import make, planted
 
@@ -20,7 +21,7 @@ DATA = planted()
 SETTINGS = {"dropout": 0.3, "epochs": 4, "batch_size": 8, "precision": "float32", "device": "cpu"}
 KILLED = f"""
 import os, signal, sys, torch, milgpu
-from milgpu import checkpoints
+from milgpu.storage import checkpoints
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from tests.helpers import make, planted
 steps = iter(range(1, 1000))

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
 from milgpu.data.options import Options
 from milgpu.data.tables.blocks import chunks
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
 from milgpu.data.text import find_encoding, open_text
-from milgpu.errors import InputError
-from milgpu.files import existing_file
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import existing_file
 
 OPTIONS = ("names", "encoding")
 

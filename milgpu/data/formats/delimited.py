@@ -8,14 +8,14 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
 from milgpu.data.numbers import find_decimal, parse_number, tidy
 from milgpu.data.options import Options
 from milgpu.data.tables.blocks import Opener, chunks
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
 from milgpu.data.text import find_encoding, open_text
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 OPTIONS = ("delimiter", "decimal", "encoding")
 DELIMITERS = ("\t", ";", "|", ",", " ")  # on a tie the comma loses, since it may be a decimal mark

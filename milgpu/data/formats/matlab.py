@@ -7,11 +7,11 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
 from milgpu.data.formats.variables import from_variables
 from milgpu.data.options import Options
-from milgpu.errors import InputError
-from milgpu.limits import check_fits
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import check_fits
 
 OPTIONS = ("features",)
 EXPORT = (

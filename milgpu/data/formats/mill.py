@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import from_row_labels, group_rows, typed_labels
 from milgpu.data.options import Options
 from milgpu.data.text import find_encoding, open_text
-from milgpu.errors import InputError
-from milgpu.limits import MOST_FEATURES, check_fits
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import MOST_FEATURES, check_fits
 
 OPTIONS = ("encoding",)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
 from milgpu.data.formats.variables import from_variables
 from milgpu.data.options import Options
-from milgpu.errors import InputError
-from milgpu.limits import check_fits
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import check_fits
 
 OPTIONS = ("features",)
 EXPORT = "save it as np.savez(path, x=rows, bag_ids=id_of_each_row, labels=label_of_each_row)"

@@ -7,13 +7,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
 from milgpu.data.numbers import tidy
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
-from milgpu.errors import InputError
-from milgpu.limits import check_fits
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import check_fits
 
 OPTIONS = ("decimal",)
 CELLS_PER_CHUNK = 2**20

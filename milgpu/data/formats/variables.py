@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from milgpu.bags import Bags, Dataset
+from milgpu.core.bags import Bags
+from milgpu.core.dataset import Dataset
+from milgpu.core.schema import simplified
 from milgpu.data.assembly import (
     FEWEST_TO_JUDGE,
     assemble,
@@ -17,9 +19,8 @@ from milgpu.data.assembly import (
     whole_if_possible,
 )
 from milgpu.data.options import Options
-from milgpu.errors import InputError, listed
-from milgpu.limits import check_fits
-from milgpu.schema import simplified
+from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.limits import check_fits
 
 log = logging.getLogger(__name__)
 USUAL = {

@@ -11,13 +11,13 @@ from xml.etree.ElementTree import ParseError
 
 import openpyxl
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
+from milgpu.core.schema import find_name
 from milgpu.data.formats.delimited import sniffed_source
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
-from milgpu.errors import InputError, listed
-from milgpu.schema import find_name
+from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 OPTIONS = ("sheet", "decimal")

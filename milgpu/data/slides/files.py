@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
-from milgpu.errors import InputError, listed
-from milgpu.limits import check_fits
+from milgpu.core.bags import Bags
+from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.limits import check_fits
 
 SUFFIXES = (".h5", ".hdf5", ".pt", ".npy")  # of two files of one slide, the earlier kind is taken
 # All that torch's weights-only loader needs for TRIDENT's `.pt`, which holds an array of floats.

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from milgpu import monitor
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
+from milgpu.core.lazy import LazyBags
 from milgpu.data.assembly import typed_labels
 from milgpu.data.options import Options
 from milgpu.data.slides.files import SlideFile, find_files, survey
 from milgpu.data.slides.tables import SlideTable, read_table
-from milgpu.errors import DataWarning, InputError, listed
-from milgpu.lazy import LazyBags
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 Location = str | os.PathLike[str]

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from milgpu.core.labels import same_label
+from milgpu.core.schema import simplified
 from milgpu.data.formats import delimited, parquet, xlsx
 from milgpu.data.numbers import tidy
 from milgpu.data.options import Options
 from milgpu.data.tables.roles import find_roles
 from milgpu.data.tables.source import Source
-from milgpu.errors import InputError, listed
-from milgpu.files import existing_file
-from milgpu.labels import same_label
-from milgpu.schema import simplified
+from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.files import existing_file
 
 log = logging.getLogger(__name__)
 PARTS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}

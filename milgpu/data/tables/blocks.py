@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from milgpu.data.numbers import MISSING, tidy
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 FIRST_BLOCK, BLOCK = 2**21, 2**22  # bytes
 AHEAD = 3

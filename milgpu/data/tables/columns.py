@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from milgpu.data.numbers import MISSING, looks_like_quantity, parse_number, tidy
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 

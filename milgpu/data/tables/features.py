@@ -11,8 +11,8 @@ import numpy as np
 from milgpu.data.assembly import FEWEST_TO_JUDGE
 from milgpu.data.options import Options
 from milgpu.data.tables.scan import Scan
-from milgpu.errors import DataWarning, InputError, listed
-from milgpu.limits import MOST_LEVELS, check_fits
+from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.runtime.limits import MOST_LEVELS, check_fits
 
 log = logging.getLogger(__name__)
 LARGEST_COPY = 2**26  # bytes

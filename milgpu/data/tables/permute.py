@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from milgpu.jit import compiled
+from milgpu.runtime.compiling import compiled
 
 
 @compiled()

@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from milgpu.bags import Bags, Dataset
+from milgpu.core.bags import Bags
+from milgpu.core.dataset import Dataset
+from milgpu.core.schema import Schema
 from milgpu.data.assembly import assemble, from_row_labels, per_bag
 from milgpu.data.options import Options
 from milgpu.data.tables.features import build_features
 from milgpu.data.tables.roles import find_roles, is_id_name
 from milgpu.data.tables.scan import Scan, scan
 from milgpu.data.tables.source import Source
-from milgpu.errors import DataWarning, InputError, listed
-from milgpu.schema import Schema
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from milgpu.jit import compiled
+from milgpu.runtime.compiling import compiled
 
 _NEWLINE, _QUOTE, _SPACE, _PLUS, _MINUS, _ZERO, _LOWER_E, _UPPER_E = b'\n" +-0eE'
 _POWERS = np.array([float(f"1e{exponent}") for exponent in range(309)])

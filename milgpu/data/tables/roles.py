@@ -2,10 +2,10 @@
 
 import re
 
+from milgpu.core.schema import simplified
 from milgpu.data.options import ROLES, Options
 from milgpu.data.tables.source import Source
-from milgpu.errors import InputError, listed
-from milgpu.schema import simplified
+from milgpu.runtime.errors import InputError, listed
 
 
 def _named(*things: str) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from milgpu.data.assembly import typed_labels
 from milgpu.data.numbers import MISSING, tidy
 from milgpu.data.tables.columns import FeatureColumn, TextColumn
 from milgpu.data.tables.source import Source
-from milgpu.errors import InputError
-from milgpu.limits import check_fits
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import check_fits
 
 LABEL_MISSING = tuple(mark for mark in MISSING if mark != "-")  # a minus sign can be a label
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from milgpu.errors import InputError, listed
-from milgpu.schema import find_name
+from milgpu.core.schema import find_name
+from milgpu.runtime.errors import InputError, listed
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from milgpu.jit import compiled
 from milgpu.nn.fused import BLOCK
+from milgpu.runtime.compiling import compiled
 
 
 class GatedLogits(torch.autograd.Function):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from milgpu.jit import compiled
 from milgpu.nn.fused import BLOCK
+from milgpu.runtime.compiling import compiled
 
 LEVELS = 2**16  # a unit's draw has 16 bits, so the dropout rate is rounded down to a multiple of 1 / LEVELS
 

@@ -5,10 +5,10 @@ import io
 from html import escape
 from pathlib import Path
 
-from milgpu.files import replacing
 from milgpu.report.comparison.findings import FEWEST_FOR_RANKS, Comparison
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.report.terminal import aligned
+from milgpu.runtime.files import replacing
 
 METHOD = (
     "Figures are pooled over the held-out folds. In brackets is a 95% bootstrap interval over bags, which leaves out "

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from milgpu.errors import InputError
 from milgpu.evaluation.bootstrap import bootstrap_interval
 from milgpu.evaluation.metrics import LEVELS, METRICS
-from milgpu.fingerprint import fingerprint
 from milgpu.report.run_files import FORMAT_VERSION, as_text
 from milgpu.report.settings import flattened
+from milgpu.runtime.errors import InputError
+from milgpu.storage.fingerprint import fingerprint
 
 REPLICATING = ("random_state", "device", "compile", "cache_mb")  # runs that differ only in these are one cell
 

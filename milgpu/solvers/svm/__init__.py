@@ -9,9 +9,9 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
-from milgpu import monitor
-from milgpu.device import memory_budget
-from milgpu.errors import InputError
+from milgpu.runtime import monitor
+from milgpu.runtime.device import memory_budget
+from milgpu.runtime.errors import InputError
 from milgpu.solvers.svm import cuda
 from milgpu.solvers.svm.batch import AnyGram, Batch, SVMSolution, feasible
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from milgpu.jit import compiled
+from milgpu.runtime.compiling import compiled
 
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves a small number's nearest integer in the low bits
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(13, 1, -1))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from milgpu.jit import compiled
+from milgpu.runtime.compiling import compiled
 
 QUEUE = 48
 PANEL = 96

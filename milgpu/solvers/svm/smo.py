@@ -6,7 +6,7 @@ The notation is that of `batch.py`.
 
 import numpy as np
 
-from milgpu.jit import compiled
+from milgpu.runtime.compiling import compiled
 from milgpu.solvers.svm.tuning import REDUCTION, STEPS_PER_ROW, WIDTH
 
 BLOCKED = np.float32(1e30)

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-from milgpu.errors import InputError
-from milgpu.labels import is_unknown
-from milgpu.learners.base import Split
-from milgpu.learners.rules import SEED, at_least
+from milgpu.core.labels import is_unknown
+from milgpu.core.rules import SEED, at_least
+from milgpu.runtime.errors import InputError
 
+Split: TypeAlias = tuple[np.ndarray, np.ndarray]  # the indices of the training bags and of the test bags
 CV: TypeAlias = "int | Iterable[tuple[ArrayLike, ArrayLike]] | Any"
 
 

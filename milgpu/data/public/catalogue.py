@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
+from milgpu.core.schema import Schema
 from milgpu.data.assembly import group_rows
-from milgpu.data.download import local_file
-from milgpu.data.gaussian import gaussian
-from milgpu.data.generators import digits
+from milgpu.data.public.download import local_file
+from milgpu.data.public.sival import sival, sival_bags
+from milgpu.data.public.uci import CONFIGURATIONS, uci
 from milgpu.data.reading import read
-from milgpu.data.sival import sival, sival_bags
-from milgpu.data.uci import CONFIGURATIONS, uci
-from milgpu.errors import InputError
-from milgpu.schema import Schema
+from milgpu.data.synthetic.gaussian import gaussian
+from milgpu.data.synthetic.generators import digits
+from milgpu.runtime.errors import InputError
 
 SPECIES = ("BRCR", "WIWR", "PSFL", "RBNU", "DEJU", "OSFL", "HETH", "CBCH", "VATH", "HEWA", "SWTH", "HAFL", "WETA")
 

@@ -18,10 +18,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from milgpu.errors import InputError
-from milgpu.mistakes import one_line, unknown
+from milgpu.cli.mistakes import one_line, unknown
+from milgpu.runtime.errors import InputError
 
-_HERE = Path(__file__).resolve().parent
+_HERE = Path(__file__).resolve().parents[1]
 CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parent / "conf"  # in a wheel; in a checkout
 Result = TypeVar("Result")
 log = logging.getLogger("milgpu")
@@ -125,7 +125,7 @@ def job(main: Callable[[DictConfig], Result]) -> Callable[[DictConfig], Result]:
 
 def announce_device(name: str) -> Any:
     """`auto` and `cuda` take the GPU of a `torchrun` process's local rank, and deal a sweep's jobs over the GPUs."""
-    from milgpu.device import count_gpus, describe_device, resolve_device
+    from milgpu.runtime.device import count_gpus, describe_device, resolve_device
 
     if int(os.environ.get("RANK", "0")) > 0:
         log.setLevel(logging.ERROR)  # the first process says it all

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 HOST_MEMORY_BUDGET = 2 * 2**30
 

@@ -17,9 +17,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from milgpu import ranks
-from milgpu.errors import InputError
-from milgpu.files import replacing
+from milgpu.runtime import processes
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import replacing
 
 FORMAT_VERSION = 1
 Checkpoint = tuple[dict[str, Any], dict[str, np.ndarray]]  # facts, and arrays
@@ -37,7 +37,7 @@ class Store:
 
     def load(self, name: str) -> Checkpoint | None:
         path = self.path(name)
-        if not (content := ranks.from_first(path.read_bytes() if ranks.rank() == 0 and path.exists() else b"")):
+        if not (content := processes.from_first(path.read_bytes() if processes.rank() == 0 and path.exists() else b"")):
             return None
         try:
             arrays = safetensors.numpy.load(content)
@@ -51,10 +51,10 @@ class Store:
         return facts, arrays
 
     def due(self) -> bool:
-        return ranks.rank() == 0 and time.monotonic() - self.last >= self.every
+        return processes.rank() == 0 and time.monotonic() - self.last >= self.every
 
     def save(self, name: str, facts: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        if ranks.rank() == 0:
+        if processes.rank() == 0:
             header = json.dumps({"format_version": FORMAT_VERSION, **facts}, default=str).encode()
             content = {key: np.require(value, requirements="C") for key, value in arrays.items()}
             with replacing(self.path(name)) as temporary:
@@ -66,7 +66,7 @@ class Store:
         """Delete checkpoints that this run wrote or read. Those of other settings stay."""
         for name in [name for name in self.used if name.startswith(prefix)]:
             self.used.remove(name)
-            if ranks.rank() == 0:
+            if processes.rank() == 0:
                 self.path(name).unlink(missing_ok=True)
 
 
@@ -86,7 +86,7 @@ def keeping(folder: str | os.PathLike[str], every: float = 30.0) -> Iterator[Non
     finally:
         _store.reset(token)
     store.discard()
-    if ranks.rank() == 0 and store.folder.is_dir():
+    if processes.rank() == 0 and store.folder.is_dir():
         for torn in store.folder.glob(".*.part"):
             torn.unlink()
         if not any(store.folder.iterdir()):

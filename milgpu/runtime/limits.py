@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 MOST_LEVELS = 1000  # of one text column
 MOST_FEATURES = 1_000_000

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from milgpu.bags import Bags
-from milgpu.errors import InputError
-from milgpu.limits import most_bytes
-from milgpu.schema import Schema
+from milgpu.core.bags import Bags
+from milgpu.core.schema import Schema
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import most_bytes
 
 
 class Stored(Protocol):

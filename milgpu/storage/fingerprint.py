@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 
-from milgpu.bags import Bags, Dataset
+from milgpu.core.bags import Bags
+from milgpu.core.dataset import Dataset
 
 NO_EFFECT = ("device", "compile", "n_jobs")  # parameters that change a result by rounding at most
 

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milgpu.bags import Bags, Dataset
-from milgpu.errors import InputError
+from milgpu.core.bags import Bags
+from milgpu.core.dataset import Dataset
+from milgpu.runtime.errors import InputError
 
 
 class BagProcess:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

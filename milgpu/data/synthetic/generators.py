@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milgpu.bags import Bags, Dataset
-from milgpu.errors import InputError, listed
-from milgpu.labels import as_labels, binary_classes, same_label
-from milgpu.schema import Schema
+from milgpu.core.bags import Bags
+from milgpu.core.dataset import Dataset
+from milgpu.core.labels import as_labels, binary_classes, same_label
+from milgpu.core.schema import Schema
+from milgpu.runtime.errors import InputError, listed
 
 
 def make_bags(

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
-from milgpu.errors import InputError
-from milgpu.files import replacing
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import replacing
 
 log = logging.getLogger(__name__)
 HOST = "https://raw.githubusercontent.com"

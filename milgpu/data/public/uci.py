@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.bags import Dataset
-from milgpu.data.download import local_file
-from milgpu.data.generators import make_bags
-from milgpu.errors import InputError
+from milgpu.core.dataset import Dataset
+from milgpu.data.public.download import local_file
+from milgpu.data.synthetic.generators import make_bags
+from milgpu.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from milgpu.errors import InputError
+from milgpu.runtime.errors import InputError
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from milgpu.bags import Bags
+from milgpu.core.bags import Bags
 
 
 def bag_sum(values: Tensor, bags: Bags) -> Tensor:

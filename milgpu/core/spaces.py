@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import ParameterGrid
 
-from milgpu.errors import InputError
-from milgpu.learners.rules import NUMBER, at_least
+from milgpu.core.rules import NUMBER, at_least
+from milgpu.runtime.errors import InputError
 
 
 def random_candidates(space: Mapping[str, Any], count: int, seed: int | None = 0) -> list[dict[str, Any]]:

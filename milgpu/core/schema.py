@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from milgpu.errors import DataWarning, InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 IMPUTATIONS = ("mean", "median")
 

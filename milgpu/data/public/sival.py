@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from milgpu.bags import Dataset
+from milgpu.core.dataset import Dataset
+from milgpu.core.schema import Schema
 from milgpu.data.assembly import group_rows
-from milgpu.data.download import local_file
 from milgpu.data.formats.matlab import load
-from milgpu.errors import InputError
-from milgpu.schema import Schema
+from milgpu.data.public.download import local_file
+from milgpu.runtime.errors import InputError
 
 CLASSES = (
     "ajaxorange", "apple", "banana", "bluescrunge", "candlewithholder", "cardboardbox", "checkeredscarf", "cokecan",

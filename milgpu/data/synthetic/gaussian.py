@@ -4,9 +4,9 @@ import numpy as np
 from scipy.integrate import quad
 from scipy.stats import norm
 
-from milgpu.bags import Dataset
-from milgpu.data.generative import BagProcess
-from milgpu.errors import InputError
+from milgpu.core.dataset import Dataset
+from milgpu.data.synthetic.generative import BagProcess
+from milgpu.runtime.errors import InputError
 
 REACH = 3.0  # the depth of h at which varying noise reaches its least
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from milgpu.errors import InputError, listed
+from milgpu.runtime.errors import InputError, listed
 
 _OPPOSITES = (
     ("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("-", "+"),
@@ -38,6 +38,34 @@ def as_labels(y: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
     if (unknown := is_unknown(labels)).any():
         raise InputError(f"bag {bag_ids[unknown.argmax()]} has no label")
     return np.array(labels.tolist()) if labels.dtype == object else labels
+
+
+def as_weights(weights: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
+    """Check that there is one finite weight from 0 for each bag, and that some are above 0.
+
+    Parameters
+    ----------
+    weights : array or tensor of shape (bags,)
+    bag_ids : ndarray of shape (bags,)
+        For messages.
+
+    Returns
+    -------
+    float64 ndarray of shape (bags,)
+    """
+    try:
+        values = np.asarray(weights.detach().cpu() if isinstance(weights, Tensor) else weights, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the bags' weights must be numbers: {error}") from error
+    if values.shape != bag_ids.shape:
+        raise InputError(f"{len(bag_ids)} bags need one weight each, got weights of shape {values.shape}")
+    bad = ~np.isfinite(values) | (values < 0)
+    if bad.any():
+        first = bad.argmax()
+        raise InputError(f"bag {bag_ids[first]} has the weight {values[first]}; a weight is a finite number from 0")
+    if not values.any():
+        raise InputError("all bags have the weight 0; some must have more")
+    return values
 
 
 def binary_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:

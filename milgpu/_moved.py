@@ -1,0 +1,119 @@
+"""The one table that keeps the import paths of earlier releases alive. New code imports from the new paths."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+# Paths are below `milgpu`. An old module has the modules that now hold its names.
+# A `module:name` is a name that was changed, or that left a module which is still there.
+MOVED: dict[str, list[str]] = {
+    "bags": ["core.bags", "core.dataset"],
+    "bags:pieces": ["core.bags:micro_batches"],
+    "checkpoints": ["storage.checkpoints"],
+    "command": ["cli.command"],
+    "data.catalogue": ["data.public.catalogue"],
+    "data.download": ["data.public.download"],
+    "data.gaussian": ["data.synthetic.gaussian"],
+    "data.generative": ["data.synthetic.generative"],
+    "data.generators": ["data.synthetic.generators"],
+    "data.sival": ["data.public.sival"],
+    "data.uci": ["data.public.uci"],
+    "device": ["runtime.device"],
+    "errors": ["runtime.errors"],
+    "evaluation.spaces": ["core.spaces"],
+    "files": ["runtime.files"],
+    "fingerprint": ["storage.fingerprint"],
+    "jit": ["runtime.compiling"],
+    "labels": ["core.labels"],
+    "lazy": ["core.lazy"],
+    "learners.rules": ["core.rules"],
+    "learners.splits": ["core.splits"],
+    "limits": ["runtime.limits"],
+    "mistakes": ["cli.mistakes"],
+    "monitor": ["runtime.monitor"],
+    "nn.segments": ["core.segments"],
+    "ranks": ["runtime.processes"],
+    "schema": ["core.schema"],
+}
+
+
+def find(module: str, name: str) -> Any:
+    """What an earlier release had under `name` in `module`, a full path. If nothing, raise `AttributeError`."""
+    path = module.removeprefix("milgpu").lstrip(".")
+    submodule = f"{path}.{name}".lstrip(".")
+    if f"{path}:{name}" in MOVED:
+        home, _, new_name = MOVED[f"{path}:{name}"][0].partition(":")
+        return getattr(importlib.import_module(f"milgpu.{home}"), new_name)
+    if submodule in MOVED:
+        return importlib.import_module(f"milgpu.{submodule}")
+    for holder in _holders(module):
+        if name in vars(holder) and not name.startswith("__"):
+            return vars(holder)[name]
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _holders(module: str) -> list[ModuleType]:
+    return [importlib.import_module(f"milgpu.{home}") for home in MOVED.get(module.removeprefix("milgpu."), [])]
+
+
+class _OldModule(ModuleType):
+    """Stands for a module that is gone. It reads and writes the modules that now hold its names."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            return [own for own in dir(self) if not own.startswith("_")]
+        return find(self.__name__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        holders = [] if name.startswith("__") else [held for held in _holders(self.__name__) if name in vars(held)]
+        vars(holders[0] if holders else self)[name] = value
+
+    def __dir__(self) -> list[str]:
+        prefix = f"{self.__name__.removeprefix('milgpu.')}:"
+        renamed = {key.removeprefix(prefix) for key in MOVED if key.startswith(prefix)}
+        return sorted(renamed.union(*map(vars, _holders(self.__name__))))
+
+
+class _Loader:
+    """Loads a module that is still there with its own loader, and lets it fall back on the table."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self.loader.exec_module(module)
+        vars(module)["__getattr__"] = lambda name: find(module.__name__, name)
+
+
+class _Finder:
+    """Answers `import` for the modules in the table, and for the packages that held them."""
+
+    def __init__(self) -> None:
+        modules = {f"milgpu.{key.partition(':')[0]}" for key in MOVED}
+        self.modules = modules | {module.rpartition(".")[0] for module in modules}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.modules:
+            return None
+        spec: Any = PathFinder.find_spec(name, path)
+        if spec is None:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        spec.loader = _Loader(spec.loader)
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _OldModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """An old module has no code."""
+
+
+def install() -> None:
+    """Make the old paths importable."""
+    sys.meta_path.insert(0, _Finder())

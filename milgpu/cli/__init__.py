@@ -1,0 +1,1 @@
+"""What the commands share. Only this package and the commands know Hydra."""

@@ -1,0 +1,1 @@
+"""Bags, data sets, targets, metrics, folds and parameters: what every other part builds on."""

@@ -1,0 +1,1 @@
+"""Public data sets by name, downloaded on first use and checked."""

@@ -1,0 +1,1 @@
+"""What any numerical program needs: errors, the device, processes, compiling, limits, files and progress."""
