@@ -9,7 +9,7 @@ import numpy as np
 
 import milgpu
 from benchmarks.tools import Row, Settings, in_new_process, timed
-from milgpu.evaluation.metrics import auc
+from milgpu.core.metrics import auc
 from milgpu.learners import ABMIL
 
 EPOCHS = 2

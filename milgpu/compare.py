@@ -15,7 +15,7 @@ def main(config: DictConfig) -> None:
     settings = command.plain(config)
 
     from milgpu.core.rules import FRACTION, at_least, one_of
-    from milgpu.evaluation.metrics import METRICS
+    from milgpu.core.targets import METRICS
     from milgpu.report.comparison import outputs
     from milgpu.report.comparison.findings import Comparison
     from milgpu.report.comparison.runs import Run, find_runs, name_runs, read_run

@@ -16,7 +16,7 @@ from milgpu.runtime.errors import InputError
 def main(config: DictConfig) -> None:
     settings = command.plain(config)
 
-    from milgpu.core.labels import predicted
+    from milgpu.core.targets import predicted
     from milgpu.evaluation.validation import evaluate
     from milgpu.modelfile import load
     from milgpu.report import terminal

@@ -1,4 +1,4 @@
-"""Label codings. MIL is not symmetric in its classes, so which one is positive is never a matter of the alphabet."""
+"""Users' labels and weights. MIL is not symmetric in its classes, so the alphabet never decides which is positive."""
 
 import re
 from typing import Any
@@ -13,10 +13,11 @@ _OPPOSITES = (
     ("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("-", "+"),
     ("inactive", "active"), ("absent", "present"),
 )  # fmt: skip
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 def is_unknown(values: np.ndarray) -> np.ndarray:
-    """Where values are NaN, None, pandas' NA or empty text."""
+    """A mask of the values, of shape (rows,), that are NaN, None, pandas' NA or empty text."""
     if values.dtype.kind == "f":
         return np.isnan(values)
     if values.dtype.kind in "OUT":
@@ -26,18 +27,30 @@ def is_unknown(values: np.ndarray) -> np.ndarray:
 
 
 def as_labels(y: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
-    """One known label for each bag, as an array."""
+    """Check that there is one known label for each bag.
+
+    Parameters
+    ----------
+    y : array or tensor of shape (bags,) or (bags, 1)
+    bag_ids : ndarray of shape (bags,)
+        For messages.
+
+    Returns
+    -------
+    ndarray of shape (bags,)
+    """
+    if y is None:
+        raise InputError(f"{len(bag_ids)} bags need one label each, got none")
     labels = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y)
-    if labels.ndim == 2 and labels.shape[1] == 1:
+    if labels.shape == (*labels.shape[:1], 1):
         labels = labels[:, 0]
     if labels.shape != bag_ids.shape:
-        got = (
-            "none" if y is None else f"{len(labels)} labels" if labels.ndim == 1 else f"labels of shape {labels.shape}"
-        )
+        got = f"{len(labels)} labels" if labels.ndim == 1 else f"labels of shape {labels.shape}"
         raise InputError(f"{len(bag_ids)} bags need one label each, got {got}")
-    if (unknown := is_unknown(labels)).any():
+    unknown = is_unknown(labels)
+    if unknown.any():
         raise InputError(f"bag {bag_ids[unknown.argmax()]} has no label")
-    return np.array(labels.tolist()) if labels.dtype == object else labels
+    return _typed(labels)
 
 
 def as_weights(weights: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
@@ -69,7 +82,18 @@ def as_weights(weights: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
 
 
 def binary_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
-    """`[negative, positive]`. Of two numbers the larger is positive; text must say so itself, or `positive` must."""
+    """The two classes of some labels, as `[negative, positive]`.
+
+    Parameters
+    ----------
+    labels : ndarray of shape (bags,)
+    positive : optional
+        The positive label. Without it, the larger of two numbers is positive, and text must say so itself.
+
+    Returns
+    -------
+    ndarray of shape (2,)
+    """
     classes = np.unique(labels)
     if len(classes) == 1:
         raise InputError(f"all bags have the label {listed(classes)}; training needs positive and negative bags")
@@ -82,14 +106,16 @@ def binary_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
         return classes if matches[1] else classes[::-1].copy()
     if classes.dtype.kind in "biuf":
         return classes
-    for order in (classes, classes[::-1].copy()):
-        if _is_negative_of(*(str(label).strip().casefold() for label in order)):
-            return order
+    first, second = (str(label).strip().casefold() for label in classes)
+    if _is_negative_of(first, second):
+        return classes
+    if _is_negative_of(second, first):
+        return classes[::-1].copy()
     raise InputError(f"the labels {listed(classes)} do not say which class is positive; name it with positive=")
 
 
 def any_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
-    """Two classes as `binary_classes` orders them; more than two, sorted."""
+    """The classes of labels of shape (bags,): two as `binary_classes` orders them, and more than two sorted."""
     classes = np.unique(labels)
     if len(classes) <= 2:
         return binary_classes(labels, positive)
@@ -100,47 +126,64 @@ def any_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
     return classes
 
 
-def predicted(scores: np.ndarray) -> np.ndarray:
-    """The place among the classes that scores predict: 1 above zero, or with a column for each class, the highest."""
-    return (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(1)
-
-
 def _is_negative_of(negative: str, positive: str) -> bool:
-    if (low := as_number(negative)) is not None and (high := as_number(positive)) is not None:
+    low = as_number(negative)
+    high = as_number(positive)
+    if low is not None and high is not None:
         return low < high
-    return (negative, positive) in _OPPOSITES or bool(re.fullmatch(rf"no[nt]?[-_ ]?{re.escape(positive)}", negative))
+    negated = re.fullmatch(rf"no[nt]?[-_ ]?{re.escape(positive)}", negative)
+    return (negative, positive) in _OPPOSITES or bool(negated)
 
 
 def as_number(value: Any) -> float | None:
-    """A number, or text that spells one, as a float."""
+    """A number, or text that spells one, as a float; else None."""
     if isinstance(value, str):
-        return float(value) if re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", value) else None
+        return float(value) if _NUMBER.fullmatch(value) else None
     return float(value) if isinstance(value, int | float | np.number | np.bool_) else None
 
 
 def same_label(a: Any, b: Any) -> bool:
     """Whether two labels are one, however they are typed: `1` and `"1.0"`, `"Yes"` and `"yes"`."""
-    if (number := as_number(a)) is not None and number == as_number(b):
+    number = as_number(a)
+    if number is not None and number == as_number(b):
         return True
     return str(a).strip().casefold() == str(b).strip().casefold()
 
 
 def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label") -> np.ndarray:
-    """Each label's place in `classes`, and -1 for an unknown one. Labels that are 0/1 fit any two classes."""
-    codes = np.full(len(labels), -1, dtype=np.int64)
+    """Each label's index in `classes`, and -1 for an unknown one. Labels that are 0 and 1 fit any two classes.
+
+    Parameters
+    ----------
+    labels : ndarray of shape (rows,)
+    classes : ndarray of shape (classes,)
+    what : str
+        Names the labels in a message.
+
+    Returns
+    -------
+    int64 ndarray of shape (rows,)
+    """
     known = ~is_unknown(labels)
-    given = labels[known]
-    values, inverse = np.unique(np.array(given.tolist()) if given.dtype == object else given, return_inverse=True)
-    for names in (classes.tolist(), [0, 1] if len(classes) == 2 else []):
-        places = [_place(value, names) for value in values.tolist()]
-        if -1 not in places:
-            codes[known] = np.array(places, dtype=np.int64)[inverse]
-            return codes
-    strange = [value for value in values.tolist() if _place(value, classes.tolist()) < 0]
-    raise InputError(f"the {what} {listed(strange)} is not one of the classes {listed(classes)}")
+    distinct, inverse = np.unique(_typed(labels[known]), return_inverse=True)
+    values = distinct.tolist()
+    indices = [_index(value, classes.tolist()) for value in values]
+    strange = [value for value, index in zip(values, indices, strict=True) if index < 0]
+    if strange and len(classes) == 2:
+        indices = [_index(value, [0, 1]) for value in values]
+    if -1 in indices:
+        raise InputError(f"the {what} {listed(strange)} is not one of the classes {listed(classes)}")
+    codes = np.full(len(labels), -1, dtype=np.int64)
+    codes[known] = np.array(indices, dtype=np.int64)[inverse]
+    return codes
 
 
-def _place(value: Any, names: list[Any]) -> int:
+def _typed(labels: np.ndarray) -> np.ndarray:
+    """An array of Python objects as one of numbers or of text."""
+    return np.array(labels.tolist()) if labels.dtype == object else labels
+
+
+def _index(value: Any, names: list[Any]) -> int:
     if value in names:
         return names.index(value)
-    return next((place for place, name in enumerate(names) if same_label(value, name)), -1)
+    return next((index for index, name in enumerate(names) if same_label(value, name)), -1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from milgpu.evaluation.metrics import Metric
+from milgpu.core.metrics import Metric
 
 MOST_DRAWN_ROWS = 2 * 10**8  # beyond this, there are fewer resamples, down to FEWEST
 FEWEST = 100

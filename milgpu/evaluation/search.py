@@ -11,7 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from milgpu.core.bags import BagsLike, as_bags
 from milgpu.core.labels import as_labels, encode
 from milgpu.core.splits import CV, make_splits
-from milgpu.evaluation.metrics import bag_metric
+from milgpu.core.targets import bag_metric
 from milgpu.learners.base import BagClassifier
 from milgpu.learners.wrapper import Wrapper, fit_copy
 from milgpu.runtime.errors import InputError

@@ -10,6 +10,7 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import encode
 from milgpu.core.splits import CV, make_splits
+from milgpu.core.targets import Classes, target_of_classes
 from milgpu.evaluation.metrics import LEVELS, measure
 from milgpu.learners.base import BagClassifier
 from milgpu.learners.wrapper import check_classifier, fit_copy
@@ -65,6 +66,10 @@ class Result:
         self.metrics = {name: float(np.mean(values)) for name, values in _defined(pooled).items()}
         for name, values in _defined(self.fold_metrics).items() if len(self.folds) > 1 else ():
             self.metrics[f"{name}_mean"], self.metrics[f"{name}_std"] = float(np.mean(values)), float(np.std(values))
+
+    @property
+    def target(self) -> Classes:
+        return target_of_classes(self.classes)
 
     def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
         """The truth and the scores of all folds at one level."""

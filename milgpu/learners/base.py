@@ -23,10 +23,11 @@ from sklearn.exceptions import NotFittedError
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.labels import any_classes, as_labels, binary_classes, encode, predicted
+from milgpu.core.labels import any_classes, as_labels, binary_classes, encode
 from milgpu.core.rules import Rule, one_of
 from milgpu.core.schema import Schema
 from milgpu.core.segments import bag_max
+from milgpu.core.targets import predicted
 from milgpu.learners.scaling import Scaler
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device

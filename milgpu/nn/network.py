@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.segments import bag_mean
+from milgpu.core.targets import Target
 from milgpu.nn.aggregators import MaxAggregator
 
 
@@ -21,6 +22,8 @@ class Explanation(NamedTuple):
 
 class MILNetwork(nn.Module):
     """`network(bags)` gives bag logits. A subclass defines `explain`, and `forward` too where that is cheaper."""
+
+    target: Target | None = None
 
     def explain(self, bags: BagsLike) -> Explanation:
         raise NotImplementedError

@@ -9,7 +9,8 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from milgpu.evaluation.metrics import LEVELS, counts_by_score
+from milgpu.core.metrics import counts_by_score
+from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.validation import Result
 from milgpu.report.settings import flattened
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from milgpu import __version__
-from milgpu.core.labels import predicted
+from milgpu.core.targets import predicted
 from milgpu.evaluation.validation import Result
 from milgpu.runtime.files import replacing
 

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import encode, is_unknown
-from milgpu.evaluation.metrics import LEVELS, METRICS
+from milgpu.core.targets import METRICS
+from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.validation import Result
 from milgpu.runtime.monitor import Advance, Monitor
 

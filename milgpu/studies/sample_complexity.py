@@ -11,9 +11,9 @@ import torch
 from matplotlib.figure import Figure
 from scipy.stats import linregress
 
+from milgpu.core.metrics import accuracy, auc
 from milgpu.core.rules import FRACTION, POSITIVE, at_least
 from milgpu.data.synthetic.gaussian import GaussianMixture
-from milgpu.evaluation.metrics import accuracy, auc
 from milgpu.report.figures import save_figure
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError

@@ -105,8 +105,9 @@ def test_configs_agree_with_the_library(command):
     from hydra import compose, initialize_config_dir
 
     from milgpu.cli.command import CONF, plain
+    from milgpu.core.targets import METRICS
     from milgpu.data.public.catalogue import CATALOGUE
-    from milgpu.evaluation.metrics import LEVELS, METRICS
+    from milgpu.evaluation.metrics import LEVELS
     from milgpu.train import make_learner
 
     assert choices("metric") == sorted(f"{level}_{name}" for level in LEVELS for name in METRICS)

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from milgpu.core.targets import METRICS
 from milgpu.evaluation.bootstrap import bootstrap_interval
-from milgpu.evaluation.metrics import METRICS
 
 FILE = ("dataset=file", "cv.folds=2")
 HOSTILE = "<img src=x onerror=alert(1)>$_$.csv"

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from milgpu.core.targets import METRICS
 from milgpu.evaluation.bootstrap import bootstrap_interval
-from milgpu.evaluation.metrics import LEVELS, METRICS
+from milgpu.evaluation.metrics import LEVELS
 from milgpu.report.run_files import FORMAT_VERSION, as_text
 from milgpu.report.settings import flattened
 from milgpu.runtime.errors import InputError

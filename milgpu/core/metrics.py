@@ -1,0 +1,141 @@
+"""Metrics of scores against true classes. A metric that the labels leave undefined is NaN.
+
+A search computes thousands of these on a few dozen bags each, where scikit-learn's input checks would take longer
+than the fits; the tests hold each to scikit-learn's value.
+
+The plain functions are for two classes. Each takes
+
+    y         (rows,) of 0 and 1
+    scores    (rows,), where a score above zero predicts 1
+    weights   (rows,), or None to count every row once
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Weights: TypeAlias = np.ndarray | None
+MetricFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, Weights], float]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A measure of scores against the truth, which knows its direction. Call it as `metric(y, scores, weights=None)`.
+
+    Attributes
+    ----------
+    function : callable
+        Of the coded labels, the scores, and the rows' weights or None.
+    higher_is_better : bool
+    """
+
+    function: MetricFunction
+    higher_is_better: bool = True
+
+    def __call__(self, y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+        return self.function(y, scores, weights)
+
+    def oriented(self, values: Any) -> Any:
+        """Values of this metric, negated if need be, so that the highest is the best."""
+        return values if self.higher_is_better else -values
+
+
+def _ratio(part: float, whole: float) -> float:
+    return float(part / whole) if whole else math.nan
+
+
+def _total(mask: np.ndarray, weights: Weights) -> float:
+    return float(np.count_nonzero(mask) if weights is None else weights[mask].sum())
+
+
+def _share(mask: np.ndarray, weights: Weights) -> float:
+    return _ratio(_total(mask, weights), len(mask) if weights is None else weights.sum())
+
+
+def accuracy(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The share of rows that are predicted rightly."""
+    return _share((scores > 0) == y, weights)
+
+
+def tpr(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The true positive rate, also called recall or sensitivity."""
+    return _ratio(_total((y == 1) & (scores > 0), weights), _total(y == 1, weights))
+
+
+def tnr(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The true negative rate, also called specificity."""
+    return _ratio(_total((y == 0) & ~(scores > 0), weights), _total(y == 0, weights))
+
+
+def balanced_accuracy(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The mean of the true positive and the true negative rate."""
+    return (tpr(y, scores, weights) + tnr(y, scores, weights)) / 2
+
+
+def f1(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The harmonic mean of precision and recall."""
+    true_positives = _total((y == 1) & (scores > 0), weights)
+    return _ratio(2 * true_positives, _total(y == 1, weights) + _total(scores > 0, weights))
+
+
+def counts_by_score(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> tuple[np.ndarray, np.ndarray]:
+    """The weight of the positive rows and of the negative rows at each distinct score, from the highest down."""
+    rank = np.unique(-scores, return_inverse=True)[1]
+    if weights is None:
+        return np.bincount(rank, y), np.bincount(rank, 1 - y)
+    return np.bincount(rank, y * weights), np.bincount(rank, (1 - y) * weights)
+
+
+def auc(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The area under the ROC curve: how often a positive row outscores a negative one. A tie counts half."""
+    positives, negatives = counts_by_score(y, scores, weights)
+    positives_above = np.cumsum(positives) - positives / 2
+    return _ratio(negatives @ positives_above, positives.sum() * negatives.sum())
+
+
+def average_precision(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The mean, over the positive rows, of the precision among the rows that score at least as high."""
+    positives, negatives = counts_by_score(y, scores, weights)
+    retrieved = np.cumsum(positives + negatives)
+    precision = np.cumsum(positives) / np.where(retrieved > 0, retrieved, 1)
+    return _ratio(positives @ precision, positives.sum())
+
+
+# With more classes, y counts from 0 and scores have a column for each class. The highest score predicts.
+def _top_class_accuracy(y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
+    return _share(scores.argmax(1) == y, weights)
+
+
+def _mean_over_classes(function: MetricFunction, y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
+    """Each class against the rest, leaving out the classes for which `function` is undefined."""
+    values = np.array([function((y == code).astype(np.int64), column, weights) for code, column in enumerate(scores.T)])
+    return _ratio(np.nansum(values), np.sum(~np.isnan(values)))
+
+
+def _mean_over_predictions(function: MetricFunction, y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
+    is_predicted = scores.argmax(1)[:, None] == np.arange(scores.shape[1])
+    return _mean_over_classes(function, y, is_predicted, weights)
+
+
+BINARY_METRICS = {
+    "accuracy": Metric(accuracy),
+    "balanced_accuracy": Metric(balanced_accuracy),
+    "auc": Metric(auc),
+    "average_precision": Metric(average_precision),
+    "f1": Metric(f1),
+    "tpr": Metric(tpr),
+    "tnr": Metric(tnr),
+}
+MULTI_CLASS_METRICS = {
+    "accuracy": Metric(_top_class_accuracy),
+    "balanced_accuracy": Metric(partial(_mean_over_predictions, tpr)),
+    "auc": Metric(partial(_mean_over_classes, auc)),
+    "average_precision": Metric(partial(_mean_over_classes, average_precision)),
+    "f1": Metric(partial(_mean_over_predictions, f1)),
+    "tpr": Metric(partial(_mean_over_predictions, tpr)),
+    "tnr": Metric(partial(_mean_over_predictions, tnr)),
+}
