@@ -8,6 +8,7 @@ in training, less that before.
 """
 
 import importlib.util
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,10 @@ import torch
 
 from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, threads
 from milgpu import Bags
-from milgpu.learners import ABMIL
+from milgpu.learners import ABMIL, DeepLearner
+from milgpu.learners.base import Job
+from milgpu.learners.base.pool import Pool
+from milgpu.training.trainer import Trainer
 
 ATTENTION = 128
 # Bags, their median and greatest size, features, and the width of the embeddings.
@@ -31,10 +35,18 @@ def _data(workload: str) -> tuple[Bags, np.ndarray, int]:
     return Bags(rng.standard_normal((sizes.sum(), features), dtype=np.float32), sizes), np.arange(count) % 2, width
 
 
+def new_trainer(learner: DeepLearner, bags: Bags, y: np.ndarray) -> Trainer:
+    """The trainer that `learner.fit` would run, so that its epochs can be taken one by one."""
+    job = Job.on_all(learner, bags, y)
+    prepared = Pool(bags, job).prepare(job)
+    return prepared.task.learner._trainer(prepared.bags, prepared.y, seed=0)
+
+
 def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:
     plain: dict[str, Any] = {"dropout": 0.0, "weight_decay": 0.0, "scale": None, "precision": "float32"}
     learner = ABMIL(hidden=(width,), attention_width=ATTENTION, batch_size=batch, lr=1e-4, device=device, **plain)
-    trainer, numbers = learner._trainer(*learner._prepare(bags, y), 0), iter(range(1000))
+    trainer = new_trainer(learner, bags, y)
+    numbers = itertools.count()
     return lambda: trainer.epoch(np.arange(len(bags)), next(numbers))
 
 

@@ -15,8 +15,7 @@ import torch
 
 import milgpu
 from milgpu.core.spaces import random_candidates
-from milgpu.core.splits import make_splits
-from milgpu.learners.base import Split
+from milgpu.core.splits import Split, make_splits
 
 Result = TypeVar("Result")
 SPACE = {"gamma": {"low": 1e-6, "high": 10, "log": True}, "C": {"low": 1e-2, "high": 1e5, "log": True}}

@@ -1,12 +1,13 @@
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 C: 1.0
+scale: standard
+positive: null
 kernel: rbf
 gamma: scale
 degree: 3
 coef0: 0.0
 class_weight: null
-tol: 1e-3
-scale: standard
-positive: null
-space: # the ranges of Doran and Ray (2014)
-  gamma: {low: 1e-6, high: 10.0, log: true}
-  C: {low: 1e-2, high: 1e5, log: true}
+tol: 0.001
+space:
+  gamma: {low: 1.0e-06, high: 10.0, log: true}
+  C: {low: 0.01, high: 100000.0, log: true}

@@ -5,6 +5,7 @@ defaults:
 
 model: ???
 modules: {} # a model's own encoder, scorer or aggregator, by _target_
+imports: [] # Python modules that register a learner of your own
 heatmaps: true
 device: auto
 seed: 0

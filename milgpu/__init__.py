@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from milgpu.data.public.catalogue import fetch
     from milgpu.data.reading import read
     from milgpu.evaluation.metrics import scorer
-    from milgpu.evaluation.search import BagSearchCV
     from milgpu.evaluation.validation import cross_validate, evaluate
-    from milgpu.modelfile import load, save
+    from milgpu.learners.base.saving import load, save
+    from milgpu.learners.meta.search import BagSearchCV
     from milgpu.runtime.errors import InputError
+    from milgpu.storage.registry import register
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,21 +31,23 @@ __all__ = [
     "fetch",
     "load",
     "read",
+    "register",
     "save",
     "scorer",
 ]
 
 _HOMES = {
-    "BagSearchCV": "evaluation.search",
+    "BagSearchCV": "learners.meta.search",
     "Bags": "core.bags",
     "Dataset": "core.dataset",
     "InputError": "runtime.errors",
     "cross_validate": "evaluation.validation",
     "evaluate": "evaluation.validation",
     "fetch": "data.public.catalogue",
-    "load": "modelfile",
+    "load": "learners.base.saving",
     "read": "data.reading",
-    "save": "modelfile",
+    "register": "storage.registry",
+    "save": "learners.base.saving",
     "scorer": "evaluation.metrics",
 }
 _PACKAGES = ("core", "data", "evaluation", "learners", "nn", "runtime", "solvers", "storage")

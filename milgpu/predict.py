@@ -1,6 +1,8 @@
 """`python -m milgpu.predict`: score new bags and their instances with a saved model."""
 
+import importlib
 from collections import Counter
+from typing import Any
 
 import hydra
 from omegaconf import DictConfig
@@ -14,20 +16,18 @@ from milgpu.runtime.errors import InputError
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="predict")
 @command.job
 def main(config: DictConfig) -> None:
+    """Run one job."""
     settings = command.plain(config)
 
-    from milgpu.core.targets import predicted
     from milgpu.evaluation.validation import evaluate
-    from milgpu.modelfile import load
     from milgpu.report import terminal
     from milgpu.report.run_files import write_run
 
-    device, folder, source = command.announce_device(settings["device"]), command.run_folder(), settings["dataset"]
-    model = load(str(settings["model"]), device, **{k: command.build(v) for k, v in settings["modules"].items()})
-    if any([source.pop("test_path", None), source.pop("test_labels", None)]):
-        raise InputError("predict scores one file; name it with dataset.path, not dataset.test_path")
+    device = command.announce_device(settings["device"])
+    folder = command.run_folder()
+    model = _load_model(settings, device)
     with monitor.watch(terminal.Progress()):
-        data = command.build(source, **({"like": model} if source["_target_"] == "milgpu.read" else {}))
+        data = _load_data(settings["dataset"], model)
         log.info(terminal.describe(data, model.classes_))
         result = evaluate(model, data)
         if data.coords is not None and settings["heatmaps"]:
@@ -36,11 +36,36 @@ def main(config: DictConfig) -> None:
             write_slides(folder / "slides", result)
     about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
     write_run(folder, result, about, held_out=False)
-    counts = Counter(model.classes_[predicted(result.pooled("bag")[1])].tolist())
+    _, bag_scores = result.pooled("bag")
+    counts = Counter(result.target.predict(bag_scores).tolist())
     log.info("bags predicted: %s", ", ".join(f"{count:,} as {name!r}" for name, count in counts.most_common()))
     if result.metrics:
         log.info(terminal.table(result))
     log.info("results: %s", folder)
+
+
+def _load_model(settings: dict[str, Any], device: Any) -> Any:
+    from milgpu.learners.base.saving import load
+
+    imports = settings.get("imports") or []
+    for name in imports if isinstance(imports, list) else [imports]:
+        try:
+            importlib.import_module(str(name))
+        except ImportError as error:
+            raise InputError(f"cannot import {name}: {error}; install it, or put its folder on PYTHONPATH") from error
+    modules = {name: command.build(module) for name, module in settings["modules"].items()}
+    return load(str(settings["model"]), device, **modules)
+
+
+def _load_data(settings: dict[str, Any], model: Any) -> Any:
+    options = dict(settings)
+    test_path = options.pop("test_path", None)
+    test_labels = options.pop("test_labels", None)
+    if test_path or test_labels:
+        raise InputError("predict scores one file; name it with dataset.path, not dataset.test_path")
+    if options["_target_"] == "milgpu.read":
+        return command.build(options, like=model)
+    return command.build(options)
 
 
 if __name__ == "__main__":

@@ -16,14 +16,14 @@ from milgpu.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from milgpu.core.dataset import Dataset
-    from milgpu.evaluation.validation import Result
+    from milgpu.evaluation.results import Result
     from milgpu.learners import BagClassifier
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="train")
 @command.job
 def main(config: DictConfig) -> float:
-    """Returns the held-out figure that `metric` names, for a sweeper."""
+    """Run one job, and return the held-out figure that `metric` names, for a sweeper."""
     settings = command.plain(config)
 
     import torch
@@ -31,7 +31,7 @@ def main(config: DictConfig) -> float:
     from milgpu.runtime import processes
     from milgpu.storage import checkpoints
 
-    device, metric = command.announce_device(settings["device"]), settings["metric"]["name"]
+    device = command.announce_device(settings["device"])
     torch.manual_seed(settings["seed"] or 0)  # for a user's modules, which the config builds
     learner = make_learner(settings, device)
     if processes.launched():
@@ -41,6 +41,7 @@ def main(config: DictConfig) -> float:
         checkpoints.keeping(command.run_folder() / "checkpoints", settings["checkpoint_seconds"]),
     ):
         metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
+    metric = settings["metric"]["name"]
     if metric not in metrics:
         raise InputError(f"{metric} is undefined, since the held-out labels lack a class; choose another metric")
     return metrics[metric]
@@ -49,7 +50,6 @@ def main(config: DictConfig) -> float:
 def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool) -> dict[str, float]:
     """Without `reports`, this process only takes its share of the fits."""
     from milgpu.evaluation.validation import fit_on
-    from milgpu.modelfile import NotStorableError, save
     from milgpu.report import terminal
     from milgpu.report.board import Board
     from milgpu.report.run_files import write_run
@@ -63,7 +63,8 @@ def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, repo
         if model is None:
             fit_on(learner, data)
         return result.metrics
-    log.info(terminal.describe(data, None if data.labels is None else learner.classes_of(data.bags, data.labels)))
+    classes = None if data.labels is None else learner.classes_of(data.bags, data.labels)
+    log.info(terminal.describe(data, classes))
     with Board(folder) as board, monitor.watch(terminal.Progress(board.scalar)):
         model, result = _held_out(learner, data, test, settings)
         about = {"command": "train", "choices": command.choices(), "device": device, "settings": settings}
@@ -73,32 +74,43 @@ def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, repo
         if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
             with monitor.section("final"):
                 model = fit_on(learner, data)
-    if best := getattr(model, "best_params_", None):
-        log.info("chosen on all training bags: %s", terminal.parameters(best))
-    try:
-        save(model, folder / "model.safetensors")
-    except NotStorableError as error:
-        log.warning("warning: the model was not saved: %s", error)
+    if getattr(model, "best_params_", None):
+        log.info("chosen on all training bags: %s", terminal.parameters(model.best_params_))
+    _save(model)
     log.info("results: %s", folder)
     return result.metrics
+
+
+def _save(model: "BagClassifier") -> None:
+    from milgpu.learners.base.saving import save
+    from milgpu.storage.encoding import NotStorableError
+
+    try:
+        save(model, command.run_folder() / "model.safetensors")
+    except NotStorableError as error:
+        log.warning("warning: the model was not saved: %s", error)
 
 
 def _held_out(
     learner: "BagClassifier", data: "Dataset", test: "Dataset | None", settings: dict[str, Any]
 ) -> tuple["BagClassifier | None", "Result"]:
-    """With a single test set, also the model that was scored on it."""
+    """The held-out results, and with a single test set also the model that was scored on it."""
     from milgpu.evaluation.validation import cross_validate, evaluate, fit_on, given_splits
 
-    validation, cv = None, settings["cv"]
+    validation = None
     if data.parts is not None:
         splits = given_splits(data)
         log.info("splits: %d from the tables, in place of cv", len(splits))
         if len(splits) > 1:
             return None, cross_validate(learner, data, "given")
-        data, test, validation = data[splits[0][0]], data[splits[0][1]], splits[0][2]
+        test = data[splits[0].test]
+        data = data[splits[0].train]
+        validation = splits[0].validation
     if test is None:
+        cv = settings["cv"]
         return None, cross_validate(learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"])
-    return (model := fit_on(learner, data, validation)), evaluate(model, test)
+    model = fit_on(learner, data, validation)
+    return model, evaluate(model, test)
 
 
 def _check_deep(learner: "BagClassifier") -> None:
@@ -109,40 +121,46 @@ def _check_deep(learner: "BagClassifier") -> None:
 
 
 def make_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
-    """The learner of a config, inside its search and its threshold if it has those."""
+    """The learner of a config, on `device`, inside its search and its threshold if it has those."""
     learner = command.build_learner(settings["learner"], device)
     if settings["search"]:
-        learner = _search(learner, settings["learner"].get("space") or {}, settings)
-    return build(settings["threshold"], estimator=learner) if settings["threshold"] else learner
+        learner = _search(learner, settings)
+    if settings["threshold"]:
+        learner = build(settings["threshold"], estimator=learner)
+    return learner
 
 
-def _search(learner: "BagClassifier", space: dict[str, Any], settings: dict[str, Any]) -> "BagClassifier":
+def _search(learner: "BagClassifier", settings: dict[str, Any]) -> "BagClassifier":
     from milgpu.core.spaces import grid_candidates, random_candidates
-    from milgpu.evaluation.search import BagSearchCV
+    from milgpu.core.targets import Classes
+    from milgpu.learners.meta.search import BagSearchCV
 
-    search, metric = settings["search"], settings["metric"]["name"]
+    search = settings["search"]
+    space = settings["learner"].get("space", learner.search_space()) or {}
     if "points" in search:
         candidates = grid_candidates(space, search["points"])
     else:
         candidates = random_candidates(space, search["candidates"], settings["seed"])
-    by = metric if metric.startswith("bag_") else "bag_auc"
-    log.info("search: %d candidates by %s, on %s inner folds", len(candidates), by, search["folds"])
-    return BagSearchCV(learner, candidates, search["folds"], by, random_state=settings["seed"])
+    metric = settings["metric"]["name"]
+    if not metric.startswith("bag_"):  # instance labels serve for scoring alone
+        metric = Classes.default_metric
+    log.info("search: %d candidates by %s, on %s inner folds", len(candidates), metric, search["folds"])
+    return BagSearchCV(learner, candidates, search["folds"], metric, random_state=settings["seed"])
 
 
 def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
-    """The training data, and the test data if there is a `test_path`."""
-    own = dict(settings)
-    test_path, test_labels = own.pop("test_path", None), own.pop("test_labels", None)
-    data = build(own)
+    """From the `dataset` of a config, the training data, and the test data if there is a `test_path`."""
+    options = dict(settings)
+    test_path = options.pop("test_path", None)
+    test_labels = options.pop("test_labels", None)
+    data = build(options)
     if test_path is None:
         return data, None
-    # `like` carries these over to the columns that the test file has.
-    own |= dict.fromkeys(("ignore", "instance_label", "group")) | {
-        "path": test_path,
-        "labels": test_labels or own.get("labels"),
-    }
-    return data, build(own, like=data.bags.schema)
+    options["path"] = test_path
+    options["labels"] = test_labels or options.get("labels")
+    for name in ("ignore", "instance_label", "group", "weight"):
+        options.pop(name, None)  # `like` carries these over to the columns that the test file has
+    return data, build(options, like=data.bags.schema)
 
 
 def _check_measurable(metric: str, data: "Dataset") -> None:

@@ -12,7 +12,7 @@ LAYERS = [
     {"training"},
     {"learners"},
     {"evaluation"},
-    {"report", "modelfile"},
+    {"report"},
     {"studies"},
     {"cli"},
     COMMANDS,
@@ -42,7 +42,7 @@ def test_imports_run_one_way_and_only_the_commands_know_hydra():
 
 
 def test_the_top_holds_only_the_entry_points_and_the_moved_names():
-    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "_moved", "modelfile", *COMMANDS}
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "_moved", *COMMANDS}
 
 
 def test_the_package_uses_no_old_path():

@@ -8,8 +8,9 @@ import pytest
 import safetensors.numpy
 
 import milgpu
-from milgpu import InputError, modelfile
+from milgpu import InputError
 from milgpu.learners import SIL, Thresholded
+from milgpu.storage import modelfile
 from tests.helpers import NAMES, make, planted
 
 DATA = planted()

@@ -1,8 +1,9 @@
 _target_: milgpu.learners.MIBoost
-estimator: null # a stump
-rounds: 10
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+estimator: null
 scale: null
 positive: null
 random_state: ${seed}
+rounds: 10
 space:
   rounds: [10, 30, 100]

@@ -1,4 +1,5 @@
 defaults: [/logistic_learner@_here_, _self_]
 _target_: milgpu.learners.MILR
-link: noisy_or # or softmax, mean
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+link: noisy_or
 alpha: 3.5

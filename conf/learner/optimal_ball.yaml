@@ -1,4 +1,5 @@
 _target_: milgpu.learners.OptimalBall
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 scale: minmax
 positive: null
 space:

@@ -1,6 +1,7 @@
 _target_: milgpu.learners.SILWrapper
 estimator:
   _target_: sklearn.ensemble.RandomForestClassifier
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 scale: standard
 positive: null
 random_state: ${seed}

@@ -1,6 +1,7 @@
 _target_: milgpu.learners.TLD
-smoothing: 0.05
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 scale: standard
 positive: null
+smoothing: 0.05
 space:
-  smoothing: {low: 1e-3, high: 1.0, log: true}
+  smoothing: {low: 0.001, high: 1.0, log: true}

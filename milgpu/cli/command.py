@@ -21,8 +21,8 @@ from omegaconf.errors import OmegaConfBaseException
 from milgpu.cli.mistakes import one_line, unknown
 from milgpu.runtime.errors import InputError
 
-_HERE = Path(__file__).resolve().parents[1]
-CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parent / "conf"  # in a wheel; in a checkout
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel; in a checkout
 Result = TypeVar("Result")
 log = logging.getLogger("milgpu")
 
@@ -30,7 +30,7 @@ log = logging.getLogger("milgpu")
 def run(main: Callable[[], Any]) -> None:
     """Call a function that is under `hydra.main`. A user's mistake ends without a traceback."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra passes errors on
-    sys.argv[1:] = _completed(sys.argv[1:])
+    sys.argv[1:] = _with_sweeper_direction(_with_swept_keys_added(sys.argv[1:]))
     try:
         main()
     except (InputError, HydraException, OmegaConfBaseException) as error:
@@ -40,15 +40,22 @@ def run(main: Callable[[], Any]) -> None:
         sys.exit(130)
 
 
-def _completed(words: list[str]) -> list[str]:
-    """A sweep's arguments, as Hydra needs them to do what they say."""
-    # Hydra checks `learner.epochs` against the default learner, not the swept ones. `build` checks it in each job.
+def _with_swept_keys_added(words: list[str]) -> list[str]:
+    """Hydra checks `learner.epochs` against the default learner, not the swept ones. `build` checks it in each job."""
     swept = tuple(f"{word.partition('=')[0]}." for word in words if re.match(r"(learner|dataset)=.*[,(]", word))
-    words = [f"++{word}" if word.startswith(swept) else word for word in words]
-    if "hydra/sweeper=optuna" in words and not any("hydra.sweeper.direction=" in word for word in words):
-        # Optuna would minimise, and for every metric here higher is better.
-        words.insert(words.index("hydra/sweeper=optuna") + 1, "hydra.sweeper.direction=maximize")
-    return words
+    return [f"++{word}" if word.startswith(swept) else word for word in words]
+
+
+def _with_sweeper_direction(words: list[str]) -> list[str]:
+    """Optuna minimises unless it is told the metric's direction."""
+    if "hydra/sweeper=optuna" not in words or any("hydra.sweeper.direction=" in word for word in words):
+        return words
+    from milgpu.core.targets import METRICS
+
+    measures = re.findall(r"^metric(?:\.name)?=(?:bag|instance)_(\w+)$", "\n".join(words), re.MULTILINE)
+    minimise = bool(measures) and measures[-1] in METRICS and not METRICS[measures[-1]].higher_is_better
+    after = words.index("hydra/sweeper=optuna") + 1
+    return [*words[:after], f"hydra.sweeper.direction={'minimize' if minimise else 'maximize'}", *words[after:]]
 
 
 def plain(config: DictConfig) -> Any:
@@ -57,7 +64,20 @@ def plain(config: DictConfig) -> Any:
 
 
 def build(settings: dict[str, Any], **extra: Any) -> Any:
-    """Call the `_target_` of some settings. `extra` arguments reach it as they are."""
+    """Call the `_target_` of some settings.
+
+    Parameters
+    ----------
+    settings : dict
+        `_target_` is the full name of a class or function, and the other keys are its arguments.
+    **extra
+        More arguments, which reach it as they are.
+
+    Returns
+    -------
+    object
+        What the call gives; with `_partial_`, the function that is still to be called.
+    """
     if not isinstance(settings, dict) or "_target_" not in settings:
         raise InputError(f"cannot build {settings!r}: it needs a _target_, the full name of a class or function")
     try:
@@ -77,14 +97,16 @@ def build(settings: dict[str, Any], **extra: Any) -> Any:
 
 
 def build_learner(settings: dict[str, Any], device: Any) -> Any:
-    """A learner, with every part of it on `device`."""
-    from milgpu.learners.wrapper import check_classifier
+    """The learner of some settings, with every part of it on `device`."""
+    from milgpu.learners.base.classifier import check_classifier
 
     learner = check_classifier(build({key: value for key, value in settings.items() if key != "space"}))
-    return learner.set_params(**{name: device for name in learner.get_params() if name.split("__")[-1] == "device"})
+    devices = {name: device for name in learner.get_params() if name.split("__")[-1] == "device"}
+    return learner.set_params(**devices)
 
 
 def run_folder() -> Path:
+    """The folder of the job that is running."""
     return Path(HydraConfig.get().runtime.output_dir)
 
 
@@ -95,28 +117,29 @@ def choices() -> dict[str, str]:
 
 
 def job(main: Callable[[DictConfig], Result]) -> Callable[[DictConfig], Result]:
-    """Round one job: each distinct warning once, as one line; a mistake as one line; any failure in `error.txt`."""
+    """Decorate one job: each distinct warning once, as one line; a mistake as one line; any failure in `error.txt`."""
 
     @functools.wraps(main)
     def guarded(config: DictConfig) -> Result:
-        seen, record = set(), run_folder() / "error.txt"
+        error_file = run_folder() / "error.txt"
+        error_file.unlink(missing_ok=True)
+        shown = set()
 
-        def show(message: Warning | str, *_: Any, **__: Any) -> None:
-            if str(message) not in seen:
-                seen.add(str(message))
+        def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
+            if str(message) not in shown:
+                shown.add(str(message))
                 log.warning("warning: %s", message)
 
-        record.unlink(missing_ok=True)
         with warnings.catch_warnings():
-            warnings.showwarning = show
+            warnings.showwarning = show_once
             try:
                 return main(config)
             except Exception as error:
-                mistake = isinstance(error, InputError | OmegaConfBaseException)
-                record.write_text(f"{one_line(error) if mistake else repr(error)}\n", encoding="utf-8")
+                is_mistake = isinstance(error, InputError | OmegaConfBaseException)
+                error_file.write_text(f"{one_line(error) if is_mistake else repr(error)}\n", encoding="utf-8")
                 if HydraConfig.get().mode == RunMode.MULTIRUN:  # the other jobs go on
-                    log.error("this job failed: %s", one_line(error), exc_info=not mistake)
-                elif mistake:
+                    log.error("this job failed: %s", one_line(error), exc_info=not is_mistake)
+                elif is_mistake:
                     sys.exit(f"error: {one_line(error)}")
                 raise
 
@@ -124,14 +147,17 @@ def job(main: Callable[[DictConfig], Result]) -> Callable[[DictConfig], Result]:
 
 
 def announce_device(name: str) -> Any:
-    """`auto` and `cuda` take the GPU of a `torchrun` process's local rank, and deal a sweep's jobs over the GPUs."""
+    """Choose this job's device, and log it.
+
+    `auto` and `cuda` take the GPU of a `torchrun` process's local rank, and deal a sweep's jobs over the GPUs.
+    """
     from milgpu.runtime.device import count_gpus, describe_device, resolve_device
 
     if int(os.environ.get("RANK", "0")) > 0:
         log.setLevel(logging.ERROR)  # the first process says it all
     if name in ("auto", "cuda") and count_gpus() > 1:
-        turn = HydraConfig.get().job.num if HydraConfig.get().mode == RunMode.MULTIRUN else 0
-        name = f"cuda:{int(os.environ.get('LOCAL_RANK', turn)) % count_gpus()}"
+        job_number = HydraConfig.get().job.num if HydraConfig.get().mode == RunMode.MULTIRUN else 0
+        name = f"cuda:{int(os.environ.get('LOCAL_RANK', job_number)) % count_gpus()}"
     device = resolve_device(name)
     log.info("device: %s", describe_device(device))
     return device

@@ -139,3 +139,25 @@ MULTI_CLASS_METRICS = {
     "tpr": Metric(partial(_mean_over_predictions, tpr)),
     "tnr": Metric(partial(_mean_over_predictions, tnr)),
 }
+
+
+def most_accurate_threshold(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray | float = 1.0) -> float:
+    """The threshold with the best accuracy, midway between two neighbouring scores. Of equally good ones, the middle.
+
+    Parameters
+    ----------
+    scores : ndarray of shape (rows,)
+    positive : bool ndarray of shape (rows,)
+    weights : ndarray of shape (rows,), or a number
+
+    Returns
+    -------
+    float
+    """
+    values, rank = np.unique(scores, return_inverse=True)
+    gain_of_passing = np.bincount(rank, np.where(positive, -weights, weights))
+    gains = np.append(0, np.cumsum(gain_of_passing))
+    margin = max(np.ptp(values), 1e-6) / len(values)
+    thresholds = np.concatenate([values[:1] - margin, (values[1:] + values[:-1]) / 2, values[-1:] + margin])
+    best = np.flatnonzero(np.isclose(gains, gains.max(), rtol=1e-12, atol=0))
+    return float(thresholds[best[len(best) // 2]])

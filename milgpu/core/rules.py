@@ -1,4 +1,4 @@
-"""What a learner's parameters may be, as a table that `fit` checks."""
+"""The values that a parameter may take, with the words for them that messages and docstrings use."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,6 +11,16 @@ from milgpu.runtime.errors import InputError
 
 @dataclass(frozen=True)
 class Rule:
+    """A set of allowed values. `a | b` allows what either does.
+
+    Attributes
+    ----------
+    wanted : str
+        Completes the sentence "C must be ...".
+    holds : callable
+        Whether a value is allowed.
+    """
+
     wanted: str
     holds: Callable[[Any], bool]
 
@@ -18,11 +28,13 @@ class Rule:
         return Rule(f"{self.wanted}, or {other.wanted}", lambda value: self.holds(value) or other.holds(value))
 
     def check(self, name: str, value: Any) -> None:
+        """Raise an `InputError` that names the parameter, unless its value is allowed."""
         if not self.holds(value):
             raise InputError(f"{name} must be {self.wanted}; got {value!r}")
 
 
 def one_of(*choices: Any) -> Rule:
+    """The rule that allows these values, each of its own type only: 1 is not True."""
     return Rule(
         " or ".join(map(repr, choices)),
         lambda value: any(isinstance(value, type(choice)) and value == choice for choice in choices),
@@ -30,6 +42,7 @@ def one_of(*choices: Any) -> Rule:
 
 
 def at_least(least: int) -> Rule:
+    """The rule that allows whole numbers from `least` up."""
     return Rule(f"a whole number from {least}", lambda value: isinstance(value, Integral) and int(value) >= least)
 
 

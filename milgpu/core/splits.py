@@ -1,4 +1,4 @@
-"""Folds of bags: stratified, grouped and repeated. Wrappers cross-validate inside `fit`, so this lies beside them."""
+"""Folds of bags: stratified, grouped and repeated."""
 
 from collections.abc import Iterable
 from numbers import Integral
@@ -19,13 +19,28 @@ CV: TypeAlias = "int | Iterable[tuple[ArrayLike, ArrayLike]] | Any"
 def make_splits(
     cv: CV, labels: np.ndarray, groups: ArrayLike | None = None, repeats: int = 1, random_state: int | None = 0
 ) -> list[Split]:
-    """(train, test) bag indices, one repeat after another.
+    """Draw folds, or check the ones that are given.
 
-    `cv` is a number of shuffled, stratified folds, or a list of splits, or a scikit-learn splitter.
+    Parameters
+    ----------
+    cv : int, list of (train, test) indices, or a scikit-learn splitter
+        A number gives shuffled, stratified folds.
+    labels : ndarray of shape (bags,)
+        What to stratify by: `Target.strata`. Every value must be among each fold's training bags.
+    groups : array of shape (bags,), optional
+        Bags of one group stay in one fold.
+    repeats : int
+        How often a number of folds is drawn.
+    random_state : int or None
+
+    Returns
+    -------
+    list of (ndarray, ndarray)
+        The indices of the training bags and of the test bags, one repeat after another.
     """
     at_least(1).check("repeats", repeats)
     SEED.check("random_state", random_state)
-    groups = None if groups is None else _checked_groups(groups, labels)
+    groups = None if groups is None else as_groups(groups, len(labels))
     if isinstance(cv, Integral):
         splits = _stratified(int(cv), labels, groups, repeats, random_state)
     elif repeats != 1:
@@ -42,49 +57,80 @@ def make_splits(
 
 
 def hold_out(labels: np.ndarray, share: float, groups: ArrayLike | None, rng: np.random.Generator) -> np.ndarray:
-    """A mask of about `share` of each class's bags, in whole groups. Every class keeps a bag outside it."""
-    groups = np.arange(len(labels)) if groups is None else _checked_groups(groups, labels)
-    unit = np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1]
-    code = np.unique(labels, return_inverse=True)[1]
-    counts = np.zeros((unit.max() + 1, code.max() + 1))
-    np.add.at(counts, (unit, code), 1)
-    total, taken, chosen = counts.sum(0), np.zeros(counts.shape[1]), np.zeros(len(counts), bool)
+    """Set aside about `share` of each class's bags, in whole groups. Every class keeps a bag that is not set aside.
+
+    Parameters
+    ----------
+    labels : ndarray of shape (bags,)
+        What to stratify by.
+    share : float
+    groups : array of shape (bags,) or None
+    rng : numpy.random.Generator
+
+    Returns
+    -------
+    bool ndarray of shape (bags,)
+    """
+    groups = np.arange(len(labels)) if groups is None else as_groups(groups, len(labels))
+    group_of_bag = np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1]
+    class_of_bag = np.unique(labels, return_inverse=True)[1]
+    counts = np.zeros((group_of_bag.max() + 1, class_of_bag.max() + 1))  # (groups, classes)
+    np.add.at(counts, (group_of_bag, class_of_bag), 1)
+    total = counts.sum(0)
+    taken = np.zeros_like(total)
+    chosen = np.zeros(len(counts), bool)
     for group in rng.permutation(len(counts)):
-        if (taken < share * total)[counts[group] > 0].all() and (taken + counts[group] < total).all():
-            taken, chosen[group] = taken + counts[group], True
-    return chosen[unit]
+        wanted = (taken < share * total)[counts[group] > 0].all()
+        leaves_every_class = (taken + counts[group] < total).all()
+        if wanted and leaves_every_class:
+            taken += counts[group]
+            chosen[group] = True
+    return chosen[group_of_bag]
 
 
-def _checked_groups(groups: ArrayLike, labels: np.ndarray) -> np.ndarray:
+def as_groups(groups: ArrayLike, n_bags: int) -> np.ndarray:
+    """Check that there is one known group for each bag, and give them as an array of shape (bags,)."""
     groups = np.asarray(groups)
-    if groups.shape != labels.shape or is_unknown(groups).any():
-        raise InputError(f"{len(labels)} bags need one known group each, got {(~is_unknown(groups.ravel())).sum()}")
+    if groups.shape != (n_bags,) or is_unknown(groups).any():
+        raise InputError(f"{n_bags} bags need one known group each, got {(~is_unknown(groups.ravel())).sum()}")
     return groups
 
 
 def _stratified(folds: int, labels: np.ndarray, groups: np.ndarray | None, repeats: int, seed: int | None) -> list[Any]:
     at_least(2).check("the number of folds", folds)
-    units, unit = (np.arange(len(labels)), "bags") if groups is None else (groups, "groups")
-    count, label = min((len(set(units[labels == label].tolist())), label) for label in np.unique(labels).tolist())
+    units = np.arange(len(labels)) if groups is None else groups
+    unit_name = "bags" if groups is None else "groups"
+    units_by_class = {label: len(set(units[labels == label].tolist())) for label in np.unique(labels).tolist()}
+    rarest = min(units_by_class, key=units_by_class.__getitem__)
+    count = units_by_class[rarest]
     if count < folds:
-        mend = f"use at most {count} folds" if count > 1 else f"it needs more {unit}"
-        raise InputError(f"{folds} folds are more than the {count} {unit} of class {label!r}; {mend}")
+        fix = f"use at most {count} folds" if count > 1 else f"it needs more {unit_name}"
+        raise InputError(f"{folds} folds are more than the {count} {unit_name} of class {rarest!r}; {fix}")
     kind = StratifiedKFold if groups is None else StratifiedGroupKFold
     splitter = kind(folds, shuffle=True, random_state=np.random.RandomState(seed))
     return [split for _ in range(repeats) for split in splitter.split(labels, labels, groups)]
 
 
 def _checked(fold: int, split: Any, labels: np.ndarray) -> Split:
-    parts = [np.asarray(part) for part in split] if isinstance(split, Iterable) else []
-    parts = [np.flatnonzero(part) if part.dtype == bool and part.shape == labels.shape else part for part in parts]
-    if len(parts) != 2 or any(
-        part.ndim != 1 or part.dtype.kind not in "iu" or not len(part) or part.min() < 0 or part.max() >= len(labels)
-        for part in parts
-    ):
+    parts = [_as_indices(part, len(labels)) for part in split] if isinstance(split, Iterable) else []
+    if len(parts) != 2 or parts[0] is None or parts[1] is None:
         raise InputError(f"fold {fold} must be two non-empty lists of bag indices, from 0 to {len(labels) - 1}")
-    train, test = (part.astype(np.int64) for part in parts)
-    if len(shared := np.intersect1d(train, test)):
+    train = parts[0]
+    test = parts[1]
+    shared = np.intersect1d(train, test)
+    if len(shared):
         raise InputError(f"fold {fold} has the bag at index {shared[0]} in both its training and its test bags")
-    if len(lacking := np.setdiff1d(labels, labels[train])):
+    lacking = np.setdiff1d(labels, labels[train])
+    if len(lacking):
         raise InputError(f"fold {fold} has no training bag of class {lacking[0].item()!r}; use fewer folds")
     return train, test
+
+
+def _as_indices(part: ArrayLike, n_bags: int) -> np.ndarray | None:
+    """Indices or a mask as indices; None if they are neither, or name no bag."""
+    indices = np.asarray(part)
+    if indices.dtype == bool and indices.shape == (n_bags,):
+        indices = np.flatnonzero(indices)
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not len(indices):
+        return None
+    return indices.astype(np.int64) if indices.min() >= 0 and indices.max() < n_bags else None

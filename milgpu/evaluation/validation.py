@@ -1,96 +1,40 @@
-"""Held-out predictions and their metrics. This is the only place where instance labels are read."""
+"""Cross-validation, and scoring a test set. This is the only place where instance labels are read."""
 
 import logging
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import clone
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.labels import encode
 from milgpu.core.splits import CV, make_splits
-from milgpu.core.targets import Classes, target_of_classes
-from milgpu.evaluation.metrics import LEVELS, measure
-from milgpu.learners.base import BagClassifier
-from milgpu.learners.wrapper import check_classifier, fit_copy
+from milgpu.core.targets import Target
+from milgpu.evaluation.results import Fold, Result
+from milgpu.learners.base import BagClassifier, Job, fit_jobs
+from milgpu.learners.base.classifier import check_classifier
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 
 log = logging.getLogger(__name__)
-Answers = tuple[dict[str, np.ndarray], dict[str, Any] | None]  # a model's scores, and its search's choice
 
 
-@dataclass(frozen=True)
-class Fold:
-    """One model's answers on bags that it was not trained on.
+class OuterSplit(NamedTuple):
+    """The indices of the bags to fit on and of the test bags, and a mask of validation bags among the former."""
 
-    `scores` and `truth` have a key for each level, and `scores` one for "attention" if the model has that.
-    """
+    train: np.ndarray
+    test: np.ndarray
+    validation: np.ndarray | None = None
 
-    test: np.ndarray  # indices of the bags
+
+class Answers(NamedTuple):
+    """A model's `all_scores` on some bags, and what its search chose."""
+
     scores: dict[str, np.ndarray]
-    truth: dict[str, np.ndarray]  # places among the classes; -1 where unknown
-    best_params: dict[str, Any] | None = None
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return _pooled_metrics([self])
-
-
-@dataclass
-class Result:
-    """
-    Attributes
-    ----------
-    metrics : `bag_auc` and the like, of the predictions pooled over the folds, and averaged over the repeats.
-        Pooling mixes models whose scores differ in scale, so with several folds `bag_auc_mean` and `bag_auc_std`
-        give the mean and the standard deviation over them. A metric that is undefined throughout is left out.
-    fold_metrics : the same names for each fold; NaN where undefined.
-    folds : the predictions, one repeat after another.
-    """
-
-    data: Dataset = field(repr=False)
-    classes: np.ndarray
-    folds: list[Fold] = field(repr=False)
-    repeats: int = 1
-    metrics: dict[str, float] = field(init=False)
-    fold_metrics: list[dict[str, float]] = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        self.fold_metrics = [fold.metrics for fold in self.folds]
-        size = len(self.folds) // self.repeats
-        pooled = [_pooled_metrics(self.folds[start : start + size]) for start in range(0, len(self.folds), size)]
-        self.metrics = {name: float(np.mean(values)) for name, values in _defined(pooled).items()}
-        for name, values in _defined(self.fold_metrics).items() if len(self.folds) > 1 else ():
-            self.metrics[f"{name}_mean"], self.metrics[f"{name}_std"] = float(np.mean(values)), float(np.std(values))
-
-    @property
-    def target(self) -> Classes:
-        return target_of_classes(self.classes)
-
-    def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
-        """The truth and the scores of all folds at one level."""
-        return _pool(self.folds, level)
-
-
-def _pool(folds: list[Fold], level: str) -> tuple[np.ndarray, np.ndarray]:
-    return np.concatenate([fold.truth[level] for fold in folds]), np.concatenate([fold.scores[level] for fold in folds])
-
-
-def _pooled_metrics(folds: list[Fold]) -> dict[str, float]:
-    return {name: value for level in LEVELS for name, value in measure(level, *_pool(folds, level)).items()}
-
-
-def _defined(rows: list[dict[str, float]]) -> dict[str, list[float]]:
-    columns: dict[str, list[float]] = {}
-    for row in rows:
-        for name, value in row.items():
-            if not math.isnan(value):
-                columns.setdefault(name, []).append(value)
-    return columns
+    best_params: dict[str, Any] | None
 
 
 def cross_validate(
@@ -98,43 +42,91 @@ def cross_validate(
 ) -> Result:
     """Fit a copy of `learner` on each fold's training bags, and score its test bags and their instances.
 
-    Folds are stratified, and keep `data.groups` together; `cv="given"` takes the splits in `data.parts`.
-    A `BagSearchCV` makes this a nested search.
+    All the folds go to the learner as one batch of jobs. Inside `checkpoints.keeping`, each is kept as it ends.
+
+    Parameters
+    ----------
+    learner : BagClassifier
+        A `BagSearchCV` makes this a nested search.
+    data : Dataset
+        Its groups stay together, in inner folds too, and its weights reach every fit.
+    cv : int, list of (train, test) bag indices, scikit-learn splitter, or "given"
+        A number gives stratified folds, and "given" takes the splits in `data.parts`.
+    repeats : int
+        How often a number of folds is drawn.
+    random_state : int or None
+        Draws the folds.
+
+    Returns
+    -------
+    Result
     """
     labels = _labels(data)
-    classes = check_classifier(learner).classes_of(data.bags, labels)
-    truth = _truth(data, classes)
-    given = given_splits(data) if isinstance(cv, str) and cv == "given" else None
-    splits = make_splits([split[:2] for split in given] if given else cv, labels, data.groups, repeats, random_state)
-    store, folds = checkpoints.current(), []
-    work = store and fingerprint(learner, data.bags, labels, data.groups)
-
-    def answer(number: int, train: np.ndarray, test: np.ndarray) -> Answers:
-        validation = given[number][2] if given else None
-        name = f"fold-{fingerprint(work, train, test, validation)}" if store else ""
-        if store and (found := store.load(name)):
-            log.info("fold %d was finished before", number)
-            return found[1], found[0]["best_params"]
-        with monitor.section(f"fold_{number}"):
-            scores, best_params = _answers(fit_on(learner, data[train], validation), data, test)
-        if store:
-            store.save(name, {"best_params": best_params}, scores)
-            store.discard("fit-")
-        return scores, best_params
-
+    target = check_classifier(learner).target_of(data.bags, labels)
+    truth = _truth(data, target)
+    if isinstance(cv, str) and cv == "given":
+        splits = given_splits(data)
+        make_splits([split[:2] for split in splits], target.strata(labels), data.groups, repeats)  # checks them
+    else:
+        splits = [
+            OuterSplit(*split) for split in make_splits(cv, target.strata(labels), data.groups, repeats, random_state)
+        ]
+    folds = []
     with monitor.progress("folds", len(splits)) as advance:
-        for number, (train, test) in enumerate(splits):
-            folds.append(_fold(data, truth, test, *answer(number, train, test)))
+        for number, answers in enumerate(_held_out_answers(learner, data, splits)):
+            folds.append(_fold(data, target, truth, splits[number].test, answers))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
-    return Result(data, classes, folds, repeats)
+    return Result(data, target.classes, folds, repeats)
 
 
-def given_splits(data: Dataset) -> list[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
-    """For each split in `data.parts`: the bags to fit on, the test bags, and a mask of "val" among the former.
+def _held_out_answers(learner: BagClassifier, data: Dataset, splits: list[OuterSplit]) -> Iterator[Answers]:
+    """Each split's answers in turn: from its checkpoint if it has one, and else from a fit, which then gets one."""
+    store = checkpoints.current()
+    names = []
+    finished = {}
+    if store:
+        work = fingerprint(learner, data.bags, data.labels, data.groups, weights=data.weights)
+        names = [f"fold-{fingerprint(work, *split)}" for split in splits]
+        for number, name in enumerate(names):
+            checkpoint = store.load(name)
+            if checkpoint:
+                log.info("fold %d was finished before", number)
+                facts, scores = checkpoint
+                finished[number] = Answers(scores, facts["best_params"])
 
-    Where there are no test bags, the validation bags take their place, and so never reach the fit.
+    whole = _job(learner, data)
+    jobs = (
+        whole.subset(split.train, learner=clone(learner), validation=split.validation, name=f"fold_{number}")
+        for number, split in enumerate(splits)
+        if number not in finished
+    )
+    fits = fit_jobs(data.bags, jobs)
+    for number, split in enumerate(splits):
+        if number in finished:
+            yield finished[number]
+            continue
+        answers = _answers(next(fits).model, data, split.test)
+        if store:
+            store.save(names[number], {"best_params": answers.best_params}, answers.scores)
+            store.discard("fit-")
+        yield answers
+
+
+def given_splits(data: Dataset) -> list[OuterSplit]:
+    """The splits that came with the data.
+
+    Where a split has no test bags, its validation bags take their place, and so never reach the fit.
+
+    Parameters
+    ----------
+    data : Dataset
+        With `parts`.
+
+    Returns
+    -------
+    list of OuterSplit
     """
     if data.parts is None:
         raise InputError("cv='given' needs data that came with splits")
@@ -145,20 +137,54 @@ def given_splits(data: Dataset) -> list[tuple[np.ndarray, np.ndarray, np.ndarray
         if "train" not in parts or not test.any():
             raise InputError(f"split {number} needs training bags, and test or validation bags")
         validation = parts[train] == "val"
-        splits.append((np.flatnonzero(train), np.flatnonzero(test), validation if validation.any() else None))
+        splits.append(OuterSplit(np.flatnonzero(train), np.flatnonzero(test), validation if validation.any() else None))
     return splits
 
 
 def evaluate(model: BagClassifier, data: Dataset) -> Result:
-    """Score `data` with a fitted model. There are metrics for each level that has labels."""
+    """Score bags and their instances with a fitted model.
+
+    Parameters
+    ----------
+    model : BagClassifier
+    data : Dataset
+        There are metrics for each level that has labels.
+
+    Returns
+    -------
+    Result
+        With one fold.
+    """
     check_classifier(model)._check_fitted()
-    truth, everything = _truth(data, model.classes_), np.arange(len(data))
-    return Result(data, model.classes_, [_fold(data, truth, everything, *_answers(model, data, everything))])
+    target = model.target_
+    truth = _truth(data, target)
+    everything = np.arange(len(data))
+    fold = _fold(data, target, truth, everything, _answers(model, data, everything))
+    return Result(data, target.classes, [fold])
 
 
 def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None = None) -> BagClassifier:
-    """Fit a copy of `learner` to the bags, bag labels and groups of `data`, and to nothing else."""
-    return fit_copy(learner, data.bags, _labels(data), groups=data.groups, validation=validation)
+    """Fit a copy of `learner` to the bags, bag labels, groups and weights of `data`, and to nothing else.
+
+    Parameters
+    ----------
+    learner : BagClassifier
+    data : Dataset
+    validation : bool ndarray of shape (bags,), optional
+        The bags that a network sets aside to stop early.
+
+    Returns
+    -------
+    BagClassifier
+    """
+    job = replace(_job(clone(learner), data), validation=validation)
+    (fit,) = fit_jobs(data.bags, [job])
+    return fit.model
+
+
+def _job(learner: BagClassifier, data: Dataset) -> Job:
+    labels = _labels(data)
+    return Job.on_all(learner, data.bags, labels, data.weights, data.groups)
 
 
 def _labels(data: Dataset) -> np.ndarray:
@@ -169,23 +195,23 @@ def _labels(data: Dataset) -> np.ndarray:
     return data.labels
 
 
-def _truth(data: Dataset, classes: np.ndarray) -> dict[str, np.ndarray]:
-    given = {"bag": (data.labels, len(data)), "instance": (data.instance_labels, data.bags.n_instances)}
+def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
+    """The codes of all the labels at each level."""
+    levels = (("bag", data.labels, len(data)), ("instance", data.instance_labels, data.bags.n_instances))
     return {
-        level: np.full(count, -1) if labels is None else encode(labels, classes, f"{level} label")
-        for level, (labels, count) in given.items()
+        level: target.unknown(count) if labels is None else target.encode(labels, f"{level} label")
+        for level, labels, count in levels
     }
 
 
 def _answers(model: BagClassifier, data: Dataset, test: np.ndarray) -> Answers:
-    scores = model.all_scores(data.bags if np.array_equal(test, np.arange(len(data))) else data.bags[test])
-    if not (finite := np.isfinite(scores["bag"]).reshape(len(test), -1).all(1)).all():
+    scores = model.all_scores(data.bags.take(test))
+    finite = np.isfinite(scores["bag"]).reshape(len(test), -1).all(1)
+    if not finite.all():
         raise InputError(f"bag {data.bag_ids[test][finite.argmin()]} has no finite score; look for extreme features")
-    return scores, getattr(model, "best_params_", None)
+    return Answers(scores, getattr(model, "best_params_", None))
 
 
-def _fold(
-    data: Dataset, truth: dict[str, np.ndarray], test: np.ndarray, scores: dict[str, np.ndarray], best_params: Any
-) -> Fold:
+def _fold(data: Dataset, target: Target, truth: dict[str, np.ndarray], test: np.ndarray, answers: Answers) -> Fold:
     held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
-    return Fold(test, scores, held_out, best_params)
+    return Fold(test, answers.scores, held_out, answers.best_params, target)

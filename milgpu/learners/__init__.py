@@ -1,27 +1,34 @@
-"""The estimators. Every class in `LEARNERS` passes the contract suite, and can be named in a model file."""
+"""The estimators. A class that is exported here can be saved, and is picked up by the contract suite."""
 
-from milgpu.learners.attentive import ABMIL, CLAM, DSMIL, Conjunctive, TransMIL
 from milgpu.learners.base import BagClassifier, Learner
-from milgpu.learners.citation_knn import CitationKNN
-from milgpu.learners.deep import DeepLearner
-from milgpu.learners.diverse_density import DD, EMDD, MDD
-from milgpu.learners.ki_svm import KISVM
-from milgpu.learners.mi_boost import MIBoost
-from milgpu.learners.mi_smo import MISMO
-from milgpu.learners.mi_svm import MISVMBag, MISVMInstance
-from milgpu.learners.mi_wrapper import MIWrapper
-from milgpu.learners.mica import MICA
-from milgpu.learners.milr import MILR
-from milgpu.learners.minnd import MINND
-from milgpu.learners.net import Net, SILNet
-from milgpu.learners.one_sided import OneSided
-from milgpu.learners.optimal_ball import OptimalBall
-from milgpu.learners.sil import SIL, SILLogistic
-from milgpu.learners.sil_wrapper import SILWrapper
-from milgpu.learners.simple_mi import SimpleMI
-from milgpu.learners.threshold import Thresholded
-from milgpu.learners.tld import TLD, TLDSimple
-from milgpu.learners.trees import C45, Stump
+from milgpu.learners.deep.abmil import ABMIL
+from milgpu.learners.deep.clam import CLAM
+from milgpu.learners.deep.conjunctive import Conjunctive
+from milgpu.learners.deep.dsmil import DSMIL
+from milgpu.learners.deep.learner import DeepLearner
+from milgpu.learners.deep.net import Net, SILNet
+from milgpu.learners.deep.transmil import TransMIL
+from milgpu.learners.density.dd import DD, MDD
+from milgpu.learners.density.emdd import EMDD
+from milgpu.learners.density.tld import TLD, TLDSimple
+from milgpu.learners.linear.milr import MILR
+from milgpu.learners.linear.one_sided import OneSided
+from milgpu.learners.linear.sil_logistic import SILLogistic
+from milgpu.learners.meta.threshold import Thresholded
+from milgpu.learners.neighbours.citation_knn import CitationKNN
+from milgpu.learners.neighbours.minnd import MINND
+from milgpu.learners.neighbours.optimal_ball import OptimalBall
+from milgpu.learners.reductions.mi_boost import MIBoost
+from milgpu.learners.reductions.mi_wrapper import MIWrapper
+from milgpu.learners.reductions.sil_wrapper import SILWrapper
+from milgpu.learners.reductions.simple_mi import SimpleMI
+from milgpu.learners.svm.ki_svm import KISVM
+from milgpu.learners.svm.mi_smo import MISMO
+from milgpu.learners.svm.mi_svm import MISVMBag, MISVMInstance
+from milgpu.learners.svm.mica import MICA
+from milgpu.learners.svm.sil import SIL
+from milgpu.learners.trees.tree import C45, Stump
+from milgpu.storage.registry import register
 
 __all__ = [
     "ABMIL",
@@ -60,8 +67,11 @@ __all__ = [
     "TransMIL",
 ]
 
-LEARNERS: dict[str, type[BagClassifier]] = {
-    name: kind
-    for name in __all__
-    if issubclass(kind := globals()[name], BagClassifier) and kind not in (BagClassifier, DeepLearner, Learner)
-}
+LEARNERS: dict[str, type[BagClassifier]] = {}  # the exported classifiers of bags, without the base classes
+
+for _name in __all__:
+    _kind = globals()[_name]
+    if _kind not in (BagClassifier, DeepLearner, Learner):
+        register(_kind)
+        if issubclass(_kind, BagClassifier):
+            LEARNERS[_name] = _kind

@@ -11,7 +11,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from milgpu.core.metrics import counts_by_score
 from milgpu.evaluation.metrics import LEVELS
-from milgpu.evaluation.validation import Result
+from milgpu.evaluation.results import Result
 from milgpu.report.settings import flattened
 
 PR_POINTS = 127  # the most that torch writes

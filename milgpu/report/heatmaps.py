@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from milgpu.core.targets import predicted
-from milgpu.evaluation.validation import Result
+from milgpu.evaluation.results import Result
 from milgpu.report.figures import literal, save_figure
 from milgpu.report.run_files import coordinate_columns, score_columns, write_csv
 from milgpu.runtime import monitor

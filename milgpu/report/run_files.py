@@ -13,7 +13,7 @@ import numpy as np
 
 from milgpu import __version__
 from milgpu.core.targets import predicted
-from milgpu.evaluation.validation import Result
+from milgpu.evaluation.results import Result
 from milgpu.runtime.files import replacing
 
 FORMAT_VERSION = 1

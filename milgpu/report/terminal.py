@@ -12,7 +12,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.labels import encode, is_unknown
 from milgpu.core.targets import METRICS
 from milgpu.evaluation.metrics import LEVELS
-from milgpu.evaluation.validation import Result
+from milgpu.evaluation.results import Result
 from milgpu.runtime.monitor import Advance, Monitor
 
 

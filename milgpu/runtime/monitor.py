@@ -1,4 +1,4 @@
-"""How long work reports on itself. The library is silent until a `Monitor` is switched on with `watch`."""
+"""How long work reports its progress. The library is silent until a `Monitor` is switched on with `watch`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,6 +24,7 @@ _section: ContextVar[str] = ContextVar("section", default="")
 
 @contextmanager
 def watch(monitor: Monitor) -> Iterator[None]:
+    """Work inside reports to `monitor`."""
     token = _current.set(monitor)
     try:
         yield
@@ -34,7 +35,7 @@ def watch(monitor: Monitor) -> Iterator[None]:
 @contextmanager
 def section(name: str) -> Iterator[None]:
     """Curves made inside get `/name` after their tags, so that those of one fold do not run into another's."""
-    token = _section.set(f"{_section.get()}/{name}")
+    token = _section.set(f"{_section.get()}/{name}" if name else _section.get())
     try:
         yield
     finally:
@@ -42,8 +43,10 @@ def section(name: str) -> Iterator[None]:
 
 
 def progress(name: str, total: int) -> AbstractContextManager[Advance]:
+    """`Monitor.progress` of the monitor that is watching."""
     return _current.get().progress(name, total)
 
 
 def scalar(tag: str, value: float, step: int) -> None:
+    """`Monitor.scalar` of the monitor that is watching, with the current section after the tag."""
     _current.get().scalar(tag + _section.get(), value, step)

@@ -1,4 +1,4 @@
-"""A name for a piece of work, made from all that decides its result, so that stored work is reused only if it fits."""
+"""A name for some work, made from all that decides its result, so that stored work is reused only if it fits."""
 
 import functools
 import hashlib
@@ -17,12 +17,19 @@ from milgpu.core.dataset import Dataset
 NO_EFFECT = ("device", "compile", "n_jobs")  # parameters that change a result by rounding at most
 
 
-def fingerprint(*parts: Any) -> str:
+def fingerprint(*parts: Any, weights: np.ndarray | None = None) -> str:
+    """Twenty hexadecimal digits that stand for some learners, data and settings.
+
+    Parameters at their defaults are left out, and so are `weights` of None. So what a later release adds leaves the
+    fingerprints of stored work as they were.
+    """
+    if weights is not None:
+        parts = (*parts, weights)
     return hashlib.sha256(json.dumps(_plain(parts), sort_keys=True).encode()).hexdigest()[:20]
 
 
 def _plain(value: Any) -> Any:
-    """Defaults are left out, so that a parameter added in a later release leaves fingerprints as they were."""
+    """A value as JSON."""
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().double().numpy()
     if isinstance(value, np.generic):
@@ -34,11 +41,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Bags):
         return _plain([value.sizes, value.digest(), value.schema.impute, value.schema.positive])
     if isinstance(value, Dataset):
-        return _plain([value.bags, value.labels, value.instance_labels, value.groups])
+        weights = [] if value.weights is None else [value.weights]
+        return _plain([value.bags, value.labels, value.instance_labels, value.groups, *weights])
     if isinstance(value, BaseEstimator):
-        defaults = {name: _plain(known.default) for name, known in inspect.signature(type(value)).parameters.items()}
-        own = {name: _plain(item) for name, item in value.get_params(deep=False).items() if name not in NO_EFFECT}
-        return [type(value).__name__, {k: item for k, item in own.items() if item != defaults.get(k)}]
+        return [type(value).__name__, _changed_parameters(value)]
     if isinstance(value, torch.nn.Module):
         settings = {k: v for k, v in vars(value).items() if isinstance(v, int | float | str) and k != "training"}
         return [repr(value), settings, _plain(value.state_dict())]
@@ -51,3 +57,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, type) or inspect.isroutine(value):
         return value.__qualname__
     return [_plain(item) for item in value] if isinstance(value, Iterable) else repr(value)
+
+
+def _changed_parameters(estimator: BaseEstimator) -> dict[str, Any]:
+    signature = inspect.signature(type(estimator))
+    defaults = {name: _plain(argument.default) for name, argument in signature.parameters.items()}
+    own = {name: _plain(value) for name, value in estimator.get_params(deep=False).items() if name not in NO_EFFECT}
+    return {name: value for name, value in own.items() if value != defaults.get(name)}

@@ -12,9 +12,9 @@ from milgpu.core.spaces import random_candidates
 from milgpu.data.public.catalogue import SPECIES, fetch
 from milgpu.data.public.sival import CLASSES
 from milgpu.evaluation.ranking import compare_ranks
-from milgpu.evaluation.search import BagSearchCV
 from milgpu.evaluation.validation import cross_validate
 from milgpu.learners import BagClassifier, Thresholded
+from milgpu.learners.meta.search import BagSearchCV
 from milgpu.report.figures import save_figure
 from milgpu.report.rank_plots import critical_difference_diagram
 from milgpu.runtime.errors import InputError

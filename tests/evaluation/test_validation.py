@@ -8,7 +8,8 @@ import milgpu
 from milgpu import BagSearchCV, Dataset, InputError, cross_validate
 from milgpu.core.spaces import grid_candidates, random_candidates
 from milgpu.core.splits import make_splits
-from milgpu.learners import SIL, SILLogistic, Thresholded, sil
+from milgpu.learners import SIL, SILLogistic, Thresholded
+from milgpu.learners.svm import sil
 from tests.helpers import planted
 
 DATA = planted(40, shift=1.5)

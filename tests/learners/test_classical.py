@@ -27,7 +27,7 @@ from milgpu.learners import (
     Stump,
     TLDSimple,
 )
-from milgpu.learners.minnd import learn_weights
+from milgpu.learners.neighbours.minnd import learn_weights
 from milgpu.solvers import distances
 from tests.helpers import arrays, planted
 

@@ -7,8 +7,8 @@ import milgpu
 from milgpu import InputError, nn
 from milgpu.core.splits import hold_out
 from milgpu.learners import ABMIL, Net, Thresholded
-from milgpu.learners.ties import first_copies
 from milgpu.nn.aggregators import AGGREGATORS
+from milgpu.training.inference import first_copies
 from tests.helpers import DEEP, SMALL, make, planted
 
 DATA, NEW = planted(), planted(40, seed=1)

@@ -11,7 +11,7 @@ from sklearn.svm import SVC
 
 from benchmarks.alternating import bag_svm, instance_svm
 from milgpu.learners import KISVM, MICA, MISMO, MISVMBag, MISVMInstance
-from milgpu.learners.alternation import Run, alternate
+from milgpu.learners.svm.alternation import Run, alternate
 from milgpu.runtime import monitor
 from milgpu.solvers.kernels import Gram
 from tests.helpers import arrays, make, planted, weka

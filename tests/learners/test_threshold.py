@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import milgpu
+from milgpu.core.metrics import most_accurate_threshold
 from milgpu.learners import MILR, SIL, Thresholded
-from milgpu.learners.threshold import most_accurate_threshold
 from tests.helpers import planted
 
 DATA = planted(40, shift=2)

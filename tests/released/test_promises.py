@@ -14,7 +14,7 @@ from tests.released.freeze import arguments, flat_config
 ROOT = Path(__file__).parents[2]
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/modules.json"))
 # Helpers that were never exported or documented, and whose code is gone.
-DELETED = set()
+DELETED = {"milgpu.learners.wrapper.fit_copy"}
 
 
 def recorded(kind):

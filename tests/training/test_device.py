@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import milgpu
+from benchmarks.deep import new_trainer
 from milgpu.core.bags import micro_batches
 from milgpu.storage import checkpoints
 from milgpu.training.trainer import Trainer
@@ -41,7 +42,7 @@ def test_an_epoch_waits_for_the_device_once(name, budget, accelerator, monkeypat
     losses = []
     for device in (accelerator, "cpu"):
         learner = make(name, device=device, batch_size=4, max_instances=10)
-        trainer = learner._trainer(*learner._prepare(DATA.bags, DATA.labels), 0)
+        trainer = new_trainer(learner, DATA.bags, DATA.labels)
         with Waits() as waits:
             losses.append(trainer.epoch(np.arange(8), 0))
         assert waits.calls.total() == (device != "cpu")

@@ -1,0 +1,148 @@
+"""A parameter is declared once. The constructor, the checks, the docstring and the search space come from that.
+
+For example:
+
+    @with_parameters
+    class Mine(Learner):
+        k: int = parameter(default=3, allowed=at_least(1), help="The number of neighbours.", search=[1, 3, 5])
+"""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Mapping
+from dataclasses import MISSING, Field, dataclass, field
+from typing import Any, TypeVar, dataclass_transform
+
+from milgpu.core.rules import Rule
+from milgpu.core.spaces import Range
+
+Kind = TypeVar("Kind")
+_SECTION = re.compile(r"^(\w[\w ]*)\n-{3,}\n", re.MULTILINE)  # a heading of numpydoc
+_DOC_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What `parameter` was told, besides the default."""
+
+    help: str = ""
+    allowed: Rule | None = None
+    search: list[Any] | Range | Mapping[str, list[Any] | Range] | None = None
+
+    def over(self, inherited: "Declaration") -> "Declaration":
+        """This declaration, completed by the one that a base class has for the same parameter."""
+        return Declaration(
+            self.help or inherited.help, self.allowed or inherited.allowed, self.search or inherited.search
+        )
+
+    def space(self, name: str) -> dict[str, Any]:
+        """The parameter's entries in a search space, in the form that a YAML file has."""
+        if isinstance(self.search, Mapping):
+            entries = {f"{name}__{inner}": values for inner, values in self.search.items()}
+        else:
+            entries = {name: self.search} if self.search else {}
+        return {key: values.as_dict() if isinstance(values, Range) else list(values) for key, values in entries.items()}
+
+
+def parameter(
+    *,
+    default: Any = MISSING,
+    allowed: Rule | None = None,
+    help: str = "",
+    search: list[Any] | Range | Mapping[str, list[Any] | Range] | None = None,
+    kw_only: bool = True,
+) -> Any:
+    """Declare a parameter of a class that is under `with_parameters`. Its annotation is its type.
+
+    A subclass that declares an inherited parameter again gives its default, and inherits whatever else it leaves out.
+
+    Parameters
+    ----------
+    default : optional
+        Without one, the parameter is required.
+    allowed : Rule, optional
+        What `fit` accepts.
+    help : str
+        A sentence or two, for the docstring.
+    search : list, Range or dict, optional
+        The values that a default search tries. For a parameter that is an estimator, a dict gives them for that
+        estimator's own parameters. A random search draws the parameters in the order of their declarations.
+    kw_only : bool
+        With False, the parameter may also be given by position.
+
+    Returns
+    -------
+    dataclasses.Field
+    """
+    return field(default=default, kw_only=kw_only, metadata={"declaration": Declaration(help, allowed, search)})
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(parameter, field))
+def with_parameters(kind: type[Kind]) -> type[Kind]:
+    """Class decorator: write the constructor, the checks and the docstring's list from the declared parameters.
+
+    The constructor only stores its arguments, as scikit-learn wants. Inherited parameters are included, and so are
+    the `Attributes` of the base classes' docstrings. An annotated attribute with a plain default is a parameter too.
+    """
+    declarations = dict(getattr(kind, "_declarations", {}))
+    rules = dict(getattr(kind, "_rules", {}))
+    for name, value in vars(kind).items():
+        if isinstance(value, Field) and "declaration" in value.metadata:
+            own = value.metadata["declaration"]
+            declarations[name] = own.over(declarations.get(name, Declaration()))
+            if own.allowed:
+                rules[name] = own.allowed
+    written = kind.__doc__
+    built: Any = dataclass(kw_only=True, eq=False, repr=False)(kind)
+    built._declarations = declarations
+    built._rules = rules
+    built.__doc__ = _docstring(built, written)
+    return built
+
+
+def declared_space(kind: type) -> dict[str, Any]:
+    """A class's default search space: for each searched parameter a list of values, or `{low, high, log}`."""
+    space: dict[str, Any] = {}
+    for name, declaration in getattr(kind, "_declarations", {}).items():
+        space |= declaration.space(name)
+    return space
+
+
+def _docstring(kind: type, written: str | None) -> str:
+    summary, sections = _split(written)
+    parents = [base for base in kind.__mro__[1:] if "_declarations" in vars(base)]
+    inherited = _split(parents[0].__doc__)[1] if parents else {}
+    generated = {
+        "Parameters": sections.pop("Parameters", None) or _parameters_section(kind),
+        "Attributes": "\n".join(filter(None, [sections.pop("Attributes", ""), inherited.get("Attributes", "")])),
+    }
+    parts = [f"{title}\n{'-' * len(title)}\n{body}" for title, body in (generated | sections).items() if body]
+    return "\n\n".join([summary, *parts]).strip()
+
+
+def _split(docstring: str | None) -> tuple[str, dict[str, str]]:
+    """The text before the first heading, and the text under each heading."""
+    summary, *rest = _SECTION.split(inspect.cleandoc(docstring or ""))
+    return summary.strip(), {title: body.strip() for title, body in zip(rest[::2], rest[1::2], strict=True)}
+
+
+def _parameters_section(kind: Any) -> str:
+    lines = []
+    for name, argument in inspect.signature(kind).parameters.items():
+        default = "" if argument.default is argument.empty else f", default={argument.default!r}"
+        lines.append(f"{name} : {_type_name(argument.annotation)}{default}")
+        declaration = kind._declarations.get(name, Declaration())
+        sentences = [declaration.help]
+        if name in kind._rules and argument.annotation is not bool:
+            sentences.append(f"Must be {kind._rules[name].wanted}.")
+        for key, values in declaration.space(name).items():
+            which = "Searched" if key == name else f"`{key}` is searched"
+            sentences.append(f"{which} {Range(**values) if isinstance(values, dict) else f'over {values}'}.")
+        lines += textwrap.wrap(" ".join(sentences).strip(), _DOC_WIDTH, initial_indent="    ", subsequent_indent="    ")
+    return "\n".join(lines)
+
+
+def _type_name(annotation: Any) -> str:
+    """An annotation without its modules' names."""
+    return re.sub(r"\b(\w+\.)+", "", inspect.formatannotation(annotation))

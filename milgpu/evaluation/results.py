@@ -1,0 +1,111 @@
+"""Held-out predictions, and their metrics."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from milgpu.core.dataset import Dataset
+from milgpu.core.targets import Classes, Target, target_of_classes
+from milgpu.evaluation.metrics import LEVELS, measure
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One model's answers on bags that it was not trained on.
+
+    Attributes
+    ----------
+    test : ndarray of shape (test bags,)
+        Their indices.
+    scores : dict from str to ndarray
+        Under "bag" of shape (test bags, ...), and under "instance" of shape (their instances, ...). Under "attention"
+        too, if the model has that.
+    truth : dict from str to ndarray
+        The labels' codes under "bag" and "instance": indices into the classes, and -1 where unknown.
+    best_params : dict or None
+        What a search chose.
+    target : Target
+    """
+
+    test: np.ndarray
+    scores: dict[str, np.ndarray]
+    truth: dict[str, np.ndarray]
+    best_params: dict[str, Any] | None = None
+    target: Target | None = field(default=None, repr=False)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """`bag_auc` and the like, for each level that has labels; NaN where undefined."""
+        return _pooled_metrics([self])
+
+
+@dataclass
+class Result:
+    """What `cross_validate` and `evaluate` give.
+
+    Attributes
+    ----------
+    metrics : dict from str to float
+        `bag_auc` and the like, of the predictions pooled over the folds, and averaged over the repeats. Pooling mixes
+        models whose scores differ in scale, so with several folds `bag_auc_mean` and `bag_auc_std` give the mean and
+        the standard deviation over them. A metric that is undefined throughout is left out.
+    fold_metrics : list of dict
+        The same names for each fold; NaN where undefined.
+    folds : list of Fold
+        The predictions, one repeat after another.
+    data : Dataset
+    classes : ndarray of shape (classes,)
+    repeats : int
+    """
+
+    data: Dataset = field(repr=False)
+    classes: np.ndarray
+    folds: list[Fold] = field(repr=False)
+    repeats: int = 1
+    metrics: dict[str, float] = field(init=False)
+    fold_metrics: list[dict[str, float]] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.fold_metrics = [fold.metrics for fold in self.folds]
+        size = len(self.folds) // self.repeats
+        by_repeat = [_pooled_metrics(self.folds[start : start + size]) for start in range(0, len(self.folds), size)]
+        self.metrics = {name: float(np.mean(values)) for name, values in _defined(by_repeat).items()}
+        if len(self.folds) > 1:
+            for name, values in _defined(self.fold_metrics).items():
+                self.metrics[f"{name}_mean"] = float(np.mean(values))
+                self.metrics[f"{name}_std"] = float(np.std(values))
+
+    @property
+    def target(self) -> Classes:
+        """The `Target`, which reads the scores and the truth."""
+        return target_of_classes(self.classes)
+
+    def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
+        """The truth and the scores of all folds at the level "bag" or "instance", one fold after another."""
+        return _pool(self.folds, level)
+
+
+def _pool(folds: list[Fold], level: str) -> tuple[np.ndarray, np.ndarray]:
+    truth = np.concatenate([fold.truth[level] for fold in folds])
+    scores = np.concatenate([fold.scores[level] for fold in folds])
+    return truth, scores
+
+
+def _pooled_metrics(folds: list[Fold]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for level in LEVELS:
+        truth, scores = _pool(folds, level)
+        metrics |= measure(level, truth, scores, folds[0].target)
+    return metrics
+
+
+def _defined(rows: list[dict[str, float]]) -> dict[str, list[float]]:
+    """For each metric, its values that are not NaN."""
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if not math.isnan(value):
+                columns.setdefault(name, []).append(value)
+    return columns

@@ -1,0 +1,203 @@
+"""What every learner answers, however it is fitted."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.exceptions import NotFittedError
+
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.parameters import declared_space
+from milgpu.core.rules import Rule
+from milgpu.core.schema import Schema
+from milgpu.core.splits import Split
+from milgpu.core.targets import Binary, Classes, MultiClass, target_of_classes, target_of_labels
+from milgpu.learners.base.jobs import Fit, Job, apply_seed, fit_jobs, fit_one_by_one
+from milgpu.runtime.errors import InputError, listed
+from milgpu.storage.encoding import is_fitted_name
+
+
+class BagClassifier(ClassifierMixin, BaseEstimator):
+    """A scikit-learn classifier of bags that scores their instances too. Scores above zero mean positive.
+
+    Wherever a method takes bags, it takes `Bags` or a list of arrays of shape (size, features). With more than two
+    classes, scores have a column for each.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (classes,)
+        `[negative, positive]`, whatever their alphabetical order; more than two classes are sorted.
+    schema_ : Schema
+        What was known of the training bags' features.
+    """
+
+    classes_: np.ndarray
+    schema_: Schema
+    _targets: ClassVar[tuple[type[Classes], ...]] = (Binary,)  # the kinds of label that the learner takes
+    _rules: ClassVar[dict[str, Rule]] = {}  # `with_parameters` fills it
+
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        """The hook that fits many: a `Fit` for each job, in order. Every job's learner is of this class.
+
+        Take from `jobs` only as many as are fitted together, since a later job may wait for an earlier fit.
+        """
+        return fit_one_by_one(bags, jobs)
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        """Score bags.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+
+        Returns
+        -------
+        ndarray of shape (bags,), or (bags, classes) for more than two classes
+        """
+        raise NotImplementedError
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        """Score the instances of bags.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+
+        Returns
+        -------
+        ndarray of shape (instances,), or (instances, classes) for more than two classes
+            Flat, in the order of the rows.
+        """
+        raise NotImplementedError
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        """`decision_function` and `instance_scores`, without doing shared work twice."""
+        return self.decision_function(bags), self.instance_scores(bags)
+
+    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
+        """The scores under "bag" and "instance", and if the model has attention weights, those under "attention"."""
+        bag_scores, instance_scores = self.bag_and_instance_scores(bags)
+        return {"bag": bag_scores, "instance": instance_scores}
+
+    def predict(self, bags: BagsLike) -> np.ndarray:
+        """A label for each bag, of shape (bags,), as the training labels were given."""
+        scores = self.decision_function(bags)
+        return self.target_.predict(scores)
+
+    def predict_instances(self, bags: BagsLike) -> np.ndarray:
+        """A label for each instance, of shape (instances,), as the training labels were given."""
+        scores = self.instance_scores(bags)
+        return self.target_.predict(scores)
+
+    def held_out_scores(
+        self, bags: BagsLike, y: ArrayLike, candidates: Sequence[Mapping[str, Any]], splits: Sequence[Split]
+    ) -> list[list[np.ndarray]]:
+        """Cross-validate several settings of this learner, which is left as it is.
+
+        The scaler is fitted once, on all these bags, so that the folds can share their work.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+        y : array of shape (bags,)
+        candidates : sequence of dict
+            Settings of the parameters.
+        splits : sequence of (train, test) bag indices
+
+        Returns
+        -------
+        list of list of ndarray
+            For each candidate and each split, the test bags' scores.
+        """
+        bags = as_bags(bags)
+        variants = [self.with_params(candidate) for candidate in candidates]
+        fits = fit_jobs(bags, Job.on_all(self, bags, y).inner_jobs(variants, splits))
+        indices = np.arange(len(bags))
+        return [[next(fits).bag_scores(indices[test]) for _, test in splits] for _ in variants]
+
+    def with_params(self, params: Mapping[str, Any]) -> Self:
+        """An unfitted copy with some parameters changed. Those of a part are named as in `aggregator__r`."""
+        try:
+            return clone(self).set_params(**clone(dict(params), safe=False))
+        except InputError:
+            raise
+        except ValueError as error:
+            known = listed(self.get_params(), most=12)
+            raise InputError(f"{type(self).__name__} does not take {listed(params)}; it takes {known}") from error
+
+    def search_space(self) -> dict[str, Any]:
+        """What a search tries by default: for each searched parameter a list of values, or `{low, high, log}`."""
+        return declared_space(type(self))
+
+    @property
+    def target_(self) -> Classes:
+        """The `Target` of the fit, which codes its labels and reads its scores."""
+        return target_of_classes(self.classes_)
+
+    def target_of(self, bags: Bags, labels: np.ndarray) -> Classes:
+        """The `target_` that a fit to these bags and their labels, of shape (bags,), would have."""
+        positive = getattr(self, "positive", None)
+        return target_of_labels(labels, bags.schema.positive if positive is None else positive, self._targets)
+
+    def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
+        """The `classes_` that a fit to these bags and their labels, of shape (bags,), would have."""
+        return self.target_of(bags, labels).classes
+
+    def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
+        """`fit` as a batch of one job. If it fails, the learner is left unfitted."""
+        self._forget()
+        bags = as_bags(bags)
+        (fit,) = self._fit_jobs(bags, [Job.on_all(self, bags, y, **known)])
+        self.__dict__.update(vars(fit.model))
+        return self
+
+    def _copy_for(self, job: Job) -> Self:
+        """The unfitted model of a job of this learner, with its seed, and with its parameters checked."""
+        model = copy.copy(self)
+        model._forget()
+        apply_seed(model, job)
+        model._check_params()
+        return model
+
+    def _check_params(self) -> None:
+        for name, rule in self._rules.items():
+            rule.check(name, getattr(self, name))
+
+    def _forget(self) -> None:
+        for name in list(filter(is_fitted_name, vars(self))):
+            delattr(self, name)
+
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit first")
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "classes_" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array = False
+        tags.classifier_tags.multi_class = MultiClass in self._targets
+        return tags
+
+
+class LogOddsClassifier(BagClassifier):
+    """Gives probabilities to a classifier whose scores are log odds."""
+
+    def predict_proba(self, bags: BagsLike) -> np.ndarray:
+        """Probabilities of shape (bags, classes), in the order of `classes_`."""
+        scores = self.decision_function(bags)
+        return self.target_.probabilities(scores)
+
+
+def check_classifier(learner: Any) -> BagClassifier:
+    """Give `learner` back if it is one of milgpu's kind, and else say what to do."""
+    if not isinstance(learner, BagClassifier):
+        raise InputError(
+            f"expected a milgpu learner, got {type(learner).__name__}; a classifier of instances goes inside SILWrapper"
+        )
+    return learner

@@ -1,0 +1,199 @@
+"""`Learner`, the base of the learners that hold all their training bags in memory.
+
+Vanwinckelen, Tragante do O, Fierens and Blockeel, "Instance-level accuracy versus bag-level accuracy in
+multi-instance learning", turn either kind of classifier into the other:
+
+    Eq. 1   a bag's score is the highest of its instances' scores
+    Eq. 2   an instance's score is that of the bag that holds only it
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.parameters import with_parameters
+from milgpu.core.segments import bag_max
+from milgpu.learners.base.batches import Batch, make_batches
+from milgpu.learners.base.jobs import Fit, Job, is_in_force
+from milgpu.learners.base.learner import BaseLearner
+from milgpu.learners.base.pool import Pool, Prepared, Task
+from milgpu.learners.base.scaling import Scaler
+from milgpu.runtime import monitor
+from milgpu.runtime.device import resolve_device
+from milgpu.runtime.errors import ConstantScoresWarning
+
+# A batched solver's scores are those of the class that it was written for.
+_REPLACED_BY_A_BATCH = ("_fit", "_score_instances", "_score_bags", "decision_function")
+
+
+@dataclass(frozen=True)
+class Solution:
+    """What a batched solver found for one task.
+
+    Attributes
+    ----------
+    bag_scores : ndarray of shape (bags,)
+        Of every bag of the pool, the held-out ones included.
+    finish : callable
+        Sets the fitted attributes of the task's learner. It is called only if the model is wanted.
+    """
+
+    bag_scores: np.ndarray
+    finish: Callable[[], None]
+
+
+@with_parameters
+class Learner(BaseLearner):
+    """The base class for a new learner. It checks input, codes labels, scales features and moves them to the device.
+
+    A subclass declares its parameters under `with_parameters`, defines `_fit`, and defines `_score_instances`,
+    `_score_bags` or both. These see scaled float64 bags on the device, and labels of 0 and 1.
+
+    To solve many folds and candidates at once, it also defines `_fit_batch`, and names in `_batched` the parameters
+    in which they may differ.
+    """
+
+    _batched: ClassVar[frozenset[str]] = frozenset()
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        """Scores of shape (bags,). By default Eq. 1."""
+        if not self._overrides("_score_instances"):
+            raise NotImplementedError(f"{type(self).__name__} must define _score_instances or _score_bags")
+        return bag_max(self._score_instances(bags), bags)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        """Scores of shape (instances,). By default Eq. 2."""
+        return self._score_bags(bags.singletons())
+
+    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        """Solve many tasks on the bags of one pool. The tasks' learners differ from this one in `_batched` only.
+
+        `y` has a code for every bag, but a task may use only those of its own training bags.
+        """
+        raise NotImplementedError
+
+    def _score_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
+        """`_fit_batch` for a solver that gives only scores, of shape (tasks, bags). Models then come from `_fit`."""
+        if self._overrides("_fit_batch"):
+            return np.stack([solution.bag_scores for solution in self._fit_batch(bags, y, tasks)])
+        scores = []
+        for task in tasks:
+            model = copy.copy(task.learner)
+            model._fit(bags[task.train], y[task.train])
+            scores.append(_to_host(model._score_bags(bags)))
+        return np.stack(scores)
+
+    def fit(self, bags: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn from bags and one label for each.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+        y : array of shape (bags,)
+        sample_weight : array of shape (bags,), optional
+            A bag of weight 2 counts as two, and one of weight 0 is left out. The scaler counts every other bag once.
+            A learner that has no meaning for weights refuses them.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit_in_place(bags, y, sample_weight=sample_weight)
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        return _to_host(self._score_bags(self._transform(bags)))
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        return _to_host(self._score_instances(self._transform(bags)))
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        bags = self._transform(bags)
+        instance_scores = self._score_instances(bags)
+        bag_scores = self._score_bags(bags) if self._overrides("_score_bags") else bag_max(instance_scores, bags)
+        return _to_host(bag_scores), _to_host(instance_scores)
+
+    @classmethod
+    def _fit_pool(cls, pool: Pool, jobs: list[Job]) -> Iterator[Fit]:
+        can_batch = cls._overrides("_score_tasks") or (
+            cls._overrides("_fit_batch") and is_in_force(cls, "_fit_batch", unless=_REPLACED_BY_A_BATCH)
+        )
+        if jobs[0].pool is None or not can_batch:
+            return super()._fit_pool(pool, jobs)
+        fits = {}
+        with torch.inference_mode(False):
+            prepared = [pool.prepare(job) for job in jobs]
+            for batch in make_batches(prepared, cls._batched):
+                solutions = batch.members[0].task.learner._solutions(batch)
+                for member, solution in zip(batch.members, solutions, strict=True):
+                    build = partial(_finished, member, solution)
+                    fits[id(member)] = Fit(pool.source, build, partial(_known_scores, pool.position, solution))
+        return iter([fits[id(member)] for member in prepared])
+
+    def _solutions(self, batch: Batch) -> list[Solution]:
+        tasks = [member.task for member in batch.members]
+        if not self._overrides("_score_tasks"):
+            return self._fit_batch(batch.bags, batch.y, tasks)
+        scores = self._score_tasks(batch.bags, batch.y, tasks)
+        return [
+            Solution(row, partial(member.task.learner._fit_prepared, member))
+            for member, row in zip(batch.members, scores, strict=True)
+        ]
+
+    def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None) -> None:
+        """`_fit` for a learner that has `_fit_batch`: a batch of one."""
+        (solution,) = self._fit_batch(bags, y, [Task(self, np.arange(len(bags)), sample_weight)])
+        solution.finish()
+
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Learner, method)
+
+    def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
+        bags = self._on_device(bags)
+        scaler = Scaler.fit(bags.x, self.scale, bags.schema.impute)
+        return scaler, scaler(bags)
+
+    def _transform(self, bags: BagsLike) -> Bags:
+        """New bags as `_fit` saw the training bags."""
+        bags = self._on_device(self._matched(bags))
+        return self.scaler_(bags)
+
+    def _on_device(self, bags: Bags) -> Bags:
+        bags = bags.loaded()
+        return bags.with_features(bags.x.detach().to(resolve_device(self.device)), bags.schema)
+
+    def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return self.target_.class_weights(class_weight, y, counts)
+
+    def _warn_if_constant(self, scores: np.ndarray, resolution: float) -> None:
+        if np.ptp(scores) <= resolution:
+            warnings.warn(
+                f"{type(self).__name__} gives all its training data the same score, so its ranking is noise; "
+                "check the features, raise C, or try class_weight='balanced'",
+                ConstantScoresWarning,
+                stacklevel=2,
+            )
+
+
+def _finished(member: Prepared, solution: Solution) -> Learner:
+    with torch.inference_mode(False), monitor.section(member.job.name):
+        solution.finish()
+    return member.task.learner
+
+
+def _known_scores(position: np.ndarray, solution: Solution, indices: np.ndarray) -> np.ndarray | None:
+    in_pool = position[indices]
+    return solution.bag_scores[in_pool] if (in_pool >= 0).all() else None
+
+
+def _to_host(scores: Tensor) -> np.ndarray:
+    return scores.detach().double().cpu().numpy()

@@ -1,0 +1,250 @@
+"""A fit is a job, and `fit_jobs` takes many on the same bags.
+
+Outer folds, inner folds, candidates and final fits are all jobs, and `fit` is a batch of one. A job's model never
+depends on the jobs beside it, beyond rounding and the solver's `tol`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
+
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.labels import as_labels, as_weights
+from milgpu.core.splits import Split, as_groups
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from milgpu.learners.base.classifier import BagClassifier
+
+_PER_BAG = ("labels", "weights", "groups", "validation")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """All that decides one fit. It holds the labels of its training bags only, so no other label can reach the fit.
+
+    Parameters
+    ----------
+    learner : BagClassifier
+        Holds the parameters. A copy of it is fitted.
+    train : ndarray of shape (n,)
+        The indices of the training bags, among those that are given to `fit_jobs`.
+    labels : ndarray of shape (n,)
+    weights : ndarray of shape (n,), optional
+        As `sample_weight`.
+    groups : ndarray of shape (n,), optional
+        Inner folds and validation bags keep each group whole.
+    validation : bool ndarray of shape (n,), optional
+        The training bags that a network sets aside to stop early.
+    seed : int, optional
+        Takes the place of the learner's `random_state`.
+    pool : ndarray of indices, optional
+        The bags whose features the scaler and `gamma="scale"` are fitted to, which include the training bags. By
+        default, the training bags alone. Consecutive jobs with one pool share their scaled features and kernel
+        matrices, and are solved together where the learner can.
+    name : str
+        Follows the tags of this fit's curves in TensorBoard.
+    """
+
+    learner: "BagClassifier"
+    train: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    validation: np.ndarray | None = None
+    seed: int | None = None
+    pool: np.ndarray | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("train", "pool", *_PER_BAG):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, np.asarray(getattr(self, name)))
+        for indices in (self.train, self.pool):
+            if indices is not None and (indices.ndim != 1 or indices.dtype.kind not in "iu"):
+                raise InputError("a job's train and pool must be non-empty lists of bag indices")
+        for name in _PER_BAG:
+            values = getattr(self, name)
+            if values is not None and values.shape[:1] != self.train.shape:
+                raise InputError(f"{name} must have an entry for each of the {len(self.train)} training bags")
+        if self.weights is not None:
+            object.__setattr__(self, "weights", as_weights(self.weights, self.train))
+
+    @classmethod
+    def on_all(
+        cls,
+        learner: "BagClassifier",
+        bags: Bags,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        validation: ArrayLike | None = None,
+    ) -> "Job":
+        """The job that trains on all of `bags`, from the arguments of a learner's `fit`, which are checked."""
+        return cls(
+            learner,
+            train=np.arange(len(bags)),
+            labels=as_labels(y, bags.ids),
+            weights=None if sample_weight is None else as_weights(sample_weight, bags.ids),
+            groups=None if groups is None else as_groups(groups, len(bags)),
+            validation=None if validation is None else np.asarray(validation),
+        )
+
+    def subset(self, chosen: np.ndarray, **changes: Any) -> "Job":
+        """This job on some of its training bags, `train[chosen]`, with any other fields changed."""
+        known = {name: getattr(self, name)[chosen] for name in ("train", *_PER_BAG) if getattr(self, name) is not None}
+        return replace(self, **(known | changes))
+
+    def inner_jobs(
+        self, learners: Sequence["BagClassifier"], splits: Sequence[Split], name: str = "inner", pooled: bool = True
+    ) -> list["Job"]:
+        """The jobs that cross-validate some learners within this job's training bags.
+
+        Parameters
+        ----------
+        learners : sequence of BagClassifier
+        splits : sequence of (train, test)
+            Indices into `self.train`.
+        name : str
+            For TensorBoard. Each job's number follows it.
+        pooled : bool
+            Whether all of this job's training bags are the pool, so that the folds can share their work.
+
+        Returns
+        -------
+        list of Job
+            All the folds of the first learner, then those of the next.
+        """
+        folds = [self.subset(train, validation=None, pool=self.train if pooled else None) for train, _ in splits]
+        prefix = f"{self.name}/{name}" if self.name else name
+        jobs: list[Job] = []
+        for learner in learners:
+            for fold in folds:
+                jobs.append(replace(fold, learner=learner, name=f"{prefix}_{len(jobs)}"))
+        return jobs
+
+
+class Fit:
+    """What a job gave.
+
+    A batched solver scores its whole pool as it goes, and a search needs no more than that. So the model is put
+    together only when it is asked for.
+
+    Parameters
+    ----------
+    bags : Bags
+        Those that were given to `fit_jobs`.
+    build : callable
+        Gives the model.
+    known_scores : callable, optional
+        From bag indices to the scores that the solver has for them, or to None if it lacks some.
+    """
+
+    def __init__(
+        self,
+        bags: Bags,
+        build: Callable[[], "BagClassifier"],
+        known_scores: Callable[[np.ndarray], np.ndarray | None] | None = None,
+    ) -> None:
+        self._bags = bags
+        self._build = build
+        self._known_scores = known_scores
+
+    @classmethod
+    def of(cls, bags: Bags, model: "BagClassifier") -> "Fit":
+        """The fit whose model is ready."""
+        return cls(bags, lambda: model)
+
+    @cached_property
+    def model(self) -> "BagClassifier":
+        """The fitted learner."""
+        return self._build()
+
+    def bag_scores(self, indices: np.ndarray) -> np.ndarray:
+        """The model's `decision_function` on `bags[indices]`."""
+        known = self._known_scores(indices) if self._known_scores else None
+        return self.model.decision_function(self._bags.take(indices)) if known is None else known
+
+
+def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
+    """Fit many jobs on the same bags, together where their learner can.
+
+    Consecutive jobs whose learners are of one class go to that class's `_fit_jobs`, which takes as many at a time
+    as it can batch. So a fit comes as soon as its batch is done, and can be kept before the next batch starts.
+
+    Parameters
+    ----------
+    bags : Bags, or a list of arrays of shape (size, features)
+    jobs : iterable of Job
+
+    Yields
+    ------
+    Fit
+        One for each job, in the jobs' order.
+
+    Examples
+    --------
+    >>> import milgpu
+    >>> data = milgpu.fetch("digits")
+    >>> train = np.arange(100)
+    >>> jobs = [Job(milgpu.learners.SIL(C), train, data.labels[train], pool=train) for C in (0.5, 1.0, 2.0)]
+    >>> [fit.model.C for fit in fit_jobs(data.bags, jobs)]
+    [0.5, 1.0, 2.0]
+    """
+    bags = as_bags(bags)
+    for kind, alike in groupby(jobs, lambda job: type(job.learner)):
+        if is_in_force(kind, "_fit_jobs", unless=["fit"]):
+            yield from kind._fit_jobs(bags, alike)
+        else:
+            yield from fit_one_by_one(bags, alike)
+
+
+def fit_one_by_one(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+    """The default of `_fit_jobs`: call `fit` for each job, with as much of the job as it takes."""
+    for job in jobs:
+        model = clone(job.learner)
+        apply_seed(model, job)
+        arguments = {}
+        for name, values in (("groups", job.groups), ("validation", job.validation), ("sample_weight", job.weights)):
+            if values is not None and has_fit_parameter(model, name):
+                arguments[name] = values
+        if job.weights is not None and "sample_weight" not in arguments:
+            refuse_weights(model)
+        with monitor.section(job.name):
+            model.fit(bags.take(job.train), job.labels, **arguments)
+        yield Fit.of(bags, model)
+
+
+def is_in_force(kind: type, method: str, unless: Sequence[str]) -> bool:
+    """Whether `kind` has `method` from a class no further up its hierarchy than any of the methods in `unless`.
+
+    A batched method knows nothing of what a subclass changes in the methods that it stands in for.
+    """
+    for ancestor in kind.__mro__:
+        if method in vars(ancestor):
+            return True
+        if any(other in vars(ancestor) for other in unless):
+            return False
+    return False
+
+
+def apply_seed(model: Any, job: Job) -> None:
+    """Give a job's seed to its model, if both have one."""
+    if job.seed is not None and hasattr(model, "random_state"):
+        model.random_state = job.seed
+
+
+def refuse_weights(learner: "BagClassifier") -> NoReturn:
+    """Raise the error for a learner that has no meaning for bag weights."""
+    raise InputError(
+        f"{type(learner).__name__} has no meaning for bag weights; leave out sample_weight (dataset.weight), "
+        "or use a learner that takes them, such as sil, milr or abmil"
+    )

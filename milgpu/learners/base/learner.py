@@ -1,0 +1,109 @@
+"""What dense and streaming learners share: their first parameters, the loop over jobs, and matching new features."""
+
+import inspect
+from abc import ABCMeta
+from collections.abc import Iterable, Iterator
+from dataclasses import field
+from typing import Any
+
+import numpy as np
+import torch
+
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.parameters import parameter, with_parameters
+from milgpu.core.rules import one_of
+from milgpu.learners.base.classifier import BagClassifier
+from milgpu.learners.base.jobs import Fit, Job, refuse_weights
+from milgpu.learners.base.pool import Pool, Prepared, by_pool
+from milgpu.learners.base.scaling import Scaler
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
+
+
+@with_parameters
+class BaseLearner(BagClassifier, metaclass=ABCMeta):
+    """The parent of `Learner`, which holds all its bags in memory, and of `DeepLearner`, which streams them.
+
+    A subclass defines `_fit_preprocessing` and `_fit`. It takes bag weights if its `_fit` has an argument `sample_weight`.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (classes,)
+        `[negative, positive]`; more than two classes are sorted.
+    n_features_in_ : int
+    scaler_ : Scaler
+        Fills gaps, and scales the features.
+    schema_ : Schema
+        What was known of the training bags' features, such as their names.
+    """
+
+    scale: str | None = parameter(
+        default="standard",
+        allowed=one_of("standard", "minmax", None),
+        help="How the features are scaled. The scaler is fitted to the training instances, and kept with the model.",
+    )
+    positive: Any = parameter(default=None, help="The label of the positive class, where the labels do not say.")
+    device: str | torch.device = parameter(
+        default="auto", help='"auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N".'
+    )
+    n_features_in_: int = field(init=False)
+    scaler_: Scaler = field(init=False)
+
+    def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
+        """A scaler fitted to these bags, and the bags as `_fit` takes them. It depends on `scale` and `device` only."""
+        raise NotImplementedError
+
+    def _fit(self, bags: Bags, y: np.ndarray) -> None:
+        """Learn from preprocessed bags and their labels' codes, of shape (bags,).
+
+        Fitted state ends in `_` and lives on the host.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        for neighbours in by_pool(map(cls._with_usable_weights, jobs)):
+            yield from cls._fit_pool(Pool(bags, neighbours[0]), neighbours)
+
+    @classmethod
+    def _fit_pool(cls, pool: Pool, jobs: list[Job]) -> Iterator[Fit]:
+        """Fit the jobs of one pool, one after another."""
+        for job in jobs:
+            # A fit may need gradients, whatever the caller has turned off.
+            with torch.inference_mode(False), monitor.section(job.name):
+                prepared = pool.prepare(job)
+                prepared.task.learner._fit_prepared(prepared)
+            yield Fit.of(pool.source, prepared.task.learner)
+
+    def _fit_prepared(self, prepared: Prepared) -> None:
+        self._fit(prepared.bags.take(prepared.task.train), prepared.y, **self._fit_arguments(prepared.job))
+
+    def _fit_arguments(self, job: Job) -> dict[str, np.ndarray | None]:
+        """Whatever else the job knows of its bags that `_fit` asks for by name."""
+        known = {"sample_weight": job.weights, "groups": job.groups, "validation": job.validation}
+        return {name: values for name, values in known.items() if self._fit_takes(name)}
+
+    @classmethod
+    def _fit_takes(cls, argument: str) -> bool:
+        return argument in inspect.signature(cls._fit).parameters
+
+    @classmethod
+    def _with_usable_weights(cls, job: Job) -> Job:
+        """A bag of weight 0 is left out of the training bags, so that it has no effect at all."""
+        if job.weights is None:
+            return job
+        if not cls._fit_takes("sample_weight"):
+            refuse_weights(job.learner)
+        return job if job.weights.all() else job.subset(np.flatnonzero(job.weights))
+
+    def _matched(self, bags: BagsLike) -> Bags:
+        """New bags with the features of the training bags. Where both name their features, they are matched by name."""
+        self._check_fitted()
+        bags = as_bags(bags)
+        if self.schema_.names and bags.schema.names and self.schema_.names != bags.schema.names:
+            columns, factors = self.schema_.places_in(bags.schema)
+            x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
+            bags = bags.with_features(x, bags.schema)
+        if bags.n_features != self.n_features_in_:
+            raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
+        return bags

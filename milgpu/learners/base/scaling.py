@@ -1,0 +1,127 @@
+"""Imputing and scaling features, from training instances alone."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.runtime.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Scaler:
+    """`(x - shift) / scale`, with `fill` in place of NaN. A constant feature is shifted to zero and not scaled.
+
+    Calling it on `Bags` gives them scaled, in float64.
+
+    Attributes
+    ----------
+    shift, scale : ndarray of shape (features,)
+    fill : ndarray of shape (features,) or None
+    """
+
+    shift: np.ndarray
+    scale: np.ndarray
+    fill: np.ndarray | None = None
+
+    @classmethod
+    def fit(cls, x: Tensor, kind: str | None, impute: str | None = None) -> "Scaler":
+        """Fit to rows in memory.
+
+        Parameters
+        ----------
+        x : tensor of shape (instances, features)
+        kind : "standard", "minmax" or None
+        impute : "mean", "median" or None
+            What takes the place of NaN.
+
+        Returns
+        -------
+        Scaler
+        """
+        x = x.double()
+        if impute is None:
+            return cls.identity(x.shape[1]) if kind is None else cls.fit_blocks([x], kind)
+        fill = x.nanmean(0) if impute == "mean" else _nanmedian(x)
+        fill = fill.nan_to_num(0.0)  # a feature with no value at all becomes a constant
+        return replace(cls.fit(torch.where(x.isnan(), fill, x), kind), fill=fill.cpu().numpy())
+
+    @classmethod
+    def identity(cls, n_features: int) -> "Scaler":
+        """The scaler that changes nothing."""
+        return cls(np.zeros(n_features), np.ones(n_features))
+
+    @classmethod
+    def fit_blocks(cls, blocks: Iterable[Tensor], kind: str) -> "Scaler":
+        """Fit to rows that come a block at a time. Moments merge as in Chan, Golub and LeVeque.
+
+        Parameters
+        ----------
+        blocks : iterable of tensors of shape (rows, features)
+            They have no NaN.
+        kind : "standard" or "minmax"
+
+        Returns
+        -------
+        Scaler
+        """
+        count = 0
+        for block in blocks:
+            x = block.double()
+            if count == 0:
+                low = x.amin(0)
+                high = x.amax(0)
+                mean = x.mean(0)
+                variance = x.var(0, correction=0)
+            else:
+                low = low.minimum(x.amin(0))
+                high = high.maximum(x.amax(0))
+                share = len(x) / (count + len(x))
+                step = x.mean(0) - mean
+                mean = mean + share * step
+                variance = (1 - share) * (variance + share * step**2) + share * x.var(0, correction=0)
+            count += len(x)
+        shift = mean if kind == "standard" else low
+        scale = variance.sqrt() if kind == "standard" else high - low
+        constant = (high - low <= 4 * torch.finfo(high.dtype).eps * high.abs()) | (scale == 0)
+        shift = torch.where(constant, low, shift)
+        scale = scale.masked_fill(constant, 1.0)
+        finite = shift.isfinite() & scale.isfinite()
+        if not finite.all():
+            raise InputError(f"feature {int(finite.int().argmin())} is too large to scale; divide it by a constant")
+        return cls(shift.cpu().numpy(), scale.cpu().numpy())
+
+    def __call__(self, bags: Bags) -> Bags:
+        self.check(bags)
+        return bags.with_features(self.on(bags.device, torch.float64)(bags.x))
+
+    def check(self, bags: Bags) -> None:
+        """Refuse bags with missing values, if this scaler has nothing to fill them with."""
+        if self.fill is None and bags.schema.impute and bags.x.isnan().any():
+            raise InputError("the data have missing values, but the model was trained without impute=; train it with")
+
+    def on(self, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """The map from rows on `device` to scaled rows of `dtype`. It may return its argument, and never alters it."""
+        if self.fill is None and not self.shift.any() and (self.scale == 1).all():
+            return lambda x: x.to(dtype)
+        shift = torch.tensor(self.shift).to(device)
+        scale = torch.tensor(self.scale).to(device)
+        fill = None if self.fill is None else torch.tensor(self.fill).to(device)
+
+        def scaled(x: Tensor) -> Tensor:
+            exact = torch.promote_types(x.dtype, dtype)  # rounding before the shift could lose a feature's spread
+            if fill is not None:
+                x = torch.where(x.isnan(), fill.to(exact), x)
+            return (x - shift.to(exact)).div_(scale.to(exact)).to(dtype)
+
+        return scaled
+
+
+def _nanmedian(x: Tensor) -> Tensor:
+    """The mean of the two middle values of each column; torch's own median is the lower of them."""
+    lower = x.nanmedian(0).values
+    upper = -(-x).nanmedian(0).values
+    return (lower + upper) / 2

@@ -1,0 +1,322 @@
+"""What the deep learners share: their parameters, and the way from a job to a trained network and its scores."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import nn
+
+from milgpu.core.bags import Bags, BagsLike, micro_batches
+from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
+from milgpu.core.spaces import Range
+from milgpu.core.splits import hold_out
+from milgpu.core.targets import Binary, MultiClass
+from milgpu.learners.base import BaseLearner, Learner, LogOddsClassifier, parameter, with_parameters
+from milgpu.learners.base.scaling import Scaler
+from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
+from milgpu.nn import MILNetwork, MLPEncoder
+from milgpu.runtime import processes
+from milgpu.runtime.device import has_fast_bfloat16, resolve_device
+from milgpu.runtime.errors import InputError
+from milgpu.storage import checkpoints
+from milgpu.storage.fingerprint import fingerprint
+from milgpu.training.feed import Feed
+from milgpu.training.inference import score
+from milgpu.training.seeding import seeded
+from milgpu.training.trainer import Plan, Trainer
+
+HOST = torch.device("cpu")
+HOST_INSTANCES = 4096  # in a micro-batch
+DEVICE_INSTANCES = 131_072
+AUTO_SHARE = 0.15  # of validation bags
+AUTO_FEWEST = 300
+WIDTHS = Rule(
+    "a list of layer widths",
+    lambda value: isinstance(value, list | tuple) and all(at_least(1).holds(width) for width in value),
+)
+BACK_END = Rule("the name of a back end", lambda name: name in torch.compiler.list_backends(()))
+
+
+@Learner.register  # it inherits nothing from `Learner`, but programs rely on `isinstance(model, Learner)`
+@with_parameters
+class DeepLearner(LogOddsClassifier, BaseLearner):
+    """A network over instance embeddings, for two classes or more. A subclass defines `_build`.
+
+    Bags stay where they are, unscaled, until a micro-batch of them is needed. With more than two classes, scores have
+    a column for each: its log odds against the rest.
+
+    Attributes
+    ----------
+    weights_ : dict from str to ndarray
+        The network's state; `network()` gives the module.
+    history_ : ndarray of shape (epochs run, 2)
+        The training and the validation loss.
+    best_epoch_ : int
+        The epoch whose weights were kept, from 0.
+    """
+
+    epochs: int = parameter(default=30, allowed=at_least(1), help="The most passes over the training bags.")
+    batch_size: int = parameter(default=8, allowed=at_least(1), help="The number of bags in a step of Adam.")
+    lr: float = parameter(
+        default=5e-4, allowed=POSITIVE, search=Range(1e-4, 3e-3, log=True), help="The learning rate of Adam."
+    )
+    weight_decay: float = parameter(
+        default=1e-4, allowed=NOT_NEGATIVE, search=Range(1e-5, 1e-2, log=True), help="The L2 penalty on all weights."
+    )
+    hidden: Sequence[int] = parameter(
+        default=(256, 128), allowed=WIDTHS, help="The ReLU layers of the encoder, which embeds each instance."
+    )
+    dropout: float = parameter(
+        default=0.5, allowed=SHARE, search=[0.0, 0.25, 0.5], help="The dropout rate after each of those layers."
+    )
+    encoder: nn.Module | Callable[[int], nn.Module] | None = parameter(
+        default=None,
+        allowed=one_of(None) | MODULE,
+        help="Takes the place of those layers: a module from (instances, features) to (instances, width), which is "
+        "copied with its weights, or a function of the number of features that makes one.",
+    )
+    max_instances: int | None = parameter(
+        default=None,
+        allowed=at_least(1) | one_of(None),
+        help="A batch is cut into micro-batches of at most this many instances, whose gradients are summed. A bag is "
+        f"never cut. None is {HOST_INSTANCES:,} on the CPU and {DEVICE_INSTANCES:,} elsewhere.",
+    )
+    validation: float | str = parameter(
+        default="auto",
+        allowed=SHARE | one_of("auto"),
+        help="The share of the training bags that is set aside to stop early and keep the best epoch. With 0, all bags "
+        f'train for all epochs. "auto" is {AUTO_SHARE} from {AUTO_FEWEST} bags up, and 0 below, where the validation '
+        "loss would be mostly noise.",
+    )
+    patience: int = parameter(
+        default=10, allowed=at_least(1), help="Training stops after this many epochs without a lower validation loss."
+    )
+    class_weight: dict[Any, float] | str | None = parameter(
+        default=None, allowed=CLASS_WEIGHT, help='The weight of each class in the loss. "balanced" evens them out.'
+    )
+    precision: str = parameter(
+        default="auto",
+        allowed=one_of("auto", "float32", "float64", "mixed"),
+        help='"mixed" trains in bfloat16 where it is safe. "auto" is "mixed" on a GPU that is fast at it, and else '
+        '"float32". Prediction is never mixed.',
+    )
+    compile: bool | str = parameter(
+        default=False,
+        allowed=BOOLEAN | BACK_END,
+        help="Whether to train under `torch.compile`, or with which back end.",
+    )
+    random_state: int | None = parameter(
+        default=0, allowed=SEED, help="Draws the first weights, the validation bags, the batches and dropout."
+    )
+
+    _targets = (Binary, MultiClass)
+
+    def _build(self, outputs: int) -> MILNetwork:
+        """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""
+        raise NotImplementedError
+
+    def _start(self, network: MILNetwork, sizes: np.ndarray) -> None:
+        """Adjust a new network to the sizes of its training bags."""
+
+    def _examples(self, bags: Bags) -> np.ndarray:
+        """How much each bag counts in the loss, of shape (bags,)."""
+        return np.ones(len(bags))
+
+    def fit(
+        self,
+        bags: BagsLike,
+        y: ArrayLike,
+        groups: ArrayLike | None = None,
+        validation: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Train on bags and one label for each.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+        y : array of shape (bags,)
+        groups : array of shape (bags,), optional
+            Validation bags are set aside in whole groups.
+        validation : bool array of shape (bags,), optional
+            The validation bags, in place of a random share.
+        sample_weight : array of shape (bags,), optional
+            Each bag's weight in the training and the validation loss. A bag of weight 0 is left out.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit_in_place(bags, y, groups=groups, validation=validation, sample_weight=sample_weight)
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, as in scikit-learn. `aggregator__r` is the argument `r` of the `aggregator`, and so on."""
+        arguments: dict[str, dict[str, Any]] = {}
+        for key in [key for key in params if "__" in key]:
+            part, _, name = key.partition("__")
+            if part in self.get_params(deep=False):
+                arguments.setdefault(part, {})[name] = params.pop(key)
+        super().set_params(**params)
+        for part, changes in arguments.items():
+            self._set_arguments(part, changes)
+        return self
+
+    def _set_arguments(self, part: str, changes: dict[str, Any]) -> None:
+        setattr(self, part, with_arguments(getattr(self, part), changes, part))
+
+    def network(self) -> MILNetwork:
+        """A copy of the fitted network, in evaluation mode, on the device. It takes features scaled by `scaler_`."""
+        self._check_fitted()
+        network = self._new_network(0)
+        try:
+            network.load_state_dict({key: torch.tensor(value) for key, value in self.weights_.items()})
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())
+            raise InputError(f"the fitted weights do not fit the network that the parameters give: {reason}") from error
+        return network.to(resolve_device(self.device)).eval()
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        return self._network_scores(bags, bags_only=True)["bag"]
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        return self.all_scores(bags)["instance"]
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        scores = self.all_scores(bags)
+        return scores["bag"], scores["instance"]
+
+    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
+        return self._network_scores(bags, bags_only=False)
+
+    def _network_scores(self, bags: BagsLike, bags_only: bool) -> dict[str, np.ndarray]:
+        bags = self._matched(bags)
+        self.scaler_.check(bags)
+        return score(self._kept_network(), self._feed(bags), self.target_, self._budget(), bags_only)
+
+    def _kept_network(self) -> MILNetwork:
+        """The network that predicts. It is built again only when a parameter or a weight has been replaced."""
+        sources = [*self.get_params(deep=False).values(), *self.weights_.values()]
+        kept_sources, network = vars(self).get("_kept", ([], None))
+        if len(sources) != len(kept_sources) or not all(map(operator.is_, sources, kept_sources)):
+            network = self.network()
+            self._kept = sources, network
+        return network
+
+    def _forget(self) -> None:
+        super()._forget()
+        self.__dict__.pop("_kept", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the weights once, and nothing on a device."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
+
+    def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
+        if bags.schema.impute:
+            return Scaler.fit(bags.x.detach(), self.scale, bags.schema.impute), bags
+        if self.scale is None:
+            return Scaler.identity(bags.n_features), bags
+        plan = micro_batches(np.arange(len(bags)), bags.sizes, HOST_INSTANCES)
+        unscaled = Feed(bags, bags.device, lambda x: x)
+        blocks = (block for some, _ in unscaled(plan) for block in some.x.split(HOST_INSTANCES))
+        return Scaler.fit_blocks(blocks, self.scale), bags
+
+    def _fit(
+        self,
+        bags: Bags,
+        y: np.ndarray,
+        groups: ArrayLike | None = None,
+        validation: ArrayLike | None = None,
+        sample_weight: np.ndarray | None = None,
+    ) -> None:
+        seed = self.random_state
+        if seed is None:
+            seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
+        aside = self._set_aside(y, groups, validation, seed)
+        trainer = self._trainer(bags, y, seed, sample_weight)
+        name = f"fit-{fingerprint(self, bags, y, aside, weights=sample_weight)}" if checkpoints.current() else None
+        trainer.fit(np.flatnonzero(~aside), np.flatnonzero(aside), name)
+        self.weights_ = {key: value.cpu().numpy() for key, value in trainer.network.state_dict().items()}
+        self.history_ = np.array(trainer.history)
+        self.best_epoch_ = trainer.best_epoch
+
+    def _set_aside(self, y: np.ndarray, groups: ArrayLike | None, given: ArrayLike | None, seed: int) -> np.ndarray:
+        """The mask of the validation bags."""
+        strata = self.target_.strata(y)
+        if given is not None and self.validation:
+            mask = np.asarray(given)
+            if mask.dtype != bool or mask.shape != strata.shape or set(strata[~mask]) != set(strata):
+                raise InputError(
+                    f"validation must be a mask of the {len(y)} bags that leaves every class a training bag"
+                )
+            return mask
+        auto_share = AUTO_SHARE if len(y) >= AUTO_FEWEST else 0.0
+        share = auto_share if isinstance(self.validation, str) else self.validation
+        return hold_out(strata, share, groups, np.random.default_rng(seed))
+
+    def _trainer(self, bags: Bags, y: np.ndarray, seed: int, sample_weight: np.ndarray | None = None) -> Trainer:
+        counts = self._examples(bags)
+        if sample_weight is not None:
+            counts = counts * sample_weight
+        weights = self.target_.class_weights(self.class_weight, y, counts)[y] * counts
+        feed = self._feed(bags, reused=True)
+        plan = Plan(
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            max_instances=self._budget(),
+            lr=self.lr,
+            weight_decay=self.weight_decay,
+            patience=self.patience,
+            mixed=self.precision == "mixed" or (self.precision == "auto" and has_fast_bfloat16(feed.device)),
+            compile=self.compile,
+            seed=seed,
+        )
+        network = self._new_network(seed)
+        self._start(network, bags.sizes)
+        return Trainer(network, feed, y, weights / weights.mean(), plan)
+
+    def _new_network(self, seed: int) -> MILNetwork:
+        with seeded(HOST, seed):
+            network = self._build(self.target_.n_outputs).to(self._dtype())
+        network.target = self.target_
+        return network
+
+    def _encoder(self) -> tuple[nn.Module, int]:
+        """A new encoder, and the width of its embeddings."""
+        if self.encoder is None:
+            width = self.hidden[-1] if self.hidden else self.n_features_in_
+            return MLPEncoder(self.n_features_in_, self.hidden, self.dropout), width
+        encoder = made(self.encoder, self.n_features_in_)
+        shape = probe(encoder, self.n_features_in_, "encoder")
+        if len(shape) != 1:
+            raise InputError(f"the encoder must give (instances, width); it gave an instance the shape {shape}")
+        return encoder, shape[0]
+
+    def _dtype(self) -> torch.dtype:
+        return torch.float64 if self.precision == "float64" else torch.float32
+
+    def _budget(self) -> int:
+        return self.max_instances or (HOST_INSTANCES if resolve_device(self.device) == HOST else DEVICE_INSTANCES)
+
+    def _feed(self, bags: Bags, reused: bool = False) -> Feed:
+        device = resolve_device(self.device)
+        return Feed(bags, device, self.scaler_.on(device, self._dtype()), reused)
+
+
+class AttentiveLearner(DeepLearner):
+    """A deep learner whose network has attention weights."""
+
+    def attention(self, bags: BagsLike) -> np.ndarray:
+        """How much each instance counts in its bag. For which class it counts, `instance_scores` says.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+
+        Returns
+        -------
+        ndarray of shape (instances,), or (instances, classes) for a network with one branch for each class
+        """
+        return self.all_scores(bags)["attention"]

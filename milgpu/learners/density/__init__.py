@@ -1,0 +1,1 @@
+"""Learners that model where instances or bags lie: Diverse Density, and two-level distributions."""

@@ -1,0 +1,155 @@
+"""What Diverse Density, its mean form and EM-DD share.
+
+An instance is positive with probability `q = exp(-D)`, where `D = sum_f s_f^2 (x_f - c_f)^2`. The three differ in
+how q makes a bag's probability p, and all maximise the likelihood of the bag labels over the concept c and the
+feature scales s. A row `[c, s]` is called theta; one is optimised for each start.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.rules import SEED, at_least
+from milgpu.learners.base import Learner, LogOddsClassifier, parameter, with_parameters
+from milgpu.nn import Aggregator
+from milgpu.solvers.distances import metric, powers
+from milgpu.solvers.lbfgs import LBFGSResult, minimize
+
+FLOOR = 1e-8  # under D and under every probability, so that no bag's loss is infinite
+FAR = 60.0  # a cap on D, which keeps q from the slow subnormal numbers
+TOL = 1e-4  # on the gradient of the mean loss
+# Successive halving: after this many iterations a quarter of the starts go on, and so again after twice as many.
+STAGE_ITERATIONS = 10
+KEPT = 4
+# From D of shape (instances, starts) and those starts' indices, to each start's summed loss and its derivative by D.
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The training bags, as the optimiser needs them.
+
+    Attributes
+    ----------
+    bags : Bags
+    terms : tensor of shape (instances, 2 * features + 1)
+        The instances' powers, of which D is a linear function.
+    positive : bool tensor of shape (bags, 1)
+    weights : tensor of shape (bags, 1)
+        Their mean is 1.
+    """
+
+    bags: Bags
+    terms: Tensor
+    positive: Tensor
+    weights: Tensor
+
+    def distances(self, theta: Tensor) -> Tensor:
+        """D, of shape (instances, starts)."""
+        c, s = theta.chunk(2, 1)
+        return (self.terms @ metric(c, s.square()).T).clamp_(FLOOR, FAR)
+
+    def log_loss(self, p: Tensor) -> tuple[Tensor, Tensor]:
+        """For bag probabilities of shape (bags, starts), each start's summed loss, and its derivative by p."""
+        of_label = torch.where(self.positive, p, 1 - p) + FLOOR
+        slope = torch.where(self.positive, -self.weights, self.weights) / of_label
+        return -(self.weights * of_label.log()).sum(0), slope
+
+    def descend(self, loss: Loss, theta: Tensor, max_iter: int) -> LBFGSResult:
+        """L-BFGS on the mean loss, from each row of theta."""
+        n_bags = len(self.bags)
+        width = self.bags.n_features
+
+        def objective(theta: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+            value, slope = loss(self.distances(theta), active)
+            c, s = theta.chunk(2, 1)
+            # The sums over the instances of slope * x^2, of slope * x, and of slope.
+            squares, firsts, total = (slope.T @ self.terms).split([width, width, 1], 1)
+            moment = c * total - firsts
+            by_c = s * s * moment
+            by_s = s * (squares + c * (moment - firsts))
+            return value / n_bags, torch.cat([by_c, by_s], 1) * (2 / n_bags)
+
+        return minimize(objective, theta, tol=TOL, max_iter=max_iter, history=10, with_gradient=True)
+
+
+@with_parameters
+class DiverseDensityLearner(LogOddsClassifier, Learner):
+    """The base of `DD`, `MDD` and `EMDD`. A subclass names its `_aggregator`, and defines `_loss` or `_search`.
+
+    Attributes
+    ----------
+    centre_, scales_ : ndarray of shape (features,)
+        The concept c and the feature scales s, for the scaled features.
+    loss_ : float
+        The mean negative log likelihood of the training bags.
+    """
+
+    max_starts: int = parameter(
+        default=64,
+        allowed=at_least(1),
+        help="c starts at the instances of positive bags: at all of them, or those of randomly drawn bags up to this "
+        "number. All starts are one batch, from which the worst drop out early.",
+    )
+    max_iter: int = parameter(
+        default=100,
+        allowed=at_least(1),
+        search=[10, 30, 100],
+        help="The most iterations of L-BFGS. There is no penalty, so this is what limits overfitting.",
+    )
+    random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the bags that give the starts.")
+
+    _aggregator: ClassVar[Aggregator]
+
+    def _loss(self, data: Likelihood, D: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+        """A `Loss`. It may overwrite D."""
+        raise NotImplementedError
+
+    def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
+        weights = np.ones(len(bags)) if sample_weight is None else sample_weight / sample_weight.mean()
+        data = Likelihood(
+            bags,
+            terms=powers(bags.x),
+            positive=torch.tensor(y == 1)[:, None].to(bags.device),
+            weights=torch.tensor(weights)[:, None].to(bags.device),
+        )
+        theta, losses = self._search(data, self._starts(bags, y))
+        centre, scales = theta[int(losses.argmin())].cpu().numpy().reshape(2, -1)
+        self.centre_ = centre.copy()
+        self.scales_ = np.abs(scales)
+        self.loss_ = float(losses.min())
+
+    def _starts(self, bags: Bags, y: np.ndarray) -> Tensor:
+        drawn = np.random.default_rng(self.random_state).permutation(np.flatnonzero(y))
+        centres = bags.x[torch.from_numpy(bags.rows_of(drawn)[: self.max_starts]).to(bags.device)]
+        # With s = 1, q would start at nearly 0 in many dimensions, where the likelihood is flat.
+        total_variance = float(bags.x.var(0, correction=0).sum()) or 1.0
+        return torch.cat([centres, torch.full_like(centres, total_variance**-0.5)], 1)
+
+    def _search(self, data: Likelihood, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The thetas that are left at the end, and their mean losses."""
+        loss = partial(self._loss, data)
+        left = self.max_iter
+        for iterations in (STAGE_ITERATIONS, 2 * STAGE_ITERATIONS):
+            if len(theta) > KEPT and left > iterations:
+                result = data.descend(loss, theta, iterations)
+                left -= iterations
+                best_first = result.value.argsort(stable=True)
+                theta = result.x[best_first[: max(KEPT, len(theta) // KEPT)]]
+        result = data.descend(loss, theta, left)
+        return result.x, result.value
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        centre = torch.tensor(self.centre_).to(bags.device)
+        scales = torch.tensor(self.scales_).to(bags.device)
+        D = ((bags.x - centre) * scales).square().sum(1) + FLOOR
+        return -D - torch.log(-torch.expm1(-D))  # the logit of q
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        return self._aggregator(self._score_instances(bags), bags)

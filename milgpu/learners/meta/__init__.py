@@ -1,0 +1,1 @@
+"""Wrappers around a learner: a search over its parameters, and a refitted threshold."""

@@ -1,0 +1,169 @@
+"""Choosing a learner's parameters by cross-validation on bag labels."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import field
+from itertools import chain
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+from sklearn.utils.metaestimators import available_if
+
+from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.parameters import parameter, with_parameters
+from milgpu.core.rules import SEED, at_least
+from milgpu.core.spaces import random_candidates
+from milgpu.core.splits import CV, make_splits
+from milgpu.core.targets import bag_metric
+from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
+from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
+
+DEFAULT_CANDIDATES = 20
+
+
+@with_parameters
+class BagSearchCV(Wrapper):
+    """Scores every candidate on every fold, in one batch where the learner can, and refits the best on all bags.
+
+    It is a learner itself, so `cross_validate` of it is a nested search. So that the folds can share their kernel
+    matrices, the scaler and `gamma="scale"` are fitted once, on all the bags that the search is given.
+
+    Attributes
+    ----------
+    best_estimator_ : BagClassifier
+        The best candidate, fitted to all the bags.
+    best_params_ : dict
+    best_score_ : float
+        Its mean over the folds.
+    best_index_ : int
+    cv_results_ : dict of arrays of shape (candidates,)
+        As in scikit-learn's `GridSearchCV`.
+
+    Examples
+    --------
+    >>> import milgpu
+    >>> data = milgpu.fetch("digits")[:60]
+    >>> sorted(BagSearchCV(milgpu.learners.SIL()).fit(data.bags, data.labels).best_params_)
+    ['C', 'gamma']
+    """
+
+    estimator: BagClassifier = parameter(kw_only=False, help="The learner whose parameters are searched.")
+    candidates: Iterable[Mapping[str, Any]] | int | None = parameter(
+        default=None,
+        kw_only=False,
+        help="Dicts of its parameters, such as scikit-learn's `ParameterGrid` or `ParameterSampler` give. Or a number "
+        f"of random draws from its `search_space()`; None is {DEFAULT_CANDIDATES}, as in `search=random`.",
+    )
+    cv: CV = parameter(default=5, kw_only=False, help=CV_HELP)
+    metric: str = parameter(
+        default="bag_auc",
+        kw_only=False,
+        help="A bag metric. The best mean over the folds wins, and the earliest candidate on a tie.",
+    )
+    repeats: int = parameter(default=1, allowed=at_least(1), help="How often the folds are drawn.")
+    random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the folds, and random candidates.")
+    best_estimator_: BagClassifier = field(init=False)
+
+    def __post_init__(self) -> None:
+        # A generator could be neither cloned nor used twice.
+        if isinstance(self.candidates, Iterator):
+            self.candidates = list(self.candidates)
+        if isinstance(self.cv, Iterator):
+            self.cv = list(self.cv)
+
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        """The inner jobs of all the searches reach the learner as one batch, and their refits as another.
+
+        Both are taken as they are needed. So with a learner that fits one job at a time, a search ends before the
+        next begins.
+        """
+        searches = [_Search(bags, job) for job in jobs]
+        inner_fits = fit_jobs(bags, chain.from_iterable(search.inner_jobs() for search in searches))
+        refits = fit_jobs(bags, (search.choose(inner_fits) for search in searches))
+        for search, refit in zip(searches, refits, strict=True):
+            model = copy.copy(search.model)
+            model.best_estimator_ = refit.model
+            model.classes_ = refit.model.classes_
+            yield Fit.of(bags, model)
+
+    def _listed_candidates(self) -> list[dict[str, Any]]:
+        given: Any = DEFAULT_CANDIDATES if self.candidates is None else self.candidates
+        if isinstance(given, Integral):
+            return random_candidates(self.estimator.search_space(), int(given), self.random_state)
+        candidates = list(given) if isinstance(given, Iterable) else []
+        if not candidates or not all(isinstance(candidate, Mapping) for candidate in candidates):
+            raise InputError("candidates must be one or more dicts of parameters; for a grid, use ParameterGrid(grid)")
+        return [dict(candidate) for candidate in candidates]
+
+    @property
+    def _inner(self) -> Any:
+        return self.best_estimator_
+
+    def _stored_as(self) -> BagClassifier:
+        return self.best_estimator_ if self.__sklearn_is_fitted__() else self.estimator
+
+    @available_if(lambda self: hasattr(self._stored_as(), "predict_proba"))
+    def predict_proba(self, bags: BagsLike) -> np.ndarray:
+        """The best learner's probabilities, of shape (bags, classes)."""
+        return self._fitted().predict_proba(bags)
+
+
+class _Search:
+    """One job of a `BagSearchCV`: its folds and candidates, and the choice among them."""
+
+    def __init__(self, bags: Bags, job: Job) -> None:
+        self.job = job
+        self.model: Any = job.learner._copy_for(job)
+        target = self.model.target_of(bags, job.labels)
+        self.metric = bag_metric(self.model.metric, target.metrics)
+        self.candidates = self.model._listed_candidates()
+        self.truth = target.encode(job.labels)
+        strata = target.strata(job.labels)
+        self.splits = make_splits(self.model.cv, strata, job.groups, self.model.repeats, self.model.random_state)
+
+    def inner_jobs(self) -> list[Job]:
+        variants = [self.model.estimator.with_params(candidate) for candidate in self.candidates]
+        for variant in variants:
+            variant._check_params()  # before any of them has been fitted
+        return self.job.inner_jobs(variants, self.splits)
+
+    def choose(self, inner_fits: Iterator[Fit]) -> Job:
+        """Take this search's fits from the front of `inner_fits`, note the results, and give the winner's refit."""
+        table = self._measure(inner_fits)
+        if np.isnan(table).all(1).any():
+            raise InputError(
+                f"{self.model.metric} is undefined on every fold, since each lacks a class; use fewer folds"
+            )
+        means = np.nanmean(table, 1)
+        ranks = rankdata(-self.metric.oriented(means).round(12), method="min").astype(np.int64)
+        best = int(ranks.argmin())
+        self.model.cv_results_ = {
+            "params": self.candidates,
+            **{f"split{fold}_test_score": column for fold, column in enumerate(table.T)},
+            "mean_test_score": means,
+            "std_test_score": np.nanstd(table, 1),
+            "rank_test_score": ranks,
+        }
+        self.model.best_index_ = best
+        self.model.best_params_ = dict(self.candidates[best])
+        self.model.best_score_ = float(means[best])
+        return final_job(self.job, self.model.estimator.with_params(self.candidates[best]))
+
+    def _measure(self, inner_fits: Iterator[Fit]) -> np.ndarray:
+        """The metric, of shape (candidates, folds)."""
+        job = self.job
+        table = np.empty((len(self.candidates), len(self.splits)))
+        with monitor.progress("inner fits", table.size) as advance:
+            for row in table:
+                for fold, (_, test) in enumerate(self.splits):
+                    scores = next(inner_fits).bag_scores(job.train[test])
+                    row[fold] = self.metric(
+                        self.truth[test], scores, None if job.weights is None else job.weights[test]
+                    )
+                    advance(1)
+        return table

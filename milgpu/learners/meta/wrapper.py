@@ -1,0 +1,91 @@
+"""The base of the classifiers that fit another one and answer with it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.schema import Schema
+from milgpu.core.targets import Classes
+from milgpu.learners.base.classifier import BagClassifier, check_classifier
+from milgpu.learners.base.jobs import Fit, Job
+
+CV_HELP = "A number of stratified folds, a list of (train, test) bag indices, or a scikit-learn splitter."
+
+
+class Wrapper(BagClassifier):
+    """Holds an unfitted `estimator`.
+
+    A subclass defines `_fit_jobs`, which turns its jobs into jobs of the estimator, and `_inner`, the fitted learner
+    that answers for it.
+    """
+
+    estimator: BagClassifier
+
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        raise NotImplementedError
+
+    @property
+    def _inner(self) -> Any:
+        raise NotImplementedError
+
+    def fit(
+        self, bags: BagsLike, y: ArrayLike, groups: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Cross-validate the estimator on these bags, and fit it to all of them.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+        y : array of shape (bags,)
+        groups : array of shape (bags,), optional
+            Bags of one group stay in one fold, and on one side of a network's validation split.
+        sample_weight : array of shape (bags,), optional
+            They weigh the bags in every fit, and in the choice that is made from the held-out scores.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit_in_place(bags, y, groups=groups, sample_weight=sample_weight)
+
+    def _fitted(self) -> Any:
+        self._check_fitted()
+        return self._inner
+
+    @property
+    def n_features_in_(self) -> int:
+        """That of the fitted learner."""
+        return self._fitted().n_features_in_
+
+    @property
+    def schema_(self) -> Schema:  # type: ignore[override]
+        """That of the fitted learner."""
+        return self._fitted().schema_
+
+    def target_of(self, bags: Bags, labels: np.ndarray) -> Classes:
+        return check_classifier(self.estimator).target_of(bags, labels)
+
+    def search_space(self) -> dict[str, Any]:
+        return {f"estimator__{name}": values for name, values in self.estimator.search_space().items()}
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        return self._fitted().decision_function(bags)
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        return self._fitted().instance_scores(bags)
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        return self._fitted().bag_and_instance_scores(bags)
+
+    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
+        return self._fitted().all_scores(bags)
+
+
+def final_job(job: Job, learner: BagClassifier) -> Job:
+    """The job that fits a wrapper's learner to all of the wrapper's training bags."""
+    return replace(job, learner=learner, pool=None, validation=None)

@@ -1,0 +1,1 @@
+"""Learners that go by distances to the training data."""

@@ -1,0 +1,79 @@
+"""Citation-kNN: nearest neighbours among bags, in both directions."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags, micro_batches
+from milgpu.core.rules import at_least, one_of
+from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
+
+
+@with_parameters
+class CitationKNN(Learner):
+    """A bag's references and citers vote, and its score is `log((positive votes + 1) / (negative votes + 1))`.
+
+    Two bags are as far apart as their nearest instances. The references are the `k` nearest training bags, and the
+    citers those that would have this bag among their `citers` nearest. Bags at the same distance all count.
+    Bag weights have no meaning for it.
+
+    Attributes
+    ----------
+    instances_ : ndarray of shape (instances, features)
+        All the training instances, scaled.
+    sizes_, labels_ : ndarray of shape (bags,)
+    reach_ : ndarray of shape (bags,)
+        The squared distance within which each training bag cites a query.
+
+    References
+    ----------
+    Wang and Zucker, "Solving the multiple-instance problem: a lazy learning approach", ICML 2000.
+    """
+
+    k: int = parameter(
+        default=3, kw_only=False, allowed=at_least(1), search=[1, 3, 5, 7], help="The number of references."
+    )
+    citers: int | None = parameter(
+        default=None, allowed=at_least(0) | one_of(None), help="How many bags each training bag cites; None is `k`."
+    )
+    scale: str | None = parameter(default="minmax")
+
+    def _fit(self, bags: Bags, y: np.ndarray) -> None:
+        self.instances_ = bags.x.cpu().numpy().copy()
+        self.sizes_ = bags.sizes
+        self.labels_ = y
+        cited = min(self.k if self.citers is None else self.citers, len(bags) - 1)
+        if cited == 0:
+            self.reach_ = np.full(len(bags), -1.0)
+        else:  # the nearest bag is the bag itself
+            reach = [_kth_smallest(distances, cited + 1) for distances in self._distances(bags)]
+            self.reach_ = torch.cat(reach).cpu().numpy()
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        reach = torch.tensor(self.reach_).to(bags.device)
+        one_hot = torch.tensor(np.eye(2)[self.labels_]).to(bags.device)
+        scores = []
+        for distances in self._distances(bags):
+            references = at_most(distances, _kth_smallest(distances, min(self.k, len(reach)))[:, None])
+            citers = at_most(distances, reach)
+            votes = (references.double() + citers) @ one_hot
+            scores.append(((votes[:, 1] + 1) / (votes[:, 0] + 1)).log())
+        return torch.cat(scores)
+
+    def _distances(self, bags: Bags) -> Iterator[Tensor]:
+        """Squared distances of shape (some of these bags, training bags), until all these bags have been covered."""
+        train = Bags(self.instances_, self.sizes_).to(bags.device)
+        rows_in_a_block = next(row_blocks(len(bags.x), len(train.x), bags.device)).stop
+        for chosen in micro_batches(np.arange(len(bags)), bags.sizes, 16 * rows_in_a_block):
+            queries = bags[chosen]
+            least = queries.x.new_full((len(queries), len(train)), torch.inf)
+            for rows, block in nearest_in_sets(queries.x, train.x, train.index, len(train)):
+                least.scatter_reduce_(0, queries.index[rows, None].expand_as(block), block, "amin")
+            yield least
+
+
+def _kth_smallest(distances: Tensor, k: int) -> Tensor:
+    return distances.topk(k, dim=1, largest=False).values[:, -1]

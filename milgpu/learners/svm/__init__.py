@@ -1,0 +1,1 @@
+"""Kernel machines on the batched SVM solver."""

@@ -1,0 +1,182 @@
+"""The outer loop of the MI SVMs: solve an SVM, revise it in the light of its solution, and solve again.
+
+All folds, candidates and restarts advance as one batch. Each round starts from the last one's solution, and a run
+leaves the batch when it has nothing to revise, or returns to a state that it has been in.
+"""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from milgpu.core.bags import Bags
+from milgpu.core.rules import at_least
+from milgpu.learners.base import Solution, Task, parameter, with_parameters
+from milgpu.learners.svm.kernel import KernelLearner
+from milgpu.runtime import monitor
+from milgpu.solvers.svm import matrices_that_fit, solve_svm
+from milgpu.solvers.svm.batch import AnyGram
+
+
+@dataclass(frozen=True)
+class Round:
+    """A solved SVM.
+
+    Attributes
+    ----------
+    gram : Gram or MixedGram
+    beta : ndarray of shape (examples,)
+        The dual coefficients, `y * alpha`.
+    bias : float
+    scores : ndarray of shape (points,)
+    objective : float
+        `|w|^2 / 2 + C * slack`, at the optimum.
+    """
+
+    gram: AnyGram
+    beta: np.ndarray
+    bias: float
+    scores: np.ndarray
+    objective: float
+
+
+class Run:
+    """One alternating fit. Its attributes are the SVM that it wants solved next; a subclass defines `revise`.
+
+    Parameters
+    ----------
+    gram : Gram or MixedGram
+    y : ndarray of shape (examples,)
+        -1 or +1.
+    costs : ndarray of shape (examples,)
+        Each example's C; 0 holds it out.
+
+    Attributes
+    ----------
+    start : ndarray of shape (examples,)
+        The solver's first guess at `beta`.
+    last : Round
+    objectives : list of float
+        One for each round so far.
+    """
+
+    last: Round
+
+    def __init__(self, gram: AnyGram, y: np.ndarray, costs: np.ndarray) -> None:
+        self.gram = gram
+        self.y = y
+        self.costs = costs
+        self.start = np.zeros(len(y))
+        self.objectives: list[float] = []
+        self.seen: set[Hashable] = set()
+
+    def revise(self, solved: Round) -> bool:
+        """Set the next SVM, and return False if the run is over. `start` is `solved.beta` unless it is changed."""
+        raise NotImplementedError
+
+    def model(self) -> Round:
+        """What the finished run has learnt."""
+        return self.last
+
+    def is_new(self, state: np.ndarray) -> bool:
+        """Note a state, and say whether it is new. If not, the run has settled, or is in a cycle."""
+        key = (np.packbits(state) if state.dtype == bool else state).tobytes()
+        is_new = key not in self.seen
+        self.seen.add(key)
+        return is_new
+
+
+def alternate(runs: Sequence[Run], tol: float, max_iter: int) -> None:
+    """Take every run to its end, as many Gram matrices at a time as memory keeps from round to round.
+
+    Parameters
+    ----------
+    runs : sequence of Run
+    tol : float
+        Of the SVM solver.
+    max_iter : int
+        The most rounds. A run that has not ended by then gives a `ConvergenceWarning`.
+    """
+    grams = list(dict.fromkeys(run.gram.base for run in runs))
+    at_once = matrices_that_fit(len(grams[0]))
+    cache: dict[Any, Any] = {}
+    unsettled = 0
+    with monitor.progress("fits", len(runs)) as advance:
+        for first in range(0, len(grams), at_once):
+            active = [run for run in runs if run.gram.base in grams[first : first + at_once]]
+            for _ in range(max_iter):
+                before = len(active)
+                active = _next_round(active, tol, cache)
+                advance(before - len(active))
+                if not active:
+                    break
+            unsettled += len(active)
+            advance(len(active))
+    if unsettled:
+        message = f"{unsettled} of {len(runs)} fits had not settled after max_iter={max_iter} rounds; raise max_iter"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
+
+def _next_round(runs: list[Run], tol: float, cache: dict[Any, Any]) -> list[Run]:
+    """Solve every run's SVM, and give the runs that go on."""
+    svms = solve_svm(
+        [run.gram for run in runs],
+        [run.y for run in runs],
+        [run.costs for run in runs],
+        start=[run.start for run in runs],
+        tol=tol,
+        cache=cache,
+    )
+    going_on = []
+    for p, run in enumerate(runs):
+        objective = -float(svms.objective[p])
+        run.start = svms.beta[p].copy()
+        run.last = Round(run.gram, run.start, float(svms.bias[p]), svms.scores[p].copy(), objective)
+        run.objectives.append(objective)
+        if run.revise(run.last):
+            going_on.append(run)
+    return going_on
+
+
+@with_parameters
+class AlternatingLearner(KernelLearner):
+    """A kernel learner whose fit is one or more `Run`s, of which the one with the lowest objective wins.
+
+    A subclass defines `_runs`.
+
+    Attributes
+    ----------
+    objectives_ : ndarray of shape (n_iter_,)
+        The winning run's SVM objective in each round.
+    n_iter_ : int
+        Its number of rounds.
+    """
+
+    max_iter: int = parameter(default=200, allowed=at_least(1), help="The most rounds of the alternation.")
+
+    def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
+        """Each task's runs. The instances must be the first points of their Gram matrices."""
+        raise NotImplementedError
+
+    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        runs = self._runs(bags, y, tasks)
+        alternate([run for restarts in runs for run in restarts], self.tol, self.max_iter)
+        solutions = []
+        for task, restarts in zip(tasks, runs, strict=True):
+            winner = min(restarts, key=lambda run: run.last.objective)
+            svm = winner.model()
+            bag_scores = np.maximum.reduceat(svm.scores[: len(bags.x)], bags.starts)
+            solutions.append(Solution(bag_scores, partial(task.learner._keep, svm, winner.objectives)))
+        return solutions
+
+    def _keep(self, svm: Round, objectives: list[float]) -> None:
+        self.expansion_ = svm.gram.base.expansion(svm.gram.expand(svm.beta), svm.bias)
+        self.objectives_ = np.array(objectives)
+        self.n_iter_ = len(objectives)
+        for step, objective in enumerate(objectives):
+            monitor.scalar("objective", objective, step)
+        self._check_collapse(svm.scores)

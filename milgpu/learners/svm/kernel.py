@@ -1,0 +1,92 @@
+"""What the kernel learners share: scikit-learn's parameters, and a kernel expansion as the instance scorer."""
+
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.rules import CLASS_WEIGHT, NUMBER, POSITIVE, at_least, one_of
+from milgpu.core.spaces import Range
+from milgpu.learners.base import Learner, Task, parameter, with_parameters
+from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
+from milgpu.solvers.svm.tuning import LEAST_RANGE
+
+
+@with_parameters
+class KernelLearner(Learner):
+    """The base of the kernel learners. Its parameters mean what they do in `sklearn.svm.SVC`, on the scaled features.
+
+    A subclass defines `_fit_batch`.
+
+    Attributes
+    ----------
+    expansion_ : KernelExpansion
+        The support vectors, their coefficients and the bias.
+    """
+
+    # The ranges are those of Doran and Ray (2014).
+    kernel: str = parameter(default="rbf", allowed=one_of(*KERNELS), help="The kernel between two instances.")
+    gamma: float | str = parameter(
+        default="scale",
+        allowed=POSITIVE | one_of("scale", "auto"),
+        search=Range(1e-6, 10.0, log=True),
+        help='The coefficient of the "rbf" and "poly" kernels. "auto" is 1 / features, and "scale" divides that by '
+        "the variance of all feature values.",
+    )
+    C: float = parameter(
+        default=1.0,
+        kw_only=False,
+        allowed=POSITIVE,
+        search=Range(1e-2, 1e5, log=True),
+        help="The cost of a unit of slack. A lower one regularises more.",
+    )
+    degree: int = parameter(default=3, allowed=at_least(1), help='The degree of the "poly" kernel.')
+    coef0: float = parameter(default=0.0, allowed=NUMBER, help='The constant term of the "poly" kernel.')
+    class_weight: dict[Any, float] | str | None = parameter(
+        default=None, allowed=CLASS_WEIGHT, help='Multiplies C for each class. "balanced" evens out the two classes.'
+    )
+    tol: float = parameter(default=1e-3, allowed=POSITIVE, help="The optimality gap at which the SVM solver stops.")
+    expansion_: KernelExpansion = field(init=False)
+
+    _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
+
+    def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
+        self._fit_as_batch(bags, y, sample_weight)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        return self.expansion_(bags.x)
+
+    def _kernels(self, bags: Bags, tasks: Sequence[Task]) -> list[Kernel]:
+        """Each task's kernel."""
+        variance = float(bags.x.var(correction=0))
+        named_gammas = {"auto": 1 / bags.n_features, "scale": 1 / (bags.n_features * variance) if variance > 0 else 1.0}
+        return [task.learner._kernel(named_gammas) for task in tasks]
+
+    def _kernel(self, named_gammas: dict[str, float]) -> Kernel:
+        """A kernel has none of the parameters that it ignores, so that equal kernels share a matrix."""
+        if self.kernel == "linear":
+            return Kernel("linear")
+        gamma = named_gammas[self.gamma] if isinstance(self.gamma, str) else float(self.gamma)
+        if self.kernel == "rbf":
+            return Kernel("rbf", gamma)
+        return Kernel("poly", gamma, int(self.degree), float(self.coef0))
+
+    def _grams(self, bags: Bags, tasks: Sequence[Task], x: Tensor | None = None) -> list[Gram]:
+        """Each task's Gram matrix, over the instances unless `x` has other points."""
+        points = Points(bags.x if x is None else x)
+        return [Gram(points, kernel) for kernel in self._kernels(bags, tasks)]
+
+    def _class_costs(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """C for the negative and the positive class, given examples with labels `y` that count `counts` times each."""
+        return self.C * self._class_weights(self.class_weight, y, counts)
+
+    def _costs(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The solver's C for each of the examples with labels `y` that count `counts` times each."""
+        return self._class_costs(y, counts)[y] * counts
+
+    def _check_collapse(self, scores: np.ndarray) -> None:
+        """Warn if the solution is w = 0, as far as the solver can tell."""
+        self._warn_if_constant(scores, 2 * LEAST_RANGE * self.tol)

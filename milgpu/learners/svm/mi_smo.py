@@ -1,0 +1,137 @@
+"""An SVM on whole bags, with the set kernel."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.rules import BOOLEAN
+from milgpu.core.segments import bag_sum
+from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
+from milgpu.learners.svm.kernel import KernelLearner
+from milgpu.runtime.device import memory_budget
+from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points, tile_side
+from milgpu.solvers.svm import SVMSolution, solve_svm
+
+
+@with_parameters
+class MISMO(KernelLearner):
+    """An SVM on whole bags, with the set kernel `K(A, B) = sum of k(a, b)`. An instance scores as a bag of one.
+
+    Except for the linear kernel, the matrix of shape (bags, bags) is held whole.
+
+    Attributes
+    ----------
+    intercept_ : float
+        A bag's score is the sum of `expansion_` over its instances, over the bag's norm, plus this.
+
+    References
+    ----------
+    Gärtner, Flach, Kowalczyk and Smola, "Multi-instance kernels", ICML 2002.
+    """
+
+    normalize: bool = parameter(
+        default=True,
+        allowed=BOOLEAN,
+        help="Whether to divide by `sqrt(K(A, A) K(B, B))`, so that a bag's size does not set its weight.",
+    )
+
+    _batched = KernelLearner._batched - {"kernel"}
+    _score_instances = Learner._score_instances
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        sums = bag_sum(self.expansion_(bags.x), bags)
+        return sums / self._norms(self.expansion_.kernel, bags) + self.intercept_
+
+    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        kernels = self._kernels(bags, tasks)
+        distinct = list(dict.fromkeys(kernels))
+        at_once = max(1, memory_budget(bags.device) // 2 // (8 * len(bags) ** 2))
+        solutions = {}
+        for start in range(0, len(distinct), at_once):
+            grams = self._bag_grams(distinct[start : start + at_once], bags)
+            chosen = [index for index, kernel in enumerate(kernels) if kernel in grams]
+            costs = [tasks[index].learner._costs(y, tasks[index].counts(bags)) for index in chosen]
+            svms = solve_svm([grams[kernels[index]] for index in chosen], 2 * y - 1, costs, tol=self.tol)
+            del grams  # before the next ones are made
+            for p, index in enumerate(chosen):
+                finish = partial(tasks[index].learner._keep, bags, kernels[index], svms, p)
+                solutions[index] = Solution(svms.scores[p], finish)
+        return [solutions[index] for index in range(len(tasks))]
+
+    def _keep(self, bags: Bags, kernel: Kernel, svms: SVMSolution, problem: int) -> None:
+        beta = svms.beta[problem]
+        if kernel.name == "linear":
+            centred = self._linear_gram(kernel, bags).expansion(beta, svms.bias[problem])
+            self.expansion_ = KernelExpansion(kernel, 0 * centred.origin, centred.support, centred.coef, 0.0)
+            self.intercept_ = centred.bias - float(centred.support[0] @ centred.origin)
+        else:
+            coef = np.repeat(beta / self._norms(kernel, bags).cpu().numpy(), bags.sizes)
+            self.expansion_ = Gram(Points(bags.x), kernel).expansion(coef, kernel.lowered * coef.sum())
+            self.intercept_ = float(svms.bias[problem])
+        self._check_collapse(svms.scores[problem])
+
+    def _bag_grams(self, kernels: list[Kernel], bags: Bags) -> dict[Kernel, Gram]:
+        """For each kernel between instances, the Gram matrix of the bags."""
+        if self.kernel == "linear":
+            return {kernels[0]: self._linear_gram(kernels[0], bags)}
+        grams = {}
+        for kernel, matrix in _set_kernels(kernels, bags).items():
+            if self.normalize:
+                norms = _root(matrix.diagonal())
+                matrix.div_(norms).div_(norms[:, None])
+            grams[kernel] = Gram(Points(matrix), Kernel("precomputed"))
+        return grams
+
+    def _linear_gram(self, kernel: Kernel, bags: Bags) -> Gram:
+        """The linear set kernel is the linear kernel of the bags' sums."""
+        return Gram(Points(bag_sum(bags.x, bags) / self._norms(kernel, bags)[:, None]), kernel)
+
+    def _norms(self, kernel: Kernel, bags: Bags) -> Tensor:
+        """`sqrt(K(A, A))` for each bag, or ones without `normalize`."""
+        if not self.normalize:
+            return bags.x.new_ones(len(bags))
+        if kernel.name == "linear":
+            return _root(bag_sum(bags.x, bags).square().sum(1))
+        if len(bags) == len(bags.x):
+            return _root(kernel.paired(bags.x, bags.x) + kernel.lowered)
+        squares = []
+        for x in bags:
+            if kernel.name == "rbf":  # distances keep more digits near the origin
+                x = x - x[0]
+            squares.append(kernel.product(x, x, x.new_ones(len(x))).sum() + kernel.lowered * len(x) ** 2)
+        return _root(torch.stack(squares))
+
+
+def _root(squares: Tensor) -> Tensor:
+    """Square roots; 1 for a bag that is the origin of feature space, which then stays there."""
+    return squares.masked_fill(squares <= 1e-24, 1.0).sqrt()
+
+
+def _set_kernels(kernels: list[Kernel], bags: Bags) -> dict[Kernel, Tensor]:
+    """The (bags, bags) matrices of kernels of one name, in tiles whose distances or inner products they share."""
+    x = Gram(Points(bags.x), kernels[0]).x
+    side = tile_side(bags.device)
+    bag_of_row = np.repeat(np.arange(len(bags)), bags.sizes)
+    sizes = bags.offsets.diff().double()
+    matrices = {kernel: kernel.lowered * torch.outer(sizes, sizes) for kernel in kernels}
+
+    def tile(start: int) -> tuple[slice, slice, Tensor]:
+        """Some rows, their bags, and the matrix of 0 and 1 that sums the rows into the bags."""
+        rows = slice(start, start + side)
+        own_bags = slice(int(bag_of_row[rows][0]), int(bag_of_row[rows][-1]) + 1)
+        summing = torch.arange(own_bags.start, own_bags.stop, device=x.device)[:, None] == bags.index[rows]
+        return rows, own_bags, summing.double()
+
+    for rows, row_bags, left in map(tile, range(0, len(x), side)):
+        for columns, column_bags, right in map(tile, range(0, rows.stop, side)):
+            pairs = kernels[0].pairs(x[rows], x[columns])
+            for kernel, matrix in matrices.items():
+                summed = left @ kernel.apply_(pairs.clone()) @ right.T
+                matrix[row_bags, column_bags] += summed
+                if rows != columns:
+                    matrix[column_bags, row_bags] += summed.T
+    return matrices

@@ -1,0 +1,77 @@
+"""Scoring bags with a trained network, a micro-batch at a time."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags, micro_batches
+from milgpu.core.targets import Target
+from milgpu.nn.network import MILNetwork
+from milgpu.runtime import monitor
+from milgpu.storage.fingerprint import fingerprint
+from milgpu.training.feed import Feed
+
+ROUNDING = 1e-5  # how far apart the scores of two copies of a bag may be
+
+
+@torch.no_grad()
+def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_only: bool) -> dict[str, np.ndarray]:
+    """Score all the bags of a feed. Copies of a bag get exactly the same scores.
+
+    Parameters
+    ----------
+    network : MILNetwork
+        In evaluation mode, on the feed's device.
+    feed : Feed
+    target : Target
+        Turns logits into scores.
+    budget : int
+        The most instances in a micro-batch.
+    bags_only : bool
+        Whether to leave out the instances' scores and attention.
+
+    Returns
+    -------
+    dict from str to ndarray
+        Under "bag" of shape (bags, ...), and under "instance" and "attention" of shape (instances, ...).
+    """
+    bags = feed.bags
+    parts: dict[str, list[Tensor]] = {}
+    with monitor.progress("scoring", len(bags)) as advance:
+        for some, _ in feed(micro_batches(np.arange(len(bags)), bags.sizes, budget)):
+            outputs = {"bag": network(some)} if bags_only else network.explain(some)._asdict()
+            for name, values in outputs.items():
+                if values is not None:
+                    values = values.double() if name == "attention" else target.scores(values.double())
+                    parts.setdefault(name, []).append(values.cpu())
+            advance(len(some))
+    scores = {name: torch.cat(values).numpy() for name, values in parts.items()}
+    first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
+    return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
+
+
+def first_copies(bags: Bags, scores: np.ndarray) -> np.ndarray:
+    """For each bag, the index of the first bag with the same rows.
+
+    A matrix product may round a row by its position in the matrix. Left so, copies would be ranked by where they
+    stand, and a model that has learnt nothing would not have an AUC of one half.
+
+    Parameters
+    ----------
+    bags : Bags
+    scores : ndarray of shape (bags,)
+        Only bags whose sizes agree and whose scores nearly do are read.
+
+    Returns
+    -------
+    ndarray of shape (bags,)
+    """
+    order = np.lexsort((scores, bags.sizes))
+    ranked = scores[order]
+    same_size = np.diff(bags.sizes[order]) == 0
+    near = same_size & np.isclose(ranked[:-1], ranked[1:], rtol=ROUNDING, atol=ROUNDING)
+    first = np.arange(len(bags))
+    seen: dict[str, int] = {}
+    for bag in np.union1d(order[:-1][near], order[1:][near]).tolist():
+        first[bag] = seen.setdefault(fingerprint(bags[bag]), bag)
+    return first
