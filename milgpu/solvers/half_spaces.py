@@ -1,39 +1,65 @@
-"""The half-space `w.x > b` that holds no `outside` point and most `inside` points. On the host."""
+"""The half-space `w.x > b` that holds no `outside` point and as many `inside` points as it can. CPU only."""
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.spatial import ConvexHull, QhullError
 from scipy.special import expit, log_expit
 
-MARGIN = 1e-9  # a point must clear the boundary by this share of the spread, or this angle, to count
-RIDGE = 0.01
-MOST_ANGLES = 2**22
+MARGIN = 1e-9  # to count, a point must clear the boundary by this fraction of the spread, or by this angle
+RIDGE = 0.01  # the L2 penalty of the logistic fit that gives the first direction
+MOST_ANGLES = 2**22  # pairs of a point and a hull vertex in memory at once
 
 
 def covered(inside: np.ndarray, outside: np.ndarray) -> tuple[int, float]:
-    """On a line: how many inside values lie above every outside one, and the threshold midway below those."""
+    """Solve the problem on a line.
+
+    Parameters
+    ----------
+    inside, outside : ndarray of shape (points,)
+
+    Returns
+    -------
+    count : int
+        How many inside values lie above every outside one.
+    threshold : float
+        Midway between those and the highest outside value.
+    """
     top = outside.max()
-    above = inside[inside > top + MARGIN * max(np.ptp(inside), np.ptp(outside), abs(top))]
-    return len(above), float((top + above.min()) / 2 if len(above) else top + MARGIN * (1 + abs(top)))
+    spread = max(np.ptp(inside), np.ptp(outside), abs(top))
+    above = inside[inside > top + MARGIN * spread]
+    if not len(above):
+        return 0, float(top + MARGIN * (1 + abs(top)))
+    return len(above), float((top + above.min()) / 2)
 
 
 def best_direction_in_plane(inside: np.ndarray, outside: np.ndarray) -> np.ndarray | None:
-    """Exact, for `(points, 2)` arrays. None if no inside point can be cut off.
+    """Solve the problem exactly in two dimensions.
 
-    The directions that cut one point off from the outside points' hull form an arc; a sweep finds where most overlap.
+    The directions that separate one inside point from the convex hull of the outside points form an arc. An angular
+    sweep finds where most arcs overlap.
+
+    Parameters
+    ----------
+    inside, outside : ndarray of shape (points, 2)
+
+    Returns
+    -------
+    ndarray of shape (2,) or None
+        A unit vector w. None if no inside point can be separated.
     """
     hull = _hull(outside)
-    arcs = np.concatenate(
-        [_arcs(part, hull) for part in np.array_split(inside, 1 + len(inside) * len(hull) // MOST_ANGLES)]
-    )
+    chunks = np.array_split(inside, 1 + len(inside) * len(hull) // MOST_ANGLES)
+    arcs = np.concatenate([_arcs(chunk, hull) for chunk in chunks])
     if not len(arcs):
         return None
     starts = arcs[:, 0] % (2 * np.pi)
     ends = starts + arcs[:, 1]
-    events = np.concatenate([ends, ends + 2 * np.pi, starts, starts + 2 * np.pi])  # twice round, for arcs across 0
+    events = np.concatenate([ends, ends + 2 * np.pi, starts, starts + 2 * np.pi])  # two turns, for arcs across 0
     order = np.argsort(events, kind="stable")
-    depth, events = np.cumsum(np.where(order < 2 * len(arcs), -1, 1))[:-1], events[order]
-    widest = np.argmax(np.where(depth == depth.max(), np.diff(events), -1))
+    is_end = order < 2 * len(arcs)
+    overlap = np.cumsum(np.where(is_end, -1, 1))[:-1]  # between each event and the next
+    events = events[order]
+    widest = np.argmax(np.where(overlap == overlap.max(), np.diff(events), -1))
     angle = (events[widest] + events[widest + 1]) / 2
     return np.array([np.cos(angle), np.sin(angle)])
 
@@ -46,59 +72,98 @@ def _hull(points: np.ndarray) -> np.ndarray:
 
 
 def _arcs(points: np.ndarray, hull: np.ndarray) -> np.ndarray:
-    """(start, length) of each point that has an arc: the angles within a right angle of every `point - vertex`."""
-    z, vertices = points @ [1, 1j], hull @ [1, 1j]
-    away, offsets = z - vertices.mean(), z[:, None] - vertices
-    turns = np.angle(offsets * away.conj()[:, None])
-    length = np.pi - np.ptp(turns, axis=1) - 2 * MARGIN
-    free = (length > 0) & (np.abs(offsets).min(1) > 0) & (away != 0)
-    return np.column_stack([np.angle(away) + turns.max(1) - np.pi / 2 + MARGIN, length])[free]
+    """(start, length) of each separable point's arc: the angles within a right angle of every `point - vertex`."""
+    z = points @ [1, 1j]  # as complex numbers
+    vertices = hull @ [1, 1j]
+    outward = z - vertices.mean()
+    offsets = z[:, None] - vertices
+    angles = np.angle(offsets * outward.conj()[:, None])  # measured from `outward`
+    start = np.angle(outward) + angles.max(1) - np.pi / 2 + MARGIN
+    length = np.pi - np.ptp(angles, axis=1) - 2 * MARGIN
+    separable = (length > 0) & (np.abs(offsets).min(1) > 0) & (outward != 0)
+    return np.column_stack([start, length])[separable]
 
 
 def best_half_space(
     inside: np.ndarray, outside: np.ndarray, planes: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
-    """w and b; exact in one or two dimensions.
+    """Find the half-space `w.x > b`: exactly in one or two dimensions, and by local search in more.
 
-    In more the problem is NP-hard. w then starts from a likelihood fit, and is turned, exactly, in one plane
-    after another: toward a feature's axis or a random direction, by turns. No turn loses a point.
+    In more dimensions the problem is NP-hard. w then starts from a likelihood fit, and is rotated to the exact optimum
+    in one plane after another: alternately toward a feature's axis and a random direction. No rotation lowers the
+    number of points covered.
+
+    Parameters
+    ----------
+    inside, outside : ndarray of shape (points, features)
+    planes : int
+        The number of rotations to try.
+    rng : Generator
+
+    Returns
+    -------
+    w : ndarray of shape (features,)
+        A unit vector.
+    b : float
     """
-    width = inside.shape[1]
+    n_features = inside.shape[1]
 
-    def worth(w: np.ndarray) -> int:
+    def coverage(w: np.ndarray) -> int:
         return covered(inside @ w, outside @ w)[0]
 
     w = inside.mean(0) - outside.mean(0)
-    w = w / np.linalg.norm(w) if w.any() else np.eye(width)[0]
-    if width == 1:
-        w = max(w, -w, key=worth)
-    elif width == 2:
-        w = w if (found := best_direction_in_plane(inside, outside)) is None else found
+    w = w / np.linalg.norm(w) if w.any() else np.eye(n_features)[0]
+    if n_features == 1:
+        w = max(w, -w, key=coverage)
+    elif n_features == 2:
+        direction = best_direction_in_plane(inside, outside)
+        if direction is not None:
+            w = direction
     else:
-        w = max(_likeliest(inside, outside, w), w, key=worth)
-    for turn in range(planes if width > 2 else 0):
-        other = rng.standard_normal(width) if turn % 2 else 1.0 * (np.arange(width) == rng.integers(width))
-        if (norm := np.linalg.norm(other := other - (other @ w) * w)) > 1e-6:
-            plane = np.column_stack([w, other / norm])
-            found = best_direction_in_plane(inside @ plane, outside @ plane)
-            w = w if found is None else max(plane @ found, w, key=worth)
-    return w, covered(inside @ w, outside @ w)[1]
+        w = max(_logistic_direction(inside, outside, w), w, key=coverage)
+        for rotation in range(planes):
+            plane = _random_plane(w, rng, through_axis=rotation % 2 == 0)
+            if plane is None:
+                continue
+            direction = best_direction_in_plane(inside @ plane, outside @ plane)
+            if direction is not None:
+                w = max(plane @ direction, w, key=coverage)
+    _, b = covered(inside @ w, outside @ w)
+    return w, b
 
 
-def _likeliest(inside: np.ndarray, outside: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """The direction of logistic regression under one-sided noise: x is outside with chance `gamma sigmoid(b - w.x)`."""
+def _random_plane(w: np.ndarray, rng: np.random.Generator, through_axis: bool) -> np.ndarray | None:
+    """An orthonormal `(features, 2)` basis of w and a random direction or axis. None if the two are parallel."""
+    if through_axis:
+        other = np.zeros(len(w))
+        other[rng.integers(len(w))] = 1.0
+    else:
+        other = rng.standard_normal(len(w))
+    other = other - (other @ w) * w
+    norm = np.linalg.norm(other)
+    return np.column_stack([w, other / norm]) if norm > 1e-6 else None
+
+
+def _logistic_direction(inside: np.ndarray, outside: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """The w of logistic regression under one-sided noise: x is outside with probability `gamma sigmoid(b - w.x)`."""
+    n_inside = len(inside)
     x = np.vstack([inside, outside])
     spread = np.where(x.std(0) > 0, x.std(0), 1.0)
-    x, count = np.column_stack([(x - x.mean(0)) / spread, np.ones(len(x))]), len(inside)
+    x = np.column_stack([(x - x.mean(0)) / spread, np.ones(len(x))])
 
     def loss(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        z, w = x @ theta[:-1], theta[:-2]
-        log_out = log_expit(theta[-1]) + log_expit(-z)
-        rest = -np.expm1(log_out[:count]) + 1e-12
-        slope = np.append(np.exp(log_out[:count]) / rest, np.full(len(outside), -1.0))  # by log_out
-        gradient = np.append(-(slope * expit(z)) @ x + np.append(RIDGE * w, 0), slope.sum() * expit(-theta[-1]))
-        return -np.log(rest).sum() - log_out[count:].sum() + RIDGE * w @ w / 2, gradient
+        """The penalised negative log-likelihood and its gradient, for `theta = [w, -b, logit(gamma)]`."""
+        w = theta[:-2]
+        z = x @ theta[:-1]
+        log_p_outside = log_expit(theta[-1]) + log_expit(-z)
+        p_inside = -np.expm1(log_p_outside[:n_inside]) + 1e-12
+        value = -np.log(p_inside).sum() - log_p_outside[n_inside:].sum() + RIDGE * w @ w / 2
+        # The derivative of the loss with respect to each `log_p_outside`.
+        slope = np.append(np.exp(log_p_outside[:n_inside]) / p_inside, np.full(len(outside), -1.0))
+        linear_gradient = -(slope * expit(z)) @ x + np.append(RIDGE * w, 0)
+        gamma_gradient = slope.sum() * expit(-theta[-1])
+        return value, np.append(linear_gradient, gamma_gradient)
 
-    first = np.append(start * spread / np.linalg.norm(start * spread), [0, 0])
-    w = minimize(loss, first, jac=True, method="L-BFGS-B").x[:-2] / spread
+    initial = np.append(start * spread / np.linalg.norm(start * spread), [0, 0])
+    w = minimize(loss, initial, jac=True, method="L-BFGS-B").x[:-2] / spread
     return w / np.linalg.norm(w) if w.any() else start

@@ -1,8 +1,8 @@
 """Kernels as operators: a tile of the Gram matrix, or its product with coefficients, on any device.
 
 Everything is float64, which also keeps TF32 out. The coefficients of an SVM sum to zero, so adding a constant to a
-kernel or moving the origin of the linear kernel changes only the bias. Both freedoms are spent on precision: the RBF
-kernel is `exp(-gamma d) - 1`, and points are centred wherever the kernel allows it.
+kernel or moving the origin of the linear kernel changes only the bias. Both freedoms are used to gain precision: the
+RBF kernel is `exp(-gamma d) - 1`, and points are centred wherever the kernel allows it.
 """
 
 import math
@@ -19,14 +19,25 @@ KERNELS = ("rbf", "linear", "poly")
 
 
 def tile_side(device: torch.device) -> int:
-    return 512 if device.type == "cpu" else 4096  # within the cache; large enough to fill a GPU
+    """The side of a square tile of kernel values: one that fits a CPU's cache, or that keeps a GPU busy."""
+    return 512 if device.type == "cpu" else 4096
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`exp(-gamma |a - b|^2) - 1`, `a.b` or `(gamma a.b + coef0)^degree`.
+    """A kernel function. Its fields are part of the model file format.
 
-    Under the name "precomputed", a `Gram` takes its points for the matrix itself.
+    Parameters
+    ----------
+    name : {"rbf", "linear", "poly", "precomputed"}, default "rbf"
+        `exp(-gamma |a - b|^2) - 1`, `a.b` or `(gamma a.b + coef0)^degree`. With "precomputed", the points of a `Gram`
+        are the kernel matrix itself.
+    gamma : float, default 1.0
+        For "rbf" and "poly".
+    degree : int, default 3
+        For "poly".
+    coef0 : float, default 0.0
+        For "poly".
     """
 
     name: str = "rbf"
@@ -39,36 +50,55 @@ class Kernel:
             raise InputError(f"kernel must be one of {', '.join(KERNELS)}, got {self.name!r}")
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        """The `(len(a), len(b))` matrix of kernel values."""
+        """The `(m, n)` matrix of kernel values, for `a` of shape `(m, features)` and `b` of shape `(n, features)`."""
         return self.apply_(self.pairs(a, b))
 
     @property
     def lowered(self) -> float:
-        """How far these values lie below those of the textbook kernel."""
+        """The constant to add to these values to get the textbook kernel: 1 for RBF, and 0 otherwise."""
         return float(self.name == "rbf")
 
     def paired(self, a: Tensor, b: Tensor) -> Tensor:
-        """The value for each row of `a` with the same row of `b`."""
-        return self.apply_(((a - b).square() if self.name == "rbf" else a * b).sum(1))
+        """The `(n,)` values `k(a[i], b[i])`, for `a` and `b` of shape `(n, features)`."""
+        if self.name == "rbf":
+            return self.apply_((a - b).square().sum(1))
+        return self.apply_((a * b).sum(1))
 
     def pairs(self, a: Tensor, b: Tensor) -> Tensor:
-        """Squared distances or inner products: the part that does not depend on the parameters."""
+        """The `(len(a), len(b))` squared distances (RBF) or inner products, which do not depend on the parameters."""
         values = a @ b.T
         if self.name == "rbf":
-            values.mul_(-2).add_(a.square().sum(1)[:, None]).add_(b.square().sum(1)).clamp_min_(0)
+            values.mul_(-2)
+            values.add_(a.square().sum(1)[:, None])
+            values.add_(b.square().sum(1))
+            values.clamp_min_(0)
         return values
 
     def apply_(self, pairs: Tensor) -> Tensor:
-        """Turn `pairs` into kernel values, in place."""
+        """Turn the result of `pairs`, of any shape, into kernel values in place, and return it."""
         if self.name == "rbf":
             return pairs.mul_(-self.gamma).expm1_()
-        return pairs.mul_(self.gamma).add_(self.coef0).pow_(self.degree) if self.name == "poly" else pairs
+        if self.name == "poly":
+            return pairs.mul_(self.gamma).add_(self.coef0).pow_(self.degree)
+        return pairs
 
     def product(self, a: Tensor, b: Tensor, coef: Tensor) -> Tensor:
-        """`coef @ K(b, a)` for `coef` of shape `(..., len(b))`, in tiles of bounded size."""
+        """Compute `coef @ K(b, a)` in tiles of bounded size.
+
+        Parameters
+        ----------
+        a : tensor of shape (m, features)
+        b : tensor of shape (n, features)
+        coef : tensor of shape (..., n)
+
+        Returns
+        -------
+        tensor of shape (..., m)
+        """
         if self.name == "linear":
             return (coef @ b) @ a.T
-        side, result = tile_side(a.device), coef.new_zeros((*coef.shape[:-1], len(a)))
+        side = tile_side(a.device)
+        result = coef.new_zeros((*coef.shape[:-1], len(a)))
         for i in range(0, len(a), side):
             for j in range(0, len(b), side):
                 result[..., i : i + side] += coef[..., j : j + side] @ self(b[j : j + side], a[i : i + side])
@@ -77,7 +107,20 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class KernelExpansion:
-    """The function `x -> sum_i coef[i] kernel(support[i], x - origin) + bias`, held in host arrays."""
+    """The decision function `x -> sum_i coef[i] kernel(support[i], x - origin) + bias`, held in NumPy arrays.
+
+    Its fields are part of the model file format.
+
+    Parameters
+    ----------
+    kernel : Kernel
+    origin : ndarray of shape (features,)
+        The point on which the training rows were centred.
+    support : ndarray of shape (support vectors, features)
+        Already centred.
+    coef : ndarray of shape (support vectors,)
+    bias : float
+    """
 
     kernel: Kernel
     origin: np.ndarray
@@ -86,12 +129,26 @@ class KernelExpansion:
     bias: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        origin, support, coef = (torch.tensor(a).to(x.device) for a in (self.origin, self.support, self.coef))
+        """The `(rows,)` float64 values at `x` of shape `(rows, features)`, on its device."""
+        origin = torch.tensor(self.origin).to(x.device)
+        support = torch.tensor(self.support).to(x.device)
+        coef = torch.tensor(self.coef).to(x.device)
         return self.kernel.product(x.double() - origin, support, coef) + self.bias
 
 
 class Points:
-    """The `(n, d)` rows that a batch of problems shares. Their device picks the solver's back end."""
+    """The rows that a batch of problems shares.
+
+    Parameters
+    ----------
+    x : tensor of shape (n, features)
+        Its device picks the solver's back end.
+
+    Attributes
+    ----------
+    x : float64 tensor of shape (n, features)
+    mean : float64 tensor of shape (features,)
+    """
 
     def __init__(self, x: Tensor) -> None:
         self.x = x.detach().double()
@@ -99,6 +156,7 @@ class Points:
 
     @cached_property
     def centred(self) -> Tensor:
+        """`x - mean`, of shape `(n, features)`."""
         return self.x - self.mean
 
     @cached_property
@@ -109,7 +167,16 @@ class Points:
 
 @dataclass(frozen=True)
 class Gram:
-    """The matrix of a kernel over some points. It stores nothing: a back end decides what to keep."""
+    """The `(n, n)` matrix K of a kernel over n points. It stores nothing: a back end decides what to keep.
+
+    Two are equal if they have equal kernels and the same `Points` object. `base`, `expand` and `contract` let a `Gram`
+    stand wherever a `MixedGram` can.
+
+    Parameters
+    ----------
+    points : Points
+    kernel : Kernel
+    """
 
     points: Points
     kernel: Kernel
@@ -119,44 +186,66 @@ class Gram:
 
     @property
     def x(self) -> Tensor:
+        """The `(n, features)` points as the kernel sees them: centred, if it is RBF or linear."""
         return self.points.centred if self.kernel.name in ("rbf", "linear") else self.points.x
 
-    # `base`, `expand` and `contract` let a `Gram` stand wherever a `MixedGram` can.
     @property
     def base(self) -> "Gram":
+        """The Gram matrix of the points, which is this one."""
         return self
 
     def expand(self, beta: np.ndarray) -> np.ndarray:
+        """The `(n,)` coefficients of the points, which are `beta` itself."""
         return beta
 
     def contract(self, values: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        """The `(n,)` product `K beta`, which is `values` itself."""
         return values
 
     def rows(self, index: Tensor) -> Tensor:
-        return self.x[index] if self.kernel.name == "precomputed" else self.kernel(self.x[index], self.x)
+        """`K[index]`, of shape `(len(index), n)`."""
+        if self.kernel.name == "precomputed":
+            return self.x[index]
+        return self.kernel(self.x[index], self.x)
 
     def bound(self) -> float:
-        """An upper bound on the size of an entry; not finite if computing one would overflow."""
+        """An upper bound on the absolute value of an entry; not finite if computing one would overflow."""
         kernel = self.kernel
         if kernel.name == "rbf":
             return 1.0 if math.isfinite(self.points.variance) else math.inf
         if kernel.name == "precomputed":
             return float(self.x.diagonal().abs().max())
-        longest = self.x.square().sum(1).max()
-        return float(
-            longest if kernel.name == "linear" else (kernel.gamma * longest + abs(kernel.coef0)) ** kernel.degree
-        )
+        max_squared_norm = self.x.square().sum(1).max()
+        if kernel.name == "linear":
+            return float(max_squared_norm)
+        return float((kernel.gamma * max_squared_norm + abs(kernel.coef0)) ** kernel.degree)
 
     def product(self, beta: Tensor) -> Tensor:
-        """`beta @ K` for `beta` of shape `(..., n)`."""
-        return beta @ self.x if self.kernel.name == "precomputed" else self.kernel.product(self.x, self.x, beta)
+        """`beta @ K`; both `beta` and the result have shape `(..., n)`."""
+        if self.kernel.name == "precomputed":
+            return beta @ self.x
+        return self.kernel.product(self.x, self.x, beta)
 
     def expansion(self, beta: np.ndarray, bias: float) -> KernelExpansion:
-        """The function that a solution defines. A linear one shrinks to its weight vector."""
+        """Make the decision function of a solution.
+
+        Parameters
+        ----------
+        beta : ndarray of shape (n,)
+            Signed dual coefficients.
+        bias : float
+
+        Returns
+        -------
+        KernelExpansion
+            It keeps only the support vectors, or for a linear kernel only the weight vector.
+        """
         rows = np.flatnonzero(beta)
-        support, coef = self.x[torch.from_numpy(rows).to(self.x.device)].cpu().numpy(), beta[rows]
+        support = self.x[torch.from_numpy(rows).to(self.x.device)].cpu().numpy()
+        coef = beta[rows]
         if self.kernel.name == "linear":
-            support, coef = (coef @ support)[None], np.ones(1)
+            support = (coef @ support)[None]
+            coef = np.ones(1)
         mean = self.points.mean.cpu().numpy()
         origin = np.zeros_like(mean) if self.kernel.name == "poly" else mean
         return KernelExpansion(self.kernel, origin, support, coef, float(bias))

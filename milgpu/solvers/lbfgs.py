@@ -16,34 +16,48 @@ from torch import Tensor
 from milgpu.runtime import monitor
 
 Objective = Callable[[Tensor, Tensor], Any]
-SUFFICIENT_DECREASE, CURVATURE = 1e-4, 0.9  # the weak Wolfe conditions
-MOST_TRIALS = 40
+SUFFICIENT_DECREASE = 1e-4  # c1 of the weak Wolfe conditions
+CURVATURE = 0.9  # c2
+MOST_TRIALS = 40  # of one line search
 
 
 @dataclass(frozen=True)
 class LBFGSResult:
-    """One entry, or one row, for each problem."""
+    """Where each problem stopped.
+
+    Attributes
+    ----------
+    x : tensor of shape (problems, size)
+    value : tensor of shape (problems,)
+        The objective at `x`.
+    gradient_norm : tensor of shape (problems,)
+        The largest absolute entry of the gradient at `x`.
+    iterations : int tensor of shape (problems,)
+    converged : bool tensor of shape (problems,)
+    """
 
     x: Tensor
     value: Tensor
-    gradient_norm: Tensor  # the largest absolute entry
+    gradient_norm: Tensor
     iterations: Tensor
     converged: Tensor
 
 
 @dataclass
 class _State:
-    problem: Tensor
+    """The unfinished problems. Fields are replaced and never changed in place, so they may share a tensor."""
+
+    problem: Tensor  # the index of each in the whole batch
     x: Tensor
     value: Tensor
     gradient: Tensor
     s: Tensor  # (problems, history, size): past steps, the newest last, zero where there is none yet
     y: Tensor  # the changes of gradient over those steps
     direction: Tensor
-    length: Tensor
-    short: Tensor  # the line search's bracket
-    long: Tensor
-    trials: Tensor
+    length: Tensor  # the step length to try next
+    too_short: Tensor  # the line search's bracket
+    too_long: Tensor
+    trials: Tensor  # of the current line search
     iterations: Tensor
 
     def __getitem__(self, index: Tensor) -> "_State":
@@ -59,81 +73,144 @@ def minimize(
     history: int = 20,
     with_gradient: bool = False,
 ) -> LBFGSResult:
-    """Minimise from each row of the `(problems, size)` tensor `start`.
+    """Minimise a batch of smooth functions by L-BFGS, with a weak Wolfe line search.
 
-    `objective(x, problems)` gives a differentiable value for each row of x; `problems` says which rows of `start`
-    those are, since finished problems drop out. A problem has converged once no entry of its gradient exceeds `tol`,
-    or once the decrease still to be had is below rounding. With `with_gradient`, the objective gives the gradients too,
-    which spares autograd.
+    Parameters
+    ----------
+    objective : callable
+        `objective(x, problems)` returns a differentiable value for each row of `x`. Finished problems drop out, so the
+        int tensor `problems` says which rows of `start` these are.
+    start : tensor of shape (problems, size)
+    tol : float, default 1e-6
+        A problem has converged once no entry of its gradient exceeds this, or once the decrease still to be had is
+        below rounding.
+    max_iter : int, default 1000
+        The limit on each problem's iterations.
+    history : int, default 20
+        The number of past steps that approximate the Hessian.
+    with_gradient : bool, default False
+        Whether `objective` returns `(values, gradients)`, which saves the cost of autograd.
+
+    Returns
+    -------
+    LBFGSResult
     """
 
     def evaluate(x: Tensor, problems: Tensor) -> tuple[Tensor, Tensor]:
         if with_gradient:
             return objective(x, problems)
         with torch.enable_grad():
-            value = objective(x := x.detach().requires_grad_(), problems)
+            x = x.detach().requires_grad_()
+            value = objective(x, problems)
             return value.detach(), torch.autograd.grad(value.sum(), x)[0]
 
-    count, size = start.shape
-    problems, x = torch.arange(count, device=start.device), start.detach().clone()
-    value, gradient = evaluate(x, problems)
-    past, zeros, none = x.new_zeros((count, history, size)), torch.zeros_like(value), torch.zeros_like(problems)
-    direction = _direction(gradient, past, past)
-    state = _State(problems, x, value, gradient, past, past, direction, zeros + 1, zeros, zeros + torch.inf, none, none)
-    result = LBFGSResult(x.clone(), value.clone(), zeros.clone(), none.clone(), none.bool())
-    with monitor.progress("L-BFGS", count) as advance:
+    state = _initial_state(start, history, evaluate)
+    result = LBFGSResult(
+        x=state.x.clone(),
+        value=state.value.clone(),
+        gradient_norm=torch.zeros_like(state.value),
+        iterations=torch.zeros_like(state.problem),
+        converged=torch.zeros_like(state.problem, dtype=torch.bool),
+    )
+    eps = torch.finfo(start.dtype).eps
+    with monitor.progress("L-BFGS", len(start)) as advance:
         while True:
-            norm, slope = state.gradient.abs().amax(1), (state.gradient * state.direction).sum(1)
-            stuck = state.trials >= MOST_TRIALS
-            rounding = torch.finfo(x.dtype).eps * state.value.abs()
-            converged = (
-                (norm <= tol) | (slope.abs() <= torch.where(stuck, 1e3, 1.0) * rounding)
-            ) & state.value.isfinite()
-            done = converged | stuck | (state.iterations >= max_iter)
-            if finished := int(done.sum()):
-                outcome = (state.x, state.value, norm, state.iterations, converged)
-                for field, values in zip(fields(result), outcome, strict=True):
-                    getattr(result, field.name)[state.problem[done]] = values[done]
-                advance(finished)
-                if finished == len(done):
+            norm = state.gradient.abs().amax(1)
+            slope = (state.gradient * state.direction).sum(1)
+            search_failed = state.trials >= MOST_TRIALS
+            rounding = eps * state.value.abs()
+            flat = slope.abs() <= torch.where(search_failed, 1e3, 1.0) * rounding
+            converged = ((norm <= tol) | flat) & state.value.isfinite()
+            done = converged | search_failed | (state.iterations >= max_iter)
+            n_done = int(done.sum())
+            if n_done:
+                finished = state.problem[done]
+                result.x[finished] = state.x[done]
+                result.value[finished] = state.value[done]
+                result.gradient_norm[finished] = norm[done]
+                result.iterations[finished] = state.iterations[done]
+                result.converged[finished] = converged[done]
+                advance(n_done)
+                if n_done == len(done):
                     return result
-                state, slope = state[(~done).nonzero()[:, 0]], slope[~done]
+                state = state[(~done).nonzero()[:, 0]]
+                slope = slope[~done]
             _try_step(state, slope, evaluate)
+
+
+def _initial_state(start: Tensor, history: int, evaluate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> _State:
+    count, size = start.shape
+    problems = torch.arange(count, device=start.device)
+    x = start.detach().clone()
+    value, gradient = evaluate(x, problems)
+    no_history = x.new_zeros((count, history, size))
+    return _State(
+        problem=problems,
+        x=x,
+        value=value,
+        gradient=gradient,
+        s=no_history,
+        y=no_history,
+        direction=_direction(gradient, no_history, no_history),
+        length=torch.ones_like(value),
+        too_short=torch.zeros_like(value),
+        too_long=torch.full_like(value, torch.inf),
+        trials=torch.zeros_like(problems),
+        iterations=torch.zeros_like(problems),
+    )
 
 
 def _try_step(state: _State, slope: Tensor, evaluate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
     """Evaluate each problem's trial point, and either move there or choose the next trial."""
-    length, step = state.length, state.length[:, None] * state.direction
+    length = state.length
+    step = length[:, None] * state.direction
     value, gradient = evaluate(state.x + step, state.problem)
     new_slope = (gradient * state.direction).sum(1)
-    decreased = (value <= state.value + SUFFICIENT_DECREASE * length * slope) & new_slope.isfinite() & value.isfinite()
-    curved = new_slope >= CURVATURE * slope
+    finite = new_slope.isfinite() & value.isfinite()
+    armijo = finite & (value <= state.value + SUFFICIENT_DECREASE * length * slope)
+    curvature = new_slope >= CURVATURE * slope
     # A long search settles for any true decrease. Steps that rounding makes look free would go on without end.
-    moved = decreased & (curved | ((state.trials >= MOST_TRIALS // 2) & (value < state.value)))
+    settles = (state.trials >= MOST_TRIALS // 2) & (value < state.value)
+    moved = armijo & (curvature | settles)
 
-    short, long = torch.where(decreased, length, state.short), torch.where(decreased, state.long, length)
-    parabola = (-slope * length / (2 * (value - state.value - slope * length))).nan_to_num(0.0).clamp(0.1, 0.5)
-    retry = torch.where(long.isinf(), 3 * length, torch.where(short > 0, (short + long) / 2, parabola * length))
+    # The next trial: extrapolate until a step is too long, backtrack until one is too short, and then bisect.
+    too_short = torch.where(armijo, length, state.too_short)
+    too_long = torch.where(armijo, state.too_long, length)
+    parabola_minimum = -slope * length / (2 * (value - state.value - slope * length))  # as a fraction of `length`
+    backtracked = parabola_minimum.nan_to_num(0.0).clamp(0.1, 0.5) * length
+    bracketed = torch.where(too_short > 0, (too_short + too_long) / 2, backtracked)
+    next_length = torch.where(too_long.isinf(), 3 * length, bracketed)
 
-    remember, rows = (moved & curved)[:, None, None], moved[:, None]
-    state.s = torch.where(remember, torch.cat([state.s[:, 1:], step[:, None]], 1), state.s)
-    state.y = torch.where(remember, torch.cat([state.y[:, 1:], (gradient - state.gradient)[:, None]], 1), state.y)
-    state.x, state.gradient = torch.where(rows, state.x + step, state.x), torch.where(rows, gradient, state.gradient)
+    remember = (moved & curvature)[:, None, None]
+    state.s = torch.where(remember, _appended(state.s, step), state.s)
+    state.y = torch.where(remember, _appended(state.y, gradient - state.gradient), state.y)
+    state.x = torch.where(moved[:, None], state.x + step, state.x)
+    state.gradient = torch.where(moved[:, None], gradient, state.gradient)
     state.value = torch.where(moved, value, state.value)
     state.direction = _direction(state.gradient, state.s, state.y)  # unchanged for a problem that did not move
-    state.length = retry.masked_fill(moved, 1.0)
-    state.short, state.long = short.masked_fill(moved, 0.0), long.masked_fill(moved, torch.inf)
-    state.trials, state.iterations = (state.trials + 1).masked_fill(moved, 0), state.iterations + moved
+    state.length = next_length.masked_fill(moved, 1.0)
+    state.too_short = too_short.masked_fill(moved, 0.0)
+    state.too_long = too_long.masked_fill(moved, torch.inf)
+    state.trials = (state.trials + 1).masked_fill(moved, 0)
+    state.iterations = state.iterations + moved
+
+
+def _appended(history: Tensor, newest: Tensor) -> Tensor:
+    """A `(problems, history, size)` tensor without its oldest entry, and with `newest` at its end."""
+    return torch.cat([history[:, 1:], newest[:, None]], 1)
 
 
 def _direction(gradient: Tensor, s: Tensor, y: Tensor) -> Tensor:
     """`-H gradient`; a step of unit length downhill where there is no history, or where rounding points uphill."""
-    g, sy, yy = gradient[:, :, None], s @ y.mT, y @ y.mT
+    g = gradient[:, :, None]
+    sy = s @ y.mT
+    yy = y @ y.mT
     d = sy.diagonal(dim1=1, dim2=2)
-    unit = 1 / gradient.norm(dim=1).clamp_min(torch.finfo(gradient.dtype).tiny)
-    scale = torch.where(d[:, -1] > 0, d[:, -1] / yy[:, -1, -1], unit)[:, None, None]
-    r = sy.triu() + torch.diag_embed((d == 0).to(d.dtype))
+    inverse_norm = 1 / gradient.norm(dim=1).clamp_min(torch.finfo(gradient.dtype).tiny)
+    scale = torch.where(d[:, -1] > 0, d[:, -1] / yy[:, -1, -1], inverse_norm)[:, None, None]  # H starts as `scale * I`
+    r = sy.triu() + torch.diag_embed((d == 0).to(d.dtype))  # a 1 for each empty slot keeps it invertible
     p = torch.linalg.solve_triangular(r, s @ g, upper=True)
     q = torch.linalg.solve_triangular(r.mT, d[:, :, None] * p + scale * (yy @ p - y @ g), upper=False)
     direction = -(scale * (g - y.mT @ p) + s.mT @ q)[:, :, 0]
-    return torch.where((direction * gradient).sum(1, keepdim=True) < 0, direction, -unit[:, None] * gradient)
+    downhill = (direction * gradient).sum(1, keepdim=True) < 0
+    return torch.where(downhill, direction, -inverse_norm[:, None] * gradient)

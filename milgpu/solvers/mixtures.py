@@ -12,15 +12,26 @@ from milgpu.solvers.kernels import Gram
 
 @dataclass(frozen=True, eq=False)
 class MixedGram:
-    """`A K A'`, plus `extra` on its top left. It is never formed, so many of them can share one K.
+    """The `(examples, examples)` matrix `A K A'`, where row e of A holds the weights of example e's points.
 
-    Example e is made of the points whose `owner` is e, with their `weights`, which sum to 1.
+    It is never formed, so many of them can share one K.
+
+    Parameters
+    ----------
+    base : Gram
+        K, the Gram matrix of the points.
+    owner : int ndarray of shape (points,)
+        The example that each point belongs to.
+    weights : ndarray of shape (points,)
+        They sum to 1 within each example.
+    extra : ndarray of shape (m, m), optional
+        Added to the top left corner. It must be symmetric and positive semi-definite.
     """
 
     base: Gram
-    owner: np.ndarray  # (points,)
-    weights: np.ndarray  # (points,)
-    extra: np.ndarray | None = None  # symmetric and positive semi-definite
+    owner: np.ndarray
+    weights: np.ndarray
+    extra: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self._size
@@ -30,43 +41,68 @@ class MixedGram:
         return int(self.owner.max()) + 1
 
     def expand(self, beta: np.ndarray) -> np.ndarray:
-        """`A' beta`: the coefficients of the points."""
+        """`A' beta`: the `(points,)` coefficients of the points, from the `(examples,)` ones of the examples."""
         return beta[self.owner] * self.weights
 
     def contract(self, values: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        """This matrix times `beta`, given `values = K expand(beta)`."""
+        """This matrix times `beta`, of shape `(examples,)`, given the `(points,)` product `values = K expand(beta)`."""
         result = np.bincount(self.owner, self.weights * values, len(self))
         if self.extra is not None:
             result[: len(self.extra)] += self.extra @ beta[: len(self.extra)]
         return result
 
     def members(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The points that weigh in some distinct examples, each one's place among those, and its weight."""
-        place = np.full(len(self), -1)
-        place[examples] = np.arange(len(examples))
-        points = np.flatnonzero((place[self.owner] >= 0) & (self.weights != 0))
-        return points, place[self.owner[points]], self.weights[points]
+        """List the points that have a non-zero weight in some examples.
+
+        Parameters
+        ----------
+        examples : int ndarray of shape (chosen,)
+            Distinct indices of examples.
+
+        Returns
+        -------
+        points : int ndarray of shape (members,)
+        owners : int ndarray of shape (members,)
+            The index, into `examples`, of each point's example.
+        weights : ndarray of shape (members,)
+        """
+        index = np.full(len(self), -1)
+        index[examples] = np.arange(len(examples))
+        points = np.flatnonzero((index[self.owner] >= 0) & (self.weights != 0))
+        return points, index[self.owner[points]], self.weights[points]
 
     def add_extra(self, block: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+        """Add, in place, the entries of `extra` that fall in a block of shape `(len(rows), len(columns))`."""
         if self.extra is not None:
-            a, b = np.flatnonzero(rows < len(self.extra)), np.flatnonzero(columns < len(self.extra))
-            block[np.ix_(a, b)] += self.extra[np.ix_(rows[a], columns[b])]
+            i = np.flatnonzero(rows < len(self.extra))
+            j = np.flatnonzero(columns < len(self.extra))
+            block[np.ix_(i, j)] += self.extra[np.ix_(rows[i], columns[j])]
 
     def rows(self, index: Tensor) -> Tensor:
-        """Distinct rows of the matrix, on the device."""
-        examples, device = index.cpu().numpy(), index.device
-        points, place, weights = self.members(examples)
-        mixed = torch.zeros((len(examples), len(self.owner)), dtype=torch.float64, device=device)
-        for start in range(0, len(points), 1024):  # products and segment sums repeat exactly on CUDA; scatters do not
-            some = slice(start, start + 1024)
-            mixing = (place[some] == np.arange(len(examples))[:, None]) * weights[some]
-            mixed += torch.from_numpy(mixing).to(device) @ self.base.rows(torch.from_numpy(points[some]).to(device))
+        """The `(len(index), examples)` rows of the matrix for distinct indices, on the device of `index`.
+
+        They come from matrix products and segment sums, which are deterministic on CUDA; scatters are not.
+        """
+
+        def on_device(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(index.device)
+
+        examples = index.cpu().numpy()
+        points, owners, weights = self.members(examples)
+        mixed = torch.zeros((len(examples), len(self.owner)), dtype=torch.float64, device=index.device)  # A[index] K
+        for start in range(0, len(points), 1024):
+            chunk = slice(start, start + 1024)
+            mixing = (owners[chunk] == np.arange(len(examples))[:, None]) * weights[chunk]
+            mixed += on_device(mixing) @ self.base.rows(on_device(points[chunk]))
+
+        # Multiply by A': sum the weighted columns of each example.
         order = np.argsort(self.owner, kind="stable")
-        columns = mixed.T[torch.from_numpy(order).to(device)] * torch.from_numpy(self.weights[order, None]).to(device)
-        lengths = torch.from_numpy(np.bincount(self.owner)).to(device)
+        columns = mixed.T[on_device(order)] * on_device(self.weights[order, None])
+        lengths = on_device(np.bincount(self.owner))
         result = torch.segment_reduce(columns, "sum", lengths=lengths, unsafe=True).T.contiguous()
+
         if self.extra is not None:
             corner = np.zeros((len(examples), len(self.extra)))
             self.add_extra(corner, examples, np.arange(len(self.extra)))
-            result[:, : len(self.extra)] += torch.from_numpy(corner).to(device)
+            result[:, : len(self.extra)] += on_device(corner)
         return result

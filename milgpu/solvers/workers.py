@@ -14,13 +14,24 @@ Result = TypeVar("Result")
 
 
 class Workers:
-    """Maps functions over items. A map that one of the pool's own threads starts runs in that thread."""
+    """A thread pool, to be used in a `with` block. An exception that leaves the block cancels its work.
+
+    Parameters
+    ----------
+    count : int
+        The number of threads.
+    stopped : threading.Event, optional
+        Set when the work is cancelled. Pools that share one stop together.
+    """
 
     def __init__(self, count: int, stopped: threading.Event | None = None) -> None:
         self.count = count
         self.stopped = stopped or threading.Event()
         self._thread = threading.local()
-        self._pool = ThreadPoolExecutor(count, "milgpu", lambda: setattr(self._thread, "inside", True))
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix="milgpu", initializer=self._mark_thread)
+
+    def _mark_thread(self) -> None:
+        self._thread.in_pool = True
 
     def __enter__(self) -> "Workers":
         return self
@@ -31,13 +42,14 @@ class Workers:
         self._pool.shutdown(cancel_futures=True)
 
     def check(self) -> None:
-        """Long tasks call this between rounds, to give up when the work has been abandoned."""
+        """Raise `CancelledError` if the work has been cancelled. Long tasks call this between rounds."""
         if self.stopped.is_set():
             raise CancelledError
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """`function(item)` for each item, in order. Called from a thread of this pool, it runs in that thread."""
         items = list(items)
-        if getattr(self._thread, "inside", False):
+        if getattr(self._thread, "in_pool", False):
             return [function(item) for item in items]
 
         def task(item: Item) -> Result:
@@ -50,7 +62,7 @@ class Workers:
         return [future.result() for future in futures]
 
     def over(self, n: int, step: int, function: Callable[[slice], Any]) -> None:
-        """Call `function` on consecutive slices of `range(n)`."""
+        """Call `function` on consecutive slices of `range(n)`, each of at most `step` indices, in parallel."""
         if n <= step:
             function(slice(0, n))
         else:
