@@ -4,9 +4,10 @@ With `beta = y * alpha`, a problem is
 
     minimise  beta' K beta / 2 - y' beta    subject to  lo <= beta <= hi,  sum(beta) = 0,
 
-where a row's box is `[0, C]` if y = +1 and `[-C, 0]` if y = -1. The residual `f = y - K beta` is optimal when the
-*gap*, `max(f | beta < hi) - min(f | beta > lo)`, is at most zero; like libsvm, the solver stops below a tolerance.
-A row with C = 0 is held out, and `y - f + bias` is its score all the same.
+where a row's box is `[0, C]` if y = +1 and `[-C, 0]` if y = -1. The *residual* `f = y - K beta` is the negative
+gradient. A row *can rise* if `beta < hi` and *can fall* if `beta > lo` (libsvm's I_up and I_low); it is *free* if it
+can do both. `beta` is optimal when the *KKT gap*, `max(f | can rise) - min(f | can fall)`, is at most zero; like
+libsvm, the solver stops below a tolerance. A row with C = 0 is held out, and `y - f + bias` is its score all the same.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,17 @@ AnyGram = Gram | MixedGram
 
 @dataclass(frozen=True)
 class Batch:
-    """Problems with one Gram matrix each; every array is float64 of shape `(problems, n)`."""
+    """SVM duals of n rows each. An array of indices gives the `Batch` of those problems.
+
+    Parameters
+    ----------
+    grams : sequence of Gram or MixedGram
+        One for each problem. A `Gram` has n points; a `MixedGram` makes its n rows from more.
+    y : float64 ndarray of shape (problems, n)
+        -1 or +1.
+    lo, hi : float64 ndarray of shape (problems, n)
+        The bounds of `beta`.
+    """
 
     grams: Sequence[AnyGram]
     y: np.ndarray
@@ -33,63 +44,115 @@ class Batch:
         return Batch([self.grams[p] for p in problems], self.y[problems], self.lo[problems], self.hi[problems])
 
     def by_base(self) -> dict[Gram, list[int]]:
-        """The problems that share each matrix of points."""
+        """The indices of the problems that share each Gram matrix of points."""
         groups: dict[Gram, list[int]] = {}
         for problem, gram in enumerate(self.grams):
             groups.setdefault(gram.base, []).append(problem)
         return groups
 
     def expand(self, beta: np.ndarray) -> np.ndarray:
+        """The `(problems, points)` coefficients of the points, for `beta` of shape `(problems, n)`."""
         return np.stack([gram.expand(row) for gram, row in zip(self.grams, beta, strict=True)])
 
     def residual(self, beta: np.ndarray, products: np.ndarray) -> np.ndarray:
-        """f, from `products = K expand(beta)`."""
-        return self.y - [gram.contract(*rows) for gram, *rows in zip(self.grams, products, beta, strict=True)]
+        """The `(problems, n)` residual f, given the `(problems, points)` array `products = K expand(beta)`."""
+        k_beta = [gram.contract(products[p], beta[p]) for p, gram in enumerate(self.grams)]
+        return self.y - k_beta
 
     def extremes(self, beta: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return f.max(1, where=beta < self.hi, initial=-np.inf), f.min(1, where=beta > self.lo, initial=np.inf)
+        """The largest f of a row that can rise, and the smallest of one that can fall; each of shape `(problems,)`."""
+        top = f.max(1, where=beta < self.hi, initial=-np.inf)
+        bottom = f.min(1, where=beta > self.lo, initial=np.inf)
+        return top, bottom
 
     def gap(self, beta: np.ndarray, f: np.ndarray) -> np.ndarray:
+        """The `(problems,)` KKT gaps, for `beta` and `f` of shape `(problems, n)`."""
         top, bottom = self.extremes(beta, f)
         return top - bottom
 
 
 def feasible(start: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
-    """Clip one problem's `start` to its box, then zero the largest coefficients of the heavier side until it sums to 0.
+    """Make one problem's warm start feasible.
 
-    Scaling that side down would be nearer, but would take all its rows off their bounds, each at the cost of a step.
+    It is clipped to its box. Then the largest coefficients of the heavier class are zeroed until it sums to 0. Scaling
+    that class down would stay nearer, but would take all its rows off their bounds, each at the cost of a step.
+
+    Parameters
+    ----------
+    start, lo, hi : ndarray of shape (n,)
+
+    Returns
+    -------
+    ndarray of shape (n,)
     """
     beta = np.clip(start, lo, hi)
     excess = beta.sum()
     if abs(excess) <= 1e-13 * np.abs(beta).sum():
         return beta
-    side = np.flatnonzero(beta * excess > 0)
-    side = side[np.argsort(-np.abs(beta[side]), kind="stable")]
-    sizes = np.abs(beta[side])
-    beta[side] -= np.sign(excess) * np.clip(abs(excess) - (np.cumsum(sizes) - sizes), 0, sizes)
+    heavier = np.flatnonzero(beta * excess > 0)
+    heavier = heavier[np.argsort(-np.abs(beta[heavier]), kind="stable")]
+    sizes = np.abs(beta[heavier])
+    removed_before = np.cumsum(sizes) - sizes
+    beta[heavier] -= np.sign(excess) * np.clip(abs(excess) - removed_before, 0, sizes)
     return beta
 
 
 @dataclass(frozen=True)
 class SVMSolution:
-    """One entry, or one row, for each problem. All of it is recomputed from `beta` and the exact float64 kernel."""
+    """The solutions of a batch. Everything is recomputed from `beta` and the exact float64 kernel.
 
-    beta: np.ndarray  # (problems, n)
+    Attributes
+    ----------
+    beta : ndarray of shape (problems, n)
+        The signed dual coefficients, `y * alpha`.
+    bias : ndarray of shape (problems,)
+    scores : ndarray of shape (problems, points)
+        The decision value `K beta + bias` of each point, held-out ones included.
+    objective : ndarray of shape (problems,)
+        The dual objective that was minimised, `beta' K beta / 2 - y' beta`.
+    gap : ndarray of shape (problems,)
+        The KKT gap.
+    converged : bool ndarray of shape (problems,)
+        Whether the gap is below `tol`.
+    """
+
+    beta: np.ndarray
     bias: np.ndarray
-    scores: np.ndarray  # (problems, points): K beta + bias, held-out rows included
+    scores: np.ndarray
     objective: np.ndarray
     gap: np.ndarray
     converged: np.ndarray
 
     @classmethod
     def certify(cls, batch: Batch, beta: np.ndarray, products: np.ndarray, tol: float) -> "SVMSolution":
+        """Complete the coefficients that a back end found, and check their KKT gap.
+
+        Parameters
+        ----------
+        batch : Batch
+        beta : ndarray of shape (problems, n)
+        products : ndarray of shape (problems, points)
+            The exact `K expand(beta)`.
+        tol : float
+
+        Returns
+        -------
+        SVMSolution
+        """
         f = batch.residual(beta, products)
-        top, bottom = batch.extremes(beta, f)
-        # A coefficient within rounding of its bound says nothing about the bias.
-        slack = 1e-9 * np.abs(beta).max(1, keepdims=True)
-        rises, falls = beta < batch.hi - slack, beta > batch.lo + slack
-        free = rises & falls
-        middle = (f.max(1, where=rises, initial=-1e300) + f.min(1, where=falls, initial=1e300)) / 2
-        bias = np.where(free.any(1), f.sum(1, where=free) / np.maximum(free.sum(1), 1), middle)
+        gap = batch.gap(beta, f)
+        bias = _bias(batch, beta, f)
         objective = -(beta * (batch.y + f - bias[:, None])).sum(1) / 2
-        return cls(beta, bias, products + bias[:, None], objective, top - bottom, top - bottom < tol)
+        return cls(beta, bias, products + bias[:, None], objective, gap, converged=gap < tol)
+
+
+def _bias(batch: Batch, beta: np.ndarray, f: np.ndarray) -> np.ndarray:
+    """The mean residual of the free rows; without any, the middle of the interval that the KKT conditions allow."""
+    rounding = 1e-9 * np.abs(beta).max(1, keepdims=True)  # a coefficient this near its bound is not free
+    can_rise = beta < batch.hi - rounding
+    can_fall = beta > batch.lo + rounding
+    free = can_rise & can_fall
+    mean_of_free = f.sum(1, where=free) / np.maximum(free.sum(1), 1)
+    top = f.max(1, where=can_rise, initial=-1e300)
+    bottom = f.min(1, where=can_fall, initial=1e300)
+    return np.where(free.any(1), mean_of_free, (top + bottom) / 2)

@@ -15,8 +15,8 @@ from milgpu.solvers.svm.host_gram import HostGram, Pairs
 from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.workers import Workers, single_threaded_blas
 
-CERTIFICATES = 6
-MOST_BASES_KEPT = 10  # for one Gram matrix, while its problems wait for their certificate
+CERTIFICATES = 6  # how many times a problem's KKT gap is checked with the exact kernel before it is given up
+MOST_BASES_KEPT = 10  # active-set bases of one Gram matrix that stay in memory until that check
 
 
 def solve(
@@ -27,87 +27,134 @@ def solve(
     advance: Callable[[int], None],
     cache: dict[Any, Any] | None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Descend from a feasible `beta`. Returns the solution, and the exact product of the kernel with it."""
-    groups, threads, n = batch.by_base(), torch.get_num_threads(), len(batch.grams[0].base)
-    beta, products = beta.copy(), np.empty((len(beta), n))
-    matrix_bytes = 4 * n * n
-    sources = {_source(gram): gram for gram in groups}
-    keep_pairs = 2 * matrix_bytes * len(sources) <= memory // 4
-    room = (memory - keep_pairs * 2 * matrix_bytes * len(sources)) // matrix_bytes
+    """Solve a batch on the CPU.
+
+    Parameters
+    ----------
+    batch : Batch
+    beta : ndarray of shape (problems, n)
+        A feasible start. It is not changed.
+    tol : float
+        The KKT gap to get below.
+    memory : int
+        Bytes for kernel matrices and pairwise distances.
+    advance : callable
+        Called with the number of problems that have just finished.
+    cache : dict or None
+        Keeps the `Pairs` and the `HostGram`s for the next call. What this call does not use is dropped from it.
+
+    Returns
+    -------
+    beta : ndarray of shape (problems, n)
+    products : ndarray of shape (problems, points)
+        The exact `K expand(beta)`.
+    """
+    groups = batch.by_base()
+    threads = torch.get_num_threads()
+    n_points = len(batch.grams[0].base)
+    beta = beta.copy()
+    products = np.empty((len(beta), n_points))
+
+    gram_of_pairs = {_pairs_key(gram): gram for gram in groups}
+    store_pairs, max_matrices = _plan_memory(memory, n_points, len(gram_of_pairs))
     kept = {} if cache is None else cache
-    for stale in set(kept) - {*groups, *sources}:
+    for stale in set(kept) - {*groups, *gram_of_pairs}:
         del kept[stale]
 
-    # Each Gram matrix has a thread that only hands out work; `workers` do all of it.
+    # Each Gram matrix has a dispatcher thread that only hands out work; `workers` do all of it.
     with (
         single_threaded_blas(),
         Workers(threads) as workers,
-        Workers(min(threads, room or threads), workers.stopped) as leaders,
+        Workers(min(threads, max_matrices or threads), workers.stopped) as dispatchers,
     ):
-        for source, gram in sources.items():
-            if source not in kept:
-                kept[source] = Pairs(gram.x.cpu().numpy(), gram.kernel.name)
-            if keep_pairs:
-                kept[source].store(workers)
+        for key, gram in gram_of_pairs.items():
+            if key not in kept:
+                kept[key] = Pairs(gram.x.cpu().numpy(), gram.kernel.name)
+            if store_pairs:
+                kept[key].store(workers)
 
         def solve_group(gram: Gram) -> None:
             problems = np.array(groups[gram])
-            host = kept.get(gram) or HostGram(kept[_source(gram)], gram.kernel)
-            if room:
+            host = kept.get(gram) or HostGram(kept[_pairs_key(gram)], gram.kernel)
+            if max_matrices:
                 host.store(workers)
-            if cache is not None and len(groups) <= room:
+            if cache is not None and len(groups) <= max_matrices:
                 cache[gram] = host
             beta[problems], products[problems] = _solve_group(host, batch[problems], beta[problems], tol, workers)
             advance(len(problems))
 
-        leaders.map(solve_group, sorted(groups, key=lambda gram: -_hardness(gram, batch.hi[groups[gram]].max())))
+        difficulty = {gram: _difficulty(gram, batch.hi[problems].max()) for gram, problems in groups.items()}
+        dispatchers.map(solve_group, sorted(groups, key=lambda gram: -difficulty[gram]))
     return beta, products
 
 
-def _source(gram: Gram) -> tuple[Points, str]:
+def _pairs_key(gram: Gram) -> tuple[Points, str]:
+    """Gram matrices with the same key share their `Pairs`."""
     return gram.points, gram.kernel.name
 
 
-def _hardness(gram: Gram, cost: float) -> float:
-    """A guess, to start the slowest first: C is large beside a kernel that is neither flat nor the identity."""
+def _plan_memory(memory: int, n_points: int, n_pairs: int) -> tuple[bool, int]:
+    """Whether to store `n_pairs` float64 matrices of `Pairs`, and how many float32 Gram matrices fit in the rest."""
+    pairs_bytes = n_pairs * 8 * n_points**2
+    store_pairs = pairs_bytes <= memory // 4
+    if store_pairs:
+        memory -= pairs_bytes
+    return store_pairs, memory // (4 * n_points**2)
+
+
+def _difficulty(gram: Gram, cost: float) -> float:
+    """A guess, to start the slowest first: a large C is slow with a kernel that is neither flat nor the identity."""
     if gram.kernel.name != "rbf":
         return cost
-    typical = math.exp(-2 * gram.kernel.gamma * gram.points.variance)
-    return cost * typical * (1 - typical)
+    typical_entry = math.exp(-2 * gram.kernel.gamma * gram.points.variance)
+    return cost * typical_entry * (1 - typical_entry)
+
+
+def _warm_start_sources(batch: Batch, start: np.ndarray) -> dict[int, int]:
+    """Map a problem to the one whose solution is to be its warm start.
+
+    Of the problems that start from zero with about the same C (the folds of a candidate), the first starts the rest.
+    """
+    first_with_cost: dict[int, int] = {}
+    sources = {}
+    for p in np.flatnonzero(~start.any(1)).tolist():
+        log_cost = round(math.log2((batch.hi[p] - batch.lo[p]).max()))
+        if log_cost in first_with_cost:
+            sources[p] = first_with_cost[log_cost]
+        else:
+            first_with_cost[log_cost] = p
+    return sources
 
 
 def _solve_group(
     gram: HostGram, batch: Batch, start: np.ndarray, tol: float, workers: Workers
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Solve the problems of one Gram matrix, and go on from the exact residual until each passes its certificate."""
+    """Solve the problems of one Gram matrix, and go on from the exact residual until each KKT gap is below `tol`."""
     descents: dict[int, Descent] = {}
+    sources = _warm_start_sources(batch, start)
 
-    def each(function: Callable[[int], None], problems: list[int]) -> None:
+    def for_each(function: Callable[[int], None], problems: list[int]) -> None:
         if gram.stored is None:  # the threads share the kernel rows of one problem instead
             for problem in problems:
                 function(problem)
         else:
             workers.map(function, problems)
 
-    # Of the cold problems whose C is alike (the folds of a candidate), one is solved first and starts the others.
-    first: dict[int, int] = {}
-    donors = {}
-    for p in np.flatnonzero(~start.any(1)).tolist():
-        if (donor := first.setdefault(round(math.log2((batch.hi[p] - batch.lo[p]).max())), p)) != p:
-            donors[p] = donor
-
-    def begin(p: int) -> None:
-        beta = feasible(descents[donors[p]].beta, batch.lo[p], batch.hi[p]) if p in donors else start[p].copy()
-        view = HostMixture(gram, mixed) if isinstance(mixed := batch.grams[p], MixedGram) else gram
-        descents[p] = Descent(view, batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
+    def first_run(p: int) -> None:
+        beta = feasible(descents[sources[p]].beta, batch.lo[p], batch.hi[p]) if p in sources else start[p].copy()
+        own_gram = batch.grams[p]
+        matrix = HostMixture(gram, own_gram) if isinstance(own_gram, MixedGram) else gram
+        descents[p] = Descent(matrix, batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
         descents[p].run(0.95 * tol)
         if p >= MOST_BASES_KEPT:
             descents[p].drop_basis()
 
     pending = list(range(len(start)))
-    each(begin, [p for p in pending if p not in donors])
-    each(begin, list(donors))
-    beta, products = np.empty_like(start), np.empty((len(start), gram.n))
+    for_each(first_run, [p for p in pending if p not in sources])
+    for_each(first_run, list(sources))
+
+    beta = np.empty_like(start)
+    products = np.empty((len(start), gram.n))
     for attempt in range(1, CERTIFICATES + 1):
         beta[pending] = [descents[p].beta for p in pending]
         coef = batch[np.array(pending)].expand(beta[pending])
@@ -115,9 +162,9 @@ def _solve_group(
         products[pending] = gram.product(support, coef[:, support], workers)
         for p in pending:
             descents[p].f = batch.y[p] - batch.grams[p].contract(products[p], beta[p])
-            descents[p].exact = attempt > 1
+            descents[p].exact = attempt > 1  # after a second failure, float32 is the likely cause
         pending = [p for p in pending if not descents[p].gap < tol]
         if not pending or attempt == CERTIFICATES:
             break
-        each(lambda p: descents[p].run(0.8 * tol), pending)
+        for_each(lambda p: descents[p].run(0.8 * tol), pending)
     return beta, products

@@ -1,9 +1,9 @@
 """One problem on the CPU. Each pass takes the kind of step that suits how the problem has behaved so far.
 
-- *Plain*: a few rounds of SMO on the stored matrix. Most problems end here.
-- *Wide*: the free rows and the worst violators are copied into a matrix small enough for the cache, and rounds of
-  SMO run on that. It is also the step of a problem whose matrix is not stored.
-- *Pivoting*, once SMO crawls.
+- *Plain SMO*: a few rounds on the stored matrix. Most problems end here.
+- *Wide SMO*, a form of shrinking: the free rows and the worst violators are copied into a matrix small enough for the
+  cache, and many rounds run on that subproblem. It is also the step of a problem whose matrix is not stored.
+- *The active-set method*, once SMO converges too slowly.
 
 The choice rests on counts, never on clocks, so results repeat exactly.
 """
@@ -17,16 +17,36 @@ from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.svm.tuning import LEAST_RANGE, REDUCTION, WIDTH
 from milgpu.solvers.workers import Workers
 
-PLAIN_ROUNDS, WIDE_ROUNDS = 6, 100
-WIDEST = 4096
-MOST_BASIC = 3000  # the basis of pivoting is a dense float64 matrix
-SINGULAR, MOST_SINGULAR = 1e-11, 1e-7  # see `ActiveSet`; raised tenfold whenever rounding spoils a basis
-STALLS = 10
+PLAIN_ROUNDS = 6  # of SMO in one pass on the stored matrix
+WIDE_ROUNDS = 100  # of SMO in one pass on a subproblem
+WIDEST = 4096  # the most rows of a subproblem
+MOST_BASIC = 3000  # the most free rows for the active-set method, whose basis is a dense float64 matrix
+SINGULAR = 1e-11  # the first pivot threshold of `ActiveSet`; raised tenfold whenever rounding spoils a basis
+MOST_SINGULAR = 1e-7  # the highest pivot threshold
+STALLS = 10  # passes without progress that end a run
 CRAWL = 6.0  # SMO steps per moved row, above which a problem counts as ill-conditioned
 
 
 class Descent:
-    """Improves `beta` and its residual `f` in place. Between certificates `f` is right only up to a constant."""
+    """The state of one SVM dual while it is being solved.
+
+    Parameters
+    ----------
+    gram : HostGram or HostMixture
+    y, lo, hi : ndarray of shape (n,)
+        The signs, and the bounds of `beta`.
+    beta : ndarray of shape (n,)
+        A feasible start. It is improved in place.
+    workers : Workers
+
+    Attributes
+    ----------
+    beta : ndarray of shape (n,)
+    f : ndarray of shape (n,)
+        The residual `y - K beta`. Updates keep it right only up to a constant, which no step depends on.
+    exact : bool
+        Whether to update `f` with exact float64 kernel rows instead of the float32 matrix.
+    """
 
     def __init__(
         self,
@@ -37,88 +57,137 @@ class Descent:
         beta: np.ndarray,
         workers: Workers,
     ) -> None:
-        self.gram, self.workers = gram, workers
-        self.y, self.lo, self.hi, self.beta, self.f = y, lo, hi, beta, y.copy()
-        self.exact = False  # whether to pass the float32 matrix by
-        self._training = np.flatnonzero(lo < hi)
+        self.gram = gram
+        self.workers = workers
+        self.y = y
+        self.lo = lo
+        self.hi = hi
+        self.beta = beta
+        self.f = y.copy()
+        self.exact = False
+        self._training_rows = np.flatnonzero(lo < hi)
         self._passes_left = 2000 + len(y)
         self._basis: ActiveSet | None = None
         self._singular = SINGULAR
-        self._last = np.empty(0, np.int64)
-        self._moved, self._effort, self._crawl = 0, 0.0, 0.0
+        self._last_subproblem = np.empty(0, np.int64)
+        self._rows_moved = 0  # by all rounds of SMO so far
+        self._smo_cost = 0.0  # in rough nanoseconds, since the last basis was built
+        self._steps_per_row = 0.0  # SMO steps per moved row, in the last pass
         gram.subtract(self.f, np.arange(len(y)), beta, workers, exact=False)
 
     @property
     def gap(self) -> float:
+        """The KKT gap according to `f`."""
         top, bottom = smo.extremes(self.f, self.beta, self.lo, self.hi)
         return top - bottom
 
     def run(self, tol: float) -> None:
-        """Descend until the gap is below `tol`, or until rounding stops all progress."""
+        """Improve `beta` until the KKT gap is below `tol`, or until rounding stops all progress."""
         stalls = 0
         while self._passes_left > 0 and stalls < STALLS:
-            spread = np.ptp((self.y - self.f)[self._training])
-            gap, aim = self.gap, tol * min(max(spread, LEAST_RANGE), 1.0)
-            if gap < aim:
+            score_range = np.ptp((self.y - self.f)[self._training_rows])
+            target = tol * min(max(score_range, LEAST_RANGE), 1.0)
+            gap = self.gap
+            if gap < target:
                 break
             self.workers.check()
             self._passes_left -= 1
             free = np.flatnonzero((self.lo < self.beta) & (self.beta < self.hi))
-            if self._basis is None and self._pivoting_pays(len(free)):
-                self._basis, self._effort, self._crawl = ActiveSet(self.gram, free, self._singular), 0.0, 0.0
+            if self._basis is None and self._active_set_pays(len(free)):
+                self._basis = ActiveSet(self.gram, free, self._singular)
+                self._smo_cost = 0.0
+                self._steps_per_row = 0.0
             if self._basis is not None and self._basis.usable:
-                advanced = self._pivot(self._basis, gap, aim)
+                progressed = self._active_set_round(self._basis, gap, target)
             else:
                 self._basis = None
-                advanced = self._smo(free, gap, aim)
-            stalls += not advanced
-        self._balance()
+                progressed = self._smo(free, gap, target)
+            if not progressed:
+                stalls += 1
+        self._restore_zero_sum()
 
     def drop_basis(self) -> None:
-        """Free its memory, at the price of building it again should the certificate fail."""
+        """Free the memory of the active-set basis, at the price of building it again if another run needs it."""
         self._basis = None
 
-    def _pivoting_pays(self, free: int) -> bool:
-        """Switch at once if SMO crawls; else once it has cost as much as pivoting would (in rough nanoseconds)."""
-        price = (free + 200) * (0.08 * free**2 + 60 * free + 10_000)
-        return 1 < free <= MOST_BASIC and (self._crawl > CRAWL or (self._crawl > 1.5 and self._effort > price))
+    def _active_set_pays(self, n_free: int) -> bool:
+        """Switch at once if SMO is very slow; if it is only slow, once it has cost as much as the switch would."""
+        if not 1 < n_free <= MOST_BASIC:
+            return False
+        if self._steps_per_row > CRAWL:
+            return True
+        active_set_cost = (n_free + 200) * (0.08 * n_free**2 + 60 * n_free + 10_000)
+        return self._steps_per_row > 1.5 and self._smo_cost > active_set_cost
 
-    def _smo(self, free: np.ndarray, gap: float, aim: float) -> bool:
-        f, beta, lo, hi, n, turn = self.f, self.beta, self.lo, self.hi, len(self.f), self._passes_left
-        width = len(free) * 4 // 3 + 64
+    def _smo(self, free: np.ndarray, gap: float, target: float) -> bool:
+        """A pass of SMO. Returns whether any row moved."""
+        n = len(self.f)
+        wanted = len(free) * 4 // 3 + 64  # rows of a subproblem that holds the free rows and some violators
+        shrinking_pays = self._rows_moved > 2 * n and 2 * WIDTH < wanted < min(0.7 * n, WIDEST)
+        wide = shrinking_pays or not self.gram.cheap_rows
         stored = None if self.exact else self.gram.stored
-        wide = not self.gram.cheap_rows or (self._moved > 2 * n and 2 * WIDTH < width < min(0.7 * n, WIDEST))
         if stored is not None and not wide:
-            steps, moved = smo.run_rounds(stored, f, beta, lo, hi, aim, PLAIN_ROUNDS, turn)
+            size = n
+            turn = self._passes_left
+            steps, moved = smo.run_rounds(stored, self.f, self.beta, self.lo, self.hi, target, PLAIN_ROUNDS, turn)
         else:
-            n = min(max(width, (1 if self.gram.cheap_rows else 4) * WIDTH), WIDEST if wide else 2 * WIDTH)
-            carried, keep = (free, len(free)) if width <= n else (self._last, n // 4)
-            rows = self._last = smo.choose_working_set(f, beta, lo, hi, carried, keep, n, turn)
-            block, local, enough = self.gram.block(rows, self.workers), beta[rows], max(0.7 * aim, REDUCTION * gap)
-            steps, moved = smo.run_rounds(block, f[rows], local, lo[rows], hi[rows], enough, WIDE_ROUNDS, turn)
-            self.gram.subtract(f, rows, local - beta[rows], self.workers, self.exact)
-            beta[rows] = local
-        self._moved += moved
-        self._effort += steps * WIDTH + moved * n / 2
-        self._crawl = steps / max(moved, 1)
+            smallest = WIDTH if self.gram.cheap_rows else 4 * WIDTH
+            largest = WIDEST if wide else 2 * WIDTH
+            size = min(max(wanted, smallest), largest)
+            if wanted <= size:
+                rows = self._choose_subproblem(size, free, keep=len(free))
+            else:
+                rows = self._choose_subproblem(size, self._last_subproblem, keep=size // 4)
+            steps, moved = self._solve_subproblem(rows, tol=max(0.7 * target, REDUCTION * gap))
+        self._rows_moved += moved
+        self._smo_cost += steps * WIDTH + moved * size / 2
+        self._steps_per_row = steps / max(moved, 1)
         return moved > 0
 
-    def _pivot(self, basis: ActiveSet, gap: float, aim: float) -> bool:
-        """A round of pivoting, kept only if it lowers the objective: rounding can spoil a basis."""
-        rows, local = basis.step(self.f, self.beta, self.lo, self.hi, gap, aim)
-        change, after = local - self.beta[rows], self.f.copy()
+    def _choose_subproblem(self, size: int, carried: np.ndarray, keep: int) -> np.ndarray:
+        """Up to `size` rows: `keep` free rows out of `carried`, and then the worst violators."""
+        rows = smo.choose_working_set(self.f, self.beta, self.lo, self.hi, carried, keep, size, self._passes_left)
+        self._last_subproblem = rows
+        return rows
+
+    def _solve_subproblem(self, rows: np.ndarray, tol: float) -> tuple[int, int]:
+        """Run SMO on `rows` alone, and update all of `f`. Returns the number of steps, and of rows that moved."""
+        block = self.gram.block(rows, self.workers)
+        new_beta = self.beta[rows]
+        steps, moved = smo.run_rounds(
+            block, self.f[rows], new_beta, self.lo[rows], self.hi[rows], tol, WIDE_ROUNDS, self._passes_left
+        )
+        self.gram.subtract(self.f, rows, new_beta - self.beta[rows], self.workers, self.exact)
+        self.beta[rows] = new_beta
+        return steps, moved
+
+    def _active_set_round(self, basis: ActiveSet, gap: float, target: float) -> bool:
+        """A round of pivoting, kept only if it lowers the objective: rounding can spoil a basis.
+
+        Returns False for a stall, which is a rejected round whose basis had seemed sound.
+        """
+        rows, new_beta = basis.step(self.f, self.beta, self.lo, self.hi, gap, target)
+        change = new_beta - self.beta[rows]
+        new_f = self.f.copy()
         if np.isfinite(change).all():
-            self.gram.subtract(after, rows, change, self.workers, self.exact or self.gram.kernel.name == "linear")
-            midway = (self.f[rows] + after[rows]) / 2
-            if change @ (midway - np.median(midway)) > 0 and abs(change.sum()) <= 1e-6 * np.abs(local).sum():
-                self.f, self.beta[rows] = after, local
+            exact = self.exact or self.gram.kernel.name == "linear"
+            self.gram.subtract(new_f, rows, change, self.workers, exact)
+            # A quadratic falls by the step times the residual at its midpoint. The median takes out f's constant.
+            midpoint_f = (self.f[rows] + new_f[rows]) / 2
+            decrease = change @ (midpoint_f - np.median(midpoint_f))
+            keeps_sum = abs(change.sum()) <= 1e-6 * np.abs(new_beta).sum()
+            if decrease > 0 and keeps_sum:
+                self.f = new_f
+                self.beta[rows] = new_beta
                 return True
-        self._basis, self._singular = None, min(10 * self._singular, MOST_SINGULAR)
+        self._basis = None
+        self._singular = min(10 * self._singular, MOST_SINGULAR)
         return not basis.usable
 
-    def _balance(self) -> None:
-        """Put what rounding has added to `sum(beta)` on the row with the most room."""
+    def _restore_zero_sum(self) -> None:
+        """Take what rounding has added to `sum(beta)` from the row that is farthest from its bounds."""
         room = np.minimum(self.hi - self.beta, self.beta - self.lo)
-        row, excess = room.argmax(), self.beta.sum()
+        row = room.argmax()
+        excess = self.beta.sum()
         if room[row] > abs(excess):
             self.beta[row] -= excess

@@ -8,21 +8,38 @@ from milgpu.solvers.kernels import Kernel
 from milgpu.solvers.svm import host_loops, smo
 from milgpu.solvers.workers import Workers
 
-TILE_ROWS, TILE_COLUMNS = 64, 1024
-LANDMARKS = 64
+TILE_ROWS = 64  # of a tile of an exact product
+TILE_COLUMNS = 1024
+LANDMARKS = 64  # points whose mean, in feature space, is the origin of the centred kernel
 
 
 class Pairs:
-    """Squared distances or inner products of points: what kernels that differ only in their parameters share."""
+    """Pairwise squared distances or inner products, shared by kernels that differ only in their parameters.
+
+    Parameters
+    ----------
+    x : ndarray of shape (n, features)
+    kernel : str
+        The kernel's name. "rbf" gives squared distances. With "precomputed", `x` is the matrix itself.
+
+    Attributes
+    ----------
+    left, right : ndarray of shape (n, features), or (n, features + 2) for "rbf"
+        Factors of the matrix, which is `left @ right.T`.
+    stored : float64 ndarray of shape (n, n) or None
+    """
 
     def __init__(self, x: np.ndarray, kernel: str) -> None:
         self.left = self.right = np.ascontiguousarray(x)
         if kernel == "rbf":  # |a|^2 + |b|^2 - 2 a.b as one matrix product
-            norms, ones = np.einsum("ij,ij->i", x, x)[:, None], np.ones((len(x), 1))
-            self.left, self.right = np.hstack([-2 * x, norms, ones]), np.hstack([x, ones, norms])
+            norms = np.einsum("ij,ij->i", x, x)[:, None]
+            ones = np.ones((len(x), 1))
+            self.left = np.hstack([-2 * x, norms, ones])
+            self.right = np.hstack([x, ones, norms])
         self.stored = self.left if kernel == "precomputed" else None
 
     def store(self, workers: Workers) -> None:
+        """Compute the whole matrix into `stored`, unless it is there already."""
         if self.stored is not None:
             return
         n = len(self.left)
@@ -32,25 +49,40 @@ class Pairs:
 
 
 class HostGram:
-    """A kernel over `Pairs`.
+    """The Gram matrix K of n points, in NumPy.
 
-    Blocks and the stored copy are centred in feature space. That changes f by a constant, so no solution changes,
-    and it saves the digits that float32 would lose.
+    Blocks and the stored copy are centred in feature space. That changes the residual by a constant, so no solution
+    changes, and it saves the digits that float32 would lose.
+
+    Parameters
+    ----------
+    pairs : Pairs
+    kernel : Kernel
+
+    Attributes
+    ----------
+    n : int
+    stored : float32 ndarray of shape (n, n) or None
+        The centred matrix, once `store` has been called.
     """
 
     def __init__(self, pairs: Pairs, kernel: Kernel) -> None:
-        self.pairs, self.kernel, self.n = pairs, kernel, len(pairs.left)
+        self.pairs = pairs
+        self.kernel = kernel
+        self.n = len(pairs.left)
         self.stored: np.ndarray | None = None
 
     @property
     def cheap_rows(self) -> bool:
+        """Whether rows are read from memory, rather than computed when they are needed."""
         return self.stored is not None
 
     def tile(self, rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
-        """Exact, uncentred `K[rows][:, columns]`."""
-        kernel, pairs = self.kernel, self.pairs
+        """The exact, uncentred float64 `K[rows][:, columns]`. A slice must have a start and a stop."""
+        kernel = self.kernel
+        pairs = self.pairs
         if pairs.stored is not None and isinstance(columns, slice):
-            if kernel.name == "rbf":
+            if kernel.name == "rbf":  # straight from the stored distances, without a copy
                 return host_loops.rbf_tile(pairs.stored, rows, columns.start, columns.stop, kernel.gamma)
             values = pairs.stored[rows, columns]
         elif pairs.stored is not None:
@@ -68,33 +100,36 @@ class HostGram:
 
     @cached_property
     def _shift(self) -> np.ndarray:
-        """s such that `K[i, j] - s[i] - s[j]` is the kernel about the mean of a few points."""
+        """s such that `K[i, j] - s[i] - s[j]` is the kernel centred on the mean of the landmarks."""
         landmarks = np.linspace(0, self.n - 1, min(self.n, LANDMARKS)).astype(np.int64)
         means = self.tile(landmarks, slice(0, self.n)).mean(0)
         return means - means[landmarks].mean() / 2
 
     def centred(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The exact, centred float64 submatrix of shape `(len(rows), len(columns))`."""
         tile = self.tile(rows, columns)
         tile -= self._shift[rows, None]
         tile -= self._shift[columns]
         return tile
 
     def store(self, workers: Workers) -> None:
+        """Compute the centred float32 matrix into `stored`, unless it is there already."""
         if self.stored is not None:
             return
-        matrix, shift = np.empty((self.n, self.n), np.float32), self._shift
+        matrix = np.empty((self.n, self.n), np.float32)
+        shift = self._shift
 
         def fill(part: slice) -> None:
             for start in range(part.start, part.stop, 16):
-                some = slice(start, min(start + 16, part.stop))
-                tile = self.tile(np.arange(some.start, some.stop), slice(0, self.n))
-                host_loops.store_centred(tile, shift[some], shift, matrix[some])
+                stop = min(start + 16, part.stop)
+                tile = self.tile(np.arange(start, stop), slice(0, self.n))
+                host_loops.store_centred(tile, shift[start:stop], shift, matrix[start:stop])
 
         workers.over(self.n, 512, fill)
         self.stored = matrix
 
     def block(self, rows: np.ndarray, workers: Workers) -> np.ndarray:
-        """The float32 matrix of a working set."""
+        """The centred float32 matrix of a working set, of shape `(len(rows), len(rows))`."""
         if self.stored is not None:
             return smo.gather(self.stored, rows, rows)
         block = np.empty((len(rows), len(rows)), np.float32)
@@ -107,7 +142,19 @@ class HostGram:
         return block
 
     def subtract(self, f: np.ndarray, rows: np.ndarray, change: np.ndarray, workers: Workers, exact: bool) -> None:
-        """Update the residual, up to a constant, for a change in `beta[rows]` that sums to zero."""
+        """Update the residual, up to a constant: `f -= change @ K[rows]`.
+
+        Parameters
+        ----------
+        f : ndarray of shape (n,)
+            Changed in place.
+        rows : int ndarray of shape (changed,)
+        change : ndarray of shape (changed,)
+            The change in `beta[rows]`. It must sum to zero.
+        workers : Workers
+        exact : bool
+            Whether to use exact float64 kernel rows even if the float32 matrix is stored.
+        """
         moved = np.flatnonzero(change)
         if exact or self.stored is None:
             f -= self.product(rows[moved], change[None, moved], workers)[0]
@@ -115,7 +162,7 @@ class HostGram:
             smo.subtract_rows(f, self.stored, rows[moved], change[moved])
 
     def product(self, rows: np.ndarray, coef: np.ndarray, workers: Workers) -> np.ndarray:
-        """Exact `coef @ K[rows]`, for `coef` of shape `(problems, len(rows))`."""
+        """The exact `coef @ K[rows]` of shape `(problems, n)`, for `coef` of shape `(problems, len(rows))`."""
         if self.kernel.name == "linear":
             return (coef @ self.pairs.left[rows]) @ self.pairs.right.T
         result = np.zeros((len(coef), self.n))
@@ -123,8 +170,8 @@ class HostGram:
         def accumulate(part: slice) -> None:
             for start in range(0, len(rows), TILE_ROWS):
                 workers.check()
-                some = slice(start, start + TILE_ROWS)
-                result[:, part] += coef[:, some] @ self.tile(rows[some], part)
+                chunk = slice(start, start + TILE_ROWS)
+                result[:, part] += coef[:, chunk] @ self.tile(rows[chunk], part)
 
         workers.over(self.n, TILE_COLUMNS, accumulate)
         return result

@@ -9,34 +9,61 @@ from milgpu.solvers.workers import Workers
 
 
 class HostMixture:
-    """Offers what `Descent` needs of a `HostGram`. Weights sum to 1, so centring the points centres the examples."""
+    """The part of `HostGram`'s interface that `Descent` needs, for examples that are mixtures of points.
+
+    An example's weights sum to 1, so centring the points centres the examples.
+
+    Parameters
+    ----------
+    base : HostGram
+        The matrix of the points.
+    gram : MixedGram
+
+    Attributes
+    ----------
+    stored : None
+        The matrix of the examples is never formed.
+    kernel : Kernel
+    cheap_rows : bool
+        Whether the matrix of the points is stored.
+    """
 
     stored = None
 
     def __init__(self, base: HostGram, gram: MixedGram) -> None:
-        self.base, self.gram, self.kernel, self.cheap_rows = base, gram, base.kernel, base.cheap_rows
+        self.base = base
+        self.gram = gram
+        self.kernel = base.kernel
+        self.cheap_rows = base.cheap_rows
 
     def centred(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The exact, centred float64 submatrix of shape `(len(rows), len(columns))`."""
         result = np.zeros((len(rows), len(columns)))
-        (points, places, weights), (others, *rest) = self.gram.members(rows), self.gram.members(columns)
-        for start in range(0, len(points), 256):
-            some = slice(start, start + 256)
-            tile = self.base.centred(points[some], others)
-            within = np.arange(len(tile)), places[some], weights[some]
-            host_loops.add_mixed(result, tile, *within, np.arange(len(others)), *rest)
+        row_points, row_owners, row_weights = self.gram.members(rows)
+        column_points, column_owners, column_weights = self.gram.members(columns)
+        tile_columns = (np.arange(len(column_points)), column_owners, column_weights)
+        for start in range(0, len(row_points), 256):
+            chunk = slice(start, start + 256)
+            tile = self.base.centred(row_points[chunk], column_points)
+            tile_rows = (np.arange(len(tile)), row_owners[chunk], row_weights[chunk])
+            host_loops.add_mixed(result, tile, *tile_rows, *tile_columns)
         self.gram.add_extra(result, rows, columns)
         return result
 
     def block(self, rows: np.ndarray, workers: Workers) -> np.ndarray:
+        """The centred float32 matrix of a working set, of shape `(len(rows), len(rows))`."""
         if self.base.stored is None:
             return self.centred(rows, rows).astype(np.float32)
-        block, members = np.zeros((len(rows), len(rows)), np.float32), self.gram.members(rows)
+        block = np.zeros((len(rows), len(rows)), np.float32)
+        members = self.gram.members(rows)
         host_loops.add_mixed(block, self.base.stored, *members, *members)
         self.gram.add_extra(block, rows, rows)
         return block
 
     def subtract(self, f: np.ndarray, rows: np.ndarray, change: np.ndarray, workers: Workers, exact: bool) -> None:
-        whole, lowered = np.zeros(len(f)), np.zeros(self.base.n)
-        whole[rows] = change
-        self.base.subtract(lowered, np.arange(self.base.n), self.gram.expand(whole), workers, exact)
-        f -= self.gram.contract(-lowered, whole)
+        """Update the `(examples,)` residual `f` in place for a `change` in `beta[rows]`, like `HostGram.subtract`."""
+        full_change = np.zeros(len(f))
+        full_change[rows] = change
+        negated_product = np.zeros(self.base.n)
+        self.base.subtract(negated_product, np.arange(self.base.n), self.gram.expand(full_change), workers, exact)
+        f -= self.gram.contract(-negated_product, full_change)

@@ -18,32 +18,64 @@ import numpy as np
 
 from milgpu.runtime.compiling import compiled
 
-QUEUE = 48
-PANEL = 96
+QUEUE = 48  # sweeps that are applied together
+PANEL = 96  # rows of T that one matrix product updates
 
 
 class Tableau(NamedTuple):
-    lower: np.ndarray  # (m, m): T before the queued sweeps; only the lower triangle is read
-    diagonal: np.ndarray  # (m,): of T, up to date
-    least: np.ndarray  # (m,): the least pivot on which a row may become basic
-    basic: np.ndarray  # (m,) bool
-    queue: np.ndarray  # (QUEUE, m): the vector u of each queued update T -= u u' / pivot
-    pivots: np.ndarray  # (QUEUE,)
-    swept: np.ndarray  # (QUEUE,): the index of each queued sweep; its row and column of `lower` count as zero
-    queued: np.ndarray  # (1,)
+    """The swept matrix T over m indices, with the sweeps that have yet to be applied to it.
+
+    Attributes
+    ----------
+    lower : ndarray of shape (m, m)
+        T before the queued sweeps. Only the lower triangle is read.
+    diagonal : ndarray of shape (m,)
+        The diagonal of T, up to date.
+    least : ndarray of shape (m,)
+        The smallest pivot on which each index may become basic.
+    basic : bool ndarray of shape (m,)
+    queue : ndarray of shape (QUEUE, m)
+        The vector u of each queued update `T -= u u' / pivot`.
+    pivots : ndarray of shape (QUEUE,)
+        The pivot of each queued update.
+    swept : int ndarray of shape (QUEUE,)
+        The index of each queued sweep. Its row and column of `lower` count as zero.
+    queued : int ndarray of shape (1,)
+        The number of queued sweeps; an array, so that compiled code can change it.
+    """
+
+    lower: np.ndarray
+    diagonal: np.ndarray
+    least: np.ndarray
+    basic: np.ndarray
+    queue: np.ndarray
+    pivots: np.ndarray
+    swept: np.ndarray
+    queued: np.ndarray
 
 
 def tableau(lower: np.ndarray, least: np.ndarray, basic: int) -> Tableau:
-    """Wrap a matrix that is swept on its first `basic` indices."""
+    """Wrap an `(m, m)` matrix that is swept on its first `basic` indices. `least` has the `(m,)` smallest pivots."""
     m = len(lower)
-    queue = np.empty((QUEUE, m)), np.empty(QUEUE), np.empty(QUEUE, np.int64), np.zeros(1, np.int64)
-    return Tableau(lower, lower.diagonal().copy(), least + 1e-300, np.arange(m) < basic, *queue)
+    return Tableau(
+        lower=lower,
+        diagonal=lower.diagonal().copy(),
+        least=least + 1e-300,
+        basic=np.arange(m) < basic,
+        queue=np.empty((QUEUE, m)),
+        pivots=np.empty(QUEUE),
+        swept=np.empty(QUEUE, np.int64),
+        queued=np.zeros(1, np.int64),
+    )
 
 
 @compiled()
 def _column(t: Tableau, k: int) -> np.ndarray:
-    m, queued = len(t.basic), t.queued[0]
-    column, stale = np.zeros(m), False
+    """Column k of T, with the queued sweeps applied."""
+    m = len(t.basic)
+    queued = t.queued[0]
+    column = np.zeros(m)
+    stale = False  # whether a queued sweep replaces this column of `lower`
     for q in range(queued):
         stale |= t.swept[q] == k
     if not stale:
@@ -63,19 +95,25 @@ def _column(t: Tableau, k: int) -> np.ndarray:
 
 @compiled()
 def _flush(t: Tableau) -> None:
-    m, queued = len(t.basic), t.queued[0]
+    """Apply the queued sweeps to the lower triangle, as one update of low rank."""
+    m = len(t.basic)
+    queued = t.queued[0]
     if queued == 0:
         return
-    left, right = np.empty((m, queued)), np.empty((m, queued))
+    left = np.empty((m, queued))
+    right = np.empty((m, queued))
     for i in range(m):
         for q in range(queued):
-            left[i, q], right[i, q] = t.queue[q, i] / t.pivots[q], t.queue[q, i]
+            entry = t.queue[q, i]
+            left[i, q] = entry / t.pivots[q]
+            right[i, q] = entry
             t.lower[max(i, t.swept[q]), min(i, t.swept[q])] = 0
     for start in range(0, m, PANEL):
         stop = min(start + PANEL, m)
         update = np.dot(left[start:stop], right[:stop].T)
         for i in range(start, stop):
-            row, source = t.lower[i], update[i - start]
+            row = t.lower[i]
+            source = update[i - start]
             for k in range(stop):
                 row[k] -= source[k]
     t.queued[0] = 0
@@ -83,8 +121,9 @@ def _flush(t: Tableau) -> None:
 
 @compiled()
 def _sweep(t: Tableau, k: int, column: np.ndarray) -> None:
-    """Move k into the basis or out of it. `column` is column k of T."""
-    q, pivot = t.queued[0], column[k]
+    """Queue the sweep that moves k into the basis or out of it. `column` is column k of T."""
+    q = t.queued[0]
+    pivot = column[k]
     u = t.queue[q]
     for i in range(len(u)):
         u[i] = column[i]
@@ -92,35 +131,41 @@ def _sweep(t: Tableau, k: int, column: np.ndarray) -> None:
     for earlier in range(q):
         t.queue[earlier, k] = 0
     u[k] = 1 if t.basic[k] else -1
-    t.diagonal[k], t.basic[k] = -1 / pivot, not t.basic[k]
-    t.pivots[q], t.swept[q], t.queued[0] = pivot, k, q + 1
+    t.diagonal[k] = -1 / pivot
+    t.basic[k] = not t.basic[k]
+    t.pivots[q] = pivot
+    t.swept[q] = k
+    t.queued[0] = q + 1
     if q + 1 == QUEUE:
         _flush(t)
 
 
 @compiled()
 def fill_basis(t: Tableau) -> None:
-    """Sweep on the bias and on as many rows as are linearly independent, the most independent first."""
+    """Sweep on the bias and on as many rows as are linearly independent, the largest pivot first."""
     while True:
-        k, largest = 0, 0.0
+        k = 0
+        largest = 0.0
         for i in range(1, len(t.basic)):
             if not t.basic[i] and t.diagonal[i] > max(largest, 100 * t.least[i]):
-                k, largest = i, t.diagonal[i]
+                k = i
+                largest = t.diagonal[i]
         if k == 0:
             break
         _sweep(t, k, _column(t, k))
-        if not t.basic[0]:
+        if not t.basic[0]:  # the pivot of the bias is zero until a row is basic
             _sweep(t, 0, _column(t, 0))
     _flush(t)
 
 
 @compiled()
 def copy_symmetric(lower: np.ndarray, kept: np.ndarray, out: np.ndarray) -> None:
-    """Fill the top left of `out` with the full symmetric submatrix on the sorted indices `kept`."""
+    """Fill the top left of `out` with the symmetric submatrix of the triangle `lower` on the sorted indices `kept`."""
     for start in range(0, len(kept), 16):
         stop = min(start + 16, len(kept))
         for a in range(start, stop):
-            source, target = lower[kept[a]], out[a]
+            source = lower[kept[a]]
+            target = out[a]
             for b in range(a + 1):
                 target[b] = source[np.uint64(kept[b])]
         for b in range(stop):
@@ -132,35 +177,55 @@ def copy_symmetric(lower: np.ndarray, kept: np.ndarray, out: np.ndarray) -> None
 def _move(
     t: Tableau, j: int, sign: float, column: np.ndarray, g: np.ndarray, beta: np.ndarray, lo: np.ndarray, hi: np.ndarray
 ) -> bool:
-    """Move row j up or down as far as pays; j = 0 takes one whole step along `column`. False if the basis ran out."""
-    room = 1.0 if j == 0 else hi[j] - beta[j] if sign > 0 else beta[j] - lo[j]
+    """Move the non-basic `beta[j]` in the direction `sign`, to its bound or to the minimum along that line.
+
+    `column` is column j of T. With j = 0 it is the Newton column instead, along which one whole step is taken.
+    Returns False if the basis loses its last row or breaks down.
+    """
+    if j == 0:
+        room = 1.0
+    elif sign > 0:
+        room = hi[j] - beta[j]
+    else:
+        room = beta[j] - lo[j]
     while True:
-        best = max(-sign * g[j], 0.0) / column[j] if j > 0 and column[j] > 0 else 1e300
-        length, blocker, basic, norm = min(room, best), 0, 0, 1.0
+        to_minimum = 1e300
+        if j > 0 and column[j] > 0:
+            to_minimum = max(-sign * g[j], 0.0) / column[j]
+
+        # The ratio test: find the first basic row to meet a bound, if any does.
+        length = min(room, to_minimum)
+        blocker = 0
+        n_basic = 0
+        squared_norm = 1.0  # of the direction in which beta moves
         for i in range(1, len(g)):
             if t.basic[i]:
-                basic += 1
+                n_basic += 1
                 rate = -sign * column[i]
-                norm += rate * rate
+                squared_norm += rate * rate
                 space = hi[i] - beta[i] if rate > 0 else beta[i] - lo[i]
                 if abs(rate) * length > space and abs(rate) > 1e-11:
-                    length, blocker = max(space, 0.0) / abs(rate), i
+                    length = max(space, 0.0) / abs(rate)
+                    blocker = i
+
         for i in range(1, len(g)):
             change = sign * length * column[i]
             beta[i] -= change if t.basic[i] else 0.0
             g[i] += 0.0 if t.basic[i] else change
         beta[j] += sign * length
         if blocker == 0:
-            if j > 0 and room <= best:
+            if j > 0 and room <= to_minimum:
                 beta[j] = hi[j] if sign > 0 else lo[j]
-            elif j > 0 and column[j] > norm * t.least[j]:  # else the basis would be singular
+            elif j > 0 and column[j] > squared_norm * t.least[j]:  # else the basis would be singular
                 g[j] = 0
                 _sweep(t, j, column)
             return True
+
+        # The blocking row leaves the basis, and the move goes on along the updated column.
         room -= length
         beta[blocker] = hi[blocker] if sign * column[blocker] < 0 else lo[blocker]
         leaving = _column(t, blocker)
-        if basic == 1 or leaving[blocker] >= 0:
+        if n_basic == 1 or leaving[blocker] >= 0:
             return False
         factor = column[blocker] / leaving[blocker]
         for i in range(len(g)):
@@ -173,25 +238,46 @@ def _move(
 def pivot(
     t: Tableau, newton: np.ndarray, g: np.ndarray, beta: np.ndarray, lo: np.ndarray, hi: np.ndarray, tol: float
 ) -> bool:
-    """Improve `beta` in place until no gradient of the set violates by `tol`. False if the basis ran out.
+    """Solve a working set by the active-set method. Each move takes the row that promises the largest decrease.
 
-    `newton` is the column that takes the basic rows' gradients to zero; `g` has them at zero already.
+    Parameters
+    ----------
+    t : Tableau
+        Over m indices, of which 0 is the bias. It is updated in place.
+    newton : ndarray of shape (m,)
+        The column that takes the gradients of the basic rows to zero. It is overwritten.
+    g : ndarray of shape (m,)
+        The gradient, already set to zero on the basic rows. It is updated in place.
+    beta : ndarray of shape (m,)
+        Improved in place.
+    lo, hi : ndarray of shape (m,)
+    tol : float
+        Stop once no gradient violates the KKT conditions by more.
+
+    Returns
+    -------
+    bool
+        False if the basis lost its last row or broke down.
     """
     if not _move(t, 0, 1.0, newton, g, beta, lo, hi):
         return False
     for _ in range(4 * len(g)):
-        j, most = 0, 0.0
+        j = 0
+        best_gain = 0.0
         for i in range(1, len(g)):
-            slope, room = abs(g[i]), hi[i] - beta[i] if g[i] < 0 else beta[i] - lo[i]
+            slope = abs(g[i])
+            room = hi[i] - beta[i] if g[i] < 0 else beta[i] - lo[i]
             if slope > tol and room > 0:
                 curvature = max(t.diagonal[i], t.least[i])
                 length = min(room, slope / curvature)
                 gain = length * (slope - curvature * length / 2)
-                if gain > most:
-                    j, most = i, gain
+                if gain > best_gain:
+                    j = i
+                    best_gain = gain
         if j == 0:
             break
-        if not _move(t, j, 1.0 if g[j] < 0 else -1.0, _column(t, j), g, beta, lo, hi):
+        sign = 1.0 if g[j] < 0 else -1.0
+        if not _move(t, j, sign, _column(t, j), g, beta, lo, hi):
             return False
     _flush(t)
     return True

@@ -1,6 +1,7 @@
-"""Second-order SMO on working sets in Triton: one program, of one warp, to a problem.
+"""Second-order SMO on working sets in Triton: one program, of one warp, for each problem.
 
-A single warp reduces by shuffles, with no barrier, and a step is little more than five reductions.
+A single warp reduces by shuffles, with no barrier, and a step is little more than five reductions. The notation is
+that of `batch.py`.
 """
 
 import torch
@@ -27,27 +28,31 @@ def smo_kernel(
     reduction: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
+    """Run SMO on one working set until its KKT gap is below `tol`, or has fallen to the fraction `reduction`."""
     problem = tl.program_id(0).to(tl.int64)
     k = tl.arange(0, width)
-    real = k < size  # a padding lane has lo = hi = 0, so it never moves
-    mine = problem * size + k
+    in_set = k < size  # a padding lane has lo = hi = 0, so it never moves
+    offsets = problem * size + k
     block = block_ptr + problem * size * size
-    f = tl.load(f_ptr + mine, mask=real, other=0.0)
-    beta = tl.load(beta_ptr + mine, mask=real, other=0.0)
-    lo = tl.load(lo_ptr + mine, mask=real, other=0.0)
-    hi = tl.load(hi_ptr + mine, mask=real, other=0.0)
-    diagonal = tl.load(block + k * size + k, mask=real, other=0.0)
+    f = tl.load(f_ptr + offsets, mask=in_set, other=0.0)
+    beta = tl.load(beta_ptr + offsets, mask=in_set, other=0.0)
+    lo = tl.load(lo_ptr + offsets, mask=in_set, other=0.0)
+    hi = tl.load(hi_ptr + offsets, mask=in_set, other=0.0)
+    diagonal = tl.load(block + k * size + k, mask=in_set, other=0.0)
 
+    # Row i, the worst violator that can rise, will be paired with the row j that gains most by falling.
     top, i = tl.max(tl.where(beta < hi, f, -1e30), 0, return_indices=True)
     slope = tl.where(beta > lo, top - f, 0.0)
     gap = tl.max(slope, 0)
     target = tl.maximum(tl.load(tol_ptr + problem), reduction * gap)
     step = 0
     while (gap >= target) & (step < most_steps):
-        row_i = tl.load(block + i * size + k, mask=real, other=0.0)
+        row_i = tl.load(block + i * size + k, mask=in_set, other=0.0)
         curvature = tl.maximum(tl.load(block + i * size + i) + diagonal - 2.0 * row_i, 1e-12)
         j = tl.argmax(tl.where(slope > 0, slope * slope / curvature, -1.0), 0)
-        row_j = tl.load(block + j * size + k, mask=real, other=0.0)
+        row_j = tl.load(block + j * size + k, mask=in_set, other=0.0)
+
+        # The Newton step, clipped to both boxes. A masked sum reads the value of one lane.
         room_i = tl.sum(tl.where(k == i, hi - beta, 0.0), 0)
         wanted = tl.minimum((slope / curvature).to(tl.float64), beta - lo)
         move = tl.minimum(tl.sum(tl.where(k == j, wanted, 0.0), 0), room_i)
@@ -55,16 +60,35 @@ def smo_kernel(
         fallen = tl.where(move >= beta - lo, lo, beta - move)
         beta = tl.where(k == i, risen, tl.where(k == j, fallen, beta))
         f -= move.to(tl.float32) * (row_i - row_j)
+
         top, i = tl.max(tl.where(beta < hi, f, -1e30), 0, return_indices=True)
         slope = tl.where(beta > lo, top - f, 0.0)
         gap = tl.max(slope, 0)
         step += 1
-    tl.store(beta_ptr + mine, beta, mask=real)
+    tl.store(beta_ptr + offsets, beta, mask=in_set)
     tl.store(steps_ptr + problem, step)
 
 
 def solve_working_sets(block: Tensor, f: Tensor, beta: Tensor, lo: Tensor, hi: Tensor, tol: Tensor) -> Tensor:
-    """Improve the contiguous `beta` in place. Returns each problem's number of steps."""
+    """Run SMO on one working set of each problem.
+
+    Parameters
+    ----------
+    block : tensor of shape (problems, size, size)
+        The Gram matrix of each working set. `size` is at most `WIDTH`.
+    f : tensor of shape (problems, size)
+        The residuals.
+    beta : contiguous float64 tensor of shape (problems, size)
+        Improved in place.
+    lo, hi : float64 tensor of shape (problems, size)
+    tol : tensor of shape (problems,)
+        A working set is solved once its KKT gap is below this, or has fallen tenfold.
+
+    Returns
+    -------
+    int32 tensor of shape (problems,)
+        The number of steps taken.
+    """
     problems, size = beta.shape
     steps = torch.empty(problems, dtype=torch.int32, device=beta.device)
     arrays = (array.contiguous() for array in (block.float(), f.float(), beta, lo, hi, tol.float()))

@@ -1,12 +1,12 @@
-"""What the back ends agree on about a round of SMO.
+"""The constants of a round of SMO that both back ends use.
 
 numba freezes these values into its cache: after a change, delete the `__pycache__` beside this file.
 """
 
 WIDTH = 256  # rows of a working set: its float32 block fits a core's L2 cache, and its vectors one warp's registers
-STEPS_PER_ROW = 20  # the most SMO steps of a round, per row of its set
-REDUCTION = 0.1  # a round ends once its set's gap has fallen to this share
+STEPS_PER_ROW = 20  # the most SMO steps of a round, per row of its working set
+REDUCTION = 0.1  # a round ends once the KKT gap of its working set has fallen to this fraction
 
-# Under strong regularisation all scores lie within `tol` of each other, and their order would be noise. So the aim
-# is `tol` times the range of the scores, where that range is below 1, but no less than this share of `tol`.
+# Under strong regularisation all scores lie within `tol` of each other, and their order would be noise. So the target
+# gap is `tol` times the range of the scores, where that range is below 1, but no less than this fraction of `tol`.
 LEAST_RANGE = 0.01
