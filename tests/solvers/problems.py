@@ -1,3 +1,5 @@
+"""Small SVM problems, and checks of a solution that do not use the solver's own kernels."""
+
 import numpy as np
 import torch
 from sklearn.metrics.pairwise import pairwise_kernels
@@ -16,21 +18,27 @@ def noisy(n=300, d=5, seed=0, device="cpu"):
 
 
 def settings(kernel):
+    """The arguments that give scikit-learn the same kernel."""
     return {"kernel": kernel.name, "gamma": kernel.gamma, "degree": kernel.degree, "coef0": kernel.coef0}
 
 
 def matrix(kernel, x):
+    """The textbook Gram matrix, from scikit-learn."""
     return pairwise_kernels(x, metric=kernel.name, filter_params=True, **settings(kernel))
 
 
 def dual(gram, y, beta):
+    """The dual objective, which the solver minimises."""
     return beta @ gram @ beta / 2 - y @ beta
 
 
 def check_optimal(gram, y, costs, beta, tol=1e-3):
     """The KKT conditions, from a matrix that the solver has not seen."""
-    alpha, f = y * beta, y - gram @ beta
+    alpha = y * beta
+    f = y - gram @ beta
     assert (alpha >= 0).all()
     assert (alpha <= costs).all()
     assert abs(beta.sum()) < 1e-9 * (1 + np.abs(beta).max())
-    assert f[np.where(y > 0, alpha < costs, alpha > 0)].max() - f[np.where(y > 0, alpha > 0, alpha < costs)].min() < tol
+    can_rise = np.where(y > 0, alpha < costs, alpha > 0)
+    can_fall = np.where(y > 0, alpha > 0, alpha < costs)
+    assert f[can_rise].max() - f[can_fall].min() < tol

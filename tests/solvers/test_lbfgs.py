@@ -6,13 +6,16 @@ from milgpu.solvers.lbfgs import minimize
 def check_rosenbrock(device):
     """Each problem has its own minimum, at (a, a^2)."""
     a = torch.tensor([1.0, -2.0, 0.5, 3.0], dtype=torch.float64)
-    start, moved = torch.tensor([[-1.2, 1], [5, 5], [0.5, 0.25], [0, 0]], dtype=torch.float64), a.to(device)
-    result = minimize(
-        lambda x, live: (moved[live] - x[:, 0]) ** 2 + 100 * (x[:, 1] - x[:, 0] ** 2) ** 2, start.to(device), tol=1e-8
-    )
+    a_on_device = a.to(device)
+    start = torch.tensor([[-1.2, 1], [5, 5], [0.5, 0.25], [0, 0]], dtype=torch.float64)
+
+    def rosenbrock(x, problems):
+        return (a_on_device[problems] - x[:, 0]) ** 2 + 100 * (x[:, 1] - x[:, 0] ** 2) ** 2
+
+    result = minimize(rosenbrock, start.to(device), tol=1e-8)
     torch.testing.assert_close(result.x.cpu(), torch.stack([a, a**2], 1), atol=1e-6, rtol=0)
     assert result.converged.tolist() == [True] * 4
-    assert result.iterations.tolist()[2] == 0
+    assert result.iterations.tolist()[2] == 0  # it starts at its minimum
     assert max(result.iterations.tolist()) < 100
 
 
@@ -26,11 +29,12 @@ def test_rosenbrock_on_a_device(accelerator):
 
 def test_quadratics_reach_their_closed_form():
     generator = torch.Generator().manual_seed(0)
-    roots, b = (torch.randn(shape, generator=generator, dtype=torch.float64) for shape in ((5, 40, 30), (5, 30)))
+    roots = torch.randn((5, 40, 30), generator=generator, dtype=torch.float64)
+    b = torch.randn((5, 30), generator=generator, dtype=torch.float64)
     a = roots.mT @ roots
 
-    def objective(x, live):
-        return torch.einsum("pi,pij,pj->p", x, a[live], x) / 2 - (b[live] * x).sum(1)
+    def objective(x, problems):
+        return torch.einsum("pi,pij,pj->p", x, a[problems], x) / 2 - (b[problems] * x).sum(1)
 
     result = minimize(objective, torch.zeros_like(b), tol=1e-7)
     torch.testing.assert_close(result.x, torch.linalg.solve(a, b), atol=1e-6, rtol=0)

@@ -2,6 +2,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -24,14 +25,16 @@ def check_against_svc(device, memory):
     weights = np.random.default_rng(1).uniform(0.5, 2, len(y))
     problems = list(itertools.product(KERNELS, (0.1, 2.0), range(2)))
     costs = [C * weights * (np.arange(len(y)) % 3 != fold) for _, C, fold in problems]
-    solution = solve_svm([Gram(points, kernel) for kernel, *_ in problems], y, costs, memory=memory)
-    for p, ((kernel, *_), cost) in enumerate(zip(problems, costs, strict=True)):
-        peer = SVC(tol=1e-5, **settings(kernel)).fit(x[cost > 0], y[cost > 0], sample_weight=cost[cost > 0])
-        expected = peer.decision_function(x)
+    grams = [Gram(points, kernel) for kernel, _, _ in problems]
+    solution = solve_svm(grams, y, costs, memory=memory)
+    for p, gram in enumerate(grams):
+        train = costs[p] > 0
+        svc = SVC(tol=1e-5, **settings(gram.kernel)).fit(x[train], y[train], sample_weight=costs[p][train])
+        expected = svc.decision_function(x)
         np.testing.assert_allclose(solution.scores[p], expected, atol=0.01, rtol=0.002)
-        model = Gram(points, kernel).expansion(solution.beta[p], solution.bias[p])
+        model = gram.expansion(solution.beta[p], solution.bias[p])
         np.testing.assert_allclose(model(torch.tensor(x)), solution.scores[p], atol=1e-9)
-        check_optimal(matrix(kernel, x), y, cost, solution.beta[p])
+        check_optimal(matrix(gram.kernel, x), y, costs[p], solution.beta[p])
 
 
 @budgets
@@ -39,7 +42,7 @@ def test_weighted_folds_agree_with_svc(memory):
     check_against_svc("cpu", memory)
 
 
-@pytest.mark.parametrize("memory", [None, 6_000_000, 0], ids=["stored", "in_parts", "streamed"])
+@pytest.mark.parametrize("memory", [None, 6_000_000, 0], ids=["stored", "in_chunks", "streamed"])
 def test_a_device_agrees_with_svc_without_the_cpu(accelerator, memory, monkeypatch):
     monkeypatch.setattr(cpu, "solve", None)
     check_against_svc(accelerator, memory)
@@ -58,10 +61,12 @@ def test_the_objective_is_never_worse_than_svcs_over_the_search_range():
     grid = list(itertools.product(np.logspace(-6, 1, 8), np.logspace(-2, 5, 8)))
     solution = solve_svm([Gram(points, Kernel("rbf", gamma)) for gamma, _ in grid], y, [[C] for _, C in grid])
     for p, (gamma, C) in enumerate(grid):
-        gram, peer, theirs = matrix(Kernel("rbf", gamma), x) - 1, SVC(C=C, gamma=gamma).fit(x, y), np.zeros(len(y))
-        theirs[peer.support_] = peer.dual_coef_[0]
+        gram = matrix(Kernel("rbf", gamma), x) - 1
+        svc = SVC(C=C, gamma=gamma).fit(x, y)
+        svc_beta = np.zeros(len(y))
+        svc_beta[svc.support_] = svc.dual_coef_[0]
         ours = dual(gram, y, solution.beta[p])
-        assert ours <= dual(gram, y, theirs) * (1 - 1e-4)
+        assert ours <= dual(gram, y, svc_beta) * (1 - 1e-4)
         assert solution.objective[p] == pytest.approx(ours, rel=1e-8)
         check_optimal(gram, y, C, solution.beta[p])
 
@@ -70,15 +75,18 @@ def test_the_objective_is_never_worse_than_svcs_over_the_search_range():
 @pytest.mark.parametrize(("kernel", "C"), [(Kernel("rbf", 0.06), 200.0), (Kernel("rbf", 0.01), 1e5), (KERNELS[1], 1e4)])
 def test_wide_rounds_and_pivoting_reach_the_optimum(kernel, C, memory):
     x, y, points = noisy(1500, 14)
-    check_optimal(matrix(kernel, x), y, C, solve_svm([Gram(points, kernel)], y, C, memory=memory).beta[0])
+    solution = solve_svm([Gram(points, kernel)], y, C, memory=memory)
+    check_optimal(matrix(kernel, x), y, C, solution.beta[0])
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_tiny_and_degenerate_problems(seed):
     rng = np.random.default_rng(seed)
     n = (2, 3, 7, 200)[seed % 4]
-    x, y = rng.integers(0, 1 + seed % 3, (n, 2)).astype(float), np.append([1.0, -1.0], rng.choice([-1, 1], n - 2))
-    problems, points = list(itertools.product(KERNELS, (1e-2, 1.0, 1e4))), Points(torch.tensor(x))
+    x = rng.integers(0, 1 + seed % 3, (n, 2)).astype(float)  # few distinct rows
+    y = np.append([1.0, -1.0], rng.choice([-1, 1], n - 2))
+    points = Points(torch.tensor(x))
+    problems = list(itertools.product(KERNELS, (1e-2, 1.0, 1e4)))
     solution = solve_svm([Gram(points, kernel) for kernel, _ in problems], y, [[C] for _, C in problems])
     for (kernel, C), beta in zip(problems, solution.beta, strict=True):
         check_optimal(matrix(kernel, x), y, C, beta)
@@ -88,14 +96,19 @@ def check_mixtures(device, memory):
     x, _, points = noisy(120, device=device)
     rng = np.random.default_rng(0)
     owner = rng.permutation(np.concatenate([np.arange(70), rng.integers(0, 20, 50)]))
-    y, weights = np.where(np.arange(70) < 20, 1.0, -1.0), rng.random(120)
+    y = np.where(np.arange(70) < 20, 1.0, -1.0)
+    weights = rng.random(120)
     weights /= np.bincount(owner, weights)[owner]
-    mixing, root = (owner == np.arange(70)[:, None]) * weights, rng.normal(size=(20, 3)) / 20
-    grams = [MixedGram(Gram(points, kernel), owner, weights, root @ root.T) for kernel in KERNELS]
+    mixing = (owner == np.arange(70)[:, None]) * weights
+    root = rng.normal(size=(20, 3)) / 20
+    extra = root @ root.T
+    grams = [MixedGram(Gram(points, kernel), owner, weights, extra) for kernel in KERNELS]
     solution = solve_svm(grams, y, 1e3, memory=memory)
     for p, kernel in enumerate(KERNELS):
-        check_optimal(mixing @ matrix(kernel, x) @ mixing.T + np.pad(root @ root.T, (0, 50)), y, 1e3, solution.beta[p])
-        assert np.ptp(solution.scores[p] - matrix(kernel, x) @ mixing.T @ solution.beta[p]) < 1e-6
+        explicit = mixing @ matrix(kernel, x) @ mixing.T + np.pad(extra, (0, 50))
+        check_optimal(explicit, y, 1e3, solution.beta[p])
+        scores_without_bias = matrix(kernel, x) @ mixing.T @ solution.beta[p]
+        assert np.ptp(solution.scores[p] - scores_without_bias) < 1e-6
 
 
 @budgets
@@ -108,7 +121,7 @@ def test_mixtures_on_a_device(accelerator, memory):
     check_mixtures(accelerator, memory)
 
 
-def test_a_warm_start_is_kept_if_optimal_and_mended_if_infeasible():
+def test_a_warm_start_is_kept_if_optimal_and_fixed_if_infeasible():
     x, y, points = noisy()
     grams = [Gram(points, KERNELS[0])]
     cold = solve_svm(grams, y, 1.0, tol=1e-5)
@@ -119,10 +132,13 @@ def test_a_warm_start_is_kept_if_optimal_and_mended_if_infeasible():
 
 def test_the_result_does_not_depend_on_threads_or_a_cache(monkeypatch):
     _, y, points = noisy(600)
-    grams, results, cache = [Gram(points, Kernel("rbf", gamma)) for gamma in (0.01, 0.01, 1.0)], [], {}
+    grams = [Gram(points, Kernel("rbf", gamma)) for gamma in (0.01, 0.01, 1.0)]
+    costs = [1e3 * (np.arange(600) % 3 != fold) for fold in range(3)]
+    results = []
+    cache = {}
     for threads in (1, 4, 2):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        results.append(solve_svm(grams, y, [1e3 * (np.arange(600) % 3 != k) for k in range(3)], cache=cache).scores)
+        results.append(solve_svm(grams, y, costs, cache=cache).scores)
     np.testing.assert_array_equal(results[0], results[1])
     np.testing.assert_array_equal(results[0], results[2])
 
@@ -134,10 +150,11 @@ def test_beyond_the_budget_no_matrix_is_held():
     solve_svm([Gram(points, KERNELS[0])], y, 1.0, memory=2**20)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 4 * 6000**2 / 4
+    float32_matrix_bytes = 4 * 6000**2
+    assert peak < float32_matrix_bytes / 4
 
 
-def test_a_failed_certificate_is_reported():
+def test_a_gap_above_tol_is_reported():
     _, y, points = noisy(60)
     with pytest.warns(ConvergenceWarning, match="1 of 1 SVMs"):
         assert not solve_svm([Gram(points, KERNELS[0])], y, 10.0, tol=1e-18).converged[0]
@@ -150,13 +167,15 @@ def test_ctrl_c_stops_every_worker_within_a_pass(monkeypatch):
     def endless(*_):
         if next(passes) == 20:
             os.kill(os.getpid(), signal.SIGINT)
-        return not threading.Event().wait(0.01)
+        time.sleep(0.01)
+        return True
 
     monkeypatch.setattr(descent.Descent, "_smo", endless)
-    before, threads = signal.signal(signal.SIGINT, signal.default_int_handler), threading.active_count()
+    old_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threads = threading.active_count()
     with pytest.raises(KeyboardInterrupt):
         solve_svm([Gram(points, Kernel("rbf", gamma)) for gamma in range(1, 30)], y, 1.0)
-    signal.signal(signal.SIGINT, before)
+    signal.signal(signal.SIGINT, old_handler)
     assert threading.active_count() == threads
     assert next(passes) < 1000  # one problem alone would take 2,300
 

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 
 def run(check, **environment):
-    command, root = [sys.executable, "-m", "tests.solvers.triton_checks", check], Path(__file__).parents[2]
+    """Run a function of `triton_checks.py` in a new process, and return what it prints."""
+    command = [sys.executable, "-m", "tests.solvers.triton_checks", check]
+    root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout

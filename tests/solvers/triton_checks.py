@@ -17,17 +17,20 @@ from tests.solvers.problems import KERNELS, noisy
 
 
 def interpret():
-    """A set smaller than a program's width, and a problem larger than a set."""
+    """A working set smaller than a program's width, and a problem larger than a working set."""
     for n, kernels, C in ((30, KERNELS, 0.3), (280, KERNELS[:1], 0.05)):
         _, y, points = noisy(n)
-        grams, costs = [Gram(points, kernel) for kernel in kernels], C * (np.arange(n) % 15 > 0)
+        grams = [Gram(points, kernel) for kernel in kernels]
+        costs = C * (np.arange(n) % 15 > 0)
         batch = _checked_batch(grams, y, costs, 1e-3)
-        found = cuda.solve(batch, np.zeros_like(batch.y), 1e-3, 2**30, lambda done: None, triton_smo.solve_working_sets)
-        ours, theirs = SVMSolution.certify(batch, *found, 1e-3), solve_svm(grams, y, costs)
-        assert ours.converged.all()
-        assert np.abs(ours.beta.sum(1)).max() < 1e-12
-        np.testing.assert_allclose(ours.scores, theirs.scores, atol=0.01)
-        np.testing.assert_allclose(ours.objective, theirs.objective, rtol=1e-5)
+        start = np.zeros_like(batch.y)
+        beta, products = cuda.solve(batch, start, 1e-3, 2**30, lambda done: None, triton_smo.solve_working_sets)
+        by_triton = SVMSolution.certify(batch, beta, products, 1e-3)
+        by_cpu = solve_svm(grams, y, costs)
+        assert by_triton.converged.all()
+        assert np.abs(by_triton.beta.sum(1)).max() < 1e-12
+        np.testing.assert_allclose(by_triton.scores, by_cpu.scores, atol=0.01)
+        np.testing.assert_allclose(by_triton.objective, by_cpu.objective, rtol=1e-5)
 
 
 def compile_for_cards():
@@ -38,7 +41,8 @@ def compile_for_cards():
         def __getitem__(self, grid):
             return lambda *arguments, **options: calls.append((arguments, options))
 
-    function, triton_smo.smo_kernel = triton_smo.smo_kernel, Recorder()
+    function = triton_smo.smo_kernel
+    triton_smo.smo_kernel = Recorder()
     vector = torch.zeros(2, 256, dtype=torch.float64)
     triton_smo.solve_working_sets(torch.zeros(2, 256, 256), vector, vector, vector, vector, vector[:, 0])
     ((arguments, options),) = calls
@@ -50,7 +54,8 @@ def compile_for_cards():
         source = triton.compiler.ASTSource(function, signature, constants, attributes)
         kernel = triton.compile(source, target=target, options=vars(parsed))
         with tempfile.TemporaryDirectory() as folder:
-            (cubin := Path(folder, "smo.cubin")).write_bytes(kernel.asm["cubin"])
+            cubin = Path(folder, "smo.cubin")
+            cubin.write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
         print(f"sm_{architecture}", re.search(r"REG:\d+ STACK:\d+", usage)[0])
 
