@@ -1,4 +1,8 @@
-"""The reductions under every aggregator. Each takes `(instances, ...)` values; none waits for a GPU."""
+"""Reductions over the instances of each bag, from which every aggregator is built.
+
+Each takes `values` of shape (instances, ...) and the `Bags` whose rows they belong to, and treats each column by
+itself. None waits for a GPU.
+"""
 
 import torch
 from torch import Tensor
@@ -7,46 +11,69 @@ from milgpu.core.bags import Bags
 
 
 def bag_sum(values: Tensor, bags: Bags) -> Tensor:
-    if values.ndim > 1 and values.device.type == "cpu":  # several times as fast there, but not repeatable on CUDA
-        return values.new_zeros((len(bags), *values.shape[1:])).index_add(0, bags.index, values)
+    """Each bag's sum: from (instances, ...) to (bags, ...)."""
+    if values.ndim > 1 and values.device.type == "cpu":
+        # `index_add` is several times as fast here, but not repeatable on CUDA.
+        zeros = values.new_zeros((len(bags), *values.shape[1:]))
+        return zeros.index_add(0, bags.index, values)
     return torch.segment_reduce(values, "sum", offsets=bags.offsets, unsafe=True)
 
 
 def bag_mean(values: Tensor, bags: Bags) -> Tensor:
-    return bag_sum(values, bags) / _along_rows(bags.offsets.diff(), values)
+    """Each bag's mean: from (instances, ...) to (bags, ...)."""
+    sizes = bags.offsets.diff()
+    return bag_sum(values, bags) / _along_rows(sizes, values)
 
 
 def bag_max(values: Tensor, bags: Bags) -> Tensor:
-    """Tied maxima share the gradient evenly.
-
-    That rules out `segment_reduce`, which does not share a negative gradient, and a scatter into zeros, which halves
-    the gradient of a maximum that is exactly zero.
-    """
+    """Each bag's maximum: from (instances, ...) to (bags, ...). Tied maxima share the gradient evenly."""
+    # That rules out `segment_reduce`, which does not share a negative gradient, and a scatter into zeros, which halves
+    # the gradient of a maximum that is exactly zero.
     lowest = values.new_full((len(bags), *values.shape[1:]), -torch.inf)
     index = _along_rows(bags.index, values).expand_as(values)
     return lowest.scatter_reduce(0, index, values, "amax", include_self=False)
 
 
 def bag_argmax(values: Tensor, bags: Bags) -> Tensor:
-    """The row of each bag's highest value; the first, on a tie."""
-    values, rows = values.detach(), torch.arange(len(values), device=values.device, dtype=torch.float64)
-    highest = values == bag_max(values, bags).index_select(0, bags.index)
-    return -bag_max(torch.where(highest, -_along_rows(rows, values), 1 - len(values)), bags).long()
+    """The row of `values` that holds each bag's maximum, the first on a tie: from (instances, ...) to (bags, ...)."""
+    values = values.detach()
+    is_highest = values == bag_max(values, bags).index_select(0, bags.index)
+    rows = torch.arange(len(values), device=values.device, dtype=torch.float64)
+    # The first such row is the maximum of the negated rows. The rest stand in as the last row, which is a valid index
+    # even for a bag whose maximum is NaN.
+    last_row = len(values) - 1
+    negated_rows = torch.where(is_highest, -_along_rows(rows, values), -last_row)
+    return -bag_max(negated_rows, bags).long()
 
 
 def bag_exp(values: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
-    """`exp(values - peak)`, which cannot overflow, and each bag's detached `peak`."""
+    """Exponentials that cannot overflow, since each bag's maximum is subtracted first.
+
+    Parameters
+    ----------
+    values : tensor of shape (instances, ...)
+    bags : Bags
+
+    Returns
+    -------
+    weights : tensor of shape (instances, ...)
+        `exp(values - peak)`.
+    peak : tensor of shape (bags, ...)
+        Each bag's maximum, detached.
+    """
     peak = bag_max(values.detach(), bags)
-    return (values - peak.index_select(0, bags.index)).exp(), peak
+    weights = (values - peak.index_select(0, bags.index)).exp()
+    return weights, peak
 
 
 def bag_logsumexp(values: Tensor, bags: Bags) -> Tensor:
+    """Each bag's `log(sum(exp(values)))`, without overflow: from (instances, ...) to (bags, ...)."""
     weights, peak = bag_exp(values, bags)
     return bag_sum(weights, bags).log() + peak
 
 
 def bag_softmax(values: Tensor, bags: Bags) -> Tensor:
-    """`(instances, ...)` weights that sum to 1 within each bag."""
+    """The softmax within each bag: weights of shape (instances, ...) that sum to 1 over a bag."""
     if len(bags) == 1:
         return values.softmax(0)
     weights, _ = bag_exp(values, bags)
@@ -54,12 +81,15 @@ def bag_softmax(values: Tensor, bags: Bags) -> Tensor:
 
 
 def bag_rank(values: Tensor, bags: Bags) -> Tensor:
-    """`(instances, ...)`: each value's place within its bag, from 0 for the highest. Ties go by row order."""
-    order = values.detach().argsort(dim=0, descending=True, stable=True)
-    order = order.gather(0, bags.index[order].argsort(dim=0, stable=True))
-    places = torch.arange(len(values), device=values.device) - bags.offsets.index_select(0, bags.index)
-    return torch.empty_like(order).scatter_(0, order, _along_rows(places, values).expand_as(order))
+    """Each value's rank within its bag, of shape (instances, ...), from 0 for the highest. Ties go by row order."""
+    by_value = values.detach().argsort(dim=0, descending=True, stable=True)
+    by_bag_then_value = by_value.gather(0, bags.index[by_value].argsort(dim=0, stable=True))
+    index_in_bag = torch.arange(len(values), device=values.device) - bags.offsets.index_select(0, bags.index)
+    sorted_ranks = _along_rows(index_in_bag, values).expand_as(values)
+    return torch.empty_like(by_bag_then_value).scatter_(0, by_bag_then_value, sorted_ranks)
 
 
 def _along_rows(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.reshape(-1, *[1] * (like.ndim - 1))
+    """`vector` in the shape (rows, 1, ...), so that it broadcasts against `like`."""
+    trailing_axes = [1] * (like.ndim - 1)
+    return vector.reshape(-1, *trailing_axes)

@@ -1,4 +1,4 @@
-"""Differentiable maps from instance logits s to bag logits. Each leaves a bag of one as it is."""
+"""Differentiable maps from instance logits s to bag logits. Each leaves the logit of a bag of one as it is."""
 
 import numpy as np
 import torch
@@ -11,9 +11,38 @@ from milgpu.runtime.errors import InputError
 
 
 class Aggregator(nn.Module):
-    """`aggregator(scores, bags)` takes `(instances, ...)` logits to `(bags, ...)`. A subclass defines `aggregate`."""
+    """The base class of the aggregators: `aggregator(scores, bags)` turns instance logits into bag logits.
+
+    To write one, subclass it and define `aggregate`:
+
+    - Build it from the reductions in `milgpu.core.segments`, such as `bag_sum`, `bag_max` and `bag_softmax`. They treat
+      all the bags at once, and each column of the logits by itself.
+    - Leave the logit of a bag of one as it is, since an instance's score is the one it would get as such a bag.
+    - Keep each argument of the constructor as an attribute of the same name.
+
+    Examples
+    --------
+    >>> class HalfwayAggregator(Aggregator):
+    ...     def aggregate(self, s, bags):
+    ...         return (bag_max(s, bags) + bag_mean(s, bags)) / 2
+    >>> bags = Bags(torch.zeros(3, 1), sizes=[2, 1])
+    >>> HalfwayAggregator()(torch.tensor([0.0, 4.0, 1.0]), bags)
+    tensor([3., 1.])
+    """
 
     def forward(self, scores: Tensor, bags: BagsLike) -> Tensor:
+        """Check the instances' logits, and aggregate them in float64.
+
+        Parameters
+        ----------
+        scores : tensor of shape (instances, ...)
+        bags : Bags, or a list of tensors of shape (size, features)
+
+        Returns
+        -------
+        tensor of shape (bags, ...)
+            In the dtype of `scores`.
+        """
         bags = as_bags(bags)
         if scores.ndim == 0 or len(scores) != len(bags.x):
             raise InputError(f"expected a score for each of {len(bags.x)} instances, got shape {tuple(scores.shape)}")
@@ -21,6 +50,19 @@ class Aggregator(nn.Module):
         return self.aggregate(scores.double(), bags).to(scores.dtype)
 
     def aggregate(self, s: Tensor, bags: Bags) -> Tensor:
+        """The aggregator's formula.
+
+        Parameters
+        ----------
+        s : float64 tensor of shape (instances, ...)
+            The instances' logits.
+        bags : Bags
+
+        Returns
+        -------
+        tensor of shape (bags, ...)
+            The bags' logits.
+        """
         raise NotImplementedError
 
 
@@ -35,26 +77,40 @@ class NoisyOrAggregator(Aggregator):
     """The logit of `1 - prod(1 - sigmoid(s))`, computed in log space (Maron and Lozano-Perez, NIPS 1997)."""
 
     def aggregate(self, s: Tensor, bags: Bags) -> Tensor:
-        log_negative = bag_sum(logsigmoid(-s), bags)
-        safe = log_negative.clamp_max(-1e-100)
-        logit = torch.log(-torch.expm1(safe)) - safe
+        log_negative = bag_sum(logsigmoid(-s), bags)  # the log probability that no instance is positive
+        clamped = log_negative.clamp_max(-1e-100)
+        logit = torch.log(-torch.expm1(clamped)) - clamped
         # Where the sum underflows, the logit is logsumexp(s) to every digit.
         return torch.where(log_negative < -1e-100, logit, bag_logsumexp(s, bags))
 
 
 class MeanAggregator(Aggregator):
-    """`mean(s)`; with `probabilities`, the logit of `mean(sigmoid(s))`."""
+    """`mean(s)`.
+
+    Parameters
+    ----------
+    probabilities : bool
+        Average the probabilities instead: the result is the logit of `mean(sigmoid(s))`.
+    """
 
     def __init__(self, probabilities: bool = False) -> None:
         super().__init__()
         self.probabilities = probabilities
 
     def aggregate(self, s: Tensor, bags: Bags) -> Tensor:
-        return _logit_of_weighted_mean(s, 0.0, bags) if self.probabilities else bag_mean(s, bags)
+        if self.probabilities:
+            return _logit_of_weighted_mean(s, 0.0, bags)
+        return bag_mean(s, bags)
 
 
 class LogSumExpAggregator(Aggregator):
-    """`log(mean(exp(r s))) / r`: the mean as r falls to 0, and the maximum as it grows."""
+    """`log(mean(exp(r s))) / r`.
+
+    Parameters
+    ----------
+    r : float
+        Positive. The result tends to the mean as it falls to 0, and to the maximum as it grows.
+    """
 
     def __init__(self, r: float = 1.0) -> None:
         super().__init__()
@@ -70,12 +126,18 @@ class LogSumExpAggregator(Aggregator):
 class SoftmaxAggregator(Aggregator):
     """`sum(s softmax(alpha s))`.
 
-    With `probabilities`, the logit of the same formula in `sigmoid(s)` (Ray and Craven, ICML 2005).
+    Parameters
+    ----------
+    alpha : float
+        The result is the mean at 0, and tends to the maximum as it grows.
+    probabilities : bool
+        Apply the formula to `sigmoid(s)`, and give the logit of the result (Ray and Craven, ICML 2005).
     """
 
     def __init__(self, alpha: float = 1.0, probabilities: bool = False) -> None:
         super().__init__()
-        self.alpha, self.probabilities = alpha, probabilities
+        self.alpha = alpha
+        self.probabilities = probabilities
 
     def aggregate(self, s: Tensor, bags: Bags) -> Tensor:
         if self.probabilities:
@@ -85,7 +147,13 @@ class SoftmaxAggregator(Aggregator):
 
 
 class TopKAggregator(Aggregator):
-    """The mean of the `k` highest logits, or of all in a smaller bag."""
+    """The mean of the `k` highest logits.
+
+    Parameters
+    ----------
+    k : int
+        At least 1. A smaller bag gives the mean of all its logits.
+    """
 
     def __init__(self, k: int = 3) -> None:
         super().__init__()
@@ -109,5 +177,7 @@ AGGREGATORS: dict[str, type[Aggregator]] = {
 
 
 def _logit_of_weighted_mean(s: Tensor, log_weights: Tensor | float, bags: Bags) -> Tensor:
-    """The logit of a weighted mean of `sigmoid(s)`; the weights' total cancels."""
-    return bag_logsumexp(log_weights + logsigmoid(s), bags) - bag_logsumexp(log_weights + logsigmoid(-s), bags)
+    """The logit of a weighted mean of `sigmoid(s)`. The weights need not sum to 1, since their total cancels."""
+    log_positive = bag_logsumexp(log_weights + logsigmoid(s), bags)
+    log_negative = bag_logsumexp(log_weights + logsigmoid(-s), bags)
+    return log_positive - log_negative

@@ -1,4 +1,4 @@
-"""Attention pooling (Ilse, Tomczak and Welling, ICML 2018), and its conjunctive form (Early et al., ICLR 2024)."""
+"""Attention pooling, and its conjunctive form."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,19 @@ from milgpu.nn.scorers import LinearScorer
 
 
 class AttentionScorer(nn.Module):
-    """Attention logits `w.(tanh(V h) * sigmoid(U h))`; without the gate, `w.tanh(V h)`. Shapes are a scorer's."""
+    """The attention logits `w . (tanh(V h) * sigmoid(U h))` of embeddings h (Ilse, Tomczak and Welling, ICML 2018).
+
+    Parameters
+    ----------
+    width : int
+        Of the embeddings.
+    attention_width : int
+        The number of rows of V and of U.
+    gated : bool
+        Without the gate, the logits are `w . tanh(V h)`.
+    outputs : int
+        The number of attention branches. Each has its own w.
+    """
 
     def __init__(self, width: int, attention_width: int = 128, gated: bool = True, outputs: int = 1) -> None:
         super().__init__()
@@ -20,15 +32,38 @@ class AttentionScorer(nn.Module):
         self.w = LinearScorer(attention_width, outputs)
 
     def forward(self, h: Tensor) -> Tensor:
+        """Logits of shape (instances,), or (instances, outputs) for several, from `h` of shape (instances, width)."""
         hidden = self.v(h).tanh_()
-        return widened(self.w(hidden if self.u is None else hidden * self.u(h).sigmoid_()))
+        if self.u is not None:
+            hidden = hidden * self.u(h).sigmoid_()
+        return widened(self.w(hidden))
 
 
 class ABMILNetwork(MILNetwork):
-    """`head(sum_j a_j h_j)`, where `h = encoder(x)` has `width` columns and `a` is a softmax over the bag.
+    """Attention-based MIL (Ilse, Tomczak and Welling, ICML 2018).
 
-    The head is linear and the weights sum to 1, so this is `sum_j a_j head(h_j)`: no embedding is ever pooled, and
-    the instances' logits come free.
+    For a bag with instances x_j::
+
+        h_j = encoder(x_j)                  (width,)
+        a = softmax_j(attention(h_j))       (size,)
+        logits = head(sum_j a_j h_j)        (outputs,)
+
+    The head is linear and the weights sum to 1, so the logits are computed as `sum_j a_j head(h_j)`. No embedding is
+    ever pooled, and the instances' logits `head(h_j)` cost nothing more. `explain` gives `a` as the attention, of
+    shape (instances,).
+
+    Parameters
+    ----------
+    encoder : Module
+        From (instances, features) to embeddings of shape (instances, width).
+    width : int
+        Of the embeddings.
+    outputs : int
+        1 for two classes; else the number of classes.
+    attention_width : int
+        Of the hidden layer of the `AttentionScorer`.
+    gated : bool
+        Whether the attention has the paper's sigmoid gate.
     """
 
     def __init__(
@@ -41,32 +76,59 @@ class ABMILNetwork(MILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
-        a, logits = self._logits(bags.x)
-        a = bag_softmax(a, bags)
+        attention_logits, logits = self._logits(bags.x)
+        a = bag_softmax(attention_logits, bags)
         return Explanation(bag_sum(weighted(a, logits), bags), logits, a)
 
     def _logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each instance's attention logit, and its class logits."""
-        h, part = self.encoder(x), self.attention
-        if part.u is None or not fused.applies(h, part, self.head):
-            return part(h), widened(self.head(h))
+        h = self.encoder(x)
+        attention = self.attention
+        if attention.u is None or not fused.applies(h, attention, self.head):
+            return attention(h), widened(self.head(h))
         from milgpu.nn.fused.gate import GatedLogits
 
-        weight = torch.cat([part.v.weight, part.u.weight / 2, self.head.weight])
-        bias = torch.cat([part.v.bias, part.u.bias / 2, self.head.bias])
-        a, logits = GatedLogits.apply(h, weight, bias, part.w.weight[0])
-        return a + part.w.bias, logits.squeeze(1)
+        weight = torch.cat([attention.v.weight, attention.u.weight / 2, self.head.weight])
+        bias = torch.cat([attention.v.bias, attention.u.bias / 2, self.head.bias])
+        attention_logits, logits = GatedLogits.apply(h, weight, bias, attention.w.weight[0])
+        return attention_logits + attention.w.bias, logits.squeeze(1)
 
 
 class ConjunctiveNetwork(ABMILNetwork):
-    """`mean_j a_j head(h_j)`, where each `a_j` is a sigmoid. An instance's evidence is its term of that mean."""
+    """Conjunctive pooling (Early et al., ICLR 2024): an instance must both be attended to and speak for a class.
+
+    For a bag with instances x_j::
+
+        h_j = encoder(x_j)                  (width,)
+        a_j = sigmoid(attention(h_j))       a number
+        logits = mean_j a_j head(h_j)       (outputs,)
+
+    `explain` gives `a_j head(h_j)` as an instance's logits, and `a` as the attention, of shape (instances,).
+
+    Parameters
+    ----------
+    encoder : Module
+        From (instances, features) to embeddings of shape (instances, width).
+    width : int
+        Of the embeddings.
+    outputs : int
+        1 for two classes; else the number of classes.
+    attention_width : int
+        Of the hidden layer of the `AttentionScorer`.
+    gated : bool
+        Whether that layer has a sigmoid gate.
+    """
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
-        a, logits = self._logits(bags.x)
-        evidence = weighted(a := a.sigmoid(), logits)
+        attention_logits, logits = self._logits(bags.x)
+        a = attention_logits.sigmoid()
+        evidence = weighted(a, logits)
         return Explanation(bag_mean(evidence, bags), evidence, a)
 
 
 def weighted(weights: Tensor, logits: Tensor) -> Tensor:
-    return (weights if weights.ndim == logits.ndim else weights[:, None]) * logits
+    """Logits of shape (instances,) or (instances, outputs), times weights of that shape or of shape (instances,)."""
+    if weights.ndim != logits.ndim:
+        weights = weights[:, None]
+    return weights * logits

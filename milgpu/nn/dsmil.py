@@ -1,19 +1,49 @@
-"""The dual-stream network (Li, Li and Eliceiri, CVPR 2021)."""
+"""DSMIL: the dual-stream network."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.segments import bag_argmax, bag_max, bag_softmax, bag_sum
-from milgpu.nn.network import Explanation, MILNetwork, log_loss, widened
+from milgpu.nn.network import Explanation, MILNetwork, widened
+
+
+class _Streams(NamedTuple):
+    max_logits: Tensor  # (bags, outputs), of the first stream
+    pooled_logits: Tensor  # (bags, outputs), of the second
+    instance_logits: Tensor  # (instances, outputs)
+    attention: Tensor  # (instances, outputs)
 
 
 class DSMILNetwork(MILNetwork):
-    """The mean of two streams' logits, each with a loss of its own.
+    """The dual-stream network (Li, Li and Eliceiri, CVPR 2021).
 
-    The first is the maximum of a linear instance classifier; its instance is the critical one, m, of a class. The
-    second weighs the embeddings by `softmax_j(q_j . q_m / sqrt(d))` for each class, and reads all those sums with
-    one linear map.
+    The first stream is the maximum of a linear instance classifier, `critic`. The instance m that attains it is a
+    class's critical instance. The second stream weighs the embeddings by their similarity to that instance, and reads
+    the sums of all classes with one linear map. For a bag with instances x_j, and each output c::
+
+        h_j = encoder(x_j)                                  (width,)
+        q_j = query(h_j)                                    (attention_width,)
+        first_c = max_j critic_c(h_j), attained at m
+        a_c = softmax_j(q_j . q_m / sqrt(attention_width))  (size,)
+        second = head([sum_j a_cj h_j for each c])          (outputs,)
+        logits = (first + second) / 2                       (outputs,)
+
+    The training loss is the mean of the two streams' losses. `explain` gives `a` as the attention, of shape
+    (instances,) for one output and else (instances, outputs).
+
+    Parameters
+    ----------
+    encoder : Module
+        From (instances, features) to embeddings of shape (instances, width).
+    width : int
+        Of the embeddings.
+    outputs : int
+        1 for two classes; else the number of classes.
+    attention_width : int
+        Of the queries.
     """
 
     def __init__(self, encoder: nn.Module, width: int, outputs: int = 1, attention_width: int = 128) -> None:
@@ -25,27 +55,42 @@ class DSMILNetwork(MILNetwork):
         )
         self.head = nn.Linear(outputs * width, outputs)
 
-    def _streams(self, bags: Bags) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Both streams' bag logits, the instances' logits and the attention, each with a column for each output."""
-        h = self.encoder(bags.x)
-        c, q = widened(self.critic(h)), self.query(h)
-        (count, outputs), rows = c.shape, torch.arange(len(h), device=h.device)
-        peak = bag_max(c, bags)
-        critical = q[bag_argmax(c, bags)]  # (bags, outputs, d)
-        if len(bags) <= q.shape[1]:  # a product with every bag's query is then smaller than a copy for each instance
-            similarity = (q @ critical.flatten(0, 1).T).view(count, -1, outputs)[rows, bags.index]
-        else:
-            similarity = (q[:, None] * critical.index_select(0, bags.index)).sum(2)
-        a = bag_softmax(widened(similarity) / q.shape[1] ** 0.5, bags)
-        # The head is linear, so it can come before the sums.
-        parts = widened(h @ self.head.weight.view(outputs * outputs, -1).T).view(count, outputs, outputs)
-        pooled = bag_sum((parts * a[:, None]).sum(2), bags) + self.head.bias
-        return peak, pooled, (c + parts.sum(2) + self.head.bias) / 2, a
-
     def explain(self, bags: BagsLike) -> Explanation:
-        peak, pooled, alone, a = self._streams(as_bags(bags))
-        return Explanation(((peak + pooled) / 2).squeeze(1), alone.squeeze(1), a.squeeze(1))
+        streams = self._streams(as_bags(bags))
+        bag_logits = (streams.max_logits + streams.pooled_logits) / 2
+        return Explanation(bag_logits.squeeze(1), streams.instance_logits.squeeze(1), streams.attention.squeeze(1))
 
     def losses(self, bags: Bags, y: Tensor) -> Tensor:
-        peak, pooled, _, _ = self._streams(bags)
-        return (log_loss(peak.squeeze(1), y) + log_loss(pooled.squeeze(1), y)) / 2
+        streams = self._streams(bags)
+        max_loss = self.loss(streams.max_logits.squeeze(1), y)
+        pooled_loss = self.loss(streams.pooled_logits.squeeze(1), y)
+        return (max_loss + pooled_loss) / 2
+
+    def _streams(self, bags: Bags) -> _Streams:
+        h = self.encoder(bags.x)
+        critic_logits = widened(self.critic(h))
+        n_instances, outputs = critic_logits.shape
+        q = self.query(h)
+        max_logits = bag_max(critic_logits, bags)
+        a = _attention(q, bag_argmax(critic_logits, bags), bags)
+
+        # The head is linear, so it can come before the sums: terms[j, o, c] is what h_j adds to output o through the
+        # sum of class c.
+        head_weight = self.head.weight.view(outputs * outputs, -1)
+        terms = widened(h @ head_weight.T).view(n_instances, outputs, outputs)
+        pooled_logits = bag_sum((terms * a[:, None]).sum(2), bags) + self.head.bias
+        instance_logits = (critic_logits + terms.sum(2) + self.head.bias) / 2
+        return _Streams(max_logits, pooled_logits, instance_logits, a)
+
+
+def _attention(q: Tensor, critical_rows: Tensor, bags: Bags) -> Tensor:
+    """Weights of shape (instances, outputs), from queries (instances, d) and the critical rows (bags, outputs)."""
+    n_instances, d = q.shape
+    critical_q = q[critical_rows]  # (bags, outputs, d)
+    if len(bags) <= d:  # a product with every bag's query is then smaller than a copy for each instance
+        with_every_bag = (q @ critical_q.flatten(0, 1).T).view(n_instances, len(bags), -1)
+        rows = torch.arange(n_instances, device=q.device)
+        similarity = with_every_bag[rows, bags.index]
+    else:
+        similarity = (q[:, None] * critical_q.index_select(0, bags.index)).sum(2)
+    return bag_softmax(widened(similarity) / d**0.5, bags)

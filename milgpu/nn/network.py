@@ -1,59 +1,140 @@
-"""What every MIL network answers, and the two that score each instance by itself."""
+"""The base class of the MIL networks, and the two networks that score each instance by itself."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.segments import bag_mean
-from milgpu.core.targets import Target
+from milgpu.core.targets import Target, target_of_scores
 from milgpu.nn.aggregators import MaxAggregator
 
 
 class Explanation(NamedTuple):
-    """Logits are `(rows,)` for two classes, and `(rows, classes)` for more."""
+    """A network's outputs for some bags and their instances. With one output, logits have no last axis.
+
+    Attributes
+    ----------
+    bag : tensor of shape (bags,) or (bags, outputs)
+        The bags' logits.
+    instance : tensor of shape (instances,) or (instances, outputs)
+        The evidence for a class: the logits that each instance would get as a bag of one.
+    attention : tensor of shape (instances,) or (instances, branches), or None
+        How much each instance counts in its bag, whichever class it speaks for.
+    """
 
     bag: Tensor
-    instance: Tensor  # evidence for a class: the logits that each instance would get as a bag of one
-    attention: Tensor | None = None  # how much each instance counts, for whichever class
+    instance: Tensor
+    attention: Tensor | None = None
 
 
 class MILNetwork(nn.Module):
-    """`network(bags)` gives bag logits. A subclass defines `explain`, and `forward` too where that is cheaper."""
+    """The base class of the networks: `network(bags)` gives the bags' logits.
+
+    A subclass defines `explain`. It may override `forward`, where the bags' logits alone are cheaper, and `losses`,
+    where its training loss is not simply that of the bags' logits.
+
+    Attributes
+    ----------
+    target : Target or None
+        What the network predicts, which decides its loss. A learner sets it. Without one, logits of shape (rows,)
+        stand for two classes, and those of shape (rows, outputs) for one class in each column.
+    """
 
     target: Target | None = None
 
     def explain(self, bags: BagsLike) -> Explanation:
+        """Score bags and their instances.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of tensors of shape (size, features)
+
+        Returns
+        -------
+        Explanation
+        """
         raise NotImplementedError
 
     def forward(self, bags: BagsLike) -> Tensor:
+        """The bags' logits, of shape (bags,) for one output and else (bags, outputs)."""
         return self.explain(bags).bag
 
     def losses(self, bags: Bags, y: Tensor) -> Tensor:
-        """`(bags,)`: each bag's training loss, for labels that count from 0."""
-        return log_loss(self(bags), y)
+        """The training loss of each bag.
+
+        Parameters
+        ----------
+        bags : Bags
+        y : tensor of shape (bags,)
+            The labels' codes. Classes count from 0.
+
+        Returns
+        -------
+        tensor of shape (bags,)
+        """
+        return self.loss(self(bags), y)
+
+    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+        """The target's loss for each row of logits, computed in at least float32.
+
+        Parameters
+        ----------
+        logits : tensor of shape (rows,) or (rows, outputs)
+        y : tensor of shape (rows,)
+            The labels' codes.
+
+        Returns
+        -------
+        tensor of shape (rows,)
+        """
+        return self._target_for(logits).loss(widened(logits), y)
+
+    def _target_for(self, logits: Tensor) -> Target:
+        return target_of_scores(logits) if self.target is None else self.target
 
 
 def log_loss(logits: Tensor, y: Tensor) -> Tensor:
-    logits = widened(logits)
-    if logits.ndim == 1:
-        return functional.binary_cross_entropy_with_logits(logits, y.to(logits.dtype), reduction="none")
-    return functional.cross_entropy(logits, y, reduction="none")
+    """The cross-entropy of each row, computed in at least float32.
+
+    Parameters
+    ----------
+    logits : tensor of shape (rows,) for two classes, or (rows, classes)
+    y : tensor of shape (rows,)
+        The classes, counted from 0.
+
+    Returns
+    -------
+    tensor of shape (rows,)
+    """
+    return target_of_scores(logits).loss(widened(logits), y)
 
 
 def widened(values: Tensor) -> Tensor:
-    """At least float32, which sums over a bag need under mixed precision."""
+    """The values in at least float32, which sums over a bag need under mixed precision."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 class BagNetwork(MILNetwork):
-    """Scores each instance, then aggregates: mi-Net (Wang, Yan, Tang, Bai and Liu, Pattern Recognition 2018)."""
+    """Scores each instance, then aggregates: mi-Net (Wang, Yan, Tang, Bai and Liu, Pattern Recognition 2018).
+
+    The logits of a bag with instances x_1, ..., x_n are::
+
+        aggregator(scorer(x_1), ..., scorer(x_n))
+
+    Parameters
+    ----------
+    scorer : Module
+        From (instances, features) to logits of shape (instances,) or (instances, outputs).
+    aggregator : Module
+        From those logits and the bags to logits of shape (bags,) or (bags, outputs). See `Aggregator`.
+    """
 
     def __init__(self, scorer: nn.Module, aggregator: nn.Module) -> None:
         super().__init__()
-        self.scorer, self.aggregator = scorer, aggregator
+        self.scorer = scorer
+        self.aggregator = aggregator
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
@@ -62,18 +143,35 @@ class BagNetwork(MILNetwork):
 
     def _instance_logits(self, x: Tensor) -> Tensor:
         logits = widened(self.scorer(x))
+        # A user's scorer may give its one output as a column.
         return logits.squeeze(1) if logits.ndim == 2 else logits
 
 
 class SILNetwork(BagNetwork):
-    """Trains every instance on its bag's label. A bag scores as its best instance does, class by class."""
+    """Single-instance learning (Ray and Craven, ICML 2005): every instance is trained on its bag's label.
+
+    A bag scores as its best instance does, class by class. With instances x_1, ..., x_n and the label y::
+
+        logits = max_j scorer(x_j)
+        loss = mean_j loss(scorer(x_j), y)
+
+    With more than two classes, an instance's logits are first made log probabilities, so that instances can be
+    compared.
+
+    Parameters
+    ----------
+    scorer : Module
+        From (instances, features) to logits of shape (instances,) or (instances, outputs).
+    """
 
     def __init__(self, scorer: nn.Module) -> None:
         super().__init__(scorer, MaxAggregator())
 
     def _instance_logits(self, x: Tensor) -> Tensor:
         logits = super()._instance_logits(x)
-        return logits if logits.ndim == 1 else logits.log_softmax(1)  # so that instances can be compared
+        return self._target_for(logits).comparable(logits)
 
     def losses(self, bags: Bags, y: Tensor) -> Tensor:
-        return bag_mean(log_loss(self._instance_logits(bags.x), y.index_select(0, bags.index)), bags)
+        logits = self._instance_logits(bags.x)
+        instance_y = y.index_select(0, bags.index)
+        return bag_mean(self.loss(logits, instance_y), bags)

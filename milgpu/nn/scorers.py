@@ -1,4 +1,8 @@
-"""Maps from `(instances, features)` to logits: `(instances,)` for one output, else `(instances, outputs)`."""
+"""Modules that treat each instance by itself: scorers give its logits, and encoders its embedding.
+
+Each keeps its constructor's arguments in the dict `_arguments`, so that a search can build a like module with some of
+them changed: `type(module)(**module._arguments)`.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,49 +12,104 @@ from torch import Tensor, nn
 
 from milgpu.nn import fused
 
-LAYER = [nn.Linear, nn.ReLU, nn.Dropout]
+LAYER = [nn.Linear, nn.ReLU, nn.Dropout]  # the modules that make one layer of an `MLPEncoder`
 
 
 class LinearScorer(nn.Linear):
+    """The logits `W x + b` of each instance.
+
+    It maps (instances, in_features) to (instances,) for one output, and else to (instances, outputs).
+
+    Parameters
+    ----------
+    in_features : int
+    outputs : int
+        1 for two classes; else the number of classes.
+    """
+
     def __init__(self, in_features: int, outputs: int = 1) -> None:
         super().__init__(in_features, outputs)
+        self._arguments: dict[str, Any] = {"in_features": in_features, "outputs": outputs}
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input).squeeze(-1)
 
 
 class MLPEncoder(nn.Sequential):
-    """ReLU layers of the `hidden` widths, with dropout. It gives `(instances, hidden[-1])` embeddings.
+    """Layers `dropout(relu(W x + b))`, from (instances, in_features) to embeddings of shape (instances, hidden[-1]).
 
     It has no batch normalisation, which would make a bag's score depend on the bags beside it.
+
+    Parameters
+    ----------
+    in_features : int
+    hidden : sequence of int
+        The width of each layer. With none, the embeddings are the features.
+    dropout : float
+        The probability that a unit is dropped in training.
     """
 
     def __init__(self, in_features: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> None:
         super().__init__()
-        for before, after in pairwise([in_features, *hidden]):
-            self.extend([nn.Linear(before, after), nn.ReLU(inplace=True), nn.Dropout(dropout)])
+        self._arguments: dict[str, Any] = {"in_features": in_features, "hidden": hidden, "dropout": dropout}
+        for width_in, width_out in pairwise([in_features, *hidden]):
+            self.extend([nn.Linear(width_in, width_out), nn.ReLU(inplace=True), nn.Dropout(dropout)])
 
     def forward(self, input: Tensor) -> Tensor:
-        parts: list[Any] = list(self)
-        unchanged = [type(part) for part in parts] == LAYER * (len(parts) // 3)
-        if not (fused.applies(input, *parts) and unchanged and all(dropout.p < 1 for dropout in parts[2::3])):
+        modules: list[Any] = list(self)
+        if not _can_fuse(input, modules):
             return super().forward(input)
         from milgpu.nn.fused.layer import Layer
 
-        for linear, dropout in zip(parts[::3], parts[2::3], strict=True):
+        for linear, dropout in zip(modules[::3], modules[2::3], strict=True):
             input = Layer.apply(input, linear.weight, linear.bias, dropout.p)
         return input
 
 
+def _can_fuse(x: Tensor, modules: list[Any]) -> bool:
+    """Whether the fused layer can stand in for an encoder's modules, some of which a user may have replaced."""
+    if not fused.applies(x, *modules):
+        return False
+    if [type(module) for module in modules] != LAYER * (len(modules) // 3):
+        return False
+    return all(dropout.p < 1 for dropout in modules[2::3])
+
+
 class MLPScorer(nn.Module):
-    """An `MLPEncoder` (`encoder`), then a linear scorer (`head`)."""
+    """The logits `head(encoder(x))` of each instance.
+
+    It maps (instances, in_features) to (instances,) for one output, and else to (instances, outputs).
+
+    Parameters
+    ----------
+    in_features : int
+    hidden : sequence of int
+        The width of each of the encoder's layers.
+    outputs : int
+        1 for two classes; else the number of classes.
+    dropout : float
+        The probability that a hidden unit is dropped in training.
+
+    Attributes
+    ----------
+    encoder : MLPEncoder
+    head : LinearScorer
+    """
 
     def __init__(
         self, in_features: int, hidden: Sequence[int] = (128,), outputs: int = 1, dropout: float = 0.0
     ) -> None:
         super().__init__()
+        self._arguments: dict[str, Any] = {
+            "in_features": in_features,
+            "hidden": hidden,
+            "outputs": outputs,
+            "dropout": dropout,
+        }
+        widths = [in_features, *hidden]
         self.encoder = MLPEncoder(in_features, hidden, dropout)
-        self.head = LinearScorer([in_features, *hidden][-1], outputs)
+        self.head = LinearScorer(widths[-1], outputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Logits of shape (instances,) or (instances, outputs), for `x` of shape (instances, in_features)."""
         return self.head(self.encoder(x))

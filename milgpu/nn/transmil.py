@@ -1,4 +1,4 @@
-"""TransMIL (Shao et al., NeurIPS 2021), on Nystrom attention (Xiong et al., AAAI 2021)."""
+"""TransMIL, and the layers that it is made of."""
 
 import math
 from contextlib import nullcontext
@@ -14,16 +14,39 @@ from milgpu.nn.scorers import LinearScorer
 from milgpu.runtime.errors import InputError
 
 SKIP_REACH = 16  # tokens on either side, in the convolution that carries values past the attention
-INVERSE_STEPS = 6
-BLOCK = 4096  # rows
+INVERSE_STEPS = 6  # of the iteration for the pseudo-inverse
+BLOCK = 4096  # instances that are scored, or given their sort key, at a time
 
 
 class TransMILNetwork(MILNetwork):
-    """A class token and the embeddings pass two attention layers, with a positional convolution between them.
+    """TransMIL (Shao et al., NeurIPS 2021): a transformer over the instances of a bag.
 
-    For that convolution a bag is laid out as a square, filled up with its first instances. With `ordered`, they are
-    laid out as they come, as in the paper, so that their order matters. Otherwise they are first sorted by a fixed
-    function of their features. Bags of one size run together, and none is padded to fit another.
+    A class token and the embeddings pass two attention layers, with a positional convolution between them. For that
+    convolution a bag is laid out as a square, filled up with its first instances::
+
+        h = encoder(x), filled up to a square           (side^2, width)
+        tokens = first([class token, h])                (1 + side^2, width)
+        tokens[1:] = position(tokens[1:])
+        logits = head(norm(last(tokens)[0]))            (outputs,)
+
+    Bags of one size run together, and none is padded to fit another. `explain` gives as the attention, of shape
+    (instances,), that of the class token in the last layer.
+
+    Parameters
+    ----------
+    encoder : Module
+        From (instances, features) to embeddings of shape (instances, width).
+    width : int
+        Of the embeddings; a multiple of `heads`.
+    outputs : int
+        1 for two classes; else the number of classes.
+    heads : int
+        The number of attention heads.
+    landmarks : int
+        Of the `NystromLayer`.
+    ordered : bool
+        Lay the instances out as they come, as in the paper, so that their order matters. Otherwise they are first
+        sorted by a fixed function of their features.
     """
 
     def __init__(
@@ -38,115 +61,203 @@ class TransMILNetwork(MILNetwork):
         super().__init__()
         if width % heads:
             raise InputError(f"the width of the embeddings, {width}, must be a multiple of heads={heads}")
-        self.encoder, self.ordered = encoder, ordered
+        self.encoder = encoder
+        self.ordered = ordered
         self.token = nn.Parameter(torch.randn(1, 1, width))
-        self.first, self.last = NystromLayer(width, heads, landmarks), ClassTokenLayer(width, heads)
+        self.first = NystromLayer(width, heads, landmarks)
+        self.last = ClassTokenLayer(width, heads)
         self.position = PositionalConvolution(width)
-        self.norm, self.head = nn.LayerNorm(width), LinearScorer(width, outputs)
+        self.norm = nn.LayerNorm(width)
+        self.head = LinearScorer(width, outputs)
 
     def forward(self, bags: BagsLike) -> Tensor:
         bags = as_bags(bags)
-        return self._bags(self.encoder(bags.x), bags)[0]
+        logits, _ = self._score_bags(self.encoder(bags.x), bags)
+        return logits
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
         h = self.encoder(bags.x)
-        logits, attention = self._bags(h, bags)
-        return Explanation(logits, torch.cat([self._squares(part[:, None])[0] for part in h.split(BLOCK)]), attention)
+        logits, attention = self._score_bags(h, bags)
+        return Explanation(logits, self._score_instances(h), attention)
 
-    def _bags(self, h: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
-        """The logits, and the class token's attention to each instance in the last layer."""
-        order = torch.arange(len(h), device=h.device) if self.ordered else _by_content(bags)
+    def _score_bags(self, h: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
+        """The bags' logits, and the class token's attention to each instance in the last layer."""
+        order = torch.arange(len(h), device=h.device) if self.ordered else _order_by_content(bags)
         by_size = bags.offsets.diff().argsort(stable=True)
         sizes, counts = np.unique(bags.sizes, return_counts=True)
-        logits, attention = [], widened(h.new_zeros(len(h)))
-        for size, chosen in zip(sizes.tolist(), by_size.split(counts.tolist()), strict=True):
-            cells = torch.arange(math.ceil(size**0.5) ** 2, device=h.device) % size
-            rows = order[bags.offsets[chosen][:, None] + cells]
-            own, weights = self._squares(h[rows])
-            logits.append(own)
+        logits_by_size = []
+        attention = widened(h.new_zeros(len(h)))
+        for size, bag_indices in zip(sizes.tolist(), by_size.split(counts.tolist()), strict=True):
+            side = math.ceil(size**0.5)
+            instance_in_cell = torch.arange(side**2, device=h.device) % size
+            rows = order[bags.offsets[bag_indices][:, None] + instance_in_cell]  # (bags of this size, side^2)
+            logits, weights = self._score_squares(h[rows])
+            logits_by_size.append(logits)
+            # An instance that fills two cells gets the attention of both.
             attention.index_add_(0, rows.flatten(), weights.detach().flatten().to(attention.dtype))
-        return torch.cat(logits)[by_size.argsort()], attention
+        return torch.cat(logits_by_size)[by_size.argsort()], attention
 
-    def _squares(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = self.first(torch.cat([self.token.expand(len(h), -1, -1).to(h.dtype), h], 1))
-        token, weights = self.last(torch.cat([tokens[:, :1], self.position(tokens[:, 1:])], 1))
-        return widened(self.head(self.norm(token))), weights
+    def _score_instances(self, h: Tensor) -> Tensor:
+        """The logits of each instance as a bag of one."""
+        blocks = []
+        for block in h.split(BLOCK):
+            logits, _ = self._score_squares(block[:, None])
+            blocks.append(logits)
+        return torch.cat(blocks)
+
+    def _score_squares(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """For `h` of shape (bags, side^2, width): the logits, and attention weights of shape (bags, side^2)."""
+        class_token = self.token.expand(len(h), -1, -1).to(h.dtype)
+        tokens = self.first(torch.cat([class_token, h], 1))
+        tokens = torch.cat([tokens[:, :1], self.position(tokens[:, 1:])], 1)
+        class_token, weights = self.last(tokens)
+        return widened(self.head(self.norm(class_token))), weights
 
 
-def _by_content(bags: Bags) -> Tensor:
-    """The rows, with each bag's in an order that depends on their features alone."""
-    direction = (torch.arange(1, bags.n_features + 1, device=bags.device).double() ** 1.5).sin()
-    order = torch.cat([part.double() @ direction for part in bags.x.detach().split(BLOCK)]).argsort()
-    return order[bags.index[order].argsort(stable=True)]
+def _order_by_content(bags: Bags) -> Tensor:
+    """The indices of the rows, with each bag's in an order that depends on their features alone."""
+    feature_numbers = torch.arange(1, bags.n_features + 1, device=bags.device).double()
+    direction = (feature_numbers**1.5).sin()  # fixed and irregular, so that different instances seldom tie
+    keys = torch.cat([block.double() @ direction for block in bags.x.detach().split(BLOCK)])
+    by_key = keys.argsort()
+    return by_key[bags.index[by_key].argsort(stable=True)]
 
 
 class PositionalConvolution(nn.Module):
-    """The identity plus depthwise convolutions of sizes 7, 5 and 3, run as one, on `(bags, side^2, width)`."""
+    """TransMIL's position encoding (PPEG): the identity plus depthwise convolutions of sizes 7, 5 and 3.
+
+    The three kernels are added, so that they run as one convolution.
+
+    Parameters
+    ----------
+    width : int
+        Of the tokens.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.wide, self.middle, self.narrow = (nn.Conv2d(width, width, size, groups=width) for size in (7, 5, 3))
+        self.wide = nn.Conv2d(width, width, 7, groups=width)
+        self.middle = nn.Conv2d(width, width, 5, groups=width)
+        self.narrow = nn.Conv2d(width, width, 3, groups=width)
 
     def forward(self, h: Tensor) -> Tensor:
-        side, width = math.isqrt(h.shape[1]), h.shape[2]
+        """Tokens of shape (bags, side^2, width), taken as a square grid, to new ones of the same shape."""
+        _, n_tokens, width = h.shape
+        side = math.isqrt(n_tokens)
         reach = min(3, side - 1)  # the rest of the kernel would meet only padding
         kernel = self.wide.weight + pad(self.middle.weight, [1] * 4) + pad(self.narrow.weight, [2] * 4)
         kernel = kernel[:, :, 3 - reach : 4 + reach, 3 - reach : 4 + reach]
-        bias = torch.stack([part.bias for part in (self.wide, self.middle, self.narrow)]).sum(0)  # type: ignore[misc]
-        grid = h.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        bias = torch.stack([self.wide.bias, self.middle.bias, self.narrow.bias]).sum(0)  # type: ignore[list-item]
+        grid = h.unflatten(1, (side, side)).permute(0, 3, 1, 2)  # (bags, width, side, side)
         return h + conv2d(grid, kernel, bias, padding=reach, groups=width).flatten(2).mT
 
 
 class _Layer(nn.Module):
+    """The weights of a self-attention layer, whose values also reach its output through a convolution, `skip`."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.norm = heads, nn.LayerNorm(width)
-        self.q, self.k, self.v = (nn.Linear(width, width, bias=False) for _ in range(3))
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.q = nn.Linear(width, width, bias=False)
+        self.k = nn.Linear(width, width, bias=False)
+        self.v = nn.Linear(width, width, bias=False)
         self.skip = nn.Conv2d(heads, heads, (2 * SKIP_REACH + 1, 1), groups=heads, bias=False)
         self.out = nn.Linear(width, width)
 
-    def _split(self, tokens: Tensor) -> Tensor:
-        return tokens.unflatten(2, (self.heads, -1)).transpose(1, 2)  # (bags, heads, tokens, d)
+    def _split_heads(self, tokens: Tensor) -> Tensor:
+        """From (bags, tokens, width) to (bags, heads, tokens, d)."""
+        return tokens.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
-    def _skipped(self, v: Tensor) -> Tensor:
-        reach = min(SKIP_REACH, v.shape[2] - 1)
+    def _convolve_values(self, v: Tensor) -> Tensor:
+        reach = min(SKIP_REACH, v.shape[2] - 1)  # the rest of the kernel would meet only padding
         kernel = self.skip.weight[:, :, SKIP_REACH - reach : SKIP_REACH + reach + 1]
         return conv2d(v, kernel, padding=(reach, 0), groups=self.heads)
 
 
 class NystromLayer(_Layer):
-    """Residual self-attention: exact up to twice `landmarks` tokens, and linear in time and memory beyond."""
+    """Residual self-attention by the Nystrom approximation (Xiong et al., AAAI 2021).
+
+    With `S(a, b) = softmax(a b' / sqrt(d))`, and landmarks Q and K that are means over runs of queries q and keys k::
+
+        S(q, k) v  ~  S(q, K) pinv(S(Q, K)) S(Q, k) v
+
+    Parameters
+    ----------
+    width : int
+        Of the tokens.
+    heads : int
+        The number of attention heads, each of width `d = width / heads`.
+    landmarks : int
+        Attention is exact up to twice this many tokens, and linear in time and memory beyond.
+    """
 
     def __init__(self, width: int, heads: int, landmarks: int) -> None:
         super().__init__(width, heads)
         self.landmarks = landmarks
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Tokens of shape (bags, tokens, width) to new ones of the same shape."""
         normed = self.norm(tokens)
-        q, k, v = (self._split(linear(normed)) for linear in (self.q, self.k, self.v))
+        q = self._split_heads(self.q(normed))
+        k = self._split_heads(self.k(normed))
+        v = self._split_heads(self.v(normed))
         if tokens.shape[1] <= 2 * self.landmarks:
-            mixed = scaled_dot_product_attention(q, k, v)
+            attended = scaled_dot_product_attention(q, k, v)
         else:
-            few_q, few_k = (adaptive_avg_pool2d(part, (self.landmarks, q.shape[3])) for part in (q, k))
-            gathered = scaled_dot_product_attention(few_q, k, v)
-            with torch.autocast(q.device.type, enabled=False) if q.dtype.itemsize < 4 else nullcontext():
-                core = (widened(few_q) @ widened(few_k).mT / q.shape[3] ** 0.5).softmax(3)
-                gathered = _pseudo_inverse(core) @ widened(gathered)
-            mixed = scaled_dot_product_attention(q, few_k, gathered.to(q.dtype))
-        return tokens + self.out((mixed + self._skipped(v)).transpose(1, 2).flatten(2))
+            attended = self._approximate_attention(q, k, v)
+        heads_joined = (attended + self._convolve_values(v)).transpose(1, 2).flatten(2)
+        return tokens + self.out(heads_joined)
+
+    def _approximate_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        d = q.shape[3]
+        landmark_q = adaptive_avg_pool2d(q, (self.landmarks, d))
+        landmark_k = adaptive_avg_pool2d(k, (self.landmarks, d))
+        landmark_v = scaled_dot_product_attention(landmark_q, k, v)
+        half_precision = q.dtype.itemsize < 4  # too coarse for the pseudo-inverse
+        with torch.autocast(q.device.type, enabled=False) if half_precision else nullcontext():
+            among_landmarks = (widened(landmark_q) @ widened(landmark_k).mT / d**0.5).softmax(3)
+            landmark_v = _pseudo_inverse(among_landmarks) @ widened(landmark_v)
+        return scaled_dot_product_attention(q, landmark_k, landmark_v.to(q.dtype))
 
 
 class ClassTokenLayer(_Layer):
-    """The same layer for the class token alone. With one query, exact attention is cheaper than Nystrom's."""
+    """The same layer as `NystromLayer`, for the class token alone. With one query, exact attention is the cheaper.
+
+    Parameters
+    ----------
+    width : int
+        Of the tokens.
+    heads : int
+        The number of attention heads.
+    """
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The token, and its attention to the others: the mean over the heads, scaled to sum to 1."""
+        """Let the class token attend to all tokens.
+
+        Parameters
+        ----------
+        tokens : tensor of shape (bags, tokens, width)
+            The class token comes first.
+
+        Returns
+        -------
+        class_token : tensor of shape (bags, width)
+        attention : tensor of shape (bags, tokens - 1)
+            To the other tokens: scaled to sum to 1, and averaged over the heads.
+        """
         normed = self.norm(tokens)
-        q, k, v = self._split(self.q(normed[:, :1])), self._split(self.k(normed)), self._split(self.v(normed))
-        logits = widened(q @ k.mT) / q.shape[3] ** 0.5
-        mixed = logits.softmax(3).to(v.dtype) @ v + self._skipped(v[:, :, : SKIP_REACH + 1])[:, :, :1]
-        return tokens[:, 0] + self.out(mixed.flatten(1)), logits[:, :, 0, 1:].softmax(2).mean(1)
+        q = self._split_heads(self.q(normed[:, :1]))
+        k = self._split_heads(self.k(normed))
+        v = self._split_heads(self.v(normed))
+        logits = widened(q @ k.mT) / q.shape[3] ** 0.5  # (bags, heads, 1, tokens)
+        attended = logits.softmax(3).to(v.dtype) @ v
+        within_reach = v[:, :, : SKIP_REACH + 1]
+        convolved = self._convolve_values(within_reach)[:, :, :1]
+        class_token = tokens[:, 0] + self.out((attended + convolved).flatten(1))
+        attention = logits[:, :, 0, 1:].softmax(2).mean(1)
+        return class_token, attention
 
 
 def _pseudo_inverse(a: Tensor) -> Tensor:

@@ -50,9 +50,11 @@ def test_extreme_logits_in_huge_bags(aggregator, formula, logit):
     n = 100_000
     s = torch.full((n + 1,), logit, requires_grad=True)
     result = aggregator(s, Bags(torch.zeros(n + 1, 1), [n, 1]))
-    expected, slope = logit, 1
+    expected = logit
+    slope = 1
     if isinstance(aggregator, nn.NoisyOrAggregator):
-        expected, slope = (logit + math.log(n), 1) if logit < 0 else (n * logit, n)
+        expected = logit + math.log(n) if logit < 0 else n * logit
+        slope = 1 if logit < 0 else n
     assert result.tolist() == pytest.approx([expected, logit], rel=1e-6)
     assert float(torch.autograd.grad(result[0], s)[0].double().sum()) == pytest.approx(slope, rel=1e-4)
 

@@ -17,7 +17,8 @@ def outputs_and_gradients(network, x, sizes):
 def test_several_blocks_agree_with_autograd(dtype):
     torch.manual_seed(0)
     network = nn.ABMILNetwork(nn.MLPEncoder(5, (9, 7)), 7, outputs=3, attention_width=6).to(dtype)
-    x, sizes = torch.randn(5, ROWS, dtype=dtype).T.requires_grad_(), [ROWS - 3, 3]
+    x = torch.randn(5, ROWS, dtype=dtype).T.requires_grad_()
+    sizes = [ROWS - 3, 3]
     assert "Layer" in network.encoder(x).grad_fn.name()
     assert "Layer" not in network.eval().encoder(x).grad_fn.name()
     torch.testing.assert_close(*(outputs_and_gradients(network.train(mode), x, sizes) for mode in (True, False)))
@@ -26,10 +27,12 @@ def test_several_blocks_agree_with_autograd(dtype):
 @pytest.mark.parametrize("rate", [0.1, 0.5, 1.0])
 def test_dropout_has_its_rate_scale_and_gradient_and_follows_torchs_seed(rate):
     torch.manual_seed(0)
-    encoder, x = nn.MLPEncoder(5, (50,), rate).double(), torch.randn(ROWS, 5).double()
+    encoder = nn.MLPEncoder(5, (50,), rate).double()
+    x = torch.randn(ROWS, 5).double()
     whole = encoder[0](x).relu()
     torch.manual_seed(1)
-    h, second = encoder(x), encoder(x)
+    h = encoder(x)
+    second = encoder(x)
     torch.manual_seed(1)
     assert torch.equal(encoder(x), h)
     active = whole > 0
@@ -47,7 +50,9 @@ def test_nan_is_not_hidden():
 
 
 def test_hooks_and_changed_layers_take_part():
-    encoder, x, calls = nn.MLPEncoder(2, (4,)), torch.randn(ROWS, 2), []
+    encoder = nn.MLPEncoder(2, (4,))
+    x = torch.randn(ROWS, 2)
+    calls = []
     with encoder[1].register_forward_hook(lambda *_: calls.append(1)):
         encoder(x)
     assert calls == [1]

@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from milgpu import Bags, nn
+from milgpu.core.targets import Binary, target_of_classes
+from milgpu.nn.network import log_loss
 
 WIDTH = 8
 NETWORKS = {
@@ -70,9 +73,11 @@ def naive_dsmil(network, x, y):
 def naive_clam(network, x, y):
     h = network.encoder(x)
     a = attention_logits(network.attention, h).softmax(0)
-    pooled, branches = a.T @ h, a.shape[1] > 1
+    pooled = a.T @ h
+    branches = a.shape[1] > 1
     logits = (pooled * network.head.weight).sum(1) + network.head.bias if branches else network.head(pooled[0])
-    k, terms = min(2, len(x) // 2), []
+    k = min(2, len(x) // 2)
+    terms = []
     for c, z in enumerate(network.clusters(h).T):
         order = a[:, c * branches].argsort(descending=True)
         if k and c == y:
@@ -94,7 +99,8 @@ def naive_layer(layer, tokens, landmarks):
         few_q, few_k = (part.view(2, landmarks, -1, 4).mean(2) for part in (q, k))
         inverses = []
         for a in kernel(few_q, few_k):
-            z, eye = a.T / (a.abs().sum(0).max() * a.abs().sum(1).max()), torch.eye(landmarks)
+            z = a.T / (a.abs().sum(0).max() * a.abs().sum(1).max())
+            eye = torch.eye(landmarks)
             for _ in range(6):
                 z = z @ (13 * eye - a @ z @ (15 * eye - a @ z @ (7 * eye - a @ z))) / 4
             inverses.append(z)
@@ -104,7 +110,9 @@ def naive_layer(layer, tokens, landmarks):
 
 
 def naive_transmil(network, x, y):
-    h, side, position = network.encoder(x), math.ceil(math.sqrt(len(x))), network.position
+    h = network.encoder(x)
+    side = math.ceil(math.sqrt(len(x)))
+    position = network.position
     tokens = naive_layer(network.first, torch.cat([network.token[0], h, h[: side**2 - len(h)]]), 5)
     grid = tokens[1:].T.reshape(WIDTH, side, side)
     parts = (position.wide, position.middle, position.narrow)
@@ -132,7 +140,8 @@ def test_logits_losses_and_gradients(name, sizes, outputs, monkeypatch):
     monkeypatch.setattr(nn.fused, "FEWEST_ROWS", 60)  # so that the two sizes take different paths
     torch.manual_seed(0)
     network = NETWORKS[name](outputs).double()
-    bags, y = Bags(torch.randn(sum(sizes), 3).double(), sizes), torch.arange(len(sizes)) % max(2, outputs)
+    bags = Bags(torch.randn(sum(sizes), 3).double(), sizes)
+    y = torch.arange(len(sizes)) % max(2, outputs)
     logits, losses = zip(*(NAIVE[name](network, x, label) for x, label in zip(bags, y, strict=True)), strict=True)
     found = network.explain(bags)
     torch.testing.assert_close(found.bag, torch.stack(logits).reshape(found.bag.shape))
@@ -149,10 +158,51 @@ def test_logits_losses_and_gradients(name, sizes, outputs, monkeypatch):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_bags_of_one_and_of_100_000_in_float32(name):
     torch.manual_seed(0)
-    network, bags = NETWORKS[name](1), Bags(torch.randn(100_006, 3), [1, 100_000, 5])
+    network = NETWORKS[name](1)
+    bags = Bags(torch.randn(100_006, 3), [1, 100_000, 5])
     with torch.no_grad():
         together = network.explain(bags)
         torch.testing.assert_close(together.bag, torch.cat([network([x]) for x in bags]), atol=1e-4, rtol=0)
     assert together.instance.isfinite().all()
     network.losses(bags, torch.tensor([0, 1, 1])).sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+class RaisedLoss(Binary):
+    def loss(self, logits, codes):
+        return super().loss(logits, codes) + 1
+
+
+class Negated(Binary):
+    def comparable(self, logits):
+        return -logits
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_target_decides_the_loss(name):
+    network = NETWORKS[name](1).double()
+    bags = Bags(torch.randn(9, 3).double(), [4, 5])
+    y = torch.tensor([0, 1])
+    without_target = network.losses(bags, y)
+    network.target = RaisedLoss(np.arange(2))
+    share = getattr(network, "bag_weight", 1)
+    torch.testing.assert_close(network.losses(bags, y), without_target + share)
+
+
+def test_the_target_makes_the_instances_of_sil_comparable():
+    network = NETWORKS["sil"](1)
+    network.target = Negated(np.arange(2))
+    bags = Bags(torch.randn(9, 3), [4, 5])
+    torch.testing.assert_close(network.explain(bags).instance, -network.scorer(bags.x))
+
+
+@pytest.mark.parametrize(("shape", "n_classes"), [((4,), 2), ((4, 3), 3)])
+def test_half_precision_logits_have_a_float32_loss_with_or_without_a_target(shape, n_classes):
+    logits = torch.randn(shape).bfloat16()
+    y = torch.arange(4) % n_classes
+    expected = torch.stack([loss(row, label) for row, label in zip(logits.float(), y, strict=True)])
+    network = nn.MILNetwork()
+    torch.testing.assert_close(log_loss(logits, y), expected)
+    torch.testing.assert_close(network.loss(logits, y), expected)
+    network.target = target_of_classes(np.arange(n_classes))
+    torch.testing.assert_close(network.loss(logits, y), expected)

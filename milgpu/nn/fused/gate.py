@@ -1,6 +1,7 @@
-"""Gated attention logits and class logits, from one product.
+"""Gated attention logits and class logits, from one matrix product.
 
-`sigmoid(u)` is `(1 + tanh(u / 2)) / 2`, so that a single tanh serves both branches.
+`sigmoid(u)` is `(1 + tanh(u / 2)) / 2`, so that a single tanh serves both branches. A row of `z` in the kernels holds
+`t = tanh(v)`, then `g = tanh(u / 2)`, then columns that they do not read.
 """
 
 from typing import Any
@@ -15,38 +16,68 @@ from milgpu.runtime.compiling import compiled
 
 
 class GatedLogits(torch.autograd.Function):
-    """From `h weight' + bias = [v, u / 2, logits]`, gives `(tanh(v) * sigmoid(u)) . w` and the logits."""
+    """`GatedLogits.apply(h, weight, bias, w)`: the attention logits `(tanh(v) * sigmoid(u)) . w`, and the class logits.
+
+    Here `[v, u / 2, class logits] = h weight' + bias`.
+    """
 
     @staticmethod
     def forward(ctx: Any, h: Tensor, weight: Tensor, bias: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute both kinds of logits.
+
+        Parameters
+        ----------
+        ctx : autograd's context
+        h : tensor of shape (instances, width)
+        weight : tensor of shape (2 * attention_width + outputs, width)
+        bias : tensor of shape (2 * attention_width + outputs,)
+        w : tensor of shape (attention_width,)
+
+        Returns
+        -------
+        attention : tensor of shape (instances,)
+        logits : tensor of shape (instances, outputs)
+        """
         z = torch.addmm(bias, h, weight.T)
-        logits, attention = z[:, 2 * len(w) :].clone(), z.new_empty(len(z))
-        _attend(z.tanh_().numpy(), w.detach().numpy(), attention.numpy())
+        logits = z[:, 2 * len(w) :].clone()
+        z.tanh_()
+        attention = z.new_empty(len(z))
+        _attend(z.numpy(), w.detach().numpy(), attention.numpy())
         ctx.save_for_backward(h, weight, w, z)
         return attention, logits
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_attention: Tensor, by_logits: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_attention: Tensor, grad_logits: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients of `h`, `weight`, `bias` and `w`, each in its own shape."""
         h, weight, w, z = ctx.saved_tensors
-        by_h = h.new_empty(h.shape) if ctx.needs_input_grad[0] else None
-        by_weight, by_bias, by_w = torch.zeros_like(weight), z.new_zeros(z.shape[1]), torch.zeros_like(w)
-        scratch, given = torch.empty_like(z[:BLOCK]), (z, by_attention.contiguous(), by_logits.contiguous())
+        grad_attention = grad_attention.contiguous()
+        grad_logits = grad_logits.contiguous()
+        grad_h = h.new_empty(h.shape) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.zeros_like(weight)
+        grad_bias = z.new_zeros(z.shape[1])
+        grad_w = torch.zeros_like(w)
+        scratch = torch.empty_like(z[:BLOCK])
         for start in range(0, len(z), BLOCK):
-            rows, by_z = slice(start, start + BLOCK), scratch[: len(z) - start]
-            arrays = *(values[rows] for values in given), w, by_z, by_bias, by_w
-            _differentiate(*(array.detach().numpy() for array in arrays))
-            by_weight.addmm_(by_z.T, h[rows])
-            if by_h is not None:
-                torch.mm(by_z, weight, out=by_h[rows])
-        return by_h, by_weight, by_bias, by_w
+            rows = slice(start, start + BLOCK)
+            grad_z = scratch[: len(z) - start]
+            tensors = (z[rows], grad_attention[rows], grad_logits[rows], w, grad_z, grad_bias, grad_w)
+            _differentiate(*(tensor.detach().numpy() for tensor in tensors))
+            grad_weight.addmm_(grad_z.T, h[rows])
+            if grad_h is not None:
+                torch.mm(grad_z, weight, out=grad_h[rows])
+        return grad_h, grad_weight, grad_bias, grad_w
 
 
 @compiled(finite=False)
 def _attend(z: np.ndarray, w: np.ndarray, attention: np.ndarray) -> None:
-    width, one = len(w), z.dtype.type(1)
+    """Fill `attention` with each row's logit."""
+    width = len(w)
+    one = z.dtype.type(1)
     for row in range(len(z)):
-        t, g, total = z[row, :width], z[row, width : 2 * width], z.dtype.type(0)
+        t = z[row, :width]
+        g = z[row, width : 2 * width]
+        total = z.dtype.type(0)
         for k in range(width):
             total += w[k] * t[k] * (one + g[k])
         attention[row] = total / 2
@@ -55,24 +86,29 @@ def _attend(z: np.ndarray, w: np.ndarray, attention: np.ndarray) -> None:
 @compiled(finite=False)
 def _differentiate(
     z: np.ndarray,
-    by_attention: np.ndarray,
-    by_logits: np.ndarray,
+    grad_attention: np.ndarray,
+    grad_logits: np.ndarray,
     w: np.ndarray,
-    by_z: np.ndarray,
-    by_bias: np.ndarray,
-    by_w: np.ndarray,
+    grad_z: np.ndarray,
+    grad_bias: np.ndarray,
+    grad_w: np.ndarray,
 ) -> None:
-    width, one = len(w), z.dtype.type(1)
+    """Fill `grad_z` with the gradient before the tanh, and add to `grad_bias` and `grad_w`."""
+    width = len(w)
+    one = z.dtype.type(1)
     for row in range(len(z)):
-        t, g, out = z[row, :width], z[row, width : 2 * width], by_z[row]
-        by_g, half = out[width : 2 * width], z.dtype.type(by_attention[row] / 2)
-        for k in range(width):  # a loop that writes to several arrays is not vectorised
-            by_w[k] += half * (one + g[k]) * t[k]
+        t = z[row, :width]
+        g = z[row, width : 2 * width]
+        grad_row = grad_z[row]
+        grad_gate = grad_row[width : 2 * width]
+        half_grad = z.dtype.type(grad_attention[row] / 2)
+        for k in range(width):  # separate loops, since one that writes to several arrays is not vectorised
+            grad_w[k] += half_grad * (one + g[k]) * t[k]
         for k in range(width):
-            out[k] = half * (one + g[k]) * w[k] * (one - t[k] * t[k])
+            grad_row[k] = half_grad * (one + g[k]) * w[k] * (one - t[k] * t[k])
         for k in range(width):
-            by_g[k] = half * (one - g[k] * g[k]) * w[k] * t[k]
-        for k in range(by_logits.shape[1]):
-            out[2 * width + k] = by_logits[row, k]
-        for k in range(len(out)):
-            by_bias[k] += out[k]
+            grad_gate[k] = half_grad * (one - g[k] * g[k]) * w[k] * t[k]
+        for k in range(grad_logits.shape[1]):
+            grad_row[2 * width + k] = grad_logits[row, k]
+        for k in range(len(grad_row)):
+            grad_bias[k] += grad_row[k]

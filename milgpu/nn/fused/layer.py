@@ -1,4 +1,4 @@
-"""A linear layer, its ReLU and its dropout."""
+"""A linear layer, its ReLU and its dropout, fused."""
 
 from typing import Any
 
@@ -14,54 +14,86 @@ LEVELS = 2**16  # a unit's draw has 16 bits, so the dropout rate is rounded down
 
 
 class Layer(torch.autograd.Function):
-    """`dropout(relu(x weight' + bias), rate)`, for a rate below 1. The mask's seed is drawn from torch's generator."""
+    """`Layer.apply(x, weight, bias, rate)`: `dropout(relu(x weight' + bias), rate)`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rate: float) -> Tensor:
-        h, dropped = x @ weight.T, int(rate * LEVELS)
-        ctx.scale = LEVELS / (LEVELS - dropped)
-        draws = _draws(h.numel()).reshape(h.shape) if dropped else np.zeros((1, len(bias)), np.uint16)
-        _activate(h.numpy(), bias.detach().numpy(), draws, dropped, ctx.scale)
+        """Compute the layer. The seed of the dropout mask is drawn from torch's generator.
+
+        Parameters
+        ----------
+        ctx : autograd's context
+        x : tensor of shape (instances, features)
+        weight : tensor of shape (width, features)
+        bias : tensor of shape (width,)
+        rate : float
+            Of the dropout; below 1.
+
+        Returns
+        -------
+        tensor of shape (instances, width)
+        """
+        h = x @ weight.T
+        threshold = int(rate * LEVELS)  # a unit is dropped if its draw is lower
+        ctx.scale = LEVELS / (LEVELS - threshold)
+        # Without dropout, one row of zeros serves every instance.
+        draws = _draws(h.numel()).reshape(h.shape) if threshold else np.zeros((1, len(bias)), np.uint16)
+        _activate(h.numpy(), bias.detach().numpy(), draws, threshold, ctx.scale)
         ctx.save_for_backward(x, weight, h)
         return h
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_h: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_h: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients of `x`, `weight` and `bias`, each in its own shape; and None for `rate`."""
         x, weight, h = ctx.saved_tensors
-        by_x = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
-        by_weight, by_bias, scratch = torch.zeros_like(weight), h.new_zeros(len(weight)), torch.empty_like(h[:BLOCK])
+        grad_x = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.zeros_like(weight)
+        grad_bias = h.new_zeros(len(weight))
+        scratch = torch.empty_like(h[:BLOCK])
         for start in range(0, len(h), BLOCK):
-            rows, by_z = slice(start, start + BLOCK), scratch[: len(h) - start]
-            arrays = h[rows], by_h[rows].contiguous(), by_z, by_bias
-            _differentiate(ctx.scale, *(array.detach().numpy() for array in arrays))
-            by_weight.addmm_(by_z.T, x[rows])
-            if by_x is not None:
-                torch.mm(by_z, weight, out=by_x[rows])
-        return by_x, by_weight, by_bias, None
+            rows = slice(start, start + BLOCK)
+            grad_z = scratch[: len(h) - start]
+            tensors = (h[rows], grad_h[rows].contiguous(), grad_z, grad_bias)
+            _differentiate(ctx.scale, *(tensor.detach().numpy() for tensor in tensors))
+            grad_weight.addmm_(grad_z.T, x[rows])
+            if grad_x is not None:
+                torch.mm(grad_z, weight, out=grad_x[rows])
+        return grad_x, grad_weight, grad_bias, None
 
 
 def _draws(count: int) -> np.ndarray:
-    generator = np.random.SFC64(int(torch.randint(2**62, ())))
-    return generator.random_raw(count // 4 + 1).view(np.uint16)[:count]
+    """`count` random 16-bit integers, four from each 64-bit word."""
+    seed = int(torch.randint(2**62, ()))
+    words = np.random.SFC64(seed).random_raw(count // 4 + 1)
+    return words.view(np.uint16)[:count]
 
 
 @compiled(finite=False)
-def _activate(z: np.ndarray, bias: np.ndarray, draws: np.ndarray, dropped: int, scale: float) -> None:
-    zero, factor = z.dtype.type(0), z.dtype.type(scale)
+def _activate(z: np.ndarray, bias: np.ndarray, draws: np.ndarray, threshold: int, scale: float) -> None:
+    """Apply the bias, the ReLU and the dropout to `z`, in place."""
+    zero = z.dtype.type(0)
+    factor = z.dtype.type(scale)
     for row in range(len(z)):
-        out, own = z[row], draws[row % len(draws)]
-        for k in range(len(out)):
-            value = out[k] + bias[k]
-            out[k] = zero if (value <= 0) | (own[k] < dropped) else value * factor  # NaN passes, as in torch
+        z_row = z[row]
+        row_draws = draws[row % len(draws)]
+        for k in range(len(z_row)):
+            value = z_row[k] + bias[k]
+            zeroed = (value <= 0) | (row_draws[k] < threshold)  # NaN passes the ReLU, as in torch
+            z_row[k] = zero if zeroed else value * factor
 
 
 @compiled(finite=False)
-def _differentiate(scale: float, h: np.ndarray, by_h: np.ndarray, by_z: np.ndarray, by_bias: np.ndarray) -> None:
-    zero, factor = h.dtype.type(0), h.dtype.type(scale)
+def _differentiate(scale: float, h: np.ndarray, grad_h: np.ndarray, grad_z: np.ndarray, grad_bias: np.ndarray) -> None:
+    """Fill `grad_z` with the gradient before the ReLU, and add to `grad_bias`."""
+    zero = h.dtype.type(0)
+    factor = h.dtype.type(scale)
     for row in range(len(h)):
-        kept, given, out = h[row], by_h[row], by_z[row]
-        for k in range(len(out)):
-            out[k] = given[k] * (zero if kept[k] <= 0 else factor)
-        for k in range(len(out)):
-            by_bias[k] += out[k]
+        h_row = h[row]
+        grad_h_row = grad_h[row]
+        grad_z_row = grad_z[row]
+        for k in range(len(grad_z_row)):
+            slope = zero if h_row[k] <= 0 else factor
+            grad_z_row[k] = grad_h_row[k] * slope
+        for k in range(len(grad_z_row)):
+            grad_bias[k] += grad_z_row[k]
