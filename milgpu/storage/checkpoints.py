@@ -1,4 +1,4 @@
-"""Work in progress on disk, so that a killed run can go on. `docs/runs.md` gives the format.
+"""Work in progress on disk, so that a killed run can resume. `docs/runs.md` gives the format.
 
 Nothing is stored until `keeping` names a folder. Under `torchrun` only the first process touches it.
 """
@@ -22,22 +22,51 @@ from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import replacing
 
 FORMAT_VERSION = 1
-Checkpoint = tuple[dict[str, Any], dict[str, np.ndarray]]  # facts, and arrays
+Checkpoint = tuple[dict[str, Any], dict[str, np.ndarray]]  # facts (metadata that JSON can hold), and arrays
 
 
 @dataclass
 class Store:
+    """A folder of named checkpoints. `keeping` makes one, and `current` finds it.
+
+    Attributes
+    ----------
+    folder : Path
+    every : float
+        The seconds after a save until the next is `due`.
+    used : set of str
+        The names of the checkpoints that this run wrote or read.
+    last : float
+        The `time.monotonic()` of the last save.
+    """
+
     folder: Path
     every: float
     used: set[str] = field(default_factory=set)
     last: float = field(default_factory=time.monotonic)
 
     def path(self, name: str) -> Path:
+        """The file of the checkpoint `name`."""
         return self.folder / f"{name}.safetensors"
 
     def load(self, name: str) -> Checkpoint | None:
+        """Read a checkpoint. Under `torchrun` every process must call this, and gets what the first one read.
+
+        Parameters
+        ----------
+        name : str
+
+        Returns
+        -------
+        (dict, dict from str to ndarray), or None
+            The facts and the arrays that were saved; None if there is no such checkpoint.
+        """
         path = self.path(name)
-        if not (content := processes.from_first(path.read_bytes() if processes.rank() == 0 and path.exists() else b"")):
+        content = b""
+        if processes.rank() == 0 and path.exists():
+            content = path.read_bytes()
+        content = processes.from_first(content)
+        if not content:
             return None
         try:
             arrays = safetensors.numpy.load(content)
@@ -51,43 +80,68 @@ class Store:
         return facts, arrays
 
     def due(self) -> bool:
+        """Whether this is the process that saves, and `every` seconds have passed since it last did."""
         return processes.rank() == 0 and time.monotonic() - self.last >= self.every
 
     def save(self, name: str, facts: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        if processes.rank() == 0:
-            header = json.dumps({"format_version": FORMAT_VERSION, **facts}, default=str).encode()
-            content = {key: np.require(value, requirements="C") for key, value in arrays.items()}
-            with replacing(self.path(name)) as temporary:
-                temporary.write_bytes(safetensors.numpy.save(content | {"facts": np.frombuffer(header, np.uint8)}))
-            self.used.add(name)
-            self.last = time.monotonic()
+        """Write a checkpoint, whole or not at all.
+
+        Parameters
+        ----------
+        name : str
+        facts : dict
+            Stored as JSON. A value that JSON cannot hold becomes text.
+        arrays : dict from str to ndarray
+            The key "facts" is taken.
+        """
+        if processes.rank() != 0:
+            return
+        header = json.dumps({"format_version": FORMAT_VERSION, **facts}, default=str).encode()
+        content = {key: np.require(values, requirements="C") for key, values in arrays.items()}
+        content["facts"] = np.frombuffer(header, np.uint8)
+        with replacing(self.path(name)) as temporary:
+            temporary.write_bytes(safetensors.numpy.save(content))
+        self.used.add(name)
+        self.last = time.monotonic()
 
     def discard(self, prefix: str = "") -> None:
-        """Delete checkpoints that this run wrote or read. Those of other settings stay."""
-        for name in [name for name in self.used if name.startswith(prefix)]:
+        """Delete the checkpoints that this run used and whose names begin with `prefix`. Other runs' stay."""
+        names = [name for name in self.used if name.startswith(prefix)]
+        for name in names:
             self.used.remove(name)
             if processes.rank() == 0:
                 self.path(name).unlink(missing_ok=True)
 
 
 _store: ContextVar[Store | None] = ContextVar("store", default=None)
-current = _store.get
+
+
+def current() -> Store | None:
+    """The store of the enclosing `keeping` block; None outside one."""
+    return _store.get()
 
 
 @contextmanager
 def keeping(folder: str | os.PathLike[str], every: float = 30.0) -> Iterator[None]:
-    """Inside, each finished fold is kept in `folder`, and a network after an epoch, at most once in `every` seconds.
+    """A context in which each finished fold is checkpointed, and so is a network between epochs.
 
-    The same work, begun again, goes on from there. When the block ends without an error they are deleted.
+    The same work, begun again, resumes from there. When the block ends without an error, its checkpoints are deleted.
+
+    Parameters
+    ----------
+    folder : path
+    every : float
+        A network is saved at most once in this many seconds.
     """
-    token = _store.set(store := Store(Path(folder), every))
+    store = Store(Path(folder), every)
+    token = _store.set(store)
     try:
         yield
     finally:
         _store.reset(token)
     store.discard()
     if processes.rank() == 0 and store.folder.is_dir():
-        for torn in store.folder.glob(".*.part"):
-            torn.unlink()
+        for half_written in store.folder.glob(".*.part"):
+            half_written.unlink()
         if not any(store.folder.iterdir()):
             store.folder.rmdir()

@@ -1,4 +1,4 @@
-"""Torch's global random numbers, borrowed and given back."""
+"""Seeding torch's global random numbers for a block of code, without disturbing the caller's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +9,23 @@ import torch
 
 @contextmanager
 def seeded(device: torch.device, *keys: int) -> Iterator[None]:
-    """Inside, draws on the host and on `device` depend on `keys` alone; the caller's stream goes on afterwards."""
+    """A context in which torch's random numbers depend on `keys` alone. The caller's stream goes on afterwards.
+
+    Parameters
+    ----------
+    device : torch.device
+        A CUDA device's generator is seeded as well as the host's.
+    *keys : int
+        Such as a seed and an epoch's number.
+    """
     generators = [torch.default_generator]
     if device.type == "cuda":
         torch.cuda.init()
         generators.append(torch.cuda.default_generators[device.index])
     states = [generator.get_state() for generator in generators]
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
     for generator in generators:
-        generator.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+        generator.manual_seed(seed)
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ import logging
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    """`DeepLearner` describes these."""
+    """The settings of one fit.
+
+    Attributes
+    ----------
+    epochs : int
+        The most passes over the training bags.
+    batch_size : int
+        The number of bags in one step of the optimizer.
+    max_instances : int
+        A batch is cut into micro-batches of at most this many instances, whose gradients are summed. No bag is cut.
+    lr, weight_decay : float
+        Of Adam, whose weight decay is an L2 penalty.
+    patience : int
+        Training stops after this many epochs without a lower validation loss.
+    mixed : bool
+        Whether to train under autocast to bfloat16.
+    compile : bool or str
+        Whether to use `torch.compile`, or the name of its back end.
+    seed : int
+        Of the bags' order and of dropout.
+    """
 
     epochs: int
     batch_size: int
@@ -38,8 +58,14 @@ class Plan:
     seed: int
 
 
+class _MicroBatch(NamedTuple):
+    indices: np.ndarray  # of its bags
+    scale: float  # of its summed loss in the gradient
+    ends_batch: bool
+
+
 class _Losses(nn.Module):
-    """DistributedDataParallel watches `forward` alone."""
+    """A network's `losses` as a `forward`, which is the only method that DistributedDataParallel watches."""
 
     def __init__(self, network: MILNetwork) -> None:
         super().__init__()
@@ -50,118 +76,204 @@ class _Losses(nn.Module):
 
 
 class Trainer:
-    """Minimises the mean of `weights * network.losses` over the bags of `feed`, whose labels `y` count from 0.
+    """Minimises the mean over bags of `weights * network.losses`.
 
     An epoch's order and dropout depend on the seed and the epoch's number alone. So a checkpoint needs no random
-    state, and the processes of a job agree on every batch without a word.
+    state, and the processes of a job agree on every batch without communicating.
+
+    Parameters
+    ----------
+    network : MILNetwork
+        It is moved to the feed's device, and trained in place.
+    feed : Feed
+        Of the training bags and the validation bags.
+    y : ndarray of shape (bags,)
+        The codes of their labels.
+    weights : ndarray of shape (bags,)
+        Of their losses.
+    plan : Plan
+
+    Attributes
+    ----------
+    history : list of (float, float)
+        Each epoch's training loss, and its validation loss or NaN.
+    best : dict from str to tensor
+        The network's state after the epoch of the lowest validation loss; empty without validation bags.
     """
 
     def __init__(self, network: MILNetwork, feed: Feed, y: np.ndarray, weights: np.ndarray, plan: Plan) -> None:
-        self.network, self.feed, self.plan, self.device = network.to(feed.device), feed, plan, feed.device
-        learnt = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        if not learnt:
+        self.feed = feed
+        self.plan = plan
+        self.device = feed.device
+        self.network = network.to(self.device)
+        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        if not trainable:
             raise InputError("the network has no parameter to learn")
-        self.y, self.weights = torch.tensor(y).to(self.device), torch.tensor(weights).to(self.device, learnt[0].dtype)
+        self.y = torch.tensor(y).to(self.device)
+        self.weights = torch.tensor(weights).to(self.device, trainable[0].dtype)
         fused = self.device.type in ("cpu", "cuda")
-        self.optimizer = torch.optim.Adam(learnt, plan.lr, weight_decay=plan.weight_decay, fused=fused)
-        for part in network.children() if plan.compile else ():
-            if not isinstance(part, Aggregator):  # these take matrices, so only their number of rows varies
-                part.compile(dynamic=True, backend="inductor" if plan.compile is True else plan.compile)
+        self.optimizer = torch.optim.Adam(trainable, plan.lr, weight_decay=plan.weight_decay, fused=fused)
+        if plan.compile:
+            _compile_children(network, "inductor" if plan.compile is True else plan.compile)
         self.losses: Any = _Losses(network)
         if processes.count() > 1:
             self.losses = DistributedDataParallel(self.losses)
-        self.history: list[tuple[float, float]] = []  # each epoch's training and validation loss
+        self.history: list[tuple[float, float]] = []
         self.best: dict[str, Tensor] = {}
 
     def fit(self, train: np.ndarray, validation: np.ndarray, name: str | None = None) -> None:
-        """With validation bags, the network ends as it was after its best epoch. `name` is its checkpoint's."""
-        store = checkpoints.current() if name else None
-        if store and name and (found := store.load(name)):
-            self._restore(found[1])
-            log.info("resuming a fit after epoch %d", len(self.history))
+        """Train until the epochs or the patience run out.
+
+        Parameters
+        ----------
+        train : ndarray of shape (training bags,)
+            Indices into the feed's bags.
+        validation : ndarray of shape (validation bags,)
+            The same. Unless it is empty, the network ends as it was after its best epoch.
+        name : str, optional
+            Of the fit's checkpoint, which is resumed and written inside `checkpoints.keeping`.
+        """
+        store = checkpoints.current()
+        if store and name:
+            self._resume(store, name)
         with monitor.progress("epochs", self.plan.epochs) as advance:
             advance(len(self.history))
-            while (epoch := len(self.history)) < self.plan.epochs and epoch - self.best_epoch <= self.plan.patience:
-                loss = self.epoch(train, epoch)
-                if not math.isfinite(loss):
-                    raise InputError(f"the loss was {loss} in epoch {epoch + 1}; lower lr, or scale the features")
-                self.history.append((loss, self._loss_on(validation) if len(validation) else math.nan))
-                if len(validation) and self.best_epoch == epoch:
-                    self.best = {key: value.clone() for key, value in self.network.state_dict().items()}
-                monitor.scalar("loss/training", loss, epoch)
-                monitor.scalar("loss/validation", self.history[-1][1], epoch)
+            while not self._finished():
+                self._train_and_validate(train, validation)
                 if store and name and store.due():
-                    store.save(name, *self._state())
+                    store.save(name, *self._checkpoint())
                 advance(1)
         if self.best:
             self.network.load_state_dict(self.best)
 
     @property
     def best_epoch(self) -> int:
-        """From 0: that of the lowest validation loss, or without one the last."""
-        known = [(loss, epoch) for epoch, (_, loss) in enumerate(self.history) if not math.isnan(loss)]
-        return min(known)[1] if known else len(self.history) - 1
+        """The epoch of the lowest validation loss, counted from 0; without validation bags, the last."""
+        validated = [(loss, epoch) for epoch, (_, loss) in enumerate(self.history) if not math.isnan(loss)]
+        if not validated:
+            return len(self.history) - 1
+        _, epoch = min(validated)
+        return epoch
 
     def epoch(self, train: np.ndarray, number: int) -> float:
-        """One pass, and its mean loss. Reading that is the only time the host waits for the device."""
-        order = np.random.default_rng([self.plan.seed, number]).permutation(train)
-        steps = []  # the bags of a piece, their factor in the gradient, and whether the piece ends its batch
-        for start in range(0, len(order), self.plan.batch_size):
-            batch = order[start : start + self.plan.batch_size]
-            own = self._own_pieces(batch)
-            factor = processes.count() / len(batch)  # since the processes' gradients are averaged
-            # A process without a bag still has to take part in that.
-            steps += [(piece, factor, piece is own[-1]) for piece in own] or [(batch[:1], 0.0, True)]
+        """Make one pass over the training bags.
+
+        Parameters
+        ----------
+        train : ndarray of shape (training bags,)
+            Indices into the feed's bags.
+        number : int
+            Of the epoch. With the seed, it decides the bags' order and the dropout.
+
+        Returns
+        -------
+        float
+            The mean loss. Reading it is the only time that the host waits for the device.
+        """
+        schedule = self._schedule(train, number)
         total = self.weights.new_zeros(())
         self.network.train()
         with seeded(self.device, self.plan.seed, number, processes.rank()):
-            for (bags, numbers), (_, factor, last) in zip(self.feed(step[0] for step in steps), steps, strict=True):
-                with nullcontext() if last or processes.count() == 1 else self.losses.no_sync():
-                    loss = self._summed(self.losses, bags, numbers)
-                    (factor * loss).backward()
-                if factor:
+            fed = self.feed(micro_batch.indices for micro_batch in schedule)
+            for (bags, indices), micro_batch in zip(fed, schedule, strict=True):
+                # The processes exchange their gradients only at the end of a batch.
+                defer_exchange = processes.count() > 1 and not micro_batch.ends_batch
+                with self.losses.no_sync() if defer_exchange else nullcontext():
+                    loss = self._summed_loss(self.losses, bags, indices)
+                    (micro_batch.scale * loss).backward()
+                if micro_batch.scale:
                     total += loss.detach()
-                if last:
+                if micro_batch.ends_batch:
                     self.optimizer.step()
                     self.optimizer.zero_grad()
         return float(processes.total(total)) / len(train)
 
-    def _own_pieces(self, chosen: np.ndarray) -> list[np.ndarray]:
-        """Bags are dealt to the processes by size, so that each has a like number of instances."""
+    def _finished(self) -> bool:
+        epochs_run = len(self.history)
+        return epochs_run >= self.plan.epochs or epochs_run - self.best_epoch > self.plan.patience
+
+    def _train_and_validate(self, train: np.ndarray, validation: np.ndarray) -> None:
+        """Run the next epoch, record its losses, and keep its weights if they are the best so far."""
+        epoch = len(self.history)
+        training_loss = self.epoch(train, epoch)
+        if not math.isfinite(training_loss):
+            raise InputError(f"the loss was {training_loss} in epoch {epoch + 1}; lower lr, or scale the features")
+        validation_loss = self._mean_loss(validation) if len(validation) else math.nan
+        self.history.append((training_loss, validation_loss))
+        if len(validation) and self.best_epoch == epoch:
+            self.best = {key: value.clone() for key, value in self.network.state_dict().items()}
+        monitor.scalar("loss/training", training_loss, epoch)
+        monitor.scalar("loss/validation", validation_loss, epoch)
+
+    def _schedule(self, train: np.ndarray, epoch: int) -> list[_MicroBatch]:
+        """This process's micro-batches in one epoch."""
+        order = np.random.default_rng([self.plan.seed, epoch]).permutation(train)
+        schedule = []
+        for start in range(0, len(order), self.plan.batch_size):
+            batch = order[start : start + self.plan.batch_size]
+            own = self._own_micro_batches(batch)
+            scale = processes.count() / len(batch)  # since the processes' gradients are averaged
+            for indices in own:
+                schedule.append(_MicroBatch(indices, scale, ends_batch=indices is own[-1]))
+            if not own:  # a process without a bag still has to take part in that average
+                schedule.append(_MicroBatch(batch[:1], scale=0.0, ends_batch=True))
+        return schedule
+
+    def _own_micro_batches(self, indices: np.ndarray) -> list[np.ndarray]:
+        """This process's share of some bags. They are dealt out by size, so that each gets a like load."""
         sizes = self.feed.bags.sizes
         if processes.count() > 1:
-            chosen = chosen[np.argsort(-sizes[chosen], kind="stable")][processes.rank() :: processes.count()]
-        return micro_batches(chosen, sizes, self.plan.max_instances)
+            largest_first = indices[np.argsort(-sizes[indices], kind="stable")]
+            indices = largest_first[processes.rank() :: processes.count()]
+        return micro_batches(indices, sizes, self.plan.max_instances)
 
-    def _summed(self, losses: Any, bags: Bags, numbers: Tensor) -> Tensor:
+    def _summed_loss(self, losses: Any, bags: Bags, indices: Tensor) -> Tensor:
         precision: AbstractContextManager[Any] = nullcontext()
         if self.plan.mixed:
             precision = torch.autocast(self.device.type, torch.bfloat16)
         with precision:
-            each = losses(bags, self.y.index_select(0, numbers))
-        return (each * self.weights.index_select(0, numbers)).sum()
+            bag_losses = losses(bags, self.y.index_select(0, indices))
+        return (bag_losses * self.weights.index_select(0, indices)).sum()
 
     @torch.no_grad()
-    def _loss_on(self, chosen: np.ndarray) -> float:
+    def _mean_loss(self, validation: np.ndarray) -> float:
         self.network.eval()
         total = self.weights.new_zeros(())
-        for bags, numbers in self.feed(self._own_pieces(chosen)):
-            total += self._summed(self.network.losses, bags, numbers)
-        return float(processes.total(total)) / len(chosen)
+        for bags, indices in self.feed(self._own_micro_batches(validation)):
+            total += self._summed_loss(self.network.losses, bags, indices)
+        return float(processes.total(total)) / len(validation)
 
-    def _state(self) -> checkpoints.Checkpoint:
+    def _checkpoint(self) -> checkpoints.Checkpoint:
         groups = {"network": self.network.state_dict(), "best": self.best}
-        groups |= {f"optimizer.{place}": state for place, state in self.optimizer.state_dict()["state"].items()}
-        arrays = {f"{group}/{key}": v.cpu().numpy() for group, state in groups.items() for key, v in state.items()}
-        return {"epochs": len(self.history)}, arrays | {"history": np.array(self.history)}
+        for parameter_index, state in self.optimizer.state_dict()["state"].items():
+            groups[f"optimizer.{parameter_index}"] = state
+        arrays = {}
+        for group, state in groups.items():
+            for key, values in state.items():
+                arrays[f"{group}/{key}"] = values.cpu().numpy()
+        arrays["history"] = np.array(self.history)
+        return {"epochs": len(self.history)}, arrays
 
-    def _restore(self, arrays: dict[str, np.ndarray]) -> None:
-        self.history = [(first, second) for first, second in arrays.pop("history").tolist()]
+    def _resume(self, store: checkpoints.Store, name: str) -> None:
+        """Restore the state that `_checkpoint` gave, if the store has one of this name."""
+        checkpoint = store.load(name)
+        if checkpoint is None:
+            return
+        _, arrays = checkpoint
+        self.history = [(training, validation) for training, validation in arrays.pop("history").tolist()]
         groups: dict[str, dict[str, Tensor]] = {}
-        for name, values in arrays.items():
-            group, _, key = name.partition("/")
+        for path, values in arrays.items():
+            group, _, key = path.partition("/")
             groups.setdefault(group, {})[key] = torch.tensor(values)
         self.network.load_state_dict(groups.pop("network"))
         self.best = groups.pop("best", {})
-        state = {int(group.removeprefix("optimizer.")): values for group, values in groups.items()}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        optimizer_state = {int(group.removeprefix("optimizer.")): state for group, state in groups.items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": optimizer_state})
+        log.info("resuming a fit after epoch %d", len(self.history))
+
+
+def _compile_children(network: MILNetwork, backend: str) -> None:
+    """Compile all but the aggregators. The others take matrices, so only their number of rows varies."""
+    for child in network.children():
+        if not isinstance(child, Aggregator):
+            child.compile(dynamic=True, backend=backend)
