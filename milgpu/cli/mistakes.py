@@ -10,31 +10,69 @@ from omegaconf.errors import MissingMandatoryValue
 
 
 def one_line(error: BaseException) -> str:
+    """An error's message as one line. For the errors of Hydra and OmegaConf, it names the cause and the fix."""
     if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        plugin = group.startswith("hydra/") and name.startswith(("joblib", "submitit", "optuna"))
-        return f"{name} needs `pip install 'milgpu[sweeps]'`" if plugin else unknown(group, name, error.options)
+        return _missing_option(str(error.missing_cfg_file), error.options)
     if isinstance(error, ConfigCompositionException):
-        key = re.match(r"Could not override '([^']*)'", str(error))
-        if key and isinstance(parent := getattr(error.__cause__, "parent_node", None), DictConfig):
-            *above, name = str(getattr(error.__cause__, "full_key", key[1])).split(".")
-            keys = [str(own) for own in parent if own not in ("_target_", "hydra")]
-            return unknown(" ".join([".".join(above), "key"]).strip(), name, keys) + f"; a new one is +{key[1]}=..."
-        if key and "/" in key[1]:
-            return f"{key[1]} is no choice here; net takes learner/scorer and learner/aggregator, sil_net the first"
+        return _failed_override(error)
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} is required; add {error.full_key}=..."
     if isinstance(error, OverrideParseException):
         return f"cannot parse {error.override!r}; write key=value, and quote an odd value twice: \"key='a,b=c'\""
-    lines = [line.strip() for line in str(error).splitlines()]
-    return "; ".join(line.rstrip(".") for line in lines[:2] if line and not line.startswith("See http"))
+    return _first_lines(error)
+
+
+def _missing_option(config_file: str, options: Iterable[str]) -> str:
+    group, _, name = config_file.rpartition("/")
+    is_plugin = group.startswith("hydra/") and name.startswith(("joblib", "submitit", "optuna"))
+    if is_plugin:
+        return f"{name} needs `pip install 'milgpu[sweeps]'`"
+    return unknown(group, name, options)
+
+
+def _failed_override(error: ConfigCompositionException) -> str:
+    match = re.match(r"Could not override '([^']*)'", str(error))
+    if not match:
+        return _first_lines(error)
+    key = match[1]
+    parent = getattr(error.__cause__, "parent_node", None)
+    if isinstance(parent, DictConfig):
+        full_key = str(getattr(error.__cause__, "full_key", key))
+        parent_key, _, name = full_key.rpartition(".")
+        siblings = [str(sibling) for sibling in parent if sibling not in ("_target_", "hydra")]
+        kind = f"{parent_key} key".strip()
+        return f"{unknown(kind, name, siblings)}; a new one is +{key}=..."
+    if "/" in key:
+        return f"{key} is no choice here; net takes learner/scorer and learner/aggregator, sil_net the first"
+    return _first_lines(error)
+
+
+def _first_lines(error: BaseException) -> str:
+    """The first two lines of a message as one, without Hydra's link to its manual."""
+    lines = [line.strip() for line in str(error).splitlines()[:2]]
+    return "; ".join(line.rstrip(".") for line in lines if line and not line.startswith("See http"))
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> str:
-    by_case = {choice.casefold(): choice for choice in choices}
-    near = "".join(
-        f" (did you mean {by_case[c]}?)" for c in difflib.get_close_matches(name.casefold(), by_case, 1, 0.75)
-    )
-    return f"there is no {kind} {name!r}{near}; " + (
-        f"choose from {', '.join(by_case.values())}" if by_case else "it has none"
-    )
+    """The message for a name that is not among the choices. It lists them, and suggests a close one.
+
+    Parameters
+    ----------
+    kind : str
+        What was to be named, such as "learner".
+    name : str
+        What the user typed.
+    choices : iterable of str
+
+    Returns
+    -------
+    str
+    """
+    by_folded_case = {choice.casefold(): choice for choice in choices}
+    message = f"there is no {kind} {name!r}"
+    if not by_folded_case:
+        return f"{message}; it has none"
+    close = difflib.get_close_matches(name.casefold(), by_folded_case, n=1, cutoff=0.75)
+    if close:
+        message += f" (did you mean {by_folded_case[close[0]]}?)"
+    return f"{message}; choose from {', '.join(by_folded_case.values())}"
