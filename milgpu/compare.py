@@ -1,4 +1,10 @@
-"""`python -m milgpu.compare`: set the runs of `train` side by side, at the level of bags and of instances."""
+"""`python -m milgpu.compare`: set the runs of `train` side by side, at the level of bags and of instances.
+
+The library is imported inside the functions, so that `--help` and a mistyped key answer without loading torch.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import hydra
 from omegaconf import DictConfig
@@ -8,40 +14,66 @@ from milgpu.cli.command import log
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
+if TYPE_CHECKING:
+    from milgpu.report.comparison.runs import Run
+
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="compare")
 @command.job
 def main(config: DictConfig) -> None:
+    """Compare the runs that `config.runs` holds: print the tables, and write `results.csv` and `report.html`."""
     settings = command.plain(config)
 
     from milgpu.core.rules import FRACTION, at_least, one_of
     from milgpu.core.targets import METRICS
     from milgpu.report.comparison import outputs
     from milgpu.report.comparison.findings import Comparison
-    from milgpu.report.comparison.runs import Run, find_runs, name_runs, read_run
-    from milgpu.report.terminal import Progress
+    from milgpu.report.comparison.runs import name_runs
 
-    places, measures = (v if isinstance(v, list) else [v] for v in (settings["runs"], settings["measures"]))
+    measures = _as_list(settings["measures"])
     for measure in measures:
         one_of(*METRICS).check("a measure", measure)
     at_least(1).check("resamples", settings["resamples"])
     FRACTION.check("alpha", settings["alpha"])
-    folders, found = find_runs(places), {}
-    with monitor.watch(Progress()), monitor.progress("runs", len(folders)) as advance:
-        for folder in folders:
-            found[folder] = read_run(folder, measures, settings["resamples"], settings["seed"])
-            advance(1)
-    runs = [run for run in found.values() if isinstance(run, Run)]
-    unfinished = {folder: reason for folder, reason in found.items() if isinstance(reason, str)}
-    if not runs:
-        first = "".join(f"; {folder}: {reason}" for folder, reason in list(unfinished.items())[:1])
-        raise InputError(f"{', '.join(map(str, places))} holds no finished run of milgpu.train{first}")
+
+    runs, unfinished = _read_runs(_as_list(settings["runs"]), measures, settings["resamples"], settings["seed"])
     name_runs(runs)
-    comparison, folder = Comparison(runs, unfinished, measures, settings["alpha"]), command.run_folder()
+    comparison = Comparison(runs, unfinished, measures, settings["alpha"])
+
+    folder = command.run_folder()
     outputs.write_results(folder / "results.csv", comparison)
     outputs.write_page(folder / "report.html", comparison)
     log.info("%s", outputs.as_terminal_text(comparison))
     log.info("report: %s", folder / "report.html")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _read_runs(roots: list[Any], measures: list[str], resamples: int, seed: int) -> tuple[list["Run"], dict[Path, str]]:
+    """The finished runs at or below `roots`, of which there must be one; and for each other run, why it is not."""
+    from milgpu.report.comparison.runs import find_runs, read_run
+    from milgpu.report.terminal import Progress
+
+    folders = find_runs(roots)
+    runs = []
+    unfinished = {}
+    with monitor.watch(Progress()), monitor.progress("runs", len(folders)) as advance:
+        for folder in folders:
+            run_or_reason = read_run(folder, measures, resamples, seed)
+            if isinstance(run_or_reason, str):
+                unfinished[folder] = run_or_reason
+            else:
+                runs.append(run_or_reason)
+            advance(1)
+    if not runs:
+        message = f"{', '.join(map(str, roots))} holds no finished run of milgpu.train"
+        if unfinished:
+            folder, reason = next(iter(unfinished.items()))
+            message += f"; {folder}: {reason}"
+        raise InputError(message)
+    return runs, unfinished
 
 
 if __name__ == "__main__":

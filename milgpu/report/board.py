@@ -18,6 +18,14 @@ PR_POINTS = 127  # the most that torch writes
 
 
 class Board:
+    """A writer of one run's TensorBoard events. Use it in a `with` block, which closes the file.
+
+    Parameters
+    ----------
+    folder : Path
+        The run folder.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.writer = SummaryWriter(str(folder), flush_secs=5)
 
@@ -28,33 +36,67 @@ class Board:
         self.writer.close()
 
     def scalar(self, tag: str, value: float, step: int) -> None:
+        """Add a point to the curve `tag`, unless the value is NaN."""
         if not math.isnan(value):
             self.writer.add_scalar(tag, value, step)
 
     def summarise(self, result: Result, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
-        shown = {key: value for key, value in flattened(settings) if not key.endswith("_target_")} | dict(choices)
-        # `add_hparams` would put these in a run of their own, apart from the curves. It would also declare the
-        # table's columns, and TensorBoard would take one run's for a whole sweep; without that, it takes every run's.
-        for summary in hparams(shown, {})[1:]:
-            self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
+        """Write a finished run's hyperparameters, its pooled metrics, and its ROC and PR curves.
+
+        Parameters
+        ----------
+        result : Result
+        settings : dict
+            The run's nested config.
+        choices : dict from str to str
+            The option chosen in each config group.
+        """
+        self._hyperparameters(settings, choices)
         for name, value in result.metrics.items():
             if not name.endswith(("_mean", "_std")):
-                self.scalar(f"evaluation/{name}", value, 0)  # the table shows the tags that sort first
+                self.scalar(f"evaluation/{name}", value, 0)  # the HParams table shows the tags that sort first
         for level in LEVELS:
             if f"{level}_auc" in result.metrics:
-                truth, scores = result.pooled(level)
-                if scores.ndim == 2:  # every class against the rest, pooled
-                    scores, truth = scores[truth >= 0], truth[truth >= 0, None] == np.arange(scores.shape[1])
-                    scores, truth = scores.ravel(), truth.ravel().astype(np.int64)
-                self._curves(level, *counts_by_score(truth[truth >= 0], scores[truth >= 0]))
+                codes, scores = result.pooled(level)
+                is_positive, flat_scores = result.target.against_the_rest(codes, scores)
+                positives, negatives = counts_by_score(is_positive, flat_scores)
+                # True and false positives at each threshold, from above the highest score down.
+                tp = np.cumsum([0, *positives])
+                fp = np.cumsum([0, *negatives])
+                self._roc_curve(level, tp, fp)
+                self._pr_curve(level, tp, fp)
 
-    def _curves(self, level: str, positives: np.ndarray, negatives: np.ndarray) -> None:
-        tp, fp = np.cumsum([0, *positives]), np.cumsum([0, *negatives])
+    def _hyperparameters(self, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
+        shown = {key: value for key, value in flattened(settings) if not key.endswith("_target_")}
+        shown.update(choices)
+        # `add_hparams` would put these in a run of their own, apart from the curves. It would also declare the
+        # table's columns, and TensorBoard would take one run's for a whole sweep; without that, it takes every run's.
+        _declared_columns, *summaries = hparams(shown, {})
+        for summary in summaries:
+            self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
+
+    def _roc_curve(self, level: str, tp: np.ndarray, fp: np.ndarray) -> None:
         # A scalar's step is the only free axis, so a ROC curve is the TPR at each thousandth of FPR.
-        for step, rate in enumerate(np.interp(np.arange(1001) / 1000, fp / fp[-1], tp / tp[-1])):
-            self.scalar(f"roc/{level}_tpr_by_fpr_per_mille", rate, step)
+        fpr_steps = np.arange(1001) / 1000
+        tpr_at_steps = np.interp(fpr_steps, fp / fp[-1], tp / tp[-1])
+        for step, tpr in enumerate(tpr_at_steps):
+            self.scalar(f"roc/{level}_tpr_by_fpr_per_mille", tpr, step)
+
+    def _pr_curve(self, level: str, tp: np.ndarray, fp: np.ndarray) -> None:
+        n_positives = tp[-1]
+        n_negatives = fp[-1]
         # Scores are not probabilities, so the thresholds are spaced evenly in rank, from the lowest up.
-        cuts = np.linspace(len(tp) - 1, 1, PR_POINTS).round().astype(np.int64)
-        hits, alarms = tp[cuts], fp[cuts]
-        counts = (hits, alarms, fp[-1] - alarms, tp[-1] - hits)
-        self.writer.add_pr_curve_raw(f"pr/{level}", *counts, hits / (hits + alarms), hits / tp[-1], 0, PR_POINTS)
+        thresholds = np.linspace(len(tp) - 1, 1, PR_POINTS).round().astype(np.int64)
+        tp = tp[thresholds]
+        fp = fp[thresholds]
+        self.writer.add_pr_curve_raw(
+            f"pr/{level}",
+            true_positive_counts=tp,
+            false_positive_counts=fp,
+            true_negative_counts=n_negatives - fp,
+            false_negative_counts=n_positives - tp,
+            precision=tp / (tp + fp),
+            recall=tp / n_positives,
+            global_step=0,
+            num_thresholds=PR_POINTS,
+        )

@@ -1,75 +1,134 @@
-"""For each slide, its patches' scores as a table and as a picture."""
+"""For each slide, its patches' scores as a table and as a heat map."""
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from milgpu.core.targets import predicted
+from milgpu.core.targets import Classes
 from milgpu.evaluation.results import Result
 from milgpu.report.figures import literal, save_figure
-from milgpu.report.run_files import coordinate_columns, score_columns, write_csv
+from milgpu.report.run_files import coordinate_columns, rows_of_columns, score_columns, write_csv
 from milgpu.runtime import monitor
 
 MOST_CELLS = 1500  # along a side; beyond it, a cell shows the highest of its patches
 
 
+class _Panel(NamedTuple):
+    values: np.ndarray  # (instances,)
+    title: str
+    colormap: str
+    low: float  # the ends of the colour scale
+    high: float | None
+
+
 def write_slides(folder: Path, result: Result) -> None:
-    """`ID.csv` and `ID.png` for each bag of `evaluate`'s result that has coordinates."""
-    data, (fold,) = result.data, result.folds
+    """Write `ID.csv` and `ID.png` for each bag whose instances all have coordinates.
+
+    Parameters
+    ----------
+    folder : Path
+    result : Result
+        From `evaluate`, on data with coordinates.
+    """
+    data = result.data
     assert data.coords is not None
+    (fold,) = result.folds
+    instance_scores = {kind: values for kind, values in fold.scores.items() if kind != "bag"}
+    predicted_codes = result.target.predict_codes(fold.scores["bag"]).tolist()
     with monitor.progress("heat maps", len(data)) as advance:
-        for number, name in enumerate(data.bag_ids.tolist()):
-            rows = slice(data.bags.starts[number], data.bags.starts[number] + data.bags.sizes[number])
-            if np.isfinite(coords := data.coords[rows]).all():
-                scores = {level: values[rows] for level, values in fold.scores.items() if level != "bag"}
+        for index, bag_id in enumerate(data.bag_ids.tolist()):
+            start = data.bags.starts[index]
+            rows = slice(start, start + data.bags.sizes[index])
+            coords = data.coords[rows]
+            if np.isfinite(coords).all():
+                scores = {kind: values[rows] for kind, values in instance_scores.items()}
+                stem = _file_stem(str(bag_id))
                 columns = coordinate_columns(coords) | score_columns(scores, "instance", result.classes)
-                stem = re.sub(r"[/\\]", lambda mark: quote(mark[0], safe=""), str(name))
-                write_csv(
-                    folder / f"{stem}.csv", list(columns), zip(*(v.tolist() for v in columns.values()), strict=True)
-                )
-                verdict = int(predicted(fold.scores["bag"][number : number + 1])[0])
-                save_figure(_figure(str(name), coords, scores, result.classes, verdict), folder / f"{stem}.png")
+                write_csv(folder / f"{stem}.csv", list(columns), rows_of_columns(columns))
+                figure = _heat_map(str(bag_id), coords, scores, result.target, predicted_codes[index])
+                save_figure(figure, folder / f"{stem}.png")
             advance(1)
 
 
-def _figure(name: str, coords: np.ndarray, scores: dict[str, np.ndarray], classes: np.ndarray, verdict: int) -> Figure:
-    """Evidence for the positive class, or among several for the predicted one; attention, if any, beside it."""
-    shown = verdict if len(classes) > 2 else 1
-    kinds = [scores[kind] for kind in ("instance", "attention") if kind in scores]
-    evidence, *attention = (values if values.ndim == 1 else values[:, shown] for values in kinds)
+def _file_stem(bag_id: str) -> str:
+    """The id with its slashes percent-encoded, so that it cannot name another folder."""
+    return re.sub(r"[/\\]", lambda slash: quote(slash[0], safe=""), bag_id)
+
+
+def _panels(scores: dict[str, np.ndarray], target: Classes, predicted_code: int) -> list[_Panel]:
+    """The evidence for the class that the target chooses to explain, and the attention if there is any."""
+    shown = target.class_to_explain(predicted_code)
+    evidence = target.for_class(scores["instance"], shown)
     limit = max(float(np.quantile(np.abs(evidence), 0.99)), 1e-9)
-    panels = [(evidence, f"evidence for {classes[shown]} (log odds)", "coolwarm", limit)]
-    panels += [(values, "attention", "viridis", 0.0) for values in attention]
-    figure, margin = Figure((5.8 * len(panels), 4.8)), 0.13 / len(panels)
-    figure.subplots_adjust(margin, 0.07, 1 - margin / 2, 0.87, 0.2)  # a layout engine would double the time
-    figure.suptitle(literal(f"{name}: predicted {classes[verdict]}"), fontsize="medium")
-    for axes, (values, title, colours, limit) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
-    ):
-        image, extent = raster(coords, values)
-        low, high = (-limit, limit) if limit else (0.0, None)
-        picture = axes.imshow(image, colours, vmin=low, vmax=high, extent=extent, interpolation="nearest")
-        axes.set_title(literal(title), fontsize="medium")
+    panels = [_Panel(evidence, f"evidence for {target.classes[shown]} (log odds)", "coolwarm", -limit, limit)]
+    if "attention" in scores:
+        attention = target.for_class(scores["attention"], shown)
+        panels.append(_Panel(attention, "attention", "viridis", 0.0, None))
+    return panels
+
+
+def _heat_map(
+    bag_id: str, coords: np.ndarray, scores: dict[str, np.ndarray], target: Classes, predicted_code: int
+) -> Figure:
+    panels = _panels(scores, target, predicted_code)
+    figure = Figure((5.8 * len(panels), 4.8))
+    margin = 0.13 / len(panels)
+    # A layout engine would double the time.
+    figure.subplots_adjust(left=margin, bottom=0.07, right=1 - margin / 2, top=0.87, wspace=0.2)
+    figure.suptitle(literal(f"{bag_id}: predicted {target.classes[predicted_code]}"), fontsize="medium")
+    (row_of_axes,) = figure.subplots(1, len(panels), squeeze=False)
+    for axes, panel in zip(row_of_axes, panels, strict=True):
+        image, extent = raster(coords, panel.values)
+        drawn = axes.imshow(
+            image, panel.colormap, vmin=panel.low, vmax=panel.high, extent=extent, interpolation="nearest"
+        )
+        axes.set_title(literal(panel.title), fontsize="medium")
         axes.locator_params(nbins=4)  # coordinates run to six digits
-        figure.colorbar(picture, shrink=0.8)
+        figure.colorbar(drawn, shrink=0.8)
     return figure
 
 
 def raster(coords: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, tuple[float, float, float, float]]:
-    """An image with NaN where there is no patch, and its (left, right, bottom, top).
+    """Lay patches' values out as an image.
 
-    A cell is as wide as the usual step between neighbouring patches, which also serves where patches overlap.
+    A cell is as wide as the median step between neighbouring patches, which also serves where patches overlap.
+
+    Parameters
+    ----------
+    coords : ndarray of shape (instances, 2)
+        The x and y of each patch.
+    values : ndarray of shape (instances,)
+
+    Returns
+    -------
+    image : ndarray of shape (height, width)
+        The highest value in each cell; NaN where there is no patch.
+    extent : (left, right, bottom, top)
+        In the units of `coords`, as `imshow` takes it.
     """
-    coords, steps = coords.astype(np.float64), []
+    coords = coords.astype(np.float64)
+    origin = coords.min(0)
+    cell = _cell_width(coords)
+    columns, rows = np.floor((coords - origin) / cell + 0.5).astype(np.int64).T
+    image = np.full((rows.max() + 1, columns.max() + 1), np.nan)
+    np.fmax.at(image, (rows, columns), values)
+    left, top = origin
+    height, width = image.shape
+    return image, (left, left + cell * width, top + cell * height, top)
+
+
+def _cell_width(coords: np.ndarray) -> float:
+    steps = []  # between neighbours in a row, and between neighbours in a column
     for along, across in ((0, 1), (1, 0)):
-        moves = np.diff(coords[np.lexsort((coords[:, along], coords[:, across]))], axis=0)
-        steps += moves[(moves[:, across] == 0) & (moves[:, along] > 0), along].tolist()
-    low, span = coords.min(0), np.ptp(coords, axis=0).max()
-    step = max(float(np.median(steps)) if steps else span / len(coords) ** 0.5, span / MOST_CELLS) or 1.0
-    column, row = np.floor((coords - low) / step + 0.5).astype(np.int64).T
-    image = np.full((row.max() + 1, column.max() + 1), np.nan)
-    np.fmax.at(image, (row, column), values)
-    return image, (low[0], low[0] + step * image.shape[1], low[1] + step * image.shape[0], low[1])
+        order = np.lexsort((coords[:, along], coords[:, across]))
+        moves = np.diff(coords[order], axis=0)
+        in_line = (moves[:, across] == 0) & (moves[:, along] > 0)
+        steps += moves[in_line, along].tolist()
+    span = np.ptp(coords, axis=0).max()
+    # Patches that lie on no grid are taken to be spread evenly over a square.
+    usual_step = float(np.median(steps)) if steps else span / len(coords) ** 0.5
+    return max(usual_step, span / MOST_CELLS) or 1.0  # a single point has no span

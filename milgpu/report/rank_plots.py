@@ -1,4 +1,4 @@
-"""Pictures of rankings: the critical-difference diagram, and bags against instances."""
+"""Plots of rankings: the critical-difference diagram, and bags against instances."""
 
 from collections.abc import Sequence
 
@@ -11,43 +11,88 @@ from milgpu.report.figures import literal
 
 
 def critical_difference_diagram(names: Sequence[str], ranks: Ranks, title: str = "") -> Figure:
-    """Demšar's: average ranks on a line, and a bar under each set of learners that cannot be told apart."""
-    count, order, groups = len(names), np.argsort(ranks.average, kind="stable"), ranks.groups()
-    left, first = (count + 1) // 2, 0.8 + 0.4 * len(groups)
-    figure = Figure((8, 1.3 + 0.28 * (first + left)), layout="constrained")
-    axes, margin = figure.subplots(), 0.05 * count
-    for place, learner in enumerate(order):
-        rank, on_left = ranks.average[learner], place < left
-        depth, end = first + (place if on_left else count - 1 - place), 1 - margin if on_left else count + margin
-        axes.plot([rank, rank, end], [0, depth, depth], "k", linewidth=0.8)
-        text = literal(f" {names[learner]} ({rank:.2f}) ")
-        axes.text(end, depth, text, ha="right" if on_left else "left", va="center")
-    for place, group in enumerate(groups):
-        span = ranks.average[group[[0, -1]]] + np.array([-0.01, 0.01]) * count
-        axes.plot(span, [0.45 + 0.4 * place] * 2, "C3", linewidth=3.5, solid_capstyle="round")
-    axes.set(xlim=(1 - margin, count + margin), ylim=(first + left - 0.5, 0), xticks=range(1, count + 1), yticks=[])
+    """Average ranks on a line, and a bar under each set of learners that cannot be told apart (Demšar, JMLR 2006).
+
+    Parameters
+    ----------
+    names : sequence of str
+        Of the learners, in the order of `ranks.average`.
+    ranks : Ranks
+    title : str
+        What was ranked.
+
+    Returns
+    -------
+    Figure
+    """
+    n_learners = len(names)
+    groups = ranks.groups()
+    n_on_left = (n_learners + 1) // 2  # the better half is named on the left, and the rest on the right
+    names_top = 0.8 + 0.4 * len(groups)  # the y axis points down, and the names begin below the bars
+    margin = 0.05 * n_learners
+    left_edge = 1 - margin
+    right_edge = n_learners + margin
+    figure = Figure((8, 1.3 + 0.28 * (names_top + n_on_left)), layout="constrained")
+    axes = figure.subplots()
+
+    for position, learner in enumerate(np.argsort(ranks.average, kind="stable")):
+        rank = ranks.average[learner]
+        if position < n_on_left:
+            x = left_edge
+            y = names_top + position
+            alignment = "right"
+        else:
+            x = right_edge
+            y = names_top + (n_learners - 1 - position)
+            alignment = "left"
+        axes.plot([rank, rank, x], [0, y, y], "k", linewidth=0.8)
+        axes.text(x, y, literal(f" {names[learner]} ({rank:.2f}) "), ha=alignment, va="center")
+
+    overhang = 0.01 * n_learners
+    for position, group in enumerate(groups):
+        ends = [ranks.average[group[0]] - overhang, ranks.average[group[-1]] + overhang]
+        y = 0.45 + 0.4 * position
+        axes.plot(ends, [y, y], "C3", linewidth=3.5, solid_capstyle="round")
+
+    bottom = names_top + n_on_left - 0.5
+    axes.set(xlim=(left_edge, right_edge), ylim=(bottom, 0), xticks=range(1, n_learners + 1), yticks=[])
     axes.xaxis.tick_top()
     axes.spines[["left", "right", "bottom"]].set_visible(False)
-    facts = f"Friedman p = {ranks.p_value:.2g}; critical difference {ranks.critical_difference:.2f}"
-    figure.suptitle(literal(f"{title}: average rank\n{facts} at alpha = {ranks.alpha:g}"), fontsize="medium")
+    tests = f"Friedman p = {ranks.p_value:.2g}; critical difference {ranks.critical_difference:.2f}"
+    figure.suptitle(literal(f"{title}: average rank\n{tests} at alpha = {ranks.alpha:g}"), fontsize="medium")
     return figure
 
 
 def bag_against_instance(
     names: Sequence[str], places: tuple[np.ndarray, np.ndarray], means: tuple[np.ndarray, np.ndarray], measure: str
 ) -> Figure:
-    """Figure 1 of Vanwinckelen et al.: a line joins each learner's place on bags to its place on instances.
+    """A line from each learner's rank on bags to its rank on instances, as in Figure 1 of Vanwinckelen et al.
 
-    `places` and `means` are those on bags, then those on instances. Tied learners are drawn one below the other.
+    Parameters
+    ----------
+    names : sequence of str
+        Of the learners.
+    places : pair of ndarray of shape (learners,)
+        The ranks on bags and on instances, from 1 for the best. Tied learners are drawn one below the other.
+    means : pair of ndarray of shape (learners,)
+        The metric's mean on bags and on instances.
+    measure : str
+        The metric's name without the level, such as "accuracy".
+
+    Returns
+    -------
+    Figure
     """
     figure = Figure((8, 1.0 + 0.27 * max(len(names), 4)), layout="constrained")
-    axes, rows = figure.subplots(), [np.argsort(np.argsort(own, kind="stable")) for own in places]
+    axes = figure.subplots()
+    rows = [np.argsort(np.argsort(ranks, kind="stable")) for ranks in places]  # the ranks from 0, with ties broken
+    bag_rows, instance_rows = rows
     for learner, name in enumerate(names):
-        colour = colormaps["tab10"](rows[0][learner] % 10)
-        axes.plot([0, 1], [rows[0][learner], rows[1][learner]], "o-", color=colour, markersize=4)
-        for side, align in enumerate(("right", "left")):
+        colour = colormaps["tab10"](bag_rows[learner] % 10)
+        axes.plot([0, 1], [bag_rows[learner], instance_rows[learner]], "o-", color=colour, markersize=4)
+        for side, alignment in enumerate(("right", "left")):
             text = literal(f"  {places[side][learner]:g}. {name} ({means[side][learner]:.3f})  ")
-            axes.text(side, rows[side][learner], text, ha=align, va="center")
+            axes.text(side, rows[side][learner], text, ha=alignment, va="center")
     axes.set(xlim=(-0.02, 1.02), ylim=(len(names) - 0.5, -0.5), yticks=[])
     axes.set_xticks([0, 1], [f"bag {measure}", f"instance {measure}"], fontweight="bold")
     axes.tick_params(top=False, bottom=False, labeltop=True, labelbottom=False)

@@ -12,40 +12,40 @@ from typing import Any
 import numpy as np
 
 from milgpu import __version__
-from milgpu.core.targets import predicted
+from milgpu.core.targets import target_of_classes
 from milgpu.evaluation.results import Result
 from milgpu.runtime.files import replacing
 
 FORMAT_VERSION = 1
-BLOCK_ROWS = 20_000
+BLOCK_ROWS = 20_000  # of a table that are turned into Python objects at a time
+# The start of a formula, unless it is a signed number. Apostrophes before it count too, so that two different
+# texts never give the same cell.
 _FORMULA = re.compile(r"'*(?![-+]\d+(\.\d+)?$)[=+\-@\t\r]")
 
 
 def as_text(value: Any) -> str:
-    """A cell that a spreadsheet would run as a formula gets an apostrophe in front; a signed number needs none."""
+    """A value as the text of a cell, with an apostrophe in front if a spreadsheet would run it as a formula."""
     text = str(value)
     return "'" + text if _FORMULA.match(text) else text
 
 
 def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: bool = True) -> None:
-    """Without `held_out` there is no fold column, nor a label column where there are no labels.
+    """Write a run's tables, `run.json` and `metrics.json`. That comes last, so a folder that has it has the rest.
 
-    `metrics.json` comes last, so a folder that has it has the rest.
+    Parameters
+    ----------
+    folder : Path
+    result : Result
+    about : dict
+        More entries for `run.json`, such as the command and its settings.
+    held_out : bool
+        False for predictions on new data. The tables then have no fold column, nor a label column where there are no
+        labels.
     """
-    for level, name in (("bag", "bags.csv"), ("instance", "instances.csv")):
-        lacking = {"instance": level == "bag", "fold": not held_out}
-        lacking["label"] = not held_out and bool((result.pooled(level)[0] < 0).all())
-        blocks = ({k: v for k, v in block.items() if not lacking.get(k)} for block in _blocks(result, level))
-        first = next(blocks)
-        parts = (zip(*(v.tolist() for v in block.values()), strict=True) for block in chain([first], blocks))
-        write_csv(folder / name, list(first), chain.from_iterable(parts))
+    _write_predictions(folder / "bags.csv", result, "bag", held_out)
+    _write_predictions(folder / "instances.csv", result, "instance", held_out)
     if len(result.folds) > 1:
-        names = list(dict.fromkeys(name for metrics in result.fold_metrics for name in metrics))
-        rows = (
-            [fold, *("" if math.isnan(value := metrics.get(name, math.nan)) else value for name in names)]
-            for fold, metrics in enumerate(result.fold_metrics)
-        )
-        write_csv(folder / "folds.csv", ["fold", *names], rows)
+        _write_fold_metrics(folder / "folds.csv", result.fold_metrics)
     facts = {
         "format_version": FORMAT_VERSION,
         "milgpu_version": __version__,
@@ -60,48 +60,115 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
         write_json(folder / "metrics.json", result.metrics)
 
 
-def score_columns(scores: Mapping[str, np.ndarray], level: str, classes: np.ndarray) -> dict[str, np.ndarray]:
-    """With more than two classes, `score` is the predicted class's, and a column for each class follows."""
-    own, names = scores[level], np.array([as_text(name) for name in classes.tolist()], dtype=object)
-    columns = {"score": own if own.ndim == 1 else own.max(1), "prediction": names[predicted(own)]}
-    for kind, values in (("score", own), ("attention", scores.get("attention") if level == "instance" else None)):
-        if values is not None and values.ndim == 2:
-            columns |= {f"{kind}_{name}": column for name, column in zip(classes.tolist(), values.T, strict=True)}
-        elif values is not None:
-            columns[kind] = values
-    return columns
+def _write_predictions(path: Path, result: Result, level: str, held_out: bool) -> None:
+    omitted = set()
+    if not held_out:
+        omitted.add("fold")
+        codes, _ = result.pooled(level)
+        if not result.target.is_known(codes).any():
+            omitted.add("label")
+    blocks = _blocks(result, level)
+    first_block = next(blocks)
+    header = [name for name in first_block if name not in omitted]
+    rows_by_block = (rows_of_columns({name: block[name] for name in header}) for block in chain([first_block], blocks))
+    write_csv(path, header, chain.from_iterable(rows_by_block))
+
+
+def _write_fold_metrics(path: Path, fold_metrics: Sequence[Mapping[str, float]]) -> None:
+    names = list(dict.fromkeys(chain.from_iterable(fold_metrics)))
+    rows = []
+    for fold, metrics in enumerate(fold_metrics):
+        values = [metrics.get(name, math.nan) for name in names]
+        cells = ["" if math.isnan(value) else value for value in values]
+        rows.append([fold, *cells])
+    write_csv(path, ["fold", *names], rows)
 
 
 def _blocks(result: Result, level: str) -> Iterator[dict[str, np.ndarray]]:
     """A table's columns, some rows at a time: one repeat after another, each in the order of the data."""
-    data, bags, size = result.data, result.data.bags, len(result.folds) // result.repeats
-    ids = np.array([as_text(name) for name in bags.ids.tolist()], dtype=object)
-    names = np.array([*map(as_text, result.classes.tolist()), ""], dtype=object)
-    for start in range(0, len(result.folds), size):
-        folds = result.folds[start : start + size]
-        places = [bags.rows_of(fold.test) if level == "instance" else fold.test for fold in folds]
-        number = np.repeat(np.arange(start, start + size), list(map(len, places)))
-        place, truth = np.concatenate(places), np.concatenate([fold.truth[level] for fold in folds])
-        kinds = [kind for kind in folds[0].scores if (kind == "bag") == (level == "bag")]
-        scores = {kind: np.concatenate([fold.scores[kind] for fold in folds]) for kind in kinds}
-        for rows in np.array_split(np.argsort(place, kind="stable"), math.ceil(len(place) / BLOCK_ROWS)):
-            owner = np.searchsorted(bags.starts, place[rows], "right") - 1 if level == "instance" else place[rows]
-            block = {"bag_id": ids[owner], "instance": place[rows] - bags.starts[owner], "fold": number[rows]}
-            block["label"] = names[truth[rows]]
+    bags = result.data.bags
+    coords = result.data.coords
+    id_cells = _text_cells(bags.ids)
+    class_cells = _text_cells(result.classes)
+    for repeat in range(result.repeats):
+        indices, fold_numbers, codes, scores = _join_folds(result, level, repeat)
+        order = np.argsort(indices, kind="stable")
+        for rows in np.array_split(order, math.ceil(len(order) / BLOCK_ROWS)):
+            if level == "bag":
+                block = {"bag_id": id_cells[indices[rows]]}
+            else:
+                bag_of_row = np.searchsorted(bags.starts, indices[rows], "right") - 1
+                block = {"bag_id": id_cells[bag_of_row], "instance": indices[rows] - bags.starts[bag_of_row]}
+            block["fold"] = fold_numbers[rows]
+            block["label"] = np.where(result.target.is_known(codes[rows]), class_cells[codes[rows]], "")
             block |= score_columns({kind: values[rows] for kind, values in scores.items()}, level, result.classes)
-            if level == "instance" and data.coords is not None:
-                block |= coordinate_columns(data.coords[place[rows]])
+            if level == "instance" and coords is not None:
+                block |= coordinate_columns(coords[indices[rows]])
             yield block
 
 
+def _join_folds(
+    result: Result, level: str, repeat: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """For each held-out bag or instance of one repeat: its index in the data, its fold, its label's code and scores."""
+    n_folds = len(result.folds) // result.repeats
+    numbers = range(repeat * n_folds, (repeat + 1) * n_folds)
+    folds = [result.folds[number] for number in numbers]
+    if level == "bag":
+        indices = [fold.test for fold in folds]
+        kinds = ["bag"]
+    else:
+        indices = [result.data.bags.rows_of(fold.test) for fold in folds]
+        kinds = [kind for kind in folds[0].scores if kind != "bag"]
+    fold_numbers = np.repeat(numbers, [len(held_out) for held_out in indices])
+    codes = np.concatenate([fold.truth[level] for fold in folds])
+    scores = {kind: np.concatenate([fold.scores[kind] for fold in folds]) for kind in kinds}
+    return np.concatenate(indices), fold_numbers, codes, scores
+
+
+def _text_cells(values: np.ndarray) -> np.ndarray:
+    return np.array([as_text(value) for value in values.tolist()], dtype=object)
+
+
+def score_columns(scores: Mapping[str, np.ndarray], level: str, classes: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns of a table that hold a model's output.
+
+    Parameters
+    ----------
+    scores : dict from str to ndarray of shape (rows,) or (rows, classes)
+        With the key `level`, and "attention" if the model has that.
+    level : "bag" or "instance"
+    classes : ndarray of shape (classes,)
+
+    Returns
+    -------
+    dict from str to ndarray of shape (rows,)
+        The target's `columns`, with the predictions as text for a spreadsheet; then the instances' attention.
+    """
+    target = target_of_classes(classes)
+    columns = target.columns(scores[level])
+    columns["prediction"] = _text_cells(classes)[target.predict_codes(scores[level])]
+    if level == "instance" and "attention" in scores:
+        columns |= target.output_columns("attention", scores["attention"])
+    return columns
+
+
 def coordinate_columns(coords: np.ndarray) -> dict[str, np.ndarray]:
-    """Whole numbers are written as such, and an unknown one as an empty cell."""
-    whole = np.isfinite(coords) & (coords == coords.round())
-    cells = np.where(whole, np.where(whole, coords, 0).astype(np.int64).astype(object), coords.astype(object))
-    return dict(zip("xy", np.where(np.isnan(coords), "", cells).T, strict=False))
+    """The columns "x" and "y" for `coords` of shape (rows, 2). Whole numbers become integers, and NaN an empty cell."""
+    cells = coords.astype(object)
+    is_whole = np.isfinite(coords) & (coords == coords.round())
+    cells[is_whole] = coords[is_whole].astype(np.int64)
+    cells[np.isnan(coords)] = ""
+    return dict(zip("xy", cells.T, strict=False))
+
+
+def rows_of_columns(columns: Mapping[str, np.ndarray]) -> Iterator[tuple[Any, ...]]:
+    """The rows, as Python values, of a table whose columns each have shape (rows,)."""
+    return zip(*(column.tolist() for column in columns.values()), strict=True)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write a header and rows as a UTF-8 CSV file, whole or not at all."""
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
@@ -109,5 +176,6 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a JSON file, whole or not at all. A value that JSON cannot hold becomes text."""
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")

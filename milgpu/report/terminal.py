@@ -1,4 +1,4 @@
-"""Progress bars, and the table at the end of a run."""
+"""Progress bars, and the lines and the table that a run prints."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -9,15 +9,21 @@ import numpy as np
 from tqdm import tqdm
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.labels import encode, is_unknown
-from milgpu.core.targets import METRICS
+from milgpu.core.labels import is_unknown
+from milgpu.core.targets import target_of_classes
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
 from milgpu.runtime.monitor import Advance, Monitor
 
 
 class Progress(Monitor):
-    """Draws a bar on a terminal for work that has taken a second, and passes curves on to `write_scalar`."""
+    """A monitor that draws a bar on a terminal, for work that has taken a second.
+
+    Parameters
+    ----------
+    write_scalar : callable, optional
+        Called with the tag, the value and the step of each point on a curve; `Board.scalar`, for one.
+    """
 
     def __init__(self, write_scalar: Callable[[str, float, int], None] | None = None) -> None:
         self.write_scalar = write_scalar
@@ -39,44 +45,73 @@ class Progress(Monitor):
 
 
 def describe(data: Dataset, classes: np.ndarray | None) -> str:
-    parts = [f"{len(data):,} bags", f"{data.bags.n_instances:,} instances", f"{data.bags.n_features:,} features"]
-    if classes is not None and len(classes) > 2:
-        parts[0] += f" (for {len(classes)} classes)"
-    elif data.labels is not None and classes is not None:
-        parts[0] += f" ({(encode(data.labels, classes) == 1).sum():,} of the positive class, {classes[1].item()!r})"
+    """One line for the log, which counts the bags, instances, features, labels and groups.
+
+    Parameters
+    ----------
+    data : Dataset
+    classes : ndarray of shape (classes,), or None
+        Those of the learner. Without them, nothing is said of the bags' labels.
+
+    Returns
+    -------
+    str
+    """
+    bags = f"{len(data):,} bags"
+    about_labels = "" if classes is None else target_of_classes(classes).describe(data.labels)
+    if about_labels:
+        bags += f" ({about_labels})"
+    instances = f"{data.bags.n_instances:,} instances"
     if data.instance_labels is not None:
-        parts[1] += f" ({(~is_unknown(data.instance_labels)).sum():,} labelled)"
+        n_labelled = (~is_unknown(data.instance_labels)).sum()
+        instances += f" ({n_labelled:,} labelled)"
+    counts = [bags, instances, f"{data.bags.n_features:,} features"]
     if data.groups is not None:
-        parts.append(f"{len(set(data.groups.tolist())):,} groups")
-    return "data: " + ", ".join(parts)
+        n_groups = len(set(data.groups.tolist()))
+        counts.append(f"{n_groups:,} groups")
+    return "data: " + ", ".join(counts)
 
 
 def parameters(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items())
+    """Parameters as "C=0.316, kernel=rbf", with floats to three significant digits."""
+    pairs = []
+    for name, value in values.items():
+        pairs.append(f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}")
+    return ", ".join(pairs)
 
 
 def table(result: Result) -> str:
-    """Each metric at each level that has labels: pooled, and its mean and spread over the folds."""
-    metrics, several = result.metrics, len(result.folds) > 1
-    levels = [level for level in LEVELS if f"{level}_accuracy" in metrics]
+    """A text table of each metric at each level that has labels: pooled, and its mean and spread over the folds."""
+    metrics = result.metrics
+    measures = list(result.target.metrics)
+    columns = [["", *measures]]
+    for level in LEVELS:
+        names = [f"{level}_{measure}" for measure in measures]
+        if not any(name in metrics for name in names):
+            continue
+        columns.append([f"{level}s", *(_pooled_cell(metrics, name) for name in names)])
+        if len(result.folds) > 1:
+            columns.append(["fold mean (sd)", *(_spread_cell(metrics, name) for name in names)])
+    return aligned([list(row) for row in zip(*columns, strict=True)])
 
-    def cells(name: str) -> list[str]:
-        pooled = f"{metrics[name]:.3f}" if name in metrics else "-"
-        spread = f"{metrics[f'{name}_mean']:.3f} ({metrics[f'{name}_std']:.3f})" if f"{name}_mean" in metrics else "-"
-        return [pooled, spread] if several else [pooled]
 
-    rows = [
-        ["", *(cell for level in levels for cell in ([f"{level}s", "fold mean (sd)"] if several else [f"{level}s"]))]
-    ]
-    rows += [[name, *(cell for level in levels for cell in cells(f"{level}_{name}"))] for name in METRICS]
-    return aligned(rows)
+def _pooled_cell(metrics: Mapping[str, float], name: str) -> str:
+    return f"{metrics[name]:.3f}" if name in metrics else "-"
+
+
+def _spread_cell(metrics: Mapping[str, float], name: str) -> str:
+    if f"{name}_mean" not in metrics:
+        return "-"
+    mean = metrics[f"{name}_mean"]
+    deviation = metrics[f"{name}_std"]
+    return f"{mean:.3f} ({deviation:.3f})"
 
 
 def aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        row[0].ljust(widths[0])
-        + "".join(cell.rjust(width + 3) for cell, width in zip(row[1:], widths[1:], strict=True))
-        for row in rows
-    )
+    """Rows of cells as a text table between two newlines. The first column is aligned left, and the rest right."""
+    name_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for name, *cells in rows:
+        padded = [cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True)]
+        lines.append(name.ljust(name_width) + "".join(padded))
     return "\n" + "\n".join(lines) + "\n"

@@ -8,8 +8,12 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from milgpu.core.metrics import Metric
 from milgpu.core.targets import METRICS
 from milgpu.evaluation.bootstrap import bootstrap_interval
+from milgpu.report.comparison import outputs
+from milgpu.report.comparison.findings import Comparison
+from milgpu.report.comparison.runs import Run
 
 FILE = ("dataset=file", "cv.folds=2")
 HOSTILE = "<img src=x onerror=alert(1)>$_$.csv"
@@ -18,7 +22,9 @@ HOSTILE = "<img src=x onerror=alert(1)>$_$.csv"
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.sources, self.tags, self.text = [], set(), ""
+        self.sources = []
+        self.tags = set()
+        self.text = ""
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -41,7 +47,9 @@ def test_a_sweep_is_compared(command, table, tmp_path, capsys):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"bag_auc": bag, "instance_auc": instance}))
     capsys.readouterr()
     out = command("compare", "runs=sweep", "resamples=50")
-    results, page, shown = pd.read_csv(out / "results.csv"), Page(out / "report.html"), capsys.readouterr().out
+    results = pd.read_csv(out / "results.csv")
+    page = Page(out / "report.html")
+    shown = capsys.readouterr().out
     done = results[results.status == "finished"]
     assert (len(results), done.dataset.tolist()) == (12, ["bags.csv", HOSTILE, "'=bare.csv"] * 2)
     assert (done.bag_accuracy_low <= done.bag_accuracy).all()
@@ -70,10 +78,49 @@ def test_version_1_runs_and_damaged_ones(command, tmp_path, capsys):
         command("compare", "runs=runs/c")
 
 
+def runs_with_error_rates():
+    """On each of three data sets, `a` makes the fewest errors on bags, and `b` on instances."""
+    error_rates = {"a": (0.1, 0.3), "b": (0.2, 0.1), "c": (0.4, 0.5)}
+    runs = []
+    for dataset in ("x", "y", "z"):
+        for learner, (on_bags, on_instances) in error_rates.items():
+            metrics = {"bag_error_rate": on_bags, "instance_error_rate": on_instances}
+            intervals = dict.fromkeys(metrics, (0.0, 1.0))
+            runs.append(Run(Path(dataset, learner), {}, metrics, "folds", intervals, learner, dataset))
+    return runs
+
+
+def test_the_lowest_is_best_where_the_metric_says_so(monkeypatch, tmp_path):
+    error_rate = Metric(lambda *arguments: 1 - METRICS["accuracy"](*arguments), higher_is_better=False)
+    monkeypatch.setitem(METRICS, "error_rate", error_rate)
+    comparison = Comparison(runs_with_error_rates(), {}, ["error_rate"], 0.1)
+
+    assert [row[1].split()[0] for row in comparison.rows("bag_error_rate")[1:]] == ["*0.100", "0.200", "0.400"]
+    assert [row[1].split()[0] for row in comparison.rows("instance_error_rate")[1:]] == ["0.300", "*0.100", "0.500"]
+
+    disagreements = list(comparison.disagreements())
+    assert len(disagreements) == 4  # on each data set, and over all of them
+    for sentence in disagreements:
+        assert "best bag classifier (a) is not the best instance classifier (b)" in sentence
+
+    both_levels, bag_ranks, instance_ranks = (
+        [text.get_text().strip() for text in figure.axes[0].texts] for _, figure in comparison.figures()
+    )
+    assert both_levels[::2] == ["1. a (0.100)", "2. b (0.200)", "3. c (0.400)"]
+    assert both_levels[1::2] == ["2. a (0.300)", "1. b (0.100)", "3. c (0.500)"]
+    assert bag_ranks == ["a (1.00)", "b (2.00)", "c (3.00)"]
+    assert instance_ranks == ["b (1.00)", "a (2.00)", "c (3.00)"]
+
+    outputs.write_page(tmp_path / "report.html", comparison)
+    for text in (Page(tmp_path / "report.html").text, outputs.as_terminal_text(comparison)):
+        assert "For error_rate, lower is better" in text
+
+
 def test_the_bootstrap_draws_whole_bags():
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=80)
-    scores, accuracy = y - 0.5 + rng.normal(size=80), METRICS["accuracy"]
+    scores = y - 0.5 + rng.normal(size=80)
+    accuracy = METRICS["accuracy"]
     theirs = stats.bootstrap((y, scores), accuracy, paired=True, method="percentile", rng=rng).confidence_interval
     assert bootstrap_interval(accuracy, y, scores, np.arange(80), np.zeros(80)) == pytest.approx(theirs, abs=0.02)
     copies = [np.repeat(values, 10) for values in (y, scores, np.arange(80))]  # they add nothing

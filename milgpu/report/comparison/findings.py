@@ -1,4 +1,7 @@
-"""Learners against data sets: the tables, and what can be said of them."""
+"""Learners against data sets: the tables, and what can be said of them.
+
+A measure is a metric's name without the level, such as "auc". A metric's name has both, such as "bag_auc".
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,18 +11,33 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from milgpu.core.targets import METRICS
 from milgpu.evaluation.agreement import global_ranking
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.ranking import compare_ranks
 from milgpu.report.comparison.runs import Run
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
 
-FEWEST_FOR_RANKS = 3  # data sets
+FEWEST_FOR_RANKS = 3  # data sets that a critical-difference diagram needs
 
 
 @dataclass
 class Comparison:
-    """Runs of one learner on one data set, such as a sweep's seeds, make one cell: the mean of their figures."""
+    """Runs as tables of data sets by learners.
+
+    The runs of one learner on one data set, such as a sweep's seeds, make one cell, which holds their mean.
+
+    Attributes
+    ----------
+    runs : sequence of Run
+        The finished runs, named by `name_runs`.
+    unfinished : dict from Path to str
+        For each other run folder, why it cannot be compared.
+    measures : sequence of str
+        The metrics to compare, without the level, such as "auc". Each says whether higher or lower is better.
+    alpha : float
+        The significance level of the Friedman and Nemenyi tests.
+    """
 
     runs: Sequence[Run]
     unfinished: dict[Path, str]
@@ -28,14 +46,17 @@ class Comparison:
 
     @cached_property
     def learners(self) -> list[str]:
+        """The learners' names, in order of first appearance."""
         return list(dict.fromkeys(run.learner for run in self.runs))
 
     @cached_property
     def datasets(self) -> list[str]:
+        """The data sets' names, in order of first appearance."""
         return list(dict.fromkeys(run.dataset for run in self.runs))
 
     @cached_property
     def cells(self) -> dict[tuple[str, str], list[Run]]:
+        """The runs of each (data set, learner) that has any."""
         cells: dict[tuple[str, str], list[Run]] = {}
         for run in self.runs:
             cells.setdefault((run.dataset, run.learner), []).append(run)
@@ -43,89 +64,159 @@ class Comparison:
 
     @cached_property
     def tables(self) -> dict[str, np.ndarray]:
-        """For each metric that some run has, `(3, data sets, learners)`: the figure and its interval's ends."""
+        """For each metric that some run has, an array of shape (3, data sets, learners).
+
+        It holds the values, and the low and the high ends of their intervals. A cell without the metric is NaN.
+        """
         tables = {}
-        for metric in (f"{level}_{measure}" for measure in self.measures for level in LEVELS):
-            table = np.full((3, len(self.datasets), len(self.learners)), np.nan)
-            for (dataset, learner), runs in self.cells.items():
-                if known := [(run.metrics[metric], *run.intervals[metric]) for run in runs if metric in run.metrics]:
-                    table[:, self.datasets.index(dataset), self.learners.index(learner)] = np.mean(known, 0)
-            if not np.isnan(table).all():
-                tables[metric] = table
+        for measure in self.measures:
+            for level in LEVELS:
+                metric = f"{level}_{measure}"
+                table = self._table(metric)
+                if not np.isnan(table).all():
+                    tables[metric] = table
         return tables
 
     def rows(self, metric: str) -> list[list[str]]:
-        """A header, and a row for each learner. A star marks a data set's best."""
-        kept = np.flatnonzero(~np.isnan(self.tables[metric][0]).all(1))
-        table = self.tables[metric][:, kept]
-        best = [_best(values) for values in table[0]]
+        """One metric's table as text.
 
-        def cell(dataset: int, learner: int) -> str:
-            value, low, high = table[:, dataset, learner]
-            star = "*" if learner in best[dataset] and len(self.learners) > 1 else ""
-            return "-" if np.isnan(value) else f"{star}{value:.3f} ({low:.2f} to {high:.2f})"
+        Parameters
+        ----------
+        metric : str
+            A key of `tables`.
 
-        body = [[name, *(cell(d, k) for d in range(len(kept)))] for k, name in enumerate(self.learners)]
-        return [[metric, *(self.datasets[place] for place in kept)], *body]
+        Returns
+        -------
+        list of list of str
+            A header, then a row for each learner, with a column for each data set that has the metric. A star marks a
+            data set's best.
+        """
+        header = [metric]
+        body = [[learner] for learner in self.learners]
+        for dataset, values, lows, highs in zip(self.datasets, *self.tables[metric], strict=True):
+            if np.isnan(values).all():
+                continue
+            header.append(dataset)
+            starred = _highest(_oriented(metric, values)) if len(self.learners) > 1 else []
+            for index, row in enumerate(body):
+                row.append(_cell_text(values[index], lows[index], highs[index], index in starred))
+        return [header, *body]
 
     def disagreements(self) -> Iterator[str]:
-        for measure, bag, instance, names in self._both_levels():
-            cases = [
-                (f"On {name}", on_bags, on_instances)
-                for name, on_bags, on_instances in zip(names, bag, instance, strict=True)
-            ]
-            if len(names) > 1:
-                cases.append(
-                    ("Over all data sets with instance labels", -global_ranking(bag), -global_ranking(instance))
-                )
+        """A sentence for each case in which no learner is the best on both bags and instances."""
+        for measure, bag_values, instance_values, datasets in self._at_both_levels():
+            bag_merits = METRICS[measure].oriented(bag_values)
+            instance_merits = METRICS[measure].oriented(instance_values)
+            cases = []
+            for dataset, on_bags, on_instances in zip(datasets, bag_merits, instance_merits, strict=True):
+                cases.append((f"On {dataset}", on_bags, on_instances))
+            if len(datasets) > 1:
+                on_bags = -global_ranking(bag_merits)  # negated, since the best rank is the lowest
+                on_instances = -global_ranking(instance_merits)
+                cases.append(("Over all data sets with instance labels", on_bags, on_instances))
             for where, on_bags, on_instances in cases:
-                if not set(_best(on_bags)) & set(_best(on_instances)):
-                    first, second = (" and ".join(self.learners[k] for k in _best(v)) for v in (on_bags, on_instances))
+                best_on_bags = [self.learners[index] for index in _highest(on_bags)]
+                best_on_instances = [self.learners[index] for index in _highest(on_instances)]
+                if set(best_on_bags).isdisjoint(best_on_instances):
                     yield (
-                        f"{where}, by {measure}, the best bag classifier ({first}) is not the best instance classifier "
-                        f"({second})."
+                        f"{where}, by {measure}, the best bag classifier ({' and '.join(best_on_bags)}) "
+                        f"is not the best instance classifier ({' and '.join(best_on_instances)})."
                     )
 
     def cautions(self) -> Iterator[str]:
+        """A sentence for each thing that could mislead a reader of the tables, and for each unfinished run."""
         for dataset in self.datasets:
-            kinds: dict[frozenset[str], list[str]] = {}
-            for (name, learner), runs in self.cells.items():
-                if name == dataset:
-                    kinds.setdefault(frozenset(run.folds for run in runs), []).append(learner)
-            if len(kinds) > 1:
-                sides = " against ".join(", ".join(learners) for learners in kinds.values())
+            groups = self._learners_by_folds(dataset)
+            if len(groups) > 1:
+                sides = " against ".join(", ".join(learners) for learners in groups)
                 yield f"On {dataset} the runs used different folds ({sides}), so part of a difference is the folds'."
-        if (most := max(map(len, self.cells.values()))) > 1:
-            yield f"A cell and its interval's ends are the mean of up to {most} runs of one learner on the same data."
+        most_runs = max(len(runs) for runs in self.cells.values())
+        if most_runs > 1:
+            yield (
+                f"A cell and its interval's ends are the mean of up to {most_runs} runs "
+                "of one learner on the same data."
+            )
         if any((run.folder.parent / "optimization_results.yaml").exists() for run in self.runs):
             yield "A sweeper chose some of these settings by their figures, so the best are no longer held-out figures."
         for folder, reason in self.unfinished.items():
             yield f"Unfinished: {folder}: {reason}"
 
     def figures(self) -> Iterator[tuple[str, Figure]]:
-        for measure, bag, instance, names in self._both_levels():
-            kept = np.flatnonzero(~np.isnan(bag).all(0))
-            if len(kept) > 1:
-                places = global_ranking(bag[:, kept]), global_ranking(instance[:, kept])
-                means = np.nanmean(bag[:, kept], 0), np.nanmean(instance[:, kept], 0)
-                figure = bag_against_instance([self.learners[k] for k in kept], places, means, measure)
-                yield f"Places by {measure}, on {', '.join(names)}", figure
+        """Each plot's caption and figure: the ranks on bags against those on instances, then critical differences."""
+        yield from self._bag_against_instance_plots()
+        yield from self._critical_difference_diagrams()
+
+    def _table(self, metric: str) -> np.ndarray:
+        table = np.full((3, len(self.datasets), len(self.learners)), np.nan)
+        for (dataset, learner), runs in self.cells.items():
+            measured = [(run.metrics[metric], *run.intervals[metric]) for run in runs if metric in run.metrics]
+            if measured:
+                table[:, self.datasets.index(dataset), self.learners.index(learner)] = np.mean(measured, 0)
+        return table
+
+    def _learners_by_folds(self, dataset: str) -> list[list[str]]:
+        """The learners that ran on a data set, in groups that used the same folds."""
+        groups: dict[frozenset[str], list[str]] = {}
+        for (cell_dataset, learner), runs in self.cells.items():
+            if cell_dataset == dataset:
+                folds = frozenset(run.folds for run in runs)
+                groups.setdefault(folds, []).append(learner)
+        return list(groups.values())
+
+    def _bag_against_instance_plots(self) -> Iterator[tuple[str, Figure]]:
+        for measure, bag_values, instance_values, datasets in self._at_both_levels():
+            kept = np.flatnonzero(~np.isnan(bag_values).all(0))
+            if len(kept) < 2:
+                continue
+            learners = [self.learners[index] for index in kept]
+            on_bags = bag_values[:, kept]
+            on_instances = instance_values[:, kept]
+            oriented = METRICS[measure].oriented
+            ranks = (global_ranking(oriented(on_bags)), global_ranking(oriented(on_instances)))
+            means = (np.nanmean(on_bags, 0), np.nanmean(on_instances, 0))
+            caption = f"Places by {measure}, on {', '.join(datasets)}"
+            yield caption, bag_against_instance(learners, ranks, means, measure)
+
+    def _critical_difference_diagrams(self) -> Iterator[tuple[str, Figure]]:
         for metric, (values, _, _) in self.tables.items():
-            whole = values[~np.isnan(values).any(1)]
-            if len(whole) >= FEWEST_FOR_RANKS and len(self.learners) > 1:
-                figure = critical_difference_diagram(self.learners, compare_ranks(whole, self.alpha), metric)
-                yield f"{metric} over {len(whole)} data sets; a bar joins learners that cannot be told apart", figure
+            complete = values[~np.isnan(values).any(1)]  # the data sets on which every learner ran
+            if len(complete) < FEWEST_FOR_RANKS or len(self.learners) < 2:
+                continue
+            ranks = compare_ranks(_oriented(metric, complete), self.alpha)
+            caption = f"{metric} over {len(complete)} data sets; a bar joins learners that cannot be told apart"
+            yield caption, critical_difference_diagram(self.learners, ranks, metric)
 
-    def _both_levels(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, list[str]]]:
-        """For each measure, the figures of the cells that have it at both levels, and their data sets' names."""
+    def _at_both_levels(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, list[str]]]:
+        """Each measure, its values on bags and on instances, and the names of the data sets that have both.
+
+        The values have shape (those data sets, learners), and are NaN in a cell that lacks either level.
+        """
         for measure in self.measures:
-            if all(f"{level}_{measure}" in self.tables for level in LEVELS):
-                bag, instance = (self.tables[f"{level}_{measure}"][0] for level in LEVELS)
-                both = ~np.isnan(bag + instance)
-                if len(kept := np.flatnonzero(both.any(1))):
-                    bag, instance = (np.where(both, values, np.nan)[kept] for values in (bag, instance))
-                    yield measure, bag, instance, [self.datasets[place] for place in kept]
+            if f"bag_{measure}" not in self.tables or f"instance_{measure}" not in self.tables:
+                continue
+            bag_values = self.tables[f"bag_{measure}"][0]
+            instance_values = self.tables[f"instance_{measure}"][0]
+            has_both = ~np.isnan(bag_values + instance_values)
+            kept = np.flatnonzero(has_both.any(1))
+            if len(kept):
+                bag_values = np.where(has_both, bag_values, np.nan)[kept]
+                instance_values = np.where(has_both, instance_values, np.nan)[kept]
+                yield measure, bag_values, instance_values, [self.datasets[index] for index in kept]
 
 
-def _best(values: np.ndarray) -> list[int]:
+def _oriented(metric: str, values: np.ndarray) -> np.ndarray:
+    """Values of a metric such as "bag_auc", negated if need be, so that the highest is the best."""
+    _, _, measure = metric.partition("_")
+    return METRICS[measure].oriented(values)
+
+
+def _highest(values: np.ndarray) -> list[int]:
+    """The indices of the highest value, and of those that equal it but for rounding."""
     return np.flatnonzero(values >= np.nanmax(values) - 1e-12).tolist()
+
+
+def _cell_text(value: float, low: float, high: float, starred: bool) -> str:
+    if np.isnan(value):
+        return "-"
+    star = "*" if starred else ""
+    return f"{star}{value:.3f} ({low:.2f} to {high:.2f})"

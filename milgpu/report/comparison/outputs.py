@@ -2,9 +2,13 @@
 
 import base64
 import io
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
+from milgpu.core.targets import METRICS
 from milgpu.report.comparison.findings import FEWEST_FOR_RANKS, Comparison
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.report.terminal import aligned
@@ -29,58 +33,79 @@ th:first-child, td:first-child { text-align: left } thead th { border-bottom: 2p
 
 
 def as_terminal_text(comparison: Comparison) -> str:
+    """The tables, how to read them, where bags and instances disagree, and the cautions, as plain text."""
     tables = [aligned(comparison.rows(metric)) for metric in comparison.tables]
-    return "\n".join([*tables, METHOD, *comparison.disagreements(), *comparison.cautions()])
+    return "\n".join([*tables, _method(comparison), *comparison.disagreements(), *comparison.cautions()])
+
+
+def _method(comparison: Comparison) -> str:
+    lower_is_better = [measure for measure in comparison.measures if not METRICS[measure].higher_is_better]
+    if not lower_is_better:
+        return METHOD
+    return f"{METHOD} For {', '.join(lower_is_better)}, lower is better, so it marks the lowest."
 
 
 def write_results(path: Path, comparison: Comparison) -> None:
-    """A row for each run, finished or not."""
+    """Write a CSV file with a row for each run, finished or not: its metrics, and the compared ones' intervals."""
     metrics = list(dict.fromkeys(name for run in comparison.runs for name in run.metrics))
-    ends = [(metric, side) for metric in comparison.tables for side in (0, 1)]
     header = ["run", "status", "learner", "dataset", "seed", "folds", *metrics]
-    header += [f"{metric}_{('low', 'high')[side]}" for metric, side in ends]
-    rows: list[list[object]] = [
-        [
-            *map(as_text, (run.folder, "finished", run.learner, run.dataset)),
-            run.facts.get("settings", {}).get("seed", ""),
-            f"folds_{run.folds[:8]}",
-            *(run.metrics.get(name, "") for name in metrics),
-            *(run.intervals.get(metric, ("", ""))[side] for metric, side in ends),
-        ]
-        for run in comparison.runs
-    ]
-    rows += [
-        [as_text(folder), as_text(why), *[""] * (len(header) - 2)] for folder, why in comparison.unfinished.items()
-    ]
+    for metric in comparison.tables:
+        header += [f"{metric}_low", f"{metric}_high"]
+    rows: list[list[object]] = []
+    for run in comparison.runs:
+        seed = run.facts.get("settings", {}).get("seed", "")
+        row = [as_text(run.folder), "finished", as_text(run.learner), as_text(run.dataset), seed]
+        row.append(f"folds_{run.folds[:8]}")
+        row += [run.metrics.get(name, "") for name in metrics]
+        for metric in comparison.tables:
+            row += run.intervals.get(metric, ("", ""))
+        rows.append(row)
+    for folder, reason in comparison.unfinished.items():
+        empty_cells = [""] * (len(header) - 2)
+        rows.append([as_text(folder), as_text(reason), *empty_cells])
     write_csv(path, header, rows)
 
 
 def write_page(path: Path, comparison: Comparison) -> None:
+    """Write the whole comparison as one HTML file, with its plots embedded."""
     counts = (
         f"Runs: {len(comparison.runs)}. Learners: {len(comparison.learners)}. Data sets: {len(comparison.datasets)}."
     )
     parts = [HEAD, f"<h1>Comparison</h1><p>{counts}</p>"]
-    for title, lines in (("Bags against instances", comparison.disagreements()), ("Cautions", comparison.cautions())):
-        if items := "".join(f"<li>{escape(line)}</li>" for line in lines):
-            parts.append(f"<h2>{title}</h2><ul>{items}</ul>")
-    parts.append(f'<h2>Figures</h2><p class="method">{escape(METHOD)}</p>')
-    for metric in comparison.tables:
-        header, *rows = comparison.rows(metric)
-        head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
-        body = "".join(f"<tr><td>{escape(name)}</td>{''.join(map(_cell, cells))}</tr>" for name, *cells in rows)
-        parts.append(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
+    parts += _html_list("Bags against instances", comparison.disagreements())
+    parts += _html_list("Cautions", comparison.cautions())
+    parts.append(f'<h2>Figures</h2><p class="method">{escape(_method(comparison))}</p>')
+    parts += [_html_table(comparison.rows(metric)) for metric in comparison.tables]
     parts.append("<h2>Rankings</h2>")
-    for caption, figure in comparison.figures():
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-        source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
-        parts.append(
-            f'<figure><img src="{source}" alt="{escape(caption)}"><figcaption>{escape(caption)}</figcaption></figure>'
-        )
+    parts += [_html_figure(caption, figure) for caption, figure in comparison.figures()]
     needs = f"two learners, and instance labels or {FEWEST_FOR_RANKS} data sets on which every learner ran"
     parts.append(f'<p class="method">A ranking needs {needs}.</p></html>')
     with replacing(path) as temporary:
         temporary.write_text("\n".join(parts) + "\n", encoding="utf-8")
 
 
-def _cell(text: str) -> str:
+def _html_list(title: str, sentences: Iterable[str]) -> list[str]:
+    """The page's lines for a titled list: none, if it would be empty."""
+    items = "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences)
+    return [f"<h2>{title}</h2><ul>{items}</ul>"] if items else []
+
+
+def _html_table(rows: list[list[str]]) -> str:
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in rows[0])
+    body = ""
+    for learner, *cells in rows[1:]:
+        values = "".join(_html_cell(cell) for cell in cells)
+        body += f"<tr><td>{escape(learner)}</td>{values}</tr>"
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def _html_cell(text: str) -> str:
     return f'<td class="best">{text}</td>' if text.startswith("*") else f"<td>{text}</td>"
+
+
+def _html_figure(caption: str, figure: Figure) -> str:
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110)
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    caption = escape(caption)
+    return f'<figure><img src="{source}" alt="{caption}"><figcaption>{caption}</figcaption></figure>'

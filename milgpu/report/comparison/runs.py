@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from milgpu.core.targets import METRICS
+from milgpu.core.targets import target_of_classes
 from milgpu.evaluation.bootstrap import bootstrap_interval
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.report.run_files import FORMAT_VERSION, as_text
@@ -22,93 +22,197 @@ REPLICATING = ("random_state", "device", "compile", "cache_mb")  # runs that dif
 
 @dataclass
 class Run:
+    """A finished run of `train`.
+
+    Attributes
+    ----------
+    folder : Path
+    facts : dict
+        The content of `run.json`.
+    metrics : dict from str to float
+        The content of `metrics.json`.
+    folds : str
+        A fingerprint, the same for runs that held out the same bags in the same folds.
+    intervals : dict from str to (float, float)
+        The 95% bootstrap interval of each metric that is compared.
+    learner, dataset : str
+        The names that `name_runs` gives.
+    """
+
     folder: Path
     facts: dict[str, Any]
     metrics: dict[str, float]
-    folds: str  # the same for runs that held out the same bags in the same folds
+    folds: str
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     learner: str = ""
     dataset: str = ""
 
 
 def find_runs(places: Iterable[str | Path]) -> list[Path]:
-    """Every folder at or below `places` in which `train` was started."""
-    found: dict[Path, Path] = {}
-    for place in (Path(str(place)).expanduser() for place in places):
-        if not place.is_dir():
-            raise InputError(f"there is no folder {place}")
-        marks = [mark for name in ("train.log", "run.json") for mark in place.rglob(name)]
-        for mark in sorted(marks, key=lambda mark: [(len(part), part) for part in mark.parts]):
-            if not (mark.parent / "predict.log").exists() or (mark.parent / "train.log").exists():
-                found.setdefault(mark.parent.resolve(), mark.parent)
-    return list(found.values())
+    """Find the folders in which `train` was started.
+
+    Parameters
+    ----------
+    places : iterable of paths
+        The folders to search, with all that is below them.
+
+    Returns
+    -------
+    list of Path
+        Each run folder once, with a sweep's in the order of their numbers.
+    """
+    by_real_path: dict[Path, Path] = {}
+    for given in places:
+        root = Path(str(given)).expanduser()
+        if not root.is_dir():
+            raise InputError(f"there is no folder {root}")
+        markers = [*root.rglob("train.log"), *root.rglob("run.json")]
+        for marker in sorted(markers, key=_numeric_order):
+            folder = marker.parent
+            only_predicted = (folder / "predict.log").exists() and not (folder / "train.log").exists()
+            if not only_predicted:
+                by_real_path.setdefault(folder.resolve(), folder)
+    return list(by_real_path.values())
+
+
+def _numeric_order(path: Path) -> list[tuple[int, str]]:
+    """A sort key that puts shorter names first, and so the folder 9 before the folder 10."""
+    return [(len(part), part) for part in path.parts]
 
 
 def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -> Run | str:
-    """The run with its intervals, or else why it cannot be compared."""
+    """Read a run folder, and compute the bootstrap intervals of its metrics.
+
+    Parameters
+    ----------
+    folder : Path
+    measures : sequence of str
+        The metrics that need an interval, without the level, such as "auc".
+    resamples, seed : int
+        Of the bootstrap.
+
+    Returns
+    -------
+    Run or str
+        The run, or else why it cannot be compared.
+    """
     if not (folder / "metrics.json").exists():
-        asked, error = folder / ".hydra" / "overrides.yaml", folder / "error.txt"
-        lines = asked.read_text(encoding="utf-8").splitlines() if asked.exists() else []
-        reason = f"failed: {error.read_text(encoding='utf-8').strip()}" if error.exists() else "running, or was stopped"
-        return f"{' '.join(line[2:] for line in lines if line.startswith('- '))} {reason}".strip()
+        return _why_unfinished(folder)
     try:
-        facts, metrics = (json.loads((folder / f"{name}.json").read_text("utf-8")) for name in ("run", "metrics"))
+        facts = json.loads((folder / "run.json").read_text("utf-8"))
+        metrics = json.loads((folder / "metrics.json").read_text("utf-8"))
         if facts["format_version"] > FORMAT_VERSION:
             return f"has format version {facts['format_version']}; upgrade milgpu"
-        bags = _table(folder / "bags.csv")
+        bags = _read_table(folder / "bags.csv")
         folds = fingerprint(sorted(zip(bags.bag_id, bags.fold, bags.label, strict=True)))
         run = Run(folder, facts, {name: float(value) for name, value in metrics.items()}, folds)
         for level in LEVELS:
-            if wanted := [measure for measure in measures if f"{level}_{measure}" in metrics]:
-                rows = _arrays(bags if level == "bag" else _table(folder / "instances.csv"), facts)
-                for measure in wanted:
-                    run.intervals[f"{level}_{measure}"] = bootstrap_interval(
-                        METRICS[measure], *rows, resamples, seed=seed
-                    )
+            available = [measure for measure in measures if f"{level}_{measure}" in metrics]
+            if available:
+                table = bags if level == "bag" else _read_table(folder / "instances.csv")
+                for measure, interval in _intervals(table, facts, available, resamples, seed).items():
+                    run.intervals[f"{level}_{measure}"] = interval
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        return f"has a missing or damaged file ({type(error).__name__}: {' '.join(str(error).split())})"
+        message = " ".join(str(error).split())
+        return f"has a missing or damaged file ({type(error).__name__}: {message})"
     return run
 
 
-def _table(path: Path) -> pd.DataFrame:
-    return pd.read_csv(path, dtype=dict.fromkeys(("bag_id", "label", "prediction"), str), keep_default_na=False)
+def _why_unfinished(folder: Path) -> str:
+    """The run's overrides, which tell it from the others of a sweep, and what became of it."""
+    overrides_file = folder / ".hydra" / "overrides.yaml"
+    lines = overrides_file.read_text(encoding="utf-8").splitlines() if overrides_file.exists() else []
+    overrides = " ".join(line.removeprefix("- ") for line in lines if line.startswith("- "))
+    error_file = folder / "error.txt"
+    if error_file.exists():
+        outcome = f"failed: {error_file.read_text(encoding='utf-8').strip()}"
+    else:
+        outcome = "running, or was stopped"
+    return f"{overrides} {outcome}".strip()
 
 
-def _arrays(table: pd.DataFrame, facts: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    table, classes = table[table.label != ""], facts["classes"]
-    y = table.label.map({as_text(name): code for code, name in enumerate(classes)}).to_numpy(np.int64)
-    scores = table["score" if len(classes) == 2 else [f"score_{name}" for name in classes]].to_numpy(np.float64)
-    return y, scores, pd.factorize(table.bag_id, sort=True)[0], table.fold.to_numpy(np.int64) // facts["folds"]
+def _read_table(path: Path) -> pd.DataFrame:
+    return pd.read_csv(path, dtype={"bag_id": str, "label": str, "prediction": str}, keep_default_na=False)
+
+
+def _intervals(
+    table: pd.DataFrame, facts: dict[str, Any], measures: Sequence[str], resamples: int, seed: int
+) -> dict[str, tuple[float, float]]:
+    """The bootstrap interval of each measure, over the rows of a run's table that have a label."""
+    target = target_of_classes(np.array(facts["classes"], dtype=object))
+    code_of_cell = {as_text(label): code for code, label in enumerate(target.classes)}
+    labelled = table[table.label != ""]
+    codes = labelled.label.map(code_of_cell).to_numpy(np.int64)
+    scores = target.scores_from_columns(labelled)
+    bag_of_row, _ = pd.factorize(labelled.bag_id, sort=True)
+    repeat_of_row = labelled.fold.to_numpy(np.int64) // facts["folds"]
+    intervals = {}
+    for measure in measures:
+        metric = target.metrics[measure]
+        intervals[measure] = bootstrap_interval(metric, codes, scores, bag_of_row, repeat_of_row, resamples, seed=seed)
+    return intervals
 
 
 def name_runs(runs: Sequence[Run]) -> None:
-    """A learner or a data set is called by its config's name, and the settings in which its namesakes differ."""
-    for axis, groups in (("learner", ("learner", "search", "threshold")), ("dataset", ("dataset",))):
-        titles = [_title(run.facts, axis) for run in runs]
-        settings = [
-            {
-                key: value
-                for key, value in flattened(run.facts.get("settings", {}), with_space=True)
-                if key.split(".")[0] in groups and key.split(".")[-1] not in REPLICATING
-            }
-            | ({"metric": run.facts["choices"].get("metric")} if axis == "learner" and _searched(run.facts) else {})
-            for run in runs
-        ]
-        for run, title, own in zip(runs, titles, settings, strict=True):
-            namesakes = [other for name, other in zip(titles, settings, strict=True) if name == title]
-            differing = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
-            setattr(run, axis, " ".join([title, *(f"{key.removeprefix(axis + '.')}={own[key]}" for key in differing)]))
+    """Set each run's `learner` and `dataset`: the config's name, and the settings in which its namesakes differ."""
+    learners = _distinct_names(
+        [_learner_title(run.facts) for run in runs], [_learner_settings(run.facts) for run in runs], "learner."
+    )
+    datasets = _distinct_names(
+        [_dataset_title(run.facts) for run in runs], [_settings_in(run.facts, "dataset") for run in runs], "dataset."
+    )
+    for run, learner, dataset in zip(runs, learners, datasets, strict=True):
+        run.learner = learner
+        run.dataset = dataset
 
 
-def _searched(facts: dict[str, Any]) -> bool:
-    return facts["choices"].get("search", "none") != "none"
+def _distinct_names(titles: list[str], settings: list[dict[str, Any]], prefix: str) -> list[str]:
+    """Each title, followed by the settings that differ among those of that title. Their keys lose `prefix`."""
+    settings_by_title: dict[str, list[dict[str, Any]]] = {}
+    for title, own in zip(titles, settings, strict=True):
+        settings_by_title.setdefault(title, []).append(own)
+    names = []
+    for title, own in zip(titles, settings, strict=True):
+        words = [title]
+        for key, value in own.items():
+            if any(other.get(key) != value for other in settings_by_title[title]):
+                words.append(f"{key.removeprefix(prefix)}={value}")
+        names.append(" ".join(words))
+    return names
 
 
-def _title(facts: dict[str, Any], axis: str) -> str:
+def _settings_in(facts: dict[str, Any], *groups: str) -> dict[str, Any]:
+    """A run's settings in some config groups, by dotted key, except those that only make a replicate."""
+    settings = {}
+    for key, value in flattened(facts.get("settings", {}), with_space=True):
+        path = key.split(".")
+        if path[0] in groups and path[-1] not in REPLICATING:
+            settings[key] = value
+    return settings
+
+
+def _learner_settings(facts: dict[str, Any]) -> dict[str, Any]:
+    settings = _settings_in(facts, "learner", "search", "threshold")
     choices = facts["choices"]
-    if axis == "dataset":
-        path = facts.get("settings", {}).get("dataset", {}).get("path")
-        return Path(str(path)).name or str(path) if path else choices["dataset"]
-    parts = [name for group, name in sorted(choices.items()) if group.split("/")[0] == "learner" and name != "mlp"]
-    more = [f"{group}={choices[group]}" for group in ("search", "threshold") if choices.get(group, "none") != "none"]
-    return " ".join(parts + more)
+    if choices.get("search", "none") != "none":  # only a search makes the model depend on the metric
+        settings["metric"] = choices.get("metric")
+    return settings
+
+
+def _learner_title(facts: dict[str, Any]) -> str:
+    choices = facts["choices"]
+    words = []
+    for group, option in sorted(choices.items()):
+        if group.split("/")[0] == "learner" and option != "mlp":  # the default scorer goes without saying
+            words.append(option)
+    for group in ("search", "threshold"):
+        if choices.get(group, "none") != "none":
+            words.append(f"{group}={choices[group]}")
+    return " ".join(words)
+
+
+def _dataset_title(facts: dict[str, Any]) -> str:
+    path = facts.get("settings", {}).get("dataset", {}).get("path")
+    if not path:
+        return facts["choices"]["dataset"]
+    return Path(str(path)).name or str(path)
