@@ -1,6 +1,4 @@
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
-scale: standard
-positive: null
 epochs: 30
 batch_size: 8
 lr: 0.0005
@@ -15,6 +13,8 @@ class_weight: null
 precision: auto
 compile: false
 random_state: ${seed}
+scale: standard
+positive: null
 space:
   lr: {low: 0.0001, high: 0.003, log: true}
   weight_decay: {low: 1.0e-05, high: 0.01, log: true}

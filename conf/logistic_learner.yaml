@@ -1,9 +1,9 @@
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 C: 1.0
-scale: standard
-positive: null
 class_weight: null
 tol: 1.0e-06
 max_iter: 2000
+scale: standard
+positive: null
 space:
   C: {low: 0.001, high: 100.0, log: true}

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -99,25 +100,29 @@ def _holders(module: str) -> list[ModuleType]:
     return [importlib.import_module(f"milgpu.{home}") for home in MOVED.get(module.removeprefix("milgpu."), [])]
 
 
-class _OldModule(ModuleType):
-    """Stands for a module that is gone. It reads and writes the modules that now hold its names."""
+def _add_fallback(module: ModuleType) -> None:
+    vars(module)["__getattr__"] = partial(find, module.__name__)
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "__all__":
-            return [own for own in dir(self) if not own.startswith("_")]
-        return find(self.__name__, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        holders = [] if name.startswith("__") else [held for held in _holders(self.__name__) if name in vars(held)]
-        vars(holders[0] if holders else self)[name] = value
+class _OldPathLoader:
+    """Loads a module that is gone: as the very module that it became, or as a view of those that it was split into."""
 
-    def __dir__(self) -> list[str]:
-        prefix = f"{self.__name__.removeprefix('milgpu.')}:"
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        holders = _holders(module.__name__)
+        prefix = f"{module.__name__.removeprefix('milgpu.')}:"
         renamed = {key.removeprefix(prefix) for key in MOVED if key.startswith(prefix)}
-        return sorted(renamed.union(*map(vars, _holders(self.__name__))))
+        if len(holders) == 1 and not renamed:
+            sys.modules[module.__name__] = holders[0]
+            return
+        names = renamed.union(*map(vars, holders))
+        vars(module)["__all__"] = sorted(name for name in names if not name.startswith("_"))
+        _add_fallback(module)
 
 
-class _Loader:
+class _FallbackLoader:
     """Loads a module that is still there with its own loader, and lets it fall back on the table."""
 
     def __init__(self, loader: Any) -> None:
@@ -128,7 +133,7 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self.loader.exec_module(module)
-        vars(module)["__getattr__"] = lambda name: find(module.__name__, name)
+        _add_fallback(module)
 
 
 class _Finder:
@@ -143,15 +148,9 @@ class _Finder:
             return None
         spec: Any = PathFinder.find_spec(name, path)
         if spec is None:
-            return ModuleSpec(name, self)  # type: ignore[arg-type]
-        spec.loader = _Loader(spec.loader)
+            return ModuleSpec(name, _OldPathLoader())  # type: ignore[arg-type]
+        spec.loader = _FallbackLoader(spec.loader)
         return spec
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _OldModule(spec.name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        """An old module has no code."""
 
 
 def install() -> None:

@@ -54,6 +54,7 @@ def test_the_package_uses_no_old_path():
                 home = importlib.import_module(module)
                 file = Path(PACKAGE.parent, *name.split("."))
                 is_module = file.is_dir() or file.with_suffix(".py").exists()
-                if "__file__" not in vars(home) or not (last in vars(home) or is_module):
+                is_old_module = home.__name__ != module or "__file__" not in vars(home)
+                if is_old_module or not (last in vars(home) or is_module):
                     old.append(f"{path.name} imports {name}")
     assert old == []

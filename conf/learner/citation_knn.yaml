@@ -1,8 +1,8 @@
 _target_: milgpu.learners.CitationKNN
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 k: 3
+citers: null
 scale: minmax
 positive: null
-citers: null
 space:
   k: [1, 3, 5, 7]

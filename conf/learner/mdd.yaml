@@ -1,9 +1,9 @@
 _target_: milgpu.learners.MDD
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
-scale: standard
-positive: null
 max_starts: 64
 max_iter: 100
 random_state: ${seed}
+scale: standard
+positive: null
 space:
   max_iter: [10, 30, 100]

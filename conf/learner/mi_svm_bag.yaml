@@ -1,5 +1,5 @@
 defaults: [/kernel_learner@_here_, _self_]
 _target_: milgpu.learners.MISVMBag
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
-max_iter: 200
 init: both
+max_iter: 200

@@ -1,8 +1,8 @@
 _target_: milgpu.learners.MINND
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 k: 3
+smoothing: 1.0
 scale: minmax
 positive: null
-smoothing: 1.0
 space:
   k: [1, 3, 5, 7]

@@ -2,8 +2,8 @@ _target_: milgpu.learners.SILWrapper
 estimator:
   _target_: sklearn.ensemble.RandomForestClassifier
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+random_state: ${seed}
 scale: standard
 positive: null
-random_state: ${seed}
 space:
   estimator__min_samples_leaf: [1, 2, 5, 10]

@@ -1,9 +1,9 @@
 _target_: milgpu.learners.SimpleMI
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 estimator: null
+summary: mean
+random_state: ${seed}
 scale: null
 positive: null
-random_state: ${seed}
-summary: mean
 space:
   summary: [mean, midrange, minmax]

@@ -5,7 +5,6 @@ defaults and the search space are written into the files, below a marker. What s
 wins. Without arguments, this completes milgpu's own files; a test checks that they are up to date.
 """
 
-import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import hydra
 import yaml
 
 from milgpu.cli.command import CONF
-from milgpu.core.parameters import declared_space
+from milgpu.core.parameters import constructor_arguments, declared_space
 from milgpu.learners import DeepLearner
 from milgpu.learners.linear.logistic import LogisticLearner
 from milgpu.learners.svm.kernel import KernelLearner
@@ -31,7 +30,8 @@ FAMILIES: dict[str, type] = {
 def declared_config(kind: type) -> dict[str, Any]:
     """A class's defaults and its `space`, as a config has them. The commands set the device themselves."""
     config = {}
-    for name, argument in inspect.signature(kind).parameters.items():
+    for argument in constructor_arguments(kind):
+        name = argument.name
         if name == "random_state":
             config[name] = "${seed}"
         elif name != "device":

@@ -109,6 +109,17 @@ def declared_space(kind: type) -> dict[str, Any]:
     return space
 
 
+def constructor_arguments(kind: type) -> list[inspect.Parameter]:
+    """A class's parameters in the order for readers: the positional ones, then its own, then those of its bases."""
+
+    def generality(argument: inspect.Parameter) -> tuple[bool, int]:
+        if argument.kind is not argument.KEYWORD_ONLY:
+            return False, 0
+        return True, sum(argument.name in getattr(base, "__dataclass_fields__", {}) for base in kind.__mro__)
+
+    return sorted(inspect.signature(kind).parameters.values(), key=generality)
+
+
 def _docstring(kind: type, written: str | None) -> str:
     summary, sections = _split(written)
     parents = [base for base in kind.__mro__[1:] if "_declarations" in vars(base)]
@@ -129,7 +140,8 @@ def _split(docstring: str | None) -> tuple[str, dict[str, str]]:
 
 def _parameters_section(kind: Any) -> str:
     lines = []
-    for name, argument in inspect.signature(kind).parameters.items():
+    for argument in constructor_arguments(kind):
+        name = argument.name
         default = "" if argument.default is argument.empty else f", default={argument.default!r}"
         lines.append(f"{name} : {_type_name(argument.annotation)}{default}")
         declaration = kind._declarations.get(name, Declaration())

@@ -80,7 +80,7 @@ class CLAMNetwork(MILNetwork):
         bag_logits, _, a = self._pool(h, bags)
         assert a is not None
         clustering = self._clustering_loss(h, a, bags, y)
-        return self.bag_weight * self.loss(bag_logits, y) + (1 - self.bag_weight) * clustering
+        return self.bag_weight * self.target_loss(bag_logits, y) + (1 - self.bag_weight) * clustering
 
     def _pool(self, h: Tensor, bags: Bags) -> Explanation:
         a = bag_softmax(self.attention(h), bags)

@@ -62,8 +62,8 @@ class DSMILNetwork(MILNetwork):
 
     def losses(self, bags: Bags, y: Tensor) -> Tensor:
         streams = self._streams(bags)
-        max_loss = self.loss(streams.max_logits.squeeze(1), y)
-        pooled_loss = self.loss(streams.pooled_logits.squeeze(1), y)
+        max_loss = self.target_loss(streams.max_logits.squeeze(1), y)
+        pooled_loss = self.target_loss(streams.pooled_logits.squeeze(1), y)
         return (max_loss + pooled_loss) / 2
 
     def _streams(self, bags: Bags) -> _Streams:

@@ -37,12 +37,12 @@ class MILNetwork(nn.Module):
 
     Attributes
     ----------
-    target : Target or None
+    learner_target : Target or None
         What the network predicts, which decides its loss. A learner sets it. Without one, logits of shape (rows,)
         stand for two classes, and those of shape (rows, outputs) for one class in each column.
     """
 
-    target: Target | None = None
+    learner_target: Target | None = None
 
     def explain(self, bags: BagsLike) -> Explanation:
         """Score bags and their instances.
@@ -74,9 +74,9 @@ class MILNetwork(nn.Module):
         -------
         tensor of shape (bags,)
         """
-        return self.loss(self(bags), y)
+        return self.target_loss(self(bags), y)
 
-    def loss(self, logits: Tensor, y: Tensor) -> Tensor:
+    def target_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         """The target's loss for each row of logits, computed in at least float32.
 
         Parameters
@@ -92,7 +92,7 @@ class MILNetwork(nn.Module):
         return self._target_for(logits).loss(widened(logits), y)
 
     def _target_for(self, logits: Tensor) -> Target:
-        return target_of_scores(logits) if self.target is None else self.target
+        return target_of_scores(logits) if self.learner_target is None else self.learner_target
 
 
 def log_loss(logits: Tensor, y: Tensor) -> Tensor:
@@ -174,4 +174,4 @@ class SILNetwork(BagNetwork):
     def losses(self, bags: Bags, y: Tensor) -> Tensor:
         logits = self._instance_logits(bags.x)
         instance_y = y.index_select(0, bags.index)
-        return bag_mean(self.loss(logits, instance_y), bags)
+        return bag_mean(self.target_loss(logits, instance_y), bags)

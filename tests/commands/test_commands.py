@@ -143,7 +143,7 @@ def test_main_returns_the_metric(command, table, monkeypatch, tmp_path):
     ("arguments", "message"),
     [
         (["learner=svm"], "no learner 'svm'; choose from .*sil"),
-        (["learner.c=1"], r"no learner key 'c' \(did you mean C\?\); choose from C, .*kernel"),
+        (["learner.c=1"], r"no learner key 'c' \(did you mean C\?\); choose from C, kernel"),
         (["lerner=sil"], "no key 'lerner'.*choose from .*dataset"),
         (["learner=net", "learner/aggregator=min"], "choose from logsumexp, max"),
         (["learner/aggregator=max"], "no choice here"),

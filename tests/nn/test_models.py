@@ -184,14 +184,14 @@ def test_the_target_decides_the_loss(name):
     bags = Bags(torch.randn(9, 3).double(), [4, 5])
     y = torch.tensor([0, 1])
     without_target = network.losses(bags, y)
-    network.target = RaisedLoss(np.arange(2))
+    network.learner_target = RaisedLoss(np.arange(2))
     share = getattr(network, "bag_weight", 1)
     torch.testing.assert_close(network.losses(bags, y), without_target + share)
 
 
 def test_the_target_makes_the_instances_of_sil_comparable():
     network = NETWORKS["sil"](1)
-    network.target = Negated(np.arange(2))
+    network.learner_target = Negated(np.arange(2))
     bags = Bags(torch.randn(9, 3), [4, 5])
     torch.testing.assert_close(network.explain(bags).instance, -network.scorer(bags.x))
 
@@ -203,6 +203,6 @@ def test_half_precision_logits_have_a_float32_loss_with_or_without_a_target(shap
     expected = torch.stack([loss(row, label) for row, label in zip(logits.float(), y, strict=True)])
     network = nn.MILNetwork()
     torch.testing.assert_close(log_loss(logits, y), expected)
-    torch.testing.assert_close(network.loss(logits, y), expected)
-    network.target = target_of_classes(np.arange(n_classes))
-    torch.testing.assert_close(network.loss(logits, y), expected)
+    torch.testing.assert_close(network.target_loss(logits, y), expected)
+    network.learner_target = target_of_classes(np.arange(n_classes))
+    torch.testing.assert_close(network.target_loss(logits, y), expected)

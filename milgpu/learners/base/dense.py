@@ -9,7 +9,7 @@ multi-instance learning", turn either kind of classifier into the other:
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -122,21 +122,28 @@ class Learner(BaseLearner):
         return _to_host(bag_scores), _to_host(instance_scores)
 
     @classmethod
-    def _fit_pool(cls, pool: Pool, jobs: list[Job]) -> Iterator[Fit]:
-        can_batch = cls._overrides("_score_tasks") or (
-            cls._overrides("_fit_batch") and is_in_force(cls, "_fit_batch", unless=_REPLACED_BY_A_BATCH)
-        )
-        if jobs[0].pool is None or not can_batch:
-            return super()._fit_pool(pool, jobs)
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        has_solver = cls._overrides("_fit_batch") and is_in_force(cls, "_fit_batch", unless=_REPLACED_BY_A_BATCH)
+        can_batch = has_solver or cls._overrides("_score_tasks")
+        for neighbours in cls._by_pool(jobs):
+            if can_batch and neighbours[0].pool is not None:
+                yield from cls._fit_together(bags, neighbours)
+            else:
+                yield from cls._fit_in_turn(bags, neighbours)
+
+    @classmethod
+    @torch.inference_mode(False)
+    def _fit_together(cls, bags: Bags, jobs: list[Job]) -> list[Fit]:
+        """Fit the jobs of one pool in as few batches as their parameters and labels allow."""
+        pool = Pool(bags, jobs[0])
+        prepared = [pool.prepare(job) for job in jobs]
         fits = {}
-        with torch.inference_mode(False):
-            prepared = [pool.prepare(job) for job in jobs]
-            for batch in make_batches(prepared, cls._batched):
-                solutions = batch.members[0].task.learner._solutions(batch)
-                for member, solution in zip(batch.members, solutions, strict=True):
-                    build = partial(_finished, member, solution)
-                    fits[id(member)] = Fit(pool.source, build, partial(_known_scores, pool.position, solution))
-        return iter([fits[id(member)] for member in prepared])
+        for batch in make_batches(prepared, cls._batched):
+            solutions = batch.members[0].task.learner._solutions(batch)
+            for member, solution in zip(batch.members, solutions, strict=True):
+                build = partial(_finished, member, solution)
+                fits[id(member)] = Fit(bags, build, partial(_known_scores, pool.position, solution))
+        return [fits[id(member)] for member in prepared]
 
     def _solutions(self, batch: Batch) -> list[Solution]:
         tasks = [member.task for member in batch.members]

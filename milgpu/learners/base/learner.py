@@ -24,7 +24,7 @@ from milgpu.runtime.errors import InputError
 class BaseLearner(BagClassifier, metaclass=ABCMeta):
     """The parent of `Learner`, which holds all its bags in memory, and of `DeepLearner`, which streams them.
 
-    A subclass defines `_fit_preprocessing` and `_fit`. It takes bag weights if its `_fit` has an argument `sample_weight`.
+    A learner takes bag weights if its `_fit` has an argument `sample_weight`, and groups if it has `groups`.
 
     Attributes
     ----------
@@ -50,7 +50,7 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
     scaler_: Scaler = field(init=False)
 
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
-        """A scaler fitted to these bags, and the bags as `_fit` takes them. It depends on `scale` and `device` only."""
+        """A scaler fitted to these bags, and the bags as `_fit` takes them. Only `scale` and `device` matter."""
         raise NotImplementedError
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
@@ -61,19 +61,19 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
         raise NotImplementedError
 
     @classmethod
-    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        for neighbours in by_pool(map(cls._with_usable_weights, jobs)):
-            yield from cls._fit_pool(Pool(bags, neighbours[0]), neighbours)
+    def _by_pool(cls, jobs: Iterable[Job]) -> Iterator[list[Job]]:
+        return by_pool(map(cls._with_usable_weights, jobs))
 
     @classmethod
-    def _fit_pool(cls, pool: Pool, jobs: list[Job]) -> Iterator[Fit]:
+    def _fit_in_turn(cls, bags: Bags, jobs: list[Job]) -> Iterator[Fit]:
         """Fit the jobs of one pool, one after another."""
+        pool = Pool(bags, jobs[0])
         for job in jobs:
             # A fit may need gradients, whatever the caller has turned off.
             with torch.inference_mode(False), monitor.section(job.name):
                 prepared = pool.prepare(job)
                 prepared.task.learner._fit_prepared(prepared)
-            yield Fit.of(pool.source, prepared.task.learner)
+            yield Fit.of(bags, prepared.task.learner)
 
     def _fit_prepared(self, prepared: Prepared) -> None:
         self._fit(prepared.bags.take(prepared.task.train), prepared.y, **self._fit_arguments(prepared.job))

@@ -1,7 +1,7 @@
 """What the deep learners share: their parameters, and the way from a job to a trained network and its scores."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEE
 from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import Binary, MultiClass
-from milgpu.learners.base import BaseLearner, Learner, LogOddsClassifier, parameter, with_parameters
+from milgpu.learners.base import BaseLearner, Fit, Job, Learner, LogOddsClassifier, parameter, with_parameters
 from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
 from milgpu.nn import MILNetwork, MLPEncoder
@@ -152,6 +152,11 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         """
         return self._fit_in_place(bags, y, groups=groups, validation=validation, sample_weight=sample_weight)
 
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        for neighbours in cls._by_pool(jobs):
+            yield from cls._fit_in_turn(bags, neighbours)
+
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. `aggregator__r` is the argument `r` of the `aggregator`, and so on."""
         arguments: dict[str, dict[str, Any]] = {}
@@ -280,7 +285,7 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     def _new_network(self, seed: int) -> MILNetwork:
         with seeded(HOST, seed):
             network = self._build(self.target_.n_outputs).to(self._dtype())
-        network.target = self.target_
+        network.learner_target = self.target_
         return network
 
     def _encoder(self) -> tuple[nn.Module, int]:
