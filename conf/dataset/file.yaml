@@ -6,6 +6,7 @@ bag: null
 label: null
 instance_label: null
 group: null
+weight: null
 features: null
 labels: null
 positive: null

@@ -6,6 +6,8 @@ splits: null
 bag: null
 label: null
 group: null
+weight: null
+decimal: null
 positive: null
 skip_empty: false
 cache_mb: 256

@@ -47,7 +47,7 @@ def group_rows(x: np.ndarray, bag_ids: np.ndarray, schema: Schema) -> Bags:
     return bags
 
 
-def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str) -> np.ndarray:
+def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float = 0.0) -> np.ndarray:
     """The one value that each bag's rows give, in bag order. A row may leave it blank."""
     known = np.flatnonzero(~is_unknown(values))
     owner = bags.index.numpy()[known]
@@ -55,7 +55,8 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str) -> np.ndarray:
     if len(present) < len(bags):
         raise InputError(f"bag {np.delete(bags.ids, present)[0]} has no {what}")
     result = values[known[first]]
-    if (differs := values[known] != result[owner]).any():
+    differs = ~np.isclose(values[known], result[owner], rtol=rtol, atol=0) if rtol else values[known] != result[owner]
+    if differs.any():
         bag = owner[differs.argmax()]
         both = listed([result[bag], values[known[differs.argmax()]]])
         raise InputError(f"the rows of bag {bags.ids[bag]} disagree on its {what} ({both}); {mend}")

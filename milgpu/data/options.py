@@ -36,6 +36,7 @@ class Options:
     names: str | os.PathLike[str] | None = None
     dtype: str = "float32"
     like: Schema | None = None
+    weight: str | None = None
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -46,7 +47,7 @@ class Options:
         for name in {"ignore", "keep", "categorical"} & set(options):
             values = [options[name]] if isinstance(options[name], str | int) else options[name]
             options[name] = tuple(map(str, values))
-        options |= {name: str(options[name]) for name in (*ROLES, "features", "sheet") if name in options}
+        options |= {name: str(options[name]) for name in (*ROLES, "weight", "features", "sheet") if name in options}
         if (like := options.get("like")) is not None:
             options["like"] = like = like if isinstance(like, Schema) else like.schema_
             options = {
@@ -65,6 +66,11 @@ class Options:
         """An option's value when the training data were read."""
         return default if self.like is None else self.like.options.get(name, default)
 
+    def weight_columns(self) -> tuple[str, ...]:
+        """The names of the column of weights: as given now, and as it was in training."""
+        return tuple(name for name in (self.weight, self.remembered("weight")) if name)
+
     def schema(self, names: Sequence[str] | None = None, levels: Any = None, **remembered: Any) -> Schema:
+        remembered.setdefault("weight", self.weight)
         options = {"dtype": self.dtype} | {name: value for name, value in remembered.items() if value}
         return Schema(None if names is None else tuple(names), levels or {}, self.impute, self.positive, options)

@@ -61,6 +61,7 @@ def read(path: str | os.PathLike[str], **options: Any) -> Dataset:
     ----------
     bag, label, instance_label, group : the columns (or variables) with these roles.
     labels : a second table, with a row for each bag; `label` and `group` may then name its columns.
+    weight : the column with a weight for each bag, in the data or in `labels`. It is never guessed.
     positive : the label of the positive class, where the labels do not say.
     ignore, keep, categorical : columns to leave out; to keep although they look like ids or labels; to code one-hot.
     impute : "mean" or "median", to allow missing values. A learner fills them from its training bags.
@@ -75,8 +76,11 @@ def read(path: str | os.PathLike[str], **options: Any) -> Dataset:
         module = _module(name)
         unfit = [option for option in _SPECIFIC if option not in module.OPTIONS]
         unfit += {"mat": _FOR_COLUMNS, "npz": _FOR_COLUMNS, "mill": (*_FOR_COLUMNS, *ROLES)}.get(name, ())
+        if given.weight and not given.labels and name in ("mat", "npz", "mill"):
+            raise InputError(f"weight= does not apply to the format {name}, unless it names a column of labels=")
+        for_labels = ("label", "group", "decimal") if given.weight else ("label", "group")
         for option in unfit:
-            if getattr(given, option) and not (given.labels and option in ("label", "group")):
+            if getattr(given, option) and not (given.labels and option in for_labels):
                 raise InputError(f"{option}= does not apply to the format {name}")
         data = module.read(path, given)
     if given.labels is not None:

@@ -128,6 +128,42 @@ def test_faulty_slides_are_named(slides, tmp_path):
         slides()
 
 
+def write_weights(folder, weights):
+    table = pd.DataFrame({"slide_id": IDS, "label": DATA.labels, "weight": weights})
+    table[::-1].to_csv(folder / "weighted.csv", sep=";", index=False)
+    return {"labels": folder / "weighted.csv", "positive": None}
+
+
+def test_weights_come_from_the_table_of_labels(slides, tmp_path):
+    options = write_weights(tmp_path, ["0", *(f"{number},5" for number in range(11))])
+    data = slides(weight="weight", **options)
+    assert data.weights.tolist() == [0, *(number + 0.5 for number in range(11))]
+    assert slides(**options).weights is None
+    assert slides(**options).bags.schema.options == {"dtype": "float32"}
+    assert len(slides(like=data.bags.schema, **options)) == len(slides(like=data.bags.schema)) == 12
+    options = write_weights(tmp_path, "1,125")
+    with pytest.raises(InputError, match="decimal=comma"):
+        slides(weight="weight", **options)
+    assert slides(weight="weight", decimal="comma", **options).weights.tolist() == [1.125] * 12
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [("", "has no weight"), ("NA", "has no weight"), ("-1", "has the weight -1"), ("high", "has the weight 'high'")],
+)
+def test_a_bad_weight_names_its_slide(slides, tmp_path, cell, message):
+    with pytest.raises(InputError, match=f"s09 {message}"):
+        slides(weight="weight", **write_weights(tmp_path, ["1"] * 11 + [cell]))
+
+
+def test_weights_need_a_row_for_each_slide(slides, tmp_path):
+    with pytest.raises(InputError, match="name that table with labels="):
+        slides(labels=None, weight="weight")
+    pd.DataFrame({"train": IDS, "train_label": DATA.labels, "weight": 1}).to_csv(tmp_path / "paired.csv")
+    with pytest.raises(InputError, match="a row for each slide"):
+        slides(labels=tmp_path / "paired.csv", weight="weight")
+
+
 def test_a_pt_file_cannot_run_code(tmp_path):
     class Touch:
         def __reduce__(self):

@@ -219,6 +219,116 @@ def test_new_data_are_matched_to_the_model(read):
         model.predict(read("charge,ring,mass,b,Molecule\n0,6,3,1,x\n", like=model).bags)
 
 
+WEIGHTED = """bag;label;a;weight
+x;1;5;0,5
+y;0;6;1.200,25
+x;1;7;0,50
+z;0;8;0
+y;0;9;
+"""
+
+
+def test_a_named_column_gives_the_bags_weights(read):
+    data = read(WEIGHTED, weight="Weight")
+    assert data.weights.tolist() == [0.5, 1200.25, 0]
+    assert data.feature_names == ["a"]
+
+
+def test_weights_are_never_guessed(read):
+    data = read(WEIGHTED, impute="mean")
+    assert data.weights is None
+    assert data.feature_names == ["a", "weight"]
+    assert data.bags.schema.options == {"dtype": "float32", "bag": "bag", "label": "label"}
+
+
+def test_weights_keep_their_digits_whichever_parser_reads_them(read):
+    weights = np.random.default_rng(0).random(200)
+    rows = [f"b{n},{n % 2},{a},{weight:.17f}\n" for a in (0.5, 2.5) for n, weight in enumerate(weights)]
+    for first in range(0, 200, 20):  # the first row goes to pandas
+        content = "bag,label,a,w\n" + rows[first] + "".join(rows)
+        data = read(content, weight="w")
+        np.testing.assert_allclose(np.sort(data.weights), np.sort(weights), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (WEIGHTED.replace("8;0", "8;"), {}, "bag z has no weight"),
+        (WEIGHTED.replace("8;0", "8;NA"), {"impute": "mean"}, "bag z has no weight"),
+        (WEIGHTED.replace("8;0", "8;-2"), {}, "bag z has the weight -2"),
+        (WEIGHTED.replace("8;0", "8;inf"), {}, "bag z has the weight inf"),
+        (WEIGHTED.replace("9;", "9;high"), {}, "bag y has the weight 'high', which is not a number"),
+        (WEIGHTED.replace("0,50", "0,51"), {}, "rows of bag x disagree on its weight"),
+        (WEIGHTED, {"weight": "w"}, "weight='w' is not a column"),
+        (WEIGHTED, {"label": "weight"}, "cannot serve twice"),
+    ],
+)
+def test_a_bad_weight_names_its_bag(read, content, options, message):
+    with pytest.raises(InputError, match=message) as caught:
+        read(content, **{"weight": "weight"} | options)
+    assert "\n" not in str(caught.value)
+
+
+def test_weights_in_parquet_and_arff(read, tmp_path):
+    frame = pd.DataFrame({"bag": ["x", "y"], "label": [1, 0], "a": ["1,5", "2,5"], "w": [1.125, 2]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert milgpu.read(tmp_path / "a.parquet", weight="w", decimal="comma").weights.tolist() == [1.125, 2]
+    arff = """@relation r
+        @attribute id {x,y}
+        @attribute w {1,3}
+        @attribute instances relational
+        @attribute a numeric
+        @end instances
+        @attribute class {0,1}
+        @data
+        x,3,"5\\n6",1
+        y,1,"7",0
+    """
+    data = read(arff, "a.arff", weight="w")
+    assert data.weights.tolist() == [3, 1]
+    assert data.feature_names == read(arff, "a.arff", like=data.bags.schema).feature_names == ["a"]
+
+
+def test_weights_with_a_table_of_labels(read, tmp_path):
+    labels = tmp_path / "labels.csv"
+    labels.write_text("bag;diagnosis;w\ny;0;2\nx;1;0,5\n")
+    rows = "bag,a\nx,1.5\ny,2\nx,3\n"
+    data = read(rows, labels=labels, weight="w")
+    assert data.weights.tolist() == [0.5, 2]
+    assert read(rows, labels=labels, like=data.bags.schema).labels.tolist() == [1, 0]
+    assert read("bag,a,w\nx,1,7\ny,2,8\n", labels=labels, weight="w").weights.tolist() == [7, 8]
+    with pytest.raises(InputError, match=r"labels\.csv: weight='v' is not a column"):
+        read(rows, labels=labels, weight="v")
+    labels.write_text("bag,label,w\ny,0,-1\nx,1,1\n")
+    with pytest.raises(InputError, match=r"labels\.csv: bag y has the weight -1"):
+        read(rows, labels=labels, weight="w")
+
+
+def test_formats_without_columns_take_weights_only_from_the_labels(read, tmp_path):
+    arrays = tmp_path / "a.npz"
+    np.savez(arrays, x=np.eye(3), bag_ids=["x", "y", "x"])
+    with pytest.raises(InputError, match=r"weight= does not apply to the format npz.*labels="):
+        milgpu.read(arrays, weight="w")
+    with pytest.raises(InputError, match="weight= does not apply to the format mill"):
+        read("i,x,1,1:5\nj,y,0,2:5\n", "a.txt", weight="w")
+    labels = tmp_path / "labels.csv"
+    labels.write_text("bag;label;w\ny;0;1,125\nx;1;3\n")
+    assert milgpu.read(arrays, labels=labels, weight="w", decimal="comma").weights.tolist() == [3, 1.125]
+
+
+@pytest.mark.parametrize("name", ["weight", "target"])
+def test_new_data_may_have_the_weights_or_lack_them(read, name):
+    data = read(WEIGHTED.replace("weight", name), weight=name)
+    model = SILLogistic().fit(data.bags, data.labels)
+    expected = model.decision_function([[[4.0]]])
+    for content in ("bag,a\nn,4\n", f"bag,a,{name}\nn,4,2\n", f"bag,a,{name}\nn,4,unknown\n"):
+        new = read(content, like=model)
+        assert new.labels is None
+        assert new.weights is None
+        np.testing.assert_allclose(model.decision_function(new.bags), expected, rtol=1e-6)
+    assert read(f"bag,a,{name}\nn,4,2\n", like=model, weight=name).weights.tolist() == [2]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_tables_come_back_whatever_the_dialect(read, seed):
     rng = np.random.default_rng(seed)

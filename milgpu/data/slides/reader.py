@@ -34,11 +34,17 @@ def read_slides(
     skip_empty: bool = False,
     cache_mb: float = 256,
     like: Any = None,
+    *,
+    weight: str | None = None,
+    decimal: str | None = None,
 ) -> Dataset:
     """A `Dataset` whose features are read on demand. `docs/slides.md` describes the options and the layouts."""
     if isinstance(cache_mb, str) or not cache_mb >= 0:
         raise InputError(f"cache_mb must be a number from 0, got {cache_mb!r}")
-    options = Options.of({"bag": bag, "label": label, "group": group, "positive": positive, "like": like})
+    if weight is not None and labels is None:
+        raise InputError("weight= names a column of the table of labels; name that table with labels=")
+    columns = {"bag": bag, "label": label, "group": group, "weight": weight}
+    options = Options.of(columns | {"positive": positive, "decimal": decimal, "like": like})
     files = find_files(Path(path).expanduser())
     tables = [read_table(file, Options(bag=bag), "parts") for file in _split_files(splits)]
     if labels is not None:
@@ -61,9 +67,20 @@ def read_slides(
         groups=[known.groups[name] for name in ids] if known.groups else None,
         coords=coords,
         parts=[[table.parts.get(name, "") for table in tables] for name in ids] if tables else None,
+        weights=None if weight is None else _weights(known, ids),
     )
     _warn_of_shared_patients(data)
     return data
+
+
+def _weights(table: SlideTable, ids: list[str]) -> np.ndarray:
+    """The weight of each of these slides. The table's other rows are not checked."""
+    for name in ids:
+        if name not in table.weights:
+            raise InputError(f"slide {name} has no weight; fill that column")
+        if isinstance(table.weights[name], str):
+            raise InputError(f"slide {name} has the weight {table.weights[name]!r}, which is not a number; correct it")
+    return np.array([table.weights[name] for name in ids])
 
 
 def _split_files(splits: Location | Sequence[Location] | None) -> list[Path]:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from milgpu.data.numbers import MISSING, looks_like_quantity, parse_number, tidy
+from milgpu.data.tables.weights import parse_weight
 from milgpu.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,26 @@ class TextColumn:
         levels = sorted(set(spelt), key=lambda text: (text.casefold(), text))
         place = {level: index for index, level in enumerate(levels)}
         return levels, np.array([*(place[text] for text in spelt), -1], dtype=np.int32)[self.codes]
+
+
+class WeightColumn:
+    """The cells of the column of weights, as `parse_weight` reads them."""
+
+    def __init__(self, name: str, decimal: str) -> None:
+        self.name = name
+        self.decimal = decimal
+        self.parts: list[np.ndarray] = []
+
+    def add(self, cells: pd.Series) -> None:
+        """Append a chunk's cells."""
+        codes, values = _distinct(cells, self.name)
+        parsed = [parse_weight(value, self.decimal) for value in values]
+        self.parts.append(np.array([*parsed, np.nan], dtype=object)[codes])
+
+    @property
+    def cells(self) -> np.ndarray:
+        """object ndarray of shape (rows,): a float, or the text of a cell that is not a number."""
+        return np.concatenate(self.parts)
 
 
 class FeatureColumn:

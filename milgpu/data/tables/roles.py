@@ -34,12 +34,14 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
     found = {role: source.require(name, role) for role in roles if (name := getattr(options, role)) is not None}
     if len(set(found.values())) < len(found):
         raise InputError(f"one column cannot serve twice among {', '.join(found)}")
+    roles = tuple(role for role in roles if role in USUAL)  # the weight is never guessed
     for role in roles:
         place = source.find(name) if (name := options.remembered(role)) else None
         if role not in found and place is not None and place not in found.values():
             found[role] = place
     trained_on = options.like.features() if options.like else ()
     claimed = {source.find(name) for name in (*options.ignore, *options.keep, *options.categorical, *trained_on)}
+    claimed |= {source.find(name) for name in options.weight_columns()}
     plain = {place: simplified(name).replace("-", "") for place, name in enumerate(source.columns)}
     for role in roles:
         for tier in () if role in found else USUAL[role]:

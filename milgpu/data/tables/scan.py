@@ -8,7 +8,7 @@ import pandas as pd
 
 from milgpu.data.assembly import typed_labels
 from milgpu.data.numbers import MISSING, tidy
-from milgpu.data.tables.columns import FeatureColumn, TextColumn
+from milgpu.data.tables.columns import FeatureColumn, TextColumn, WeightColumn
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits
@@ -22,6 +22,7 @@ class Scan:
     features: list[FeatureColumn]
     numbers: list[np.ndarray] = field(default_factory=list)  # for each chunk, (features, rows)
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # as the user counts them
+    weights: WeightColumn | None = None
 
     def labels(self, role: str) -> np.ndarray | None:
         """A label for each row, if the role has a column with anything in it."""
@@ -42,10 +43,14 @@ def scan(
     source: Source, roles: dict[str, int], features: list[int], categorical: set[int], decimal: str, dtype: str
 ) -> Scan:
     names = source.columns
+    roles = dict(roles)
+    weight = roles.pop("weight", None)
     result = Scan(
         {role: TextColumn(names[p], LABEL_MISSING if "label" in role else ("",)) for role, p in roles.items()},
         [FeatureColumn(names[place], decimal, place in categorical) for place in features],
     )
+    if weight is not None:
+        result.weights = WeightColumn(names[weight], decimal)
     rows = []
     for frame in source.chunks({*roles.values(), *categorical}, decimal):
         bags = result.roles["bag"].encode(frame[roles["bag"]])
@@ -59,6 +64,8 @@ def scan(
         check_fits("the table", (sum(map(len, rows)), len(features)), np.dtype(dtype).itemsize)
         for role in roles.keys() - {"bag"}:
             result.roles[role].add(frame[roles[role]])
+        if result.weights is not None:
+            result.weights.add(frame[weight])
         result.numbers.append(_returnable((len(features), len(frame)), np.dtype(dtype)))
         with np.errstate(over="ignore"):  # too large a value becomes infinite, and is reported as such
             for column, place, out in zip(result.features, features, result.numbers[-1], strict=True):
