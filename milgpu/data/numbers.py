@@ -10,17 +10,21 @@ from milgpu.runtime.errors import InputError
 MISSING = ("", "?", "-", "NA", "N/A", "n/a", "na", "NaN", "nan", "NAN", "null", "NULL", "#N/A", "<NA>", ".")
 _WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf, "+inf": math.inf, "-inf": -math.inf}
 _SPACES = " '\u2019"  # also group thousands
+# Zero-width characters and DOS's end-of-file mark vanish; no-break and thin spaces become plain ones.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a")) | dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ")
 _TO_ASCII = {0x2212: "-"} | {0xFF00 + k: 0x20 + k for k in range(1, 95)}  # the minus sign, and full-width forms
-_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be near one or above a thousand
+_ENOUGH_VOTES = 200
 _WITH_UNIT = re.compile(r"[-+(<>]?[$€£¥]? ?-?\d[\d.,]*(\)|\s?[%$€£¥]|\s\D{1,6})?")
 
 
 def _pattern(point: str, group: str) -> re.Pattern[str]:
+    """A number with the decimal mark `point`, whose thousands may be separated by `group`."""
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)"
     return re.compile(rf"[-+]?(?:{whole}(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d+)?")
 
 
+# For each decimal mark: what a number looks like, and the translation that lets `float` read it.
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _PLAIN = {
     ".": str.maketrans("", "", "," + _SPACES),
@@ -53,23 +57,36 @@ def looks_like_quantity(text: str) -> bool:
 
 
 def find_decimal(cells: Iterable[tuple[int, str, str]], delimiter: str) -> str:
-    """The decimal mark of a table, from some (row, column, cell) of its features."""
+    """Find a table's decimal mark, by a vote among the cells that are numbers with only one of the two.
+
+    Parameters
+    ----------
+    cells : iterable of (row number, column name, text)
+        A sample of the cells that should hold numbers.
+    delimiter : str
+        Files with semicolons often have decimal commas, so in them `1.234` is ambiguous too.
+
+    Returns
+    -------
+    "." or ","
+    """
     votes = {".": 0, ",": 0}
-    doubtful = None
+    first_ambiguous = None
     for row, column, cell in cells:
         if "." not in cell and "," not in cell:
             continue
         cell = tidy(cell).translate(_TO_ASCII)
-        if _EITHER_WAY.fullmatch(cell):
-            if "," in cell or delimiter == ";":
-                doubtful = doubtful or (row, column, cell)
-        else:
-            for mark in votes:
-                votes[mark] += bool(_NUMBER[mark].fullmatch(cell))
-            if max(votes.values()) >= 200:
-                break
-    if doubtful and not any(votes.values()):
-        row, column, cell = doubtful
+        if _AMBIGUOUS.fullmatch(cell):
+            if first_ambiguous is None and ("," in cell or delimiter == ";"):
+                first_ambiguous = (row, column, cell)
+            continue
+        for mark in votes:
+            if _NUMBER[mark].fullmatch(cell):
+                votes[mark] += 1
+        if max(votes.values()) >= _ENOUGH_VOTES:
+            break
+    if first_ambiguous and not any(votes.values()):
+        row, column, cell = first_ambiguous
         raise InputError(
             f"row {row}, column {column!r}: the mark in {cell!r} may be decimal or may group thousands; "
             "say which is the decimal mark, with decimal=comma or decimal=dot"
