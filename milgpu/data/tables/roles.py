@@ -1,4 +1,4 @@
-"""Which column is the bag, the label, the instance label and the group."""
+"""Which column is the bag, the label, the instance label, the group and the weight."""
 
 import re
 
@@ -12,10 +12,11 @@ def _named(*things: str) -> tuple[str, ...]:
     return tuple(thing + suffix for thing in things for suffix in ("", "id", "name"))
 
 
+_GENERIC_LABELS = ("label", "class", "target")
 # For each role, tiers of names without case or separators. The first tier that has a match decides.
 USUAL = {
     "bag": (_named("bag"), _named("molecule", "mol", "compound", "slide", "image", "document"), ("id",)),
-    "label": (("baglabel", "bagclass"), ("label", "class", "target"), ("active", "activity", "outcome"), ("y",)),
+    "label": (("baglabel", "bagclass"), _GENERIC_LABELS, ("active", "activity", "outcome"), ("y",)),
     "instance_label": (("instancelabel", "instlabel", "instanceclass"),),
     "group": (("group", "groupid"), ("patient", "patientid", "caseid", "subject", "subjectid")),
 }
@@ -26,36 +27,79 @@ _ID_NAME = re.compile(
 
 
 def is_id_name(name: str) -> bool:
-    return bool(_ID_NAME.fullmatch(" ".join(re.split(r"[-_\s]+", name.casefold()))))
+    """Whether a column's name, such as `conformer_id` or `Unnamed: 0`, says that it holds ids."""
+    words = re.split(r"[-_\s]+", name.casefold())
+    return bool(_ID_NAME.fullmatch(" ".join(words)))
 
 
 def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES) -> dict[str, int]:
-    """The column of each role that has one: as named, else as in training, else by the usual names."""
-    found = {role: source.require(name, role) for role in roles if (name := getattr(options, role)) is not None}
+    """Find each role's column: as the options name it, else as in training, else by the usual names.
+
+    Parameters
+    ----------
+    source : Source
+    options : Options
+    roles : tuple of str
+        The roles to look for. "weight" is found only if the options name it.
+
+    Returns
+    -------
+    dict of str to int
+        The column index of each role that has a column.
+    """
+    found = {}
+    for role in roles:
+        name = getattr(options, role)
+        if name is not None:
+            found[role] = source.require(name, role)
     if len(set(found.values())) < len(found):
         raise InputError(f"one column cannot serve twice among {', '.join(found)}")
-    roles = tuple(role for role in roles if role in USUAL)  # the weight is never guessed
-    for role in roles:
-        place = source.find(name) if (name := options.remembered(role)) else None
-        if role not in found and place is not None and place not in found.values():
-            found[role] = place
+
+    guessable = [role for role in roles if role in USUAL]
+    for role in guessable:
+        name = options.remembered(role)
+        index = source.find(name) if name else None
+        if role not in found and index is not None and index not in found.values():
+            found[role] = index
+
     trained_on = options.like.features() if options.like else ()
-    claimed = {source.find(name) for name in (*options.ignore, *options.keep, *options.categorical, *trained_on)}
-    claimed |= {source.find(name) for name in options.weight_columns()}
-    plain = {place: simplified(name).replace("-", "") for place, name in enumerate(source.columns)}
-    for role in roles:
-        for tier in () if role in found else USUAL[role]:
-            matches = [p for p, name in plain.items() if name in tier and p not in claimed and p not in found.values()]
-            if len(matches) > 1:
-                names = listed(source.columns[place] for place in matches)
-                raise InputError(f"each of {names} could be the {role.replace('_', ' ')}; name one with {role}=")
-            if matches and not (tier == ("y",) and "x" in plain.values()):
-                found[role] = matches[0]
-                break
-    for place, name in plain.items() if "label" in found else ():
-        if name in USUAL["label"][1] and place not in claimed and place not in found.values():
+    other_uses = (*options.ignore, *options.keep, *options.categorical, *options.weight_columns(), *trained_on)
+    taken = source.find_all(other_uses) | set(found.values())
+    free = {index: _plain(name) for index, name in enumerate(source.columns) if index not in taken}
+    for role in guessable:
+        index = None if role in found else _guess(source, role, free)
+        if index is not None:
+            found[role] = index
+            del free[index]
+
+    if "label" in found:
+        _check_no_second_label(source, free)
+    return found
+
+
+def _plain(name: str) -> str:
+    return simplified(name).replace("-", "")
+
+
+def _guess(source: Source, role: str, free: dict[int, str]) -> int | None:
+    """The column with one of the role's usual names, among `free`, which maps indices to plain names."""
+    for tier in USUAL[role]:
+        matches = [index for index, name in free.items() if name in tier]
+        if len(matches) > 1:
+            names = listed(source.columns[index] for index in matches)
+            raise InputError(f"each of {names} could be the {role.replace('_', ' ')}; name one with {role}=")
+        if tier == ("y",) and "x" in map(_plain, source.columns):  # then y is a coordinate
+            continue
+        if matches:
+            return matches[0]
+    return None
+
+
+def _check_no_second_label(source: Source, free: dict[int, str]) -> None:
+    """A column such as `class` beside the bag label would leak the answer if it became a feature."""
+    for index, name in free.items():
+        if name in _GENERIC_LABELS:
             raise InputError(
-                f"column {source.columns[place]!r} looks like a second label; "
+                f"column {source.columns[index]!r} looks like a second label; "
                 "name it under instance_label=, ignore= or keep="
             )
-    return found

@@ -1,6 +1,6 @@
 """What a tabular format has to provide."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -11,13 +11,17 @@ from milgpu.runtime.errors import InputError, listed
 
 @dataclass(frozen=True)
 class Source:
-    """
+    """A table whose rows can be read in chunks. Columns are addressed by their index.
+
     Attributes
     ----------
-    columns : the header; "" for a column without a name.
-    chunks : `chunks(text, decimal)` yields frames whose columns count from 0 and whose index is the row number that
-        the user sees. The columns in `text` hold the cells as typed; the others may be parsed already.
-    find_decimal : the decimal mark, judged from the given columns.
+    columns : sequence of str
+        The header, with "" for a column without a name.
+    chunks : callable
+        `chunks(text, decimal)` yields data frames whose columns count from 0 and whose index is the row number that
+        the user sees. The columns in the set `text` hold the cells as typed; the others may be parsed already.
+    find_decimal : callable
+        `find_decimal(columns)` gives the decimal mark, judged from those columns.
     """
 
     columns: Sequence[str]
@@ -32,11 +36,17 @@ class Source:
             seen.add(name)
 
     def find(self, name: str) -> int | None:
-        """The column of this name, give or take letter case and spaces for underscores."""
+        """The index of the column of this name, or None. Letter case, spaces and underscores may differ."""
         found = find_name(name, self.columns)
         return None if found is None else self.columns.index(found)
 
+    def find_all(self, names: Iterable[str]) -> set[int]:
+        """The indices of those of the named columns that the table has."""
+        return {index for index in map(self.find, names) if index is not None}
+
     def require(self, name: str, option: str) -> int:
-        if (place := self.find(name)) is None:
+        """Like `find`, but a missing column is an error that blames `option`."""
+        index = self.find(name)
+        if index is None:
             raise InputError(f"{option}={name!r} is not a column; the columns are {listed(self.columns, 12)}")
-        return place
+        return index
