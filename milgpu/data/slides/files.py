@@ -26,70 +26,118 @@ _ARRAY_PARTS = [
     *(type(np.dtype(kind)) for kind in "efd"),
     *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
 ]
-_allowing = threading.Lock()  # torch keeps one list of allowed types for all threads
+_safe_globals_lock = threading.Lock()  # torch keeps one list of allowed types for all threads
 
 
 @dataclass(frozen=True)
 class SlideFile:
+    """One slide's file of features, which is read on demand.
+
+    Attributes
+    ----------
+    path : Path
+    shape : (patches, features)
+    checksum : int
+        Of the first and the last row.
+    """
+
     path: Path
     shape: tuple[int, int]
-    checksum: int  # of the first and the last row
+    checksum: int
 
     def read(self) -> Tensor:
+        """Read the features, as a float tensor of shape (patches, features)."""
         with _opened(self.path) as (features, _):
             x = _rows(features, slice(None))
         if tuple(x.shape) != self.shape:
             raise InputError(f"{self.path.name} has changed since the run began; start it again")
-        return Bags(x, [len(x)], ids=[self.path.stem]).x  # which names a value that is not finite
+        return Bags(x, [len(x)], ids=[self.path.stem]).x  # `Bags` reports a value that is not finite
 
 
 def find_files(folder: Path) -> dict[str, Path]:
-    """Each slide's file: in the folder, or else in its `h5_files`, `pt_files` or one `features_*`."""
+    """Find each slide's file of features.
+
+    Parameters
+    ----------
+    folder : Path
+        It holds the files, or else its `h5_files` and `pt_files` do, or else its one `features_*`.
+
+    Returns
+    -------
+    dict of str to Path
+        By slide id, sorted.
+    """
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}")
-    encoders = sorted(path for path in folder.glob("features_*") if path.is_dir())
-    for places in ([folder], [folder / "h5_files", folder / "pt_files"], encoders):
-        files = [path for place in places if place.is_dir() for path in sorted(place.iterdir())]
-        files = [path for path in files if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
-        if files and places is encoders and len(encoders) > 1:
+    files = _files_in([folder]) or _files_in([folder / "h5_files", folder / "pt_files"])
+    if not files:
+        encoders = sorted(path for path in folder.glob("features_*") if path.is_dir())
+        files = _files_in(encoders)
+        if files and len(encoders) > 1:
             raise InputError(f"{folder} has the features {listed(path.name for path in encoders)}; name one's folder")
-        if files:
-            files.sort(key=lambda path: -SUFFIXES.index(path.suffix.lower()))
-            return dict(sorted({path.stem: path for path in files}.items()))
-    raise InputError(f"{folder} has no .h5, .pt or .npy file; name the folder of the slides' features")
+    if not files:
+        raise InputError(f"{folder} has no .h5, .pt or .npy file; name the folder of the slides' features")
+    files.sort(key=lambda path: -SUFFIXES.index(path.suffix.lower()))  # the preferred kind comes last, and wins
+    by_slide = {path.stem: path for path in files}
+    return dict(sorted(by_slide.items()))
+
+
+def _files_in(folders: list[Path]) -> list[Path]:
+    paths = []
+    for folder in folders:
+        if folder.is_dir():
+            paths += sorted(folder.iterdir())
+    return [path for path in paths if path.suffix.lower() in SUFFIXES and not path.name.startswith(".")]
 
 
 def survey(path: Path) -> tuple[SlideFile | None, np.ndarray | None]:
-    """A file's shape and its patches' coordinates, without reading its features. None for an empty slide."""
+    """Check a slide's file and find its shape, reading only two rows of its features.
+
+    Parameters
+    ----------
+    path : Path
+
+    Returns
+    -------
+    slide : SlideFile or None
+        None for a slide without patches.
+    coords : ndarray of shape (patches, 2) or None
+    """
     with _opened(path) as (features, coords):
         shape = tuple(features.shape)
         if shape and shape[0] == 0:
             return None, None
         if len(shape) == 1:
             raise InputError(f"{path.name} holds one vector for the whole slide, not one for each patch")
-        shape = shape[1:] if len(shape) == 3 and shape[0] == 1 else shape
+        if len(shape) == 3 and shape[0] == 1:  # a batch of one slide
+            shape = shape[1:]
         if len(shape) != 2 or 0 in shape:
             raise InputError(f"{path.name} holds an array of shape {shape}; expected (patches, features)")
         check_fits(path.name, shape, 4)
-        ends = torch.cat([_rows(features, slice(0, 1)), _rows(features, slice(shape[0] - 1, None))])
+        n_patches, n_features = shape
+        ends = torch.cat([_rows(features, slice(0, 1)), _rows(features, slice(n_patches - 1, None))])
         coords = _coords_beside(path) if coords is None else np.asarray(coords)
-    if coords is not None and coords.shape != (shape[0], 2):
-        raise InputError(f"{path.name} has {shape[0]} patches, but their coordinates have the shape {coords.shape}")
-    return SlideFile(path, (shape[0], shape[1]), zlib.crc32(ends.double().numpy().tobytes())), coords
+    if coords is not None and coords.shape != (n_patches, 2):
+        raise InputError(f"{path.name} has {n_patches} patches, but their coordinates have the shape {coords.shape}")
+    checksum = zlib.crc32(ends.double().numpy().tobytes())
+    return SlideFile(path, (n_patches, n_features), checksum), coords
 
 
 def _rows(features: Any, rows: slice) -> Tensor:
+    """Some rows as a float tensor that owns its memory, and so outlives the file's memory map."""
     part = features[0, rows] if len(features.shape) == 3 else features[rows]
-    if not isinstance(part, Tensor):
-        native = part.dtype.newbyteorder("=") if part.dtype.kind == "f" else np.float32
-        return torch.from_numpy(np.require(part, native, ["C", "W", "O", "E"]))  # a copy, if it is a file's map
-    return part.detach().to(part.dtype if part.is_floating_point() else torch.float32, copy=True)
+    if isinstance(part, Tensor):
+        dtype = part.dtype if part.is_floating_point() else torch.float32
+        return part.detach().to(dtype, copy=True)
+    native = part.dtype.newbyteorder("=") if part.dtype.kind == "f" else np.float32
+    return torch.from_numpy(np.require(part, native, ["C_CONTIGUOUS", "WRITEABLE", "OWNDATA", "ENSUREARRAY"]))
 
 
 def _coords_beside(path: Path) -> np.ndarray | None:
     """A bare array's coordinates, from the HDF5 file that CLAM or TRIDENT keeps in a neighbouring folder."""
     for name in (f"h5_files/{path.stem}.h5", f"patches/{path.stem}.h5", f"patches/{path.stem}_patches.h5"):
-        if (other := path.parent.parent / name).is_file():
+        other = path.parent.parent / name
+        if other.is_file():
             with h5py.File(other, "r") as file:
                 return file["coords"][()] if "coords" in file else None
     return None
@@ -102,28 +150,28 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         if path.suffix.lower() == ".npy":
             yield _numeric(path, np.load(path, mmap_mode="r", allow_pickle=False)), None
         elif path.suffix.lower() == ".pt":
-            yield _named(path, _load_weights(path))
+            yield _features_and_coords(path, _load_weights(path))
         else:
             with h5py.File(path, "r") as file:
-                yield _named(path, file)
+                yield _features_and_coords(path, file)
     except InputError:
         raise
     except pickle.UnpicklingError as error:
         raise InputError(f"{path.name} holds more than arrays, and could run code; save a bare tensor") from error
     except (OSError, EOFError, RuntimeError, ValueError) as error:
-        raise InputError(
-            f"{path.name} is cut short or damaged ({str(error).splitlines()[0]}); copy it again"
-        ) from error
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{path.name} is cut short or damaged ({cause}); copy it again") from error
 
 
 def _load_weights(path: Path) -> Any:
     with path.open("rb") as file:
         zipped = file.read(2) == b"PK"
-    with _allowing, torch.serialization.safe_globals(_ARRAY_PARTS):  # type: ignore[arg-type]
+    with _safe_globals_lock, torch.serialization.safe_globals(_ARRAY_PARTS):  # type: ignore[arg-type]
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
 
 
-def _named(path: Path, content: Any) -> tuple[Any, Any]:
+def _features_and_coords(path: Path, content: Any) -> tuple[Any, Any]:
+    """From an HDF5 file, a dict or a bare array."""
     if not hasattr(content, "keys"):
         return _numeric(path, content), None
     for name in ("features", "feats"):
@@ -138,6 +186,7 @@ def _named(path: Path, content: Any) -> tuple[Any, Any]:
 
 
 def _numeric(path: Path, features: Any) -> Any:
-    if isinstance(features, Tensor) or getattr(getattr(features, "dtype", None), "kind", "O") in "biuf":
+    dtype = getattr(features, "dtype", None)
+    if isinstance(features, Tensor) or getattr(dtype, "kind", "O") in "biuf":
         return features
     raise InputError(f"{path.name} does not hold an array of numbers")

@@ -22,12 +22,25 @@ from milgpu.runtime.files import existing_file
 log = logging.getLogger(__name__)
 PARTS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _EXTENSION = re.compile(r"\.(h5|hdf5|pt|npy|svs|tiff?|ndpi|mrxs|scn|vms|bif|czi|dcm)$", re.IGNORECASE)
-Cells = dict[int, list[str]]
+_PART_COLUMN = re.compile(rf"(?P<part>{'|'.join(PARTS)})(?P<content>label|slidepath|slideid|path|id)?")
+_ROLE_WORDS = {"bag": "slide", "label": "label", "group": "patient", "weight": "weight"}
+_FIXES = {"labels": "name one with label=", "parts": "it needs train and test columns, or one named split"}
+Cells = dict[int, list[str]]  # the texts of each column, by its index
 
 
 @dataclass
 class SlideTable:
-    """Each maps a slide's id to text."""
+    """What a table says about slides. The dicts are by slide id, and lack a slide whose cell is blank.
+
+    Attributes
+    ----------
+    labels, groups : dict of str to str
+    parts : dict of str to {"train", "val", "test"}
+    slides : list of str
+        Every slide that the table names.
+    weights : dict of str to float or str
+        A weight that is not a number stays text.
+    """
 
     labels: dict[str, str] = field(default_factory=dict)
     groups: dict[str, str] = field(default_factory=dict)
@@ -37,75 +50,111 @@ class SlideTable:
 
 
 def read_table(path: str | Path, options: Options, needs: str) -> SlideTable:
-    """`needs` is "labels" or "parts"."""
+    """Read a table of labels or of splits, in any of the layouts of `docs/slides.md`.
+
+    Parameters
+    ----------
+    path : str or Path
+        A CSV, xlsx or Parquet file.
+    options : Options
+    needs : {"labels", "parts"}
+        What the table must give.
+
+    Returns
+    -------
+    SlideTable
+    """
     path = existing_file(path)
     try:
         module = {".xlsx": xlsx, ".parquet": parquet}.get(path.suffix.lower(), delimited)
         source = module.source(path, Options())
-        frame = pd.concat(source.chunks(set(range(len(source.columns))), "."))
-        cells = {place: ["" if pd.isna(cell) else tidy(str(cell)) for cell in frame[place]] for place in frame}
-        table = _side_by_side(source, cells)
+        cells = _read_cells(source)
+        table = _from_part_columns(source, cells)
         if table is None:
-            table = _row_by_row(source, cells, options)
+            table = _from_slide_rows(source, cells, options)
         elif options.weight is not None:
             raise InputError("weight= needs a table with a row for each slide, and this has a column for each part")
         if not getattr(table, needs):
-            mend = (
-                "name one with label=" if needs == "labels" else "it needs train and test columns, or one named split"
-            )
-            raise InputError(f"none of its columns {listed(filter(None, source.columns), 10)} gives {needs}; {mend}")
+            columns = listed(filter(None, source.columns), 10)
+            raise InputError(f"none of its columns {columns} gives {needs}; {_FIXES[needs]}")
     except InputError as error:
         raise InputError(f"{path.name}: {error}") from error
     return table
 
 
 def slide_id(text: str) -> str:
-    """Without the folder and the extension that some tables give."""
-    return _EXTENSION.sub("", re.split(r"[/\\]", text)[-1])
+    """A slide's id, without the folder and the extension that some tables give."""
+    file_name = re.split(r"[/\\]", text)[-1]
+    return _EXTENSION.sub("", file_name)
 
 
-def _side_by_side(source: Source, cells: Cells) -> SlideTable | None:
-    """A column for each part: of ids, perhaps beside one of labels, or of True and False after a column of ids."""
-    named = {}
-    for place, name in enumerate(source.columns):
-        if found := re.fullmatch(rf"({'|'.join(PARTS)})(label|slidepath|slideid|path|id)?", simplified(name)):
-            named[PARTS[found[1]], found[2] == "label"] = cells[place]
-    if ("train", False) not in named:
+def _read_cells(source: Source) -> Cells:
+    all_columns = set(range(len(source.columns)))
+    frame = pd.concat(source.chunks(all_columns, "."))
+    cells = {}
+    for index in frame:
+        cells[index] = ["" if pd.isna(cell) else tidy(cell) for cell in frame[index]]
+    return cells
+
+
+def _from_part_columns(source: Source, cells: Cells) -> SlideTable | None:
+    """Read a table with a column for each part; None if it has another layout.
+
+    Such a column holds ids, perhaps beside a column of their labels, or True and False for the ids in the first column.
+    """
+    id_columns = {}
+    label_columns = {}
+    for index, name in enumerate(source.columns):
+        match = _PART_COLUMN.fullmatch(simplified(name))
+        if match and match["content"] == "label":
+            label_columns[PARTS[match["part"]]] = cells[index]
+        elif match:
+            id_columns[PARTS[match["part"]]] = cells[index]
+    if "train" not in id_columns:
         return None
     table = SlideTable()
-    for (part, are_labels), column in named.items():
-        if not are_labels:
-            if {cell.casefold() for cell in column} <= {"true", "false"}:
-                column = [
-                    name if cell.casefold() == "true" else "" for name, cell in zip(cells[0], column, strict=True)
-                ]
-            _enter(table.parts, column, [part] * len(column), "parts")
-            _enter(table.labels, column, named.get((part, True), [""] * len(column)), "labels")
+    for part, ids in id_columns.items():
+        flags = [cell.casefold() for cell in ids]
+        if set(flags) <= {"true", "false"}:
+            ids = [name if flag == "true" else "" for name, flag in zip(cells[0], flags, strict=True)]
+        _record(table.parts, ids, [part] * len(ids), "parts")
+        if part in label_columns:
+            _record(table.labels, ids, label_columns[part], "labels")
     table.slides = list(table.parts)
     return table
 
 
-def _row_by_row(source: Source, cells: Cells, options: Options) -> SlideTable:
-    roles = find_roles(source, options, ("bag", "label", "group", "weight"))
+def _from_slide_rows(source: Source, cells: Cells, options: Options) -> SlideTable:
+    """Read a table with a row for each slide."""
+    roles = find_roles(source, options, tuple(_ROLE_WORDS))
     if "bag" not in roles:
         raise InputError(f"no column names the slides; name one of {listed(filter(None, source.columns))} with bag=")
-    said = {"bag": "slide", "label": "label", "group": "patient", "weight": "weight"}
-    log.info("took %s", ", ".join(f"{source.columns[place]!r} as the {said[role]}" for role, place in roles.items()))
+    taken = [f"{source.columns[index]!r} as the {_ROLE_WORDS[role]}" for role, index in roles.items()]
+    log.info("took %s", ", ".join(taken))
     ids = cells[roles["bag"]]
     table = SlideTable(slides=[slide_id(name) for name in ids if name])
-    for role, values in (("label", table.labels), ("group", table.groups)):
-        if role in roles:
-            _enter(values, ids, cells[roles[role]], f"{said[role]}s")
+    if "label" in roles:
+        _record(table.labels, ids, cells[roles["label"]], "labels")
+    if "group" in roles:
+        _record(table.groups, ids, cells[roles["group"]], "patients")
     if "weight" in roles:
         decimal = options.decimal or source.find_decimal([roles["weight"]])
         weights = ["" if cell in MISSING else parse_weight(cell, decimal) for cell in cells[roles["weight"]]]
-        _enter(table.weights, ids, weights, "weights")
-    if (place := source.find("split")) is not None and {cell.casefold() for cell in cells[place]} <= {*PARTS, ""}:
-        _enter(table.parts, ids, [PARTS.get(cell.casefold(), "") for cell in cells[place]], "parts")
+        _record(table.weights, ids, weights, "weights")
+    split_column = source.find("split")
+    if split_column is not None:
+        parts = [cell.casefold() for cell in cells[split_column]]
+        if set(parts) <= {*PARTS, ""}:
+            _record(table.parts, ids, [PARTS.get(part, "") for part in parts], "parts")
     return table
 
 
-def _enter(known: dict[str, Any], ids: list[str], values: list[Any], what: str) -> None:
+def _record(known: dict[str, Any], ids: list[str], values: list[Any], what: str) -> None:
+    """Add each slide's value to `known`. Blank cells are skipped, and a slide may not have two values."""
     for name, value in zip(ids, values, strict=True):
-        if name and value != "" and not same_label(other := known.setdefault(slide_id(name), value), value):
-            raise InputError(f"slide {slide_id(name)} has two {what}, {listed([other, value])}; keep one")
+        if not name or value == "":
+            continue
+        slide = slide_id(name)
+        first = known.setdefault(slide, value)
+        if not same_label(first, value):
+            raise InputError(f"slide {slide} has two {what}, {listed([first, value])}; keep one")
