@@ -57,7 +57,8 @@ def test_every_layout(tmp_path, folder, kind):
 
 
 def test_files_are_read_on_demand_through_a_bounded_cache(slides, monkeypatch):
-    reads, read = [], SlideFile.read
+    reads = []
+    read = SlideFile.read
     monkeypatch.setattr(SlideFile, "read", lambda self: reads.append(self.path.stem) or read(self))
     data = slides(cache_mb=150 / 2**20)
     assert (reads, data[2:5].bags.n_instances) == ([], DATA.bags.sizes[2:5].sum())
@@ -178,11 +179,13 @@ def test_a_pt_file_cannot_run_code(tmp_path):
 def test_real_tables_and_a_real_coordinates_file(public, tmp_path):
     with pytest.raises(InputError, match="holds only patch coordinates"):
         milgpu.read(public / "slides")
-    split, table = (public / "slides" / name for name in ("camelyon16_fold0.csv", "tcga-ot_test.csv"))
+    split = public / "slides" / "camelyon16_fold0.csv"
+    table = public / "slides" / "tcga-ot_test.csv"
     for name in pd.read_csv(split)[["train", "val", "test"]].stack().dropna():
         write(tmp_path / "camelyon", name, [[0]], "npy")
     data = milgpu.read(tmp_path / "camelyon", splits=split)
-    counts = [((own := data.parts[:, 0] == part).sum(), data.labels[own].sum()) for part in ("train", "val", "test")]
+    masks = [data.parts[:, 0] == part for part in ("train", "val", "test")]
+    counts = [(mask.sum(), data.labels[mask].sum()) for mask in masks]
     assert counts == [(216, 89), (54, 22), (129, 49)]
     for name in pd.read_csv(table).slide_id:
         write(tmp_path / "tcga", name, [[0]], "npy")

@@ -191,7 +191,8 @@ def test_too_many_levels_are_refused(read):
 
 
 def test_labels_from_a_second_table(read, tmp_path):
-    rows, labels = "slide_id,a\n002,1\n001,2\n002,3\n", tmp_path / "labels.csv"
+    rows = "slide_id,a\n002,1\n001,2\n002,3\n"
+    labels = tmp_path / "labels.csv"
     labels.write_text("case_id;slide_id;diagnosis\nc1;001;normal\nc2;002;tumour\nc3;003;normal\n")
     with pytest.warns(DataWarning, match="'003' has a label but no instances"):
         data = read(rows, labels=labels, label="diagnosis", positive="tumour")
@@ -333,7 +334,8 @@ def test_new_data_may_have_the_weights_or_lack_them(read, name):
 def test_random_tables_come_back_whatever_the_dialect(read, seed):
     rng = np.random.default_rng(seed)
     names = rng.choice(["007", "a,b", 'say "x"', "é;ü", "1e5", "x|y", "NaN", "=A1", "1.50"], 5, replace=False)
-    owner, x = rng.integers(0, 5, 200), rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-8, 8, 3)
+    owner = rng.integers(0, 5, 200)
+    x = rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-8, 8, 3)
     colour = rng.choice(["red", "dark, green"], 200)
     frame = pd.DataFrame({"bag": names[owner], "label": owner % 2, "c": colour} | dict(zip("pqr", x.T, strict=True)))
     text = frame[rng.permutation(frame.columns)].to_csv(
@@ -344,7 +346,8 @@ def test_random_tables_come_back_whatever_the_dialect(read, seed):
         quoting=int(rng.integers(0, 2)),
     )
     data = read(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])), dtype="float64")
-    rows, found = data.bags.source_rows, pd.DataFrame(data.bags.x.numpy(), columns=data.feature_names)
+    rows = data.bags.source_rows
+    found = pd.DataFrame(data.bags.x.numpy(), columns=data.feature_names)
     np.testing.assert_array_equal(np.repeat(data.bag_ids, data.bags.sizes), names[owner][rows])
     np.testing.assert_array_equal(np.repeat(data.labels, data.bags.sizes), owner[rows] % 2)
     np.testing.assert_allclose(found[list("pqr")], x[rows], rtol=1e-11)
@@ -353,19 +356,23 @@ def test_random_tables_come_back_whatever_the_dialect(read, seed):
 
 def test_typed_numbers_round_trip():
     for value in np.random.default_rng(0).normal(size=200) * np.logspace(-2, 9, 200):
-        grouped, expected = f"{value:,.4f}", float(f"{value:.4f}")
+        grouped = f"{value:,.4f}"
+        expected = float(f"{value:.4f}")
         assert parse_number(grouped) == parse_number(grouped.replace(",", "'")) == expected
         assert parse_number(grouped.translate(str.maketrans(",.", ".,")), ",") == expected
     assert [parse_number(text) for text in ("1,5", "1_000", "1.2.3", "e5", "12,34.5")] == [None] * 5
 
 
 def test_the_compiled_parser_agrees_with_float_or_gives_up():
-    rng, kinds, taken = np.random.default_rng(0), np.array([False, True]), 0
+    rng = np.random.default_rng(0)
+    kinds = np.array([False, True])
+    taken = 0
     cells = ["".join(rng.choice(list("0123456789" * 2 + '.-+eE ,"x'), rng.integers(1, 7))) for _ in range(1500)]
     values = rng.normal(size=50) * np.logspace(-30, 30, 50)
     cells += [f"{value:{form}}" for value in values for form in ("", ".40f", "E")]
     for cell in cells:
-        if (frame := regular.parse(f'"é,1",{cell}\n b,'.encode(), ",", kinds, ".")) is not None:
+        frame = regular.parse(f'"é,1",{cell}\n b,'.encode(), ",", kinds, ".")
+        if frame is not None:
             assert frame[0].tolist() == ["é,1", "b"]
             np.testing.assert_allclose(frame[1], [float(cell.strip() or "nan"), np.nan], rtol=5e-16)
             taken += 1
