@@ -21,50 +21,77 @@ OPTIONS = ("names", "encoding")
 
 
 def beside(path: Path, suffix: str) -> Path:
-    return path.with_name(Path(path.name.removesuffix(".gz")).stem + suffix)
+    """The file in the same folder with another suffix: `musk.names` for `musk.data` or `musk.data.gz`."""
+    stem = Path(path.name.removesuffix(".gz")).stem
+    return path.with_name(stem + suffix)
 
 
 def read(path: Path, options: Options) -> Dataset:
-    names = options.names or beside(path, ".names")
+    """Read a C4.5 data set, given either its `.data` file or its `.names` file."""
     if path.suffix.lower() == ".names":
-        names, path = path, beside(path, ".data")
-        if not path.is_file():
-            raise InputError(f"it is a C4.5 schema, and {path.name} is not beside it; read the rows, with names=")
-    attributes = _attributes(existing_file(names), options)
-    columns = [*attributes, "class" if "class" not in attributes else "(class)"]
-    discrete = [name for name, kind in attributes.items() if not kind.startswith(("continuous", "ignore"))]
-    ignored = [name for name, kind in attributes.items() if kind.startswith("ignore")]
-    if options.bag is None and columns[1] in discrete:
-        ignored.append(columns[1])
-    bag, label = options.bag or columns[0], options.label or columns[-1]
-    ignore = (*options.ignore, *(name for name in ignored if name not in (*options.keep, bag)))
-    roles = (bag, label, options.instance_label, options.group, *ignore)
-    categorical = (*options.categorical, *(name for name in discrete if name not in roles))
-    rows = partial(chunks, partial(open_text, path, find_encoding(path, options.encoding)), ",", 0, len(columns))
+        names_file = path
+        data_file = beside(path, ".data")
+        if not data_file.is_file():
+            raise InputError(f"it is a C4.5 schema, and {data_file.name} is not beside it; read the rows, with names=")
+    else:
+        names_file = Path(options.names or beside(path, ".names"))
+        data_file = path
+    attributes = _attributes(existing_file(names_file), options)
+    class_column = "(class)" if "class" in attributes else "class"
+    columns = [*attributes, class_column]
+    source = _source(data_file, columns, options)
+    return read_table(source, _with_roles(options, attributes, columns), row_labels=True)
 
-    def without_stops(text: set[int], decimal: str) -> Iterator[pd.DataFrame]:
-        last = len(columns) - 1
-        for frame in rows(text | {last}, decimal, comment="|"):
-            if (short := frame[last].isna() & frame[1].notna()).any():
+
+def _with_roles(options: Options, attributes: dict[str, str], columns: list[str]) -> Options:
+    """The user's options, completed with what the schema says of each column."""
+    bag = options.bag or columns[0]
+    label = options.label or columns[-1]
+    discrete = [name for name, kind in attributes.items() if not kind.startswith(("continuous", "ignore"))]
+
+    unused = [name for name, kind in attributes.items() if kind.startswith("ignore")]
+    if options.bag is None and columns[1] in discrete:  # the instance's name
+        unused.append(columns[1])
+    unused = [name for name in unused if name != bag and name not in options.keep]
+    ignore = (*options.ignore, *unused)
+
+    not_features = (bag, label, options.instance_label, options.group, *ignore)
+    discrete_features = [name for name in discrete if name not in not_features]
+    categorical = (*options.categorical, *discrete_features)
+    return replace(options, bag=bag, label=label, ignore=ignore, categorical=categorical)
+
+
+def _source(path: Path, columns: list[str], options: Options) -> Source:
+    """The rows of a `.data` file, without the full stop that may follow the class."""
+    opener = partial(open_text, path, find_encoding(path, options.encoding))
+    last = len(columns) - 1
+
+    def cleaned_chunks(text_columns: set[int], decimal: str) -> Iterator[pd.DataFrame]:
+        for frame in chunks(opener, ",", 0, len(columns), text_columns | {last}, decimal, comment="|"):
+            short = frame[last].isna() & frame[1].notna()
+            if short.any():
                 raise InputError(f"row {short.idxmax()} has fewer than the {len(columns)} values that the schema names")
             frame[last] = frame[last].astype("string").str.strip().str.removesuffix(".")
             yield frame
 
-    options = replace(options, bag=bag, label=label, ignore=ignore, categorical=categorical)
-    return read_table(Source(columns, without_stops), options, row_labels=True)
+    return Source(columns, cleaned_chunks)
 
 
 def _attributes(path: Path, options: Options) -> dict[str, str]:
-    """Each attribute's kind. An entry ends at a full stop before white space, and the first lists the classes."""
+    """The kind of each attribute in a `.names` file, by name."""
     with open_text(path, find_encoding(path, options.encoding)) as file:
-        text = re.sub(r"\|.*", "", file.read())
+        text = re.sub(r"\|.*", "", file.read())  # `|` begins a comment
+    # An entry ends at a full stop before white space, or where a line begins with the next `name:`.
+    entries = re.split(r"\.(?:\s+|$)|\n(?=[^\n,:]+:)", text)
     attributes = {}
-    for entry in re.split(r"\.(?:\s+|$)|\n(?=[^\n,:]+:)", text)[1:]:
+    for entry in entries[1:]:  # the first lists the classes
+        if not entry.strip():
+            continue
         name, colon, kind = entry.partition(":")
-        if entry.strip() and (not colon or name.strip() in attributes):
+        name = name.strip()
+        if not colon or name in attributes:
             raise InputError(f"{path.name} is not a C4.5 schema: {entry.strip()[:40]!r} is no new `name: kind.`")
-        if colon:
-            attributes[name.strip()] = kind.strip().lower()
+        attributes[name] = kind.strip().lower()
     if len(attributes) < 2:
         raise InputError(f"{path.name} is not a C4.5 schema of bags: it needs a bag attribute and a feature")
     return attributes

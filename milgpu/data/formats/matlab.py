@@ -21,69 +21,107 @@ EXPORT = (
 
 
 def read(path: Path, options: Options) -> Dataset:
+    """Read bags from the variables of a MATLAB file, or from the fields of its only struct."""
     variables = load(path)
-    records = [value for value in variables.values() if getattr(getattr(value, "dtype", None), "names", None)]
-    if len(records) == 1 and records[0].size == 1 and options.features is None:
-        fields = {name: records[0].flat[0][name] for name in records[0].dtype.names}
-        variables = _prtools(fields) if "nlab" in fields else variables | fields
+    structs = [value for value in variables.values() if _is_struct(value)]
+    if len(structs) == 1 and structs[0].size == 1 and options.features is None:
+        struct = structs[0]
+        fields = {name: struct.flat[0][name] for name in struct.dtype.names}
+        is_prtools = "nlab" in fields
+        variables = _prtools_variables(fields) if is_prtools else variables | fields
     return from_variables(variables, options, EXPORT)
 
 
 def load(path: Path) -> dict[str, Any]:
-    """A file's variables."""
+    """Load the variables of a MATLAB file of any version.
+
+    Parameters
+    ----------
+    path : Path
+
+    Returns
+    -------
+    dict of str to ndarray or sparse matrix
+        As from `scipy.io.loadmat`: a cell array has the dtype object, and a struct is a structured array.
+    """
     try:
-        if scipy.io.matlab.matfile_version(path)[0] == 2:
+        major_version, _ = scipy.io.matlab.matfile_version(path)
+        if major_version == 2:  # version 7.3
             return _load_hdf5(path)
-        try:
-            declared = scipy.io.whosmat(path)
-        except TypeError as error:  # how SciPy fails to list an object of a classdef
-            raise InputError(f"it holds an object of a MATLAB class, which only MATLAB can open; {EXPORT}") from error
-        for name, shape, kind in declared:
-            check_fits(repr(name), shape, 8 if kind in ("double", "sparse", "cell") else 1)
-        return {name: value for name, value in scipy.io.loadmat(path).items() if not name.startswith("__")}
+        return _load_with_scipy(path)
     except InputError:
         raise
     except (scipy.io.matlab.MatReadError, ValueError, TypeError, IndexError, OSError) as error:
         raise InputError(f"it cannot be read as a MATLAB file ({error}); {EXPORT}") from error
 
 
-def _prtools(fields: dict[str, Any]) -> dict[str, Any]:
-    ident, names = fields.get("ident", np.empty(0)), fields["lablist"]
-    if "milbag" not in (ident.dtype.names or ()):
+def _is_struct(value: Any) -> bool:
+    return hasattr(value, "dtype") and bool(value.dtype.names)
+
+
+def _prtools_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a PRTools data set, under the names that `from_variables` looks for."""
+    identifiers = fields.get("ident", np.empty(0))
+    class_names = fields["lablist"]
+    if "milbag" not in (identifiers.dtype.names or ()):
         raise InputError(f"its PRTools data set has no `milbag` identifiers; {EXPORT}")
-    names = (names.flat[0] if names.dtype == object else names).ravel()
-    numbers = fields["nlab"][:, 0].astype(np.int64)
-    variables = {"features": fields["data"], "bag_ids": ident.flat[0]["milbag"]}
-    if numbers.any():  # 0 is PRTools' "no label"
-        variables["labels"] = np.append("" if names.dtype.kind == "U" else np.nan, names)[numbers]
+    if class_names.dtype == object:
+        class_names = class_names.flat[0]
+    variables = {"features": fields["data"], "bag_ids": identifiers.flat[0]["milbag"]}
+    class_numbers = fields["nlab"][:, 0].astype(np.int64)
+    if class_numbers.any():  # 0 is PRTools' "no label"
+        no_label = "" if class_names.dtype.kind == "U" else np.nan
+        variables["labels"] = np.append(no_label, class_names)[class_numbers]
     return variables
+
+
+def _load_with_scipy(path: Path) -> dict[str, Any]:
+    try:
+        declared = scipy.io.whosmat(path)
+    except TypeError as error:  # how SciPy fails to list an object of a classdef
+        raise InputError(f"it holds an object of a MATLAB class, which only MATLAB can open; {EXPORT}") from error
+    for name, shape, kind in declared:
+        itemsize = 8 if kind in ("double", "sparse", "cell") else 1
+        check_fits(repr(name), shape, itemsize)
+    return {name: value for name, value in scipy.io.loadmat(path).items() if not name.startswith("__")}
 
 
 def _load_hdf5(path: Path) -> dict[str, Any]:
     import h5py
 
-    def value(node: Any) -> Any:
-        kind = np.asarray(node.attrs.get("MATLAB_class", b"")).astype(str).item()
-        if "MATLAB_sparse" in node.attrs:
-            shape = (int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1)
-            check_fits(repr(node.name), shape, 8)
-            parts = [node[part][()] if part in node else np.empty(0, np.int64) for part in ("data", "ir", "jc")]
-            matrix = scipy.sparse.csc_array(tuple(parts), shape)
-            matrix.check_format()
-            return matrix
-        if isinstance(node, h5py.Group) or "MATLAB_object_decode" in node.attrs:
-            raise InputError(f"{node.name[1:]!r} is a MATLAB {kind or 'object'} in a version 7.3 file; {EXPORT}")
-        if node.attrs.get("MATLAB_empty"):
-            return np.empty((0, 0))
-        check_fits(repr(node.name), node.shape, 8)
-        array = node[()].T  # MATLAB stores columns first
-        if kind == "char":
-            return np.array(["".join(map(chr, row)) for row in array])
-        if kind == "cell":
-            for place in np.ndindex(array.shape):
-                array[place] = value(node.file[array[place]])
-            return array.astype(object)
-        return array
-
     with h5py.File(path, "r") as file:
-        return {name: value(file[name]) for name in file if not name.startswith("#")}
+        return {name: _hdf5_value(file[name]) for name in file if not name.startswith("#")}
+
+
+def _hdf5_value(node: Any) -> Any:
+    """A variable or a cell of a version 7.3 file, as SciPy would give it from an older one."""
+    import h5py
+
+    kind = np.asarray(node.attrs.get("MATLAB_class", b"")).astype(str).item()
+    if "MATLAB_sparse" in node.attrs:
+        return _hdf5_sparse(node)
+    if isinstance(node, h5py.Group) or "MATLAB_object_decode" in node.attrs:
+        raise InputError(f"{node.name[1:]!r} is a MATLAB {kind or 'object'} in a version 7.3 file; {EXPORT}")
+    if node.attrs.get("MATLAB_empty"):
+        return np.empty((0, 0))
+    check_fits(repr(node.name), node.shape, 8)
+    array = node[()].T  # MATLAB stores columns first
+    if kind == "char":
+        return np.array(["".join(map(chr, row)) for row in array])
+    if kind == "cell":
+        for index in np.ndindex(array.shape):
+            reference = array[index]
+            array[index] = _hdf5_value(node.file[reference])
+        return array.astype(object)
+    return array
+
+
+def _hdf5_sparse(node: Any) -> scipy.sparse.csc_array:
+    n_rows = int(node.attrs["MATLAB_sparse"])
+    n_columns = len(node["jc"]) - 1
+    check_fits(repr(node.name), (n_rows, n_columns), 8)
+    # The values, their row indices and the columns' offsets. A matrix of zeros stores only the last.
+    parts = [node[part][()] if part in node else np.empty(0, np.int64) for part in ("data", "ir", "jc")]
+    matrix = scipy.sparse.csc_array(tuple(parts), (n_rows, n_columns))
+    matrix.check_format()
+    return matrix

@@ -15,7 +15,10 @@ OPTIONS = ("encoding",)
 
 
 def read(path: Path, options: Options) -> Dataset:
-    ids, labels, rows = [], [], []
+    """Read a MILL file into dense bags. Labels that differ within a bag are taken as instance labels."""
+    bag_ids = []
+    labels = []
+    rows = []
     with open_text(path, find_encoding(path, options.encoding)) as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
@@ -23,29 +26,38 @@ def read(path: Path, options: Options) -> Dataset:
             cells = [cell.strip() for cell in line.strip().removesuffix(",").split(",")]
             if len(cells) < 3 or not cells[1] or ":" in cells[2]:
                 raise InputError(f"row {number} must begin with an instance name, a bag name and a label")
-            ids.append(cells[1])
-            labels.append(None if cells[2] in ("", "?") else cells[2])
-            rows.append(_pairs(number, cells[3:]))
+            _, bag_id, label, *pairs = cells
+            bag_ids.append(bag_id)
+            labels.append(None if label in ("", "?") else label)
+            rows.append(_sparse_row(number, pairs))
+    x = _dense_matrix(rows, options)
+    bags = group_rows(x, np.array(bag_ids), options.schema(width=x.shape[1]))
+    return from_row_labels(bags, typed_labels(labels)[bags.source_rows])
+
+
+def _sparse_row(number: int, pairs: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The indices, from 1, and the values of a row's `index:value` cells."""
+    values = {}
+    for pair in pairs:
+        index_text, _, value_text = pair.partition(":")
+        try:
+            index = int(index_text)
+            value = float(value_text)
+        except ValueError as error:
+            raise InputError(f"row {number}: {pair[:40]!r} is not `index:value`") from error
+        if not 1 <= index <= MOST_FEATURES or index in values:
+            raise InputError(f"row {number}: the index {index} must be new to its row, and from 1 to {MOST_FEATURES:,}")
+        values[index] = value
+    return np.array(list(values), dtype=np.int64), np.array(list(values.values()))
+
+
+def _dense_matrix(rows: list[tuple[np.ndarray, np.ndarray]], options: Options) -> np.ndarray:
+    highest_index = max((int(indices.max(initial=0)) for indices, _ in rows), default=0)
     # Trailing features that are zero throughout leave no trace, so new data take the training data's width.
-    width = max([options.remembered("width", 0), *(int(indices.max(initial=0)) for indices, _ in rows)])
+    width = max(options.remembered("width", 0), highest_index)
     check_fits("the features", (len(rows), width), np.dtype(options.dtype).itemsize)
     x = np.zeros((len(rows), width), options.dtype)
     with np.errstate(over="ignore"):  # `Bags` reports what becomes infinite
         for row, (indices, values) in zip(x, rows, strict=True):
             row[indices - 1] = values
-    bags = group_rows(x, np.array(ids), options.schema(width=width))
-    return from_row_labels(bags, typed_labels(labels)[bags.source_rows])
-
-
-def _pairs(number: int, cells: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    pairs = {}
-    for cell in cells:
-        text, _, value = cell.partition(":")
-        try:
-            index, number_there = int(text), float(value)
-        except ValueError as error:
-            raise InputError(f"row {number}: {cell[:40]!r} is not `index:value`") from error
-        if not 1 <= index <= MOST_FEATURES or index in pairs:
-            raise InputError(f"row {number}: the index {index} must be new to its row, and from 1 to {MOST_FEATURES:,}")
-        pairs[index] = number_there
-    return np.array(list(pairs), dtype=np.int64), np.array(list(pairs.values()))
+    return x

@@ -3,7 +3,6 @@
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,30 +17,47 @@ EXPORT = "save it as np.savez(path, x=rows, bag_ids=id_of_each_row, labels=label
 
 
 def read(path: Path, options: Options) -> Dataset:
+    """Read bags from the arrays of an `.npz` file."""
+    variables = {}
     with zipfile.ZipFile(path) as archive:
-        variables = {name[:-4]: _array(archive, name) for name in archive.namelist() if name.endswith(".npy")}
-    # np.savez(path, *bags) writes arr_0, arr_1, ...
-    numbered = {int(m[2]): name for name in variables if (m := re.fullmatch(r"(arr|bag)_?(\d+)", name))}
-    if len(numbered) > 1 and all(variables[name].ndim == 2 for name in numbered.values()):
-        cells = np.empty(len(numbered), dtype=object)
-        for place, number in enumerate(sorted(numbered)):
-            cells[place] = variables.pop(numbered[number])
-        variables["features"] = cells
+        for member in archive.namelist():
+            if member.endswith(".npy"):
+                name = member.removesuffix(".npy")
+                variables[name] = _read_array(archive, name)
+    _gather_numbered_bags(variables)
     return from_variables(variables, options, EXPORT)
 
 
-def _array(archive: zipfile.ZipFile, name: str) -> Any:
+def _gather_numbered_bags(variables: dict[str, np.ndarray]) -> None:
+    """Replace `arr_0`, `arr_1`, ..., which `np.savez(path, *bags)` writes, with one object array of the bags."""
+    names = {}
+    for name in variables:
+        match = re.fullmatch(r"(?:arr|bag)_?(\d+)", name)
+        if match:
+            names[int(match[1])] = name
+    if len(names) < 2 or any(variables[name].ndim != 2 for name in names.values()):
+        return
+    bags = np.empty(len(names), dtype=object)
+    for index, number in enumerate(sorted(names)):
+        bags[index] = variables.pop(names[number])
+    variables["features"] = bags
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """One array. Its header is checked first, so that nothing is allocated for an array that is refused."""
     npy = np.lib.format
+    member = f"{name}.npy"
     try:
-        with archive.open(name) as file:
-            header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            shape, _, dtype = header(file)
+        with archive.open(member) as file:
+            version = npy.read_magic(file)
+            read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
         if dtype.hasobject:
-            raise InputError(f"{name[:-4]!r} is a pickled object array, which could run code; {EXPORT}")
-        check_fits(repr(name[:-4]), shape, dtype.itemsize)
-        with archive.open(name) as file:
+            raise InputError(f"{name!r} is a pickled object array, which could run code; {EXPORT}")
+        check_fits(repr(name), shape, dtype.itemsize)
+        with archive.open(member) as file:
             return npy.read_array(file, allow_pickle=False)
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"its array {name[:-4]!r} is damaged: {error}") from error
+        raise InputError(f"its array {name!r} is damaged: {error}") from error

@@ -20,35 +20,46 @@ CELLS_PER_CHUNK = 2**20
 
 
 def read(path: Path, options: Options) -> Dataset:
+    """Read a Parquet file with one row to an instance."""
     return read_table(source(path, options), options)
 
 
 def source(path: Path, options: Options) -> Source:
+    """Open a Parquet file as a table."""
     try:
         with pq.ParquetFile(path) as file:
-            names, rows = file.schema_arrow.names, file.metadata.num_rows
+            names = file.schema_arrow.names
+            n_rows = file.metadata.num_rows
     except pa.ArrowException as error:
-        raise _unsound(error) from error
-    check_fits("the table", (rows, len(names)), 4)
+        raise _unreadable(error) from error
+    check_fits("the table", (n_rows, len(names)), 4)
 
-    def chunks(text: set[int], decimal: str) -> Iterator[pd.DataFrame]:
-        first = 1
+    def chunks(text_columns: set[int], decimal: str) -> Iterator[pd.DataFrame]:
+        rows_per_chunk = max(64, CELLS_PER_CHUNK // len(names))
+        first_row = 1
         try:
             with pq.ParquetFile(path) as file:
-                for batch in file.iter_batches(max(64, CELLS_PER_CHUNK // len(names))):
-                    frame = pd.DataFrame({p: _cells(column, p in text) for p, column in enumerate(batch.columns)})
-                    frame.index += first
-                    first += len(frame)
+                for batch in file.iter_batches(rows_per_chunk):
+                    frame = _as_frame(batch, text_columns)
+                    frame.index += first_row
+                    first_row += len(frame)
                     yield frame
         except pa.ArrowException as error:
-            raise _unsound(error) from error
+            raise _unreadable(error) from error
 
-    return Source(["" if name.startswith("__index_level_") else tidy(name) for name in names], chunks)
-
-
-def _cells(column: pa.Array, as_text: bool) -> pd.Series:
-    return (column.cast(pa.string()) if as_text else column).to_pandas()
+    # pandas stores an index that has no name as the column `__index_level_0__`.
+    columns = ["" if name.startswith("__index_level_") else tidy(name) for name in names]
+    return Source(columns, chunks)
 
 
-def _unsound(error: Exception) -> InputError:
+def _as_frame(batch: pa.RecordBatch, text_columns: set[int]) -> pd.DataFrame:
+    columns = {}
+    for index, column in enumerate(batch.columns):
+        if index in text_columns:
+            column = column.cast(pa.string())
+        columns[index] = column.to_pandas()
+    return pd.DataFrame(columns)
+
+
+def _unreadable(error: Exception) -> InputError:
     return InputError(f"it cannot be read as Parquet: {error}")

@@ -23,6 +23,7 @@ from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
 log = logging.getLogger(__name__)
+# For each role, the names that its variable usually has, the likeliest first.
 USUAL = {
     "features": ("features", "x", "instances", "data", "bags"),
     "bag": ("bag_ids", "bag_id", "bagids", "bag", "bag_index", "bag_names", "bags", "ids"),
@@ -36,64 +37,97 @@ USUAL = {
 
 
 def from_variables(variables: dict[str, Any], options: Options, export: str) -> Dataset:
-    """`export` tells the user how to write a layout that can be read."""
-    taken = _find(variables, options)
-    unknown = InputError(f"no bags were found in its variables ({listed(variables) or 'none'}); {export}")
-    if "features" not in taken:
-        raise unknown
-    log.info("took %s", ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items()))
-    x = _dense(variables[taken.pop("features")], "the features")
-    given = {role: _vector(variables[name], name) for role, name in taken.items()}
-    names = given.pop("feature_names", None)
+    """Make a data set from the named arrays of a file.
+
+    The features may be laid out in three ways:
+
+    - a matrix for each bag, in a cell array or along the first of three axes;
+    - one matrix of all the instances, beside a vector of bag ids, of bag sizes or of offsets;
+    - one matrix alone, whose first column is the bag id and whose last is the label.
+
+    Parameters
+    ----------
+    variables : dict of str to ndarray or sparse matrix
+        A variable has a role if `options` names it, or if it has one of the `USUAL` names.
+    options : Options
+    export : str
+        Advice on how to write a file that can be read. It ends the message of an error.
+
+    Returns
+    -------
+    Dataset
+    """
+    roles = _find_roles(variables, options)
+    no_bags = InputError(f"no bags were found in its variables ({listed(variables) or 'none'}); {export}")
+    if "features" not in roles:
+        raise no_bags
+    log.info("took %s", ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in roles.items()))
+    x = _dense(variables[roles.pop("features")], "the features")
+    vectors = {role: _vector(variables[name], name) for role, name in roles.items()}
+    names = vectors.pop("feature_names", None)
     schema = options.schema(None if names is None else names.astype(str).tolist())
-    ids, sizes = (
-        given.pop("bag", None),
-        np.diff(given.pop("offsets")) if "offsets" in given else given.pop("sizes", None),
-    )
+    ids = vectors.pop("bag", None)
+    sizes = vectors.pop("sizes", None)
+    if "offsets" in vectors:
+        sizes = np.diff(vectors.pop("offsets"))
+
     if x.dtype == object or x.ndim == 3:
-        matrices = list(x) if x.ndim == 3 else _cells(x, given)
-        whole = Bags.from_list(matrices, ids=_ids(ids, len(matrices)), schema=options.schema())
-        x, sizes = whole.x.numpy(), whole.sizes
-        if (
-            x.shape[1] > 1
-            and names is None
-            and "instance_label" not in given
-            and _ends_in_labels(whole, given, options)
-        ):
+        matrices = list(x) if x.ndim == 3 else _cell_array_bags(x, vectors)
+        bags = Bags.from_list(matrices, ids=_text_ids(ids, len(matrices)), schema=options.schema())
+        x = bags.x.numpy()
+        sizes = bags.sizes
+        if names is None and _ends_in_labels(bags, vectors, options):
             log.info("the last column of each bag holds labels, not a feature")
-            x, given["row_label"] = x[:, :-1], x[:, -1]
+            vectors["row_label"] = x[:, -1]
+            x = x[:, :-1]
             schema = options.schema(label_column=True)
     elif ids is None and sizes is None:
-        if given or not _has_id_and_class_columns(x):
-            raise unknown
+        if vectors or not _has_id_and_class_columns(x):
+            raise no_bags
         log.info("took the first column as the bag and the last as the label")
-        ids, x, given["label"] = x[:, 0], x[:, 1:-1], x[:, -1]
+        ids = x[:, 0]
+        vectors["label"] = x[:, -1]
+        x = x[:, 1:-1]
+
     if x.dtype.kind not in "biuf":
         raise InputError(f"the features are not numbers; {export}")
     with np.errstate(over="ignore"):  # `Bags` reports what becomes infinite
         x = x.astype(options.dtype, copy=False)
     if sizes is not None:
-        return _labelled(Bags(x, sizes, ids=_ids(ids, len(sizes)), schema=schema), given, None)
+        bags = Bags(x, sizes, ids=_text_ids(ids, len(sizes)), schema=schema)
+        return _with_labels(bags, vectors, None)
     assert ids is not None
-    bags = group_rows(x.T if len(x) != len(ids) and x.shape[-1] == len(ids) else x, ids, schema)
+    if len(x) != len(ids) and x.shape[-1] == len(ids):  # a column for each instance
+        x = x.T
+    bags = group_rows(x, ids, schema)
     assert bags.source_rows is not None
-    return _labelled(bags, given, ids[bags.source_rows[bags.starts]])
+    first_rows = bags.source_rows[bags.starts]
+    return _with_labels(bags, vectors, ids[first_rows])
 
 
-def _find(variables: dict[str, Any], options: Options) -> dict[str, str]:
-    taken = {}
+def _find_roles(variables: dict[str, Any], options: Options) -> dict[str, str]:
+    """The name of the variable for each role that has one."""
+    roles = {}
     for role in USUAL:
-        if (name := getattr(options, role, None)) is not None and (role != "label" or options.labels is None):
-            if name not in variables:
-                raise InputError(f"{role}={name!r} is not a variable; it has {listed(variables)}")
-            taken[role] = name
-    simple = {simplified(name): name for name in variables}
-    for role, names in USUAL.items():
-        if found := [simple[n] for n in map(simplified, names) if n in simple and simple[n] not in taken.values()]:
-            taken.setdefault(role, found[0])
-    if "features" not in taken and len(rest := [name for name in variables if name not in taken.values()]) == 1:
-        taken["features"] = rest[0]
-    return taken
+        name = getattr(options, role, None)
+        names_a_table_column = role == "label" and options.labels is not None
+        if name is None or names_a_table_column:
+            continue
+        if name not in variables:
+            raise InputError(f"{role}={name!r} is not a variable; it has {listed(variables)}")
+        roles[role] = name
+
+    by_simplified = {simplified(name): name for name in variables}
+    for role, usual_names in USUAL.items():
+        for usual in usual_names:
+            name = by_simplified.get(simplified(usual))
+            if name is not None and name not in roles.values():
+                roles.setdefault(role, name)
+
+    unused = [name for name in variables if name not in roles.values()]
+    if len(unused) == 1:
+        roles.setdefault("features", unused[0])
+    return roles
 
 
 def _dense(value: Any, what: str) -> np.ndarray:
@@ -104,77 +138,126 @@ def _dense(value: Any, what: str) -> np.ndarray:
 
 
 def _vector(value: Any, name: str) -> np.ndarray:
+    """A row, a column or a cell array, as a flat array of numbers or of text."""
     array = _dense(value, repr(name))
     if array.dtype == object and all(np.size(cell) for cell in array.flat):  # MATLAB's cells
         array = np.concatenate([_dense(cell, repr(name)).ravel() for cell in array.flat])
-    if array.dtype.kind not in "biufUS" or array.size != max(array.shape, default=1):
+    is_vector = array.size == max(array.shape, default=1)
+    if array.dtype.kind not in "biufUS" or not is_vector:
         raise InputError(f"{name!r} must be a vector of numbers or text; it has shape {array.shape}")
-    return np.char.strip(array.ravel().astype(str)) if array.dtype.kind in "US" else whole_if_possible(array.ravel())
+    if array.dtype.kind in "US":
+        return np.char.strip(array.ravel().astype(str))
+    return whole_if_possible(array.ravel())
 
 
-def _ids(ids: np.ndarray | None, count: int) -> np.ndarray:
-    return (np.arange(count) if ids is None else ids).astype(str)
+def _text_ids(ids: np.ndarray | None, n_bags: int) -> np.ndarray:
+    if ids is None:
+        ids = np.arange(n_bags)
+    return ids.astype(str)
 
 
-def _cells(cells: np.ndarray, given: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """A cell array's bags. If it has a second column, of labels, that goes into `given`."""
+def _cell_array_bags(cells: np.ndarray, vectors: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The bags of a cell array. If it has a second column, of labels, that goes into `vectors`."""
     if cells.ndim == 2 and min(cells.shape) > 1:
-        if not all(np.size(cell) == 1 for cell in cells[:, 1]):
+        if not _are_scalars(cells[:, 1]):
             cells = cells.T
-        if not all(np.size(cell) == 1 for cell in cells[:, 1]):
+        if not _are_scalars(cells[:, 1]):
             raise InputError("its cell array needs a bag in the first column and one label in the second")
-        given.setdefault("label", _vector(cells[:, 1], "the second column"))
+        vectors.setdefault("label", _vector(cells[:, 1], "the second column"))
         cells = cells[:, 0]
     return [_dense(cell, "a bag") for cell in cells.flat]
 
 
-def _ends_in_labels(bags: Bags, given: dict[str, np.ndarray], options: Options) -> bool:
+def _are_scalars(cells: np.ndarray) -> bool:
+    return all(np.size(cell) == 1 for cell in cells)
+
+
+def _ends_in_labels(bags: Bags, vectors: dict[str, np.ndarray], options: Options) -> bool:
     """Whether the last column takes two values, and its maximum in each bag gives the bag's label."""
-    last = bags.x[:, -1].numpy()
+    if bags.n_features < 2 or "instance_label" in vectors:
+        return False
     if options.like is not None:
         return bool(options.remembered("label_column"))
-    if len(given.get("label", ())) != len(bags) or len(np.unique(last)) != 2 or len(bags.x) < FEWEST_TO_JUDGE:
+    labels = vectors.get("label")
+    if labels is None or len(labels) != len(bags):
         return False
-    return is_copy(np.maximum.reduceat(last, bags.starts), np.unique(given["label"], return_inverse=True)[1])
+    last_column = bags.x[:, -1].numpy()
+    if len(np.unique(last_column)) != 2 or bags.n_instances < FEWEST_TO_JUDGE:
+        return False
+    bag_maxima = np.maximum.reduceat(last_column, bags.starts)
+    _, label_codes = np.unique(labels, return_inverse=True)
+    return is_copy(bag_maxima, label_codes)
 
 
 def _has_id_and_class_columns(x: np.ndarray) -> bool:
-    if x.ndim != 2 or x.shape[1] < 3 or x.dtype.kind not in "iuf" or (x[:, [0, -1]] != x[:, [0, -1]].round()).any():
+    """Whether the first column could be bag ids, and the last the class of each bag."""
+    if x.ndim != 2 or x.shape[1] < 3 or x.dtype.kind not in "iuf":
         return False
-    return len(np.unique(x[:, -1])) < len(np.unique(x[:, 0])) == len(np.unique(x[:, [0, -1]], axis=0)) < len(x)
+    id_and_class = x[:, [0, -1]]
+    if (id_and_class != id_and_class.round()).any():
+        return False
+    n_bags = len(np.unique(x[:, 0]))
+    n_classes = len(np.unique(x[:, -1]))
+    one_class_per_bag = len(np.unique(id_and_class, axis=0)) == n_bags
+    return one_class_per_bag and n_classes < n_bags < len(x)
 
 
-def _labelled(bags: Bags, given: dict[str, np.ndarray], ids: np.ndarray | None) -> Dataset:
-    """Each vector may have an entry for each row or for each bag. `ids` are the bags' ids, where rows carry them."""
-    rows = slice(None) if bags.source_rows is None else bags.source_rows
-
-    def by_row(role: str) -> np.ndarray | None:
-        if (values := given.get(role)) is None or len(values) == len(bags.x):
-            return None if values is None else values[rows]
-        if len(values) != len(bags) or role == "instance_label":
-            raise InputError(f"it has {len(values)} {role}s for {len(bags)} bags of {len(bags.x)} instances")
-        return np.repeat(values if ids is None else values[_bag_order(ids, role)], bags.sizes)
-
-    labels, instance_labels, groups = map(by_row, ("label", "instance_label", "group"))
-    groups = None if groups is None else per_bag(groups, bags, "group", "keep one")
-    if labels is not None and "row_label" in given:
-        row_labels = given["row_label"] == given["row_label"].max()
-        if (row_labels != np.repeat(row_labels[bags.starts], bags.sizes)).any():
-            classes = np.unique(labels)
-            instance_labels = np.where(row_labels, labels[row_labels][0], classes[classes != labels[row_labels][0]][0])
-    if labels is not None and instance_labels is None:
+def _with_labels(bags: Bags, vectors: dict[str, np.ndarray], ids: np.ndarray | None) -> Dataset:
+    """Join the bags with their labels and groups. `ids` are the bags' ids as in the file, if its rows carry them."""
+    labels = _per_row(vectors, "label", bags, ids)
+    instance_labels = _per_row(vectors, "instance_label", bags, ids)
+    groups = _per_row(vectors, "group", bags, ids)
+    if groups is not None:
+        groups = per_bag(groups, bags, "group", "keep one")
+    if labels is None:
+        return assemble(bags, None, instance_labels, groups)
+    if "row_label" in vectors:  # the file then has no other instance labels
+        instance_labels = _recoded_label_column(vectors["row_label"], labels, bags)
+    if instance_labels is None:
         return from_row_labels(bags, labels, groups)
-    return assemble(
-        bags, None if labels is None else per_bag(labels, bags, "label", "keep one"), instance_labels, groups
-    )
+    return assemble(bags, per_bag(labels, bags, "label", "keep one"), instance_labels, groups)
 
 
-def _bag_order(ids: np.ndarray, role: str) -> np.ndarray:
-    """Each bag's place in a per-bag vector: its id, if those count from 0 or 1; else the ids must be in order."""
+def _per_row(vectors: dict[str, np.ndarray], role: str, bags: Bags, ids: np.ndarray | None) -> np.ndarray | None:
+    """A role's value for each row of `bags.x`. The file may give one for each row, or one for each bag."""
+    values = vectors.get(role)
+    if values is None:
+        return None
+    if len(values) == bags.n_instances:
+        return values if bags.source_rows is None else values[bags.source_rows]
+    if len(values) != len(bags) or role == "instance_label":
+        raise InputError(f"it has {len(values)} {role}s for {len(bags)} bags of {bags.n_instances} instances")
+    if ids is not None:
+        values = values[_bag_indices(ids, role)]
+    return np.repeat(values, bags.sizes)
+
+
+def _recoded_label_column(column: np.ndarray, labels: np.ndarray, bags: Bags) -> np.ndarray | None:
+    """A label column as instance labels, coded like the rows' bag `labels`. None if it is constant in every bag."""
+    is_positive = column == column.max()
+    first_is_positive = np.repeat(is_positive[bags.starts], bags.sizes)
+    if (is_positive == first_is_positive).all():
+        return None
+    classes = np.unique(labels)
+    positive = labels[is_positive][0]
+    negative = classes[classes != positive][0]
+    return np.where(is_positive, positive, negative)
+
+
+def _bag_indices(ids: np.ndarray, role: str) -> np.ndarray:
+    """Each bag's index into a per-bag vector. The ids must count from 0 or 1, or else appear in sorted order."""
     rank = np.argsort(np.argsort(ids))
-    counted = ids.dtype.kind in "iu" and ids.min() in (0, 1) and int(ids.max()) - int(ids.min()) == len(ids) - 1
-    if not counted and (np.diff(rank) != 1).any():
+    in_order = (np.diff(rank) == 1).all()
+    if not in_order and not _are_counters(ids):
         raise InputError(
             f"its {role}s may follow the bags' first appearance or their sorted ids; give one for each row"
         )
     return rank
+
+
+def _are_counters(ids: np.ndarray) -> bool:
+    """Whether distinct `ids` are 0, 1, 2, ... or 1, 2, 3, ..., in any order."""
+    if ids.dtype.kind not in "iu":
+        return False
+    lowest = int(ids.min())
+    return lowest in (0, 1) and int(ids.max()) == lowest + len(ids) - 1

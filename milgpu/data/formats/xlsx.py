@@ -24,45 +24,56 @@ OPTIONS = ("sheet", "decimal")
 
 
 def read(path: Path, options: Options) -> Dataset:
+    """Read a sheet with a header and one row to an instance."""
     return read_table(source(path, options), options)
 
 
 def source(path: Path, options: Options) -> Source:
+    """Open a sheet as a table: the one that `options.sheet` names, or else the largest visible one."""
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Workbook contains no default style|.* extension is not supported")
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = {sheet.title: sheet for sheet in book.worksheets}
-            if options.sheet is not None:
-                if (title := find_name(options.sheet, sheets)) is None:
-                    raise InputError(f"it has no sheet {options.sheet!r}; it has {listed(sheets)}")
-                sheets = {title: sheets[title]}
-            texts = {title: _as_text(sheet) for title, sheet in sheets.items() if len(sheets) == 1 or _is_shown(sheet)}
+            texts = {sheet.title: _as_text(sheet) for sheet in _candidate_sheets(book, options.sheet)}
         except (KeyError, ParseError) as error:
             raise InputError(
                 f"it is not a sound xlsx workbook ({error}); save it again from the spreadsheet"
             ) from error
-    title = max(texts, key=lambda title: len(texts[title]))
+    largest = max(texts, key=lambda title: len(texts[title]))
     if len(texts) > 1:
-        log.info("took the largest sheet, %r, of %s; sheet= names another", title, listed(texts))
-    return sniffed_source(lambda: io.StringIO(texts[title]), "\t")
+        log.info("took the largest sheet, %r, of %s; sheet= names another", largest, listed(texts))
+    return sniffed_source(lambda: io.StringIO(texts[largest]), "\t")
 
 
-def _is_shown(sheet: Any) -> bool:
-    return sheet.sheet_state == "visible"
+def _candidate_sheets(book: Any, wanted: str | None) -> list[Any]:
+    """The sheet named `wanted`, or else the only sheet, or else the visible ones."""
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if wanted is not None:
+        title = find_name(wanted, sheets)
+        if title is None:
+            raise InputError(f"it has no sheet {wanted!r}; it has {listed(sheets)}")
+        return [sheets[title]]
+    if len(sheets) == 1:
+        return list(sheets.values())
+    return [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"]
 
 
 def _as_text(sheet: Any) -> str:
     sheet.reset_dimensions()  # some writers declare a wrong size
     text = io.StringIO()
-    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(_as_shown, row) for row in sheet.iter_rows())
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    for row in sheet.iter_rows():
+        writer.writerow(map(_as_shown, row))
     return text.getvalue()
 
 
 def _as_shown(cell: Any) -> str:
+    """A cell's value on one line, with whole numbers as the spreadsheet shows them."""
     value = cell.value
+    if value is None:
+        return ""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
     if type(value) is int and re.fullmatch("00+", cell.number_format or ""):  # the number 1, shown as 001
         return f"{value:0{len(cell.number_format)}d}"
-    return "" if value is None else " ".join(str(value).splitlines())
+    return " ".join(str(value).splitlines())
