@@ -39,26 +39,36 @@ def _uci_mi(table: str = "diabetes", positives: int = 1, size: int = 2) -> Datas
     if table not in CONFIGURATIONS:
         raise InputError(f"table must be one of {', '.join(CONFIGURATIONS)}; got {table!r}")
     if (positives, size) not in CONFIGURATIONS[table]:
-        known = ", ".join(f"{x}/{y}" for x, y in CONFIGURATIONS[table])
+        known = ", ".join(f"{count}/{bag_size}" for count, bag_size in CONFIGURATIONS[table])
         raise InputError(f"{table} comes with positives/size of {known}; got {positives}/{size}")
     return _file(f"uci-mi/{table}_{positives}{size}.txt")
 
 
 def _birds(species: int | str = "BRCR") -> Dataset:
     """One species against the rest. A segment that nobody annotated has an unknown label."""
-    numbers = {key: number for number, code in enumerate(SPECIES, 1) for key in (code, str(number))}
-    if (number := numbers.get(str(species).upper())) is None:
-        raise InputError(f"species must be a number from 1 to 13 or one of {', '.join(SPECIES)}; got {species!r}")
-    features, segments = (
-        np.loadtxt(local_file(f"birds/hja_birdsong_{name}.txt"), delimiter=",", skiprows=1)
-        for name in ("features", "instance_labels")
-    )
-    lines = local_file("birds/hja_birdsong_bag_labels.txt").read_text(encoding="utf-8").splitlines()[1:]
-    heard = {bag: str(number) in rest for bag, *rest in (line.split(",") for line in lines)}
+    number = _species_number(species)
+    # In all three files, a row begins with the id of a recording, which is a bag.
+    features = np.loadtxt(local_file("birds/hja_birdsong_features.txt"), delimiter=",", skiprows=1)
+    annotations = np.loadtxt(local_file("birds/hja_birdsong_instance_labels.txt"), delimiter=",", skiprows=1)
+    label_lines = local_file("birds/hja_birdsong_bag_labels.txt").read_text(encoding="utf-8").splitlines()
+    is_heard = {}
+    for line in label_lines[1:]:
+        recording, *species_heard = line.split(",")
+        is_heard[recording] = str(number) in species_heard
+
     bags = group_rows(features[:, 1:].astype(np.float32), features[:, 0], Schema())
-    annotated = segments[bags.source_rows, 1]
-    instance_labels = np.where(annotated < 0, np.nan, annotated == number)
-    return Dataset(bags, [int(heard[str(bag)]) for bag in bags.ids], instance_labels=instance_labels)
+    labels = [int(is_heard[str(recording)]) for recording in bags.ids]
+    segment_species = annotations[bags.source_rows, 1]
+    instance_labels = np.where(segment_species < 0, np.nan, segment_species == number)
+    return Dataset(bags, labels, instance_labels=instance_labels)
+
+
+def _species_number(species: int | str) -> int:
+    """A species' number from 1, given that or its code."""
+    for number, code in enumerate(SPECIES, 1):
+        if str(species).upper() in (code, str(number)):
+            return number
+    raise InputError(f"species must be a number from 1 to 13 or one of {', '.join(SPECIES)}; got {species!r}")
 
 
 CATALOGUE: dict[str, Callable[..., Dataset]] = {
@@ -66,7 +76,9 @@ CATALOGUE: dict[str, Callable[..., Dataset]] = {
     "gaussian": gaussian,
     "musk1": _musk1,
     "musk2": partial(_file, "musk/musk2_cells.mat"),
-    **{name: partial(_file, f"corel-animals/{name}_100x100_matlab.mat") for name in ("elephant", "fox", "tiger")},
+    "elephant": partial(_file, "corel-animals/elephant_100x100_matlab.mat"),
+    "fox": partial(_file, "corel-animals/fox_100x100_matlab.mat"),
+    "tiger": partial(_file, "corel-animals/tiger_100x100_matlab.mat"),
     "mutagenesis": _mutagenesis,
     "birds": _birds,
     "hockey": partial(_file, "newsgroups/rec_sport_hockey.txt"),
@@ -78,10 +90,41 @@ CATALOGUE: dict[str, Callable[..., Dataset]] = {
 
 
 def fetch(name: str, **options: Any) -> Dataset:
-    """A public data set, downloaded to `MILGPU_DATA` on first use. `docs/datasets.md` lists the names and options."""
+    """Load a public data set by name.
+
+    Its files are downloaded on first use into the folder `MILGPU_DATA`, or else the user's cache folder.
+    `docs/datasets.md` describes each data set and credits its makers.
+
+    Parameters
+    ----------
+    name : str
+        One of "musk1", "musk2", "elephant", "fox", "tiger", "mutagenesis", "birds", "hockey", "sival_bags", "sival",
+        "uci_mi" and "uci"; or "digits" or "gaussian", which need no download.
+    **options
+        The data set's own options:
+
+        - "mutagenesis": `representation`
+        - "birds": `species`
+        - "sival_bags" and "sival": `positive`, `negative`
+        - "uci_mi": `table`, `positives`, `size`
+        - "uci": `table`, `positives`, `size`, `part`, `n_bags`, `random_state`
+        - "digits": `digit`, `positives`, `size`, `random_state`
+        - "gaussian": `gamma`, `noise`, `n_bags`, `size`, `random_state`
+
+    Returns
+    -------
+    Dataset
+
+    Examples
+    --------
+    >>> len(fetch("digits"))
+    178
+    """
     if name not in CATALOGUE:
         raise InputError(f"there is no data set {name!r}; the catalogue has {', '.join(CATALOGUE)}")
-    known = inspect.signature(CATALOGUE[name]).parameters
-    if unknown := [option for option in options if option not in known]:
-        raise InputError(f"{name} has no option {unknown[0]!r}; it has {', '.join(known) or 'none'}")
-    return CATALOGUE[name](**options)
+    loader = CATALOGUE[name]
+    known = inspect.signature(loader).parameters
+    for option in options:
+        if option not in known:
+            raise InputError(f"{name} has no option {option!r}; it has {', '.join(known) or 'none'}")
+    return loader(**options)

@@ -17,17 +17,19 @@ HOST = "https://raw.githubusercontent.com"
 
 @cache
 def sources() -> dict[str, tuple[str, str]]:
-    """Each file's address below the host, and its checksum."""
-    table = tomllib.loads(Path(__file__).with_name("sources.toml").read_text(encoding="utf-8"))
-    return {
-        name: (f"{commit}/{quote(path)}", checksum)
-        for commit, files in table.items()
-        for name, (path, checksum) in files.items()
-    }
+    """The address below `HOST` and the checksum of each file in `sources.toml`, by its path in the data folder."""
+    text = Path(__file__).with_name("sources.toml").read_text(encoding="utf-8")
+    found = {}
+    for repository_at_commit, files in tomllib.loads(text).items():
+        for name, (path, checksum) in files.items():
+            found[name] = (f"{repository_at_commit}/{quote(path)}", checksum)
+    return found
 
 
 def data_folder() -> Path:
-    if folder := os.environ.get("MILGPU_DATA"):
+    """The folder of downloaded files: `MILGPU_DATA`, or else the user's cache folder."""
+    folder = os.environ.get("MILGPU_DATA")
+    if folder:
         return Path(folder).expanduser()
     import pooch
 
@@ -35,8 +37,24 @@ def data_folder() -> Path:
 
 
 def local_file(name: str) -> Path:
+    """Find one of the catalogue's files in the data folder, or download it there.
+
+    `MILGPU_MIRROR` replaces `HOST`, and `MILGPU_OFFLINE=1` forbids downloads.
+
+    Parameters
+    ----------
+    name : str
+        A key of `sources()`, such as "musk/clean1.data".
+
+    Returns
+    -------
+    Path
+        The file, which has passed its checksum.
+    """
     address, checksum = sources()[name]
-    url, path = f"{os.environ.get('MILGPU_MIRROR', HOST).rstrip('/')}/{address}", data_folder() / name
+    host = os.environ.get("MILGPU_MIRROR", HOST).rstrip("/")
+    url = f"{host}/{address}"
+    path = data_folder() / name
     by_hand = f"download {url} yourself, and save it as {path}"
     if path.is_file():
         if not _matches(path, checksum):
@@ -48,9 +66,10 @@ def local_file(name: str) -> Path:
     import requests
 
     log.info("downloading %s", url)
+    download = pooch.HTTPDownloader(timeout=30, chunk_size=2**16)
     with replacing(path) as temporary:
         try:
-            pooch.HTTPDownloader(timeout=30, chunk_size=2**16)(url, str(temporary), None)
+            download(url, str(temporary), None)
         except requests.RequestException as error:
             reason = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
             raise InputError(f"the download of {name} failed ({reason}); {by_hand}") from error
@@ -60,8 +79,10 @@ def local_file(name: str) -> Path:
 
 
 def _matches(path: Path, checksum: str) -> bool:
+    """Whether a file has a checksum, which is `sha256:HASH` or `git:BLOB_ID`."""
     kind, _, expected = checksum.partition(":")
     content = path.read_bytes()
     if kind == "git":
-        return hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest() == expected
+        blob = b"blob %d\0" % len(content) + content
+        return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == expected
     return hashlib.sha256(content).hexdigest() == expected

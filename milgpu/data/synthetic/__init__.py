@@ -1,1 +1,1 @@
-"""Generated bags: the second paper's bag processes, and bags drawn from labelled instances."""
+"""Generated bags: the bag processes of Doran and Ray (AAAI 2014), and bags drawn from labelled instances."""

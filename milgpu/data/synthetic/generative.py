@@ -15,33 +15,81 @@ from milgpu.runtime.errors import InputError
 
 
 class BagProcess:
-    """A two-level sampler. A subclass defines the first four methods, and `concept` if it knows it.
+    """A two-level sampler, which draws bags and then instances from each bag.
 
-    Bags are described in whatever way suits it, as the rows of an array.
+    A subclass defines `draw_bags`, `draw_instances`, `bag_labels` and `instance_labels`, and `concept` if it knows
+    it. It describes a bag in whatever way suits it, such as an index or a distribution's parameters.
     """
 
     def draw_bags(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw bags from `Pr(B)`.
+
+        Parameters
+        ----------
+        count : int
+        rng : numpy.random.Generator
+
+        Returns
+        -------
+        ndarray of shape (count, ...)
+            A description of each bag, for `draw_instances` and `bag_labels`.
+        """
         raise NotImplementedError
 
     def draw_instances(self, bags: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-        """`(bags, size, features)`."""
+        """Draw instances from `Pr(x | B)` for each bag.
+
+        Parameters
+        ----------
+        bags : ndarray of shape (bags, ...)
+            From `draw_bags`.
+        size : int
+            The number of instances to draw from each bag.
+        rng : numpy.random.Generator
+
+        Returns
+        -------
+        ndarray of shape (bags, size, features)
+        """
         raise NotImplementedError
 
     def bag_labels(self, bags: np.ndarray) -> np.ndarray:
-        """F, as booleans."""
+        """The labels F(B) of bags from `draw_bags`, as booleans of shape (bags,)."""
         raise NotImplementedError
 
     def instance_labels(self, x: np.ndarray) -> np.ndarray:
-        """f of `(instances, features)`, as booleans."""
+        """The labels f(x) of instances of shape (instances, features), as booleans of shape (instances,)."""
         raise NotImplementedError
 
     def concept(self, x: np.ndarray) -> np.ndarray:
-        """The p-concept c(x) of Eq. 1: the probability that an instance at x came from a positive bag."""
+        """The p-concept c(x) of Eq. 1: the probability that an instance at x came from a positive bag.
+
+        Parameters
+        ----------
+        x : ndarray of shape (instances, features)
+
+        Returns
+        -------
+        ndarray of shape (instances,)
+        """
         raise NotImplementedError
 
     def sample(self, n_bags: int, size: int = 1, random_state: int | None = 0) -> Dataset:
-        """Bags of `size` instances, with the labels of both levels."""
-        if not all(isinstance(number, int | np.integer) and number >= 1 for number in (n_bags, size)):
+        """Draw a data set.
+
+        Parameters
+        ----------
+        n_bags : int
+        size : int, default=1
+            The number of instances in every bag.
+        random_state : int or None, default=0
+
+        Returns
+        -------
+        Dataset
+            With bag labels and instance labels, both 0 or 1.
+        """
+        if not (_is_count(n_bags) and _is_count(size)):
             raise InputError(f"n_bags and size must be whole numbers from 1, got {n_bags!r} and {size!r}")
         rng = np.random.default_rng(random_state)
         bags = self.draw_bags(n_bags, rng)
@@ -49,100 +97,150 @@ class BagProcess:
         if x.ndim != 3 or x.shape[:2] != (n_bags, size):
             raise InputError(f"draw_instances must give ({n_bags}, {size}, features), not {x.shape}")
         x = x.reshape(n_bags * size, -1)
-        labels, truth = np.asarray(self.bag_labels(bags), bool), np.asarray(self.instance_labels(x), bool)
-        if (wrong := truth.reshape(n_bags, size).any(1) & ~labels).any():
-            raise InputError(f"bag {wrong.argmax()} is negative and gave a positive instance, which MI-GEN forbids")
-        return Dataset(Bags(x, np.full(n_bags, size)), labels * 1, instance_labels=truth * 1)
+
+        labels = np.asarray(self.bag_labels(bags), bool)
+        instance_labels = np.asarray(self.instance_labels(x), bool)
+        has_positive = instance_labels.reshape(n_bags, size).any(1)
+        forbidden = has_positive & ~labels
+        if forbidden.any():
+            raise InputError(f"bag {forbidden.argmax()} is negative and gave a positive instance, which MI-GEN forbids")
+        return Dataset(Bags(x, np.full(n_bags, size)), labels.astype(int), instance_labels=instance_labels.astype(int))
 
 
 class FiniteProcess(BagProcess):
     """Finitely many bags over finitely many instances, so that Definition 1 can be checked.
 
+    A bag is described by its index.
+
     Parameters
     ----------
-    instances, f : `(instances, features)` distinct rows, and their labels.
-    bag_probabilities, F : `Pr(B)`, and the bags' labels.
-    conditionals : `(bags, instances)`, `Pr(x | B)`.
+    instances : array of shape (instances, features)
+        Distinct rows.
+    f : array of shape (instances,)
+        The instances' labels. Above zero is positive.
+    bag_probabilities : array of shape (bags,)
+        `Pr(B)`.
+    F : array of shape (bags,)
+        The bags' labels. Above zero is positive.
+    conditionals : array of shape (bags, instances)
+        `Pr(x | B)`.
     """
 
     def __init__(
         self, instances: ArrayLike, f: ArrayLike, bag_probabilities: ArrayLike, F: ArrayLike, conditionals: ArrayLike
     ) -> None:
-        self.instances, self.f, self.F = np.asarray(instances, float), np.asarray(f) > 0, np.asarray(F) > 0
-        self.bag_probabilities, self.conditionals = (
-            np.asarray(bag_probabilities, float),
-            np.asarray(conditionals, float),
-        )
+        self.instances = np.asarray(instances, float)
+        self.f = np.asarray(f) > 0
+        self.F = np.asarray(F) > 0
+        self.bag_probabilities = np.asarray(bag_probabilities, float)
+        self.conditionals = np.asarray(conditionals, float)
         if self.instances.ndim != 2 or len(np.unique(self.instances, axis=0)) != len(self.f):
             raise InputError(f"instances must be a matrix of {len(self.f)} distinct rows, one for each label in f")
-        for name, shape in (("bag_probabilities", self.F.shape), ("conditionals", (len(self.F), len(self.f)))):
-            given = getattr(self, name)
-            if given.shape != shape or (given < 0).any() or not np.allclose(given.sum(-1), 1):
-                raise InputError(f"{name} must have the shape {shape}, no negative entry, and rows that sum to 1")
+        _check_distributions("bag_probabilities", self.bag_probabilities, self.F.shape)
+        _check_distributions("conditionals", self.conditionals, (len(self.F), len(self.f)))
 
     @property
     def marginal(self) -> np.ndarray:
-        """`Pr(x)` of each instance."""
+        """ndarray of shape (instances,): `Pr(x)`."""
         return self.bag_probabilities @ self.conditionals
 
     @property
     def gamma(self) -> float:
-        """The largest gamma for which condition 3 holds."""
-        return float(1 - self.concept(self.instances[~self.f & (self.marginal > 0)]).max(initial=0))
+        """The largest gamma for which condition 3 holds: `c(x) <= 1 - gamma` for every negative instance."""
+        negatives = self.instances[~self.f & (self.marginal > 0)]
+        return float(1 - self.concept(negatives).max(initial=0))
 
     def violations(self, gamma: float, marginal: ArrayLike | None = None) -> list[str]:
-        """How this process fails to be in MI-GEN(marginal, f, gamma); empty if it is. None is its own marginal."""
+        """Check the three conditions of Definition 1, under which this process is in MI-GEN(marginal, f, gamma).
+
+        1. The instances have the distribution `marginal`.
+        2. No negative bag can give a positive instance.
+        3. Every negative instance has `c(x) <= 1 - gamma`.
+
+        Parameters
+        ----------
+        gamma : float in (0, 1]
+        marginal : array of shape (instances,), optional
+            The default is the process's own.
+
+        Returns
+        -------
+        list of str
+            A line for each violation; empty if there is none.
+        """
         if not 0 < gamma <= 1:
             raise InputError(f"gamma must be above 0 and at most 1, got {gamma!r}")
-        own, c = self.marginal, self.concept(self.instances)
-        wanted = own if marginal is None else np.asarray(marginal, float)
-        if wanted.shape != own.shape:
-            raise InputError(f"marginal must have a probability for each of {len(own)} instances")
-        off, noisy = ~np.isclose(own, wanted), ~self.f & (c > 1 - gamma + 1e-12)
-        leaks = np.argwhere((self.conditionals > 0) & self.f & ~self.F[:, None])
-        return [
-            *(f"condition 1: instance {j} has probability {own[j]:g}, not {wanted[j]:g}" for j in np.flatnonzero(off)),
-            *(f"condition 2: the negative bag {b} can give the positive instance {j}" for b, j in leaks),
-            *(f"condition 3: the negative instance {j} has c = {c[j]:g}" for j in np.flatnonzero(noisy)),
-        ]
+        actual = self.marginal
+        wanted = actual if marginal is None else np.asarray(marginal, float)
+        if wanted.shape != actual.shape:
+            raise InputError(f"marginal must have a probability for each of {len(actual)} instances")
+
+        found = []
+        for j in np.flatnonzero(~np.isclose(actual, wanted)):
+            found.append(f"condition 1: instance {j} has probability {actual[j]:g}, not {wanted[j]:g}")
+
+        gives_positive = (self.conditionals > 0) & self.f  # (bags, instances)
+        for bag, j in np.argwhere(gives_positive & ~self.F[:, None]):
+            found.append(f"condition 2: the negative bag {bag} can give the positive instance {j}")
+
+        c = self.concept(self.instances)
+        too_noisy = ~self.f & (c > 1 - gamma + 1e-12)
+        for j in np.flatnonzero(too_noisy):
+            found.append(f"condition 3: the negative instance {j} has c = {c[j]:g}")
+        return found
 
     def draw_bags(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.choice(len(self.F), count, p=self.bag_probabilities)
 
     def draw_instances(self, bags: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-        drawn = np.empty((len(bags), size), np.int64)
+        indices = np.empty((len(bags), size), np.int64)
         for bag in np.unique(bags):
-            drawn[bags == bag] = rng.choice(len(self.f), ((bags == bag).sum(), size), p=self.conditionals[bag])
-        return self.instances[drawn]
+            is_this_bag = bags == bag
+            indices[is_this_bag] = rng.choice(len(self.f), (is_this_bag.sum(), size), p=self.conditionals[bag])
+        return self.instances[indices]
 
     def bag_labels(self, bags: np.ndarray) -> np.ndarray:
         return self.F[bags]
 
     def instance_labels(self, x: np.ndarray) -> np.ndarray:
-        return self.f[self._places(x)]
+        return self.f[self._indices_of(x)]
 
     def concept(self, x: np.ndarray) -> np.ndarray:
-        """NaN for an instance that no bag gives."""
-        own = np.where(self.marginal > 0, self.marginal, np.nan)
-        return (self.bag_probabilities * self.F @ self.conditionals / own)[self._places(x)]
+        """The p-concept c(x), of shape (instances,). It is NaN for an instance that no bag gives."""
+        joint = (self.bag_probabilities * self.F) @ self.conditionals  # of each instance and a positive bag
+        marginal = np.where(self.marginal > 0, self.marginal, np.nan)
+        return (joint / marginal)[self._indices_of(x)]
 
-    def _places(self, x: np.ndarray) -> np.ndarray:
-        distinct, code = np.unique(np.vstack([self.instances, x]), axis=0, return_inverse=True)
-        if len(distinct) > len(self.f):
+    def _indices_of(self, x: np.ndarray) -> np.ndarray:
+        """The index, into `instances`, of each row of `x`."""
+        n_known = len(self.f)
+        distinct, codes = np.unique(np.vstack([self.instances, x]), axis=0, return_inverse=True)
+        if len(distinct) > n_known:
             raise InputError("x has a row that is not one of the process's instances")
-        return np.argsort(code[: len(self.f)])[code[len(self.f) :]]
+        index_of_code = np.argsort(codes[:n_known])
+        return index_of_code[codes[n_known:]]
 
 
 class IIDTuples(BagProcess):
     """Blum and Kalai's (1998) model: a bag is the uniform distribution over `r` independent instances.
 
-    A sample of size r is the tuple itself.
+    A bag is described by its tuple of instances, and a sample of size r is the tuple itself.
 
     Parameters
     ----------
-    draw : `draw(count, rng)` gives `(count, features)` instances.
-    f : labels them.
-    positive_share : `Pr(f(x) = 1)`, which `gamma` and `concept` need.
+    draw : callable
+        `draw(count, rng)` returns instances, as an array of shape (count, features).
+    f : callable
+        Takes such an array, and returns labels of shape (count,). Above zero is positive.
+    r : int
+        The number of instances in a tuple.
+    positive_share : float in [0, 1]
+        `Pr(f(x) = 1)`, which `gamma` and `concept` need.
+
+    Attributes
+    ----------
+    gamma : float
+        The probability that the other instances in a negative instance's tuple are all negative.
     """
 
     def __init__(
@@ -152,22 +250,35 @@ class IIDTuples(BagProcess):
         r: int,
         positive_share: float,
     ) -> None:
-        if not (isinstance(r, int | np.integer) and r >= 1 and 0 <= positive_share <= 1):
+        if not (_is_count(r) and 0 <= positive_share <= 1):
             raise InputError(f"r must be a whole number from 1, and positive_share a share; got {r}, {positive_share}")
-        self.draw, self.f, self.r = draw, f, r
-        self.gamma = (1 - positive_share) ** (r - 1)  # that a negative instance's companions are all negative
+        self.draw = draw
+        self.f = f
+        self.r = r
+        self.gamma = (1 - positive_share) ** (r - 1)
 
     def draw_bags(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return np.reshape(self.draw(count * self.r, rng), (count, self.r, -1))
+        instances = self.draw(count * self.r, rng)
+        return np.reshape(instances, (count, self.r, -1))
 
     def draw_instances(self, bags: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
         return bags[:, np.arange(size) % self.r]  # a tuple's order is random already
 
     def bag_labels(self, bags: np.ndarray) -> np.ndarray:
-        return self.instance_labels(bags.reshape(-1, bags.shape[2])).reshape(len(bags), self.r).max(1)
+        instance_labels = self.instance_labels(bags.reshape(-1, bags.shape[2]))
+        return instance_labels.reshape(len(bags), self.r).max(1)
 
     def instance_labels(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(self.f(x)) > 0
 
     def concept(self, x: np.ndarray) -> np.ndarray:
         return np.where(self.instance_labels(x), 1.0, 1 - self.gamma)
+
+
+def _is_count(number: object) -> bool:
+    return isinstance(number, int | np.integer) and bool(number >= 1)
+
+
+def _check_distributions(name: str, probabilities: np.ndarray, shape: tuple[int, ...]) -> None:
+    if probabilities.shape != shape or (probabilities < 0).any() or not np.allclose(probabilities.sum(-1), 1):
+        raise InputError(f"{name} must have the shape {shape}, no negative entry, and rows that sum to 1")

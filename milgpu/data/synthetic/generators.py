@@ -24,49 +24,114 @@ def make_bags(
     feature_names: Sequence[str] | None = None,
     random_state: int | None = 0,
 ) -> Dataset:
-    """Bags in the configuration `positives/size` of Vanwinckelen et al., section 4.1.
+    """Build bags from labelled rows, in the configuration `positives/size` of Vanwinckelen et al., section 4.1.
 
-    Every bag has `size` rows, half of the bags have `positives` positive ones, and no row is used twice. There are
-    as many bags as the rows allow, unless `n_bags` asks for fewer. Bags and their rows are shuffled.
+    Half of the bags are positive, and no row is used twice. The bags, and the rows in each, are shuffled.
 
-    `x` is a matrix, or a data frame whose text columns are then one-hot coded. With `positive`, that class of `y`
-    stands against all others.
+    Parameters
+    ----------
+    x : array or DataFrame of shape (rows, features)
+        The text columns of a data frame are one-hot coded.
+    y : array of shape (rows,)
+        The label of each row. There must be two classes, unless `positive` is given.
+    positives : int, default=1
+        The number of positive rows in a positive bag.
+    size : int, default=2
+        The number of rows in every bag.
+    positive : label, optional
+        The class of `y` that stands against all the others.
+    n_bags : int, optional
+        An even number. The default is as many as the rows allow.
+    feature_names : sequence of str, optional
+        The default is a data frame's column names.
+    random_state : int or None, default=0
+
+    Returns
+    -------
+    Dataset
+        With bag labels and instance labels, both 0 or 1. `bags.source_rows` has each instance's row in `x`.
     """
     if hasattr(x, "columns"):
         import pandas as pd
 
         x = pd.get_dummies(x, prefix_sep="=")
         feature_names = feature_names or [str(name) for name in x.columns]
-    rows = Bags(x, np.ones(len(x), np.int64)).x
-    labels = as_labels(y, np.arange(len(rows)))
-    classes = binary_classes(labels)[1:] if positive is None else np.unique(labels)
-    wanted = [label for label in classes.tolist() if positive is None or same_label(label, positive)]
-    if not wanted:
-        raise InputError(f"positive={positive!r} is not one of the labels {listed(classes)}")
+    features = Bags(x, np.ones(len(x), np.int64)).x  # checked, and as a float tensor
+    is_positive = _positive_mask(as_labels(y, np.arange(len(features))), positive)
     if not (isinstance(positives, int) and isinstance(size, int) and 1 <= positives <= size):
         raise InputError(f"positives must be a whole number from 1 to size, got {positives!r} of {size!r}")
-    rng, truth = np.random.default_rng(random_state), np.isin(labels, wanted)
-    good, bad = rng.permutation(np.flatnonzero(truth)), rng.permutation(np.flatnonzero(~truth))
-    most = 2 * min(len(good) // positives, len(bad) // (2 * size - positives))
-    count = most if n_bags is None else n_bags
-    if not 2 <= count <= most or count % 2:
-        raise InputError(
-            f"{len(good)} positive and {len(bad)} negative rows allow an even number of {positives}/{size} bags, "
-            f"up to {most}; {count} cannot be made"
-        )
-    is_positive = np.zeros((count, size), dtype=bool)
-    is_positive[: count // 2, :positives] = True
-    is_positive = rng.permuted(rng.permutation(is_positive), axis=1)
-    chosen = np.empty((count, size), dtype=np.int64)
-    chosen[is_positive], chosen[~is_positive] = good[: is_positive.sum()], bad[: (~is_positive).sum()]
+    n_bags = _checked_bag_count(is_positive, positives, size, n_bags)
+    rows = _deal_rows(is_positive, positives, size, n_bags, np.random.default_rng(random_state))
+
     schema = Schema(None if feature_names is None else tuple(feature_names))
-    bags = Bags(rows[chosen.ravel()], np.full(count, size), ids=np.arange(count).astype(str), schema=schema)
-    bags.source_rows = chosen.ravel()
-    return Dataset(bags, is_positive.any(1).astype(np.int64), instance_labels=is_positive.ravel().astype(np.int64))
+    bags = Bags(features[rows.ravel()], np.full(n_bags, size), ids=np.arange(n_bags).astype(str), schema=schema)
+    bags.source_rows = rows.ravel()
+    instance_labels = is_positive[rows].astype(np.int64)  # (bags, size)
+    return Dataset(bags, instance_labels.max(1), instance_labels=instance_labels.ravel())
+
+
+def _positive_mask(labels: np.ndarray, positive: Any) -> np.ndarray:
+    if positive is None:
+        return np.isin(labels, binary_classes(labels)[1:].tolist())
+    classes = np.unique(labels)
+    matching = [label for label in classes.tolist() if same_label(label, positive)]
+    if not matching:
+        raise InputError(f"positive={positive!r} is not one of the labels {listed(classes)}")
+    return np.isin(labels, matching)
+
+
+def _checked_bag_count(is_positive: np.ndarray, positives: int, size: int, n_bags: int | None) -> int:
+    """`n_bags` if the rows allow it; for None, as many as they allow."""
+    n_positive = int(is_positive.sum())
+    n_negative = len(is_positive) - n_positive
+    # Bags come in pairs, one of each class.
+    negatives_per_pair = 2 * size - positives
+    max_bags = 2 * min(n_positive // positives, n_negative // negatives_per_pair)
+    if n_bags is None:
+        n_bags = max_bags
+    if not 2 <= n_bags <= max_bags or n_bags % 2:
+        raise InputError(
+            f"{n_positive} positive and {n_negative} negative rows allow an even number of {positives}/{size} bags, "
+            f"up to {max_bags}; {n_bags} cannot be made"
+        )
+    return n_bags
+
+
+def _deal_rows(is_positive: np.ndarray, positives: int, size: int, n_bags: int, rng: np.random.Generator) -> np.ndarray:
+    """The indices of each bag's rows, of shape (n_bags, size)."""
+    positive_rows = rng.permutation(np.flatnonzero(is_positive))
+    negative_rows = rng.permutation(np.flatnonzero(~is_positive))
+
+    positive_slots = np.zeros((n_bags, size), dtype=bool)
+    positive_slots[: n_bags // 2, :positives] = True
+    positive_slots = rng.permutation(positive_slots)  # shuffles the bags
+    positive_slots = rng.permuted(positive_slots, axis=1)  # shuffles within each bag
+    negative_slots = ~positive_slots
+
+    rows = np.empty((n_bags, size), dtype=np.int64)
+    rows[positive_slots] = positive_rows[: positive_slots.sum()]
+    rows[negative_slots] = negative_rows[: negative_slots.sum()]
+    return rows
 
 
 def digits(digit: int = 9, positives: int = 2, size: int = 10, random_state: int | None = 0) -> Dataset:
-    """Bags of the 8 x 8 handwritten digits (Alpaydin and Kaynak, UCI) that come with scikit-learn."""
+    """Build bags of the 8 x 8 handwritten digits (Alpaydin and Kaynak, UCI) that come with scikit-learn.
+
+    Parameters
+    ----------
+    digit : int, default=9
+        The positive class.
+    positives : int, default=2
+        The number of images of `digit` in a positive bag.
+    size : int, default=10
+        The number of images in every bag.
+    random_state : int or None, default=0
+
+    Returns
+    -------
+    Dataset
+        With 64 features, bag labels and instance labels.
+    """
     from sklearn.datasets import load_digits
 
     table = load_digits()
