@@ -21,61 +21,111 @@ class Stored(Protocol):
     """One bag on disk."""
 
     @property
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        """`(instances, features)`, known without reading the features."""
+
     @property
-    def checksum(self) -> int: ...
-    def read(self) -> Tensor: ...
+    def checksum(self) -> int:
+        """A number that identifies the bag's content."""
+
+    def read(self) -> Tensor:
+        """Read the features, as a tensor of shape (instances, features)."""
 
 
 class Cache:
-    """Reads bags, and keeps the latest up to a number of bytes. Threads may share it."""
+    """A least-recently-used cache of bags. `cache[index]` gives a bag's tensor, and reads it if need be.
+
+    Threads may share it. A pickled copy starts empty.
+
+    Parameters
+    ----------
+    bags : sequence of Stored
+    capacity : int
+        The most bytes to hold.
+
+    Attributes
+    ----------
+    held : int
+        The bytes held now.
+    """
 
     def __init__(self, bags: Sequence[Stored], capacity: int) -> None:
-        self.bags, self.capacity, self.held = bags, capacity, 0
-        self._kept: OrderedDict[int, Tensor] = OrderedDict()
+        self.bags = bags
+        self.capacity = capacity
+        self.held = 0
+        self._tensors: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.bags, self.capacity)
 
-    def __getitem__(self, number: int) -> Tensor:
+    def __getitem__(self, index: int) -> Tensor:
         with self._lock:
-            if number in self._kept:
-                self._kept.move_to_end(number)
-                return self._kept[number]
-        x = self.bags[number].read()
+            if index in self._tensors:
+                self._tensors.move_to_end(index)
+                return self._tensors[index]
+        x = self.bags[index].read()  # outside the lock, so that threads read in parallel
         with self._lock:
-            if number not in self._kept and x.nbytes <= self.capacity:
-                self._kept[number], self.held = x, self.held + x.nbytes
-                while self.held > self.capacity:
-                    self.held -= self._kept.popitem(last=False)[1].nbytes
+            if index not in self._tensors and x.nbytes <= self.capacity:
+                self._store(index, x)
         return x
+
+    def _store(self, index: int, x: Tensor) -> None:
+        self._tensors[index] = x
+        self.held += x.nbytes
+        while self.held > self.capacity:
+            _, evicted = self._tensors.popitem(last=False)
+            self.held -= evicted.nbytes
 
 
 class LazyBags(Bags):
     """`Bags` whose sizes are known and whose features are not yet read. Its slices share one cache.
 
     The deep learners read a few bags at a time. Any other learner, and `x`, reads them all.
+
+    Parameters
+    ----------
+    bags : sequence of Stored
+    ids : array of shape (bags,)
+        A name for each bag.
+    cache_bytes : int
+        The capacity of the cache.
+    schema : Schema, optional
+
+    Attributes
+    ----------
+    cache : Cache
+    numbers : ndarray of shape (bags,)
+        Each bag's index into `cache.bags`.
     """
 
     def __init__(self, bags: Sequence[Stored], ids: ArrayLike, cache_bytes: int, schema: Schema | None = None) -> None:
-        self.cache, self.numbers = Cache(bags, cache_bytes), np.arange(len(bags))
-        self.sizes, self.ids = np.array([bag.shape[0] for bag in bags], dtype=np.int64), np.asarray(ids)
-        self.schema, self.source_rows = schema or Schema(), None
+        self.cache = Cache(bags, cache_bytes)
+        self.numbers = np.arange(len(bags))
+        self.sizes = np.array([bag.shape[0] for bag in bags], dtype=np.int64)
+        self.ids = np.asarray(ids)
+        self.schema = schema or Schema()
+        self.source_rows = None
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self.cache[number] for number in self.numbers.tolist())
 
     def _select(self, key: Any) -> Tensor | Bags:
-        if self.numbers[key].ndim == 0:
-            return self.cache[int(self.numbers[key])]
-        part = object.__new__(LazyBags)
-        part.cache, part.schema, part.source_rows = self.cache, self.schema, None
-        part.numbers, part.sizes, part.ids = self.numbers[key], self.sizes[key], self.ids[key]
-        return part
+        numbers = self.numbers[key]
+        if numbers.ndim == 0:
+            return self.cache[int(numbers)]
+        subset = object.__new__(LazyBags)
+        subset.cache = self.cache
+        subset.numbers = numbers
+        subset.sizes = self.sizes[key]
+        subset.ids = self.ids[key]
+        subset.schema = self.schema
+        subset.source_rows = None
+        return subset
 
     @property
     def x(self) -> Tensor:  # type: ignore[override]
+        """Tensor of shape (instances, features). Every access reads all the bags."""
         return self.loaded().x
 
     @property
@@ -87,17 +137,20 @@ class LazyBags(Bags):
         return torch.device("cpu")
 
     def loaded(self) -> Bags:
-        # A learner holds them as read, in float64, and scaled.
-        if (needed := 20 * self.n_instances * self.n_features) > most_bytes():
+        """Read all the bags into memory. Raise `InputError` if a learner could not hold them there."""
+        bytes_per_value = 4 + 8 + 8  # a learner holds them as read, in float64, and scaled
+        n_bytes = bytes_per_value * self.n_instances * self.n_features
+        if n_bytes > most_bytes():
             raise InputError(
-                f"these bags would take {needed / 1e9:,.0f} GB in memory; use a deep learner, such as abmil"
+                f"these bags would take {n_bytes / 1e9:,.0f} GB in memory; use a deep learner, such as abmil"
             )
         return self._like(torch.cat(list(self)), self.sizes, self.ids)
 
     def with_features(self, x: Tensor, schema: Schema | None = None) -> Bags:
-        return self._like(torch.empty((self.n_instances, 0)), self.sizes, self.ids).with_features(x, schema)
+        featureless = self._like(torch.empty((self.n_instances, 0)), self.sizes, self.ids)  # so that nothing is read
+        return featureless.with_features(x, schema)
 
     def digest(self) -> int:
-        return zlib.crc32(
-            np.array([self.cache.bags[number].checksum for number in self.numbers.tolist()], np.int64).tobytes()
-        )
+        """A checksum of the stored bags' own checksums."""
+        checksums = [self.cache.bags[number].checksum for number in self.numbers.tolist()]
+        return zlib.crc32(np.array(checksums, np.int64).tobytes())

@@ -13,14 +13,22 @@ IMPUTATIONS = ("mean", "median")
 
 @dataclass(frozen=True)
 class Schema:
-    """
+    """The names and the coding of a data set's features, and how its source was read.
+
+    A column of the source gives one feature if it is numeric, and a one-hot feature for each level if it is text.
+
     Attributes
     ----------
-    names : one for each feature, if known. The one-hot features of a text column are named `column=level`.
-    levels : the levels of each text column.
-    impute : "mean" or "median". Features may then be NaN, and a learner fills them from its training bags.
-    positive : the label of the positive class, if the source was told.
-    options : the reader's options that would read a like file in the same way.
+    names : tuple of str, optional
+        A name for each feature, if known. The one-hot features of a text column are named `column=level`.
+    levels : dict of str to tuple of str
+        The levels of each text column.
+    impute : {"mean", "median"}, optional
+        If set, features may be NaN, and a learner fills them in from its training bags.
+    positive : label, optional
+        The label of the positive class, if the reader was told.
+    options : dict
+        The reader's options that would read a similar file in the same way.
     """
 
     names: tuple[str, ...] | None = None
@@ -34,52 +42,124 @@ class Schema:
             raise InputError(f"impute must be {' or '.join(IMPUTATIONS)}, got {self.impute!r}")
 
     def features(self) -> dict[str, dict[str | None, int]]:
-        """Where each column's features lie: by level for a text column, under None for a numeric one."""
-        one_hot = {f"{column}={level}": (column, level) for column in self.levels for level in self.levels[column]}
-        places: dict[str, dict[str | None, int]] = {}
-        for place, name in enumerate(self.names or ()):
-            column, level = one_hot.get(name, (name, None))
-            places.setdefault(column, {})[level] = place
-        return places
+        """Group the features by the column that they came from.
+
+        Returns
+        -------
+        dict of str to dict
+            For a text column, the index of each level's feature. For a numeric column, `{None: index}`. It is empty
+            if the features have no names.
+
+        Examples
+        --------
+        >>> Schema(("age", "sex=f", "sex=m"), {"sex": ("f", "m")}).features()
+        {'age': {None: 0}, 'sex': {'f': 1, 'm': 2}}
+        """
+        one_hot = {}
+        for column, levels in self.levels.items():
+            for level in levels:
+                one_hot[f"{column}={level}"] = (column, level)
+        indices: dict[str, dict[str | None, int]] = {}
+        for index, name in enumerate(self.names or ()):
+            source_column, source_level = one_hot.get(name, (name, None))
+            indices.setdefault(source_column, {})[source_level] = index
+        return indices
 
     def places_in(self, new: "Schema") -> tuple[list[int], list[float]]:
-        """For each of our features, a place among those of `new`, and a factor for the values there.
+        """Find these features in new data, so that `x_new[:, indices] * factors` has the training data's layout.
 
-        A level that `new` lacks is another level of its column times 0: zero, or NaN where the cell is missing.
+        Columns and levels are matched by `find_name`. A missing or extra column raises `InputError`, and a level that
+        training did not see gives a `DataWarning`.
+
+        Parameters
+        ----------
+        new : Schema
+            That of the new data.
+
+        Returns
+        -------
+        indices : list of int of length features
+            For each of these features, its index among those of `new`.
+        factors : list of float of length features
+            1, or 0 for a level that `new` lacks. The index is then that of another level of the same column, so the
+            product is zero, or NaN where the cell is missing.
         """
-        ours, theirs = self.features(), new.features()
-        columns = {name: find_name(name, theirs, taken=ours) for name in ours}
-        if missing := [name for name, found in columns.items() if found is None]:
-            raise InputError(f"the data lack the column {listed(missing)}, which the model was trained on")
-        if extra := [name for name in theirs if name not in columns.values()]:
-            raise InputError(f"the model was not trained on the column {listed(extra)}; name it under ignore=")
-        places, factors = [0] * len(self.names or ()), [1.0] * len(self.names or ())
-        for name, wanted in ours.items():
-            given = theirs[column := str(columns[name])]
-            if (None in wanted) != (None in given):
-                kinds = ("numbers", "text") if None in wanted else ("text", "numbers")
-                raise InputError(f"column {name!r} held {kinds[0]} in training and holds {kinds[1]} here")
-            found = {level: level and find_name(level, new.levels[column], self.levels[name]) for level in wanted}
-            for level, place in wanted.items():
-                places[place], factors[place] = (
-                    given.get(found[level], min(given.values())),
-                    float(found[level] in given),
+        ours = self.features()
+        theirs = new.features()
+        n_features = len(self.names or ())
+        indices = [0] * n_features
+        factors = [1.0] * n_features
+        for column, new_column in _match_columns(ours, theirs).items():
+            our_levels = ours[column]
+            their_levels = theirs[new_column]
+            _check_same_kind(column, was_numeric=None in our_levels, is_numeric=None in their_levels)
+            matched = []
+            for level, index in our_levels.items():
+                # None, for a numeric column, matches itself.
+                new_level = level and find_name(level, new.levels[new_column], taken=self.levels[column])
+                matched.append(new_level)
+                if new_level in their_levels:
+                    indices[index] = their_levels[new_level]
+                else:
+                    indices[index] = min(their_levels.values())
+                    factors[index] = 0.0
+            unseen = [level for level in their_levels if level not in matched]
+            if unseen:
+                warnings.warn(
+                    f"column {column!r} has the level {listed(unseen)}, unseen in training; it counts as none of them",
+                    DataWarning,
+                    stacklevel=2,
                 )
-            if unseen := [level for level in given if level not in found.values()]:
-                message = (
-                    f"column {name!r} has the level {listed(unseen)}, unseen in training; it counts as none of them"
-                )
-                warnings.warn(message, DataWarning, stacklevel=2)
-        return places, factors
+        return indices, factors
+
+
+def _match_columns(trained_on: Collection[str], given: Collection[str]) -> dict[str, str]:
+    """For each column that a model was trained on, its name in the new data."""
+    matches = {}
+    for column in trained_on:
+        match = find_name(column, given, taken=trained_on)
+        if match is not None:
+            matches[column] = match
+    missing = [column for column in trained_on if column not in matches]
+    if missing:
+        raise InputError(f"the data lack the column {listed(missing)}, which the model was trained on")
+    matched = set(matches.values())
+    extra = [column for column in given if column not in matched]
+    if extra:
+        raise InputError(f"the model was not trained on the column {listed(extra)}; name it under ignore=")
+    return matches
+
+
+def _check_same_kind(column: str, was_numeric: bool, is_numeric: bool) -> None:
+    if was_numeric and not is_numeric:
+        raise InputError(f"column {column!r} held numbers in training and holds text here")
+    if is_numeric and not was_numeric:
+        raise InputError(f"column {column!r} held text in training and holds numbers here")
 
 
 def simplified(name: str) -> str:
     """A name without letter case, spaces, underscores or full-width forms."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return "".join(folded.replace("_", " ").split())
 
 
 def find_name(name: str, among: Collection[str], taken: Collection[str] = ()) -> str | None:
-    """`name` itself, or else the one name that is the same once `simplified` and is not `taken`."""
+    """Look up a name, allowing for differences in letter case, spaces and underscores.
+
+    Parameters
+    ----------
+    name : str
+    among : collection of str
+        The names to search.
+    taken : collection of str, optional
+        Names that may match only exactly.
+
+    Returns
+    -------
+    str or None
+        `name` itself if it is there, or else the one name that is the same once `simplified`. None if there is no
+        such name, or more than one.
+    """
     if name in among:
         return name
     alike = [other for other in among if simplified(other) == simplified(name) and other not in taken]

@@ -10,17 +10,36 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(*, reorder: bool = True, finite: bool = True, inline: bool = False) -> Callable[[Function], Function]:
-    """Compile with numba: cached on disk, and free of the GIL so that threads can share the work.
+    """Make a decorator that compiles a function with numba.
 
-    `reorder` lets the compiler reassociate arithmetic, which it needs to vectorise a reduction. With `finite`, the
-    code may not meet NaN or infinity. It never uses `prange`, which aborts when called from threads or after a fork.
-    The disk cache is keyed by file, so a compiled function calls only compiled functions of its own module.
+    The result is cached on disk, and releases the GIL so that threads can share the work. Do not use `prange` in it,
+    which aborts when called from threads or after a fork. The disk cache is keyed by file, so a compiled function
+    may call only compiled functions of its own module.
+
+    Parameters
+    ----------
+    reorder : bool, default=True
+        Let the compiler reassociate and approximate arithmetic, which it needs to vectorise a reduction.
+    finite : bool, default=True
+        Let the compiler assume that no value is NaN or infinite.
+    inline : bool, default=False
+        Inline the function into its callers. A real call that passes an array pays for reference counting.
+
+    Returns
+    -------
+    callable
     """
-    liberties = {"contract", "nsz"}
-    liberties |= {"reassoc", "arcp", "afn"} if reorder else set()
-    liberties |= {"nnan", "ninf"} if finite else set()
-    options: dict[str, Any] = {"fastmath": liberties, "nogil": True, "error_model": "numpy"}
-    options["inline"] = "always" if inline else "never"  # a call that passes an array counts its references
+    fastmath_flags = {"contract", "nsz"}
+    if reorder:
+        fastmath_flags |= {"reassoc", "arcp", "afn"}
+    if finite:
+        fastmath_flags |= {"nnan", "ninf"}
+    options: dict[str, Any] = {
+        "fastmath": fastmath_flags,
+        "nogil": True,
+        "error_model": "numpy",
+        "inline": "always" if inline else "never",
+    }
 
     def decorate(function: Function) -> Function:
         try:

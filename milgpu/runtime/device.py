@@ -10,7 +10,18 @@ HOST_MEMORY_BUDGET = 2 * 2**30
 
 
 def resolve_device(device: str | torch.device = "auto") -> torch.device:
-    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into a device that exists. Other torch devices pass as objects."""
+    """Turn the name of a device into a device that exists.
+
+    Parameters
+    ----------
+    device : {"auto", "cpu", "cuda", "cuda:N"} or torch.device, default="auto"
+        "auto" is CUDA if torch finds it, and else the CPU. A `torch.device` of any other type is returned as it is.
+
+    Returns
+    -------
+    torch.device
+        A CUDA device has its index.
+    """
     if isinstance(device, torch.device) and device.type != "cuda":
         return device
     name = str(device)
@@ -23,32 +34,43 @@ def resolve_device(device: str | torch.device = "auto") -> torch.device:
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
     if not torch.cuda.is_available():
         raise InputError(f"device={name}, but torch {torch.__version__} finds no CUDA device; use device=auto or cpu")
-    if colon and int(index) >= (count := torch.cuda.device_count()):
-        raise InputError(f"device={name} does not exist; the last CUDA device here is cuda:{count - 1}")
-    return torch.device("cuda", int(index) if colon else torch.cuda.current_device())
+    if not colon:
+        return torch.device("cuda", torch.cuda.current_device())
+    last_index = torch.cuda.device_count() - 1
+    if int(index) > last_index:
+        raise InputError(f"device={name} does not exist; the last CUDA device here is cuda:{last_index}")
+    return torch.device("cuda", int(index))
 
 
 def describe_device(device: torch.device) -> str:
+    """A device for a log line: with its model if it is a GPU, and else with the number of threads."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"{device} ({torch.get_num_threads()} threads)"
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device is a GPU with bfloat16 in hardware: compute capability 8 or higher."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def count_gpus() -> int:
+    """The number of CUDA devices that this process can use."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def memory_budget(device: torch.device) -> int:
-    """Bytes that a solver may spend on kernel matrices: `MILGPU_MEMORY_MB`, else 2 GiB or half of a free GPU."""
-    if setting := os.environ.get("MILGPU_MEMORY_MB"):
+    """The number of bytes that a solver may spend on kernel matrices.
+
+    It is `MILGPU_MEMORY_MB` if that is set. Otherwise it is half of a GPU's free memory, or 2 GiB on the CPU.
+    """
+    setting = os.environ.get("MILGPU_MEMORY_MB")
+    if setting:
         if not setting.isdecimal():
             raise InputError(f"MILGPU_MEMORY_MB must be a whole number of megabytes, got {setting!r}")
         return int(setting) * 2**20
     if device.type == "cuda":
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + reusable) // 2
+        cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, _ = torch.cuda.mem_get_info(device)
+        return (free + cached_by_torch) // 2
     return HOST_MEMORY_BUDGET

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A mistake in the data or the settings. The message is one line: the cause, then the mend."""
+    """A mistake in the data or the settings. The message is one line: the cause, then the fix."""
 
 
 class DataWarning(UserWarning):
@@ -16,6 +16,9 @@ class ConstantScoresWarning(UserWarning):
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
-    """Quote the first few items, for a message."""
-    shown = [repr(str(item)) for item in items]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    """Quote the first `most` items for a message, and count the others: `'a', 'b' and 3 more`."""
+    quoted = [repr(str(item)) for item in items]
+    text = ", ".join(quoted[:most])
+    if len(quoted) > most:
+        text += f" and {len(quoted) - most} more"
+    return text

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all."""
+"""Writing a file whole or not at all, and checking one before it is read."""
 
 import os
 import uuid
@@ -11,7 +11,18 @@ from milgpu.runtime.errors import InputError
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Gives a temporary path, which takes the place of `path` only if the block ends without an error."""
+    """Write a file atomically.
+
+    Parameters
+    ----------
+    path : str or path
+        The file to make or replace. Its folder is made if need be.
+
+    Yields
+    ------
+    Path
+        A temporary file to write. It is renamed to `path` if the block ends without an error, and else deleted.
+    """
     path = Path(path).expanduser()
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
@@ -28,9 +39,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def existing_file(path: str | os.PathLike[str]) -> Path:
+    """`path` with `~` expanded, if it is a readable file that is not empty. Otherwise raise `InputError`."""
     found = Path(path).expanduser()
+    if found.is_dir():
+        raise InputError(f"{found} is a folder; name a file")
     if not found.is_file():
-        raise InputError(f"{found} is a folder; name a file" if found.is_dir() else f"there is no file {found}")
+        raise InputError(f"there is no file {found}")
     if not os.access(found, os.R_OK):
         raise InputError(f"{found} may not be read; check its permissions")
     if found.stat().st_size == 0:

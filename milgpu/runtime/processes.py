@@ -1,4 +1,4 @@
-"""The processes of a `torchrun` job. Outside `joined`, milgpu acts as the only one, whatever else is going on."""
+"""The processes of a `torchrun` job. Outside `joined`, milgpu acts as a single process, even inside such a job."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)  # None outside `joined`
 
 
 def launched() -> bool:
@@ -19,10 +19,19 @@ def launched() -> bool:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
-    """Deep learners fitted inside share each step among all processes, which must make the same calls."""
+    """Train data-parallel: a deep learner fitted in this block shares each step among all the processes.
+
+    Every process must enter the block, and make the same calls in it.
+
+    Parameters
+    ----------
+    device : torch.device
+        This process's device. GPUs communicate by NCCL, and CPUs by Gloo.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not distributed.is_initialized():  # and it stays so: a second group in one process can hang
+    # The group is never destroyed, because a second group in one process can hang.
+    if not distributed.is_initialized():
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     token = _device.set(device)
     try:
@@ -32,27 +41,33 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def count() -> int:
+    """The number of joined processes; 1 outside `joined`."""
     return 1 if _device.get() is None else distributed.get_world_size()
 
 
 def rank() -> int:
+    """This process's index among the joined ones; 0 outside `joined`."""
     return 0 if _device.get() is None else distributed.get_rank()
 
 
 def total(values: Tensor) -> Tensor:
-    """The sum over the processes."""
+    """Sum a tensor over the joined processes, in place, and return it."""
     if count() > 1:
         distributed.all_reduce(values)
     return values
 
 
 def from_first(content: bytes) -> bytes:
-    """The first process's bytes, for all."""
+    """Broadcast bytes: every joined process gets the `content` that rank 0 passed."""
     if count() == 1:
         return content
-    distributed.broadcast(length := torch.tensor([len(content)], device=_device.get()), 0)
-    if not length.item():
+    device = _device.get()
+    length = torch.tensor([len(content)], device=device)
+    distributed.broadcast(length, 0)
+    n_bytes = int(length)
+    if n_bytes == 0:
         return b""
-    own = np.frombuffer(content, np.uint8) if rank() == 0 else np.empty(int(length), np.uint8)
-    distributed.broadcast(buffer := torch.tensor(own, device=_device.get()), 0)
+    local = np.frombuffer(content, np.uint8) if rank() == 0 else np.empty(n_bytes, np.uint8)
+    buffer = torch.tensor(local, device=device)
+    distributed.broadcast(buffer, 0)
     return buffer.cpu().numpy().tobytes()
