@@ -4,8 +4,8 @@ import numpy as np
 
 from milgpu.core.metrics import Metric
 
-MOST_DRAWN_ROWS = 2 * 10**8  # beyond this, there are fewer resamples, down to FEWEST
-FEWEST = 100
+MOST_DRAWN_ROWS = 2 * 10**8  # over all the resamples; a larger test set gets fewer resamples
+FEWEST = 100  # resamples, however large the test set
 
 
 def bootstrap_interval(
@@ -18,17 +18,45 @@ def bootstrap_interval(
     confidence: float = 0.95,
     seed: int = 0,
 ) -> tuple[float, float]:
-    """The percentile interval of the metric's mean over the repeats. NaN if no resample defines it.
+    """A percentile bootstrap interval for a metric's mean over the repeats of a cross-validation.
 
-    Each row has a label, a score, its `bag` from 0, and its `repeat`. Bags are drawn whole, with all their rows.
+    Bags are resampled whole, with all their rows in every repeat.
+
+    Parameters
+    ----------
+    metric : callable
+        `metric(y, scores)` returns a float, or NaN where it is undefined.
+    y, scores : ndarray of shape (rows, ...)
+        The label and the score of each row. A row is a bag or an instance, in one repeat.
+    bag : ndarray of shape (rows,)
+        The index of each row's bag, from 0.
+    repeat : ndarray of shape (rows,)
+        The repeat of each row.
+    resamples : int, default=1000
+        Fewer are drawn from a very large test set.
+    confidence : float, default=0.95
+    seed : int, default=0
+
+    Returns
+    -------
+    low, high : float
+        Over the resamples for which the metric is defined. NaN if there is none.
     """
-    rng, count = np.random.default_rng(seed), int(bag.max()) + 1
-    repeats = [np.flatnonzero(repeat == number) for number in np.unique(repeat)]
-    values = []
-    for _ in range(min(resamples, max(FEWEST, MOST_DRAWN_ROWS // len(y)))):
-        times = np.bincount(rng.integers(count, size=count), minlength=count)
-        drawn = [np.repeat(rows, times[bag[rows]]) for rows in repeats]
-        values.append(np.mean([metric(y[rows], scores[rows]) for rows in drawn]))
-    defined = [float(value) for value in values if not np.isnan(value)] or [np.nan]
-    low, high = np.quantile(defined, [(1 - confidence) / 2, (1 + confidence) / 2])
+    rng = np.random.default_rng(seed)
+    n_bags = int(bag.max()) + 1
+    rows_by_repeat = [np.flatnonzero(repeat == number) for number in np.unique(repeat)]
+    affordable = max(FEWEST, MOST_DRAWN_ROWS // len(y))
+    estimates = []
+    for _ in range(min(resamples, affordable)):
+        times_drawn = np.bincount(rng.integers(n_bags, size=n_bags), minlength=n_bags)
+        values = []
+        for rows in rows_by_repeat:
+            resampled = np.repeat(rows, times_drawn[bag[rows]])
+            values.append(metric(y[resampled], scores[resampled]))
+        estimate = float(np.mean(values))
+        if not np.isnan(estimate):
+            estimates.append(estimate)
+    if not estimates:
+        return np.nan, np.nan
+    low, high = np.quantile(estimates, [(1 - confidence) / 2, (1 + confidence) / 2])
     return float(low), float(high)
