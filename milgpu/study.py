@@ -1,6 +1,6 @@
-"""`python -m milgpu.study`: run one of the papers' experiments. The same command goes on where it was stopped."""
+"""`python -m milgpu.study`: run one of the papers' experiments. The same command resumes a run that was stopped."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hydra
 from omegaconf import DictConfig
@@ -10,30 +10,52 @@ from milgpu.cli.command import build, log
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
+if TYPE_CHECKING:
+    import torch
+
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="study")
 @command.job
 def main(config: DictConfig) -> None:
+    """Run the study that `config.study` describes, and log its report."""
     settings = command.plain(config)
 
     from milgpu.report.terminal import Progress
 
-    device, folder, study = command.announce_device(settings["device"]), command.run_folder(), settings["study"]
-    built: dict[str, Any] = {"folder": folder, "seed": settings["seed"], "n_jobs": settings["n_jobs"]}
-    if built["n_jobs"] is None:
-        built["n_jobs"] = -1 if device.type == "cpu" else 1
-    if "learners" in study:
-        built["learners"] = {k: command.build_learner(v, device) for k, v in study.pop("learners").items() if v}
-    else:
-        built["device"] = device
-    if "datasets" in study:
-        built["datasets"] = {name: build(own) for name, own in study.pop("datasets").items() if own}
+    device = command.announce_device(settings["device"])
+    folder = command.run_folder()
+    study = settings["study"]
+    n_jobs = settings["n_jobs"]
+    if n_jobs is None:
+        n_jobs = -1 if device.type == "cpu" else 1
+    inputs = _pop_inputs(study, device)
     with monitor.watch(Progress()):
-        summary = build(study, **built)
-    log.info("\n%s", (folder / "report.md").read_text(encoding="utf-8").partition("\n## Cells")[0])
+        summary = build(study, folder=folder, seed=settings["seed"], n_jobs=n_jobs, **inputs)
+
+    report = (folder / "report.md").read_text(encoding="utf-8")
+    findings, _, _ = report.partition("\n## Cells")
+    log.info("\n%s", findings)
     log.info("results: %s", folder)
     if summary["failed"]:
-        raise InputError(f"{summary['failed']} of {summary['cells']} cells failed; see report.md, mend, and run again")
+        raise InputError(
+            f"{summary['failed']} of {summary['cells']} cells failed; see report.md, fix the cause, and run again"
+        )
+
+
+def _pop_inputs(study: dict[str, Any], device: "torch.device") -> dict[str, Any]:
+    """Take the learners and the data sets out of a study's config, and build those that are not null."""
+    inputs: dict[str, Any] = {}
+    if "learners" in study:
+        learners = study.pop("learners")
+        inputs["learners"] = {
+            name: command.build_learner(config, device) for name, config in learners.items() if config
+        }
+    else:  # the study calls a solver itself
+        inputs["device"] = device
+    if "datasets" in study:
+        datasets = study.pop("datasets")
+        inputs["datasets"] = {name: build(config) for name, config in datasets.items() if config}
+    return inputs
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""A study is many independent cells. They run on all cores, each is kept when it ends, and one may fail alone."""
+"""A study is a table of independent cells, such as one learner on one data set.
+
+The cells run in parallel. Each is saved as it ends, so that a study can resume, and one that fails stops no other.
+"""
 
 import json
 import logging
@@ -25,7 +28,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cell:
-    """`work(*arguments)` gives a dict of figures. A kept result counts only for the same arguments."""
+    """One unit of a study's work.
+
+    Attributes
+    ----------
+    row, column : str
+        Its position in the study's table, such as a data set and a learner.
+    work : callable
+        `work(*arguments)` returns the cell's results, as a dict that JSON can hold.
+    arguments : tuple
+        A saved outcome is reused only for the same row, column and arguments.
+    """
 
     row: str
     column: str
@@ -33,12 +46,28 @@ class Cell:
     arguments: tuple[Any, ...]
 
     def file_name(self) -> str:
+        """The name of the file of its outcome: the row and the column, then a fingerprint."""
         readable = re.sub(r"[^\w.]+", "_", f"{self.row} {self.column}", flags=re.ASCII)[:80]
         return f"{readable}-{fingerprint(self.row, self.column, self.arguments)}.json"
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What running a cell gave.
+
+    Attributes
+    ----------
+    row, column : str
+        Those of the cell.
+    figures : dict
+        The results that its `work` returned, by name. Empty if it failed.
+    seconds : float
+    warnings : list of str
+        The distinct messages of its warnings.
+    error, traceback : str or None
+        If it failed, the exception on one line and its traceback.
+    """
+
     row: str
     column: str
     figures: dict[str, Any]
@@ -49,45 +78,74 @@ class Outcome:
 
 
 def run_cells(folder: Path, cells: Sequence[Cell], n_jobs: int = -1) -> list[Outcome]:
-    """The outcomes, in the cells' order. A cell that failed before is tried again."""
-    paths = [folder / "cells" / cell.file_name() for cell in cells]
-    outcomes = {place: kept for place, path in enumerate(paths) if (kept := _kept(path))}
+    """Run the cells that have no saved outcome, and those that failed before.
+
+    Parameters
+    ----------
+    folder : Path
+        The study's folder. Outcomes are saved in its subfolder `cells`.
+    cells : sequence of Cell
+    n_jobs : int, default=-1
+        The number of processes; -1 is one for each core.
+
+    Returns
+    -------
+    list of Outcome
+        In the order of `cells`.
+    """
+    outcomes = {}
+    jobs = []
+    for index, cell in enumerate(cells):
+        path = folder / "cells" / cell.file_name()
+        saved = _load_outcome(path)
+        if saved is None or saved.error:
+            jobs.append(delayed(_run)(index, cell, path))
+        else:
+            outcomes[index] = saved
     log.info("%d cells, of which %d were finished before", len(cells), len(outcomes))
-    # joblib gives each process its share of the threads.
-    jobs = (delayed(_run)(place, cells[place], paths[place]) for place in range(len(cells)) if place not in outcomes)
+
     with monitor.progress("cells", len(cells)) as advance:
         advance(len(outcomes))
-        for place, outcome in Parallel(n_jobs, return_as="generator_unordered", batch_size=1)(list(jobs)):
-            outcomes[place] = outcome
+        # joblib gives each process its share of the threads.
+        parallel = Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
+        for index, outcome in parallel(jobs):
+            outcomes[index] = outcome
             if outcome.error:
                 log.warning("warning: %s failed on %s: %s", outcome.column, outcome.row, outcome.error)
             advance(1)
-    return [outcomes[place] for place in range(len(cells))]
+    return [outcomes[index] for index in range(len(cells))]
 
 
-def _kept(path: Path) -> Outcome | None:
+def _load_outcome(path: Path) -> Outcome | None:
     if not path.exists():
         return None
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
-        if (version := content.pop("format_version")) > FORMAT_VERSION:
+        version = content.pop("format_version")
+        if version > FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; upgrade milgpu")
-        outcome = Outcome(**content)
+        return Outcome(**content)
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}); delete it to redo its work") from error
-    return None if outcome.error else outcome
 
 
-def _run(place: int, cell: Cell, path: Path) -> tuple[int, Outcome]:
-    start, figures, failure = time.perf_counter(), {}, ()
+def _run(index: int, cell: Cell, path: Path) -> tuple[int, Outcome]:
+    """Run a cell and save its outcome. `index` is handed back, since cells end in any order."""
+    start = time.perf_counter()
+    figures = {}
+    error_line = None
+    error_traceback = None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             with checkpoints.keeping(path.with_suffix("")):
                 figures = cell.work(*cell.arguments)
-        except Exception as error:  # noqa: BLE001  (it is kept, shown in the report, and sets the exit code)
-            failure = (f"{type(error).__name__}: {' '.join(str(error).split())}", traceback.format_exc())  # type: ignore[assignment]
-    messages = list(dict.fromkeys(str(warning.message) for warning in caught))
-    outcome = Outcome(cell.row, cell.column, figures, time.perf_counter() - start, messages, *failure)
+        except Exception as error:  # noqa: BLE001  (it is saved, shown in the report, and sets the exit code)
+            message = " ".join(str(error).split())
+            error_line = f"{type(error).__name__}: {message}"
+            error_traceback = traceback.format_exc()
+    seconds = time.perf_counter() - start
+    distinct_warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
+    outcome = Outcome(cell.row, cell.column, figures, seconds, distinct_warnings, error_line, error_traceback)
     write_json(path, {"format_version": FORMAT_VERSION} | asdict(outcome))
-    return place, outcome
+    return index, outcome

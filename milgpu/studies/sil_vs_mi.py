@@ -1,6 +1,6 @@
 """Figure 2 of Doran and Ray (AAAI 2014): SIL against the MI SVMs, by instance accuracy and by instance AUC."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,10 @@ from milgpu.learners.meta.search import BagSearchCV
 from milgpu.report.figures import save_figure
 from milgpu.report.rank_plots import critical_difference_diagram
 from milgpu.runtime.errors import InputError
-from milgpu.studies.cells import Cell, run_cells
+from milgpu.studies.cells import Cell, Outcome, run_cells
 from milgpu.studies.write_up import grid, table, write_up
 
+# The metrics by which the learners are ranked, with their titles in the report.
 FIGURES = {"instance_accuracy": "Instance accuracy", "instance_auc": "Instance AUC"}
 
 
@@ -39,76 +40,144 @@ def run(
     seed: int = 0,
     n_jobs: int = -1,
 ) -> dict[str, Any]:
-    """Every learner searches the same candidates by the bag `metric`, on the same folds.
+    """Rank learners by their instance metrics under nested cross-validation.
 
-    The tasks are `sival_pairs` random pairs of SIVAL's classes; each bird species that has `bird_bags` positive bags,
-    with that many of each class; and `datasets`.
+    Every learner searches the same candidates, on the same folds.
+
+    Parameters
+    ----------
+    folder : Path
+        Receives the cells, the report and the critical difference diagrams.
+    learners : mapping of str to BagClassifier
+        Two or more, by name.
+    space : mapping
+        The search space, as `random_candidates` takes it. A learner ignores the parameters that it lacks.
+    datasets : mapping of str to Dataset
+        Tasks of your own, by name. They need instance labels.
+    sival_pairs : int
+        The number of tasks that are random, disjoint pairs of SIVAL's classes.
+    bird_bags : int
+        Each bird species with this many bags of each class gives a task with that many. 0 gives none.
+    candidates : int
+        The number of random candidates.
+    folds, inner_folds : int
+        The numbers of outer folds, and of folds in the search.
+    metric : str
+        The bag metric that chooses a candidate.
+    alpha : float
+        The significance level of the Friedman and Nemenyi tests.
+    seed : int, default=0
+    n_jobs : int, default=-1
+        The number of processes; -1 is one for each core.
+
+    Returns
+    -------
+    dict
+        The content of `summary.json`. For each key of `FIGURES`, it has the learners' means and ranks, and the tests.
     """
     tasks = _sival_tasks(sival_pairs, seed) | _bird_tasks(bird_bags, seed) | dict(datasets)
     if not tasks or len(learners) < 2:
         raise InputError("the study needs a task and two learners")
-    if lacking := [name for name, data in tasks.items() if data.instance_labels is None]:
-        raise InputError(f"{lacking[0]} has no instance labels, and this study measures instances")
+    for task, data in tasks.items():
+        if data.instance_labels is None:
+            raise InputError(f"{task} has no instance labels, and this study measures instances")
     drawn = random_candidates(space, candidates, seed)
 
-    def searching(learner: Any) -> BagClassifier:
-        if isinstance(learner, Thresholded):
-            return clone(learner).set_params(estimator=searching(learner.estimator))
-        own = [{k: v for k, v in candidate.items() if k in learner.get_params()} for candidate in drawn]
-        return BagSearchCV(learner, own if any(own) else [{}], inner_folds, metric, random_state=seed)
+    cells = []
+    for task, data in tasks.items():
+        for name, learner in learners.items():
+            search = _with_search(learner, drawn, inner_folds, metric, seed)
+            cells.append(Cell(task, name, _cross_validated_metrics, (search, data, folds, seed)))
+    outcomes = run_cells(folder, cells, n_jobs)
 
-    cells = [
-        Cell(task, name, _held_out, (searching(learner), data, folds, seed))
-        for task, data in tasks.items()
-        for name, learner in learners.items()
-    ]
-    outcomes, summary = run_cells(folder, cells, n_jobs), dict[str, Any]()
+    summary = {}
     parts = [
         "# SIL against the MI SVMs",
         f"{len(tasks)} tasks, {folds} outer and {inner_folds} inner folds, {len(drawn)} candidates chosen by {metric}. "
         "Instance labels serve for scoring alone. Predictions are pooled over the outer folds.",
     ]
-    for figure, title in FIGURES.items():
-        rows, columns, values = grid(outcomes, figure)
-        parts += [
-            f"## {title}",
-            table(["task", *columns], [[r, *v] for r, v in zip(rows, values.tolist(), strict=True)]),
-        ]
-        whole = np.isfinite(values).all(1)
-        if whole.sum() < 2:
-            parts.append("Ranks need two tasks on which every learner finished.")
-            continue
-        ranks = compare_ranks(values[whole], alpha)
-        save_figure(critical_difference_diagram(columns, ranks, title), folder / f"{figure}.png")
-        over_folds = grid(outcomes, f"{figure}_mean")[2][whole].mean(0).tolist()
-        found = {"mean": values[whole].mean(0).tolist(), "mean of folds": over_folds, "rank": ranks.average.tolist()}
-        summary[figure] = {name: dict(zip(columns, row, strict=True)) for name, row in found.items()}
-        summary[figure] |= {"friedman_p": ranks.p_value, "critical_difference": ranks.critical_difference}
-        parts += [
-            table([f"over {whole.sum()} tasks", *columns], [[name, *row] for name, row in found.items()]),
-            f"Friedman's test gives p = {ranks.p_value:.2g}. At alpha = {alpha:g}, average ranks differ if they are "
-            f"{ranks.critical_difference:.2f} apart.",
-            f"![{title}]({figure}.png)",
-        ]
+    for instance_metric in FIGURES:
+        section, findings = _compare_by(instance_metric, outcomes, alpha, folder)
+        parts += section
+        if findings:
+            summary[instance_metric] = findings
     return write_up(folder, ("task", "learner"), outcomes, summary, parts)
 
 
-def _held_out(learner: BagClassifier, data: Dataset, folds: int, seed: int) -> dict[str, float]:
+def _with_search(
+    learner: Any, candidates: Sequence[Mapping[str, Any]], inner_folds: int, metric: str, seed: int
+) -> BagClassifier:
+    """Wrap a learner in a search over those of the candidates' parameters that it has."""
+    if isinstance(learner, Thresholded):  # the threshold is chosen after the search
+        search = _with_search(learner.estimator, candidates, inner_folds, metric, seed)
+        return clone(learner).set_params(estimator=search)
+    parameters = learner.get_params()
+    applicable = []
+    for candidate in candidates:
+        applicable.append({name: value for name, value in candidate.items() if name in parameters})
+    if not any(applicable):
+        applicable = [{}]
+    return BagSearchCV(learner, applicable, inner_folds, metric, random_state=seed)
+
+
+def _cross_validated_metrics(learner: BagClassifier, data: Dataset, folds: int, seed: int) -> dict[str, float]:
     return cross_validate(learner, data, folds, random_state=seed).metrics
 
 
-def _sival_tasks(count: int, seed: int) -> dict[str, Dataset]:
-    if not 0 <= count <= len(CLASSES) // 2:
-        raise InputError(f"SIVAL's {len(CLASSES)} classes make up to {len(CLASSES) // 2} pairs, not {count}")
-    pairs = np.random.default_rng(seed).permutation(CLASSES)[: 2 * count].reshape(-1, 2).tolist()
-    return {f"{first}/{second}": fetch("sival", positive=first, negative=second) for first, second in pairs}
+def _compare_by(
+    metric: str, outcomes: Sequence[Outcome], alpha: float, folder: Path
+) -> tuple[list[str], dict[str, Any]]:
+    """Rank the learners by one metric, and save the diagram. Return the report's paragraphs and the summary's entry."""
+    title = FIGURES[metric]
+    tasks, learners, values = grid(outcomes, metric)  # (tasks, learners)
+    task_rows = [[task, *row] for task, row in zip(tasks, values.tolist(), strict=True)]
+    parts = [f"## {title}", table(["task", *learners], task_rows)]
+    complete = np.isfinite(values).all(1)
+    if complete.sum() < 2:
+        return [*parts, "Ranks need two tasks on which every learner finished."], {}
+
+    ranks = compare_ranks(values[complete], alpha)
+    save_figure(critical_difference_diagram(learners, ranks, title), folder / f"{metric}.png")
+    _, _, fold_means = grid(outcomes, f"{metric}_mean")
+    averages = {
+        "mean": values[complete].mean(0).tolist(),
+        "mean of folds": fold_means[complete].mean(0).tolist(),
+        "rank": ranks.average.tolist(),
+    }
+    parts += [
+        table([f"over {complete.sum()} tasks", *learners], [[name, *row] for name, row in averages.items()]),
+        f"Friedman's test gives p = {ranks.p_value:.2g}. At alpha = {alpha:g}, average ranks differ if they are "
+        f"{ranks.critical_difference:.2f} apart.",
+        f"![{title}]({metric}.png)",
+    ]
+    findings: dict[str, Any] = {name: dict(zip(learners, row, strict=True)) for name, row in averages.items()}
+    findings["friedman_p"] = ranks.p_value
+    findings["critical_difference"] = ranks.critical_difference
+    return parts, findings
 
 
-def _bird_tasks(count: int, seed: int) -> dict[str, Dataset]:
+def _sival_tasks(n_pairs: int, seed: int) -> dict[str, Dataset]:
+    max_pairs = len(CLASSES) // 2
+    if not 0 <= n_pairs <= max_pairs:
+        raise InputError(f"SIVAL's {len(CLASSES)} classes make up to {max_pairs} pairs, not {n_pairs}")
+    shuffled = np.random.default_rng(seed).permutation(CLASSES)
+    pairs = shuffled[: 2 * n_pairs].reshape(-1, 2).tolist()
     tasks = {}
-    for number, species in enumerate(SPECIES if count else ()):
-        data, rng = fetch("birds", species=species), np.random.default_rng([seed, number])
+    for positive, negative in pairs:
+        tasks[f"{positive}/{negative}"] = fetch("sival", positive=positive, negative=negative)
+    return tasks
+
+
+def _bird_tasks(bags_per_class: int, seed: int) -> dict[str, Dataset]:
+    if not bags_per_class:
+        return {}
+    tasks = {}
+    for index, species in enumerate(SPECIES):
+        data = fetch("birds", species=species)
         classes = [np.flatnonzero(data.labels == label) for label in (0, 1)]
-        if min(map(len, classes)) >= count:
-            tasks[species] = data[np.sort(np.concatenate([rng.choice(bags, count, replace=False) for bags in classes]))]
+        if min(map(len, classes)) < bags_per_class:
+            continue
+        rng = np.random.default_rng([seed, index])
+        chosen = [rng.choice(class_bags, bags_per_class, replace=False) for class_bags in classes]
+        tasks[species] = data[np.sort(np.concatenate(chosen))]
     return tasks

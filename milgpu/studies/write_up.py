@@ -1,4 +1,4 @@
-"""What every study leaves: `results.csv`, `summary.json` and `report.md`."""
+"""The files that every study writes: `results.csv`, `summary.json` and `report.md`."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,21 @@ from milgpu.studies.cells import Outcome
 
 
 def grid(outcomes: Sequence[Outcome], figure: str) -> tuple[list[str], list[str], np.ndarray]:
-    """The rows' and the columns' names, and one figure of each cell; NaN where there is none."""
+    """Arrange one result of every cell as a matrix.
+
+    Parameters
+    ----------
+    outcomes : sequence of Outcome
+    figure : str
+        The result's name in `Outcome.figures`.
+
+    Returns
+    -------
+    rows, columns : list of str
+        Their names, in order of first appearance.
+    values : ndarray of shape (rows, columns)
+        NaN where a cell lacks the result.
+    """
     rows = list(dict.fromkeys(outcome.row for outcome in outcomes))
     columns = list(dict.fromkeys(outcome.column for outcome in outcomes))
     values = np.full((len(rows), len(columns)), np.nan)
@@ -23,39 +37,90 @@ def grid(outcomes: Sequence[Outcome], figure: str) -> tuple[list[str], list[str]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """In Markdown, with three decimals."""
+    """Format a Markdown table. Floats get three decimals, NaN is a dash, and text is escaped."""
+    lines = [_markdown_row(header), "|---" * len(header) + "|"]
+    lines += [_markdown_row(row) for row in rows]
+    return "\n".join(lines)
 
-    def cell(value: Any) -> str:
-        if isinstance(value, float):
-            return "-" if math.isnan(value) else f"{value:.3f}"
-        return "".join(f"\\{mark}" if mark in "|<[\\" else mark for mark in " ".join(str(value).split()))
 
-    lines = ["| " + " | ".join(map(cell, row)) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+def _markdown_row(values: Sequence[Any]) -> str:
+    return "| " + " | ".join(map(_markdown_cell, values)) + " |"
+
+
+def _markdown_cell(value: Any) -> str:
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else f"{value:.3f}"
+    text = " ".join(str(value).split())
+    for mark in "\\|<[":  # the backslash first, or those added here would be doubled
+        text = text.replace(mark, "\\" + mark)
+    return text
 
 
 def write_up(
     folder: Path, axes: tuple[str, str], outcomes: Sequence[Outcome], summary: Mapping[str, Any], parts: Sequence[str]
 ) -> dict[str, Any]:
-    """`parts` are the report's paragraphs; the cells' time, failures and warnings follow. Gives the whole summary."""
-    names = list(dict.fromkeys(k for o in outcomes for k, value in o.figures.items() if isinstance(value, int | float)))
-    rows = (
-        [as_text(o.row), as_text(o.column), *(o.figures.get(name, "") for name in names), o.seconds, o.error or ""]
-        for o in outcomes
-    )
-    write_csv(folder / "results.csv", [*axes, *names, "seconds", "error"], rows)
-    failed, seconds = [o for o in outcomes if o.error], sum(o.seconds for o in outcomes)
-    parts = [*parts, "## Cells", f"{len(outcomes)} cells took {seconds:,.0f} s in all, and {len(failed)} failed."]
-    if remarks := [(o.row, o.column, text) for o in outcomes for text in (o.error, *o.warnings[:1]) if text]:
-        parts.append(table([*axes, "error, or first warning"], remarks))
-    summary = {**summary, "cells": len(outcomes), "failed": len(failed), "seconds": seconds}
+    """Write a study's `results.csv`, `summary.json` and `report.md`.
+
+    Parameters
+    ----------
+    folder : Path
+    axes : tuple of two str
+        What the cells' rows and columns are, such as `("task", "learner")`.
+    outcomes : sequence of Outcome
+    summary : mapping
+        The study's findings, for `summary.json`.
+    parts : sequence of str
+        The report's paragraphs, in Markdown. A section on the cells' time, errors and warnings follows them.
+
+    Returns
+    -------
+    dict
+        `summary`, with the number of "cells", the number that "failed", and the "seconds" that they took in all.
+    """
+    _write_results(folder / "results.csv", axes, outcomes)
+
+    n_failed = sum(1 for outcome in outcomes if outcome.error)
+    seconds = sum(outcome.seconds for outcome in outcomes)
+    summary = {**summary, "cells": len(outcomes), "failed": n_failed, "seconds": seconds}
     write_json(folder / "summary.json", _without_nan(summary))
+
+    paragraphs = [*parts, "## Cells", f"{len(outcomes)} cells took {seconds:,.0f} s in all, and {n_failed} failed."]
+    problems = _problems(outcomes)
+    if problems:
+        paragraphs.append(table([*axes, "error, or first warning"], problems))
     with replacing(folder / "report.md") as temporary:
-        temporary.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        temporary.write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
     return summary
 
 
+def _write_results(path: Path, axes: tuple[str, str], outcomes: Sequence[Outcome]) -> None:
+    """A row for each cell, with a column for each result that is a number."""
+    names = []
+    for outcome in outcomes:
+        for name, value in outcome.figures.items():
+            if isinstance(value, int | float) and name not in names:
+                names.append(name)
+    rows = []
+    for outcome in outcomes:
+        values = [outcome.figures.get(name, "") for name in names]
+        rows.append([as_text(outcome.row), as_text(outcome.column), *values, outcome.seconds, outcome.error or ""])
+    write_csv(path, [*axes, *names, "seconds", "error"], rows)
+
+
+def _problems(outcomes: Sequence[Outcome]) -> list[tuple[str, str, str]]:
+    """The row, the column and the text of each cell's error, and of its first warning."""
+    problems = []
+    for outcome in outcomes:
+        for text in (outcome.error, *outcome.warnings[:1]):
+            if text:
+                problems.append((outcome.row, outcome.column, text))
+    return problems
+
+
 def _without_nan(value: Any) -> Any:
+    """With None for NaN, which JSON lacks."""
     if isinstance(value, Mapping):
         return {key: _without_nan(item) for key, item in value.items()}
-    return None if isinstance(value, float) and math.isnan(value) else value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value
