@@ -119,6 +119,20 @@ def test_what_is_written_is_read(tmp_path, name):
         assert data.instance_labels is None
 
 
+def test_new_bags_of_one_class_may_have_a_label_column(tmp_path):
+    bags, labels = random_bags(0)
+    wider = [np.column_stack([bag, (np.arange(len(bag)) == 0) * y]) for bag, y in zip(bags, labels, strict=True)]
+    np.savez(tmp_path / "train.npz", *wider, labels=labels)
+    positive = [wider[index] for index in np.flatnonzero(labels)]
+    np.savez(tmp_path / "new.npz", *positive, labels=np.ones(len(positive)))
+    train = milgpu.read(tmp_path / "train.npz")
+    assert train.instance_labels.sum() == labels.sum()
+    new = milgpu.read(tmp_path / "new.npz", like=train.bags.schema)
+    assert new.bags.x.tolist() == train.bags[labels == 1].x.tolist()
+    assert new.labels.tolist() == [1] * len(positive)
+    assert new.instance_labels is None
+
+
 @pytest.mark.parametrize("name", ["a.arff", "c45.data", "mill.data", "uci.txt", "rows.npz"])
 def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path, name):
     rng, path, messages = np.random.default_rng(0), tmp_path / name, []

@@ -239,6 +239,8 @@ def _recoded_label_column(column: np.ndarray, labels: np.ndarray, bags: Bags) ->
     if (is_positive == first_is_positive).all():
         return None
     classes = np.unique(labels)
+    if len(classes) == 1:  # as new data may have; the other class then has no name
+        return None
     positive = labels[is_positive][0]
     negative = classes[classes != positive][0]
     return np.where(is_positive, positive, negative)
