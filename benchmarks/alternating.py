@@ -33,16 +33,34 @@ def instance_svm(x: np.ndarray, y: np.ndarray, bag: np.ndarray, **parameters: An
     return model
 
 
+def _sil_witnesses(x: np.ndarray, y: np.ndarray, bag: np.ndarray, **parameters: Any) -> np.ndarray:
+    """SIL's best instance of each positive bag. Of those that tie on the margin, the one with the least alpha."""
+    model = SVC(**parameters).fit(x, y)
+    alpha = np.zeros(len(x))
+    alpha[model.support_] = np.abs(model.dual_coef_[0])
+    positive = y == 1
+    order = np.lexsort((-model.decision_function(x[positive]), alpha[positive], bag[positive]))
+    return order[np.unique(bag[positive][order], return_index=True)[1]]
+
+
 def bag_svm(x: np.ndarray, y: np.ndarray, bag: np.ndarray, **parameters: Any) -> SVC:
     """MI-SVM from the centroids and from SIL's best instances; the lower objective wins."""
-    negatives, inside, owner = x[y == 0], x[y == 1], bag[y == 1]
-    centroids = np.stack([inside[owner == number].mean(0) for number in np.unique(owner)])
-    labels, ends = np.repeat([0, 1], [len(negatives), len(centroids)]), []
-    for first in ((np.vstack([negatives, centroids]), labels), (x, y)):
-        model, seen = SVC(**parameters).fit(*first), set()
-        while (chosen := _best_rows(model.decision_function(inside), owner)).tobytes() not in seen:
+    negatives = x[y == 0]
+    candidates = x[y == 1]
+    owner = bag[y == 1]
+    centroids = np.stack([candidates[owner == number].mean(0) for number in np.unique(owner)])
+    labels = np.repeat([0, 1], [len(negatives), len(centroids)])
+    from_centroids = SVC(**parameters).fit(np.vstack([negatives, centroids]), labels)
+    ends = []
+    for chosen in (
+        _best_rows(from_centroids.decision_function(candidates), owner),
+        _sil_witnesses(x, y, bag, **parameters),
+    ):
+        seen = set()
+        while chosen.tobytes() not in seen:
             seen.add(chosen.tobytes())
-            model = SVC(**parameters).fit(np.vstack([negatives, inside[chosen]]), labels)
+            model = SVC(**parameters).fit(np.vstack([negatives, candidates[chosen]]), labels)
+            chosen = _best_rows(model.decision_function(candidates), owner)
         beta = model.dual_coef_[0]
         objective = np.abs(beta).sum() - beta @ model.decision_function(model.support_vectors_) / 2
         ends.append((objective, model))

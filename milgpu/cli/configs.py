@@ -29,7 +29,7 @@ FAMILIES: dict[str, type] = {
 
 def declared_config(kind: type) -> dict[str, Any]:
     """A class's defaults and its `space`, as a config has them. The commands set the device themselves."""
-    config = {}
+    config: dict[str, Any] = {}
     for argument in constructor_arguments(kind):
         name = argument.name
         if name == "random_state":

@@ -55,7 +55,7 @@ def make_bags(
         import pandas as pd
 
         x = pd.get_dummies(x, prefix_sep="=")
-        feature_names = feature_names or [str(name) for name in x.columns]
+        feature_names = [str(name) for name in x.columns] if feature_names is None else feature_names
     features = Bags(x, np.ones(len(x), np.int64)).x  # checked, and as a float tensor
     is_positive = _positive_mask(as_labels(y, np.arange(len(features))), positive)
     if not (isinstance(positives, int) and isinstance(size, int) and 1 <= positives <= size):
@@ -89,7 +89,7 @@ def _checked_bag_count(is_positive: np.ndarray, positives: int, size: int, n_bag
     max_bags = 2 * min(n_positive // positives, n_negative // negatives_per_pair)
     if n_bags is None:
         n_bags = max_bags
-    if not 2 <= n_bags <= max_bags or n_bags % 2:
+    if not isinstance(n_bags, int | np.integer) or not 2 <= n_bags <= max_bags or n_bags % 2:
         raise InputError(
             f"{n_positive} positive and {n_negative} negative rows allow an even number of {positives}/{size} bags, "
             f"up to {max_bags}; {n_bags} cannot be made"

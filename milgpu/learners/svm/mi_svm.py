@@ -107,12 +107,31 @@ class _Witnessing(Run):
 
     def revise(self, solved: Round) -> bool:
         rows = self.examples.rows
-        witnesses = rows[self.examples.best(solved.scores[rows])][self.in_training]
         if self.witnesses is None:
+            witnesses = rows[self.examples.best(self._sil_ranking(solved))][self.in_training]
             self.start = np.zeros(len(self.y))  # SIL's solution is no guide to the first witnesses'
         else:
+            witnesses = rows[self.examples.best(solved.scores[rows])][self.in_training]
             self.start = np.minimum(solved.beta, 0)
             self.start[witnesses] = solved.beta[self.witnesses]
         self.witnesses = witnesses
         self.costs = self._costs_with(witnesses)
         return self.is_new(witnesses)
+
+    def _sil_ranking(self, solved: Round) -> np.ndarray:
+        """SIL's scores of the instances of positive bags, with the ties on its margin broken.
+
+        All support vectors on the margin score exactly 1, so the solver's noise would choose among them. The one with
+        the least coefficient is the nearest to lying beyond the margin.
+        """
+        rows = self.examples.rows
+        scores = solved.scores[rows]
+        beta = solved.beta[rows]
+        costs = self.costs[rows]
+        share_of_cost = beta / np.where(costs > 0, costs, 1)
+        beyond_margin = beta <= 0
+        inside_margin = share_of_cost > 1 - 1e-9
+        ranking = 1 - share_of_cost  # on the margin: between the other two kinds
+        ranking[beyond_margin] = np.maximum(scores[beyond_margin], 1)
+        ranking[inside_margin] = np.minimum(scores[inside_margin], 1) - 1
+        return ranking

@@ -174,7 +174,7 @@ class Comparison:
             oriented = METRICS[measure].oriented
             ranks = (global_ranking(oriented(on_bags)), global_ranking(oriented(on_instances)))
             means = (np.nanmean(on_bags, 0), np.nanmean(on_instances, 0))
-            caption = f"Places by {measure}, on {', '.join(datasets)}"
+            caption = f"Ranks by {measure}, on {', '.join(datasets)}"
             yield caption, bag_against_instance(learners, ranks, means, measure)
 
     def _critical_difference_diagrams(self) -> Iterator[tuple[str, Figure]]:
