@@ -20,7 +20,7 @@ from milgpu.runtime.device import describe_device, resolve_device
 from milgpu.runtime.errors import InputError
 
 # The other tests need more packages, and no device.
-TESTS = ("tests/test_bags.py", "tests/nn", "tests/solvers", "tests/learners", "tests/training")
+TESTS = ("tests/core", "tests/nn", "tests/solvers", "tests/learners", "tests/training")
 # These add up to less than 8 minutes.
 COMPILE_SECONDS = 70
 TEST_SECONDS = 150

@@ -44,6 +44,7 @@ def make(name, **parameters):
     return LEARNERS[name](**parameters)
 
 
+UNWEIGHTED = ["CitationKNN", "MINND", "OneSided"]  # these have no meaning for bag weights
 NAMES = [*LEARNERS, "BagSearchCV"]
 
 

@@ -15,6 +15,18 @@ ROOT = Path(__file__).parents[2]
 FILE = ("dataset=file", "dataset.path=bags.csv", "cv.folds=2")
 DEEP = ["abmil", "clam", "conjunctive", "dsmil", "net", "sil_net", "transmil"]
 
+NEW_LEARNER = """
+from milgpu.learners.base import Learner, parameter, with_parameters
+
+@with_parameters
+class Column(Learner):
+    column: int = parameter(default=2, search=[2, 0], help="The feature that is the score.")
+    def _fit(self, bags, y):
+        pass
+    def _score_instances(self, bags):
+        return bags.x[:, self.column]
+"""
+
 
 def choices(group):
     return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
@@ -126,6 +138,45 @@ def test_configs_agree_with_the_library(command):
             defaults = {key: value.default for key, value in inspect.signature(function).parameters.items()}
             expected = {"_target_": "milgpu.fetch", "name": name} | defaults
             assert plain(compose("train", [f"dataset={name}"]).dataset) == expected
+
+
+def test_the_learners_files_are_up_to_date(command):
+    from milgpu.cli import configs
+
+    stale = [path.name for path in configs.packaged_files() if path.read_text() != configs.completed(path)]
+    assert stale == [], "run python -m milgpu.cli.configs"
+
+
+@pytest.mark.parametrize("name", choices("learner"))
+def test_a_search_without_candidates_is_search_random(name, command):
+    from hydra import compose, initialize_config_dir
+
+    from milgpu.cli.command import CONF, plain
+    from milgpu.train import make_learner
+
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        configured = make_learner(plain(compose("train", [f"learner={name}", "search=random"])), "auto")
+    default = milgpu.BagSearchCV(type(configured.estimator)())
+    assert (default._listed_candidates(), default.cv) == (configured.candidates, configured.cv)
+    assert (
+        default.estimator.with_params(configured.candidates[0]).get_params().items() >= configured.candidates[0].items()
+    )
+
+
+def test_a_new_learner_needs_one_class_and_one_line_of_yaml(command, table, tmp_path, monkeypatch):
+    from milgpu.cli import configs
+
+    (tmp_path / "column_learner.py").write_text(NEW_LEARNER)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "conf/learner").mkdir(parents=True)
+    file = tmp_path / "conf/learner/column.yaml"
+    file.write_text("_target_: column_learner.Column")
+    job = ("train", "--config-dir", "conf", "learner=column", *FILE, "search=grid", "search.folds=2")
+    assert json.loads((command(*job) / "run.json").read_text())["best_params"] == [{"column": 0}] * 2
+    monkeypatch.setattr(sys, "argv", ["configs", str(file)])
+    configs.main()
+    completed = command(*job, "learner.scale=minmax", "learner.space.column=[1]")
+    assert json.loads((completed / "run.json").read_text())["best_params"] == [{"column": 1}] * 2
 
 
 def test_main_returns_the_metric(command, table, monkeypatch, tmp_path):

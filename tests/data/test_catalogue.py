@@ -126,3 +126,7 @@ def test_bags_from_any_labelled_table():
     np.testing.assert_array_equal(data.instance_labels, data.bags.x[:, 0] < 7)
     with pytest.raises(InputError, match="up to 6; 8 cannot"):
         make_bags(frame, y, 2, 3, positive="sick", n_bags=8)
+    with pytest.raises(InputError, match=r"2\.0 cannot be made"):
+        make_bags(frame, y, 2, 3, positive="sick", n_bags=2.0)
+    names = np.array(["number", "is_u", "is_v"])
+    assert make_bags(frame, y, 2, 3, positive="sick", feature_names=names).feature_names == names.tolist()

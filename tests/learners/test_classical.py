@@ -53,18 +53,21 @@ def test_citation_knn_with_ties(k, blocks):
     np.testing.assert_allclose(CitationKNN(k, scale=None).fit(bags, Y).decision_function(queries), expected)
 
 
-def test_the_optimal_ball_is_the_best_of_all(blocks):
+@pytest.mark.parametrize("weights", [None, np.random.default_rng(0).lognormal(0, 2, 30)])
+def test_the_optimal_ball_is_the_best_of_all(blocks, weights):
     balls = []
     for number, centre in enumerate(DATA.bags[Y == 1].x.numpy()):
         d = np.array([cdist([centre], bag).min() for bag in BAGS])
-        balls += [(np.sum((d <= r) == Y), r, -number, centre) for r in np.convolve(np.sort(d), [0.5, 0.5], "valid")]
+        for r in np.convolve(np.sort(d), [0.5, 0.5], "valid"):
+            balls.append((np.average((d <= r) == Y, weights=weights), r, -number, centre))
     _, radius, _, centre = max(balls, key=lambda ball: ball[:3])
-    model = OptimalBall(scale=None).fit(BAGS, Y)
+    model = OptimalBall(scale=None).fit(BAGS, Y, weights)
     np.testing.assert_allclose([model.radius_, *model.centre_], [radius, *centre])
 
 
 @pytest.mark.parametrize(("kind", "link"), [(DD, lambda q: 1 - np.prod(1 - q)), (MDD, np.mean), (EMDD, np.max)])
-def test_diverse_density_finds_scipys_optimum(kind, link):
+@pytest.mark.parametrize("weights", [None, np.random.default_rng(0).uniform(0.2, 3, 40)])
+def test_diverse_density_finds_scipys_optimum(kind, link, weights):
     data = planted(40, features=2, shift=2.0)
     bags = arrays(data)
 
@@ -72,9 +75,9 @@ def test_diverse_density_finds_scipys_optimum(kind, link):
         return np.array([link(np.exp(-(((x - theta[:2]) * theta[2:]) ** 2).sum(1))) for x in bags])
 
     def loss(theta):
-        return -np.log(np.where(data.labels, chances(theta), 1 - chances(theta)) + 1e-8).mean()
+        return np.average(-np.log(np.where(data.labels, chances(theta), 1 - chances(theta)) + 1e-8), weights=weights)
 
-    model = kind(scale=None).fit(bags, data.labels)
+    model = kind(scale=None).fit(bags, data.labels, weights)
     ours = np.concatenate([model.centre_, model.scales_])
     np.testing.assert_allclose(model.predict_proba(bags)[:, 1], chances(ours), atol=1e-6)
     assert model.loss_ == pytest.approx(loss(ours), abs=1e-5)
@@ -211,15 +214,20 @@ def test_the_trees_are_scikit_learn_classifiers(tree):
     assert failed <= ({"check_classifiers_train"} if tree is Stump else set())  # one cut cannot part three classes
 
 
-@pytest.mark.parametrize(
-    ("name", "share"),
-    [
-        *((name, 0.99) for name in ("MIOptimalBall", "MIBoost")),
-        *((name, 0.9) for name in ("CitationKNN-1", "CitationKNN-7", "SimpleMI", "MIWrapper")),
-        *((name, 0) for name in ("MIDD", "MDD", "MIEMDD", "MINND-1", "MINND-7", "TLD", "TLDSimple")),
-    ],
-)
-def test_against_weka(reference, name, share):
+# The least share of Weka's labels, just under the measured one.
+SAME_AS_WEKA = dict.fromkeys(("MIOptimalBall", "MIBoost", "SimpleMI", "MIWrapper", "MIDD"), 0.99)
+SAME_AS_WEKA |= {"CitationKNN-1": 0.955, "CitationKNN-7": 0.93, "MDD": 0.95, "MIEMDD": 0.9}
+DIFFERENT_ON_PURPOSE = ("MINND-1", "MINND-7", "TLD", "TLDSimple")  # docs/classical.md says how
+
+
+@pytest.mark.parametrize(("name", "share"), SAME_AS_WEKA.items())
+def test_wekas_labels_and_accuracy(reference, name, share):
     sets = compare(reference, name).query("status == 'ok'")
     assert sets.same.sum() >= share * sets.labels.sum()
     assert sets.accuracy.mean() >= sets.bag_accuracy.mean() - 0.02
+
+
+@pytest.mark.parametrize("name", DIFFERENT_ON_PURPOSE)
+def test_where_we_differ_from_weka_we_are_more_accurate(reference, name):
+    sets = compare(reference, name).query("status == 'ok'")
+    assert sets.accuracy.mean() >= sets.bag_accuracy.mean() + 0.03

@@ -1,6 +1,7 @@
 """What every learner promises. A class in `milgpu.learners.__all__` is picked up here."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +13,11 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import milgpu
 from milgpu.core.schema import Schema
-from milgpu.runtime.errors import ConstantScoresWarning, InputError
-from tests.helpers import DEEP, NAMES, arrays, make, planted
+from milgpu.core.spaces import random_candidates
+from milgpu.learners import Thresholded
+from milgpu.learners.base import Job, fit_jobs
+from milgpu.runtime.errors import InputError
+from tests.helpers import DEEP, NAMES, UNWEIGHTED, arrays, make, planted
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
 DATA, NEW = planted(), planted(40, seed=1)
@@ -120,7 +124,7 @@ def test_duplicate_rows_and_a_constant_feature(name):
     assert roc_auc_score(new.labels, model.decision_function(spoilt(new))) > 0.85
 
 
-@pytest.mark.filterwarnings("ignore", category=ConstantScoresWarning)
+@pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
 def test_only_constant_features(name):
     scores = make(name).fit([np.ones((2, 2))] * 8, [0, 1] * 4).decision_function([np.ones((2, 2))] * 2)
     assert np.isfinite(scores).all()
@@ -151,16 +155,66 @@ def test_bad_input_is_named(name):
         learner.fit(BAGS, Y).predict([np.ones((1, 2))])
 
 
-def test_a_batch_of_fits_is_a_loop_of_fits(name):
-    learner = make(name, scale=None)
-    candidates = [{"C": 0.3}, {"C": 3.0, "class_weight": "balanced"}] if "C" in learner.get_params() else [{}]
-    if "gamma" in learner.get_params():
-        learner.set_params(gamma=0.2, tol=1e-6, **({"gap": 1e-4} if name == "KISVM" else {}))
+def candidates_for(learner):
+    """Settings that differ in what the learner searches, in what it batches, and in what it cannot batch."""
+    if isinstance(learner, milgpu.BagSearchCV):
+        return [{"estimator__gamma": 0.1}, {"estimator__gamma": 1.0}, {"metric": "bag_accuracy", "cv": 3}]
+    candidates = random_candidates(learner.search_space(), 3, seed=1)
+    own = learner.get_params()
+    prefix = "estimator__" if isinstance(learner, Thresholded) else ""
+    if f"{prefix}gamma" in own:  # the default ranges reach models whose scores are all rounding
+        candidates = [{f"{prefix}C": 0.3, f"{prefix}gamma": 0.2}, {f"{prefix}C": 30.0, f"{prefix}kernel": "poly"}]
+    elif "C" in own:
+        candidates = [{"C": 0.3}, {"C": 1e4}, {"C": 1.0, "max_iter": 1000}]
+    if f"{prefix}class_weight" in own:
+        candidates[0][f"{prefix}class_weight"] = "balanced"
+    return [*candidates, {f"{prefix}scale": None if own[f"{prefix}scale"] else "standard"}]
+
+
+def precise(name):
+    learner = make(name, **({"epochs": 2, "dropout": 0.2} if name in DEEP else {}))
+    settings = {"tol": 1e-7, "gap": 1e-4}
+    return learner.set_params(
+        **{key: settings[key.split("__")[-1]] for key in learner.get_params() if key.split("__")[-1] in settings}
+    )
+
+
+def test_a_job_gives_the_same_model_alone_and_in_a_batch(name):
+    learner, everything = precise(name), np.arange(30)
+    candidates = candidates_for(learner)
+    assert len(candidates) >= 3
+    weights = None if name in UNWEIGHTED else np.random.default_rng(0).uniform(0.5, 2, 30)
+    jobs = []
+    for number, candidate in enumerate(candidates):
+        whole = Job(learner.with_params(candidate), everything, Y, groups=everything // 2, pool=everything)
+        jobs.append(whole.subset(everything[:22], seed=number))
+        jobs.append(replace(whole, labels=1 - Y if number == 1 else Y, weights=weights).subset(everything[8:]))
+    for job, fit in zip(jobs, list(fit_jobs(BAGS, jobs)), strict=True):
+        (alone,) = fit_jobs(BAGS, [job])
+        same(fit.bag_scores(everything), alone.model.decision_function(BAGS), atol=1e-3)
+        same(fit.model.instance_scores(NEW.bags), alone.model.instance_scores(NEW.bags), atol=1e-3)
+        assert repr(fit.model) == repr(alone.model)
+
+
+def test_held_out_scores_are_those_of_a_loop_of_fits(name):
+    learner = precise(name)
+    learner.set_params(**{key: None for key in learner.get_params() if key.split("__")[-1] == "scale"})
+    learner.set_params(**{key: 0.2 for key in learner.get_params() if key.split("__")[-1] == "gamma"})
+    # A scaler would see the test bags' features too, as the pool's.
+    candidates = [{k: v for k, v in own.items() if not k.endswith("scale")} for own in candidates_for(learner)]
     splits = [(np.arange(20), np.arange(20, 30)), (np.arange(8, 30), np.arange(8))]
     for candidate, row in zip(candidates, learner.held_out_scores(BAGS, Y, candidates, splits), strict=True):
         for (train, test), scores in zip(splits, row, strict=True):
-            alone = clone(learner).set_params(**candidate).fit(DATA.bags[train], Y[train])
+            alone = learner.with_params(candidate).fit(DATA.bags[train], Y[train])
             same(scores, alone.decision_function(DATA.bags[test]), atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
+def test_it_has_a_default_search(name):
+    learner = make(name, **({"epochs": 1} if name in DEEP else {}))
+    search = milgpu.BagSearchCV(learner, 2, cv=2).fit(BAGS, Y)
+    assert search.cv_results_["params"] == random_candidates(learner.search_space(), 2)
+    assert search.best_estimator_.get_params().items() >= search.best_params_.items()
 
 
 def test_a_device_gives_the_cpus_scores(name, accelerator):

@@ -9,12 +9,17 @@ import safetensors.numpy
 
 import milgpu
 from milgpu import InputError
-from milgpu.learners import SIL, Thresholded
+from milgpu.learners import LEARNERS, SIL, Thresholded
 from milgpu.storage import modelfile
 from tests.helpers import NAMES, make, planted
 
 DATA = planted()
-FIXTURES = Path(__file__).parent / "fixtures" / "v1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+STORED = {
+    FIXTURES / f"v1/{name}.safetensors": scores
+    for name, scores in json.loads((FIXTURES / "v1/scores.json").read_text()).items()
+}
+STORED |= {path.with_suffix(".safetensors"): json.loads(path.read_text()) for path in FIXTURES.glob("learners/*.json")}
 SCORE_ALL = """
 import pathlib, sys, numpy, milgpu
 from tests.helpers import planted
@@ -34,7 +39,7 @@ def test_every_learner_gives_identical_scores_in_a_new_process(tmp_path):
     models["both"] = Thresholded(make("BagSearchCV", device="cpu")).fit(DATA.bags, DATA.labels)
     for name, model in models.items():
         milgpu.save(model, tmp_path / f"{name}.safetensors")
-    subprocess.run([sys.executable, "-c", SCORE_ALL, tmp_path], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-c", SCORE_ALL, tmp_path], cwd=Path(__file__).parents[2], check=True)
     for name, model in models.items():
         expected = np.concatenate(model.bag_and_instance_scores(planted(seed=1).bags))
         np.testing.assert_array_equal(np.load(tmp_path / f"{name}.safetensors.npy"), expected)
@@ -50,12 +55,16 @@ def test_labels_and_parameters_come_back_as_they_were(tmp_path, coding):
     np.testing.assert_array_equal(loaded.predict(DATA.bags), model.predict(DATA.bags), strict=True)
 
 
-@pytest.mark.parametrize("name", json.loads((FIXTURES / "scores.json").read_text()))
-def test_version_1_files_still_open(name):
-    model = milgpu.load(FIXTURES / f"{name}.safetensors")
-    bags = milgpu.read(FIXTURES / "bags.csv", like=model).bags
-    expected = json.loads((FIXTURES / "scores.json").read_text())[name]
-    np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), expected, atol=1e-9)
+def test_every_learner_has_a_stored_model():
+    assert set(LEARNERS) <= {path.stem for path in STORED}, "run python -m tests.fixtures.add CLASS"
+
+
+@pytest.mark.parametrize("path", sorted(STORED), ids=lambda path: path.stem)
+def test_stored_models_still_open(path):
+    model = milgpu.load(path)
+    assert type(model).__name__ == path.stem
+    bags = milgpu.read(FIXTURES / "v1/bags.csv", like=model).bags
+    np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), STORED[path], atol=1e-9)
     assert model.classes_.tolist() == ["inert", "binds"]
 
 

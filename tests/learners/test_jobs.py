@@ -1,0 +1,141 @@
+"""What reaches a learner's hook, and when. That a batch gives a loop's models is in the contract suite."""
+
+import numpy as np
+import pytest
+from sklearn.preprocessing import StandardScaler
+
+import milgpu
+from milgpu import BagSearchCV, Dataset, InputError, cross_validate
+from milgpu.core.splits import make_splits
+from milgpu.learners import MILR, SIL, MISVMBag, Thresholded
+from milgpu.learners.base import Job, fit_jobs
+from milgpu.learners.deep.learner import DeepLearner
+from milgpu.learners.svm import sil
+from milgpu.storage import checkpoints
+from milgpu.training.trainer import Trainer
+from tests.helpers import make, planted
+
+DATA = planted(48, shift=2.0)
+EVERY = np.arange(48)
+CANDIDATES = [{"C": 1.0}, {"C": 5.0}]
+
+
+def test_a_nested_search_reaches_a_greedy_learner_as_one_batch_and_its_refits_as_another():
+    batches = []
+
+    class Greedy(SIL):
+        @classmethod
+        def _fit_jobs(cls, bags, jobs):
+            jobs = list(jobs)
+            batches.append(jobs)
+            return super()._fit_jobs(bags, jobs)
+
+    greedy, plain = (cross_validate(BagSearchCV(kind(), CANDIDATES, 3), DATA, 2, repeats=2) for kind in (Greedy, SIL))
+    assert [len(batch) for batch in batches] == [4 * 2 * 3, 4]
+    np.testing.assert_array_equal(greedy.pooled("instance")[1], plain.pooled("instance")[1])
+    for number, fold in enumerate(greedy.folds):
+        for job in batches[0][6 * number : 6 * number + 6]:
+            assert set(job.train) < set(job.pool) == set(EVERY) - set(fold.test)
+            np.testing.assert_array_equal(job.labels, DATA.labels[job.train])
+
+
+@pytest.mark.parametrize("wrap", [lambda search: search, lambda search: Thresholded(search, cv=2)])
+def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkeypatch):
+    learner, solve, searches = wrap(BagSearchCV(SIL(), CANDIDATES, 3)), sil.solve_svm, []
+
+    def solve_until_the_third_search(grams, *arguments, **options):
+        if len(grams) == 6:
+            searches.append(len(searches))
+            if searches[-1] == 2:
+                raise KeyboardInterrupt
+        return solve(grams, *arguments, **options)
+
+    unbroken = cross_validate(learner, DATA, 4)
+    monkeypatch.setattr(sil, "solve_svm", solve_until_the_third_search)
+    with pytest.raises(KeyboardInterrupt), checkpoints.keeping(tmp_path):
+        cross_validate(learner, DATA, 4)
+    assert len(list(tmp_path.glob("fold-*"))) == 2
+    with checkpoints.keeping(tmp_path):
+        resumed = cross_validate(learner, DATA, 4)
+    assert len(searches) == 3 + 2
+    assert resumed.metrics == unbroken.metrics
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda learner: BagSearchCV(learner, [{"lr": 0.01}], 2),
+        lambda learner: Thresholded(learner, cv=2),
+        lambda learner: Thresholded(learner, "one_sided", cv=2),
+        lambda learner: BagSearchCV(Thresholded(learner, cv=2), [{}], 2),
+    ],
+)
+def test_early_stopping_splits_no_group_in_any_inner_fit(wrap, monkeypatch):
+    data, fit, sides = planted(96), Trainer.fit, []
+
+    def watched(trainer, train, validation, name):
+        sides.append([set(trainer.feed.bags.ids[part] // 4) for part in (train, validation)])
+        fit(trainer, train, validation, name)
+
+    monkeypatch.setattr(Trainer, "fit", watched)
+    cross_validate(wrap(make("Net", epochs=1)), Dataset(data.bags, data.labels, groups=np.arange(96) // 4), 2)
+    assert len(sides) >= 6
+    assert all(validation and not train & validation for train, validation in sides)
+
+
+def test_each_job_has_its_own_learner_and_seed():
+    deep = make("ABMIL", epochs=2, dropout=0.3)
+    jobs = [Job(learner, EVERY, DATA.labels, seed=seed) for learner, seed in ((deep, 1), (deep, 2), (MILR(), 1))]
+    alone = [deep.with_params({"random_state": 1}), deep.with_params({"random_state": 2}), MILR()]
+    for fit, learner in zip(fit_jobs(DATA.bags, jobs), alone, strict=True):
+        np.testing.assert_array_equal(
+            fit.bag_scores(EVERY), learner.fit(DATA.bags, DATA.labels).decision_function(DATA.bags)
+        )
+    assert (deep.random_state, hasattr(deep, "classes_")) == (0, False)
+
+
+def test_the_scaler_sees_the_pool_and_nothing_else():
+    train, pool = EVERY[:20], EVERY[:30]
+    jobs = [Job(SIL(), train, DATA.labels[train], pool=given) for given in (None, pool)]
+    for fit, seen in zip(fit_jobs(DATA.bags, jobs), (train, pool), strict=True):
+        np.testing.assert_allclose(fit.model.scaler_.scale, StandardScaler().fit(DATA.bags[seen].x).scale_)
+        np.testing.assert_allclose(fit.bag_scores(EVERY), fit.model.decision_function(DATA.bags))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"labels": [0, 1]}, "labels must have an entry for each of the 4"),
+        ({"train": [0.0, 1.0, 2.0, 3.0]}, "lists of bag indices"),
+        ({"pool": [0, 1]}, "pool must include its training bags"),
+        ({"weights": [1, 1, -1, 1]}, "bag 2 has the weight -1"),
+    ],
+)
+def test_a_bad_job_is_named(fields, message):
+    with pytest.raises(InputError, match=message):
+        list(fit_jobs(DATA.bags, [Job(**{"learner": SIL(), "train": EVERY[:4], "labels": [0, 1, 0, 1]} | fields)]))
+
+
+def test_milrs_solver_is_chosen_by_each_jobs_own_c(public):
+    data = milgpu.fetch("musk1")
+    splits = make_splits(3, data.labels)
+    (alone,) = MILR().held_out_scores(data.bags, data.labels, [{"C": 1e4}], splits)
+    _, beside = MILR().held_out_scores(data.bags, data.labels, [{"C": 1.0}, {"C": 1e4}], splits)
+    np.testing.assert_allclose(np.concatenate(beside), np.concatenate(alone), atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_solvers_noise_does_not_choose_mi_svms_first_witnesses(seed):
+    """With many features and a large C, most of SIL's instances tie on the margin."""
+    data = planted(40, features=30, seed=seed, shift=1.5)
+    candidates = [{"C": 100.0}, {"C": 110.0}]
+    splits = make_splits(3, data.labels)
+    together = MISVMBag(init="sil").held_out_scores(data.bags, data.labels, candidates, splits)
+    for split, scores in zip(splits, together[1], strict=True):
+        ((alone,),) = MISVMBag(init="sil").held_out_scores(data.bags, data.labels, candidates[1:], [split])
+        np.testing.assert_allclose(scores, alone, atol=0.01)
+
+
+def test_the_siblings_share_no_preprocessing():
+    assert milgpu.learners.Learner not in DeepLearner.__mro__
+    assert isinstance(make("ABMIL"), milgpu.learners.Learner)
