@@ -49,7 +49,9 @@ def run_python(step: str, arguments: list[str], seconds: float) -> tuple[Row, bo
     start = time.perf_counter()
     timed_out = False
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, "-u", *arguments], stdout=log, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(
+            [sys.executable, "-u", *arguments], stdout=log, stderr=subprocess.STDOUT, preexec_fn=_heed_interrupts
+        )
         try:
             process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -63,6 +65,11 @@ def run_python(step: str, arguments: list[str], seconds: float) -> tuple[Row, bo
         print(output, file=sys.stderr)
         note = f"FAILED, out of time: {note}" if timed_out else f"FAILED: {note}"
     return Row(step, "", time.perf_counter() - start, None, note), passed
+
+
+def _heed_interrupts() -> None:
+    """A shell's background job ignores Ctrl-C, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _interrupt(process: subprocess.Popen[bytes]) -> None:

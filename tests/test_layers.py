@@ -2,6 +2,8 @@ import ast
 import importlib
 from pathlib import Path
 
+from milgpu._moved import MOVED
+
 PACKAGE = Path(__file__).parents[1] / "milgpu"
 COMMANDS = {"train", "predict", "compare", "study"}
 LAYERS = [
@@ -45,16 +47,18 @@ def test_the_top_holds_only_the_entry_points_and_the_moved_names():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "_moved", *COMMANDS}
 
 
+def exists(name):
+    path = Path(PACKAGE.parent, *name.split("."))
+    return path.is_dir() or path.with_suffix(".py").exists()
+
+
 def test_the_package_uses_no_old_path():
     old = []
     for path in SOURCES:
         for name in imports(path):
             module, _, last = name.rpartition(".")
-            if name.startswith("milgpu."):
-                home = importlib.import_module(module)
-                file = Path(PACKAGE.parent, *name.split("."))
-                is_module = file.is_dir() or file.with_suffix(".py").exists()
-                is_old_module = home.__name__ != module or "__file__" not in vars(home)
-                if is_old_module or not (last in vars(home) or is_module):
+            if name.startswith("milgpu.") and not exists(name):
+                lost_names = module.removeprefix("milgpu.") in MOVED
+                if not exists(module) or (lost_names and last not in vars(importlib.import_module(module))):
                     old.append(f"{path.name} imports {name}")
     assert old == []

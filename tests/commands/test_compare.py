@@ -121,7 +121,9 @@ def test_the_bootstrap_draws_whole_bags():
     y = rng.integers(2, size=80)
     scores = y - 0.5 + rng.normal(size=80)
     accuracy = METRICS["accuracy"]
-    theirs = stats.bootstrap((y, scores), accuracy, paired=True, method="percentile", rng=rng).confidence_interval
+    theirs = stats.bootstrap(
+        (y, scores), accuracy, paired=True, method="percentile", random_state=rng
+    ).confidence_interval
     assert bootstrap_interval(accuracy, y, scores, np.arange(80), np.zeros(80)) == pytest.approx(theirs, abs=0.02)
     copies = [np.repeat(values, 10) for values in (y, scores, np.arange(80))]  # they add nothing
     assert bootstrap_interval(accuracy, *copies, np.arange(800) % 2) == pytest.approx(theirs, abs=0.02)

@@ -7,7 +7,7 @@ from sklearn.preprocessing import StandardScaler
 import milgpu
 from milgpu import BagSearchCV, Dataset, InputError, cross_validate
 from milgpu.core.splits import make_splits
-from milgpu.learners import MILR, SIL, MISVMBag, Thresholded
+from milgpu.learners import MILR, SIL, MISVMBag, SILLogistic, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.learners.deep.learner import DeepLearner
 from milgpu.learners.svm import sil
@@ -116,12 +116,13 @@ def test_a_bad_job_is_named(fields, message):
         list(fit_jobs(DATA.bags, [Job(**{"learner": SIL(), "train": EVERY[:4], "labels": [0, 1, 0, 1]} | fields)]))
 
 
-def test_milrs_solver_is_chosen_by_each_jobs_own_c(public):
-    data = milgpu.fetch("musk1")
+@pytest.mark.parametrize("learner", [MILR(), MILR(link="softmax"), MILR(link="mean"), SILLogistic()], ids=repr)
+def test_a_weakly_penalised_logistic_fit_is_the_same_beside_any_other(learner):
+    data = planted(60, features=40, shift=1.0)
     splits = make_splits(3, data.labels)
-    (alone,) = MILR().held_out_scores(data.bags, data.labels, [{"C": 1e4}], splits)
-    _, beside = MILR().held_out_scores(data.bags, data.labels, [{"C": 1.0}, {"C": 1e4}], splits)
-    np.testing.assert_allclose(np.concatenate(beside), np.concatenate(alone), atol=1e-3)
+    ((alone,),) = learner.held_out_scores(data.bags, data.labels, [{"C": 1e4}], splits[:1])
+    _, (beside, _, _) = learner.held_out_scores(data.bags, data.labels, [{"C": 1.0}, {"C": 1e4}], splits)
+    np.testing.assert_allclose(beside, alone, atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -51,6 +51,8 @@ def assert_takes(function, released):
 
 @pytest.mark.parametrize(("module", "names"), recorded("modules"))
 def test_every_name_is_importable_from_its_old_path(module, names):
+    if "triton" in module:
+        pytest.importorskip("triton")
     found = importlib.import_module(module)
     missing = {f"{module}.{name}" for name in names if not hasattr(found, name)}
     assert missing == {name for name in DELETED if name.rpartition(".")[0] == module}

@@ -20,6 +20,7 @@ from milgpu.learners.base.scaling import Scaler
 from milgpu.solvers.lbfgs import minimize
 
 MOST_LOGITS = 2**23  # instances times tasks in one batch; autograd keeps about ten arrays of this size
+WEAK_C = 1e3  # from this C up, a problem on standardised features is ill-conditioned
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,6 @@ class LogisticLearner(LogOddsClassifier, Learner):
     def _first_bias(self, bags: Bags, task: Task) -> float:
         return 0.0
 
-    def _takes_newton(self, bags: Bags) -> bool:
-        """Whether `_newton` solves this learner's problem in place of L-BFGS. No other task has a say in that."""
-        return False
-
-    def _newton(self, problems: Problems) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
-
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         self._fit_as_batch(bags, y, sample_weight)
 
@@ -110,16 +104,12 @@ class LogisticLearner(LogOddsClassifier, Learner):
         return self._bag_logits(self._score_instances(bags), bags)
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        at_once = max(1, MOST_LOGITS // len(bags.x))
         solutions = {}
-        for newton in (False, True):
-            indices = [index for index, task in enumerate(tasks) if task.learner._takes_newton(bags) == newton]
-            for start in range(0, len(indices), at_once):
-                chosen = indices[start : start + at_once]
-                w, b = self._solve(bags, y, [tasks[index] for index in chosen], newton)
-                bag_scores = self._bag_logits(bags.x @ w.T + b, bags).T.cpu().numpy()
-                for p, index in enumerate(chosen):
-                    solutions[index] = Solution(bag_scores[p], partial(tasks[index].learner._keep, bags, w[p], b[p]))
+        for chosen in _solver_batches(bags, tasks):
+            w, b = tasks[chosen[0]].learner._solve(bags, y, [tasks[index] for index in chosen])
+            bag_scores = self._bag_logits(bags.x @ w.T + b, bags).T.cpu().numpy()
+            for p, index in enumerate(chosen):
+                solutions[index] = Solution(bag_scores[p], partial(tasks[index].learner._keep, bags, w[p], b[p]))
         return [solutions[index] for index in range(len(tasks))]
 
     def _keep(self, bags: Bags, w: Tensor, b: Tensor) -> None:
@@ -127,7 +117,7 @@ class LogisticLearner(LogOddsClassifier, Learner):
         self.intercept_ = float(b)
         self._warn_if_constant(self._score_instances(bags).cpu().numpy(), 1e-9)
 
-    def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], newton: bool) -> tuple[Tensor, Tensor]:
+    def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[Tensor, Tensor]:
         """Each task's w and b. The solver works on standardised features whatever `scale` is, as a preconditioner."""
 
         def tensor(values: Any) -> Tensor:
@@ -144,7 +134,7 @@ class LogisticLearner(LogOddsClassifier, Learner):
         start = tensor([[0] * bags.n_features + [self._first_bias(bags, task)] for task in tasks])
         problems = Problems(standard(bags), targets, weights / totals, ridges, start)
 
-        theta, gradients = self._newton(problems) if newton else self._lbfgs(problems)
+        theta, gradients = self._minimize(problems)
         failed = int((~(gradients <= self.tol)).sum())
         if failed:
             warnings.warn(
@@ -160,7 +150,7 @@ class LogisticLearner(LogOddsClassifier, Learner):
         counts = self._per_example(task.counts(bags), bags)
         return self._class_weights(self.class_weight, targets, counts)[targets] * counts
 
-    def _lbfgs(self, problems: Problems) -> tuple[Tensor, Tensor]:
+    def _minimize(self, problems: Problems) -> tuple[Tensor, Tensor]:
         """Each task's theta, and its largest gradient entry if it has not converged."""
         bags = problems.bags
         weights = problems.weights.T.contiguous()
@@ -174,3 +164,17 @@ class LogisticLearner(LogOddsClassifier, Learner):
 
         result = minimize(objective, problems.start, tol=self.tol, max_iter=self.max_iter)
         return result.x, result.gradient_norm.masked_fill(result.converged, 0.0)
+
+
+def _solver_batches(bags: Bags, tasks: Sequence[Task]) -> list[list[int]]:
+    """The indices of the tasks, in the groups that are solved together.
+
+    Under a weak penalty the loss is so flat that a change of rounding ends L-BFGS at another model, and a matrix
+    product rounds a column by the columns beside it. So each such task is solved alone.
+    """
+    variance = max(1.0, float(bags.x.var(0, correction=0).mean()))  # wide features weaken the penalty
+    weak = [task.learner.C * variance >= WEAK_C for task in tasks]
+    alone = [[index] for index in range(len(tasks)) if weak[index]]
+    together = [index for index in range(len(tasks)) if not weak[index]]
+    at_once = max(1, MOST_LOGITS // len(bags.x))
+    return alone + [together[start : start + at_once] for start in range(0, len(together), at_once)]

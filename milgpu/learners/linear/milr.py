@@ -7,13 +7,11 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE, one_of
 from milgpu.learners.base import Task, parameter, with_parameters
-from milgpu.learners.linear.logistic import LogisticLearner, Problems
+from milgpu.learners.linear.logistic import WEAK_C, LogisticLearner, Problems
 from milgpu.nn import MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
 from milgpu.solvers.noisy_or import fit_noisy_or
 
-# From this C up, and up to this many features, the CPU solves noisy-OR by Newton's method.
-WEAK_C = 1e3
-MOST_FEATURES = 300
+MOST_FEATURES = 300  # for Newton's method
 
 
 @with_parameters
@@ -55,12 +53,12 @@ class MILR(LogisticLearner):
             return 0.0
         return -float(np.log(np.average(bags.sizes[task.train], weights=task.weights)))
 
-    def _takes_newton(self, bags: Bags) -> bool:
-        small = bags.n_features <= MOST_FEATURES
-        return bool(self.link == "noisy_or" and self.C >= WEAK_C and small and bags.device.type == "cpu")
-
-    def _newton(self, problems: Problems) -> tuple[Tensor, Tensor]:
+    def _minimize(self, problems: Problems) -> tuple[Tensor, Tensor]:
         bags = problems.bags
+        # A task with such a C comes alone, so no other task has a say in its solver.
+        ill_conditioned = self.link == "noisy_or" and self.C >= WEAK_C
+        if not ill_conditioned or bags.n_features > MOST_FEATURES or bags.device.type != "cpu":
+            return super()._minimize(problems)
         z = np.column_stack([bags.x.numpy(), np.ones(len(bags.x))])
         positive = problems.targets == 1
         thetas = []
