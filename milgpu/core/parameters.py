@@ -14,8 +14,11 @@ from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field
 from typing import Any, TypeVar, dataclass_transform
 
+import torch
+
 from milgpu.core.rules import Rule
 from milgpu.core.spaces import Range
+from milgpu.runtime.errors import InputError
 
 Kind = TypeVar("Kind")
 _SECTION = re.compile(r"^(\w[\w ]*)\n-{3,}\n", re.MULTILINE)  # a heading of numpydoc
@@ -158,3 +161,24 @@ def _parameters_section(kind: Any) -> str:
 def _type_name(annotation: Any) -> str:
     """An annotation without its modules' names."""
     return re.sub(r"\b(\w+\.)+", "", inspect.formatannotation(annotation))
+
+
+def module_arguments(module: torch.nn.Module) -> dict[str, Any]:
+    """The arguments that would build a torch module again: its attributes of the same names.
+
+    A module that lacks one raises an `InputError`. An argument that became a scalar weight has that weight's value.
+    """
+    if type(module).__init__ is torch.nn.Module.__init__:
+        return {}
+    kept = getattr(module, "_arguments", {})  # milgpu's scorers keep theirs apart from their layers
+    arguments = {}
+    for name in inspect.signature(type(module)).parameters:
+        if name not in kept and not hasattr(module, name):
+            raise InputError(
+                f"a {type(module).__name__} cannot be built again, since it does not keep its argument {name!r} as an "
+                "attribute of that name"
+            )
+        value = kept[name] if name in kept else getattr(module, name)
+        is_scalar_weight = isinstance(value, torch.Tensor) and value.ndim == 0
+        arguments[name] = value.item() if is_scalar_weight else value
+    return arguments

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from milgpu import __version__
+from milgpu.core.parameters import module_arguments
 from milgpu.runtime.errors import InputError
 from milgpu.storage.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
 
@@ -82,14 +83,18 @@ def _encode_object(value: Any, path: str, arrays: dict[str, np.ndarray]) -> dict
     if tag == "record":
         encoded["fields"] = each({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     elif tag == "aggregator":
-        public = {key: item for key, item in vars(value).items() if not key.startswith("_") and key != "training"}
-        encoded["fields"] = each(public)
+        try:
+            encoded["fields"] = each(module_arguments(value))
+        except InputError as error:
+            raise NotStorableError(f"{path}: {error}") from error
     else:
         parameters = value.get_params(deep=False)
         code = {key: item for key, item in parameters.items() if callable(item) and not stored_name(type(item))}
         encoded["parameters"] = each({key: item for key, item in parameters.items() if key not in code})
         for key, item in code.items():
             encoded["parameters"][key] = {"foreign": getattr(item, "__name__", type(item).__name__), "parameter": key}
+            if hasattr(item, "_changed_arguments"):
+                encoded["parameters"][key]["arguments"] = encode(item._changed_arguments, f"{path}.{key}", arrays)
         encoded["state"] = each({key: item for key, item in vars(value).items() if is_fitted_name(key)})
     return encoded
 
@@ -134,8 +139,11 @@ def decode(value: Any, arrays: Mapping[str, np.ndarray], given: Mapping[str, Any
 def _decode_object(value: dict[str, Any], arrays: Mapping[str, np.ndarray], given: Mapping[str, Any]) -> Any:
     kind = _registered_class(value)
     arguments = {key: decode(item, arrays, given) for key, item in value.get("fields", {}).items()}
+    changes: dict[str, Any] = {}  # what a search or `set_params` changed in a part that the caller gives
     for key, item in value.get("parameters", {}).items():
         arguments[key] = given[key] if key in given else decode(item, arrays, given)
+        if isinstance(item, dict) and "arguments" in item:
+            changes |= {f"{key}__{name}": own for name, own in decode(item["arguments"], arrays, given).items()}
     state = {key: decode(item, arrays, given) for key, item in value.get("state", {}).items()}
 
     migrations = MIGRATIONS.get(kind, ())
@@ -151,6 +159,8 @@ def _decode_object(value: dict[str, Any], arrays: Mapping[str, np.ndarray], give
     if not all(map(is_fitted_name, state)):
         raise ValueError(f"the state of {kind.__name__} has a name that is not a fitted attribute")
     built = kind(**arguments)
+    if changes:
+        built.set_params(**changes)
     for key, item in state.items():
         setattr(built, key, item)
     return built

@@ -107,6 +107,8 @@ def test_the_scaler_sees_the_pool_and_nothing_else():
     [
         ({"labels": [0, 1]}, "labels must have an entry for each of the 4"),
         ({"train": [0.0, 1.0, 2.0, 3.0]}, "lists of bag indices"),
+        ({"train": [0, 1, 2, 99]}, "from 0 to 47"),
+        ({"learner": StandardScaler()}, "takes a milgpu learner"),
         ({"pool": [0, 1]}, "pool must include its training bags"),
         ({"weights": [1, 1, -1, 1]}, "bag 2 has the weight -1"),
     ],
@@ -140,3 +142,19 @@ def test_the_solvers_noise_does_not_choose_mi_svms_first_witnesses(seed):
 def test_the_siblings_share_no_preprocessing():
     assert milgpu.learners.Learner not in DeepLearner.__mro__
     assert isinstance(make("ABMIL"), milgpu.learners.Learner)
+
+
+def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_path, monkeypatch):
+    kept, solve = [], sil.solve_svm
+    monkeypatch.setattr(sil, "solve_svm", lambda *a, **k: kept.append(len(list(tmp_path.glob("*")))) or solve(*a, **k))
+    with checkpoints.keeping(tmp_path):
+        cross_validate(BagSearchCV(Thresholded(SIL(), cv=2), [{"estimator__C": 1.0}], 2), DATA, 3)
+    assert np.bincount(kept).tolist() == [6, 6, 6]
+
+
+def test_a_learner_gets_groups_by_asking_for_them():
+    class Grouped(milgpu.learners.Learner):
+        def _fit(self, bags, y, groups):
+            self.groups_ = groups
+
+    assert Grouped().fit(DATA.bags, DATA.labels, groups=EVERY // 2).groups_.tolist() == (EVERY // 2).tolist()

@@ -97,6 +97,7 @@ def test_modules_that_print_alike_are_different_candidates():
     [
         ({}, {"aggregator__k": 2}, "the aggregator does not take 'k'; it takes 'r'"),
         ({}, {"aggregator__r": -1.0}, "r must be positive"),
+        ({}, {"aggregator__r": "a"}, "the aggregator cannot be built with"),
         ({"aggregator": "max"}, {"aggregator__r": 2.0}, "it takes nothing"),
         ({"aggregator": "min"}, {"aggregator__r": 2.0}, "aggregator must be"),
         ({"scorer": "linear"}, {"scorer__hidden": (2,)}, "scorer='linear' has no parameters"),
@@ -123,5 +124,31 @@ def test_the_network_is_built_once_for_many_predictions(monkeypatch):
     np.testing.assert_array_equal(model.decision_function(DATA.bags), first)
     model.weights_["head.bias"] = model.weights_["head.bias"] + 1
     np.testing.assert_allclose(model.decision_function(DATA.bags), first + 1)
+    model.weights_["head.bias"] -= 3
+    np.testing.assert_allclose(model.decision_function(DATA.bags), first - 2)
     refitted, fresh = (learner.fit(DATA.bags, 1 - DATA.labels) for learner in (model, make("ABMIL")))
     np.testing.assert_array_equal(refitted.decision_function(DATA.bags), fresh.decision_function(DATA.bags))
+
+
+def test_an_edit_to_a_part_reaches_the_next_prediction():
+    model = make("Net", aggregator=nn.LogSumExpAggregator()).fit(DATA.bags, DATA.labels)
+    best = np.maximum.reduceat(model.instance_scores(DATA.bags), DATA.bags.starts)
+    model.aggregator.r = 1e6
+    np.testing.assert_allclose(model.decision_function(DATA.bags), best, atol=1e-5)
+
+
+def leaky(features, slope=0.01):
+    return torch.nn.Sequential(torch.nn.Linear(features, 4), torch.nn.LeakyReLU(slope))
+
+
+@pytest.mark.parametrize(
+    ("part", "given", "change"), [("encoder", leaky, {"slope": 0.9}), ("aggregator", nn.TopKAggregator, {"k": 1})]
+)
+def test_a_searched_argument_of_a_users_part_comes_back_from_a_file(part, given, change, tmp_path):
+    if part == "aggregator":
+        given = type("Own", (given,), {})()
+    candidate = {f"{part}__{name}": value for name, value in change.items()}
+    search = BagSearchCV(make("Net", **{part: given}), [candidate], 2).fit(DATA.bags, DATA.labels)
+    milgpu.save(search, tmp_path / "model")
+    loaded = milgpu.load(tmp_path / "model", **{part: given})
+    np.testing.assert_array_equal(loaded.decision_function(DATA.bags), search.decision_function(DATA.bags))

@@ -101,7 +101,7 @@ def test_a_wrapper_weighs_its_fits_and_its_choice(wrap, choice):
         (np.zeros(40), "all bags have the weight 0"),
         ([np.nan] + [1] * 39, "bag 0 has the weight nan"),
         (["heavy"] * 40, "must be numbers"),
-        (DATA.labels, "all bags have the label"),
+        (DATA.labels, "all training bags of class '0' have the weight 0"),
     ],
 )
 def test_bad_weights_are_named(weights, message):
@@ -131,3 +131,20 @@ def test_weights_on_the_command_line(command, tmp_path):
     assert json.loads((new / "metrics.json").read_text()) == json.loads((run / "metrics.json").read_text())
     with pytest.raises(SystemExit, match=r"^error: CitationKNN has no meaning for bag weights"):
         command("train", *data, "learner=citation_knn")
+
+
+def test_weights_may_not_empty_one_of_several_classes():
+    labels = np.arange(40) % 4
+    with pytest.raises(InputError, match="class '2' have the weight 0"):
+        milgpu.cross_validate(make("ABMIL"), Dataset(DATA.bags, labels, weights=labels != 2), 2)
+
+
+def test_a_bag_of_weight_zero_reaches_no_scaler_of_a_wrapper():
+    x = DATA.bags.x.clone()
+    x[DATA.bags.rows_of(COPIES == 0)] *= 1000
+    learner = Thresholded(BagSearchCV(SIL(), [{"C": 0.1}, {"C": 10.0}], SPLITS), cv=SPLITS)
+    plain, spoilt = (
+        learner.fit(bags, DATA.labels, sample_weight=COPIES).decision_function(NEW.bags)
+        for bags in (DATA.bags, DATA.bags.with_features(x))
+    )
+    np.testing.assert_array_equal(plain, spoilt)

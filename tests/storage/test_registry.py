@@ -119,9 +119,11 @@ def test_a_users_name_never_takes_the_place_of_another(tmp_path):
 def test_a_registered_aggregator_need_not_be_given_again(tmp_path):
     @milgpu.register
     class Blend(nn.Aggregator):
-        def __init__(self, share=0.5):
+        def __init__(self, share, scale=1.0):
             super().__init__()
-            self.share = share
+            self.share = torch.nn.Parameter(torch.tensor(share))
+            self.scale = scale
+            self.derived = 2 * scale
 
         def aggregate(self, s, bags):
             return self.share * bag_max(s, bags) + (1 - self.share) * bag_mean(s, bags)
@@ -129,6 +131,9 @@ def test_a_registered_aggregator_need_not_be_given_again(tmp_path):
     model = make("Net", aggregator=Blend(0.8), epochs=2).fit(DATA.bags, DATA.labels)
     milgpu.save(model, tmp_path / "model")
     np.testing.assert_array_equal(scores(milgpu.load(tmp_path / "model")), scores(model))
+    del model.aggregator.scale
+    with pytest.raises(InputError, match="does not keep its argument 'scale'"):
+        milgpu.save(model, tmp_path / "model")
 
 
 def test_predict_imports_the_modules_that_it_is_told_to(command, tmp_path, monkeypatch):

@@ -140,12 +140,12 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
 
     def target_of(self, bags: Bags, labels: np.ndarray) -> Classes:
         """The `target_` that a fit to these bags and their labels, of shape (bags,), would have."""
-        positive = getattr(self, "positive", None)
-        return target_of_labels(labels, bags.schema.positive if positive is None else positive, self._targets)
+        return target_of_classes(self.classes_of(bags, labels))
 
     def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
         """The `classes_` that a fit to these bags and their labels, of shape (bags,), would have."""
-        return self.target_of(bags, labels).classes
+        positive = getattr(self, "positive", None)
+        return target_of_labels(labels, bags.schema.positive if positive is None else positive, self._targets).classes
 
     def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
         """`fit` as a batch of one job. If it fails, the learner is left unfitted."""

@@ -31,7 +31,7 @@ from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import ConstantScoresWarning
 
-# A batched solver's scores are those of the class that it was written for.
+# `_fit_batch` stands in for these. A subclass that changes one of them, and not `_fit_batch`, is fitted job by job.
 _REPLACED_BY_A_BATCH = ("_fit", "_score_instances", "_score_bags", "decision_function")
 
 
@@ -58,11 +58,17 @@ class Learner(BaseLearner):
     A subclass declares its parameters under `with_parameters`, defines `_fit`, and defines `_score_instances`,
     `_score_bags` or both. These see scaled float64 bags on the device, and labels of 0 and 1.
 
-    To solve many folds and candidates at once, it also defines `_fit_batch`, and names in `_batched` the parameters
-    in which they may differ.
+    To solve many folds and candidates at once, it defines `_fit_batch` in place of `_fit`, and names in `_batched` the
+    parameters in which they may differ.
     """
 
     _batched: ClassVar[frozenset[str]] = frozenset()
+
+    def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
+        (solution,) = self._fit_batch(bags, y, [Task(self, np.arange(len(bags)), sample_weight)])
+        solution.finish()
+
+    _fit: ClassVar[Callable[..., None]] = _fit_as_batch  # a subclass's own may take fewer arguments, or more
 
     def _score_bags(self, bags: Bags) -> Tensor:
         """Scores of shape (bags,). By default Eq. 1."""
@@ -77,12 +83,16 @@ class Learner(BaseLearner):
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         """Solve many tasks on the bags of one pool. The tasks' learners differ from this one in `_batched` only.
 
-        `y` has a code for every bag, but a task may use only those of its own training bags.
+        `y` has a code for every bag, but a task may use only those of its own training bags. `task.counts` says
+        which they are, and what each weighs.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define _fit or _fit_batch")
 
     def _score_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
-        """`_fit_batch` for a solver that gives only scores, of shape (tasks, bags). Models then come from `_fit`."""
+        """`_fit_batch` for a solver that gives only scores, of shape (tasks, bags). Models then come from `_fit`.
+
+        It is called only where a subclass overrides it. This body serves that subclass's `super()`.
+        """
         if self._overrides("_fit_batch"):
             return np.stack([solution.bag_scores for solution in self._fit_batch(bags, y, tasks)])
         scores = []
@@ -92,7 +102,9 @@ class Learner(BaseLearner):
             scores.append(_to_host(model._score_bags(bags)))
         return np.stack(scores)
 
-    def fit(self, bags: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self, bags: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, groups: ArrayLike | None = None
+    ) -> Self:
         """Learn from bags and one label for each.
 
         Parameters
@@ -102,12 +114,14 @@ class Learner(BaseLearner):
         sample_weight : array of shape (bags,), optional
             A bag of weight 2 counts as two, and one of weight 0 is left out. The scaler counts every other bag once.
             A learner that has no meaning for weights refuses them.
+        groups : array of shape (bags,), optional
+            For a learner whose `_fit` asks for them. milgpu's own have no use for them here.
 
         Returns
         -------
         self
         """
-        return self._fit_in_place(bags, y, sample_weight=sample_weight)
+        return self._fit_in_place(bags, y, sample_weight=sample_weight, groups=groups)
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         return _to_host(self._score_bags(self._transform(bags)))
@@ -125,7 +139,7 @@ class Learner(BaseLearner):
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         has_solver = cls._overrides("_fit_batch") and is_in_force(cls, "_fit_batch", unless=_REPLACED_BY_A_BATCH)
         can_batch = has_solver or cls._overrides("_score_tasks")
-        for neighbours in cls._by_pool(jobs):
+        for neighbours in cls._by_pool(bags, jobs):
             if can_batch and neighbours[0].pool is not None:
                 yield from cls._fit_together(bags, neighbours)
             else:
@@ -154,11 +168,6 @@ class Learner(BaseLearner):
             Solution(row, partial(member.task.learner._fit_prepared, member))
             for member, row in zip(batch.members, scores, strict=True)
         ]
-
-    def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None) -> None:
-        """`_fit` for a learner that has `_fit_batch`: a batch of one."""
-        (solution,) = self._fit_batch(bags, y, [Task(self, np.arange(len(bags)), sample_weight)])
-        solution.finish()
 
     @classmethod
     def _overrides(cls, method: str) -> bool:

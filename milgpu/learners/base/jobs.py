@@ -70,7 +70,7 @@ class Job:
                 object.__setattr__(self, name, np.asarray(getattr(self, name)))
         for indices in (self.train, self.pool):
             if indices is not None and (indices.ndim != 1 or indices.dtype.kind not in "iu"):
-                raise InputError("a job's train and pool must be non-empty lists of bag indices")
+                raise InputError("a job's train and pool must be lists of bag indices")
         for name in _PER_BAG:
             values = getattr(self, name)
             if values is not None and values.shape[:1] != self.train.shape:
@@ -116,14 +116,15 @@ class Job:
         name : str
             For TensorBoard. Each job's number follows it.
         pooled : bool
-            Whether all of this job's training bags are the pool, so that the folds can share their work.
+            Whether this job's training bags, less any of weight 0, are the pool, so that the folds share their work.
 
         Returns
         -------
         list of Job
             All the folds of the first learner, then those of the next.
         """
-        folds = [self.subset(train, validation=None, pool=self.train if pooled else None) for train, _ in splits]
+        pool = self.train if self.weights is None else self.train[self.weights > 0]
+        folds = [self.subset(train, validation=None, pool=pool if pooled else None) for train, _ in splits]
         prefix = f"{self.name}/{name}" if self.name else name
         jobs: list[Job] = []
         for learner in learners:
@@ -200,11 +201,21 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     [0.5, 1.0, 2.0]
     """
     bags = as_bags(bags)
-    for kind, alike in groupby(jobs, lambda job: type(job.learner)):
+    checked = (_checked(job, len(bags)) for job in jobs)
+    for kind, alike in groupby(checked, lambda job: type(job.learner)):
         if is_in_force(kind, "_fit_jobs", unless=["fit"]):
             yield from kind._fit_jobs(bags, alike)
-        else:
+        else:  # a subclass has a `fit` of its own, which the hook would pass by
             yield from fit_one_by_one(bags, alike)
+
+
+def _checked(job: Job, n_bags: int) -> Job:
+    if not hasattr(job.learner, "_fit_jobs"):
+        raise InputError(f"a job takes a milgpu learner, got {type(job.learner).__name__}")
+    for indices in (job.train, job.pool):
+        if indices is not None and not (len(indices) and 0 <= indices.min() <= indices.max() < n_bags):
+            raise InputError(f"a job's train and pool must be non-empty lists of bag indices, from 0 to {n_bags - 1}")
+    return job
 
 
 def fit_one_by_one(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:

@@ -17,7 +17,7 @@ from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, listed
 
 
 @with_parameters
@@ -61,8 +61,8 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
         raise NotImplementedError
 
     @classmethod
-    def _by_pool(cls, jobs: Iterable[Job]) -> Iterator[list[Job]]:
-        return by_pool(map(cls._with_usable_weights, jobs))
+    def _by_pool(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[list[Job]]:
+        return by_pool(cls._with_usable_weights(bags, job) for job in jobs)
 
     @classmethod
     def _fit_in_turn(cls, bags: Bags, jobs: list[Job]) -> Iterator[Fit]:
@@ -88,13 +88,19 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
         return argument in inspect.signature(cls._fit).parameters
 
     @classmethod
-    def _with_usable_weights(cls, job: Job) -> Job:
+    def _with_usable_weights(cls, bags: Bags, job: Job) -> Job:
         """A bag of weight 0 is left out of the training bags, so that it has no effect at all."""
         if job.weights is None:
             return job
         if not cls._fit_takes("sample_weight"):
             refuse_weights(job.learner)
-        return job if job.weights.all() else job.subset(np.flatnonzero(job.weights))
+        if job.weights.all():
+            return job
+        strata = job.learner.target_of(bags, job.labels).strata(job.labels)
+        emptied = np.setdiff1d(strata, strata[job.weights > 0])
+        if len(emptied):
+            raise InputError(f"all training bags of class {listed(emptied)} have the weight 0; give some of them more")
+        return job.subset(np.flatnonzero(job.weights))
 
     def _matched(self, bags: BagsLike) -> Bags:
         """New bags with the features of the training bags. Where both name their features, they are matched by name."""

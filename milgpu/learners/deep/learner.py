@@ -1,8 +1,9 @@
 """What the deep learners share: their parameters, and the way from a job to a trained network and its scores."""
 
-import operator
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from dataclasses import field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -38,6 +39,12 @@ WIDTHS = Rule(
     lambda value: isinstance(value, list | tuple) and all(at_least(1).holds(width) for width in value),
 )
 BACK_END = Rule("the name of a back end", lambda name: name in torch.compiler.list_backends(()))
+
+
+class _KeptNetwork(NamedTuple):
+    network: MILNetwork
+    state: list[int]  # ids and checksums of what it was built from
+    sources: list[Any]  # held, so that no other object can take their ids
 
 
 @Learner.register  # it inherits nothing from `Learner`, but programs rely on `isinstance(model, Learner)`
@@ -112,6 +119,8 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         default=0, allowed=SEED, help="Draws the first weights, the validation bags, the batches and dropout."
     )
 
+    _kept: _KeptNetwork = field(init=False)
+
     _targets = (Binary, MultiClass)
 
     def _build(self, outputs: int) -> MILNetwork:
@@ -154,7 +163,7 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        for neighbours in cls._by_pool(jobs):
+        for neighbours in cls._by_pool(bags, jobs):
             yield from cls._fit_in_turn(bags, neighbours)
 
     def set_params(self, **params: Any) -> Self:
@@ -202,13 +211,15 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         return score(self._kept_network(), self._feed(bags), self.target_, self._budget(), bags_only)
 
     def _kept_network(self) -> MILNetwork:
-        """The network that predicts. It is built again only when a parameter or a weight has been replaced."""
-        sources = [*self.get_params(deep=False).values(), *self.weights_.values()]
-        kept_sources, network = vars(self).get("_kept", ([], None))
-        if len(sources) != len(kept_sources) or not all(map(operator.is_, sources, kept_sources)):
-            network = self.network()
-            self._kept = sources, network
-        return network
+        """The network that predicts. It is built again only when a parameter, a part or a weight has changed."""
+        sources = list(self.get_params(deep=False).values())
+        for part in [part for part in sources if isinstance(part, nn.Module)]:
+            sources += vars(part).values()
+        checksums = [zlib.crc32(np.ascontiguousarray(weight).data) for weight in self.weights_.values()]
+        state = [*map(id, sources), *checksums]
+        if "_kept" not in vars(self) or self._kept.state != state:
+            self._kept = _KeptNetwork(self.network(), state, sources)
+        return self._kept.network
 
     def _forget(self) -> None:
         super()._forget()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from milgpu.core.parameters import module_arguments
 from milgpu.core.rules import Rule
 from milgpu.runtime.errors import InputError, listed
 from milgpu.training.seeding import seeded
@@ -51,37 +52,27 @@ def with_arguments(part: Any, changes: dict[str, Any], name: str) -> Any:
     if not callable(part):
         raise InputError(f"{name}={part!r} has no parameters, so {name}__{next(iter(changes))} cannot be set")
     is_module = isinstance(part, nn.Module)
-    arguments = _arguments_of(part, name) if is_module else inspect.signature(part).parameters
+    arguments = module_arguments(part) if is_module else inspect.signature(part).parameters
     takes_any = not is_module and any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
     unknown = [key for key in changes if key not in arguments]
     if unknown and not takes_any:
         raise InputError(f"the {name} does not take {listed(unknown)}; it takes {listed(arguments) or 'nothing'}")
-    if not is_module:
-        return partial(part, **changes)
-    with seeded(torch.device("cpu"), 0):
-        rebuilt = type(part)(**{**arguments, **changes})
+    changed: Any = _rebuilt(part, {**arguments, **changes}, name) if is_module else partial(part, **changes)
+    # A model file holds these, since the user will give `load` the part as it was.
+    changed._changed_arguments = getattr(part, "_changed_arguments", {}) | changes
+    return changed
+
+
+def _rebuilt(module: nn.Module, arguments: dict[str, Any], name: str) -> nn.Module:
+    try:
+        with seeded(torch.device("cpu"), 0):
+            rebuilt = type(module)(**arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the {name} cannot be built with {arguments}: {error}") from error
     # An aggregator's argument may be the first value of a weight, which the old weight must not undo.
-    if name != "aggregator" and _shapes(rebuilt) == _shapes(part):
-        rebuilt.load_state_dict(part.state_dict())
+    if name != "aggregator" and _shapes(rebuilt) == _shapes(module):
+        rebuilt.load_state_dict(module.state_dict())
     return rebuilt
-
-
-def _arguments_of(module: nn.Module, name: str) -> dict[str, Any]:
-    constructor = type(module).__init__
-    if constructor is nn.Module.__init__:
-        return {}
-    kept = getattr(module, "_arguments", {})  # milgpu's scorers keep theirs apart from their layers
-    arguments = {}
-    for key in inspect.signature(type(module)).parameters:
-        if key not in kept and not hasattr(module, key):
-            raise InputError(
-                f"the {name}, a {type(module).__name__}, does not keep its argument {key!r} as an attribute, so it "
-                f"cannot be built again with others; keep it, or list whole modules as candidates for {name}"
-            )
-        value = kept[key] if key in kept else getattr(module, key)
-        is_number = isinstance(value, torch.Tensor) and value.ndim == 0
-        arguments[key] = value.item() if is_number else value
-    return arguments
 
 
 def _shapes(module: nn.Module) -> dict[str, torch.Size]:

@@ -94,9 +94,6 @@ class LogisticLearner(LogOddsClassifier, Learner):
     def _first_bias(self, bags: Bags, task: Task) -> float:
         return 0.0
 
-    def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
-        self._fit_as_batch(bags, y, sample_weight)
-
     def _score_instances(self, bags: Bags) -> Tensor:
         return bags.x @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
 

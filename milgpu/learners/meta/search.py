@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import field
-from itertools import chain
+from itertools import chain, tee
 from numbers import Integral
 from typing import Any
 
@@ -82,10 +82,10 @@ class BagSearchCV(Wrapper):
         Both are taken as they are needed. So with a learner that fits one job at a time, a search ends before the
         next begins.
         """
-        searches = [_Search(bags, job) for job in jobs]
-        inner_fits = fit_jobs(bags, chain.from_iterable(search.inner_jobs() for search in searches))
-        refits = fit_jobs(bags, (search.choose(inner_fits) for search in searches))
-        for search, refit in zip(searches, refits, strict=True):
+        to_start, to_choose, to_finish = tee((_Search(bags, job) for job in jobs), 3)
+        inner_fits = fit_jobs(bags, chain.from_iterable(search.inner_jobs() for search in to_start))
+        refits = fit_jobs(bags, (search.choose(inner_fits) for search in to_choose))
+        for search, refit in zip(to_finish, refits, strict=True):
             model = copy.copy(search.model)
             model.best_estimator_ = refit.model
             model.classes_ = refit.model.classes_
@@ -156,14 +156,19 @@ class _Search:
 
     def _measure(self, inner_fits: Iterator[Fit]) -> np.ndarray:
         """The metric, of shape (candidates, folds)."""
-        job = self.job
         table = np.empty((len(self.candidates), len(self.splits)))
         with monitor.progress("inner fits", table.size) as advance:
             for row in table:
                 for fold, (_, test) in enumerate(self.splits):
-                    scores = next(inner_fits).bag_scores(job.train[test])
-                    row[fold] = self.metric(
-                        self.truth[test], scores, None if job.weights is None else job.weights[test]
-                    )
+                    row[fold] = self._held_out_metric(next(inner_fits), test)
                     advance(1)
         return table
+
+    def _held_out_metric(self, fit: Fit, test: np.ndarray) -> float:
+        weights = self.job.weights
+        if weights is not None:
+            test = test[weights[test] > 0]
+            weights = weights[test]
+        if not len(test):
+            return np.nan
+        return self.metric(self.truth[test], fit.bag_scores(self.job.train[test]), weights)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import field
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -55,9 +56,9 @@ class Thresholded(Wrapper):
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        plans = [_Thresholding(bags, job) for job in jobs]
-        finals = fit_jobs(bags, (final_job(plan.job, clone(plan.model.estimator)) for plan in plans))
-        for plan, final in zip(plans, finals, strict=True):
+        to_start, to_finish = tee(_Thresholding(bags, job) for job in jobs)
+        finals = fit_jobs(bags, (final_job(plan.job, clone(plan.model.estimator)) for plan in to_start))
+        for plan, final in zip(to_finish, finals, strict=True):
             model = copy.copy(plan.model)
             model.estimator_ = getattr(final.model, "best_estimator_", final.model)
             model.threshold_ = plan.threshold(clone(model.estimator_))

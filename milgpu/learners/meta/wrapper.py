@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.schema import Schema
-from milgpu.core.targets import Classes
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.base.jobs import Fit, Job
 
@@ -67,8 +66,8 @@ class Wrapper(BagClassifier):
         """That of the fitted learner."""
         return self._fitted().schema_
 
-    def target_of(self, bags: Bags, labels: np.ndarray) -> Classes:
-        return check_classifier(self.estimator).target_of(bags, labels)
+    def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
+        return check_classifier(self.estimator).classes_of(bags, labels)
 
     def search_space(self) -> dict[str, Any]:
         return {f"estimator__{name}": values for name, values in self.estimator.search_space().items()}

@@ -53,9 +53,6 @@ class KernelLearner(Learner):
 
     _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
 
-    def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
-        self._fit_as_batch(bags, y, sample_weight)
-
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x)
 
