@@ -98,6 +98,8 @@ def with_parameters(kind: type[Kind]) -> type[Kind]:
                 rules[name] = own.allowed
     written = kind.__doc__
     built: Any = dataclass(kw_only=True, eq=False, repr=False)(kind)
+    # scikit-learn inspects the constructor three times for each candidate of a search.
+    built.__init__.__signature__ = inspect.signature(built.__init__)
     built._declarations = declarations
     built._rules = rules
     built.__doc__ = _docstring(built, written)

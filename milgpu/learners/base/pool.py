@@ -1,5 +1,6 @@
 """What jobs with one pool share: their bags, scaled once."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -81,31 +82,44 @@ class Pool:
         self.position = np.full(len(source), -1)
         self.position[indices] = np.arange(len(indices))
         self._scalings: dict[tuple[Any, str], tuple[Scaler, Bags]] = {}
-        # A fold's candidates share one array of labels. It is kept in the entry, so that its id stays its own.
-        self._codings: dict[tuple[int, str], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        # In a search, a candidate's folds share one learner, and a fold's candidates one array of labels. Each is
+        # worked on once, and known by its id, which stays its own because the jobs outlive the pool.
+        self._models: dict[tuple[int, int | None], tuple[Any, Bags]] = {}
+        self._codings: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
 
     def prepare(self, job: Job) -> Prepared:
         """Check a job's parameters, code its labels, and scale the pool for it."""
-        model: Any = job.learner._copy_for(job)
         train = self.position[job.train]
         if (train < 0).any():
             raise InputError("a job's pool must include its training bags")
-        model.classes_, y = self._coding(model, job)
-        model.n_features_in_ = self.bags.n_features
-        model.schema_ = self.bags.schema
-        key = (model.scale, str(model.device))
-        if key not in self._scalings:
-            self._scalings[key] = model._fit_preprocessing(self.bags)
-        model.scaler_, bags = self._scalings[key]
+        classes, y = self._coding(job)
+        shared, bags = self._scaled_model(job)
+        model = copy.copy(shared)
+        model.classes_ = classes
         return Prepared(job, Task(model, train, job.weights), bags, y)
 
-    def _coding(self, model: Any, job: Job) -> tuple[np.ndarray, np.ndarray]:
-        key = (id(job.labels), repr(model.positive))
+    def _coding(self, job: Job) -> tuple[np.ndarray, np.ndarray]:
+        """The classes, and the codes of the job's labels."""
+        key = (id(job.labels), repr(getattr(job.learner, "positive", None)))
         if key not in self._codings:
             labels = as_labels(job.labels, self.source.ids[job.train])
-            target = model.target_of(self.bags, labels)
-            self._codings[key] = job.labels, target.classes, target.encode(labels)
-        return self._codings[key][1:]
+            target = job.learner.target_of(self.bags, labels)
+            self._codings[key] = target.classes, target.encode(labels)
+        return self._codings[key]
+
+    def _scaled_model(self, job: Job) -> tuple[Any, Bags]:
+        """A copy of the job's learner that has its scaler, and the pool as it takes bags."""
+        key = (id(job.learner), job.seed)
+        if key not in self._models:
+            model: Any = job.learner._copy_for(job)
+            model.n_features_in_ = self.bags.n_features
+            model.schema_ = self.bags.schema
+            scaling = (model.scale, str(model.device))
+            if scaling not in self._scalings:
+                self._scalings[scaling] = model._fit_preprocessing(self.bags)
+            model.scaler_, bags = self._scalings[scaling]
+            self._models[key] = model, bags
+        return self._models[key]
 
 
 def by_pool(jobs: Iterable[Job]) -> Iterator[list[Job]]:
