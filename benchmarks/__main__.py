@@ -4,19 +4,18 @@ import argparse
 import importlib
 import sys
 
-import torch
+from benchmarks.tools import Row, Settings, machine, table
+from milgpu.runtime.device import resolve_device
 
-from benchmarks.tools import Row, Settings, table
-from milgpu.runtime.device import describe_device, resolve_device
-
-SUITES = ("search", "growth", "alternating", "large", "reading", "deep", "slides", "classical")
+SUITES = ("search", "path", "growth", "alternating", "large", "reading", "deep", "slides", "classical")
 
 
 def measure(suites: list[str], settings: Settings) -> list[Row]:
     rows = []
     for suite in suites:
         for row in importlib.import_module(f"benchmarks.{suite}").run(settings):
-            print(f"{row.workload}: {row.contender} {row.seconds:.2f} s", file=sys.stderr)
+            if row.seconds is not None:
+                print(f"{row.workload}: {row.contender} {row.seconds:.2f} s", file=sys.stderr)
             rows.append(row)
     return rows
 
@@ -25,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}, or all (default: search)")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--seed", type=int, default=0, help="of the candidates and the folds")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed of the candidates and the folds")
     parser.add_argument("--quick", action="store_true", help="leave out the slowest peers")
     arguments = parser.parse_args()
     suites = list(SUITES) if arguments.suites == ["all"] else arguments.suites or ["search"]
@@ -33,7 +32,7 @@ def main() -> None:
         parser.error(f"there is no suite {unknown.pop()!r}")
     device = resolve_device(arguments.device)
     rows = measure(suites, Settings(str(device), arguments.seed, arguments.quick))
-    print(f"{describe_device(device)}, torch {torch.__version__}, seed {arguments.seed}\n{table(rows)}")
+    print(f"{machine(device)}, seed {arguments.seed}\n{table(rows)}")
 
 
 if __name__ == "__main__":

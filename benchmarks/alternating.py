@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.svm import SVC
 
 import milgpu
-from benchmarks.search import agreement, looped, ours, start_workers
-from benchmarks.tools import Row, Settings, load, standardised, threads, timed
+from benchmarks.peers import agreement, looped, start_workers
+from benchmarks.search import ours
+from benchmarks.tools import Row, Settings, load, standardised, timed
 from milgpu.learners import MISVMBag, MISVMInstance
 
 MAX_ITER = 200
@@ -73,7 +74,7 @@ def _peer(algorithm: Any, data: milgpu.Dataset, seed: int) -> np.ndarray:
     def score(candidate: dict[str, Any], train: np.ndarray, test: np.ndarray) -> np.ndarray:
         return algorithm(x[train], y[train], bag[train], **candidate).decision_function(x[test])
 
-    return looped(data, seed, score, threads())
+    return looped(data, seed, score)
 
 
 def run(settings: Settings) -> Iterator[Row]:

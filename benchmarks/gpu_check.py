@@ -14,9 +14,9 @@ import traceback
 
 import torch
 
-from benchmarks.tools import Row, Settings, planted, table
+from benchmarks.tools import Row, Settings, machine, planted, table
 from milgpu.learners import ABMIL, MICA, SIL, MIWrapper
-from milgpu.runtime.device import describe_device, resolve_device
+from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
 
 # The other tests need more packages, and no device.
@@ -125,7 +125,7 @@ def main() -> None:
         measured, ran = run_suite(suite, device, seconds)
         rows += measured
         passed = passed and ran
-    print(f"{describe_device(device)}, torch {torch.__version__}\n{table(rows)}")
+    print(f"{machine(device)}\n{table(rows)}")
     sys.exit(not passed)
 
 

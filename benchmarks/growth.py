@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 import milgpu
-from benchmarks.search import agreement, ours, start_workers, svc
+from benchmarks.peers import agreement, start_workers, svc
+from benchmarks.search import ours
 from benchmarks.tools import Row, Settings, in_new_process, load, planted, timed
 from milgpu.learners import SIL
 

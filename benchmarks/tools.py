@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import platform
 import resource
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,9 +18,17 @@ import torch
 import milgpu
 from milgpu.core.spaces import random_candidates
 from milgpu.core.splits import Split, make_splits
+from milgpu.runtime.device import describe_device
 
 Result = TypeVar("Result")
-SPACE = {"gamma": {"low": 1e-6, "high": 10, "log": True}, "C": {"low": 1e-2, "high": 1e5, "log": True}}
+# The instances, features and bag size of the generated bags that stand in for a public set.
+SHAPES = {
+    "sival_bags": (3780, 30, 30),
+    "musk1": (480, 166, 5),
+    "elephant": (1400, 230, 7),
+    "mutagenesis": (1620, 10, 9),
+    "hockey": (2000, 200, 20),
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,7 @@ class Settings:
 class Row:
     workload: str
     contender: str
-    seconds: float
+    seconds: float | None  # None in a summary
     ours: float | None  # milgpu's seconds on the same workload
     note: str = ""
 
@@ -73,7 +83,8 @@ def threads() -> int:
 def search_task(data: milgpu.Dataset, seed: int) -> tuple[list[dict[str, Any]], list[Split]]:
     """20 candidates from Doran and Ray's ranges, and 5 folds."""
     assert data.labels is not None
-    return random_candidates(SPACE, 20, seed), make_splits(5, data.labels, random_state=seed)
+    candidates = random_candidates(milgpu.learners.SIL().search_space(), 20, seed)
+    return candidates, make_splits(5, data.labels, random_state=seed)
 
 
 def standardised(data: milgpu.Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -93,30 +104,38 @@ def planted(instances: int, features: int = 30, size: int = 20, seed: int = 0) -
     return milgpu.Dataset(milgpu.Bags(x, np.full(count, size)), labels, instance_labels=truth)
 
 
-def load(name: str) -> tuple[str, milgpu.Dataset]:
+def load(name: str, **options: Any) -> tuple[str, milgpu.Dataset]:
     """A public set; on a machine that cannot have it, generated bags of its shape, named as such."""
-    stand_ins = {"sival_bags": (3780, 30, 30), "musk1": (480, 166, 5), "elephant": (1400, 230, 7)}
     if os.environ.get("MILGPU_DATA") or importlib.util.find_spec("pooch"):
         try:
-            return name, milgpu.fetch(name)
+            return name, milgpu.fetch(name, **options)
         except milgpu.InputError as error:
             reason = str(error)
     else:
         reason = f"{name} needs MILGPU_DATA, or pooch to find the default folder"
     print(f"{reason}\nusing generated bags of the same shape instead", file=sys.stderr)
-    return f"generated ({name}'s shape)", planted(*stand_ins[name])
+    return f"generated ({name}'s shape)", planted(*SHAPES[name])
+
+
+def machine(device: torch.device) -> str:
+    """The first line of a table: what its times were taken on."""
+    cpu = platform.processor() or platform.machine()
+    if sys.platform == "linux":
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), cpu)
+    return f"{cpu}, {describe_device(device)}, torch {torch.__version__}"
 
 
 def table(rows: list[Row]) -> str:
+    """The rows as aligned text, each with its time over milgpu's."""
     cells = [("workload", "contender", "seconds", "/ milgpu", "note")]
     for row in rows:
-        ratio = f"{row.seconds / row.ours:.1f}" if row.ours else ""
-        cells.append((row.workload, row.contender, f"{row.seconds:.2f}", ratio, row.note))
+        seconds = "" if row.seconds is None else f"{row.seconds:.2f}"
+        ratio = f"{row.seconds / row.ours:.1f}" if row.seconds and row.ours else ""
+        cells.append((row.workload, row.contender, seconds, ratio, row.note))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if place in (2, 3) else cell.ljust(width)
-            for place, (cell, width) in enumerate(zip(line, widths, strict=True))
-        ).rstrip()
-        for line in cells
-    )
+    lines = []
+    for line in cells:
+        aligned = (f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<>><", widths, strict=True))
+        lines.append("  ".join(aligned).rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+
+from benchmarks import peers, search, tools
+from milgpu.learners import SIL
+from tests.helpers import planted
+
+
+def test_the_summary_has_geometric_means_and_the_worst_case():
+    *tasks, whole = search.summary({"easy": [2.0, 8.0], "hard": [1.0, 16.0], "other": [32.0, 32.0]})
+    assert tasks[0].note == "4.0 times milgpu's time in geometric mean, from 2.0 to 8.0"
+    assert whole.note == "8.0 times milgpu's time in geometric mean, from 1.0 to 32.0; worst on hard"
+    assert tools.table([whole]).splitlines()[1].endswith(whole.note)
+
+
+@pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
+def test_a_peer_does_the_same_search():
+    data = planted(40, shift=1.5)
+    _, ours = search.ours(SIL(), data, seed=0, repeats=1)
+    assert np.median(np.abs(peers.precomputed(data, seed=0) - ours)) < 0.005
