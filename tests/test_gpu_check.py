@@ -1,4 +1,6 @@
+import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks import gpu_check, tools
 
@@ -26,3 +28,15 @@ def test_without_pooch_or_data_a_benchmark_gets_generated_bags(monkeypatch):
     monkeypatch.setitem(sys.modules, "pooch", None)
     name, data = tools.load("musk1")
     assert (name, data.bags.n_features) == ("generated (musk1's shape)", 166)
+
+
+def test_the_checks_own_tests_and_suites_import_without_hydra_pooch_or_openpyxl():
+    script = f"""
+import importlib, sys, pytest
+sys.modules.update(dict.fromkeys(["hydra", "omegaconf", "pooch", "openpyxl"]))
+for suite in {list(gpu_check.SUITE_SECONDS)}:
+    importlib.import_module("benchmarks." + suite)
+sys.exit(pytest.main(["-q", "-p", "no:hydra_pytest", "-k", "slides_are_streamed", *{gpu_check.TESTS}]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
-import openpyxl
-
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name
 from milgpu.data.formats.delimited import sniffed_source
@@ -30,6 +28,8 @@ def read(path: Path, options: Options) -> Dataset:
 
 def source(path: Path, options: Options) -> Source:
     """Open a sheet as a table: the one that `options.sheet` names, or else the largest visible one."""
+    import openpyxl  # here, so that slides with a CSV of labels, or none, are read without it
+
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Workbook contains no default style|.* extension is not supported")
         try:
