@@ -32,11 +32,12 @@ def test_without_pooch_or_data_a_benchmark_gets_generated_bags(monkeypatch):
 
 def test_the_checks_own_tests_and_suites_import_without_hydra_pooch_or_openpyxl():
     script = f"""
-import importlib, sys, pytest
+import importlib, os, sys, pytest
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # an installed Hydra brings a plugin
 sys.modules.update(dict.fromkeys(["hydra", "omegaconf", "pooch", "openpyxl"]))
 for suite in {list(gpu_check.SUITE_SECONDS)}:
     importlib.import_module("benchmarks." + suite)
-sys.exit(pytest.main(["-q", "-p", "no:hydra_pytest", "-k", "slides_are_streamed", *{gpu_check.TESTS}]))
+sys.exit(pytest.main(["-q", "-k", "slides_are_streamed", *{gpu_check.TESTS}]))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
