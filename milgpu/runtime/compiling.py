@@ -9,7 +9,9 @@ from numba import njit
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def compiled(*, reorder: bool = True, finite: bool = True, inline: bool = False) -> Callable[[Function], Function]:
+def compiled(
+    *, reorder: bool = True, finite: bool = True, inline: bool = False, brief: bool = False
+) -> Callable[[Function], Function]:
     """Make a decorator that compiles a function with numba.
 
     The result is cached on disk, and releases the GIL so that threads can share the work. Do not use `prange` in it,
@@ -24,6 +26,8 @@ def compiled(*, reorder: bool = True, finite: bool = True, inline: bool = False)
         Let the compiler assume that no value is NaN or infinite.
     inline : bool, default=False
         Inline the function into its callers. A real call that passes an array pays for reference counting.
+    brief : bool, default=False
+        Keep the GIL, for a call that takes less time than a thread may have to wait to get it back.
 
     Returns
     -------
@@ -36,7 +40,7 @@ def compiled(*, reorder: bool = True, finite: bool = True, inline: bool = False)
         fastmath_flags |= {"nnan", "ninf"}
     options: dict[str, Any] = {
         "fastmath": fastmath_flags,
-        "nogil": True,
+        "nogil": not brief,
         "error_model": "numpy",
         "inline": "always" if inline else "never",
     }

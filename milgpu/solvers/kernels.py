@@ -154,6 +154,12 @@ class Points:
         self.x = x.detach().double()
         self.mean = self.x.mean(0)
 
+    def take(self, rows: np.ndarray) -> "Points":
+        """Some of the points. They keep this `mean`, so that their Gram matrices are parts of those of all."""
+        taken = Points(self.x[torch.from_numpy(rows).to(self.x.device)])
+        taken.mean = self.mean
+        return taken
+
     @cached_property
     def centred(self) -> Tensor:
         """`x - mean`, of shape `(n, features)`."""

@@ -1,8 +1,8 @@
-"""A pool of threads for compiled loops, which an error or Ctrl-C stops within one round of work."""
+"""Threads that share out compiled loops, and that an error or Ctrl-C stops within one round of work."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -13,25 +13,50 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class _Map:
+    """One call of `Workers.map`. `depth` counts the calls that it is inside of."""
+
+    def __init__(self, function: Callable[[Any], Any], items: list[Any], depth: int, at_once: int) -> None:
+        self.function = function
+        self.items = items
+        self.depth = depth
+        self.at_once = at_once
+        self.results: list[Any] = [None] * len(items)
+        self.started = 0
+        self.running = 0
+
+    @property
+    def can_start(self) -> bool:
+        return self.started < len(self.items) and self.running < self.at_once
+
+    @property
+    def finished(self) -> bool:
+        return self.started == len(self.items) and not self.running
+
+
 class Workers:
-    """A thread pool, to be used in a `with` block. An exception that leaves the block cancels its work.
+    """A team of threads, to be used in a `with` block. An exception in any of them cancels the work of all.
+
+    Calls of `map` may nest. A thread works through its own call's items, and one that has nothing left takes items from
+    the outermost call that has some. So a task stays in one thread unless a core falls idle.
 
     Parameters
     ----------
     count : int
-        The number of threads.
+        The number of threads, the caller's included.
     stopped : threading.Event, optional
-        Set when the work is cancelled. Pools that share one stop together.
+        Set when the work is cancelled. Teams that share one stop together.
     """
 
     def __init__(self, count: int, stopped: threading.Event | None = None) -> None:
         self.count = count
         self.stopped = stopped or threading.Event()
-        self._thread = threading.local()
-        self._pool = ThreadPoolExecutor(count, thread_name_prefix="milgpu", initializer=self._mark_thread)
-
-    def _mark_thread(self) -> None:
-        self._thread.in_pool = True
+        self._changed = threading.Condition()
+        self._maps: list[_Map] = []
+        self._threads: list[threading.Thread] = []
+        self._local = threading.local()
+        self._error: BaseException | None = None
+        self._closed = False
 
     def __enter__(self) -> "Workers":
         return self
@@ -39,34 +64,89 @@ class Workers:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
             self.stopped.set()
-        self._pool.shutdown(cancel_futures=True)
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
 
     def check(self) -> None:
-        """Raise `CancelledError` if the work has been cancelled. Long tasks call this between rounds."""
+        """Raise if the work has been cancelled: the error that did it, or else `CancelledError`.
+
+        Long tasks call this between rounds.
+        """
         if self.stopped.is_set():
-            raise CancelledError
+            raise self._error or CancelledError
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """`function(item)` for each item, in order. Called from a thread of this pool, it runs in that thread."""
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], at_once: int | None = None
+    ) -> list[Result]:
+        """`function(item)` for each item, started in order, and no more than `at_once` at a time."""
         items = list(items)
-        if getattr(self._thread, "in_pool", False):
+        if len(items) < 2 or self.count < 2 or at_once == 1:
             return [function(item) for item in items]
-
-        def task(item: Item) -> Result:
-            self.check()
-            return function(item)
-
-        futures = [self._pool.submit(task, item) for item in items]
-        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-            future.result()  # raises the first error without waiting for the tasks before it
-        return [future.result() for future in futures]
+        own = _Map(function, items, getattr(self._local, "depth", 0), at_once or len(items))
+        with self._changed:
+            self._maps.append(own)
+            self._start_threads(min(own.at_once, len(items)) - 1)
+            self._changed.notify_all()
+        while task := self._next_task(own):
+            self._run(*task)
+        return own.results
 
     def over(self, n: int, step: int, function: Callable[[slice], Any]) -> None:
         """Call `function` on consecutive slices of `range(n)`, each of at most `step` indices, in parallel."""
-        if n <= step:
-            function(slice(0, n))
-        else:
-            self.map(function, (slice(start, min(start + step, n)) for start in range(0, n, step)))
+        self.map(function, (slice(start, min(start + step, n)) for start in range(0, n, step)))
+
+    def _start_threads(self, wanted: int) -> None:
+        for _ in range(min(wanted, self.count - 1 - len(self._threads))):
+            thread = threading.Thread(target=self._help, name="milgpu")
+            thread.start()
+            self._threads.append(thread)
+
+    def _help(self) -> None:
+        try:
+            while task := self._next_task(None):
+                self._run(*task)
+        except BaseException as error:  # noqa: BLE001  (the caller's thread raises it, in `check`)
+            with self._changed:
+                self._error = self._error or error
+                self.stopped.set()
+                self._changed.notify_all()
+
+    def _next_task(self, own: _Map | None) -> tuple[_Map, int] | None:
+        """Wait for an item to work on. None once the call `own` has finished, or the team has closed."""
+        with self._changed:
+            while not self._closed:
+                self.check()
+                if own is not None and own.finished:
+                    self._maps.remove(own)
+                    return None
+                chosen = self._choose(own)
+                if chosen is not None:
+                    chosen.started += 1
+                    chosen.running += 1
+                    return chosen, chosen.started - 1
+                self._changed.wait()
+        self.check()
+        return None
+
+    def _choose(self, own: _Map | None) -> _Map | None:
+        if own is not None and own.can_start:
+            return own
+        # A thread that waits for its own call takes no item of an outer one, which would hold its own up for long.
+        least_depth = 0 if own is None else own.depth
+        offers = [call for call in self._maps if call.can_start and call.depth >= least_depth]
+        return min(offers, key=lambda call: call.depth, default=None)
+
+    def _run(self, call: _Map, index: int) -> None:
+        depth = getattr(self._local, "depth", 0)
+        self._local.depth = call.depth + 1
+        call.results[index] = call.function(call.items[index])
+        self._local.depth = depth
+        with self._changed:
+            call.running -= 1
+            self._changed.notify_all()
 
 
 @cache

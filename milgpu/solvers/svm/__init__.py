@@ -1,8 +1,8 @@
 """The batched kernel-SVM solver.
 
-`batch.py` states the problem and the notation. `cpu.py` and `cuda.py` are the back ends. On the CPU, `descent.py`
-solves one problem, by SMO (`smo.py`) or by an active-set method (`active_set.py`, `pivoting.py`), and reads the kernel
-matrix through `host_gram.py` or `host_mixture.py`.
+`batch.py` states the problem and the notation, and `merging.py` takes out equal rows. `cpu.py` and `cuda.py` are the
+back ends. On the CPU, `descent.py` solves one problem, by SMO (`smo.py`) or by an active-set method (`active_set.py`,
+`pivoting.py`), and reads the kernel matrix through `host_gram.py` or `host_mixture.py`.
 """
 
 import warnings
@@ -19,6 +19,7 @@ from milgpu.runtime.device import memory_budget
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.svm import cuda
 from milgpu.solvers.svm.batch import AnyGram, Batch, SVMSolution, feasible
+from milgpu.solvers.svm.merging import find_merging
 
 __all__ = ["SVMSolution", "matrices_that_fit", "solve_svm"]
 
@@ -71,10 +72,33 @@ def solve_svm(
     if start is not None:
         for problem, guess in enumerate(_broadcast(start, beta.shape, "start")):
             beta[problem] = feasible(guess, batch.lo[problem], batch.hi[problem])
-    products = np.empty((len(beta), len(grams[0].base)))
-    unsolved = np.arange(len(beta))
+    merging = find_merging(batch, cache)
+    matrices = None if cache is None else cache.setdefault("matrices", {})
+    if merging is None:
+        beta, products = _solve(batch, beta, tol, memory, matrices)
+    else:
+        merged, beta = merging.merge(batch, beta)
+        beta, products = _solve(merged, beta, tol, memory, matrices)
+        beta, products = merging.unmerge(batch, merged, beta, products)
 
-    device = grams[0].base.x.device
+    solution = SVMSolution.certify(batch, beta, products, tol)
+    if not solution.converged.all():
+        warnings.warn(
+            f"{(~solution.converged).sum()} of {len(beta)} SVMs stopped with an optimality gap of up to "
+            f"{solution.gap.max():.2g}, above tol={tol:g}; scale the features, or lower C or gamma",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return solution
+
+
+def _solve(
+    batch: Batch, beta: np.ndarray, tol: float, memory: int | None, cache: dict[Any, Any] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The coefficients and their exact products with the kernel, from the back end of the points' device."""
+    products = np.empty((len(beta), len(batch.grams[0].base)))
+    unsolved = np.arange(len(beta))
+    device = batch.grams[0].base.x.device
     if device.type != "cpu":
         budget = memory_budget(device) if memory is None else memory
         with monitor.progress("SVMs", len(beta)) as advance:
@@ -87,16 +111,7 @@ def solve_svm(
         budget = memory_budget(torch.device("cpu")) if memory is None else memory
         with monitor.progress("SVMs", len(unsolved)) as advance:
             beta[unsolved], products[unsolved] = cpu.solve(batch[unsolved], beta[unsolved], tol, budget, advance, cache)
-
-    solution = SVMSolution.certify(batch, beta, products, tol)
-    if not solution.converged.all():
-        warnings.warn(
-            f"{(~solution.converged).sum()} of {len(beta)} SVMs stopped with an optimality gap of up to "
-            f"{solution.gap.max():.2g}, above tol={tol:g}; scale the features, or lower C or gamma",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
-    return solution
+    return beta, products
 
 
 def matrices_that_fit(n: int) -> int:

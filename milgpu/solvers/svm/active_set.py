@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from milgpu.solvers.svm import pivoting
+from milgpu.solvers.svm import pivoting, vectors
 from milgpu.solvers.svm.host_gram import HostGram
 from milgpu.solvers.svm.host_mixture import HostMixture
 
@@ -27,8 +27,6 @@ class ActiveSet:
     Attributes
     ----------
     rows : int ndarray of shape (working set,)
-    tableau : Tableau
-        Of the bias and `rows`.
     usable : bool
         False once the basis has no row left, or has broken down.
     """
@@ -37,13 +35,14 @@ class ActiveSet:
         self.gram = gram
         self.rows = free
         self.singular = singular
-        matrix = np.ones((len(free) + 1, len(free) + 1))
-        matrix[0, 0] = 0
-        matrix[1:, 1:] = gram.centred(free, free)
-        self.tableau = pivoting.tableau(matrix, singular * np.abs(matrix.diagonal()), basic=0)
-        pivoting.fill_basis(self.tableau)
+        self._tableau = pivoting.first_basis(gram.centred(free, free), singular)
         self._buffers = [np.empty(0), np.empty(0)]
-        self.usable = bool(self.tableau.basic[0])
+        self.usable = bool(self._basic[0])
+
+    @property
+    def _basic(self) -> np.ndarray:
+        """Whether the bias, and then each of `rows`, is in the basis."""
+        return self._tableau[2]
 
     def step(
         self, f: np.ndarray, beta: np.ndarray, lo: np.ndarray, hi: np.ndarray, gap: float, tol: float
@@ -65,47 +64,16 @@ class ActiveSet:
         beta : ndarray of shape (working set,)
             The new coefficients of those rows.
         """
-        kept = np.flatnonzero(self.tableau.basic)
-        basic_rows = self.rows[kept[1:] - 1]
-        bias = f[basic_rows].mean()
-        g = bias - f
-        new_rows = _worst_violators(g, beta, lo, hi, basic_rows)
-        basis_error = np.concatenate([[beta.sum()], g[basic_rows]])
-        newton = self._rebuild_tableau(kept, basic_rows, new_rows, basis_error)
-        g[basic_rows] = 0
-
-        def for_tableau(values: np.ndarray) -> np.ndarray:
-            return np.concatenate([[0.0], values[self.rows]])
-
-        set_beta = for_tableau(beta)
-        set_lo = for_tableau(lo)
-        set_hi = for_tableau(hi)
-        set_tol = max(0.4 * tol, REDUCTION * gap)
-        self.usable = pivoting.pivot(self.tableau, newton, for_tableau(g), set_beta, set_lo, set_hi, set_tol)
-        return self.rows, np.clip(set_beta, set_lo, set_hi)[1:]
-
-    def _rebuild_tableau(
-        self, kept: np.ndarray, basic_rows: np.ndarray, new_rows: np.ndarray, basis_error: np.ndarray
-    ) -> np.ndarray:
-        """Keep the basic indices `kept` of the tableau, and replace its non-basic rows with `new_rows`.
-
-        `basis_error` is the gradient on the basis, which should be zero. Returns the Newton column that removes it.
-        """
-        k = len(kept)
+        basic_rows = self.rows[self._basic[1:]]
+        new_rows = vectors.worst_violators(f, beta, lo, hi, basic_rows, OFFERED)
         self.rows = np.concatenate([basic_rows, new_rows])
-        new_by_basic, new_by_new = np.split(self.gram.centred(new_rows, self.rows), [len(basic_rows)], axis=1)
-        border = np.ones((len(new_rows) + 1, k))  # M[N, B], and the error as one more row
-        border[:-1, 1:] = new_by_basic
-        border[-1] = basis_error
-
-        matrix = self._next_buffer(k + len(new_rows))
-        pivoting.copy_symmetric(self.tableau.lower, kept, matrix)
-        solved = -(border @ matrix[:k, :k])  # border inv(M[B, B])
-        matrix[k:, :k] = solved[:-1]
-        matrix[k:, k:] = new_by_new - solved[:-1] @ border[:-1].T  # the Schur complement
-        min_pivots = np.concatenate([self.tableau.least[kept], self.singular * np.abs(new_by_new.diagonal())])
-        self.tableau = pivoting.tableau(matrix, min_pivots, basic=k)
-        return np.concatenate([solved[-1], -solved[:-1] @ basis_error])
+        gram = self.gram.centred(new_rows, self.rows)
+        set_tol = max(0.4 * tol, REDUCTION * gap)
+        matrix = self._next_buffer(len(self.rows) + 1)
+        self._tableau, new_beta, self.usable = pivoting.run_round(
+            self._tableau, self.rows, gram, (f, beta, lo, hi), self.singular, set_tol, matrix
+        )
+        return self.rows, new_beta
 
     def _next_buffer(self, m: int) -> np.ndarray:
         """An `(m, m)` matrix from two buffers used in turn, since fresh pages cost as much as the copy into them."""
@@ -114,15 +82,3 @@ class ActiveSet:
         matrix = self._buffers[0][: m * m].reshape(m, m)
         self._buffers.reverse()
         return matrix
-
-
-def _worst_violators(
-    g: np.ndarray, beta: np.ndarray, lo: np.ndarray, hi: np.ndarray, basic_rows: np.ndarray
-) -> np.ndarray:
-    """The non-basic rows whose gradient `g` most violates the KKT conditions, and some that nearly do."""
-    violation = np.maximum(np.where(beta < hi, -g, -np.inf), np.where(beta > lo, g, -np.inf))
-    violation[basic_rows] = -np.inf
-    n_movable = int((violation > -np.inf).sum())
-    n_violators = int((violation > 0).sum())
-    count = min(OFFERED, n_movable, 16 + 2 * n_violators)
-    return np.argpartition(-violation, count)[:count]

@@ -9,13 +9,15 @@ import torch
 
 from milgpu.solvers.kernels import Gram, Points
 from milgpu.solvers.mixtures import MixedGram
-from milgpu.solvers.svm.batch import Batch, feasible
+from milgpu.solvers.svm import vectors
+from milgpu.solvers.svm.batch import Batch
 from milgpu.solvers.svm.descent import Descent
 from milgpu.solvers.svm.host_gram import HostGram, Pairs
 from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.workers import Workers, single_threaded_blas
 
 CERTIFICATES = 6  # how many times a problem's KKT gap is checked with the exact kernel before it is given up
+SIMILAR_COST = 1.7  # problems whose total costs are within this factor start from one another
 MOST_BASES_KEPT = 10  # active-set bases of one Gram matrix that stay in memory until that check
 
 
@@ -61,12 +63,7 @@ def solve(
     for stale in set(kept) - {*groups, *gram_of_pairs}:
         del kept[stale]
 
-    # Each Gram matrix has a dispatcher thread that only hands out work; `workers` do all of it.
-    with (
-        single_threaded_blas(),
-        Workers(threads) as workers,
-        Workers(min(threads, max_matrices or threads), workers.stopped) as dispatchers,
-    ):
+    with single_threaded_blas(), Workers(threads) as workers:
         for key, gram in gram_of_pairs.items():
             if key not in kept:
                 kept[key] = Pairs(gram.x.cpu().numpy(), gram.kernel.name)
@@ -84,7 +81,8 @@ def solve(
             advance(len(problems))
 
         difficulty = {gram: _difficulty(gram, batch.hi[problems].max()) for gram, problems in groups.items()}
-        dispatchers.map(solve_group, sorted(groups, key=lambda gram: -difficulty[gram]))
+        hardest_first = sorted(groups, key=lambda gram: -difficulty[gram])
+        workers.map(solve_group, hardest_first, at_once=max_matrices or threads)
     return beta, products
 
 
@@ -115,14 +113,16 @@ def _warm_start_sources(batch: Batch, start: np.ndarray) -> dict[int, int]:
 
     Of the problems that start from zero with about the same C (the folds of a candidate), the first starts the rest.
     """
-    first_with_cost: dict[int, int] = {}
+    total_costs = (batch.hi - batch.lo).sum(1).tolist()
+    firsts: list[int] = []
     sources = {}
     for p in np.flatnonzero(~start.any(1)).tolist():
-        log_cost = round(math.log2((batch.hi[p] - batch.lo[p]).max()))
-        if log_cost in first_with_cost:
-            sources[p] = first_with_cost[log_cost]
+        similar = (first for first in firsts if 1 / SIMILAR_COST < total_costs[p] / total_costs[first] < SIMILAR_COST)
+        source = next(similar, None)
+        if source is None:
+            firsts.append(p)
         else:
-            first_with_cost[log_cost] = p
+            sources[p] = source
     return sources
 
 
@@ -141,7 +141,11 @@ def _solve_group(
             workers.map(function, problems)
 
     def first_run(p: int) -> None:
-        beta = feasible(descents[sources[p]].beta, batch.lo[p], batch.hi[p]) if p in sources else start[p].copy()
+        if p in sources:
+            source = descents[sources[p]]
+            beta = vectors.carried_over(source.beta, source.lo, source.hi, batch.lo[p], batch.hi[p])
+        else:
+            beta = start[p].copy()
         own_gram = batch.grams[p]
         matrix = HostMixture(gram, own_gram) if isinstance(own_gram, MixedGram) else gram
         descents[p] = Descent(matrix, batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
@@ -153,13 +157,13 @@ def _solve_group(
     for_each(first_run, [p for p in pending if p not in sources])
     for_each(first_run, list(sources))
 
+    is_merged = not any(isinstance(own_gram, MixedGram) for own_gram in batch.grams)  # see `merging.py`
     beta = np.empty_like(start)
     products = np.empty((len(start), gram.n))
     for attempt in range(1, CERTIFICATES + 1):
         beta[pending] = [descents[p].beta for p in pending]
         coef = batch[np.array(pending)].expand(beta[pending])
-        support = np.flatnonzero(coef.any(0))
-        products[pending] = gram.product(support, coef[:, support], workers)
+        products[pending] = gram.whole_product(coef, workers, distinct=is_merged)
         for p in pending:
             descents[p].f = batch.y[p] - batch.grams[p].contract(products[p], beta[p])
             descents[p].exact = attempt > 1  # after a second failure, float32 is the likely cause

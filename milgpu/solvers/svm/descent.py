@@ -10,11 +10,11 @@ The choice rests on counts, never on clocks, so results repeat exactly.
 
 import numpy as np
 
-from milgpu.solvers.svm import smo
+from milgpu.solvers.svm import smo, vectors
 from milgpu.solvers.svm.active_set import ActiveSet
 from milgpu.solvers.svm.host_gram import HostGram
 from milgpu.solvers.svm.host_mixture import HostMixture
-from milgpu.solvers.svm.tuning import LEAST_RANGE, REDUCTION, WIDTH
+from milgpu.solvers.svm.tuning import REDUCTION, WIDTH
 from milgpu.solvers.workers import Workers
 
 PLAIN_ROUNDS = 6  # of SMO in one pass on the stored matrix
@@ -65,7 +65,6 @@ class Descent:
         self.beta = beta
         self.f = y.copy()
         self.exact = False
-        self._training_rows = np.flatnonzero(lo < hi)
         self._passes_left = 2000 + len(y)
         self._basis: ActiveSet | None = None
         self._singular = SINGULAR
@@ -78,21 +77,17 @@ class Descent:
     @property
     def gap(self) -> float:
         """The KKT gap according to `f`."""
-        top, bottom = smo.extremes(self.f, self.beta, self.lo, self.hi)
-        return top - bottom
+        return vectors.status(self.y, self.f, self.beta, self.lo, self.hi, 0.0)[0]
 
     def run(self, tol: float) -> None:
         """Improve `beta` until the KKT gap is below `tol`, or until rounding stops all progress."""
         stalls = 0
         while self._passes_left > 0 and stalls < STALLS:
-            score_range = np.ptp((self.y - self.f)[self._training_rows])
-            target = tol * min(max(score_range, LEAST_RANGE), 1.0)
-            gap = self.gap
+            gap, target, free = vectors.status(self.y, self.f, self.beta, self.lo, self.hi, tol)
             if gap < target:
                 break
             self.workers.check()
             self._passes_left -= 1
-            free = np.flatnonzero((self.lo < self.beta) & (self.beta < self.hi))
             if self._basis is None and self._active_set_pays(len(free)):
                 self._basis = ActiveSet(self.gram, free, self._singular)
                 self._smo_cost = 0.0
@@ -104,7 +99,7 @@ class Descent:
                 progressed = self._smo(free, gap, target)
             if not progressed:
                 stalls += 1
-        self._restore_zero_sum()
+        vectors.restore_zero_sum(self.beta, self.lo, self.hi)
 
     def drop_basis(self) -> None:
         """Free the memory of the active-set basis, at the price of building it again if another run needs it."""
@@ -172,22 +167,10 @@ class Descent:
         if np.isfinite(change).all():
             exact = self.exact or self.gram.kernel.name == "linear"
             self.gram.subtract(new_f, rows, change, self.workers, exact)
-            # A quadratic falls by the step times the residual at its midpoint. The median takes out f's constant.
-            midpoint_f = (self.f[rows] + new_f[rows]) / 2
-            decrease = change @ (midpoint_f - np.median(midpoint_f))
-            keeps_sum = abs(change.sum()) <= 1e-6 * np.abs(new_beta).sum()
-            if decrease > 0 and keeps_sum:
+            if vectors.descends(self.f, new_f, rows, change, new_beta):
                 self.f = new_f
                 self.beta[rows] = new_beta
                 return True
         self._basis = None
         self._singular = min(10 * self._singular, MOST_SINGULAR)
         return not basis.usable
-
-    def _restore_zero_sum(self) -> None:
-        """Take what rounding has added to `sum(beta)` from the row that is farthest from its bounds."""
-        room = np.minimum(self.hi - self.beta, self.beta - self.lo)
-        row = room.argmax()
-        excess = self.beta.sum()
-        if room[row] > abs(excess):
-            self.beta[row] -= excess

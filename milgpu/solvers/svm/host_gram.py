@@ -1,15 +1,18 @@
 """The Gram matrix as the CPU back end reads it: exact tiles on demand, and a float32 copy where that fits."""
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from milgpu.solvers.kernels import Kernel
-from milgpu.solvers.svm import host_loops, smo
+from milgpu.solvers.svm import host_loops, smo, vectors
 from milgpu.solvers.workers import Workers
 
 TILE_ROWS = 64  # of a tile of an exact product
 TILE_COLUMNS = 1024
+BAND_ENTRIES = 2**20  # about as many entries of a triangle are one task for a thread
+FEW_PROBLEMS = 12  # for more, a matrix product over whole rows beats a loop over a triangle
 LANDMARKS = 64  # points whose mean, in feature space, is the origin of the centred kernel
 
 
@@ -32,6 +35,7 @@ class Pairs:
     def __init__(self, x: np.ndarray, kernel: str) -> None:
         self.left = self.right = np.ascontiguousarray(x)
         if kernel == "rbf":  # |a|^2 + |b|^2 - 2 a.b as one matrix product
+            x = x[:, x.any(0)]  # centring has made constant features zero
             norms = np.einsum("ij,ij->i", x, x)[:, None]
             ones = np.ones((len(x), 1))
             self.left = np.hstack([-2 * x, norms, ones])
@@ -77,6 +81,11 @@ class HostGram:
         """Whether rows are read from memory, rather than computed when they are needed."""
         return self.stored is not None
 
+    @property
+    def _stored_distances(self) -> np.ndarray | None:
+        """The squared distances of an RBF kernel, if they are stored. Only their lower triangle then needs `exp`."""
+        return self.pairs.stored if self.kernel.name == "rbf" else None
+
     def tile(self, rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
         """The exact, uncentred float64 `K[rows][:, columns]`. A slice must have a start and a stop."""
         kernel = self.kernel
@@ -107,6 +116,9 @@ class HostGram:
 
     def centred(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The exact, centred float64 submatrix of shape `(len(rows), len(columns))`."""
+        distances = self._stored_distances
+        if distances is not None:
+            return host_loops.centred_rbf(distances, self.kernel.gamma, self._shift, rows, columns)
         tile = self.tile(rows, columns)
         tile -= self._shift[rows, None]
         tile -= self._shift[columns]
@@ -119,13 +131,19 @@ class HostGram:
         matrix = np.empty((self.n, self.n), np.float32)
         shift = self._shift
 
+        distances = self._stored_distances
+
         def fill(part: slice) -> None:
             for start in range(part.start, part.stop, 16):
                 stop = min(start + 16, part.stop)
                 tile = self.tile(np.arange(start, stop), slice(0, self.n))
                 host_loops.store_centred(tile, shift[start:stop], shift, matrix[start:stop])
 
-        workers.over(self.n, 512, fill)
+        if distances is None:
+            workers.over(self.n, 512, fill)
+        else:
+            gamma = self.kernel.gamma
+            workers.map(lambda band: host_loops.store_rbf(distances, gamma, shift, *band, matrix), _bands(self.n))
         self.stored = matrix
 
     def block(self, rows: np.ndarray, workers: Workers) -> np.ndarray:
@@ -155,11 +173,13 @@ class HostGram:
         exact : bool
             Whether to use exact float64 kernel rows even if the float32 matrix is stored.
         """
-        moved = np.flatnonzero(change)
+        rows, change = vectors.nonzero(rows, change)
+        if not len(rows):
+            return
         if exact or self.stored is None:
-            f -= self.product(rows[moved], change[None, moved], workers)[0]
+            f -= self.product(rows, change[None], workers)[0]
         else:
-            smo.subtract_rows(f, self.stored, rows[moved], change[moved])
+            smo.subtract_rows(f, self.stored, rows, change)
 
     def product(self, rows: np.ndarray, coef: np.ndarray, workers: Workers) -> np.ndarray:
         """The exact `coef @ K[rows]` of shape `(problems, n)`, for `coef` of shape `(problems, len(rows))`."""
@@ -175,3 +195,26 @@ class HostGram:
 
         workers.over(self.n, TILE_COLUMNS, accumulate)
         return result
+
+    def whole_product(self, coef: np.ndarray, workers: Workers, distinct: bool) -> np.ndarray:
+        """The exact `coef @ K`, for `coef` of shape `(problems, n)`.
+
+        `distinct` allows a sum over one triangle, whose order differs from column to column. Equal points would then
+        get values that differ by rounding, and a ranking would take that for a signal.
+        """
+        support = np.flatnonzero(coef.any(0))
+        distances = self._stored_distances
+        if distances is None or not distinct or 2 * len(support) < self.n or len(coef) > FEW_PROBLEMS:
+            return self.product(support, coef[:, support], workers)
+        # Points far from all others must tie as well. So where most entries are near -1, they are summed as zeros.
+        gamma = self.kernel.gamma
+        offset = float(gamma * distances[0].mean() > 1)
+        parts = workers.map(lambda band: host_loops.rbf_product(distances, gamma, offset, coef, *band), _bands(self.n))
+        return np.sum(parts, 0) - offset * coef.sum(1, keepdims=True)
+
+
+def _bands(n: int) -> list[tuple[int, int]]:
+    """Ranges of rows that cut the lower triangle of an `(n, n)` matrix into parts of about equal area."""
+    count = 1 + n * n // (2 * BAND_ENTRIES)
+    edges = [round(n * (k / count) ** 0.5) for k in range(count + 1)]
+    return list(pairwise(edges))

@@ -8,6 +8,7 @@ from milgpu.runtime.compiling import compiled
 
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves a small number's nearest integer in the low bits
 _TAYLOR = tuple(1 / math.factorial(k) for k in range(13, 1, -1))  # 1/13!, ..., 1/2!
+_STRIP = 32  # rows that are mirrored together, so that whole cache lines are written
 
 
 @compiled(reorder=False)
@@ -49,6 +50,98 @@ def store_centred(tile: np.ndarray, row_shift: np.ndarray, column_shift: np.ndar
         shift = row_shift[a]
         for k in range(len(source)):
             target[k] = source[k] - shift - column_shift[k]
+
+
+@compiled(reorder=False)
+def centred_rbf(
+    distances: np.ndarray, gamma: float, shift: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """A submatrix of the RBF matrix, less the `(n,)` centring term `shift` of each row and column."""
+    block = np.empty((len(rows), len(columns)))
+    column_shift = shift[columns]
+    for a in range(len(rows)):
+        source = distances[rows[a]]
+        target = block[a]
+        row_shift = shift[rows[a]]
+        for k in range(len(columns)):
+            target[k] = source[np.uint64(columns[k])]  # unsigned, to skip the test for a negative index
+        for k in range(len(columns)):
+            target[k] = _expm1(-gamma * target[k]) - row_shift - column_shift[k]
+    return block
+
+
+@compiled(reorder=False)
+def store_rbf(distances: np.ndarray, gamma: float, shift: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    """Write the rows `start:stop` of the centred RBF matrix's lower triangle into `out`, and their mirror image.
+
+    `distances` and `out` have shape `(n, n)`, and `shift` is the `(n,)` centring term of each point.
+    """
+    for first in range(start, stop, _STRIP):
+        last = min(first + _STRIP, stop)
+        for a in range(first, last):
+            source = distances[a, :last]
+            target = out[a]
+            row_shift = shift[a]
+            for k in range(last):
+                target[k] = _expm1(-gamma * source[k]) - row_shift - shift[k]
+        strip = out[first:last]
+        for b in range(first):
+            target = out[b, first:last]
+            for k in range(len(target)):
+                target[k] = strip[k, b]
+
+
+@compiled()
+def _add_strip(strip: np.ndarray, first: int, coef: np.ndarray, result: np.ndarray) -> None:
+    """Add to `result` what four rows of a symmetric matrix, left of column `first`, and their mirror image give."""
+    r0 = strip[0]
+    r1 = strip[1]
+    r2 = strip[2]
+    r3 = strip[3]
+    c0 = coef[first]
+    c1 = coef[first + 1]
+    c2 = coef[first + 2]
+    c3 = coef[first + 3]
+    s0 = s1 = s2 = s3 = 0.0
+    for k in range(first):
+        result[k] += c0 * r0[k] + c1 * r1[k] + c2 * r2[k] + c3 * r3[k]
+        s0 += coef[k] * r0[k]
+        s1 += coef[k] * r1[k]
+        s2 += coef[k] * r2[k]
+        s3 += coef[k] * r3[k]
+    result[first] += s0
+    result[first + 1] += s1
+    result[first + 2] += s2
+    result[first + 3] += s3
+
+
+@compiled(reorder=False)
+def rbf_product(
+    distances: np.ndarray, gamma: float, offset: float, coef: np.ndarray, start: int, stop: int
+) -> np.ndarray:
+    """The part of `coef @ K` that is due to the rows `start:stop` of K's lower triangle and to their mirror image.
+
+    K is `expm1(-gamma * distances) + offset`, of shape `(n, n)`. `coef` and the result have shape `(problems, n)`.
+    """
+    result = np.zeros_like(coef)
+    strip = np.zeros((4, stop))
+    for first in range(start, stop, 4):
+        last = min(first + 4, stop)
+        for a in range(first, last):
+            source = distances[a, :last]
+            target = strip[a - first]
+            for k in range(last):
+                target[k] = _expm1(-gamma * source[k]) + offset
+        is_whole = last - first == 4
+        for p in range(len(coef)):
+            if is_whole:
+                _add_strip(strip, first, coef[p], result[p])
+            for a in range(first, last):  # the block on the diagonal, and all of a last strip that is not whole
+                for k in range(first if is_whole else 0, last):
+                    result[p, k] += coef[p, a] * strip[a - first, k]
+                    if k < first:
+                        result[p, a] += coef[p, k] * strip[a - first, k]
+    return result
 
 
 @compiled()

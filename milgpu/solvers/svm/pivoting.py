@@ -54,12 +54,13 @@ class Tableau(NamedTuple):
     queued: np.ndarray
 
 
+@compiled()
 def tableau(lower: np.ndarray, least: np.ndarray, basic: int) -> Tableau:
     """Wrap an `(m, m)` matrix that is swept on its first `basic` indices. `least` has the `(m,)` smallest pivots."""
     m = len(lower)
     return Tableau(
         lower=lower,
-        diagonal=lower.diagonal().copy(),
+        diagonal=np.diag(lower),
         least=least + 1e-300,
         basic=np.arange(m) < basic,
         queue=np.empty((QUEUE, m)),
@@ -281,3 +282,108 @@ def pivot(
             return False
     _flush(t)
     return True
+
+
+@compiled()
+def first_basis(gram: np.ndarray, singular: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sweep the bias and as many rows as possible, given their centred Gram matrix of shape `(m - 1, m - 1)`.
+
+    A row stays out if its pivot is below `singular` times its own kernel value. Returns the `Tableau`'s `lower`,
+    `least` and `basic`.
+    """
+    m = len(gram) + 1
+    matrix = np.ones((m, m))
+    matrix[0, 0] = 0
+    for i in range(1, m):
+        for k in range(1, i + 1):
+            matrix[i, k] = gram[i - 1, k - 1]
+    t = tableau(matrix, singular * np.abs(np.diag(matrix)), 0)
+    fill_basis(t)
+    return t.lower, t.least, t.basic
+
+
+@compiled()
+def _with_new_rows(
+    old: tuple[np.ndarray, np.ndarray, np.ndarray],
+    gram: np.ndarray,
+    basis_error: np.ndarray,
+    singular: float,
+    matrix: np.ndarray,
+) -> tuple[Tableau, np.ndarray]:
+    """The tableau of the `old` basis and new rows, in `matrix`, and the Newton column that removes `basis_error`."""
+    lower, least, basic = old
+    kept = np.flatnonzero(basic)
+    k = len(kept)
+    m = len(matrix)
+    border = np.ones((m - k + 1, k))  # M[N, B], and the error as one more row
+    for a in range(m - k):
+        for b in range(1, k):
+            border[a, b] = gram[a, b - 1]
+    border[-1] = basis_error
+
+    copy_symmetric(lower, kept, matrix)
+    matrix[:k, k:] = 0
+    solved = np.dot(border, matrix[:k])  # -border inv(M[B, B]), padded with zeros
+    solved = -solved[:, :k]
+    explained = np.dot(solved, border.T)
+    new_least = np.empty(m)
+    new_least[:k] = least[kept]
+    for a in range(m - k):
+        row = matrix[k + a]
+        for b in range(k):
+            row[b] = solved[a, b]
+        for b in range(m - k):
+            row[k + b] = gram[a, k - 1 + b] - explained[a, b]  # the Schur complement
+        new_least[k + a] = singular * abs(gram[a, k - 1 + a])
+    newton = np.concatenate((solved[-1], -explained[:-1, -1]))
+    return tableau(matrix, new_least, k), newton
+
+
+@compiled()
+def run_round(
+    old: tuple[np.ndarray, np.ndarray, np.ndarray],
+    rows: np.ndarray,
+    gram: np.ndarray,
+    problem: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+    singular: float,
+    tol: float,
+    matrix: np.ndarray,
+) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray], np.ndarray, bool]:
+    """Keep the basic rows of a tableau, replace the others with new rows, and `pivot`.
+
+    Parameters
+    ----------
+    old : (lower, least, basic)
+        Of the last `Tableau`.
+    rows : int ndarray of shape (m - 1,)
+        Its basic rows, in order, and then the new ones.
+    gram : ndarray of shape (new rows, m - 1)
+        The centred kernel between the new rows and all of `rows`.
+    problem : (f, beta, lo, hi), each of shape (n,)
+        They are not changed.
+    singular, tol : float
+        As for `first_basis` and `pivot`.
+    matrix : ndarray of shape (m, m)
+        Memory for the new tableau.
+
+    Returns
+    -------
+    new : (lower, least, basic)
+    beta : ndarray of shape (m - 1,)
+        The new coefficients of `rows`.
+    usable : bool
+        What `pivot` returns.
+    """
+    f, beta, lo, hi = problem
+    k = len(rows) - len(gram) + 1  # the basic indices, with the bias
+    of_bias = np.zeros(1)
+    g = np.concatenate((of_bias, f[rows[: k - 1]].mean() - f[rows]))
+    basis_error = g[:k].copy()  # the gradient on the basis, which should be zero
+    basis_error[0] = beta.sum()
+    g[:k] = 0
+    t, newton = _with_new_rows(old, gram, basis_error, singular, matrix)
+    set_beta = np.concatenate((of_bias, beta[rows]))
+    set_lo = np.concatenate((of_bias, lo[rows]))
+    set_hi = np.concatenate((of_bias, hi[rows]))
+    usable = pivot(t, newton, g, set_beta, set_lo, set_hi, tol)
+    return (t.lower, t.least, t.basic), np.minimum(np.maximum(set_beta, set_lo), set_hi)[1:], usable
