@@ -1,12 +1,17 @@
 """The choice of device. Nothing else asks whether CUDA exists."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 from milgpu.runtime.errors import InputError
 
 HOST_MEMORY_BUDGET = 2 * 2**30
+
+_sharers: ContextVar[int] = ContextVar("sharers", default=1)
 
 
 def resolve_device(device: str | torch.device = "auto") -> torch.device:
@@ -63,7 +68,22 @@ def memory_budget(device: torch.device) -> int:
     """The number of bytes that a solver may spend on kernel matrices.
 
     It is `MILGPU_MEMORY_MB` if that is set. Otherwise it is half of a GPU's free memory, or 2 GiB on the CPU.
+    Inside `sharing_memory`, it is a share of that.
     """
+    return _whole_budget(device) // _sharers.get()
+
+
+@contextmanager
+def sharing_memory(count: int) -> Iterator[None]:
+    """Inside, `count` solvers run at once, and each has an equal share of the `memory_budget`."""
+    token = _sharers.set(_sharers.get() * count)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
+
+
+def _whole_budget(device: torch.device) -> int:
     setting = os.environ.get("MILGPU_MEMORY_MB")
     if setting:
         if not setting.isdecimal():

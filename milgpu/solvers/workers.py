@@ -3,23 +3,29 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
+import torch
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_depth: ContextVar[int] = ContextVar("depth", default=0)  # how many calls of `Workers.map` the running code is inside
+_team: ContextVar["Workers | None"] = ContextVar("team", default=None)
+
 
 class _Map:
-    """One call of `Workers.map`. `depth` counts the calls that it is inside of."""
+    """One call of `Workers.map`."""
 
-    def __init__(self, function: Callable[[Any], Any], items: list[Any], depth: int, at_once: int) -> None:
+    def __init__(self, function: Callable[[Any], Any], items: list[Any], at_once: int) -> None:
         self.function = function
         self.items = items
-        self.depth = depth
+        self.depth = _depth.get()
+        self.context = copy_context()
         self.at_once = at_once
         self.results: list[Any] = [None] * len(items)
         self.started = 0
@@ -54,7 +60,6 @@ class Workers:
         self._changed = threading.Condition()
         self._maps: list[_Map] = []
         self._threads: list[threading.Thread] = []
-        self._local = threading.local()
         self._error: BaseException | None = None
         self._closed = False
 
@@ -85,7 +90,7 @@ class Workers:
         items = list(items)
         if len(items) < 2 or self.count < 2 or at_once == 1:
             return [function(item) for item in items]
-        own = _Map(function, items, getattr(self._local, "depth", 0), at_once or len(items))
+        own = _Map(function, items, at_once or len(items))
         with self._changed:
             self._maps.append(own)
             self._start_threads(min(own.at_once, len(items)) - 1)
@@ -140,10 +145,9 @@ class Workers:
         return min(offers, key=lambda call: call.depth, default=None)
 
     def _run(self, call: _Map, index: int) -> None:
-        depth = getattr(self._local, "depth", 0)
-        self._local.depth = call.depth + 1
-        call.results[index] = call.function(call.items[index])
-        self._local.depth = depth
+        context = call.context.copy()
+        context.run(_depth.set, call.depth + 1)
+        call.results[index] = context.run(call.function, call.items[index])
         with self._changed:
             call.running -= 1
             self._changed.notify_all()
@@ -156,8 +160,40 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+class _BlasLimit:
+    """The limit holds for the whole process, so the first thread in sets it and the last one out lifts it."""
+
+    lock = threading.Lock()
+    holders = 0
+    stack = ExitStack()
+
+
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Keep BLAS from starting threads of its own under each worker."""
-    with _controller().limit(limits=1, user_api="blas"):
+    with _BlasLimit.lock:
+        if not _BlasLimit.holders:
+            _BlasLimit.stack.enter_context(_controller().limit(limits=1, user_api="blas"))
+        _BlasLimit.holders += 1
+    try:
         yield
+    finally:
+        with _BlasLimit.lock:
+            _BlasLimit.holders -= 1
+            if not _BlasLimit.holders:
+                _BlasLimit.stack.close()
+
+
+@contextmanager
+def team() -> Iterator[Workers]:
+    """The `Workers` of an enclosing `team()`, or else new ones: as many as torch has threads."""
+    enclosing = _team.get()
+    if enclosing is not None:
+        yield enclosing
+        return
+    with single_threaded_blas(), Workers(torch.get_num_threads()) as workers:
+        token = _team.set(workers)
+        try:
+            yield workers
+        finally:
+            _team.reset(token)

@@ -25,6 +25,7 @@ from milgpu.core.segments import bag_max
 from milgpu.learners.base.batches import Batch, make_batches
 from milgpu.learners.base.jobs import Fit, Job, is_in_force
 from milgpu.learners.base.learner import BaseLearner
+from milgpu.learners.base.overlap import overlapped
 from milgpu.learners.base.pool import Pool, Prepared, Task
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime import monitor
@@ -63,6 +64,7 @@ class Learner(BaseLearner):
     """
 
     _batched: ClassVar[frozenset[str]] = frozenset()
+    _pools_overlap: ClassVar[bool] = False  # whether `_fit_batch` may run in several threads at once
 
     def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         (solution,) = self._fit_batch(bags, y, [Task(self, np.arange(len(bags)), sample_weight)])
@@ -139,11 +141,18 @@ class Learner(BaseLearner):
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         has_solver = cls._overrides("_fit_batch") and is_in_force(cls, "_fit_batch", unless=_REPLACED_BY_A_BATCH)
         can_batch = has_solver or cls._overrides("_score_tasks")
-        for neighbours in cls._by_pool(bags, jobs):
+
+        def fit_pool(neighbours: list[Job]) -> Iterable[Fit]:
             if can_batch and neighbours[0].pool is not None:
-                yield from cls._fit_together(bags, neighbours)
-            else:
-                yield from cls._fit_in_turn(bags, neighbours)
+                return cls._fit_together(bags, neighbours)
+            return cls._fit_in_turn(bags, neighbours)
+
+        pools = cls._by_pool(bags, jobs)
+        if has_solver and cls._pools_overlap:
+            yield from overlapped(lambda neighbours: list(fit_pool(neighbours)), bags, pools)
+        else:
+            for neighbours in pools:
+                yield from fit_pool(neighbours)
 
     @classmethod
     @torch.inference_mode(False)

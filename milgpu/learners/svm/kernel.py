@@ -52,6 +52,7 @@ class KernelLearner(Learner):
     expansion_: KernelExpansion = field(init=False)
 
     _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
+    _pools_overlap = True
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x)

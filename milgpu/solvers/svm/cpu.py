@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from milgpu.solvers.kernels import Gram, Points
 from milgpu.solvers.mixtures import MixedGram
@@ -14,10 +13,13 @@ from milgpu.solvers.svm.batch import Batch
 from milgpu.solvers.svm.descent import Descent
 from milgpu.solvers.svm.host_gram import HostGram, Pairs
 from milgpu.solvers.svm.host_mixture import HostMixture
-from milgpu.solvers.workers import Workers, single_threaded_blas
+from milgpu.solvers.workers import Workers, team
 
 CERTIFICATES = 6  # how many times a problem's KKT gap is checked with the exact kernel before it is given up
 SIMILAR_COST = 1.7  # problems whose total costs are within this factor start from one another
+SMALL_PAIRS = 2**25  # bytes; larger `Pairs` are stored only for several Gram matrices
+SMALL_MATRIX = 2**29  # bytes; a larger Gram matrix is stored at once only for `MANY_PROBLEMS`, and else when it pays
+MANY_PROBLEMS = 3
 MOST_BASES_KEPT = 10  # active-set bases of one Gram matrix that stay in memory until that check
 
 
@@ -52,18 +54,17 @@ def solve(
         The exact `K expand(beta)`.
     """
     groups = batch.by_base()
-    threads = torch.get_num_threads()
     n_points = len(batch.grams[0].base)
     beta = beta.copy()
     products = np.empty((len(beta), n_points))
 
     gram_of_pairs = {_pairs_key(gram): gram for gram in groups}
-    store_pairs, max_matrices = _plan_memory(memory, n_points, len(gram_of_pairs))
+    store_pairs, max_matrices = _plan_memory(memory, n_points, len(gram_of_pairs), len(groups))
     kept = {} if cache is None else cache
     for stale in set(kept) - {*groups, *gram_of_pairs}:
         del kept[stale]
 
-    with single_threaded_blas(), Workers(threads) as workers:
+    with team() as workers:
         for key, gram in gram_of_pairs.items():
             if key not in kept:
                 kept[key] = Pairs(gram.x.cpu().numpy(), gram.kernel.name)
@@ -73,7 +74,8 @@ def solve(
         def solve_group(gram: Gram) -> None:
             problems = np.array(groups[gram])
             host = kept.get(gram) or HostGram(kept[_pairs_key(gram)], gram.kernel)
-            if max_matrices:
+            host.may_store = max_matrices > 0
+            if host.may_store and (4 * n_points**2 <= SMALL_MATRIX or len(problems) >= MANY_PROBLEMS):
                 host.store(workers)
             if cache is not None and len(groups) <= max_matrices:
                 cache[gram] = host
@@ -82,7 +84,7 @@ def solve(
 
         difficulty = {gram: _difficulty(gram, batch.hi[problems].max()) for gram, problems in groups.items()}
         hardest_first = sorted(groups, key=lambda gram: -difficulty[gram])
-        workers.map(solve_group, hardest_first, at_once=max_matrices or threads)
+        workers.map(solve_group, hardest_first, at_once=max_matrices or None)
     return beta, products
 
 
@@ -91,10 +93,11 @@ def _pairs_key(gram: Gram) -> tuple[Points, str]:
     return gram.points, gram.kernel.name
 
 
-def _plan_memory(memory: int, n_points: int, n_pairs: int) -> tuple[bool, int]:
+def _plan_memory(memory: int, n_points: int, n_pairs: int, n_grams: int) -> tuple[bool, int]:
     """Whether to store `n_pairs` float64 matrices of `Pairs`, and how many float32 Gram matrices fit in the rest."""
     pairs_bytes = n_pairs * 8 * n_points**2
-    store_pairs = pairs_bytes <= memory // 4
+    pairs_help = n_grams > n_pairs or pairs_bytes <= SMALL_PAIRS
+    store_pairs = pairs_help and pairs_bytes <= memory // 4
     if store_pairs:
         memory -= pairs_bytes
     return store_pairs, memory // (4 * n_points**2)

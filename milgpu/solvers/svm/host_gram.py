@@ -13,6 +13,7 @@ TILE_ROWS = 64  # of a tile of an exact product
 TILE_COLUMNS = 1024
 BAND_ENTRIES = 2**20  # about as many entries of a triangle are one task for a thread
 FEW_PROBLEMS = 12  # for more, a matrix product over whole rows beats a loop over a triangle
+PATIENCE = 4  # rows computed, in multiples of n, before the matrix is stored; most single fits end sooner
 LANDMARKS = 64  # points whose mean, in feature space, is the origin of the centred kernel
 
 
@@ -68,6 +69,8 @@ class HostGram:
     n : int
     stored : float32 ndarray of shape (n, n) or None
         The centred matrix, once `store` has been called.
+    may_store : bool
+        Whether `subtract` may call `store`, once computing rows has cost several times as much as that would.
     """
 
     def __init__(self, pairs: Pairs, kernel: Kernel) -> None:
@@ -75,6 +78,8 @@ class HostGram:
         self.kernel = kernel
         self.n = len(pairs.left)
         self.stored: np.ndarray | None = None
+        self.may_store = False
+        self._rows_computed = 0
 
     @property
     def cheap_rows(self) -> bool:
@@ -176,6 +181,10 @@ class HostGram:
         rows, change = vectors.nonzero(rows, change)
         if not len(rows):
             return
+        if self.stored is None and self.may_store:
+            self._rows_computed += len(rows)
+            if self._rows_computed > PATIENCE * self.n:
+                self.store(workers)
         if exact or self.stored is None:
             f -= self.product(rows, change[None], workers)[0]
         else:

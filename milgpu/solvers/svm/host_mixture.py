@@ -24,8 +24,6 @@ class HostMixture:
     stored : None
         The matrix of the examples is never formed.
     kernel : Kernel
-    cheap_rows : bool
-        Whether the matrix of the points is stored.
     """
 
     stored = None
@@ -34,7 +32,11 @@ class HostMixture:
         self.base = base
         self.gram = gram
         self.kernel = base.kernel
-        self.cheap_rows = base.cheap_rows
+
+    @property
+    def cheap_rows(self) -> bool:
+        """Whether the matrix of the points is stored."""
+        return self.base.cheap_rows
 
     def centred(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The exact, centred float64 submatrix of shape `(len(rows), len(columns))`."""
