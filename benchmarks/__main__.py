@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import sys
 
 from benchmarks.tools import Row, Settings, machine, table
@@ -26,12 +27,13 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seed", type=int, default=0, help="the first seed of the candidates and the folds")
     parser.add_argument("--quick", action="store_true", help="leave out the slowest peers")
+    parser.add_argument("--limit", type=float, default=math.inf, help="stop a peer's search after this many seconds")
     arguments = parser.parse_args()
     suites = list(SUITES) if arguments.suites == ["all"] else arguments.suites or ["search"]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
     device = resolve_device(arguments.device)
-    rows = measure(suites, Settings(str(device), arguments.seed, arguments.quick))
+    rows = measure(suites, Settings(str(device), arguments.seed, arguments.quick, arguments.limit))
     print(f"{machine(device)}, seed {arguments.seed}\n{table(rows)}")
 
 

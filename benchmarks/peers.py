@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -19,7 +20,7 @@ import milgpu
 from benchmarks.tools import search_task, standardised, threads
 
 Scorer = Callable[[dict[str, Any], np.ndarray, np.ndarray], np.ndarray]
-Peer = Callable[[milgpu.Dataset, int], np.ndarray]
+Peer = Callable[..., np.ndarray]  # takes the data, the seed, and optionally a limit in seconds
 
 
 def bag_auc(data: milgpu.Dataset, test: np.ndarray, instance_scores: np.ndarray) -> float:
@@ -29,17 +30,30 @@ def bag_auc(data: milgpu.Dataset, test: np.ndarray, instance_scores: np.ndarray)
     return roc_auc_score(data.labels[test], np.maximum.reduceat(instance_scores, np.cumsum(sizes) - sizes))
 
 
-def looped(data: milgpu.Dataset, seed: int, score: Scorer, backend: str = "loky") -> np.ndarray:
-    """`score(candidate, train rows, test rows)` for every fit. The largest C goes first, so that no core idles."""
+def looped(
+    data: milgpu.Dataset, seed: int, score: Scorer, backend: str = "loky", limit: float = math.inf
+) -> np.ndarray:
+    """`score(candidate, train rows, test rows)` for every fit. The largest C goes first, so that no core idles.
+
+    No fit starts after `limit` seconds, and a candidate that lacks one gets NaN.
+    """
+    deadline = time.time() + limit
+
+    def in_time(*arguments: Any) -> np.ndarray | None:
+        return score(*arguments) if time.time() < deadline else None
+
     candidates, splits = search_task(data, seed)
     order = np.argsort([-candidate["C"] for candidate in candidates])
     jobs = [(candidates[index], train, test) for index in order for train, test in splits]
     rows = data.bags.rows_of
     with threadpool_limits(1):
         results = Parallel(threads(), backend, batch_size=1)(
-            delayed(score)(candidate, rows(train), rows(test)) for candidate, train, test in jobs
+            delayed(in_time)(candidate, rows(train), rows(test)) for candidate, train, test in jobs
         )
-    aucs = [bag_auc(data, test, scores) for (*_, test), scores in zip(jobs, results, strict=True)]
+    aucs = [
+        np.nan if scores is None else bag_auc(data, test, scores)
+        for (*_, test), scores in zip(jobs, results, strict=True)
+    ]
     return np.reshape(aucs, (len(candidates), -1)).mean(1)[np.argsort(order)]
 
 
@@ -54,17 +68,17 @@ def start_workers() -> None:
     Parallel(threads(), batch_size=1)(delayed(_ready)() for _ in range(threads()))
 
 
-def svc(data: milgpu.Dataset, seed: int, kind: Any = SVC) -> np.ndarray:
+def svc(data: milgpu.Dataset, seed: int, limit: float = math.inf, kind: Any = SVC) -> np.ndarray:
     """One fit of `kind` for each candidate and fold."""
     x, y = standardised(data)
 
     def score(candidate: dict[str, Any], train: np.ndarray, test: np.ndarray) -> np.ndarray:
         return kind(**candidate).fit(x[train], y[train]).decision_function(x[test])
 
-    return looped(data, seed, score)
+    return looped(data, seed, score, limit=limit)
 
 
-def precomputed(data: milgpu.Dataset, seed: int) -> np.ndarray:
+def precomputed(data: milgpu.Dataset, seed: int, limit: float = math.inf) -> np.ndarray:
     """Distances once, and each candidate's Gram matrix once for its five folds."""
     x, y = standardised(data)
     distances = euclidean_distances(x, squared=True)
@@ -77,7 +91,7 @@ def precomputed(data: milgpu.Dataset, seed: int) -> np.ndarray:
         model = SVC(C=candidate["C"], kernel="precomputed").fit(matrix[train].take(train, 1), y[train])
         return model.decision_function(matrix[test].take(train, 1))
 
-    return looped(data, seed, score, "threading")  # libsvm releases the GIL
+    return looped(data, seed, score, "threading", limit)  # libsvm releases the GIL
 
 
 def installed_peers() -> dict[str, Peer]:
@@ -93,4 +107,6 @@ def installed_peers() -> dict[str, Peer]:
 
 def agreement(theirs: np.ndarray, ours: np.ndarray) -> str:
     """A note on two contenders' AUCs for the same candidates."""
+    if np.isnan(theirs).any():
+        return f"stopped with {np.isnan(theirs).sum()} of {len(theirs)} candidates left"
     return f"best AUC {theirs.max():.3f}, median difference {np.median(np.abs(theirs - ours)):.4f}"

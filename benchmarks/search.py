@@ -5,6 +5,9 @@ Gram matrices count. milgpu's time includes its refit on all bags, which the pee
 
 Each data set is searched with three seeds. All peers run on the first; the fastest of them runs on the other two, and
 the summary is of its time over milgpu's. `--quick` takes two data sets, one seed and `SVC` alone.
+
+The peers take about an hour on two cores, most of it on SIVAL. `--limit` stops them early. A stopped peer counts with
+the time that it has taken so far, which understates milgpu's lead.
 """
 
 from collections.abc import Iterator
@@ -56,15 +59,16 @@ def run(settings: Settings) -> Iterator[Row]:
             if settings.device != "cpu":
                 on_host, theirs = ours(SIL(device="cpu"), data, seed)
                 yield Row(workload, "milgpu, cpu", on_host, seconds, agreement(theirs, aucs))
-            times = {}
+            standing = {}  # of each peer: the candidates that it left undone, and its time
             for peer, search in peers.items():
                 start_workers()
                 repeats = 3 if data.bags.n_instances < FEW_INSTANCES else 1
-                times[peer], theirs = timed(partial(search, data, seed), repeats)
-                yield Row(workload, peer, times[peer], seconds, agreement(theirs, aucs))
-            fastest = min(times, key=times.__getitem__)
+                taken, theirs = timed(partial(search, data, seed, settings.limit), repeats)
+                standing[peer] = (np.isnan(theirs).sum(), taken)
+                yield Row(workload, peer, taken, seconds, agreement(theirs, aucs))
+            fastest = min(standing, key=standing.__getitem__)
             peers = {fastest: peers[fastest]}
-            ratios.setdefault(title, []).append(times[fastest] / seconds)
+            ratios.setdefault(title, []).append(min(taken for _, taken in standing.values()) / seconds)
     yield from summary(ratios)
 
 

@@ -1,6 +1,7 @@
 """What the benchmarks share: data, candidates, clocks and rows of the table."""
 
 import importlib.util
+import math
 import os
 import platform
 import resource
@@ -36,6 +37,7 @@ class Settings:
     device: str = "cpu"
     seed: int = 0
     quick: bool = False  # leave out the peers that take minutes
+    limit: float = math.inf  # seconds after which a peer of the `search` suite starts no more fits
 
 
 @dataclass(frozen=True)

@@ -18,3 +18,8 @@ def test_a_peer_does_the_same_search():
     data = planted(40, shift=1.5)
     _, ours = search.ours(SIL(), data, seed=0, repeats=1)
     assert np.median(np.abs(peers.precomputed(data, seed=0) - ours)) < 0.005
+
+
+def test_a_peer_that_is_out_of_time_says_so():
+    theirs = peers.precomputed(planted(40), seed=0, limit=0.0)
+    assert peers.agreement(theirs, np.ones(20)) == "stopped with 20 of 20 candidates left"

@@ -14,7 +14,8 @@ from sklearn.svm import SVC
 from milgpu import InputError
 from milgpu.solvers.kernels import Gram, Kernel, Points
 from milgpu.solvers.mixtures import MixedGram
-from milgpu.solvers.svm import cpu, cuda, descent, host_loops, solve_svm
+from milgpu.solvers.svm import cpu, cuda, descent, host_gram, host_loops, solve_svm
+from milgpu.solvers.workers import Workers
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, settings
 
 budgets = pytest.mark.parametrize("memory", [None, 0], ids=["stored", "streamed"])
@@ -90,6 +91,90 @@ def test_tiny_and_degenerate_problems(seed):
     solution = solve_svm([Gram(points, kernel) for kernel, _ in problems], y, [[C] for _, C in problems])
     for (kernel, C), beta in zip(problems, solution.beta, strict=True):
         check_optimal(matrix(kernel, x), y, C, beta)
+
+
+def repeated(seed=0, device="cpu"):
+    """400 rows that take 60 distinct values, most of them with both labels."""
+    rng = np.random.default_rng(seed)
+    distinct = rng.normal(size=(60, 4)) + 0.5
+    x = distinct[np.append(np.arange(60), rng.integers(0, 40, 340))]
+    y = np.where(x[:, 0] + rng.normal(size=400) > 0.5, 1.0, -1.0)
+    return x, y, Points(torch.tensor(x).to(device))
+
+
+def check_merged_rows(device, cache):
+    x, y, points = repeated(device=device)
+    rng = np.random.default_rng(1)
+    grams = [Gram(points, kernel) for kernel in KERNELS]
+    start = None
+    for _ in range(2):  # the second call has other signs, which the cached merging must allow for
+        signs = y * rng.choice([1, -1], (3, 400), p=[0.9, 0.1])
+        costs = rng.choice([0, 0.3, 1.0], (3, 400))
+        solution = solve_svm(grams, signs, costs, start=start, cache=cache, tol=1e-5)
+        start = solution.beta
+        for p, gram in enumerate(grams):
+            train = costs[p] > 0
+            svc = SVC(tol=1e-6, **settings(gram.kernel)).fit(x[train], signs[p, train], costs[p, train])
+            np.testing.assert_allclose(solution.scores[p], svc.decision_function(x), atol=0.005)
+            check_optimal(matrix(gram.kernel, x), signs[p], costs[p], solution.beta[p], tol=1e-5)
+            model = gram.expansion(solution.beta[p], solution.bias[p])
+            np.testing.assert_allclose(model(torch.tensor(x)), solution.scores[p], atol=1e-9)
+            assert len(np.unique(solution.scores[p])) <= 60  # equal rows tie exactly
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_equal_rows_are_solved_as_one_and_agree_with_svc(cached, monkeypatch):
+    sizes = []
+    solve = cpu.solve
+    monkeypatch.setattr(cpu, "solve", lambda batch, *rest: sizes.append(batch.y.shape[1]) or solve(batch, *rest))
+    check_merged_rows("cpu", {} if cached else None)
+    assert max(sizes) <= 20 + 2 * 40
+
+
+def test_equal_rows_on_a_device(accelerator):
+    check_merged_rows(accelerator, {})
+
+
+def test_rows_that_differ_by_little_beside_a_large_feature_are_not_merged():
+    x = np.column_stack([np.full(6, 1e18), [0, 0, 1, 1, 2, 2]])
+    y = np.array([-1, -1, 1, 1, -1, -1])
+    solution = solve_svm([Gram(Points(torch.tensor(x)), Kernel("rbf", 1.0))], y, 100.0)
+    np.testing.assert_allclose(solution.scores[0], y, atol=0.01)
+
+
+def test_held_out_rows_far_from_all_others_tie_exactly():
+    _, y, points = noisy(301, 40)
+    order = np.argsort(y)  # rounding that followed the position would rank these classes
+    held_out = np.arange(301) % 5 == 0
+    solution = solve_svm([Gram(points, Kernel("rbf", 10.0))], y[order], 3.0 * ~held_out)
+    assert np.ptp(solution.scores[0, held_out]) == 0
+
+
+@pytest.mark.parametrize("gamma", [1e-3, 0.5])
+def test_a_matrix_in_several_bands_is_scikit_learns(gamma, monkeypatch):
+    monkeypatch.setattr(host_gram, "BAND_ENTRIES", 3000)
+    x, _, _ = noisy(203)
+    coef = np.random.default_rng(0).normal(size=(3, 203))
+    expected = matrix(Kernel("rbf", gamma), x) - 1
+    with Workers(3) as workers:
+        gram = host_gram.HostGram(host_gram.Pairs(x, "rbf"), Kernel("rbf", gamma))
+        gram.pairs.store(workers)
+        gram.store(workers)
+        np.testing.assert_allclose(gram.whole_product(coef, workers, distinct=True), coef @ expected, atol=1e-12)
+    centring = np.eye(203) - 1 / 203
+    np.testing.assert_allclose(centring @ gram.stored @ centring, centring @ expected @ centring, atol=gamma * 1e-5)
+
+
+@pytest.mark.parametrize(("C", "problems", "stored"), [(0.1, 1, False), (300.0, 1, True), (0.1, 3, True)])
+def test_a_large_matrix_is_stored_only_where_it_pays(C, problems, stored, monkeypatch):
+    monkeypatch.setattr(cpu, "SMALL_MATRIX", 0)
+    x, y, points = noisy(2500, 10)
+    gram = Gram(points, Kernel("rbf", 0.1))
+    cache = {}
+    solution = solve_svm([gram] * problems, y, C, cache=cache)
+    assert (cache["matrices"][gram].stored is not None) == stored
+    assert cache["matrices"][gram].pairs.stored is None
+    check_optimal(matrix(gram.kernel, x), y, C, solution.beta[0])
 
 
 def check_mixtures(device, memory):
