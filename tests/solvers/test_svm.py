@@ -165,11 +165,11 @@ def test_a_matrix_in_several_bands_is_scikit_learns(gamma, monkeypatch):
     np.testing.assert_allclose(centring @ gram.stored @ centring, centring @ expected @ centring, atol=gamma * 1e-5)
 
 
-@pytest.mark.parametrize(("C", "problems", "stored"), [(0.1, 1, False), (300.0, 1, True), (0.1, 3, True)])
+@pytest.mark.parametrize(("C", "problems", "stored"), [(0.1, 1, False), (1e4, 1, True), (0.1, 3, True)])
 def test_a_large_matrix_is_stored_only_where_it_pays(C, problems, stored, monkeypatch):
     monkeypatch.setattr(cpu, "SMALL_MATRIX", 0)
     x, y, points = noisy(2500, 10)
-    gram = Gram(points, Kernel("rbf", 0.1))
+    gram = Gram(points, Kernel("rbf", 0.03))
     cache = {}
     solution = solve_svm([gram] * problems, y, C, cache=cache)
     assert (cache["matrices"][gram].stored is not None) == stored
