@@ -109,4 +109,4 @@ def _has_both_signs(batch: Batch, group: np.ndarray, counts: np.ndarray) -> np.n
     starts = np.cumsum(counts) - counts
     has_positive = np.logical_or.reduceat((batch.hi > 0)[:, order], starts, axis=1)
     has_negative = np.logical_or.reduceat((batch.lo < 0)[:, order], starts, axis=1)
-    return (has_positive & has_negative).any(0)
+    return np.any(has_positive & has_negative, axis=0)
