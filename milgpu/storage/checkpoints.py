@@ -36,6 +36,8 @@ class Store:
         The seconds after a save until the next is `due`.
     used : set of str
         The names of the checkpoints that this run wrote or read.
+    held : set of str
+        The names that `discard` leaves alone: those of fits that have ended, but whose results are not yet stored.
     last : float
         The `time.monotonic()` of the last save.
     """
@@ -43,6 +45,7 @@ class Store:
     folder: Path
     every: float
     used: set[str] = field(default_factory=set)
+    held: set[str] = field(default_factory=set)
     last: float = field(default_factory=time.monotonic)
 
     def path(self, name: str) -> Path:
@@ -106,7 +109,7 @@ class Store:
 
     def discard(self, prefix: str = "") -> None:
         """Delete the checkpoints that this run used and whose names begin with `prefix`. Other runs' stay."""
-        names = [name for name in self.used if name.startswith(prefix)]
+        names = [name for name in self.used - self.held if name.startswith(prefix)]
         for name in names:
             self.used.remove(name)
             if processes.rank() == 0:
@@ -139,6 +142,7 @@ def keeping(folder: str | os.PathLike[str], every: float = 30.0) -> Iterator[Non
         yield
     finally:
         _store.reset(token)
+    store.held.clear()
     store.discard()
     if processes.rank() == 0 and store.folder.is_dir():
         for half_written in store.folder.glob(".*.part"):
