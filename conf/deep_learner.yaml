@@ -12,6 +12,7 @@ patience: 10
 class_weight: null
 precision: auto
 compile: false
+members: 1
 random_state: ${seed}
 scale: standard
 positive: null

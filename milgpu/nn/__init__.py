@@ -10,6 +10,7 @@ from milgpu.nn.aggregators import (
     TopKAggregator,
 )
 from milgpu.nn.attention import ABMILNetwork, AttentionScorer, ConjunctiveNetwork
+from milgpu.nn.average import AverageNetwork
 from milgpu.nn.clam import CLAMNetwork
 from milgpu.nn.dsmil import DSMILNetwork
 from milgpu.nn.network import BagNetwork, Explanation, MILNetwork, SILNetwork
@@ -20,6 +21,7 @@ __all__ = [
     "ABMILNetwork",
     "Aggregator",
     "AttentionScorer",
+    "AverageNetwork",
     "BagNetwork",
     "CLAMNetwork",
     "ConjunctiveNetwork",

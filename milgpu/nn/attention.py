@@ -84,7 +84,8 @@ class ABMILNetwork(MILNetwork):
         """Each instance's attention logit, and its class logits."""
         h = self.encoder(x)
         attention = self.attention
-        if attention.u is None or not fused.applies(h, attention, self.head):
+        is_plain = isinstance(self.head, nn.Linear)  # and not stacked
+        if not is_plain or attention.u is None or not fused.applies(h, attention, self.head):
             return attention(h), widened(self.head(h))
         from milgpu.nn.fused.gate import GatedLogits
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.segments import bag_argmax, bag_max, bag_softmax, bag_sum
 from milgpu.nn.network import Explanation, MILNetwork, widened
+from milgpu.nn.stacked.modules import terms
 
 
 class _Streams(NamedTuple):
@@ -74,12 +75,11 @@ class DSMILNetwork(MILNetwork):
         max_logits = bag_max(critic_logits, bags)
         a = _attention(q, bag_argmax(critic_logits, bags), bags)
 
-        # The head is linear, so it can come before the sums: terms[j, o, c] is what h_j adds to output o through the
-        # sum of class c.
-        head_weight = self.head.weight.view(outputs * outputs, -1)
-        terms = widened(h @ head_weight.T).view(n_instances, outputs, outputs)
-        pooled_logits = bag_sum((terms * a[:, None]).sum(2), bags) + self.head.bias
-        instance_logits = (critic_logits + terms.sum(2) + self.head.bias) / 2
+        # The head is linear, so it can come before the sums: added[j, o, c] is what h_j adds to output o through the
+        # sum of class c. A sum's weights add up to 1, so the bias can come before it too.
+        added = widened(terms(self.head, h)).view(n_instances, outputs, outputs)
+        pooled_logits = bag_sum((added * a[:, None]).sum(2), bags)
+        instance_logits = (critic_logits + added.sum(2)) / 2
         return _Streams(max_logits, pooled_logits, instance_logits, a)
 
 

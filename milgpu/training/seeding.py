@@ -7,6 +7,11 @@ import numpy as np
 import torch
 
 
+def seed_of(*keys: int) -> int:
+    """A seed of 32 bits that depends on `keys` alone. Keys that are close give seeds that are not."""
+    return int(np.random.SeedSequence(keys).generate_state(1)[0])
+
+
 @contextmanager
 def seeded(device: torch.device, *keys: int) -> Iterator[None]:
     """A context in which torch's random numbers depend on `keys` alone. The caller's stream goes on afterwards.
@@ -23,7 +28,7 @@ def seeded(device: torch.device, *keys: int) -> Iterator[None]:
         torch.cuda.init()
         generators.append(torch.cuda.default_generators[device.index])
     states = [generator.get_state() for generator in generators]
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    seed = seed_of(*keys)
     for generator in generators:
         generator.manual_seed(seed)
     try:

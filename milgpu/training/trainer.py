@@ -58,6 +58,14 @@ class Plan:
     seed: int
 
 
+class Outcome(NamedTuple):
+    """A trained network's state, its training and validation losses of shape (epochs run, 2), and its best epoch."""
+
+    weights: dict[str, np.ndarray]
+    history: np.ndarray
+    best_epoch: int
+
+
 class _MicroBatch(NamedTuple):
     indices: np.ndarray  # of its bags
     scale: float  # of its summed loss in the gradient
@@ -134,17 +142,22 @@ class Trainer:
             Of the fit's checkpoint, which is resumed and written inside `checkpoints.keeping`.
         """
         store = checkpoints.current()
-        if store and name:
-            self._resume(store, name)
+        self.resume(name)
         with monitor.progress("epochs", self.plan.epochs) as advance:
             advance(len(self.history))
-            while not self._finished():
-                self._train_and_validate(train, validation)
-                if store and name and store.due():
-                    store.save(name, *self._checkpoint())
+            while not self.finished:
+                training_loss = self.epoch(train, len(self.history))
+                self.record(training_loss, self._mean_loss(validation) if len(validation) else math.nan)
+                if store and store.due():
+                    self.save(name)
                 advance(1)
-        if self.best:
-            self.network.load_state_dict(self.best)
+        self.restore_best()
+
+    @property
+    def finished(self) -> bool:
+        """Whether the epochs or the patience have run out."""
+        epochs_run = len(self.history)
+        return epochs_run >= self.plan.epochs or epochs_run - self.best_epoch > self.plan.patience
 
     @property
     def best_epoch(self) -> int:
@@ -188,29 +201,40 @@ class Trainer:
                     self.optimizer.zero_grad()
         return float(processes.total(total)) / len(train)
 
-    def _finished(self) -> bool:
-        epochs_run = len(self.history)
-        return epochs_run >= self.plan.epochs or epochs_run - self.best_epoch > self.plan.patience
+    def batches(self, train: np.ndarray, epoch: int) -> list[np.ndarray]:
+        """The bags of `train` in an epoch's order, cut into batches."""
+        order = np.random.default_rng([self.plan.seed, epoch]).permutation(train)
+        return [order[start : start + self.plan.batch_size] for start in range(0, len(order), self.plan.batch_size)]
 
-    def _train_and_validate(self, train: np.ndarray, validation: np.ndarray) -> None:
-        """Run the next epoch, record its losses, and keep its weights if they are the best so far."""
+    def precision(self) -> AbstractContextManager[Any]:
+        """The context of a forward pass."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.plan.mixed else nullcontext()
+
+    def record(self, training_loss: float, validation_loss: float) -> None:
+        """Note the losses of the epoch that has just ended, and keep its weights if they are the best so far."""
         epoch = len(self.history)
-        training_loss = self.epoch(train, epoch)
         if not math.isfinite(training_loss):
             raise InputError(f"the loss was {training_loss} in epoch {epoch + 1}; lower lr, or scale the features")
-        validation_loss = self._mean_loss(validation) if len(validation) else math.nan
         self.history.append((training_loss, validation_loss))
-        if len(validation) and self.best_epoch == epoch:
+        if not math.isnan(validation_loss) and self.best_epoch == epoch:
             self.best = {key: value.clone() for key, value in self.network.state_dict().items()}
         monitor.scalar("loss/training", training_loss, epoch)
         monitor.scalar("loss/validation", validation_loss, epoch)
 
+    def restore_best(self) -> None:
+        """Put the network back as it was after its best epoch, if it has validation bags."""
+        if self.best:
+            self.network.load_state_dict(self.best)
+
+    def outcome(self) -> Outcome:
+        """What the fit has given, on the host."""
+        weights = {key: value.cpu().numpy() for key, value in self.network.state_dict().items()}
+        return Outcome(weights, np.array(self.history), self.best_epoch)
+
     def _schedule(self, train: np.ndarray, epoch: int) -> list[_MicroBatch]:
         """This process's micro-batches in one epoch."""
-        order = np.random.default_rng([self.plan.seed, epoch]).permutation(train)
         schedule = []
-        for start in range(0, len(order), self.plan.batch_size):
-            batch = order[start : start + self.plan.batch_size]
+        for batch in self.batches(train, epoch):
             own = self._own_micro_batches(batch)
             scale = processes.count() / len(batch)  # since the processes' gradients are averaged
             for indices in own:
@@ -228,10 +252,7 @@ class Trainer:
         return micro_batches(indices, sizes, self.plan.max_instances)
 
     def _summed_loss(self, losses: Any, bags: Bags, indices: Tensor) -> Tensor:
-        precision: AbstractContextManager[Any] = nullcontext()
-        if self.plan.mixed:
-            precision = torch.autocast(self.device.type, torch.bfloat16)
-        with precision:
+        with self.precision():
             bag_losses = losses(bags, self.y.index_select(0, indices))
         return (bag_losses * self.weights.index_select(0, indices)).sum()
 
@@ -243,7 +264,11 @@ class Trainer:
             total += self._summed_loss(self.network.losses, bags, indices)
         return float(processes.total(total)) / len(validation)
 
-    def _checkpoint(self) -> checkpoints.Checkpoint:
+    def save(self, name: str | None) -> None:
+        """Write the checkpoint `name`, inside `checkpoints.keeping`."""
+        store = checkpoints.current()
+        if not (store and name):
+            return
         groups = {"network": self.network.state_dict(), "best": self.best}
         for parameter_index, state in self.optimizer.state_dict()["state"].items():
             groups[f"optimizer.{parameter_index}"] = state
@@ -252,11 +277,12 @@ class Trainer:
             for key, values in state.items():
                 arrays[f"{group}/{key}"] = values.cpu().numpy()
         arrays["history"] = np.array(self.history)
-        return {"epochs": len(self.history)}, arrays
+        store.save(name, {"epochs": len(self.history)}, arrays)
 
-    def _resume(self, store: checkpoints.Store, name: str) -> None:
-        """Restore the state that `_checkpoint` gave, if the store has one of this name."""
-        checkpoint = store.load(name)
+    def resume(self, name: str | None) -> None:
+        """Restore the state that `save` wrote, if there is a checkpoint of this name."""
+        store = checkpoints.current()
+        checkpoint = store.load(name) if store and name else None
         if checkpoint is None:
             return
         _, arrays = checkpoint
@@ -270,6 +296,31 @@ class Trainer:
         optimizer_state = {int(group.removeprefix("optimizer.")): state for group, state in groups.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": optimizer_state})
         log.info("resuming a fit after epoch %d", len(self.history))
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A fit that is ready to start.
+
+    Attributes
+    ----------
+    trainer : Trainer
+    train, validation, name
+        As in `Trainer.fit`.
+    section : str
+        Follows the tags of its curves.
+    """
+
+    trainer: Trainer
+    train: np.ndarray
+    validation: np.ndarray
+    name: str | None
+    section: str
+
+    def fit(self) -> None:
+        """Train the network by itself."""
+        with monitor.section(self.section):
+            self.trainer.fit(self.train, self.validation, self.name)
 
 
 def _compile_children(network: MILNetwork, backend: str) -> None:

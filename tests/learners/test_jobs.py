@@ -12,7 +12,6 @@ from milgpu.learners.base import Job, fit_jobs
 from milgpu.learners.deep.learner import DeepLearner
 from milgpu.learners.svm import sil
 from milgpu.storage import checkpoints
-from milgpu.training.trainer import Trainer
 from tests.helpers import make, planted
 
 DATA = planted(48, shift=2.0)
@@ -71,13 +70,14 @@ def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkey
     ],
 )
 def test_early_stopping_splits_no_group_in_any_inner_fit(wrap, monkeypatch):
-    data, fit, sides = planted(96), Trainer.fit, []
+    data, runs, sides = planted(96), DeepLearner._runs, []
 
-    def watched(trainer, train, validation, name):
-        sides.append([set(trainer.feed.bags.ids[part] // 4) for part in (train, validation)])
-        fit(trainer, train, validation, name)
+    def watched(*arguments):
+        for run in runs(*arguments):
+            sides.append([set(run.trainer.feed.bags.ids[part] // 4) for part in (run.train, run.validation)])
+            yield run
 
-    monkeypatch.setattr(Trainer, "fit", watched)
+    monkeypatch.setattr(DeepLearner, "_runs", watched)
     cross_validate(wrap(make("Net", epochs=1)), Dataset(data.bags, data.labels, groups=np.arange(96) // 4), 2)
     assert len(sides) >= 6
     assert all(validation and not train & validation for train, validation in sides)

@@ -19,6 +19,7 @@ from tests.helpers import make, planted
 ROOT = Path(__file__).parents[2]
 DATA = planted()
 SETTINGS = {"dropout": 0.3, "epochs": 4, "batch_size": 8, "precision": "float32", "device": "cpu"}
+SETTINGS |= {"max_instances": 20}  # batches that are cut take the loop; test_stacks.py kills stacks
 KILLED = f"""
 import os, signal, sys, torch, milgpu
 from milgpu.storage import checkpoints
@@ -34,8 +35,8 @@ with checkpoints.keeping(sys.argv[1], every=0):
 
 @pytest.fixture
 def epochs(monkeypatch):
-    seen, epoch = [], Trainer.epoch
-    monkeypatch.setattr(Trainer, "epoch", lambda self, train, n: seen.append(n) or epoch(self, train, n))
+    seen, batches = [], Trainer.batches
+    monkeypatch.setattr(Trainer, "batches", lambda self, train, n: seen.append(n) or batches(self, train, n))
     return seen
 
 

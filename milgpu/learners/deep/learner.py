@@ -18,7 +18,8 @@ from milgpu.core.targets import Binary, MultiClass
 from milgpu.learners.base import BaseLearner, Fit, Job, Learner, LogOddsClassifier, parameter, with_parameters
 from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
-from milgpu.nn import MILNetwork, MLPEncoder
+from milgpu.learners.deep.stacking import fit_in_stacks
+from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.runtime import processes
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError
@@ -26,8 +27,8 @@ from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
 from milgpu.training.inference import score
-from milgpu.training.seeding import seeded
-from milgpu.training.trainer import Plan, Trainer
+from milgpu.training.seeding import seed_of, seeded
+from milgpu.training.trainer import Outcome, Plan, Run, Trainer
 
 HOST = torch.device("cpu")
 HOST_INSTANCES = 4096  # in a micro-batch
@@ -60,9 +61,10 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     weights_ : dict from str to ndarray
         The network's state; `network()` gives the module.
     history_ : ndarray of shape (epochs run, 2)
-        The training and the validation loss.
+        The training and the validation loss. With several `members`, of shape (members, most epochs run, 2), and NaN
+        after a member has stopped.
     best_epoch_ : int
-        The epoch whose weights were kept, from 0.
+        The epoch whose weights were kept, from 0. With several `members`, an array of shape (members,).
     """
 
     epochs: int = parameter(default=30, allowed=at_least(1), help="The most passes over the training bags.")
@@ -115,6 +117,12 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         allowed=BOOLEAN | BACK_END,
         help="Whether to train under `torch.compile`, or with which back end.",
     )
+    members: int = parameter(
+        default=1,
+        allowed=at_least(1),
+        help="The number of networks whose logits are averaged. Each has its own first weights, validation bags, "
+        "batches and dropout.",
+    )
     random_state: int | None = parameter(
         default=0, allowed=SEED, help="Draws the first weights, the validation bags, the batches and dropout."
     )
@@ -122,6 +130,9 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     _kept: _KeptNetwork = field(init=False)
 
     _targets = (Binary, MultiClass)
+    # Whether the networks can be stacked. No class inherits this, since a stack knows nothing of what it changes.
+    _stacks = False
+    _omitted_at_default = ("members",)
 
     def _build(self, outputs: int) -> MILNetwork:
         """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""
@@ -129,6 +140,10 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
 
     def _start(self, network: MILNetwork, sizes: np.ndarray) -> None:
         """Adjust a new network to the sizes of its training bags."""
+
+    def _has_own_parts(self) -> bool:
+        """Whether the network holds no module of a user's."""
+        return self.encoder is None
 
     def _examples(self, bags: Bags) -> np.ndarray:
         """How much each bag counts in the loss, of shape (bags,)."""
@@ -163,8 +178,12 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        for neighbours in cls._by_pool(bags, jobs):
-            yield from cls._fit_in_turn(bags, neighbours)
+        pools = cls._by_pool(bags, jobs)
+        if vars(cls).get("_stacks"):
+            yield from fit_in_stacks(bags, pools)
+        else:
+            for neighbours in pools:
+                yield from cls._fit_in_turn(bags, neighbours)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. `aggregator__r` is the argument `r` of the `aggregator`, and so on."""
@@ -184,7 +203,9 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     def network(self) -> MILNetwork:
         """A copy of the fitted network, in evaluation mode, on the device. It takes features scaled by `scaler_`."""
         self._check_fitted()
-        network = self._new_network(0)
+        members = [self._new_network(0) for _ in range(self.members)]
+        network = members[0] if self.members == 1 else AverageNetwork(members)
+        network.learner_target = self.target_
         try:
             network.load_state_dict({key: torch.tensor(value) for key, value in self.weights_.items()})
         except RuntimeError as error:
@@ -247,16 +268,46 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         validation: ArrayLike | None = None,
         sample_weight: np.ndarray | None = None,
     ) -> None:
-        seed = self.random_state
-        if seed is None:
-            seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
-        aside = self._set_aside(y, groups, validation, seed)
-        trainer = self._trainer(bags, y, seed, sample_weight)
-        name = f"fit-{fingerprint(self, bags, y, aside, weights=sample_weight)}" if checkpoints.current() else None
-        trainer.fit(np.flatnonzero(~aside), np.flatnonzero(aside), name)
-        self.weights_ = {key: value.cpu().numpy() for key, value in trainer.network.state_dict().items()}
-        self.history_ = np.array(trainer.history)
-        self.best_epoch_ = trainer.best_epoch
+        outcomes = []
+        for run in self._runs(bags, y, groups, validation, sample_weight):
+            run.fit()
+            outcomes.append(run.trainer.outcome())
+        self._keep(outcomes)
+
+    def _runs(
+        self,
+        bags: Bags,
+        y: np.ndarray,
+        groups: ArrayLike | None,
+        validation: ArrayLike | None,
+        sample_weight: np.ndarray | None,
+    ) -> Iterator[Run]:
+        """The fit of each member. The first is that of `members=1`."""
+        first_seed = self.random_state
+        if first_seed is None:
+            first_seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
+        for member in range(self.members):
+            seed = seed_of(first_seed, member) if member else first_seed
+            aside = self._set_aside(y, groups, validation, seed)
+            name = None
+            if checkpoints.current():
+                name = f"fit-{fingerprint(self, bags, y, aside, weights=sample_weight)}"
+                name += f"-{member}" if member else ""
+            section = f"member_{member}" if self.members > 1 else ""
+            trainer = self._trainer(bags, y, seed, sample_weight)
+            yield Run(trainer, np.flatnonzero(~aside), np.flatnonzero(aside), name, section)
+
+    def _keep(self, outcomes: list[Outcome]) -> None:
+        """Set the fitted attributes from the outcome of each member."""
+        if len(outcomes) == 1:
+            self.weights_, self.history_, self.best_epoch_ = outcomes[0]
+            return
+        self.weights_ = {}
+        self.history_ = np.full((len(outcomes), max(len(outcome.history) for outcome in outcomes), 2), np.nan)
+        self.best_epoch_ = np.array([outcome.best_epoch for outcome in outcomes])
+        for member, (weights, history, _) in enumerate(outcomes):
+            self.weights_ |= {f"members.{member}.{key}": value for key, value in weights.items()}
+            self.history_[member, : len(history)] = history
 
     def _set_aside(self, y: np.ndarray, groups: ArrayLike | None, given: ArrayLike | None, seed: int) -> np.ndarray:
         """The mask of the validation bags."""
@@ -270,7 +321,7 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
             return mask
         auto_share = AUTO_SHARE if len(y) >= AUTO_FEWEST else 0.0
         share = auto_share if isinstance(self.validation, str) else self.validation
-        return hold_out(strata, share, groups, np.random.default_rng(seed))
+        return hold_out(strata, share, groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
 
     def _trainer(self, bags: Bags, y: np.ndarray, seed: int, sample_weight: np.ndarray | None = None) -> Trainer:
         counts = self._examples(bags)

@@ -37,6 +37,9 @@ class InstanceLearner(DeepLearner):
         else:
             super()._set_arguments(part, changes)
 
+    def _has_own_parts(self) -> bool:
+        return super()._has_own_parts() and isinstance(self.scorer, str)
+
     def _scorer(self, outputs: int) -> nn.Module:
         if self.scorer == "mlp" or self.encoder is not None:
             encoder, width = self._encoder()
@@ -69,6 +72,12 @@ class Net(InstanceLearner):
         help="Turns the logits of a bag's instances into the bag's.",
     )
 
+    _stacks = True
+
+    def _has_own_parts(self) -> bool:
+        is_own = isinstance(self.aggregator, str) or type(self.aggregator) in AGGREGATORS.values()
+        return super()._has_own_parts() and is_own
+
     def _set_arguments(self, part: str, changes: dict[str, Any]) -> None:
         if part == "aggregator":
             self.aggregator = self._new_aggregator()
@@ -96,6 +105,8 @@ class SILNet(InstanceLearner):
     ----------
     Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
     """
+
+    _stacks = True
 
     def _build(self, outputs: int) -> MILNetwork:
         return SILNetwork(self._scorer(outputs))

@@ -1,5 +1,6 @@
 """A linear layer, its ReLU and its dropout, fused."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from milgpu.nn.fused import BLOCK
 from milgpu.runtime.compiling import compiled
 
 LEVELS = 2**16  # a unit's draw has 16 bits, so the dropout rate is rounded down to a multiple of 1 / LEVELS
+SEEDS = 2**62
 
 
 class Layer(torch.autograd.Function):
@@ -36,8 +38,10 @@ class Layer(torch.autograd.Function):
         h = x @ weight.T
         threshold = int(rate * LEVELS)  # a unit is dropped if its draw is lower
         ctx.scale = LEVELS / (LEVELS - threshold)
-        # Without dropout, one row of zeros serves every instance.
-        draws = _draws(h.numel()).reshape(h.shape) if threshold else np.zeros((1, len(bias)), np.uint16)
+        if threshold:
+            draws = random_levels(int(torch.randint(SEEDS, ())), h.shape)
+        else:  # one row of zeros serves every instance
+            draws = np.zeros((1, len(bias)), np.uint16)
         _activate(h.numpy(), bias.detach().numpy(), draws, threshold, ctx.scale)
         ctx.save_for_backward(x, weight, h)
         return h
@@ -62,11 +66,11 @@ class Layer(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None
 
 
-def _draws(count: int) -> np.ndarray:
-    """`count` random 16-bit integers, four from each 64-bit word."""
-    seed = int(torch.randint(2**62, ()))
-    words = np.random.SFC64(seed).random_raw(count // 4 + 1)
-    return words.view(np.uint16)[:count]
+def random_levels(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Random 16-bit integers, four from each 64-bit word. The seed is taken modulo `SEEDS`."""
+    count = math.prod(shape)
+    words = np.random.SFC64(seed % SEEDS).random_raw(count // 4 + 1)
+    return words.view(np.uint16)[:count].reshape(shape)
 
 
 @compiled(finite=False)

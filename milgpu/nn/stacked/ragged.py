@@ -1,0 +1,147 @@
+"""A stack's layers on the CPU: compiled loops over the models, without spare rows. It loads numba.
+
+Autograd sees the activations only. The backward pass writes the weights' gradients straight into one matrix.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from milgpu.nn import fused
+from milgpu.nn.fused.layer import LEVELS, random_levels
+from milgpu.nn.stacked import loops
+from milgpu.nn.stacked.layout import Layout, Slot
+from milgpu.nn.stacked.twister import Twisters
+
+NO_MASK = np.empty((0, 0), bool)
+NO_RELU = np.empty(0)
+
+
+class RaggedLayout(Layout):
+    """Each model has any number of rows, or none. Its dropout masks are those that its own `MLPEncoder` would draw."""
+
+    padded = False
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        super().__init__(networks)
+        self._gradient = torch.zeros_like(self.weights)
+        self._weights_array = self.weights.numpy()
+        self._gradient_array = self._gradient.numpy()
+        self._anchor = torch.zeros((), requires_grad=True)  # makes autograd record a layer whose input is the data
+        self._drops = bool(self.rates.any())
+        self._unscaled = np.ones(len(networks))
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        self._twisters = Twisters(seeds)
+
+    def place(self, bounds: np.ndarray) -> None:
+        self._bounds = bounds
+
+    def linear(self, x: Tensor, slot: Slot) -> Tensor:
+        return _Layers.apply(x, self._anchor, self, [slot], NO_RELU, [NO_MASK])
+
+    def encode(self, x: Tensor, slots: Sequence[Slot], training: bool) -> Tensor:
+        if training and self._drops:
+            return _Layers.apply(x, self._anchor, self, slots, *self._dropout(slots))
+        return _Layers.apply(x, self._anchor, self, slots, self._unscaled, [NO_MASK] * len(slots))
+
+    def attend(self, h: Tensor, v: Slot, u: Slot, w: Slot) -> Tensor:
+        return _GatedAttention.apply(h, self._anchor, self, v, u, w)
+
+    def gradient(self, losses: Tensor, factors: Tensor) -> Tensor:
+        losses.backward(factors)
+        return self._gradient
+
+    def forward(
+        self, slot: Slot, x: np.ndarray, scales: np.ndarray = NO_RELU, mask: np.ndarray = NO_MASK
+    ) -> np.ndarray:
+        """A linear layer. Given `scales`, its ReLU times each model's scale; given a `mask`, times that too."""
+        h = np.empty((len(x), slot.outputs * slot.inputs // x.shape[1]), x.dtype)
+        loops.forward(self._weights_array, slot.first, slot.outputs, self._bounds, scales, mask, x, h)
+        return h
+
+    def backward(
+        self, slot: Slot, x: np.ndarray, h: np.ndarray, grad_h: np.ndarray, needs_x: bool, scales: np.ndarray = NO_RELU
+    ) -> np.ndarray:
+        """Note the gradient of a layer's weights, and give that of `x`, or no rows. `h` matters only with `scales`."""
+        grad_x = np.empty_like(x if needs_x else x[:0])
+        arrays = self._weights_array, self._gradient_array
+        loops.backward(*arrays, slot.first, slot.outputs, self._bounds, scales, x, h, grad_h, grad_x)
+        return grad_x
+
+    def _dropout(self, slots: Sequence[Slot]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each model's factor on the units that it keeps, and each layer's mask of those, of shape (rows, width)."""
+        bounds = self._bounds
+        masks = [np.empty((bounds[-1], slot.outputs), bool) for slot in slots]
+        shares = 1 - self.rates
+        is_fused = bounds[1:] - bounds[:-1] >= fused.FEWEST_ROWS  # then the encoder has masks of another kind
+        for mask in masks:
+            self._twisters.bernoulli(mask, bounds, np.maximum(shares, is_fused))
+        for model in is_fused.nonzero()[0]:
+            threshold = int(self.rates[model] * LEVELS)
+            shares[model] = 1 - threshold / LEVELS
+            for mask in masks if threshold else ():
+                own = mask[bounds[model] : bounds[model + 1]]
+                np.greater_equal(random_levels(self._twisters.integer(model), own.shape), threshold, out=own)
+        return 1 / shares, masks
+
+
+class _Layers(torch.autograd.Function):
+    """Layers in a row, as `RaggedLayout.forward` computes each."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        anchor: Tensor,
+        layout: RaggedLayout,
+        slots: Sequence[Slot],
+        scales: np.ndarray,
+        masks: Sequence[np.ndarray],
+    ) -> Tensor:
+        activations = [np.ascontiguousarray(x.numpy())]
+        for slot, mask in zip(slots, masks, strict=True):
+            activations.append(layout.forward(slot, activations[-1], scales, mask))
+        ctx.kept = layout, slots, scales, activations
+        return torch.from_numpy(activations[-1])
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        layout, slots, scales, activations = ctx.kept
+        needs_x = ctx.needs_input_grad[0]
+        grad = np.ascontiguousarray(grad_output.numpy())
+        for depth in reversed(range(len(slots))):
+            x, h = activations[depth : depth + 2]
+            grad = layout.backward(slots[depth], x, h, grad, needs_x or depth > 0, scales)
+        return torch.from_numpy(grad) if needs_x else None, None, None, None, None, None
+
+
+class _GatedAttention(torch.autograd.Function):
+    """`Layout.attend`. One tanh serves both branches, as `sigmoid(u)` is `(1 + tanh(u / 2)) / 2`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, layout: RaggedLayout, v: Slot, u: Slot, w: Slot) -> Tensor:
+        h = np.ascontiguousarray(x.numpy())
+        t = layout.forward(v, h)
+        g = layout.forward(u, h)
+        g *= 0.5
+        np.tanh(t, out=t)
+        np.tanh(g, out=g)
+        hidden = np.empty_like(t)
+        loops.gate(t.ravel(), g.ravel(), hidden.ravel())
+        ctx.kept = layout, v, u, w, h, t, g, hidden
+        return torch.from_numpy(layout.forward(w, hidden))
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        layout, v, u, w, h, t, g, hidden = ctx.kept
+        needs_x = ctx.needs_input_grad[0]
+        grad = np.ascontiguousarray(grad_output.numpy())
+        grad_hidden = layout.backward(w, hidden, grad, grad, True)
+        loops.gate_backward(t.ravel(), g.ravel(), grad_hidden.ravel())
+        grad_h = layout.backward(v, h, t, t, needs_x)
+        grad_h += layout.backward(u, h, g, g, needs_x)
+        return torch.from_numpy(grad_h) if needs_x else None, None, None, None, None, None
