@@ -1,6 +1,7 @@
 """The average of several networks."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,8 @@ class AverageNetwork(MILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
-        bag, instance, attention = zip(*(member.explain(bags) for member in self.members), strict=True)
+        members: Iterable[Any] = self.members
+        bag, instance, attention = zip(*(member.explain(bags) for member in members), strict=True)
         return Explanation(_mean(bag), _mean(instance), None if attention[0] is None else _mean(attention))
 
     def forward(self, bags: BagsLike) -> Tensor:

@@ -13,6 +13,7 @@ from milgpu import BagSearchCV, InputError, nn
 from milgpu.learners import LEARNERS
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.nn.aggregators import AGGREGATORS
+from milgpu.nn.stacked.generators import TorchGenerators, fastest_generators
 from milgpu.nn.stacked.padded import PaddedLayout
 from milgpu.nn.stacked.twister import Twisters
 from milgpu.runtime import monitor
@@ -99,7 +100,9 @@ def test_a_stack_gives_the_loops_models(name, changes, classes, stacks):
         assert_same(model, in_the_loop(job))
 
 
-def test_so_it_does_in_float32_on_threads_and_where_some_batches_take_the_fused_layers(monkeypatch):
+@pytest.mark.parametrize("generators", [fastest_generators, lambda: TorchGenerators], ids=["fastest", "torch"])
+def test_so_it_does_in_float32_on_threads_and_where_some_batches_take_the_fused_layers(generators, monkeypatch):
+    monkeypatch.setattr("milgpu.nn.stacked.ragged.fastest_generators", generators)
     monkeypatch.setattr(nn.fused, "FEWEST_ROWS", 27)
     monkeypatch.setattr(together, "PYTHON_WORK", 1)
     threads = torch.get_num_threads()
@@ -191,11 +194,11 @@ def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the
 
 def test_shapes_are_stacked_apart_and_the_fits_come_in_order(stacks):
     learners = [small("Net", hidden=hidden, epochs=1, validation=0) for hidden in [(4,), (5,), (4,), (5,), (4,)]]
-    learners.append(learners[0].with_params({"aggregator__r": 3.0}))
+    learners += [learners[0].with_params({"aggregator": nn.TopKAggregator(k)}) for k in np.array([1, 2, 1])]
     jobs = [Job(learner, EVERY, DATA.labels, seed=seed) for seed, learner in enumerate(learners)]
     jobs.append(replace(jobs[0], labels=EVERY % 3))
     models = [fit.model for fit in fit_jobs(DATA.bags, jobs)]
-    assert stacks == [3, 2, 1, 1]
+    assert stacks == [3, 2, 2, 1, 1]
     for model, job in zip(models, jobs, strict=True):
         assert_same(model, in_the_loop(job))
 
@@ -218,6 +221,7 @@ class Halved(nn.MeanAggregator):
         {"encoder": lambda features: torch.nn.Linear(features, 4)},
         {"scorer": torch.nn.Linear(3, 1)},
         {"aggregator": Halved()},
+        {"aggregator": nn.LogSumExpAggregator(torch.nn.Parameter(torch.tensor(1.0)))},
         {"max_instances": 10},
         {"precision": "mixed"},
     ],
@@ -241,6 +245,21 @@ def test_large_and_lazy_bags_and_those_beyond_the_memory_budget_take_the_loop(st
     monkeypatch.setenv("MILGPU_MEMORY_MB", "0")
     learner.fit(DATA.bags, DATA.labels)
     assert stacks == []
+
+
+def test_the_memory_budget_limits_a_stack(stacks, monkeypatch):
+    monkeypatch.setenv("MILGPU_MEMORY_MB", "1")
+    milgpu.cross_validate(small("Net", hidden=(48, 48), epochs=1), DATA, 4)
+    assert stacks == [2, 2]
+
+
+def test_a_lone_network_with_much_work_has_all_the_threads_in_the_loop(stacks, monkeypatch):
+    job = Job(small("Net"), EVERY, DATA.labels)
+    (stacked,) = fit_jobs(DATA.bags, [job])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(together, "SHARED_WORK", 1)
+    assert_same(next(fit_jobs(DATA.bags, [job])).model, stacked.model)
+    assert stacks == [1]
 
 
 def test_one_models_divergence_is_an_error():

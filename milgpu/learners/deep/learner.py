@@ -127,6 +127,7 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         default=0, allowed=SEED, help="Draws the first weights, the validation bags, the batches and dropout."
     )
 
+    best_epoch_: int | np.ndarray = field(init=False)
     _kept: _KeptNetwork = field(init=False)
 
     _targets = (Binary, MultiClass)

@@ -75,8 +75,9 @@ class Net(InstanceLearner):
     _stacks = True
 
     def _has_own_parts(self) -> bool:
-        is_own = isinstance(self.aggregator, str) or type(self.aggregator) in AGGREGATORS.values()
-        return super()._has_own_parts() and is_own
+        aggregator = self._new_aggregator()
+        learns = any(True for _ in aggregator.parameters())
+        return super()._has_own_parts() and type(aggregator) in AGGREGATORS.values() and not learns
 
     def _set_arguments(self, part: str, changes: dict[str, Any]) -> None:
         if part == "aggregator":

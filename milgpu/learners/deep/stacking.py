@@ -11,6 +11,7 @@ from torch import nn
 
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
+from milgpu.core.parameters import module_arguments
 from milgpu.learners.base import Fit, Job
 from milgpu.learners.base.pool import Pool, Prepared
 from milgpu.runtime import monitor, processes
@@ -63,10 +64,10 @@ def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
     waiting: list[_Waiting] = []
     for prepared, came_late in _prepared(bags, pools):
         model = prepared.task.learner
-        stacks = _gains(prepared)
-        if waiting and not (stacks and _device(model) == _device(waiting[0].model)):
+        gains = _gains(prepared)
+        if waiting and not (gains and _device(model) == _device(waiting[0].model)):
             yield from _fit_waiting(bags, waiting)
-        if stacks:
+        if gains:
             waiting.append(_start(prepared))
             # The refit of a search comes only after all its inner fits. If it waited for the next search's refit, no
             # outer fold would be checkpointed until the last search had ended.
@@ -150,6 +151,9 @@ def _is_full(waiting: list[_Waiting]) -> bool:
 def _shape(model: "DeepLearner") -> Hashable:
     """What the models of one stack have in common."""
     shared = {name: value for name, value in model.get_params(deep=False).items() if name not in OWN}
+    for name, value in shared.items():
+        if isinstance(value, nn.Module):
+            shared[name] = [type(value), module_arguments(value)]
     return fingerprint(shared, model.target_.n_outputs)
 
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from milgpu.nn import fused
 from milgpu.nn.fused.layer import LEVELS, random_levels
 from milgpu.nn.stacked import loops
+from milgpu.nn.stacked.generators import fastest_generators
 from milgpu.nn.stacked.layout import Layout, Slot
-from milgpu.nn.stacked.twister import Twisters
 
 NO_MASK = np.empty((0, 0), bool)
 NO_RELU = np.empty(0)
@@ -35,7 +35,7 @@ class RaggedLayout(Layout):
         self._unscaled = np.ones(len(networks))
 
     def seed(self, seeds: Sequence[int]) -> None:
-        self._twisters = Twisters(seeds)
+        self._generators = fastest_generators()(seeds)
 
     def place(self, bounds: np.ndarray) -> None:
         self._bounds = bounds
@@ -79,13 +79,13 @@ class RaggedLayout(Layout):
         shares = 1 - self.rates
         is_fused = bounds[1:] - bounds[:-1] >= fused.FEWEST_ROWS  # then the encoder has masks of another kind
         for mask in masks:
-            self._twisters.bernoulli(mask, bounds, np.maximum(shares, is_fused))
+            self._generators.bernoulli(mask, bounds, np.maximum(shares, is_fused))
         for model in is_fused.nonzero()[0]:
             threshold = int(self.rates[model] * LEVELS)
             shares[model] = 1 - threshold / LEVELS
             for mask in masks if threshold else ():
                 own = mask[bounds[model] : bounds[model + 1]]
-                np.greater_equal(random_levels(self._twisters.integer(model), own.shape), threshold, out=own)
+                np.greater_equal(random_levels(self._generators.integer(model), own.shape), threshold, out=own)
         return 1 / shares, masks
 
 

@@ -1,8 +1,7 @@
 """Torch's dropout masks on the CPU, from a Mersenne Twister (Matsumoto and Nishimura 1998) for each model.
 
-Torch's own generator gives one number at a time, and its masks would take a third of a stacked step. Here a whole state
-is advanced at once, in vector instructions. The numbers are the same, so a network learns the same in a stack and in
-the loop.
+Torch's own generator gives one number at a time, and its masks would add a quarter to a stacked step. Here a whole
+state is advanced at once, in vector instructions.
 """
 
 from collections.abc import Sequence

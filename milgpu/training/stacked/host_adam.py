@@ -12,17 +12,17 @@ class HostAdam(StackedAdam):
 
     def step(self, gradient: Tensor, coefficients: Tensor) -> None:
         tensors = (self.weights, gradient, self.means, self.squares, coefficients)
-        _update(*(tensor.numpy() for tensor in tensors), EPSILON)
+        _update(EPSILON, *(tensor.numpy() for tensor in tensors))
 
 
 @compiled(finite=False)
 def _update(
+    epsilon: float,
     weights: np.ndarray,
     gradients: np.ndarray,
     means: np.ndarray,
     squares: np.ndarray,
     coefficients: np.ndarray,
-    epsilon: float,
 ) -> None:
     floor = weights.dtype.type(epsilon)
     for model in range(len(weights)):

@@ -33,7 +33,7 @@ class Stack:
         self.runs = runs
         trainers = [run.trainer for run in runs]
         feeds = [trainer.feed for trainer in trainers]
-        x = torch.cat([feed.prepare(feed.bags.x) for feed in feeds])
+        x = torch.cat([feed.prepare(feed.bags.x.to(feed.device)) for feed in feeds])
         sizes = np.concatenate([feed.bags.sizes for feed in feeds])
         self.bags = feeds[0].bags._like(x, sizes, np.arange(len(sizes)))
         self.firsts = np.cumsum([0, *(len(feed.bags) for feed in feeds[:-1])])  # each model's first bag among them
@@ -67,14 +67,14 @@ class Stack:
         return list(zip(training.tolist(), self._validate().tolist(), strict=True))
 
     def _train(self, check: Callable[[], None]) -> np.ndarray:
-        epochs = [len(run.trainer.history) for run in self.runs]
-        steps = self._steps(
-            [run.trainer.batches(run.train, epoch) for run, epoch in zip(self.runs, epochs, strict=True)]
-        )
-        # As in `Trainer.epoch`, for the process of rank 0.
-        self.layout.seed(
-            [seed_of(run.trainer.plan.seed, epoch, 0) for run, epoch in zip(self.runs, epochs, strict=True)]
-        )
+        batches = []
+        seeds = []
+        for run in self.runs:
+            epoch = len(run.trainer.history)
+            batches.append(run.trainer.batches(run.train, epoch))
+            seeds.append(seed_of(run.trainer.plan.seed, epoch, 0))  # as in `Trainer.epoch`, at rank 0
+        steps = self._steps(batches)
+        self.layout.seed(seeds)
         self.network.train()
 
         shares = steps.is_real / steps.counts[steps.step, steps.model].clip(1)  # of a bag in its batch's mean

@@ -13,7 +13,7 @@ from milgpu.storage import checkpoints
 from milgpu.training.stacked.stack import Stack
 from milgpu.training.trainer import Run
 
-HOST_STACK = 10  # the most models in a stack on the CPU; the weights of more would not stay in the cache
+HOST_STACK = 10  # the most models in a stack on the CPU; more would gain little, and outgrow the cache
 PYTHON_WORK = 8e6  # a forward pass of this many products makes a step whose arithmetic takes as long as its Python
 SHARED_WORK = 4 * PYTHON_WORK  # from here on, threads gain by sharing the operations of one network
 
@@ -98,10 +98,17 @@ def _on_threads(threads: int) -> Iterator[Epochs]:
 
     A stack's operations are too small to share among threads, so each thread takes whole stacks.
     """
+
+    def epoch(stack: Stack) -> list[tuple[float, float]]:
+        # The moments and weights of dead units decay into subnormal numbers, on which some CPUs are very slow. The
+        # setting belongs to the worker's thread, and ends with it.
+        torch.set_flush_denormal(True)
+        return stack.epoch(workers.check)
+
     own_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with single_threaded_blas(), Workers(threads) as workers:
-            yield lambda stacks: workers.map(lambda stack: stack.epoch(workers.check), stacks)
+            yield lambda stacks: workers.map(epoch, stacks)
     finally:
         torch.set_num_threads(own_threads)
