@@ -54,6 +54,8 @@ MOVED: dict[str, list[str]] = {
     "learners.mi_wrapper": ["learners.reductions.mi_wrapper"],
     "learners.mica": ["learners.svm.mica"],
     "learners.milr": ["learners.linear.milr"],
+    "learners.milr:MOST_FEATURES": ["solvers.logistic:MOST_FEATURES"],
+    "learners.milr:WEAK_C": ["solvers.logistic.wide:WEAK_C"],
     "learners.minnd": ["learners.neighbours.minnd"],
     "learners.moments": ["learners.base.moments"],
     "learners.net": ["learners.deep.net"],
@@ -78,6 +80,7 @@ MOVED: dict[str, list[str]] = {
     "nn.segments": ["core.segments"],
     "ranks": ["runtime.processes"],
     "schema": ["core.schema"],
+    "solvers.noisy_or:LEAST_DAMPING": ["solvers.logistic.hessians:LEAST_DAMPING"],
 }
 
 

@@ -1,8 +1,7 @@
-"""What the logistic learners share: a linear instance scorer, fitted for many folds and penalties by one L-BFGS."""
+"""What the logistic learners share: a linear instance scorer, fitted for many folds and penalties at once."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,40 +9,14 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least
 from milgpu.core.spaces import Range
 from milgpu.learners.base import Learner, LogOddsClassifier, Solution, Task, parameter, with_parameters
 from milgpu.learners.base.scaling import Scaler
-from milgpu.solvers.lbfgs import minimize
-
-MOST_LOGITS = 2**23  # instances times tasks in one batch; autograd keeps about ten arrays of this size
-WEAK_C = 1e3  # from this C up, a problem on standardised features is ill-conditioned
-
-
-@dataclass(frozen=True)
-class Problems:
-    """Some tasks' objectives in `theta = [w, b]`.
-
-    Attributes
-    ----------
-    bags : Bags
-        Standardised.
-    targets : ndarray of shape (examples,)
-    weights : tensor of shape (tasks, examples)
-        Each row sums to 1.
-    ridges : tensor of shape (tasks, features)
-        The factors of `w^2`.
-    start : tensor of shape (tasks, features + 1)
-    """
-
-    bags: Bags
-    targets: np.ndarray
-    weights: Tensor
-    ridges: Tensor
-    start: Tensor
+from milgpu.solvers.logistic import MOST_LOGITS, Problems, solve_logistic
+from milgpu.solvers.logistic.losses import Loss
 
 
 @with_parameters
@@ -79,12 +52,8 @@ class LogisticLearner(LogOddsClassifier, Learner):
 
     _batched = frozenset({"C", "class_weight"})
 
-    def _per_example(self, values: np.ndarray, bags: Bags) -> np.ndarray:
-        """Values of shape (bags,) as values of shape (examples,)."""
-        raise NotImplementedError
-
-    def _example_logits(self, logits: Tensor, bags: Bags) -> Tensor:
-        """From shape (instances, tasks) to (examples, tasks)."""
+    def _loss(self, bags: Bags, positive: np.ndarray) -> Loss:
+        """The loss, given which bags are positive."""
         raise NotImplementedError
 
     def _bag_logits(self, logits: Tensor, bags: Bags) -> Tensor:
@@ -101,13 +70,12 @@ class LogisticLearner(LogOddsClassifier, Learner):
         return self._bag_logits(self._score_instances(bags), bags)
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        solutions = {}
-        for chosen in _solver_batches(bags, tasks):
-            w, b = tasks[chosen[0]].learner._solve(bags, y, [tasks[index] for index in chosen])
-            bag_scores = self._bag_logits(bags.x @ w.T + b, bags).T.cpu().numpy()
-            for p, index in enumerate(chosen):
-                solutions[index] = Solution(bag_scores[p], partial(tasks[index].learner._keep, bags, w[p], b[p]))
-        return [solutions[index] for index in range(len(tasks))]
+        w, b = self._solve(bags, y, tasks)
+        at_once = max(1, MOST_LOGITS // len(bags.x))
+        bag_scores = []
+        for some_w, some_b in zip(w.split(at_once), b.split(at_once), strict=True):
+            bag_scores.extend(self._bag_logits(torch.addmm(some_b, bags.x, some_w.T), bags).T.cpu().numpy())
+        return [Solution(bag_scores[p], partial(task.learner._keep, bags, w[p], b[p])) for p, task in enumerate(tasks)]
 
     def _keep(self, bags: Bags, w: Tensor, b: Tensor) -> None:
         self.coef_ = w.cpu().numpy().copy()
@@ -116,62 +84,60 @@ class LogisticLearner(LogOddsClassifier, Learner):
 
     def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[Tensor, Tensor]:
         """Each task's w and b. The solver works on standardised features whatever `scale` is, as a preconditioner."""
-
-        def tensor(values: Any) -> Tensor:
-            return torch.tensor(np.asarray(values, dtype=np.float64)).to(bags.device)
-
         standard = Scaler.fit(bags.x, "standard")
-        shift = tensor(standard.shift)
-        scale = tensor(standard.scale)
-        targets = self._per_example(y, bags)
-        weights = tensor([task.learner._example_weights(bags, targets, task) for task in tasks])
-        totals = weights.sum(1, keepdim=True)
-        C = tensor([task.learner.C for task in tasks])
-        ridges = 1 / (2 * C[:, None] * totals * scale.square())
-        start = tensor([[0] * bags.n_features + [self._first_bias(bags, task)] for task in tasks])
-        problems = Problems(standard(bags), targets, weights / totals, ridges, start)
+        shift = torch.tensor(standard.shift).to(bags.device)
+        scale = torch.tensor(standard.scale).to(bags.device)
+        varying = (bags.x.amax(0) > bags.x.amin(0)).nonzero()[:, 0]  # the weight of a constant feature is zero
+        problems = self._problems(bags, y, tasks, _design_matrix(bags.x, varying, shift, scale), scale[varying])
 
-        theta, gradients = self._minimize(problems)
-        failed = int((~(gradients <= self.tol)).sum())
-        if failed:
+        result = solve_logistic(problems, self.tol, self.max_iter)
+        failed = ~result.converged
+        if failed.any():
             warnings.warn(
-                f"{failed} of {len(tasks)} logistic fits stopped with a gradient of up to "
-                f"{float(gradients.max()):.2g}, above tol={self.tol:g}; lower C or raise max_iter",
+                f"{failed.sum()} of {len(tasks)} logistic fits stopped with a gradient of up to "
+                f"{result.gradient_norm[failed].max():.2g}, above tol={self.tol:g}; lower C or raise max_iter",
                 ConvergenceWarning,
                 stacklevel=2,
             )
-        w = theta[:, :-1] / scale
-        return w, theta[:, -1] - w @ shift
+        w = bags.x.new_zeros((len(tasks), bags.n_features)).index_copy_(1, varying, result.theta[:, :-1]) / scale
+        return w, result.theta[:, -1] - w @ shift
 
-    def _example_weights(self, bags: Bags, targets: np.ndarray, task: Task) -> np.ndarray:
-        counts = self._per_example(task.counts(bags), bags)
-        return self._class_weights(self.class_weight, targets, counts)[targets] * counts
+    def _problems(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], x: Tensor, scale: Tensor) -> Problems:
+        """The tasks' mean losses on the design matrix x, whose features have been divided by `scale`."""
+        loss = self._loss(bags, y == 1)
+        folds: dict[tuple[bytes, float], int] = {}  # tasks that differ only in C are of one fold
+        weights = []
+        first_biases = []
+        fold = []
+        strength = []
+        for task in tasks:
+            counts = task.counts(bags)
+            own = counts * task.learner._class_weights(task.learner.class_weight, y, counts * loss.examples)[y]
+            total = own @ loss.examples
+            first_bias = self._first_bias(bags, task)
+            key = (own.tobytes(), first_bias)
+            if key not in folds:
+                folds[key] = len(folds)
+                weights.append(own / total)
+                first_biases.append(first_bias)
+            fold.append(folds[key])
+            strength.append(1 / (task.learner.C * total))
+        start = np.zeros((len(folds), x.shape[1]))
+        start[:, -1] = first_biases
+        return Problems(
+            x,
+            loss,
+            ridge=torch.cat([scale**-2, scale.new_zeros(1)]),
+            weights=torch.tensor(np.array(weights)).to(bags.device),
+            start=torch.tensor(start).to(bags.device),
+            fold=np.array(fold),
+            strength=np.array(strength),
+        )
 
-    def _minimize(self, problems: Problems) -> tuple[Tensor, Tensor]:
-        """Each task's theta, and its largest gradient entry if it has not converged."""
-        bags = problems.bags
-        weights = problems.weights.T.contiguous()
-        signs = torch.tensor(2.0 * problems.targets - 1).to(bags.device)[:, None]
 
-        def objective(theta: Tensor, active: Tensor) -> Tensor:
-            w = theta[:, :-1]
-            logits = self._example_logits(torch.addmm(theta[:, -1], bags.x, w.T), bags)
-            loss = -(weights[:, active] * logsigmoid(signs * logits)).sum(0)
-            return loss + (problems.ridges[active] * w.square()).sum(1)
-
-        result = minimize(objective, problems.start, tol=self.tol, max_iter=self.max_iter)
-        return result.x, result.gradient_norm.masked_fill(result.converged, 0.0)
-
-
-def _solver_batches(bags: Bags, tasks: Sequence[Task]) -> list[list[int]]:
-    """The indices of the tasks, in the groups that are solved together.
-
-    Under a weak penalty the loss is so flat that a change of rounding ends L-BFGS at another model, and a matrix
-    product rounds a column by the columns beside it. So each such task is solved alone.
-    """
-    variance = max(1.0, float(bags.x.var(0, correction=0).mean()))  # wide features weaken the penalty
-    weak = [task.learner.C * variance >= WEAK_C for task in tasks]
-    alone = [[index] for index in range(len(tasks)) if weak[index]]
-    together = [index for index in range(len(tasks)) if not weak[index]]
-    at_once = max(1, MOST_LOGITS // len(bags.x))
-    return alone + [together[start : start + at_once] for start in range(0, len(together), at_once)]
+def _design_matrix(x: Tensor, columns: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """Some columns of `(x - shift) / scale` and a column of ones, with only one copy of x."""
+    columns = torch.cat([columns, columns.new_zeros(1)])
+    design = x.gather(1, columns.expand(len(x), -1)).sub_(shift[columns]).div_(scale[columns])
+    design[:, -1] = 1
+    return design

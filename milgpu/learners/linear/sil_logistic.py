@@ -7,6 +7,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.segments import bag_max
 from milgpu.learners.base import with_parameters
 from milgpu.learners.linear.logistic import LogisticLearner
+from milgpu.solvers.logistic.losses import InstanceLoss, Loss
 
 
 @with_parameters
@@ -18,11 +19,8 @@ class SILLogistic(LogisticLearner):
     Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
     """
 
-    def _per_example(self, values: np.ndarray, bags: Bags) -> np.ndarray:
-        return np.repeat(values, bags.sizes)
-
-    def _example_logits(self, logits: Tensor, bags: Bags) -> Tensor:
-        return logits
+    def _loss(self, bags: Bags, positive: np.ndarray) -> Loss:
+        return InstanceLoss(bags, positive)
 
     def _bag_logits(self, logits: Tensor, bags: Bags) -> Tensor:
         return bag_max(logits, bags)

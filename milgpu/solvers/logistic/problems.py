@@ -1,0 +1,90 @@
+"""What the logistic solver is given, and what it returns."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.solvers.logistic.losses import Loss
+
+
+@dataclass(frozen=True)
+class Problems:
+    """Problem p minimises `loss(x theta, weights[fold[p]]) + strength[p] sum(ridge theta^2) / 2` over theta.
+
+    Attributes
+    ----------
+    x : float64 tensor of shape (instances, size)
+        Standardised features, and a last column of ones.
+    loss : Loss
+    ridge : tensor of shape (size,)
+        The shape of the penalty, which is zero for the bias.
+    weights : tensor of shape (folds, bags)
+        A fold is any weighting of the bags, with zero for those held out. The weights of its examples sum to 1.
+    start : tensor of shape (folds, size)
+    fold : int ndarray of shape (problems,)
+    strength : ndarray of shape (problems,)
+    """
+
+    x: Tensor
+    loss: Loss
+    ridge: Tensor
+    weights: Tensor
+    start: Tensor
+    fold: np.ndarray
+    strength: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.fold)
+
+    def take(self, chosen: np.ndarray) -> "Problems":
+        """Some of the problems, with only the folds that they use."""
+        used, fold = np.unique(self.fold[chosen], return_inverse=True)
+        return replace(
+            self, weights=self.weights[used], start=self.start[used], fold=fold, strength=self.strength[chosen]
+        )
+
+    def loss_and_gradient(self, theta: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Without the penalty, for theta of shape (rows, size) and weights of shape (rows, bags)."""
+        expansion = self.loss.expand(theta @ self.x.T, weights)
+        return expansion.value, expansion.slope @ self.x
+
+
+def penalised(loss: Tensor, gradient: Tensor, theta: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss and its gradient, with those of `sum(penalty theta^2) / 2` added."""
+    pull = penalty * theta
+    return torch.add(loss, torch.linalg.vecdot(pull, theta), alpha=0.5), gradient + pull
+
+
+@dataclass(frozen=True)
+class LogisticResult:
+    """Where each problem stopped.
+
+    Attributes
+    ----------
+    theta : tensor of shape (problems, size)
+    gradient_norm : ndarray of shape (problems,)
+        The largest absolute entry of the gradient at `theta`.
+    iterations : int ndarray of shape (problems,)
+    converged : bool ndarray of shape (problems,)
+    """
+
+    theta: Tensor
+    gradient_norm: np.ndarray
+    iterations: np.ndarray
+    converged: np.ndarray
+
+    @classmethod
+    def empty(cls, problems: Problems) -> "LogisticResult":
+        """A result to fill in."""
+        count = len(problems)
+        theta = problems.x.new_zeros((count, problems.x.shape[1]))
+        return cls(theta, np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
+
+    def put(self, chosen: np.ndarray, part: "LogisticResult") -> None:
+        """Fill in the problems `chosen`."""
+        self.theta[chosen] = part.theta
+        self.gradient_norm[chosen] = part.gradient_norm
+        self.iterations[chosen] = part.iterations
+        self.converged[chosen] = part.converged
