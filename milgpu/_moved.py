@@ -55,7 +55,7 @@ MOVED: dict[str, list[str]] = {
     "learners.mica": ["learners.svm.mica"],
     "learners.milr": ["learners.linear.milr"],
     "learners.milr:MOST_FEATURES": ["solvers.logistic:MOST_FEATURES"],
-    "learners.milr:WEAK_C": ["solvers.logistic.wide:WEAK_C"],
+    "learners.milr:WEAK_C": ["solvers.logistic:WEAK_C"],
     "learners.minnd": ["learners.neighbours.minnd"],
     "learners.moments": ["learners.base.moments"],
     "learners.net": ["learners.deep.net"],

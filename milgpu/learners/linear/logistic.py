@@ -14,8 +14,8 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least
 from milgpu.core.spaces import Range
 from milgpu.learners.base import Learner, LogOddsClassifier, Solution, Task, parameter, with_parameters
-from milgpu.learners.base.scaling import Scaler
 from milgpu.solvers.logistic import MOST_LOGITS, Problems, solve_logistic
+from milgpu.solvers.logistic.design import Design
 from milgpu.solvers.logistic.losses import Loss
 
 
@@ -83,14 +83,9 @@ class LogisticLearner(LogOddsClassifier, Learner):
         self._warn_if_constant(self._score_instances(bags).cpu().numpy(), 1e-9)
 
     def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[Tensor, Tensor]:
-        """Each task's w and b. The solver works on standardised features whatever `scale` is, as a preconditioner."""
-        standard = Scaler.fit(bags.x, "standard")
-        shift = torch.tensor(standard.shift).to(bags.device)
-        scale = torch.tensor(standard.scale).to(bags.device)
-        varying = (bags.x.amax(0) > bags.x.amin(0)).nonzero()[:, 0]  # the weight of a constant feature is zero
-        problems = self._problems(bags, y, tasks, _design_matrix(bags.x, varying, shift, scale), scale[varying])
-
-        result = solve_logistic(problems, self.tol, self.max_iter)
+        """Each task's w and b, of shapes (tasks, features) and (tasks,)."""
+        design = Design(bags.x)
+        result = solve_logistic(self._problems(bags, y, tasks, design), self.tol, self.max_iter)
         failed = ~result.converged
         if failed.any():
             warnings.warn(
@@ -99,11 +94,10 @@ class LogisticLearner(LogOddsClassifier, Learner):
                 ConvergenceWarning,
                 stacklevel=2,
             )
-        w = bags.x.new_zeros((len(tasks), bags.n_features)).index_copy_(1, varying, result.theta[:, :-1]) / scale
-        return w, result.theta[:, -1] - w @ shift
+        return design.coefficients(result.theta)
 
-    def _problems(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], x: Tensor, scale: Tensor) -> Problems:
-        """The tasks' mean losses on the design matrix x, whose features have been divided by `scale`."""
+    def _problems(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], design: Design) -> Problems:
+        """Each task's objective, over the total weight of its examples."""
         loss = self._loss(bags, y == 1)
         folds: dict[tuple[bytes, float], int] = {}  # tasks that differ only in C are of one fold
         weights = []
@@ -122,22 +116,14 @@ class LogisticLearner(LogOddsClassifier, Learner):
                 first_biases.append(first_bias)
             fold.append(folds[key])
             strength.append(1 / (task.learner.C * total))
-        start = np.zeros((len(folds), x.shape[1]))
+        start = np.zeros((len(folds), len(design.ridge)))
         start[:, -1] = first_biases
         return Problems(
-            x,
+            design.x,
             loss,
-            ridge=torch.cat([scale**-2, scale.new_zeros(1)]),
+            design.ridge,
             weights=torch.tensor(np.array(weights)).to(bags.device),
             start=torch.tensor(start).to(bags.device),
             fold=np.array(fold),
             strength=np.array(strength),
         )
-
-
-def _design_matrix(x: Tensor, columns: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    """Some columns of `(x - shift) / scale` and a column of ones, with only one copy of x."""
-    columns = torch.cat([columns, columns.new_zeros(1)])
-    design = x.gather(1, columns.expand(len(x), -1)).sub_(shift[columns]).div_(scale[columns])
-    design[:, -1] = 1
-    return design

@@ -11,11 +11,13 @@ from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget
 from milgpu.solvers.logistic.ladder import solve_on_ladders
 from milgpu.solvers.logistic.problems import LogisticResult, Problems
-from milgpu.solvers.logistic.wide import is_weak, solve_by_lbfgs
+from milgpu.solvers.logistic.wide import solve_by_lbfgs
 
 __all__ = ["LogisticResult", "Problems", "solve_logistic"]
 
 MOST_FEATURES = 400  # for a dense Hessian
+WEAK_C = 1e3  # from this C up, on standardised features, L-BFGS solves a problem alone
+WEAK_C_ON_LADDER = 200.0  # and from this one the ladder does
 MOST_LOGITS = 2**23  # instances times problems in one batch
 ARRAYS = 10  # of that size in an evaluation
 
@@ -39,22 +41,32 @@ def solve_logistic(problems: Problems, tol: float, max_iter: int) -> LogisticRes
     """
     result = LogisticResult.empty(problems)
     size = problems.x.shape[1]
-    order = np.lexsort([-problems.strength, problems.fold])  # so that a batch has few folds, and shares their rungs
     if size - 1 > MOST_FEATURES:
-        weak = is_weak(problems)[order]
-        history = 100 * size  # two arrays of 20 vectors, and their copies
-        for chosen in [*order[weak, None], *_batches(problems, order[~weak], history)]:
+        for chosen in _batches(problems, WEAK_C, 100 * size):  # two histories of 20 vectors, and their copies
             result.put(chosen, solve_by_lbfgs(problems.take(chosen), tol, max_iter))
         return result
     with monitor.progress("logistic fits", len(problems)) as advance:
-        for chosen in _batches(problems, order, 5 * size**2):  # an inverse Hessian, and the steps to the next one
+        for chosen in _batches(problems, WEAK_C_ON_LADDER, 6 * size**2):  # an inverse, and the steps to the next one
             result.put(chosen, solve_on_ladders(problems.take(chosen), tol, max_iter, advance))
     return result
 
 
-def _batches(problems: Problems, order: np.ndarray, state: int) -> list[np.ndarray]:
-    """Runs of `order` that fit in memory, if the solver keeps `state` numbers for each problem."""
+def _batches(problems: Problems, weak_c: float, state: int) -> list[np.ndarray]:
+    """The indices of the problems that are solved together, if the solver keeps `state` numbers for each.
+
+    Under a weak penalty the loss is so flat, and the way so long, that even float64's rounding changes the model. So
+    each such problem is a batch by itself.
+    """
+    n_examples = (problems.weights > 0).cpu().numpy() @ problems.loss.examples
+    C = 1 / (problems.strength * n_examples[problems.fold])  # for weights whose mean is 1
+    variances = 1 / problems.ridge[problems.ridge > 0]
+    spread = max(1.0, float(variances.mean())) if len(variances) else 1.0  # wide features weaken the penalty
+    weak = C * spread >= weak_c * (1 - 1e-9)  # so that rounding has no say at a round value of C
+
     n = len(problems.x)
     within_budget = memory_budget(problems.x.device) // (8 * (ARRAYS * n + state))
     at_once = max(1, min(MOST_LOGITS // n, within_budget))
-    return [order[start : start + at_once] for start in range(0, len(order), at_once)]
+    order = np.lexsort([-problems.strength, problems.fold])  # a batch has few folds, and so shares many rungs
+    together = order[~weak[order]]
+    alone = np.flatnonzero(weak)[:, None]
+    return [*alone, *(together[start : start + at_once] for start in range(0, len(together), at_once))]

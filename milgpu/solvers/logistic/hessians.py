@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from milgpu.solvers.logistic.design import block_rows
 from milgpu.solvers.logistic.problems import Problems
 
 LEAST_DAMPING = 1e-10  # relative to the diagonal; it keeps the Cholesky factor of collinear features finite
 NEGLIGIBLE = 1e-3  # an instance with less than this share of the mean curvature is left out
-BLOCK = 2**19  # entries of the design matrix that are copied at a time
-STRIP = 64  # rows of the Hessian in one product
+STRIP = 48  # columns of the Hessian in one product
 
 
 def inverse_hessians(problems: Problems, theta: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def inverse_hessians(problems: Problems, theta: Tensor, weights: Tensor, penalty
     tensor of shape (rows, size, size)
     """
     x = problems.x
-    diagonal, factor = problems.loss.expand(theta @ x.T, weights).curvature()
+    diagonal, factor = problems.loss.expand(theta @ problems.transposed, weights).curvature()
     hessians = torch.diag_embed(penalty)
     for hessian, curvature in zip(hessians, diagonal.clamp_min_(0), strict=True):
         _add_lower_gram(hessian, x, curvature)
@@ -51,11 +51,11 @@ def _add_lower_gram(hessian: Tensor, x: Tensor, curvature: Tensor) -> None:
     # The mean is over the instances with any curvature, so that held-out ones have no say.
     mean = curvature.sum() / (curvature > 0).sum()
     kept = (curvature > NEGLIGIBLE * mean).nonzero()[:, 0]
-    for rows in kept.split(max(1, BLOCK // size)):
+    for rows in kept.split(block_rows(x)):
         z = x.index_select(0, rows).mul_(curvature[rows, None].sqrt_())
         for start in range(0, size, STRIP):
             stop = start + STRIP
-            hessian[start:stop, :stop].addmm_(z[:, start:stop].T, z[:, :stop])
+            hessian[start:, start:stop].addmm_(z[:, start:].T, z[:, start:stop])
 
 
 def feature_moments(problems: Problems) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ def feature_moments(problems: Problems) -> tuple[Tensor, Tensor]:
     shares /= shares.sum(1, keepdim=True)
     mean = shares @ x
     square = torch.zeros_like(mean)
-    rows = max(1, BLOCK // x.shape[1])
+    rows = block_rows(x)
     for block, block_shares in zip(x.split(rows), shares.split(rows, 1), strict=True):
         square.addmm_(block_shares, block.square())
     return mean, (square - mean.square()).clamp_min_(0)

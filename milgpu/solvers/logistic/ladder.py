@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from milgpu.runtime.monitor import Advance
-from milgpu.solvers.logistic.descent import EPS, Descent, Plan
-from milgpu.solvers.logistic.hessians import feature_moments, inverse_hessians, uncorrelated_inverses
+from milgpu.solvers.logistic.descent import EPS, Descent
+from milgpu.solvers.logistic.hessians import feature_moments, uncorrelated_inverses
 from milgpu.solvers.logistic.problems import LogisticResult, Problems
 
 RATIO = 5.0  # of the penalties of neighbouring rungs
@@ -24,16 +24,18 @@ MOST_RUNGS = 16
 ROUND_UP = 0.47  # about a half, but no tie that a round value of C could fall on
 RUNG_DECREMENT = 1e-4  # a rung is solved once the decrement is this share of the objective
 STALE_AT_RUNG = 8  # steps after which the Hessian is computed anew on leaving a rung
-STALE = 30  # and anywhere
+FEATURES_PER_STEP = 20  # or more, for a Hessian that costs more
+STALE = 30  # steps after which it is computed anew anywhere
 
 
 @dataclass
 class _Walker:
-    """A row of the batch."""
+    """Some problems of one fold that have not parted yet."""
 
-    problems: np.ndarray  # those that it stands for
+    problems: np.ndarray
     rung: int | None  # the one that it is heading for, or None for the penalty of its one problem
     strength: float
+    row: int = 0  # where its state is in the `Descent`
     iterations: int = 0  # since the start of the ladder
     age: int = 0  # steps since the Hessian was computed
 
@@ -69,68 +71,66 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
     ladders = _Ladders(problems, variance)
     groups = (np.flatnonzero(problems.fold == fold) for fold in range(len(problems.weights)))
     walkers = [walker for group in groups for walker in ladders.part(group, -1)]
-    folds = _indices([problems.fold[walker.problems[0]] for walker in walkers], problems)
+    folds = np.array([problems.fold[walker.problems[0]] for walker in walkers])
     penalty = _penalties(walkers, problems)
     inverse = uncorrelated_inverses(mean[folds], variance[folds], penalty)
-    descent = Descent.at(problems, problems.start[folds], problems.weights[folds], penalty, inverse)
+    descent = Descent(problems, problems.start[folds], penalty, problems.weights[folds], inverse)
+    stale_at_rung = max(STALE_AT_RUNG, problems.x.shape[1] // FEATURES_PER_STEP)
 
     while True:
-        plan = descent.plan()
-        value, gradient_norm, decrement = _to_host(plan)
-        converged = (gradient_norm <= tol) | (np.abs(decrement) <= EPS * value)  # the rest is below rounding
-        near = np.abs(decrement) <= RUNG_DECREMENT * value
+        status = torch.stack([descent.value, descent.gradient.abs().amax(1), descent.decrement])
         following: list[_Walker] = []
-        sources = []  # the row that each of `following` comes from
         stale = []
         parted = False
-        for row, walker in enumerate(walkers):
-            out_of_steps = walker.iterations >= max_iter
-            if walker.rung is None and (converged[row] or out_of_steps):
-                (own,) = walker.problems
+        for row, (value, gradient_norm, decrement) in enumerate(status.T.tolist()):  # the one wait for a GPU
+            walker = walkers[row]
+            walker.row = row
+            below_rounding = abs(decrement) <= EPS * value or value <= EPS  # is all that there is left to gain
+            converged = gradient_norm <= tol or below_rounding
+            stops = converged or walker.iterations >= max_iter
+            if walker.rung is None and stops:
+                own = int(walker.problems[0])
                 result.theta[own] = descent.theta[row]
-                result.gradient_norm[own] = gradient_norm[row]
+                result.gradient_norm[own] = gradient_norm
                 result.iterations[own] = walker.iterations
-                result.converged[own] = converged[row]
+                result.converged[own] = converged
                 advance(1)
                 continue
-            arrived = walker.rung is not None and (converged[row] or near[row] or out_of_steps)
-            if walker.age >= (STALE_AT_RUNG if arrived else STALE) or (walker.age and decrement[row] < 0):
+            if walker.rung is not None and (stops or abs(decrement) <= RUNG_DECREMENT * value):
+                parted = True
+                age = walker.age
+                if age >= stale_at_rung or decrement < 0:
+                    stale.append(row)
+                    age = 0
+                heirs = ladders.part(walker.problems, walker.rung)
+                following += [replace(heir, row=row, iterations=walker.iterations, age=age) for heir in heirs]
+                continue
+            if walker.age >= STALE or decrement < 0:  # then rounding has left the inverse Hessian indefinite
                 stale.append(row)
                 walker.age = 0
-            if arrived:
-                parted = True
-                for heir in ladders.part(walker.problems, walker.rung):
-                    following.append(replace(heir, iterations=walker.iterations, age=walker.age))
-            else:
-                following.append(walker)
-            sources += [row] * (len(following) - len(sources))
+            following.append(walker)
         if not following:
             return result
 
         if stale:
-            rows = _indices(stale, problems)
-            inverse = inverse_hessians(problems, descent.theta[rows], descent.weights[rows], descent.penalty[rows])
-            descent.restart(rows, inverse)
-        regrouped = parted or len(following) < len(walkers)
-        walkers = following
-        if regrouped:
-            descent = descent.take(_indices(sources, problems))
+            descent.restart(stale)
+        if parted or len(following) < len(walkers):
+            walkers = _seated(following)
+            descent.rearrange([walker.row for walker in walkers])
         if parted:
-            descent.penalty = _penalties(walkers, problems)
+            descent.set_penalty(_penalties(walkers, problems))
             continue  # a new walker may need no step at all
-        descent.step(problems, descent.plan() if stale or regrouped else plan)
+        descent.step()
         for walker in walkers:
             walker.iterations += 1
             walker.age += 1
 
 
-def _to_host(plan: Plan) -> np.ndarray:
-    """The objective, the largest entry of its gradient, and the decrement, in one transfer of shape (3, rows)."""
-    return torch.stack([plan.value, plan.gradient.abs().amax(1), plan.decrement]).cpu().numpy()
-
-
-def _indices(values: list[int], problems: Problems) -> Tensor:
-    return torch.tensor(values).to(problems.x.device)
+def _seated(walkers: list[_Walker]) -> list[_Walker]:
+    """The walkers in an order that leaves as many as possible in their rows."""
+    staying = {walker.row: walker for walker in walkers if walker.row < len(walkers)}
+    moving = (walker for walker in walkers if staying.get(walker.row) is not walker)
+    return [staying[row] if row in staying else next(moving) for row in range(len(walkers))]
 
 
 def _penalties(walkers: list[_Walker], problems: Problems) -> Tensor:

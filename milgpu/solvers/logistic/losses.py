@@ -16,6 +16,7 @@ from milgpu.core.bags import Bags
 
 LINEAR_BELOW = -40.0  # below this logit, `sigmoid(s)` and `softplus(s)` are `exp(s)` to every digit
 LARGEST_EXPONENT = 700.0  # `exp` of this, and of its negative, is a normal float64
+SAFE_EXPONENT = 300.0  # and so is the product of two such
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,17 @@ class Loss:
         """Each bag's value for all its instances: from (problems, bags) to (problems, instances)."""
         return values.gather(1, self.index.expand(len(values), -1))
 
-    def _lift(self, margins: Tensor) -> Tensor:
-        """What to add to each bag's margins so that its likelihood cannot underflow, of shape (problems, bags).
+    def _lift(self, margins: Tensor, liftable: Tensor | bool = True) -> Tensor | float:
+        """Raise, in place, the margins of each bag whose likelihood could underflow, and return by how much.
 
-        Where it is not zero, the loss is `-logsumexp(margins)` plus a constant. So the lift comes off the loss exactly,
-        and leaves the derivatives as they are.
+        Such a bag's loss is `-logsumexp(margins)` plus a constant. So the lift comes off the loss exactly, and leaves
+        the derivatives as they are.
         """
-        return (LINEAR_BELOW - self.per_bag(margins, "max")).clamp_min_(0)
+        if margins.device.type == "cpu" and margins.amin() > -SAFE_EXPONENT:  # a GPU would have to be waited for
+            return 0.0
+        lift = (LINEAR_BELOW - self.per_bag(margins, "max")).clamp_min_(0) * liftable
+        margins.add_(self.per_instance(lift)).clamp_min_(-LARGEST_EXPONENT)
+        return lift
 
 
 class InstanceLoss(Loss):
@@ -112,8 +117,7 @@ class NoisyOrLoss(Loss):
     """A bag is positive with probability `p = 1 - prod(1 - q) = 1 - exp(-L)`, where `L = sum(softplus(s))`."""
 
     def expand(self, s: Tensor, weights: Tensor) -> Expansion:
-        lift = self._lift(s) * self.positive
-        s.add_(self.per_instance(lift))
+        lift = self._lift(s, self.positive)
         odds = s.clamp_max(LARGEST_EXPONENT).exp_()
         L = self.per_bag(torch.maximum(odds.log1p(), s, out=s))
         q = odds.div_(odds + 1)
@@ -123,8 +127,8 @@ class NoisyOrLoss(Loss):
         slope = self.per_instance(weights * slope_in_L).mul_(q)
 
         def curvature() -> tuple[Tensor, Tensor]:
-            curvature_in_L = torch.where(self.positive, -slope_in_L / p, 0.0)
-            return slope * (1 - q), self.per_instance((weights * curvature_in_L).sqrt()) * q
+            root = torch.where(self.positive, torch.exp(-L / 2) / p, 0.0)  # of the second derivative in L
+            return slope * (1 - q), self.per_instance(weights.sqrt() * root) * q
 
         return Expansion(vecdot(weights, loss), slope, curvature)
 
@@ -135,7 +139,7 @@ class MeanLoss(Loss):
     def expand(self, s: Tensor, weights: Tensor) -> Expansion:
         margins = s.mul_(self.sign)
         lift = self._lift(margins)
-        hit = margins.add_(self.per_instance(lift)).sigmoid_()  # each instance's probability of its bag's label
+        hit = margins.sigmoid_()  # each instance's probability of its bag's label
         rate = torch.addcmul(hit, hit, hit, value=-1).mul_(self.sign)  # its derivative in s
         hits = self.per_bag(hit)
         loss = lift - (hits / self.offsets.diff()).log()
@@ -152,17 +156,21 @@ class SoftmaxLoss(Loss):
 
     def __init__(self, bags: Bags, positive: np.ndarray, alpha: float) -> None:
         super().__init__(bags, positive)
+        self.alpha = alpha
         self.gain = alpha * self.sign  # `alpha q` is `gain hit`, plus a constant in each bag
 
     def expand(self, s: Tensor, weights: Tensor) -> Expansion:
         margins = s.mul_(self.sign)
         lift = self._lift(margins)
-        hit = margins.add_(self.per_instance(lift)).clamp_min_(-LARGEST_EXPONENT).sigmoid_()
+        hit = margins.sigmoid_()
         exponent = self.gain * hit
-        votes = self.per_instance(-self.per_bag(exponent, "max")).add_(exponent).exp_()
+        if self.alpha < SAFE_EXPONENT:
+            votes = exponent.exp()
+        else:
+            votes = (exponent - self.per_instance(self.per_bag(exponent, "max"))).exp_()
         all_votes = self.per_bag(votes)
         hit_votes = self.per_bag(votes * hit)
-        loss = lift + all_votes.log() - hit_votes.log()
+        loss = lift - (hit_votes / all_votes).log()
 
         # In `hit`, an instance's vote has the derivative `votes gain`, and its part of `hit_votes` `votes growth`.
         growth = exponent.add_(1)

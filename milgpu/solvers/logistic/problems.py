@@ -1,12 +1,15 @@
 """What the logistic solver is given, and what it returns."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.solvers.logistic.losses import Loss
+
+MOST_COPIED = 2**25  # bytes
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,14 @@ class Problems:
 
     def loss_and_gradient(self, theta: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Without the penalty, for theta of shape (rows, size) and weights of shape (rows, bags)."""
-        expansion = self.loss.expand(theta @ self.x.T, weights)
-        return expansion.value, expansion.slope @ self.x
+        expansion = self.loss.expand(theta @ self.transposed, weights)
+        return expansion.value, expansion.slope @ self.transposed.T
+
+    @cached_property
+    def transposed(self) -> Tensor:
+        """`x.T`. On the CPU a small one is copied, since its products with a few rows are then twice as fast."""
+        worth_a_copy = self.x.device.type == "cpu" and self.x.nbytes <= MOST_COPIED
+        return self.x.T.contiguous() if worth_a_copy else self.x.T
 
 
 def penalised(loss: Tensor, gradient: Tensor, theta: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,24 +1,10 @@
 """L-BFGS from a cold start, for problems with too many features for a dense Hessian."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.solvers.lbfgs import minimize
 from milgpu.solvers.logistic.problems import LogisticResult, Problems, penalised
-
-WEAK_C = 1e3  # from this C up, a problem on standardised features is ill-conditioned
-
-
-def is_weak(problems: Problems) -> np.ndarray:
-    """Which problems must be solved alone, of shape (problems,).
-
-    Under a weak penalty L-BFGS takes so many steps that a change of rounding ends it at another model, and a matrix
-    product rounds a row by the rows beside it.
-    """
-    n_examples = (problems.weights > 0).cpu().numpy() @ problems.loss.examples
-    variance = max(1.0, float(problems.ridge[:-1].reciprocal().mean()))  # a wide spread weakens the penalty
-    return variance >= WEAK_C * problems.strength * n_examples[problems.fold]
 
 
 def solve_by_lbfgs(problems: Problems, tol: float, max_iter: int) -> LogisticResult:
