@@ -3,9 +3,9 @@
 Both sides have the same folds, scaling, tolerance (1e-5) and cores, and end with a refit on all bags. milgpu's time
 includes scaling and the held-out bags' AUC, which the peer is spared.
 
-On the first seed the peer runs with each solver, both as one process with all the threads and as a process for each
-core. The fastest setting runs on every seed, and the summary is of its time over milgpu's. `--quick` takes Elephant,
-one seed and `newton-cholesky` alone. MILR has no peer, and keeps its default tolerance.
+On the first seed the peer runs with each solver and a process for each core, and then with the best of them as one
+process with all the threads. The fastest setting runs on every seed, and the summary is of its time over milgpu's.
+`--quick` takes Elephant, one seed and `newton-cholesky` alone. MILR has no peer, and keeps its default tolerance.
 """
 
 import warnings
@@ -26,7 +26,7 @@ from milgpu.learners import MILR, BagClassifier, SILLogistic
 COSTS = np.logspace(-3, 2, 20)
 TOL = 1e-5
 TASKS = {"Elephant": "elephant", "Musk2": "musk2"}
-SOLVERS = ("newton-cholesky", "newton-cg", "lbfgs")  # liblinear penalises the bias; sag and saga take minutes
+SOLVERS = ("newton-cholesky", "newton-cg", "lbfgs")  # liblinear penalises the bias; sag and saga need far more passes
 LINKS = ("noisy_or", "softmax", "mean")
 
 
@@ -67,28 +67,38 @@ def _task(title: str, data: milgpu.Dataset, settings: Settings) -> Iterator[Row]
     us = f"milgpu, {settings.device}"
     learner = SILLogistic(tol=TOL, device=settings.device)
     learner.fit(data.bags, data.labels)  # starts the device
-    solvers = SOLVERS[:1] if settings.quick else SOLVERS
-    contenders = [(solver, n_jobs) for solver in solvers for n_jobs in sorted({1, threads()})]
+    fastest = None
     ratios = []
     for seed in range(settings.seed, settings.seed + (1 if settings.quick else SEEDS)):
         splits = make_splits(5, data.labels, random_state=seed)
         workload = f"sil_logistic search, {title}, seed {seed}"
         seconds, aucs = ours(learner, data, splits, 3)
         yield Row(workload, us, seconds, seconds, f"best AUC {aucs.max():.3f}")
-        if len(contenders) > 1:
-            trials = {contender: peer(data, splits, *contender, 1) for contender in contenders}
-            contenders = [min(trials, key=lambda contender: trials[contender][0])]
-            for contender, (taken, theirs) in trials.items():
-                if contender not in contenders:
-                    yield Row(workload, _named(*contender), taken, seconds, agreement(theirs, aucs))
-        taken, theirs = peer(data, splits, *contenders[0], 3)
-        yield Row(workload, _named(*contenders[0]), taken, seconds, agreement(theirs, aucs))
+        if fastest is None:
+            trials = _trials(data, splits, SOLVERS[:1] if settings.quick else SOLVERS)
+            fastest, *slower = sorted(trials, key=lambda setting: trials[setting][0])
+            for setting in slower:
+                taken, theirs = trials[setting]
+                yield Row(workload, _named(*setting), taken, seconds, agreement(theirs, aucs))
+        taken, theirs = peer(data, splits, *fastest, 3)
+        yield Row(workload, _named(*fastest), taken, seconds, agreement(theirs, aucs))
         ratios.append(taken / seconds)
         for link in LINKS:
             seconds, aucs = ours(MILR(link=link, device=settings.device), data, splits, 1)
             yield Row(f"MILR search, {link}, {title}, seed {seed}", us, seconds, seconds, f"best AUC {aucs.max():.3f}")
     note = f"{gmean(ratios):.1f} times milgpu's time in geometric mean, from {min(ratios):.1f} to {max(ratios):.1f}"
     yield Row(f"sil_logistic search, {title}", "fastest peer", None, None, note)
+
+
+def _trials(
+    data: milgpu.Dataset, splits: list[Split], solvers: tuple[str, ...]
+) -> dict[tuple[str, int], tuple[float, np.ndarray]]:
+    """One run of the peer for each solver and number of processes that could be its best."""
+    trials = {(solver, threads()): peer(data, splits, solver, threads(), 1) for solver in solvers}
+    best, _ = min(trials, key=lambda setting: trials[setting][0])
+    if threads() > 1:
+        trials[best, 1] = peer(data, splits, best, 1, 1)
+    return trials
 
 
 def _named(solver: str, n_jobs: int) -> str:

@@ -48,6 +48,7 @@ MOVED: dict[str, list[str]] = {
     "learners.kernel": ["learners.svm.kernel"],
     "learners.ki_svm": ["learners.svm.ki_svm"],
     "learners.logistic": ["learners.linear.logistic"],
+    "learners.logistic:MOST_LOGITS": ["solvers.logistic:MOST_LOGITS"],
     "learners.mi_boost": ["learners.reductions.mi_boost"],
     "learners.mi_smo": ["learners.svm.mi_smo"],
     "learners.mi_svm": ["learners.svm.mi_svm"],

@@ -14,7 +14,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least
 from milgpu.core.spaces import Range
 from milgpu.learners.base import Learner, LogOddsClassifier, Solution, Task, parameter, with_parameters
-from milgpu.solvers.logistic import MOST_LOGITS, Problems, solve_logistic
+from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
 from milgpu.solvers.logistic.design import Design
 from milgpu.solvers.logistic.losses import Loss
 
@@ -71,8 +71,8 @@ class LogisticLearner(LogOddsClassifier, Learner):
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         w, b = self._solve(bags, y, tasks)
-        at_once = max(1, MOST_LOGITS // len(bags.x))
-        bag_scores = []
+        at_once = batch_size(bags.x)
+        bag_scores: list[np.ndarray] = []
         for some_w, some_b in zip(w.split(at_once), b.split(at_once), strict=True):
             bag_scores.extend(self._bag_logits(torch.addmm(some_b, bags.x, some_w.T), bags).T.cpu().numpy())
         return [Solution(bag_scores[p], partial(task.learner._keep, bags, w[p], b[p])) for p, task in enumerate(tasks)]

@@ -6,6 +6,7 @@ float32 that is enough to send a few problems of a search to another local optim
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget
@@ -13,7 +14,7 @@ from milgpu.solvers.logistic.ladder import solve_on_ladders
 from milgpu.solvers.logistic.problems import LogisticResult, Problems
 from milgpu.solvers.logistic.wide import solve_by_lbfgs
 
-__all__ = ["LogisticResult", "Problems", "solve_logistic"]
+__all__ = ["LogisticResult", "Problems", "batch_size", "solve_logistic"]
 
 MOST_FEATURES = 400  # for a dense Hessian
 WEAK_C = 1e3  # from this C up, on standardised features, L-BFGS solves a problem alone
@@ -51,6 +52,12 @@ def solve_logistic(problems: Problems, tol: float, max_iter: int) -> LogisticRes
     return result
 
 
+def batch_size(x: Tensor, state: int = 0) -> int:
+    """For how many problems the logits of the rows of x fit in memory, with `state` more numbers for each."""
+    within_budget = memory_budget(x.device) // (8 * (ARRAYS * len(x) + state))
+    return max(1, min(MOST_LOGITS // len(x), within_budget))
+
+
 def _batches(problems: Problems, weak_c: float, state: int) -> list[np.ndarray]:
     """The indices of the problems that are solved together, if the solver keeps `state` numbers for each.
 
@@ -63,9 +70,7 @@ def _batches(problems: Problems, weak_c: float, state: int) -> list[np.ndarray]:
     spread = max(1.0, float(variances.mean())) if len(variances) else 1.0  # wide features weaken the penalty
     weak = C * spread >= weak_c * (1 - 1e-9)  # so that rounding has no say at a round value of C
 
-    n = len(problems.x)
-    within_budget = memory_budget(problems.x.device) // (8 * (ARRAYS * n + state))
-    at_once = max(1, min(MOST_LOGITS // n, within_budget))
+    at_once = batch_size(problems.x, state)
     order = np.lexsort([-problems.strength, problems.fold])  # a batch has few folds, and so shares many rungs
     together = order[~weak[order]]
     alone = np.flatnonzero(weak)[:, None]

@@ -23,9 +23,9 @@ RATIO = 5.0  # of the penalties of neighbouring rungs
 MOST_RUNGS = 16
 ROUND_UP = 0.47  # about a half, but no tie that a round value of C could fall on
 RUNG_DECREMENT = 1e-4  # a rung is solved once the decrement is this share of the objective
-STALE_AT_RUNG = 8  # steps after which the Hessian is computed anew on leaving a rung
-FEATURES_PER_STEP = 20  # or more, for a Hessian that costs more
-STALE = 30  # steps after which it is computed anew anywhere
+STALE = 30  # the steps after which a Hessian is computed anew
+STALE_AT_RUNG = 8  # fewer on leaving a rung, where many problems share it
+FEATURES_PER_STEP = 20  # but no fewer than one for this many features, since a large Hessian costs more
 
 
 @dataclass
@@ -85,8 +85,8 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
         for row, (value, gradient_norm, decrement) in enumerate(status.T.tolist()):  # the one wait for a GPU
             walker = walkers[row]
             walker.row = row
-            below_rounding = abs(decrement) <= EPS * value or value <= EPS  # is all that there is left to gain
-            converged = gradient_norm <= tol or below_rounding
+            flat = abs(decrement) <= EPS * value or value <= EPS  # what is left to gain is below rounding
+            converged = gradient_norm <= tol or flat
             stops = converged or walker.iterations >= max_iter
             if walker.rung is None and stops:
                 own = int(walker.problems[0])
@@ -105,7 +105,8 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
                 heirs = ladders.part(walker.problems, walker.rung)
                 following += [replace(heir, row=row, iterations=walker.iterations, age=age) for heir in heirs]
                 continue
-            if walker.age >= STALE or decrement < 0:  # then rounding has left the inverse Hessian indefinite
+            # A computed Hessian lacks its negative terms, which only BFGS can learn. So a long walk keeps it longer.
+            if walker.age >= max(STALE, walker.iterations // 2) or decrement < 0:  # below 0 only by rounding
                 stale.append(row)
                 walker.age = 0
             following.append(walker)

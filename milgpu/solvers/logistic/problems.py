@@ -55,8 +55,9 @@ class Problems:
 
     @cached_property
     def transposed(self) -> Tensor:
-        """`x.T`. On the CPU a small one is copied, since its products with a few rows are then twice as fast."""
-        worth_a_copy = self.x.device.type == "cpu" and self.x.nbytes <= MOST_COPIED
+        """`x.T`. The CPU multiplies a few rows by a small, tall x up to twice as fast if that is a copy."""
+        n, size = self.x.shape
+        worth_a_copy = self.x.device.type == "cpu" and len(self) > 1 and n > size and self.x.nbytes <= MOST_COPIED
         return self.x.T.contiguous() if worth_a_copy else self.x.T
 
 
