@@ -8,7 +8,20 @@ import sys
 from benchmarks.tools import Row, Settings, machine, table
 from milgpu.runtime.device import resolve_device
 
-SUITES = ("search", "path", "growth", "alternating", "large", "reading", "deep", "slides", "classical")
+SUITES = (
+    "search",
+    "path",
+    "growth",
+    "alternating",
+    "large",
+    "landmarks",
+    "logistic",
+    "folds",
+    "deep",
+    "slides",
+    "reading",
+    "classical",
+)
 
 
 def measure(suites: list[str], settings: Settings) -> list[Row]:

@@ -1,2 +1,5 @@
 defaults: [/kernel_learner@_here_, _self_]
 _target_: milgpu.learners.SIL
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+landmarks: null
+random_state: ${seed}

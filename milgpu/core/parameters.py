@@ -90,6 +90,10 @@ def with_parameters(kind: type[Kind]) -> type[Kind]:
     """
     declarations = dict(getattr(kind, "_declarations", {}))
     rules = dict(getattr(kind, "_rules", {}))
+    for base in kind.__bases__[1:]:  # `getattr` has found those of the first base only
+        for name, declaration in getattr(base, "_declarations", {}).items():
+            declarations.setdefault(name, declaration)
+        rules = getattr(base, "_rules", {}) | rules
     for name, value in vars(kind).items():
         if isinstance(value, Field) and "declaration" in value.metadata:
             own = value.metadata["declaration"]
@@ -112,6 +116,12 @@ def declared_space(kind: type) -> dict[str, Any]:
     for name, declaration in getattr(kind, "_declarations", {}).items():
         space |= declaration.space(name)
     return space
+
+
+def parameters_in_effect(estimator: Any) -> dict[str, Any]:
+    """An estimator's own parameters, less those that its `_idle_parameters()` says play no part in its fit."""
+    idle = estimator._idle_parameters() if hasattr(estimator, "_idle_parameters") else ()
+    return {name: value for name, value in estimator.get_params(deep=False).items() if name not in idle}
 
 
 def constructor_arguments(kind: type) -> list[inspect.Parameter]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from milgpu import __version__
-from milgpu.core.parameters import module_arguments
+from milgpu.core.parameters import module_arguments, parameters_in_effect
 from milgpu.runtime.errors import InputError
 from milgpu.storage.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
 
@@ -88,11 +88,7 @@ def _encode_object(value: Any, path: str, arrays: dict[str, np.ndarray]) -> dict
         except InputError as error:
             raise NotStorableError(f"{path}: {error}") from error
     else:
-        parameters = value.get_params(deep=False)
-        # A parameter that is newer than its class is stored only if it is used, so older releases read the other files.
-        for key in getattr(value, "_omitted_at_default", ()):
-            if key in parameters and parameters[key] == getattr(type(value), key):
-                del parameters[key]
+        parameters = parameters_in_effect(value)
         code = {key: item for key, item in parameters.items() if callable(item) and not stored_name(type(item))}
         encoded["parameters"] = each({key: item for key, item in parameters.items() if key not in code})
         for key, item in code.items():

@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
+from milgpu.core.parameters import parameters_in_effect
 
 NO_EFFECT = ("device", "compile", "n_jobs")  # parameters that change a result by rounding at most
 
@@ -62,5 +63,5 @@ def _plain(value: Any) -> Any:
 def _changed_parameters(estimator: BaseEstimator) -> dict[str, Any]:
     signature = inspect.signature(type(estimator))
     defaults = {name: _plain(argument.default) for name, argument in signature.parameters.items()}
-    own = {name: _plain(value) for name, value in estimator.get_params(deep=False).items() if name not in NO_EFFECT}
+    own = {name: _plain(value) for name, value in parameters_in_effect(estimator).items() if name not in NO_EFFECT}
     return {name: value for name, value in own.items() if value != defaults.get(name)}

@@ -39,6 +39,21 @@ class Child(Parent):
     plain: bool = True
 
 
+@with_parameters
+class Other(Learner):
+    """A second parent."""
+
+    depth: int = parameter(default=1, allowed=at_least(1), help="A depth.")
+
+
+def test_a_class_has_the_declarations_of_all_its_bases():
+    both = with_parameters(type("Both", (Parent, Other), {}))
+    assert "A depth." in both.__doc__
+    assert "Neighbours." in both.__doc__
+    with pytest.raises(InputError, match="depth must be"):
+        both(depth=0)._check_params()
+
+
 def test_one_declaration_gives_the_constructor_the_checks_and_the_space():
     assert Child(5).get_params() == {"k": 5, "rate": 0.5, "plain": True} | Learner().get_params()
     with pytest.raises(InputError, match="rate must be a positive number; got 0"):

@@ -62,7 +62,7 @@ def test_every_learner_has_a_stored_model():
 @pytest.mark.parametrize("path", sorted(STORED), ids=lambda path: path.stem)
 def test_stored_models_still_open(path):
     model = milgpu.load(path)
-    assert type(model).__name__ == path.stem
+    assert type(model).__name__ == path.stem.partition("-")[0]  # a variant follows the dash
     bags = milgpu.read(FIXTURES / "v1/bags.csv", like=model).bags
     np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), STORED[path], atol=1e-9)
     assert model.classes_.tolist() == ["inert", "binds"]

@@ -133,7 +133,10 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     _targets = (Binary, MultiClass)
     # Whether the networks can be stacked. No class inherits this, since a stack knows nothing of what it changes.
     _stacks = False
-    _omitted_at_default = ("members",)
+
+    def _idle_parameters(self) -> tuple[str, ...]:
+        """What model files leave out, so that a release without `members` reads the file of a single network."""
+        return ("members",) if self.members == 1 else ()
 
     def _build(self, outputs: int) -> MILNetwork:
         """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""

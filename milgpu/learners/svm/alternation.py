@@ -16,8 +16,11 @@ from sklearn.exceptions import ConvergenceWarning
 from milgpu.core.bags import Bags
 from milgpu.core.rules import at_least
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.kernel import KernelLearner
+from milgpu.learners.svm.kernel import KernelLearner, extremes
+from milgpu.learners.svm.landmarks import LandmarkLearner
 from milgpu.runtime import monitor
+from milgpu.solvers.kernels import KernelExpansion
+from milgpu.solvers.landmarks import LandmarkGram, LandmarkSVM, solve_landmark_svm
 from milgpu.solvers.svm import matrices_that_fit, solve_svm
 from milgpu.solvers.svm.batch import AnyGram
 
@@ -35,6 +38,8 @@ class Round:
     scores : ndarray of shape (points,)
     objective : float
         `|w|^2 / 2 + C * slack`, at the optimum.
+    primal : LandmarkSVM or None
+        The whole solution, if the Gram matrix has landmarks.
     """
 
     gram: AnyGram
@@ -42,6 +47,7 @@ class Round:
     bias: float
     scores: np.ndarray
     objective: float
+    primal: LandmarkSVM | None = None
 
 
 class Run:
@@ -58,13 +64,17 @@ class Run:
     Attributes
     ----------
     start : ndarray of shape (examples,)
-        The solver's first guess at `beta`.
+        The solver's first guess at `beta`. On landmarks it starts from the last round's w, unless this is all zero.
+    leeway : float
+        A state that differs from the last one in less than this share of its choices is not new.
     last : Round
     objectives : list of float
         One for each round so far.
     """
 
     last: Round
+    leeway = 0.0
+    _last_state: np.ndarray | None = None
 
     def __init__(self, gram: AnyGram, y: np.ndarray, costs: np.ndarray) -> None:
         self.gram = gram
@@ -87,6 +97,10 @@ class Run:
         key = (np.packbits(state) if state.dtype == bool else state).tobytes()
         is_new = key not in self.seen
         self.seen.add(key)
+        if self.leeway and self._last_state is not None and self._last_state.shape == state.shape:
+            n_choices = np.count_nonzero(state) if state.dtype == bool else len(state)
+            is_new &= bool(np.count_nonzero(state != self._last_state) >= self.leeway * n_choices)
+        self._last_state = state.copy() if self.leeway else None
         return is_new
 
 
@@ -103,6 +117,12 @@ def alternate(runs: Sequence[Run], tol: float, max_iter: int) -> None:
     """
     grams = list(dict.fromkeys(run.gram.base for run in runs))
     at_once = matrices_that_fit(len(grams[0]))
+    solve = _solve_exactly
+    if isinstance(grams[0], LandmarkGram):
+        at_once = 1
+        solve = _solve_on_landmarks
+        for run in runs:  # among a million instances, a few always change sides
+            run.leeway = tol
     cache: dict[Any, Any] = {}
     unsettled = 0
     with monitor.progress("fits", len(runs)) as advance:
@@ -110,7 +130,7 @@ def alternate(runs: Sequence[Run], tol: float, max_iter: int) -> None:
             active = [run for run in runs if run.gram.base in grams[first : first + at_once]]
             for _ in range(max_iter):
                 before = len(active)
-                active = _next_round(active, tol, cache)
+                active = _revise(active, solve(active, tol, cache))
                 advance(before - len(active))
                 if not active:
                     break
@@ -121,8 +141,7 @@ def alternate(runs: Sequence[Run], tol: float, max_iter: int) -> None:
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
 
 
-def _next_round(runs: list[Run], tol: float, cache: dict[Any, Any]) -> list[Run]:
-    """Solve every run's SVM, and give the runs that go on."""
+def _solve_exactly(runs: list[Run], tol: float, cache: dict[Any, Any]) -> list[Round]:
     svms = solve_svm(
         [run.gram for run in runs],
         [run.y for run in runs],
@@ -131,13 +150,35 @@ def _next_round(runs: list[Run], tol: float, cache: dict[Any, Any]) -> list[Run]
         tol=tol,
         cache=cache,
     )
+    return [
+        Round(run.gram, svms.beta[p].copy(), float(svms.bias[p]), svms.scores[p].copy(), -float(svms.objective[p]))
+        for p, run in enumerate(runs)
+    ]
+
+
+def _solve_on_landmarks(runs: list[Run], tol: float, cache: dict[Any, Any]) -> list[Round]:
+    svms = solve_landmark_svm(
+        [run.gram for run in runs],
+        [run.y for run in runs],
+        [run.costs for run in runs],
+        start=[run.last.primal if run.objectives and run.start.any() else None for run in runs],
+        tol=tol,
+        cache=cache,
+    )
+    return [
+        Round(run.gram, svm.beta, svm.expansion.bias, svm.scores, svm.objective, svm)
+        for run, svm in zip(runs, svms, strict=True)
+    ]
+
+
+def _revise(runs: list[Run], rounds: list[Round]) -> list[Run]:
+    """Give every run its solved SVM, and return the runs that go on."""
     going_on = []
-    for p, run in enumerate(runs):
-        objective = -float(svms.objective[p])
-        run.start = svms.beta[p].copy()
-        run.last = Round(run.gram, run.start, float(svms.bias[p]), svms.scores[p].copy(), objective)
-        run.objectives.append(objective)
-        if run.revise(run.last):
+    for run, solved in zip(runs, rounds, strict=True):
+        run.start = solved.beta
+        run.last = solved
+        run.objectives.append(solved.objective)
+        if run.revise(solved):
             going_on.append(run)
     return going_on
 
@@ -170,13 +211,27 @@ class AlternatingLearner(KernelLearner):
             winner = min(restarts, key=lambda run: run.last.objective)
             svm = winner.model()
             bag_scores = np.maximum.reduceat(svm.scores[: len(bags.x)], bags.starts)
-            solutions.append(Solution(bag_scores, partial(task.learner._keep, svm, winner.objectives)))
+            if svm.primal is None:
+                finish = partial(task.learner._keep, svm, winner.objectives)
+            else:  # nothing as long as the instances is kept
+                finish = partial(task.learner._keep_run, svm.primal.expansion, extremes(svm.scores), winner.objectives)
+            solutions.append(Solution(bag_scores, finish))
         return solutions
 
     def _keep(self, svm: Round, objectives: list[float]) -> None:
-        self.expansion_ = svm.gram.base.expansion(svm.gram.expand(svm.beta), svm.bias)
+        self._keep_run(svm.gram.base.expansion(svm.gram.expand(svm.beta), svm.bias), svm.scores, objectives)
+
+    def _keep_run(self, expansion: KernelExpansion, scores: np.ndarray, objectives: list[float]) -> None:
+        self._keep_expansion(expansion, scores)
         self.objectives_ = np.array(objectives)
         self.n_iter_ = len(objectives)
         for step, objective in enumerate(objectives):
             monitor.scalar("objective", objective, step)
-        self._check_collapse(svm.scores)
+
+
+@with_parameters
+class AlternatingLandmarkLearner(AlternatingLearner, LandmarkLearner):
+    """An `AlternatingLearner` with the option `landmarks`. Its runs must take their Gram matrices from `_grams`."""
+
+    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        return self._fit_either(super()._fit_batch, super()._fit_batch, bags, y, tasks)

@@ -85,6 +85,16 @@ class KernelLearner(Learner):
         """The solver's C for each of the examples with labels `y` that count `counts` times each."""
         return self._class_costs(y, counts)[y] * counts
 
+    def _keep_expansion(self, expansion: KernelExpansion, scores: np.ndarray) -> None:
+        """Take a decision function as the model. `scores` are those of the pool, or their `extremes`."""
+        self.expansion_ = expansion
+        self._check_collapse(scores)
+
     def _check_collapse(self, scores: np.ndarray) -> None:
         """Warn if the solution is w = 0, as far as the solver can tell."""
         self._warn_if_constant(scores, 2 * LEAST_RANGE * self.tol)
+
+
+def extremes(scores: np.ndarray) -> np.ndarray:
+    """The lowest and the highest score: all that a fit that waits to become a model must keep of them."""
+    return np.array([scores.min(), scores.max()])

@@ -1,6 +1,7 @@
 """An SVM on whole bags, with the set kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,17 +12,18 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import BOOLEAN
 from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.kernel import KernelLearner
+from milgpu.learners.svm.landmarks import LandmarkLearner
 from milgpu.runtime.device import memory_budget
 from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points, tile_side
+from milgpu.solvers.landmarks import LandmarkSetGram, solve_landmark_svm
 from milgpu.solvers.svm import SVMSolution, solve_svm
 
 
 @with_parameters
-class MISMO(KernelLearner):
+class MISMO(LandmarkLearner):
     """An SVM on whole bags, with the set kernel `K(A, B) = sum of k(a, b)`. An instance scores as a bag of one.
 
-    Except for the linear kernel, the matrix of shape (bags, bags) is held whole.
+    Without landmarks, and except for the linear kernel, the matrix of shape (bags, bags) is held whole.
 
     Attributes
     ----------
@@ -39,7 +41,7 @@ class MISMO(KernelLearner):
         help="Whether to divide by `sqrt(K(A, A) K(B, B))`, so that a bag's size does not set its weight.",
     )
 
-    _batched = KernelLearner._batched - {"kernel"}
+    _batched = LandmarkLearner._batched - {"kernel"}
     _score_instances = Learner._score_instances
 
     def _score_bags(self, bags: Bags) -> Tensor:
@@ -47,6 +49,33 @@ class MISMO(KernelLearner):
         return sums / self._norms(self.expansion_.kernel, bags) + self.intercept_
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        return self._fit_either(self._fit_exactly, self._fit_on_landmarks, bags, y, tasks)
+
+    def _fit_on_landmarks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        """The tasks share their features. A bag's norm stays exact, so the model has the form of an exact one."""
+        of_instances = self._landmark_grams(bags, tasks)[0]
+        gram = LandmarkSetGram(
+            of_instances.points,
+            of_instances.kernel,
+            landmarks=of_instances.landmarks,
+            coverage=of_instances.coverage,
+            sizes=bags.sizes,
+            norms=self._norms(of_instances.kernel, bags),
+        )
+        costs = [task.learner._costs(y, task.counts(bags)) for task in tasks]
+        svms = solve_landmark_svm([gram] * len(tasks), [2.0 * y - 1] * len(tasks), costs, tol=self.tol)
+        return [
+            Solution(svm.scores, partial(task.learner._keep_on_landmarks, svm.expansion, svm.scores))
+            for task, svm in zip(tasks, svms, strict=True)
+        ]
+
+    def _keep_on_landmarks(self, expansion: KernelExpansion, scores: np.ndarray) -> None:
+        """What makes the kernel the textbook's is summed over a bag's instances; the rest of the bias is not."""
+        summed_bias = expansion.kernel.lowered * float(expansion.coef.sum())
+        self.intercept_ = expansion.bias - summed_bias
+        self._keep_expansion(replace(expansion, bias=summed_bias), scores)
+
+    def _fit_exactly(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         kernels = self._kernels(bags, tasks)
         distinct = list(dict.fromkeys(kernels))
         at_once = max(1, memory_budget(bags.device) // 2 // (8 * len(bags) ** 2))
@@ -98,12 +127,30 @@ class MISMO(KernelLearner):
             return _root(bag_sum(bags.x, bags).square().sum(1))
         if len(bags) == len(bags.x):
             return _root(kernel.paired(bags.x, bags.x) + kernel.lowered)
-        squares = []
-        for x in bags:
-            if kernel.name == "rbf":  # distances keep more digits near the origin
-                x = x - x[0]
-            squares.append(kernel.product(x, x, x.new_ones(len(x))).sum() + kernel.lowered * len(x) ** 2)
-        return _root(torch.stack(squares))
+        squares = bags.x.new_empty(len(bags))
+        side = tile_side(bags.device)
+        for size in np.unique(bags.sizes).tolist():
+            alike = np.flatnonzero(bags.sizes == size)
+            at_once = max(1, side**2 // (size * max(size, bags.n_features)))
+            for first in range(0, len(alike), at_once):
+                chosen = alike[first : first + at_once]
+                x = bags.x[torch.from_numpy(bags.rows_of(chosen)).to(bags.device)].view(len(chosen), size, -1)
+                squares[torch.from_numpy(chosen).to(bags.device)] = _own_set_kernels(kernel, x)
+        return _root(squares)
+
+
+def _own_set_kernels(kernel: Kernel, x: Tensor) -> Tensor:
+    """`K(A, A)`, of shape (bags,), for bags of one size, of shape (bags, size, features)."""
+    size = x.shape[1]
+    if kernel.name == "rbf":  # distances keep more digits near the origin
+        x = x - x[:, :1]
+    if len(x) == 1:  # it may be too large for one tile
+        return kernel.product(x[0], x[0], x.new_ones(size)).sum()[None] + kernel.lowered * size**2
+    pairs = x @ x.mT
+    if kernel.name == "rbf":
+        squares = x.square().sum(2)
+        pairs = (squares[:, :, None] + squares[:, None] - 2 * pairs).clamp_min_(0)
+    return kernel.apply_(pairs).sum((1, 2)) + kernel.lowered * size**2
 
 
 def _root(squares: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """mi-SVM and MI-SVM, the two SVMs of Andrews, Tsochantaridis and Hofmann."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,13 +10,14 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import one_of
 from milgpu.core.segments import bag_mean
 from milgpu.learners.base import Task, parameter, with_parameters
-from milgpu.learners.svm.alternation import AlternatingLearner, Round, Run
+from milgpu.learners.svm.alternation import AlternatingLandmarkLearner, Round, Run
 from milgpu.learners.svm.examples import Examples, best_instances
 from milgpu.solvers.kernels import Gram
+from milgpu.solvers.landmarks import LandmarkGram
 
 
 @with_parameters
-class MISVMInstance(AlternatingLearner):
+class MISVMInstance(AlternatingLandmarkLearner):
     """mi-SVM: minimises the SVM objective over the labels in positive bags too, keeping a positive one in each.
 
     It starts from inherited labels. `class_weight="balanced"` balances those, and stays so, to keep one objective.
@@ -53,7 +55,7 @@ class _Relabelling(Run):
 
 
 @with_parameters
-class MISVMBag(AlternatingLearner):
+class MISVMBag(AlternatingLandmarkLearner):
     """MI-SVM: each positive bag is its highest-scoring instance, the witness; every negative instance counts.
 
     References
@@ -72,10 +74,21 @@ class MISVMBag(AlternatingLearner):
         examples = Examples(bags, y)
         centroids = bag_mean(bags.x, bags)[torch.from_numpy(examples.positive).to(bags.device)]
         grams = self._grams(bags, tasks, torch.cat([bags.x, centroids]))
+        distinct = dict(zip(grams, tasks, strict=True))  # tasks that share landmarks share their training bags
+        spanning = {gram: _spanning_centroids(gram, examples, task) for gram, task in distinct.items()}
+        grams = [spanning[gram] for gram in grams]
         inits = ("centroid", "sil") if self.init == "both" else (self.init,)
         return [
             [_Witnessing(gram, examples, task, init) for init in inits] for gram, task in zip(grams, tasks, strict=True)
         ]
+
+
+def _spanning_centroids(gram: Gram, examples: Examples, task: Task) -> Gram:
+    """If all training instances are landmarks, so are the centroids, since the fit should then be the exact one."""
+    if not isinstance(gram, LandmarkGram) or gram.coverage < 1:
+        return gram
+    centroids = examples.bags.n_instances + np.flatnonzero(np.isin(examples.positive, task.train))
+    return replace(gram, landmarks=np.append(gram.landmarks, centroids))
 
 
 class _Witnessing(Run):

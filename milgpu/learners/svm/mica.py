@@ -6,14 +6,15 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Task, with_parameters
-from milgpu.learners.svm.alternation import AlternatingLearner, Round, Run
+from milgpu.learners.svm.alternation import AlternatingLandmarkLearner, Round, Run
 from milgpu.learners.svm.examples import Examples
 from milgpu.solvers.kernels import Gram
+from milgpu.solvers.landmarks import LandmarkGram
 from milgpu.solvers.mixtures import MixedGram
 
 
 @with_parameters
-class MICA(AlternatingLearner):
+class MICA(AlternatingLandmarkLearner):
     """A positive bag is a convex combination of its instances, in feature space; the penalty on w is L2.
 
     The SVM alternates with the combinations, which start as the means. With w and the bias fixed, every combination
@@ -38,6 +39,9 @@ class _Combining(Run):
         costs = examples.costs(task)
         self.examples = examples
         self.tol = task.learner.tol
+        self.margin = 1.0  # the score from which a positive example has no loss
+        if isinstance(gram, LandmarkGram):
+            self.margin += gram.smoothing(self.tol) / 2
         self.in_training = costs[examples.owner[examples.rows]] > 0
         super().__init__(self._mixed(gram, self.in_training), 2.0 * examples.labels - 1, costs)
         self.is_new(self.in_training)
@@ -50,7 +54,7 @@ class _Combining(Run):
 
     def revise(self, solved: Round) -> bool:
         scores = solved.scores[self.examples.rows]
-        members = scores > 1 + self.tol
+        members = scores > self.margin + self.tol
         members[self.examples.best(scores)] = True
         members &= self.in_training
         self.gram = self._mixed(self.gram.base, members)

@@ -7,13 +7,15 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Solution, Task, with_parameters
-from milgpu.learners.svm.kernel import KernelLearner
+from milgpu.learners.svm.kernel import extremes
+from milgpu.learners.svm.landmarks import LandmarkLearner
 from milgpu.solvers.kernels import Gram
+from milgpu.solvers.landmarks import solve_landmark_svm
 from milgpu.solvers.svm import SVMSolution, solve_svm
 
 
 @with_parameters
-class SIL(KernelLearner):
+class SIL(LandmarkLearner):
     """Single-instance learning: every instance takes its bag's label, and a kernel SVM does the rest.
 
     A bag scores as its best instance. SIL ranks instances well, but its threshold is too low; `Thresholded` fixes that.
@@ -31,13 +33,31 @@ class SIL(KernelLearner):
     """
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        return self._fit_either(self._fit_exactly, self._fit_on_landmarks, bags, y, tasks)
+
+    def _fit_exactly(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         grams = self._grams(bags, tasks)
-        inherited = np.repeat(y, bags.sizes)
-        costs = [task.learner._costs(inherited, np.repeat(task.counts(bags), bags.sizes)) for task in tasks]
-        svms = solve_svm(grams, 2 * inherited - 1, costs, tol=self.tol)
+        signs, costs = _signs_and_costs(bags, y, tasks)
+        svms = solve_svm(grams, signs, costs, tol=self.tol)
         bag_scores = np.maximum.reduceat(svms.scores, bags.starts, axis=1)
         return [Solution(bag_scores[p], partial(task.learner._keep, grams[p], svms, p)) for p, task in enumerate(tasks)]
 
     def _keep(self, gram: Gram, svms: SVMSolution, problem: int) -> None:
         self.expansion_ = gram.expansion(svms.beta[problem], svms.bias[problem])
         self._check_collapse(svms.scores[problem])
+
+    def _fit_on_landmarks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        signs, costs = _signs_and_costs(bags, y, tasks)
+        svms = solve_landmark_svm(self._landmark_grams(bags, tasks), [signs] * len(tasks), costs, tol=self.tol)
+        solutions = []
+        for task, svm in zip(tasks, svms, strict=True):
+            finish = partial(task.learner._keep_expansion, svm.expansion, extremes(svm.scores))
+            solutions.append(Solution(np.maximum.reduceat(svm.scores, bags.starts), finish))
+        return solutions
+
+
+def _signs_and_costs(bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The instances' inherited labels as -1 and +1, and each task's C for each instance."""
+    inherited = np.repeat(y, bags.sizes)
+    costs = [task.learner._costs(inherited, np.repeat(task.counts(bags), bags.sizes)) for task in tasks]
+    return 2.0 * inherited - 1, costs

@@ -1,0 +1,98 @@
+"""The option `landmarks`, which trades the exact kernel for its Nystroem approximation."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.rules import SEED, at_least, one_of
+from milgpu.learners.base import Solution, Task, parameter, with_parameters
+from milgpu.learners.svm.kernel import KernelLearner
+from milgpu.runtime import monitor
+from milgpu.solvers.kernels import Gram, Points
+from milgpu.solvers.landmarks import LandmarkGram, LandmarkSampler, problems_that_fit
+
+log = logging.getLogger(__name__)
+
+MANY_INSTANCES = 50_000  # an exact fit of more suggests landmarks
+
+FitBatch = Callable[[Bags, np.ndarray, Sequence[Task]], list[Solution]]
+
+
+@with_parameters
+class LandmarkLearner(KernelLearner):
+    """A kernel learner that can work on landmarks. A subclass's `_fit_batch` calls `_fit_either`."""
+
+    landmarks: int | None = parameter(
+        default=None,
+        allowed=at_least(1) | one_of(None),
+        help="Approximate the kernel through this many training instances (Nystroem), so that time is linear in the "
+        "number of instances. The hinge is then smoothed, by less with a lower tol. None is the exact SVM.",
+    )
+    random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the landmarks.")
+
+    _batched = KernelLearner._batched | {"random_state"}
+
+    def _idle_parameters(self) -> tuple[str, ...]:
+        """What model files and fingerprints leave out. A subclass of a user's may have its own use for the seed."""
+        if self.landmarks is not None:
+            return ()
+        return ("landmarks", "random_state") if type(self).__module__.startswith("milgpu.") else ("landmarks",)
+
+    def _fit_either(
+        self, exactly: FitBatch, on_landmarks: FitBatch, bags: Bags, y: np.ndarray, tasks: Sequence[Task]
+    ) -> list[Solution]:
+        """`exactly` gets all the tasks. `on_landmarks` gets as many at a time as share features and fit in memory."""
+        if self.landmarks is None:
+            self._suggest_landmarks(bags, tasks)
+            return exactly(bags, y, tasks)
+        sharing: dict[Hashable, list[int]] = {}
+        for index, task in enumerate(tasks):
+            sharing.setdefault(_features_key(task), []).append(index)
+        at_once = problems_that_fit(len(bags.x), self.landmarks, bags.device)
+        solutions: dict[int, Solution] = {}
+        with monitor.progress("fits on landmarks", len(tasks)) as advance:
+            for indices in sharing.values():
+                for first in range(0, len(indices), at_once):
+                    chosen = indices[first : first + at_once]
+                    solved = on_landmarks(bags, y, [tasks[index] for index in chosen])
+                    solutions.update(zip(chosen, solved, strict=True))
+                    advance(len(chosen))
+        return [solutions[index] for index in range(len(tasks))]
+
+    def _suggest_landmarks(self, bags: Bags, tasks: Sequence[Task]) -> None:
+        if len(bags.x) > MANY_INSTANCES:
+            n_instances = max(int(bags.sizes[task.train].sum()) for task in tasks)
+            if n_instances > MANY_INSTANCES:
+                log.info(
+                    "an exact fit of %s instances is slow; try landmarks=500 (learner.landmarks=500)",
+                    f"{n_instances:,}",
+                )
+
+    def _grams(self, bags: Bags, tasks: Sequence[Task], x: Tensor | None = None) -> list[Gram]:
+        if self.landmarks is None:
+            return super()._grams(bags, tasks, x)
+        return list(self._landmark_grams(bags, tasks, x))
+
+    def _landmark_grams(self, bags: Bags, tasks: Sequence[Task], x: Tensor | None = None) -> list[LandmarkGram]:
+        """Each task's Gram matrix, with landmarks from its own training bags. `x` begins with the instances."""
+        assert self.landmarks is not None
+        points = Points(bags.x if x is None else x)
+        shared: dict[Hashable, LandmarkGram] = {}
+        grams = []
+        for task, kernel in zip(tasks, self._kernels(bags, tasks), strict=True):
+            key = _features_key(task)
+            if key not in shared:
+                sampler = LandmarkSampler(bags.x, task.learner.random_state)
+                landmarks, coverage = sampler.draw(bags.rows_of(task.train), self.landmarks)
+                shared[key] = LandmarkGram(points, kernel, landmarks=landmarks, coverage=coverage)
+            grams.append(shared[key])
+        return grams
+
+
+def _features_key(task: Task) -> Hashable:
+    """Tasks with the same key have the same landmarks and features."""
+    kernel = task.learner._kernel({"auto": -1.0, "scale": -2.0})  # stand-ins, which save a pass over the instances
+    return kernel, task.learner.random_state, np.sort(task.train).tobytes()

@@ -1,0 +1,252 @@
+"""Newton's method on linear SVMs with a smoothed hinge.
+
+A problem is to minimise `|w|^2 / 2 + sum C loss(slack)`, where `slack = 1 - y (w.f + b)`. The loss is the hinge
+`max(slack, 0)`, except on the *curved* part, `|slack| < width / 2`, where a parabola joins its two arms. Its slope, the
+*share*, runs from 0 to 1 there, and `beta = y C share` are the dual coefficients.
+
+The width starts large, where the problem is easy, and narrows in stages. The first step of a stage keeps the curved
+examples of the last, as in Madsen and Nielsen, "A finite smoothing algorithm for linear l1 estimation", SIAM Journal
+on Optimization 3, 1993. The Hessian may be a sample's, so steps are made conjugate, and the line search is exact.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.runtime.errors import InputError
+from milgpu.solvers.landmarks.features import Features
+from milgpu.solvers.landmarks.hessian import Hessian
+from milgpu.solvers.landmarks.nystroem import OVERFLOW
+from milgpu.solvers.svm.tuning import LEAST_RANGE
+
+FIRST_WIDTH = 2.5  # at w = 0 every example is curved
+FIRST_WARM_WIDTH = 0.1  # narrower, and even a good start takes many steps
+NARROWING = 5.5  # the most that the width shrinks by, from stage to stage
+MOST_DRIFT = 8  # `beta @ F` starts afresh once the changes summed into it are this many times as large as beta
+MOST_STEPS = 2000
+MOST_TRIALS = 50  # of a line search
+SHORT_STEP = 0.3  # a step of less than this share of Newton's shows that the Hessian's sample is too small
+
+# With many curved examples, a stage ends when a step changes their `beta` by less than this share.
+SMALL_CHANGE = 0.2
+SMALL_LAST_CHANGE = 0.03
+SCORE_CHANGE = 4  # times `tol`: the root mean square change of the scores in the very last step
+
+
+def share_of_cost(slack: Tensor, width: float) -> Tensor:
+    """The slope of the smoothed hinge, from 0 to 1."""
+    return (slack / width).add_(0.5).clamp_(0, 1)
+
+
+def smoothed_hinge(slack: Tensor, width: float) -> Tensor:
+    """The loss. It exceeds the hinge by at most `width / 8`, and only within `width / 2` of the margin."""
+    return share_of_cost(slack, width).square_().mul_(width / 2).add_((slack - width / 2).clamp_min_(0))
+
+
+class Descent:
+    """One problem, on its way to the optimum.
+
+    Parameters
+    ----------
+    features : Features
+    y, costs : ndarray of shape (n,)
+    weights : tensor of shape (rank + 1,)
+        The start: w, and then b.
+    scores : ndarray of shape (n,)
+        Those of the start.
+    width : float
+        Of the curved part of the loss.
+    tol : float
+    is_warm : bool
+        Whether the start is near the optimum, so that the widest stages can be left out.
+
+    Attributes
+    ----------
+    weights : tensor of shape (rank + 1,)
+    converged : bool
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        y: np.ndarray,
+        costs: np.ndarray,
+        weights: Tensor,
+        scores: np.ndarray,
+        width: float,
+        tol: float,
+        is_warm: bool,
+    ) -> None:
+        self.features = features
+        self.weights = weights
+        self.converged = False
+        self._y = torch.from_numpy(y).to(weights.device)
+        self._costs = torch.from_numpy(costs).to(weights.device)
+        self._slack = torch.from_numpy(1 - y * scores).to(weights.device)
+        self._in_training = self._costs > 0
+        self._n_training = np.count_nonzero(costs)
+        self._tol = tol
+        first_width = max(width, FIRST_WARM_WIDTH if is_warm else FIRST_WIDTH)
+        n_stages = 1 + math.ceil(math.log(first_width / width, NARROWING))
+        self._widths = np.geomspace(first_width, width, n_stages).tolist()  # of this stage, and those to come
+        self._hessian = Hessian(features, costs, weights)
+        self._beta = torch.zeros_like(self._y)
+        self._combined = torch.zeros_like(weights)  # `beta @ F`
+        self._summed = 0.0  # the total size of the changes that went into it
+        self._arms = self._find_arms()
+        self._keeps_last_arms = False
+        self._is_conjugate = False
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None
+
+    @property
+    def _width(self) -> float:
+        return self._widths[0]
+
+    def scores(self) -> Tensor:
+        """`weights @ F'`, of shape (n,)."""
+        return self._y * (1 - self._slack)
+
+    def _find_arms(self) -> Tensor:
+        """-1 where the loss is zero, 0 on its curved part, and 1 where it is linear."""
+        has_loss = (self._slack >= -self._width / 2) & self._in_training
+        is_linear = (self._slack > self._width / 2) & self._in_training
+        return has_loss.char() + is_linear.char() - 1
+
+    def change_of_beta(self) -> Tensor:
+        """Bring `beta` up to date, and give what to add to `beta @ F`, of shape (n,): as a rule, its change.
+
+        Near the optimum the change is small and sparse, so its product with F is quick, and adds little rounding.
+        """
+        share = share_of_cost(self._slack, self._width)
+        if self._keeps_last_arms:
+            share = torch.where(self._arms == 0, self._slack / self._width + 0.5, share)
+        beta = share.mul_(self._costs).mul_(self._y)
+        change = beta - self._beta
+        self._beta = beta
+        self._summed += float(change.abs().sum())
+        size = float(beta.abs().sum())
+        if self._summed > MOST_DRIFT * size:  # the rounding of earlier, larger changes would outweigh beta's own
+            self._summed = size
+            self._combined.zero_()
+            return beta
+        return change
+
+    def choose_direction(self, combined_change: Tensor) -> Tensor:
+        """The direction of the next step, of shape (rank + 1,), given `change_of_beta() @ F`."""
+        self._combined += combined_change
+        downhill = self._combined.clone()
+        downhill[:-1] -= self.weights[:-1]
+        self._hessian.update((self._arms == 0).cpu().numpy(), self._width)
+        newton = self._hessian.solve(downhill)
+        direction = newton
+        self._is_conjugate = self._last is not None and not self._hessian.is_exact
+        if self._last is not None and self._is_conjugate:
+            last_downhill, last_newton, last_direction = self._last
+            polak_ribiere = newton @ (downhill - last_downhill) / (last_newton @ last_downhill)
+            direction = newton + polak_ribiere.clamp_min(0) * last_direction
+        self._last = (downhill, newton, direction)
+        return direction
+
+    def step(self, direction: Tensor, score_change: Tensor) -> None:
+        """Move along a direction, given the change of the scores, `direction @ F'`."""
+        fall = self._y * score_change  # of the slack
+        length = self._line_search(direction, fall)
+        self.weights = self.weights + length * direction
+        self._slack.sub_(fall, alpha=length)
+        arms_before = self._arms
+        self._arms = self._find_arms()
+        curved = arms_before == 0
+        n_curved, n_moved = torch.stack([curved.sum(), (self._arms != arms_before).sum()]).tolist()
+        if self._keeps_last_arms or (length == 0 and self._is_conjugate):  # such a direction need not lead downhill
+            self._keeps_last_arms = False
+            self._last = None
+        elif length == 0 or self._ends_stage(curved, n_curved, n_moved, fall, length):
+            self._next_stage()
+        elif length < SHORT_STEP and n_moved < n_curved / 4 and not self._hessian.is_exact:
+            self._hessian.double_sample()
+            self._last = None
+
+    def _ends_stage(self, curved: Tensor, n_curved: int, n_moved: int, fall: Tensor, length: float) -> bool:
+        """Judge the last step, given the examples that were curved before it, and how many it moved to another arm."""
+        is_last = len(self._widths) == 1
+        if self._hessian.is_exact and n_moved == 0:  # the objective was one quadratic all the way
+            is_newtons = n_curved > 0 and abs(length - 1) < 0.01
+            if is_newtons or (fall * self._in_training).abs().max() * max(length, 1) < LEAST_RANGE * self._tol:
+                return True
+        if not is_last and n_moved < n_curved / 50 and length > 1 / 2:
+            return True
+        if n_curved <= 2 * len(self.weights):  # when so few hold w in place, one that lets go can move it far
+            return False
+        fall = fall * max(length, SHORT_STEP)
+        beta_change = (fall * self._costs * curved).norm() / self._width / (self._beta * curved).norm()
+        if not is_last:
+            return bool(beta_change < SMALL_CHANGE)
+        score_change = (fall * self._in_training).norm() / math.sqrt(self._n_training)
+        score_range = 4 * self.scores()[self._in_training].std()
+        wanted = SCORE_CHANGE * self._tol * score_range.clamp(LEAST_RANGE, 1)
+        return bool((beta_change < SMALL_LAST_CHANGE) & (score_change < wanted))
+
+    def _next_stage(self) -> None:
+        if len(self._widths) == 1:
+            self.converged = True
+            return
+        del self._widths[0]
+        self._last = None
+        # If most examples are curved, that says nothing about which will stay so.
+        self._keeps_last_arms = int((self._arms == 0).sum()) <= max(self._n_training / 2, len(self.weights))
+        if not self._keeps_last_arms:
+            self._arms = self._find_arms()
+
+    def _line_search(self, direction: Tensor, fall: Tensor) -> float:
+        """The length that minimises the objective. Its slope is piecewise linear and rising: Newton finds the root."""
+        w = direction[:-1]
+        penalty_slope, penalty_curvature = torch.stack([self.weights[:-1] @ w, w @ w]).tolist()
+        start = self._slack / self._width + 0.5
+        rate = fall / self._width
+        gains = self._costs * fall
+        curvatures = gains * rate
+
+        def derivatives(length: float) -> tuple[float, float]:
+            raw = torch.add(start, rate, alpha=-length)
+            share = raw.clamp(0, 1)
+            slope, curvature = torch.stack([gains @ share, curvatures @ (share == raw).double()]).tolist()
+            return penalty_slope + length * penalty_curvature - slope, penalty_curvature + curvature
+
+        first_slope, _ = derivatives(0.0)
+        if not math.isfinite(first_slope):
+            raise InputError(OVERFLOW)
+        if first_slope >= 0:
+            return 0.0
+        low = 0.0
+        high = np.inf
+        length = 1.0
+        for _ in range(MOST_TRIALS):
+            slope, curvature = derivatives(length)
+            if abs(slope) <= 1e-3 * -first_slope and slope * slope <= 1e-6 * (curvature * length) ** 2:
+                return length
+            if slope < 0:
+                low = length
+            else:
+                high = length
+            length = length - slope / curvature if curvature > 0 else np.inf
+            if not low < length < high:
+                length = 4 * low if high == np.inf else (low + high) / 2
+        return low
+
+
+def descend(descents: Sequence[Descent]) -> None:
+    """Take problems on the same features to their optima, as columns of one product."""
+    active = list(descents)
+    for _ in range(MOST_STEPS):
+        if not active:
+            break
+        features = active[0].features
+        combined = features.combine(torch.stack([descent.change_of_beta() for descent in active]))
+        directions = [descent.choose_direction(row) for descent, row in zip(active, combined, strict=True)]
+        changes = features.scores(torch.stack(directions))
+        for descent, direction, change in zip(active, directions, changes, strict=True):
+            descent.step(direction, change)
+        active = [descent for descent in active if not descent.converged]

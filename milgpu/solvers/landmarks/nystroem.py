@@ -1,0 +1,185 @@
+"""The Nystroem feature map: the projection of the kernel's feature space on the span of some landmarks.
+
+With `K = L L'` the kernel matrix of the landmarks z, the features of a point x are `inverse(L) k(z, x)`. Williams and
+Seeger, "Using the Nystroem method to speed up kernel machines", NIPS 2000.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.linalg import lapack
+from torch import Tensor
+
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import check_fits
+from milgpu.solvers.kernels import Kernel, KernelExpansion
+from milgpu.solvers.svm import LARGEST_KERNEL_VALUE
+from milgpu.solvers.workers import single_threaded_blas
+
+# A landmark is dropped if the others span it but for this share of its squared norm in feature space.
+LEAST_PIVOT = 1e-13
+LEAST_PIVOT_OF_SPREAD = 1e-10
+LEAST_EXPONENT = -50.0  # far below it, `exp` gives subnormal numbers, which are slow
+OVERFLOW = "the kernel overflows; scale the features, or lower gamma or degree"
+
+
+class LandmarkSampler:
+    """Draws landmarks from the distinct rows of a matrix.
+
+    Rows are ranked by a random projection, and ranks are drawn. So the landmarks depend on which rows are on offer,
+    and neither on their order nor on how often each occurs.
+
+    Parameters
+    ----------
+    x : float64 tensor of shape (n, features)
+    seed : int or None
+    """
+
+    def __init__(self, x: Tensor, seed: int | None) -> None:
+        direction_seed, self._ranks_seed = np.random.SeedSequence(seed).spawn(2)
+        direction = torch.from_numpy(np.random.default_rng(direction_seed).normal(size=x.shape[1])).to(x.device)
+        # A matrix product may round equal rows differently.
+        blocks = x.split(max(1, 2**18 // x.shape[1]))
+        self._projections = torch.cat([(block * direction).sum(1) for block in blocks]).cpu().numpy()
+
+    def draw(self, rows: np.ndarray, count: int) -> tuple[np.ndarray, float]:
+        """Draw from some of the rows.
+
+        Parameters
+        ----------
+        rows : int ndarray of shape (on offer,)
+        count : int
+
+        Returns
+        -------
+        landmarks : int ndarray of shape (m,)
+            `count` of `rows`, or one for each distinct row if there are no more.
+        coverage : float
+            Their share of the distinct rows.
+        """
+        _, distinct = np.unique(self._projections[rows], return_index=True)
+        if count >= len(distinct):
+            return rows[distinct], 1.0
+        drawn = np.random.default_rng(self._ranks_seed).choice(distinct, count, replace=False)
+        return rows[drawn], count / len(distinct)
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureMap:
+    """`x -> kernel(x - origin, landmarks) @ whitening + offset`.
+
+    The last feature is the constant 1, whose weight is the bias. The others are centred on the landmarks.
+
+    Attributes
+    ----------
+    kernel : Kernel
+    origin : float64 tensor of shape (features,)
+    landmarks : float64 tensor of shape (rank, features)
+        Less the origin.
+    whitening : float64 tensor of shape (rank, rank + 1)
+        Upper triangular, with a last column of zeros.
+    offset : float64 tensor of shape (rank + 1,)
+    largest_value : float
+        The largest absolute value of the kernel between two landmarks.
+    float32_error : float
+        An estimate of what features in float32 add to an SVM's scores, over `C sqrt(examples)`.
+    """
+
+    kernel: Kernel
+    origin: Tensor
+    landmarks: Tensor
+    whitening: Tensor
+    offset: Tensor
+    largest_value: float
+    float32_error: float
+
+    @classmethod
+    def of(cls, kernel: Kernel, points: Tensor, origin: Tensor) -> "FeatureMap":
+        """Make the map on the span of some points. Those that the others span are dropped.
+
+        Parameters
+        ----------
+        kernel : Kernel
+        points : float64 tensor of shape (m, features)
+        origin : float64 tensor of shape (features,)
+            Subtracted from every point before the kernel sees it.
+
+        Returns
+        -------
+        FeatureMap
+        """
+        check_fits("the kernel matrix of the landmarks", (len(points), len(points)), 8)
+        points = points - origin
+        landmarks = points
+        if kernel.name == "linear" and len(points) >= points.shape[1]:
+            landmarks = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)  # these span everything
+        matrix = kernel(landmarks, landmarks)
+        among_points = matrix if landmarks is points else kernel(points, points)
+        largest_value = float(among_points.abs().max())
+        if not largest_value < LARGEST_KERNEL_VALUE:
+            raise InputError(OVERFLOW)
+
+        with single_threaded_blas():  # SciPy's threads would go on spinning, in the way of torch's
+            kept, whitening = _whitening(matrix.cpu().numpy() + kernel.lowered)
+        landmarks = landmarks[torch.from_numpy(kept).to(points.device)]
+        padded = torch.from_numpy(np.pad(whitening, ((0, 0), (0, 1)))).to(points.device)
+        offset = -kernel(points, landmarks).mean(0) @ padded
+        offset[-1:] = 1
+
+        # A kernel value's rounding reaches the gradient as it is, and each feature times its column of the whitening.
+        rounding = torch.finfo(torch.float32).eps * largest_value
+        if kernel.name == "rbf":  # a distance is a difference of squared norms
+            rounding *= max(1.0, kernel.gamma * float(points.square().sum(1).mean()))
+        float32_error = rounding + rounding**2 * float(np.square(whitening).sum())
+        return cls(kernel, origin, landmarks, padded, offset, largest_value, float32_error)
+
+    def __len__(self) -> int:
+        """The number of features, the constant included."""
+        return len(self.offset)
+
+    def kernel_values(self, x: Tensor, out: Tensor) -> Tensor:
+        """Write `kernel(x - origin, landmarks)` into `out`, in its precision, and return it."""
+        x = (x - self.origin).to(out.dtype)
+        landmarks = self.landmarks.to(out.dtype)
+        if self.kernel.name != "rbf":
+            return self.kernel.apply_(torch.mm(x, landmarks.T, out=out))
+        # Two more columns make the whole exponent one matrix product.
+        left = torch.cat([x, x.square().sum(1, keepdim=True), torch.ones_like(x[:, :1])], 1)
+        if self.largest_value < 1 / 2:
+            return torch.mm(left, self._exponents.to(out.dtype), out=out).clamp_(LEAST_EXPONENT, 0).expm1_()
+        binary_exponents = (self._exponents / math.log(2)).to(out.dtype)  # `exp2` is several times as fast
+        return torch.mm(left, binary_exponents, out=out).clamp_(LEAST_EXPONENT, 0).exp2_().sub_(1)
+
+    @cached_property
+    def _exponents(self) -> Tensor:
+        z = self.landmarks
+        columns = [2 * z, -torch.ones_like(z[:, :1]), -z.square().sum(1, keepdim=True)]
+        return self.kernel.gamma * torch.cat(columns, 1).T
+
+    def expansion(self, weights: np.ndarray) -> KernelExpansion:
+        """The function `x -> weights . features(x)`, for `weights` of shape `(rank + 1,)`."""
+        on_device = torch.from_numpy(weights).to(self.offset.device)
+        support = self.landmarks
+        coef = self.whitening @ on_device
+        if self.kernel.name == "linear":
+            support = (coef @ support)[None]
+            coef = coef.new_ones(1)
+        bias = float(self.offset @ on_device)
+        return KernelExpansion(self.kernel, self.origin.cpu().numpy(), support.cpu().numpy(), coef.cpu().numpy(), bias)
+
+
+def _whitening(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The landmarks that a pivoted Cholesky factorisation keeps, and the inverse of their upper triangular factor."""
+    norms = np.sqrt(matrix.diagonal().clip(0))
+    if not norms.any():  # every landmark is the origin of feature space, and any weight of it is harmless
+        return np.zeros(1, np.int64), np.zeros((1, 1))
+    norms[norms == 0] = 1
+    cosines = matrix / norms / norms[:, None]
+    least = max(LEAST_PIVOT, LEAST_PIVOT_OF_SPREAD * (1 - cosines.mean()))
+    factor, pivots, rank, _ = lapack.dpstrf(cosines, tol=least)
+    kept = pivots[:rank].astype(np.int64) - 1
+    inverse, _ = lapack.dtrtri(np.triu(factor[:rank, :rank]))
+    return kept, np.ascontiguousarray(inverse / norms[kept, None])
