@@ -19,6 +19,15 @@ def accelerator(request):
     return torch.device("cuda", 0) if request.param == "cuda" else pretend.DEVICE
 
 
+@pytest.fixture
+def one_thread():
+    """With more, outer folds overlap, and products round by how they are shared."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def _folder(variable, sample):
     folder = Path(os.environ.get(variable, "unset"))
     if not (folder / sample).exists():

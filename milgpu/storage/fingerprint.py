@@ -47,8 +47,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, BaseEstimator):
         return [type(value).__name__, _changed_parameters(value)]
     if isinstance(value, torch.nn.Module):
-        settings = {k: v for k, v in vars(value).items() if isinstance(v, int | float | str) and k != "training"}
-        return [repr(value), settings, _plain(value.state_dict())]
+        return [repr(value), _settings(value), _plain(value.state_dict())]
     if isinstance(value, functools.partial):
         return _plain([value.func, value.args, value.keywords])
     if isinstance(value, Mapping):
@@ -58,6 +57,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, type) or inspect.isroutine(value):
         return value.__qualname__
     return [_plain(item) for item in value] if isinstance(value, Iterable) else repr(value)
+
+
+def _settings(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's attributes that are numbers or text."""
+    scalars = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str | np.generic)}
+    return {name: _plain(value) for name, value in scalars.items() if name != "training"}
 
 
 def _changed_parameters(estimator: BaseEstimator) -> dict[str, Any]:

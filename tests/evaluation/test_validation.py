@@ -69,7 +69,7 @@ def test_candidates_may_differ_in_what_cannot_be_batched():
     assert together.tolist() == np.ravel(alone).tolist()
 
 
-def test_a_nested_search_is_one_batch_and_one_refit_for_each_outer_fold(monkeypatch):
+def test_a_nested_search_is_one_batch_and_one_refit_for_each_outer_fold(monkeypatch, one_thread):
     sizes, solve = [], sil.solve_svm
     monkeypatch.setattr(sil, "solve_svm", lambda grams, *a, **k: sizes.append(len(grams)) or solve(grams, *a, **k))
     cross_validate(BagSearchCV(SIL(), [{"C": 1.0}, {"C": 5.0}], cv=3), DATA, 2)

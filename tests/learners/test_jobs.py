@@ -39,7 +39,7 @@ def test_a_nested_search_reaches_a_greedy_learner_as_one_batch_and_its_refits_as
 
 
 @pytest.mark.parametrize("wrap", [lambda search: search, lambda search: Thresholded(search, cv=2)])
-def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkeypatch):
+def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkeypatch, one_thread):
     learner, solve, searches = wrap(BagSearchCV(SIL(), CANDIDATES, 3)), sil.solve_svm, []
 
     def solve_until_the_third_search(grams, *arguments, **options):
@@ -83,7 +83,7 @@ def test_early_stopping_splits_no_group_in_any_inner_fit(wrap, monkeypatch):
     assert all(validation and not train & validation for train, validation in sides)
 
 
-def test_each_job_has_its_own_learner_and_seed():
+def test_each_job_has_its_own_learner_and_seed(one_thread):
     deep = make("ABMIL", epochs=2, dropout=0.3)
     jobs = [Job(learner, EVERY, DATA.labels, seed=seed) for learner, seed in ((deep, 1), (deep, 2), (MILR(), 1))]
     alone = [deep.with_params({"random_state": 1}), deep.with_params({"random_state": 2}), MILR()]
@@ -144,7 +144,7 @@ def test_the_siblings_share_no_preprocessing():
     assert isinstance(make("ABMIL"), milgpu.learners.Learner)
 
 
-def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_path, monkeypatch):
+def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_path, monkeypatch, one_thread):
     kept, solve = [], sil.solve_svm
     monkeypatch.setattr(sil, "solve_svm", lambda *a, **k: kept.append(len(list(tmp_path.glob("*")))) or solve(*a, **k))
     with checkpoints.keeping(tmp_path):

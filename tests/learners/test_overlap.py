@@ -8,6 +8,7 @@ import milgpu
 from milgpu.learners import SIL, MISVMBag
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime.device import memory_budget
+from milgpu.storage import checkpoints
 from tests.helpers import planted
 
 
@@ -40,3 +41,26 @@ def test_as_many_folds_overlap_as_threads_and_memory_allow_and_they_share_the_bu
     assert next(fits).model.C == 1
     assert budgets == [megabytes * 2**20 // at_once] * at_once
     assert [fit.model.C for fit in fits] == [2, 3, 4, 5, 6]
+
+
+def test_a_stop_loses_only_the_folds_that_were_running(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    data = planted(36)
+    search = milgpu.BagSearchCV(SIL(), [{"C": 1}, {"C": 30}], cv=3)
+    unbroken = milgpu.cross_validate(search, data, 6)
+    fit_batch = SIL._fit_batch
+    searches = []
+
+    def stop_at_the_fifth_search(self, bags, y, tasks):
+        if len(tasks) > 1:
+            searches.append(None)
+            if len(searches) == 5:
+                raise KeyboardInterrupt
+        return fit_batch(self, bags, y, tasks)
+
+    monkeypatch.setattr(SIL, "_fit_batch", stop_at_the_fifth_search)
+    with pytest.raises(KeyboardInterrupt), checkpoints.keeping(tmp_path):
+        milgpu.cross_validate(search, data, 6)
+    assert len(list(tmp_path.glob("fold-*"))) == 4
+    with checkpoints.keeping(tmp_path):
+        assert milgpu.cross_validate(search, data, 6).metrics == unbroken.metrics

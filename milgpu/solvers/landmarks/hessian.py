@@ -81,7 +81,7 @@ class Hessian:
 
     def _sample(self, costs: np.ndarray) -> np.ndarray:
         """Weights whose expectation is `costs / _unit`. The unit moves seldom, so that the sample stays the same."""
-        self.is_exact = np.count_nonzero(costs) <= 1.5 * self._sample_size
+        self.is_exact = int(np.count_nonzero(costs)) <= 1.5 * self._sample_size
         if self.is_exact:
             self._unit = self._largest_cost
             return costs / self._unit
