@@ -4,6 +4,7 @@ import argparse
 import importlib
 import math
 import sys
+from pathlib import Path
 
 from benchmarks.tools import Row, Settings, machine, table
 from milgpu.runtime.device import resolve_device
@@ -21,6 +22,7 @@ SUITES = (
     "slides",
     "reading",
     "classical",
+    "baseline",
 )
 
 
@@ -41,12 +43,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first seed of the candidates and the folds")
     parser.add_argument("--quick", action="store_true", help="leave out the slowest peers")
     parser.add_argument("--limit", type=float, default=math.inf, help="stop a peer's search after this many seconds")
+    parser.add_argument("--baseline", type=Path, help="the checkout that the suite baseline compares with")
     arguments = parser.parse_args()
     suites = list(SUITES) if arguments.suites == ["all"] else arguments.suites or ["search"]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
     device = resolve_device(arguments.device)
-    rows = measure(suites, Settings(str(device), arguments.seed, arguments.quick, arguments.limit))
+    settings = Settings(str(device), arguments.seed, arguments.quick, arguments.limit, arguments.baseline)
+    rows = measure(suites, settings)
     print(f"{machine(device)}, seed {arguments.seed}\n{table(rows)}")
 
 

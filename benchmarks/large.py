@@ -9,7 +9,7 @@ from sklearn.svm import SVC
 from benchmarks.tools import Row, Settings, in_new_process, planted, standardised, timed
 from milgpu.learners import SIL, MISVMBag
 
-SIZES = (10_000, 100_000)
+SIZES = (10_000, 20_000, 100_000)
 PATIENCE = 300  # seconds for SVC
 
 

@@ -38,6 +38,7 @@ class Settings:
     seed: int = 0
     quick: bool = False  # leave out the peers that take minutes
     limit: float = math.inf  # seconds after which a peer of the `search` suite starts no more fits
+    baseline: Path | None = None  # another checkout, for the suite of that name
 
 
 @dataclass(frozen=True)

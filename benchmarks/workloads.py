@@ -1,0 +1,62 @@
+"""Work that any release can do, as a script: `python workloads.py NAME ARGUMENTS` prints its measurements as JSON.
+
+It imports nothing but milgpu's released names, so `PYTHONPATH` decides which checkout is timed. Each workload first
+runs on a small scale, which loads compiled code.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import milgpu
+from milgpu.learners import ABMIL, MILR, Net
+
+NETWORKS = {"abmil": ABMIL, "net": Net}
+Work = Callable[[], float]  # it gives a bag AUC
+
+
+def milr_search(dataset: str, link: str, seed: int, device: str) -> Work:
+    """20 values of C, from 0.001 to 100, on 5 folds, and the refit."""
+    data = milgpu.fetch(dataset)
+    learner = MILR(link=link, device=device)
+    learner.fit(data.bags, data.labels)
+    search = milgpu.BagSearchCV(learner, [{"C": C} for C in np.logspace(-3, 2, 20)], 5, random_state=seed)
+    return lambda: search.fit(data.bags, data.labels).best_score_
+
+
+def cross_validation(dataset: str, network: str, seed: int, device: str) -> Work:
+    """Ten folds of a default network."""
+    data = milgpu.fetch(dataset)
+    learner = NETWORKS[network](device=device, random_state=seed)
+    milgpu.cross_validate(learner.with_params({"epochs": 1}), data, 2)
+    return lambda: milgpu.cross_validate(learner, data, 10, random_state=seed).metrics["bag_auc"]
+
+
+def nested_search(dataset: str, network: str, seed: int, device: str) -> Work:
+    """3 outer folds, 4 random candidates and 3 inner folds."""
+    data = milgpu.fetch(dataset)
+    learner = NETWORKS[network](device=device, random_state=seed)
+    milgpu.cross_validate(learner.with_params({"epochs": 1}), data, 2)
+    search = milgpu.BagSearchCV(learner, 4, 3, random_state=seed)
+    return lambda: milgpu.cross_validate(search, data, 3, random_state=seed).metrics["bag_auc"]
+
+
+WORKLOADS: dict[str, Callable[..., Work]] = {
+    workload.__name__: workload for workload in (milr_search, cross_validation, nested_search)
+}
+
+
+def measure(name: str, arguments: list[Any]) -> dict[str, Any]:
+    """A workload's time and AUC, and the package that did it."""
+    work = WORKLOADS[name](*arguments)
+    start = time.perf_counter()
+    auc = work()
+    return {"seconds": time.perf_counter() - start, "auc": float(auc), "package": milgpu.__file__}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], json.loads(sys.argv[2]))))
