@@ -31,7 +31,7 @@ def measure(suites: list[str], settings: Settings) -> list[Row]:
     for suite in suites:
         for row in importlib.import_module(f"benchmarks.{suite}").run(settings):
             if row.seconds is not None:
-                print(f"{row.workload}: {row.contender} {row.seconds:.2f} s", file=sys.stderr)
+                print(f"{row.workload}: {row.contender} {row.seconds:.2f} s  {row.note}", file=sys.stderr)
             rows.append(row)
     return rows
 
@@ -43,13 +43,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first seed of the candidates and the folds")
     parser.add_argument("--quick", action="store_true", help="leave out the slowest peers")
     parser.add_argument("--limit", type=float, default=math.inf, help="stop a peer's search after this many seconds")
+    parser.add_argument("--task", default="", help="search only the tasks whose names contain this")
+    parser.add_argument("--peer", default="", help="search only against the peers whose names contain this")
     parser.add_argument("--baseline", type=Path, help="the checkout that the suite baseline compares with")
     arguments = parser.parse_args()
     suites = list(SUITES) if arguments.suites == ["all"] else arguments.suites or ["search"]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
     device = resolve_device(arguments.device)
-    settings = Settings(str(device), arguments.seed, arguments.quick, arguments.limit, arguments.baseline)
+    options = {name: value for name, value in vars(arguments).items() if name not in ("suites", "device")}
+    settings = Settings(str(device), **options)
     rows = measure(suites, settings)
     print(f"{machine(device)}, seed {arguments.seed}\n{table(rows)}")
 

@@ -3,13 +3,14 @@
 Everyone has the same folds, candidates, scaling, tolerance (1e-3) and cores, and ends with the held-out bags' AUC.
 Gram matrices count. milgpu's time includes its refit on all bags, which the peers are spared.
 
-Each data set is searched with three seeds. All peers run on the first; the fastest of them runs on the other two, and
-the summary is of its time over milgpu's. `--quick` takes two data sets, one seed and `SVC` alone.
+Each data set is searched with three seeds. All peers run until one has finished a seed; the fastest of them runs on the
+rest, and the summary is of its time over milgpu's. `--quick` takes two data sets, one seed and `SVC` alone.
 
-The peers take about an hour on two cores, most of it on SIVAL. `--limit` stops them early. A stopped peer counts with
-the time that it has taken so far, which understates milgpu's lead.
+The peers take an hour or more on two cores, most of it on SIVAL. `--task` and `--peer` narrow the suite, and `--limit`
+stops peers early. A stopped peer counts with the time that it has taken so far, which understates milgpu's lead.
 """
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -48,10 +49,15 @@ def run(settings: Settings) -> Iterator[Row]:
     """A row for each task, seed and contender, then the summary."""
     ratios: dict[str, list[float]] = {}
     for task in QUICK_TASKS if settings.quick else TASKS:
+        if settings.task not in task:
+            continue
         name, options = TASKS[task]
         found, data = load(name, **options)
         title = task if found == name else f"{task}, {found}"
         peers = {"SVC": svc} if settings.quick else installed_peers()
+        peers = {peer: search for peer, search in peers.items() if settings.peer in peer}
+        if not peers:
+            sys.exit(f"error: no installed peer has {settings.peer!r} in its name")
         for seed in range(settings.seed, settings.seed + (1 if settings.quick else SEEDS)):
             workload = f"SIL search, {title}, seed {seed}"
             (seconds, aucs), peak = in_new_process(ours, SIL(device=settings.device), data, seed)
@@ -67,8 +73,12 @@ def run(settings: Settings) -> Iterator[Row]:
                 standing[peer] = (np.isnan(theirs).sum(), taken)
                 yield Row(workload, peer, taken, seconds, agreement(theirs, aucs))
             fastest = min(standing, key=standing.__getitem__)
-            peers = {fastest: peers[fastest]}
+            undone, _ = standing[fastest]
+            if not undone:
+                peers = {fastest: peers[fastest]}
             ratios.setdefault(title, []).append(min(taken for _, taken in standing.values()) / seconds)
+    if not ratios:
+        sys.exit(f"error: no task has {settings.task!r} in its name")
     yield from summary(ratios)
 
 

@@ -13,7 +13,7 @@ from milgpu.core.targets import METRICS
 from milgpu.evaluation.bootstrap import bootstrap_interval
 from milgpu.report.comparison import outputs
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.comparison.runs import Run
+from milgpu.report.comparison.runs import Run, name_runs
 
 FILE = ("dataset=file", "cv.folds=2")
 HOSTILE = "<img src=x onerror=alert(1)>$_$.csv"
@@ -127,3 +127,12 @@ def test_the_bootstrap_draws_whole_bags():
     assert bootstrap_interval(accuracy, y, scores, np.arange(80), np.zeros(80)) == pytest.approx(theirs, abs=0.02)
     copies = [np.repeat(values, 10) for values in (y, scores, np.arange(80))]  # they add nothing
     assert bootstrap_interval(accuracy, *copies, np.arange(800) % 2) == pytest.approx(theirs, abs=0.02)
+
+
+def test_a_run_from_before_members_is_a_replicate_of_one_with_a_single_member():
+    runs = [
+        Run(Path(), {"choices": {"learner": "abmil", "dataset": "musk1"}, "settings": {"learner": own}}, {}, "")
+        for own in ({}, {"members": 1}, {"members": 5})
+    ]
+    name_runs(runs)
+    assert [run.learner for run in runs] == ["abmil", "abmil", "abmil members=5"]

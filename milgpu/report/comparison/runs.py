@@ -18,6 +18,7 @@ from milgpu.runtime.errors import InputError
 from milgpu.storage.fingerprint import fingerprint
 
 REPLICATING = ("random_state", "device", "compile", "cache_mb")  # runs that differ only in these are one cell
+IMPLIED = {"learner.members": 1}  # settings that a run of an earlier release has, without naming them
 
 
 @dataclass
@@ -186,7 +187,7 @@ def _settings_in(facts: dict[str, Any], *groups: str) -> dict[str, Any]:
     settings = {}
     for key, value in flattened(facts.get("settings", {}), with_space=True):
         path = key.split(".")
-        if path[0] in groups and path[-1] not in REPLICATING:
+        if path[0] in groups and path[-1] not in REPLICATING and (key, value) not in IMPLIED.items():
             settings[key] = value
     return settings
 
