@@ -88,9 +88,8 @@ def test_each_job_has_its_own_learner_and_seed(one_thread):
     jobs = [Job(learner, EVERY, DATA.labels, seed=seed) for learner, seed in ((deep, 1), (deep, 2), (MILR(), 1))]
     alone = [deep.with_params({"random_state": 1}), deep.with_params({"random_state": 2}), MILR()]
     for fit, learner in zip(fit_jobs(DATA.bags, jobs), alone, strict=True):
-        np.testing.assert_array_equal(
-            fit.bag_scores(EVERY), learner.fit(DATA.bags, DATA.labels).decision_function(DATA.bags)
-        )
+        expected = learner.fit(DATA.bags, DATA.labels).decision_function(DATA.bags)
+        np.testing.assert_allclose(fit.bag_scores(EVERY), expected, rtol=0, atol=1e-13)  # the networks form a stack
     assert (deep.random_state, hasattr(deep, "classes_")) == (0, False)
 
 
