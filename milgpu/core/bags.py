@@ -17,6 +17,7 @@ from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
 
 BagsLike: TypeAlias = "Bags | Iterable[Any]"
+CHUNK = 128  # rows
 
 
 class Bags:
@@ -219,6 +220,17 @@ class Bags:
         """Tensor of shape (instances,): the bag of each row."""
         return torch.from_numpy(np.repeat(np.arange(len(self)), self.sizes)).to(self.device)
 
+    @cached_property
+    def chunks(self) -> tuple[Tensor, Tensor]:
+        """The bags, cut at every `CHUNK`-th row of `x`: the chunks' offsets into `x`, and the bags' into the chunks.
+
+        They are computed on the device. A chunk may be empty.
+        """
+        cuts = torch.arange(0, self.n_instances, CHUNK, device=self.device)
+        cuts_before = (self.offsets + CHUNK - 1) // CHUNK
+        bag_offsets = torch.arange(len(self) + 1, device=self.device) + cuts_before
+        return torch.cat([self.offsets, cuts]).sort().values, bag_offsets
+
     def rows_of(self, key: Any) -> np.ndarray:
         """The indices of the rows of `x` that `self[key]` holds."""
         sizes = self.sizes[key]
@@ -249,7 +261,7 @@ class Bags:
         other.x = x
         other.schema = schema or Schema()
         if x.device != self.device:
-            for name in ("offsets", "index"):
+            for name in ("offsets", "index", "chunks"):
                 vars(other).pop(name, None)
         return other
 

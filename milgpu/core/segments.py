@@ -1,22 +1,33 @@
 """Reductions over the instances of each bag, from which every aggregator is built.
 
 Each takes `values` of shape (instances, ...) and the `Bags` whose rows they belong to, and treats each column by
-itself. None waits for a GPU.
+itself. None waits for a GPU, and none adds by atomic operations there, whose order would vary from run to run.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import CHUNK, Bags
 
 
 def bag_sum(values: Tensor, bags: Bags) -> Tensor:
     """Each bag's sum: from (instances, ...) to (bags, ...)."""
-    if values.ndim > 1 and values.device.type == "cpu":
+    if values.device.type != "cpu":
+        return _DeviceSum.apply(values, bags)
+    if values.ndim > 1:
         # `index_add` is several times as fast here, but not repeatable on CUDA.
         zeros = values.new_zeros((len(bags), *values.shape[1:]))
         return zeros.index_add(0, bags.index, values)
     return torch.segment_reduce(values, "sum", offsets=bags.offsets, unsafe=True)
+
+
+def per_instance(values: Tensor, bags: Bags) -> Tensor:
+    """Each bag's value for all its instances: from (bags, ...) to (instances, ...). Its gradient is a `bag_sum`."""
+    if values.device.type != "cpu" and values.requires_grad:
+        return _DeviceRepeat.apply(values, bags)
+    return values.index_select(0, bags.index)
 
 
 def bag_mean(values: Tensor, bags: Bags) -> Tensor:
@@ -37,7 +48,7 @@ def bag_max(values: Tensor, bags: Bags) -> Tensor:
 def bag_argmax(values: Tensor, bags: Bags) -> Tensor:
     """The row of `values` that holds each bag's maximum, the first on a tie: from (instances, ...) to (bags, ...)."""
     values = values.detach()
-    is_highest = values == bag_max(values, bags).index_select(0, bags.index)
+    is_highest = values == per_instance(bag_max(values, bags), bags)
     rows = torch.arange(len(values), device=values.device, dtype=torch.float64)
     # The first such row is the maximum of the negated rows. The rest stand in as the last row, which is a valid index
     # even for a bag whose maximum is NaN.
@@ -62,7 +73,7 @@ def bag_exp(values: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
         Each bag's maximum, detached.
     """
     peak = bag_max(values.detach(), bags)
-    weights = (values - peak.index_select(0, bags.index)).exp()
+    weights = (values - per_instance(peak, bags)).exp()
     return weights, peak
 
 
@@ -77,7 +88,7 @@ def bag_softmax(values: Tensor, bags: Bags) -> Tensor:
     if len(bags) == 1:
         return values.softmax(0)
     weights, _ = bag_exp(values, bags)
-    return weights / bag_sum(weights, bags).index_select(0, bags.index)
+    return weights / per_instance(bag_sum(weights, bags), bags)
 
 
 def bag_rank(values: Tensor, bags: Bags) -> Tensor:
@@ -87,6 +98,39 @@ def bag_rank(values: Tensor, bags: Bags) -> Tensor:
     index_in_bag = torch.arange(len(values), device=values.device) - bags.offsets.index_select(0, bags.index)
     sorted_ranks = _along_rows(index_in_bag, values).expand_as(values)
     return torch.empty_like(by_bag_then_value).scatter_(0, by_bag_then_value, sorted_ranks)
+
+
+class _DeviceSum(torch.autograd.Function):
+    """`bag_sum` off the CPU. One thread walks each column of a segment, so long bags are summed in two levels."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor, bags: Bags) -> Tensor:
+        sums = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+        for offsets in bags.chunks if bags.sizes.max() > 2 * CHUNK else [bags.offsets]:
+            sums = torch.segment_reduce(sums, "sum", offsets=offsets, unsafe=True)
+        return sums.to(values.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Bags], output: Tensor) -> None:
+        _, ctx.bags = inputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return per_instance(gradient, ctx.bags), None
+
+
+class _DeviceRepeat(_DeviceSum):
+    """`per_instance` off the CPU, which is the transpose of the sum."""
+
+    @staticmethod
+    def forward(values: Tensor, bags: Bags) -> Tensor:
+        return values.index_select(0, bags.index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return bag_sum(gradient, ctx.bags), None
 
 
 def _along_rows(vector: Tensor, like: Tensor) -> Tensor:

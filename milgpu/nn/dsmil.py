@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.segments import bag_argmax, bag_max, bag_softmax, bag_sum
+from milgpu.core.segments import bag_argmax, bag_max, bag_softmax, bag_sum, per_instance
 from milgpu.nn.network import Explanation, MILNetwork, widened
 from milgpu.nn.stacked.modules import terms
 
@@ -92,5 +92,5 @@ def _attention(q: Tensor, critical_rows: Tensor, bags: Bags) -> Tensor:
         rows = torch.arange(n_instances, device=q.device)
         similarity = with_every_bag[rows, bags.index]
     else:
-        similarity = (q[:, None] * critical_q.index_select(0, bags.index)).sum(2)
+        similarity = (q[:, None] * per_instance(critical_q, bags)).sum(2)
     return bag_softmax(widened(similarity) / d**0.5, bags)

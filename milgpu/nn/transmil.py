@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import adaptive_avg_pool2d, conv2d, pad, scaled_dot_product_attention
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
@@ -14,6 +15,8 @@ from milgpu.nn.scorers import LinearScorer
 from milgpu.runtime.errors import InputError
 
 SKIP_REACH = 16  # tokens on either side, in the convolution that carries values past the attention
+# Not cuDNN, which some cards prefer: it plans anew for each shape, and every bag has another.
+BACK_ENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 INVERSE_STEPS = 6  # of the iteration for the pseudo-inverse
 BLOCK = 4096  # instances that are scored, or given their sort key, at a time
 
@@ -203,10 +206,8 @@ class NystromLayer(_Layer):
         q = self._split_heads(self.q(normed))
         k = self._split_heads(self.k(normed))
         v = self._split_heads(self.v(normed))
-        if tokens.shape[1] <= 2 * self.landmarks:
-            attended = scaled_dot_product_attention(q, k, v)
-        else:
-            attended = self._approximate_attention(q, k, v)
+        is_short = tokens.shape[1] <= 2 * self.landmarks
+        attended = _attend(q, k, v) if is_short else self._approximate_attention(q, k, v)
         heads_joined = (attended + self._convolve_values(v)).transpose(1, 2).flatten(2)
         return tokens + self.out(heads_joined)
 
@@ -214,12 +215,12 @@ class NystromLayer(_Layer):
         d = q.shape[3]
         landmark_q = adaptive_avg_pool2d(q, (self.landmarks, d))
         landmark_k = adaptive_avg_pool2d(k, (self.landmarks, d))
-        landmark_v = scaled_dot_product_attention(landmark_q, k, v)
+        landmark_v = _attend(landmark_q, k, v)
         half_precision = q.dtype.itemsize < 4  # too coarse for the pseudo-inverse
         with torch.autocast(q.device.type, enabled=False) if half_precision else nullcontext():
             among_landmarks = (widened(landmark_q) @ widened(landmark_k).mT / d**0.5).softmax(3)
             landmark_v = _pseudo_inverse(among_landmarks) @ widened(landmark_v)
-        return scaled_dot_product_attention(q, landmark_k, landmark_v.to(q.dtype))
+        return _attend(q, landmark_k, landmark_v.to(q.dtype))
 
 
 class ClassTokenLayer(_Layer):
@@ -268,3 +269,8 @@ def _pseudo_inverse(a: Tensor) -> Tensor:
         az = a @ z
         z = z @ (13 * eye - az @ (15 * eye - az @ (7 * eye - az))) / 4
     return z
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with nullcontext() if q.device.type == "cpu" else sdpa_kernel(BACK_ENDS):
+        return scaled_dot_product_attention(q, k, v)
