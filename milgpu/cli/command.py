@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import math
 import os
 import re
 import sys
@@ -151,13 +152,27 @@ def announce_device(name: str) -> Any:
 
     `auto` and `cuda` take the GPU of a `torchrun` process's local rank, and deal a sweep's jobs over the GPUs.
     """
-    from milgpu.runtime.device import count_gpus, describe_device, resolve_device
+    from milgpu.runtime.device import count_gpus, describe_device, resolve_device, share_gpu
 
     if int(os.environ.get("RANK", "0")) > 0:
         log.setLevel(logging.ERROR)  # the first process says it all
-    if name in ("auto", "cuda") and count_gpus() > 1:
+    n_gpus = count_gpus() if name in ("auto", "cuda") else min(1, count_gpus())
+    n_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if name in ("auto", "cuda") and 0 < n_gpus < n_processes:
+        raise InputError(f"{n_processes} processes need a GPU each, but there are {n_gpus}; lower --nproc-per-node")
+    if n_gpus > 1:
         job_number = HydraConfig.get().job.num if HydraConfig.get().mode == RunMode.MULTIRUN else 0
-        name = f"cuda:{int(os.environ.get('LOCAL_RANK', job_number)) % count_gpus()}"
+        name = f"cuda:{int(os.environ.get('LOCAL_RANK', job_number)) % n_gpus}"
+    if n_gpus:
+        share_gpu(math.ceil(_jobs_at_once() / n_gpus))
     device = resolve_device(name)
     log.info("device: %s", describe_device(device))
     return device
+
+
+def _jobs_at_once() -> int:
+    """How many jobs of a sweep may run on this machine at the same time."""
+    from joblib import effective_n_jobs
+
+    config = HydraConfig.get()
+    return effective_n_jobs(config.launcher.get("n_jobs", 1)) if config.mode == RunMode.MULTIRUN else 1

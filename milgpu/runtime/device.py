@@ -12,6 +12,7 @@ from milgpu.runtime.errors import InputError
 HOST_MEMORY_BUDGET = 2 * 2**30
 
 _sharers: ContextVar[int] = ContextVar("sharers", default=1)
+_jobs_on_gpu: ContextVar[int] = ContextVar("jobs_on_gpu", default=1)
 
 
 def resolve_device(device: str | torch.device = "auto") -> torch.device:
@@ -67,8 +68,8 @@ def count_gpus() -> int:
 def memory_budget(device: torch.device) -> int:
     """The number of bytes that a solver may spend on kernel matrices.
 
-    It is `MILGPU_MEMORY_MB` if that is set. Otherwise it is half of a GPU's free memory, or 2 GiB on the CPU.
-    Inside `sharing_memory`, it is a share of that.
+    It is `MILGPU_MEMORY_MB` if that is set. Otherwise it is 2 GiB on the CPU, or half of a GPU's free memory, over
+    the jobs that `share_gpu` names. Inside `sharing_memory`, it is a share of that.
     """
     return _whole_budget(device) // _sharers.get()
 
@@ -83,6 +84,11 @@ def sharing_memory(count: int) -> Iterator[None]:
         _sharers.reset(token)
 
 
+def share_gpu(jobs: int) -> None:
+    """Say that from now on this many jobs, this one included, may use its GPU at once."""
+    _jobs_on_gpu.set(jobs)
+
+
 def _whole_budget(device: torch.device) -> int:
     setting = os.environ.get("MILGPU_MEMORY_MB")
     if setting:
@@ -92,5 +98,5 @@ def _whole_budget(device: torch.device) -> int:
     if device.type == "cuda":
         cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free, _ = torch.cuda.mem_get_info(device)
-        return (free + cached_by_torch) // 2
+        return (free + cached_by_torch) // (2 * _jobs_on_gpu.get())
     return HOST_MEMORY_BUDGET

@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
+
+# The other processes wait while the first reads or writes a large run. NCCL would give up after 10 minutes.
+PATIENCE = timedelta(hours=2)
 
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)  # None outside `joined`
 
@@ -32,7 +36,7 @@ def joined(device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device)
     # The group is never destroyed, because a second group in one process can hang.
     if not distributed.is_initialized():
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
     token = _device.set(device)
     try:
         yield

@@ -5,7 +5,6 @@ once in a few rounds, to drop finished problems. A problem on which SMO is too s
 active-set method to finish. The notation is that of `batch.py`.
 """
 
-import importlib.util
 import math
 import warnings
 from collections.abc import Callable
@@ -55,7 +54,7 @@ def solve(
     """
     beta = beta.copy()
     n = beta.shape[1]
-    solve_sets = solve_sets or _working_set_solver(batch.grams[0].base.x.device.type)
+    solve_sets = solve_sets or _working_set_solver(batch.grams[0].base.x.device)
     max_matrices = memory // 2 // (8 * n * n)
     max_problems = max(1, memory // 2 // (3 * 8 * WIDTH * n))
     distinct, gram_index = _distinct_grams(batch)
@@ -87,16 +86,25 @@ def _products(batch: Batch, beta: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _working_set_solver(device_type: str) -> WorkingSetSolver:
-    if device_type == "cuda":
-        if importlib.util.find_spec("triton"):
-            from milgpu.solvers.svm.triton_smo import solve_working_sets
+def _working_set_solver(device: torch.device) -> WorkingSetSolver:
+    return triton_or_host(device) if device.type == "cuda" else _solve_sets_on_host
 
-            return solve_working_sets
-        warnings.warn(
-            "Triton is not installed: the GPU does the kernel algebra and the CPU the SMO steps", stacklevel=1
-        )
-    return _solve_sets_on_host
+
+def triton_or_host(device: torch.device) -> WorkingSetSolver:
+    """The Triton solver of working sets if a trial launch succeeds, and else the CPU's, with a warning.
+
+    Triton may be missing, may lack the C compiler that its first launch needs, or may not know the card, as on ROCm.
+    """
+    zeros = torch.zeros((1, 2), dtype=torch.float64).to(device)
+    try:
+        from milgpu.solvers.svm.triton_smo import solve_working_sets
+
+        solve_working_sets(zeros.new_zeros((1, 2, 2)), zeros, zeros.clone(), zeros, zeros, zeros.new_ones(1))
+    except Exception as error:  # noqa: BLE001  (each cause has its own type, and the warning reports it)
+        message = f"Triton cannot run here ({error!r:.200}), so the CPU takes the SVM's SMO steps, which is slower"
+        warnings.warn(message, stacklevel=1)
+        return _solve_sets_on_host
+    return solve_working_sets
 
 
 def _solve_sets_on_host(block: Tensor, f: Tensor, beta: Tensor, lo: Tensor, hi: Tensor, tol: Tensor) -> Tensor:
