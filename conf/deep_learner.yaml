@@ -7,6 +7,7 @@ hidden: [256, 128]
 dropout: 0.5
 encoder: null
 max_instances: null
+sample: null
 validation: auto
 patience: 10
 class_weight: null

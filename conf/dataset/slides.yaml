@@ -11,3 +11,4 @@ decimal: null
 positive: null
 skip_empty: false
 cache_mb: 256
+copy_to: null

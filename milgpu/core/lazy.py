@@ -1,10 +1,12 @@
 """Bags that stay on disk until they are asked for."""
 
+import math
 import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -12,9 +14,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.core.moments import Moments
 from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import most_bytes
+
+READERS = 2  # threads
 
 
 class Stored(Protocol):
@@ -32,6 +37,18 @@ class Stored(Protocol):
         """Read the features, as a tensor of shape (instances, features)."""
 
 
+@runtime_checkable
+class Streamed(Stored, Protocol):
+    """A bag on disk that can be read into memory that the reader brings."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its features."""
+
+    def read_into(self, out: Tensor, rows: np.ndarray | None = None) -> None:
+        """Fill a contiguous tensor of this `dtype` with all the rows, or with those that `rows` names."""
+
+
 class Cache:
     """A least-recently-used cache of bags. `cache[index]` gives a bag's tensor, and reads it if need be.
 
@@ -47,12 +64,23 @@ class Cache:
     ----------
     held : int
         The bytes held now.
+    dtype : torch.dtype or None
+        That of all the bags, if they are `Streamed` and have the same.
+    n_bytes : int
+        Of all the bags, if there is a `dtype`.
+    on_devices : dict from torch.device to object
+        Where feeds keep the copy that they share on a device.
     """
 
     def __init__(self, bags: Sequence[Stored], capacity: int) -> None:
         self.bags = bags
         self.capacity = capacity
         self.held = 0
+        dtypes = {bag.dtype if isinstance(bag, Streamed) else None for bag in bags}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else None
+        self.n_bytes = sum(math.prod(bag.shape) for bag in bags) * (self.dtype.itemsize if self.dtype else 0)
+        self.on_devices: dict[torch.device, Any] = {}
+        self._moments: dict[int, Moments] = {}
         self._tensors: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
 
@@ -69,6 +97,28 @@ class Cache:
             if index not in self._tensors and x.nbytes <= self.capacity:
                 self._store(index, x)
         return x
+
+    def read_into(self, index: int, out: Tensor, rows: np.ndarray | None = None) -> None:
+        """Fill a contiguous tensor with a bag's rows, or with some of them.
+
+        Bags that do not all fit pass the cache by: in a shuffled epoch, a bag is gone before its next turn.
+        """
+        bag = self.bags[index]
+        if self.n_bytes > self.capacity and isinstance(bag, Streamed):
+            bag.read_into(out, rows)
+        else:
+            out.copy_(self[index] if rows is None else self[index][rows])
+
+    def moments(self, index: int) -> Moments:
+        """A bag's moments. They are computed once, for all the folds that train on it."""
+        if index not in self._moments:
+            if self.dtype is None:
+                x = self[index]
+            else:
+                x = torch.empty(self.bags[index].shape, dtype=self.dtype)
+                self.read_into(index, x)
+            self._moments[index] = Moments.of(x)
+        return self._moments[index]
 
     def _store(self, index: int, x: Tensor) -> None:
         self._tensors[index] = x
@@ -145,6 +195,11 @@ class LazyBags(Bags):
                 f"these bags would take {n_bytes / 1e9:,.0f} GB in memory; use a deep learner, such as abmil"
             )
         return self._like(torch.cat(list(self)), self.sizes, self.ids)
+
+    def moments(self) -> Moments:
+        """The moments of all the instances, joined from each bag's."""
+        with ThreadPoolExecutor(READERS, "milgpu-reader") as pool:
+            return Moments.joined(pool.map(self.cache.moments, self.numbers.tolist()))
 
     def with_features(self, x: Tensor, schema: Schema | None = None) -> Bags:
         featureless = self._like(torch.empty((self.n_instances, 0)), self.sizes, self.ids)  # so that nothing is read

@@ -18,6 +18,7 @@ from milgpu.runtime import monitor, processes
 from milgpu.runtime.errors import InputError
 from milgpu.storage import checkpoints
 from milgpu.training.feed import Feed
+from milgpu.training.sampling import Sample
 from milgpu.training.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ class Plan:
     compile : bool or str
         Whether to use `torch.compile`, or the name of its back end.
     seed : int
-        Of the bags' order and of dropout.
+        Of the bags' order, of dropout and of the samples.
+    sample : int or None
+        The most instances of a bag that an epoch trains on.
     """
 
     epochs: int
@@ -56,6 +59,7 @@ class Plan:
     mixed: bool
     compile: bool | str
     seed: int
+    sample: int | None = None
 
 
 class Outcome(NamedTuple):
@@ -86,7 +90,7 @@ class _Losses(nn.Module):
 class Trainer:
     """Minimises the mean over bags of `weights * network.losses`.
 
-    An epoch's order and dropout depend on the seed and the epoch's number alone. So a checkpoint needs no random
+    An epoch's order, samples and dropout depend on the seed and its number alone. So a checkpoint needs no random
     state, and the processes of a job agree on every batch without communicating.
 
     Parameters
@@ -184,10 +188,11 @@ class Trainer:
             The mean loss. Reading it is the only time that the host waits for the device.
         """
         schedule = self._schedule(train, number)
+        sample = None if self.plan.sample is None else Sample(self.plan.sample, self.plan.seed, number)
         total = self.weights.new_zeros(())
         self.network.train()
         with seeded(self.device, self.plan.seed, number, processes.rank()):
-            fed = self.feed(micro_batch.indices for micro_batch in schedule)
+            fed = self.feed([micro_batch.indices for micro_batch in schedule], sample)
             for (bags, indices), micro_batch in zip(fed, schedule, strict=True):
                 # The processes exchange their gradients only at the end of a batch.
                 defer_exchange = processes.count() > 1 and not micro_batch.ends_batch
@@ -234,8 +239,9 @@ class Trainer:
     def _schedule(self, train: np.ndarray, epoch: int) -> list[_MicroBatch]:
         """This process's micro-batches in one epoch."""
         schedule = []
+        sizes = self.feed.bags.sizes.clip(0, self.plan.sample)
         for batch in self.batches(train, epoch):
-            own = self._own_micro_batches(batch)
+            own = self._own_micro_batches(batch, sizes)
             scale = processes.count() / len(batch)  # since the processes' gradients are averaged
             for indices in own:
                 schedule.append(_MicroBatch(indices, scale, ends_batch=indices is own[-1]))
@@ -243,9 +249,8 @@ class Trainer:
                 schedule.append(_MicroBatch(batch[:1], scale=0.0, ends_batch=True))
         return schedule
 
-    def _own_micro_batches(self, indices: np.ndarray) -> list[np.ndarray]:
+    def _own_micro_batches(self, indices: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
         """This process's share of some bags. They are dealt out by size, so that each gets a like load."""
-        sizes = self.feed.bags.sizes
         if processes.count() > 1:
             largest_first = indices[np.argsort(-sizes[indices], kind="stable")]
             indices = largest_first[processes.rank() :: processes.count()]
@@ -260,7 +265,7 @@ class Trainer:
     def _mean_loss(self, validation: np.ndarray) -> float:
         self.network.eval()
         total = self.weights.new_zeros(())
-        for bags, indices in self.feed(self._own_micro_batches(validation)):
+        for bags, indices in self.feed(self._own_micro_batches(validation, self.feed.bags.sizes)):
             total += self._summed_loss(self.network.losses, bags, indices)
         return float(processes.total(total)) / len(validation)
 

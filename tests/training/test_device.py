@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import milgpu
 from benchmarks.deep import new_trainer
 from milgpu.core.bags import micro_batches
+from milgpu.nn import transmil
 from milgpu.storage import checkpoints
 from milgpu.training.trainer import Trainer
 from tests.helpers import DEEP, make, planted
@@ -91,6 +92,21 @@ def test_compiling_for_a_gpu_changes_no_score():
     np.testing.assert_allclose(
         *(model.fit(DATA.bags, DATA.labels).decision_function(DATA.bags) for model in models), atol=1e-3
     )
+
+
+def test_transmil_keeps_away_from_cudnns_attention(accelerator, monkeypatch):
+    attention = transmil.scaled_dot_product_attention
+    allowed = []
+
+    def watched(*arguments):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*arguments)
+
+    monkeypatch.setattr(transmil, "scaled_dot_product_attention", watched)
+    layer = transmil.NystromLayer(8, 2, 2).to(accelerator)
+    for tokens in (3, 9):  # exact, and approximate
+        layer(torch.ones(1, tokens, 8).to(accelerator))
+    assert allowed == [False] * 3
 
 
 def test_the_device_refuses_the_hosts_tensors(accelerator):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.data.slides.extents import Extents, find_extents
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
@@ -39,19 +40,54 @@ class SlideFile:
     shape : (patches, features)
     checksum : int
         Of the first and the last row.
+    dtype : torch.dtype
+        Of the tensor that `read` gives.
     """
 
     path: Path
     shape: tuple[int, int]
     checksum: int
+    dtype: torch.dtype = torch.float32
 
     def read(self) -> Tensor:
         """Read the features, as a float tensor of shape (patches, features)."""
-        with _opened(self.path) as (features, _):
+        with self._features() as features:
             x = _rows(features, slice(None))
-        if tuple(x.shape) != self.shape:
-            raise InputError(f"{self.path.name} has changed since the run began; start it again")
-        return Bags(x, [len(x)], ids=[self.path.stem]).x  # `Bags` reports a value that is not finite
+        self.check_values(x)
+        return x
+
+    def decode_into(self, out: Tensor, rows: np.ndarray | None) -> None:
+        """Fill `out` with all the rows, or with some, through the file's own library. No value is checked."""
+        with self._features() as features:
+            # A tensor is mapped into memory, so only the rows that are copied are read.
+            x = features.detach().reshape(self.shape) if isinstance(features, Tensor) else _rows(features, slice(None))
+            out.copy_(x if rows is None else x[rows])
+
+    def extents(self) -> Extents | None:
+        """Where the rows lie in the file, if they can be read as they are."""
+        with self._features() as features:
+            return find_extents(self.path, features)
+
+    def stamp(self) -> tuple[int, int]:
+        """The file's size, and the time of its last change."""
+        with naming_faults(self.path):
+            status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def check_values(self, x: Tensor) -> None:
+        """Raise `InputError` if one of the slide's features is not finite."""
+        Bags(x, [len(x)], ids=[self.path.stem])
+
+    def changed(self) -> InputError:
+        """The error for a file that is no longer the one that was surveyed."""
+        return InputError(f"{self.path.name} has changed since the run began; start it again")
+
+    @contextmanager
+    def _features(self) -> Iterator[Any]:
+        with _opened(self.path) as (features, _):
+            if tuple(features.shape) not in (self.shape, (1, *self.shape)):
+                raise self.changed()
+            yield features
 
 
 def find_files(folder: Path) -> dict[str, Path]:
@@ -115,12 +151,17 @@ def survey(path: Path) -> tuple[SlideFile | None, np.ndarray | None]:
             raise InputError(f"{path.name} holds an array of shape {shape}; expected (patches, features)")
         check_fits(path.name, shape, 4)
         n_patches, n_features = shape
-        ends = torch.cat([_rows(features, slice(0, 1)), _rows(features, slice(n_patches - 1, None))])
+        first = _rows(features, slice(0, 1))
+        last = _rows(features, slice(n_patches - 1, None))
         coords = _coords_beside(path) if coords is None else np.asarray(coords)
     if coords is not None and coords.shape != (n_patches, 2):
         raise InputError(f"{path.name} has {n_patches} patches, but their coordinates have the shape {coords.shape}")
-    checksum = zlib.crc32(ends.double().numpy().tobytes())
-    return SlideFile(path, (n_patches, n_features), checksum), coords
+    return SlideFile(path, (n_patches, n_features), checksum_of_ends(first, last), first.dtype), coords
+
+
+def checksum_of_ends(first: Tensor, last: Tensor) -> int:
+    """A slide's checksum, from its first and its last row, each of shape (1, features)."""
+    return zlib.crc32(torch.cat([first, last]).double().numpy().tobytes())
 
 
 def _rows(features: Any, rows: slice) -> Tensor:
@@ -146,7 +187,7 @@ def _coords_beside(path: Path) -> np.ndarray | None:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     """The features and the coordinates (or None), as arrays that are read when they are sliced."""
-    try:
+    with naming_faults(path):
         if path.suffix.lower() == ".npy":
             yield _numeric(path, np.load(path, mmap_mode="r", allow_pickle=False)), None
         elif path.suffix.lower() == ".pt":
@@ -154,8 +195,17 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         else:
             with h5py.File(path, "r") as file:
                 yield _features_and_coords(path, file)
+
+
+@contextmanager
+def naming_faults(path: Path) -> Iterator[None]:
+    """Inside, a failure to read the file is an `InputError` that names it."""
+    try:
+        yield
     except InputError:
         raise
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is gone; start the run again") from error
     except pickle.UnpicklingError as error:
         raise InputError(f"{path.name} holds more than arrays, and could run code; save a bare tensor") from error
     except (OSError, EOFError, RuntimeError, ValueError) as error:

@@ -15,6 +15,7 @@ from milgpu.core.lazy import LazyBags
 from milgpu.data.assembly import typed_labels
 from milgpu.data.options import Options
 from milgpu.data.slides.files import SlideFile, find_files, survey
+from milgpu.data.slides.streaming import StreamedSlide
 from milgpu.data.slides.tables import SlideTable, read_table
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -37,6 +38,7 @@ def read_slides(
     *,
     weight: str | None = None,
     decimal: str | None = None,
+    copy_to: Location | None = None,
 ) -> Dataset:
     """Read a folder with one file of features for each slide. `docs/slides.md` describes the layouts.
 
@@ -62,6 +64,9 @@ def read_slides(
         The column of `labels` with a weight for each slide. It is never guessed.
     decimal : {"dot", "comma"}, optional
         The decimal mark of the weights. By default it is found from them.
+    copy_to : str or path, optional
+        A folder for plain copies of the features, each made when its slide is first streamed and kept for later runs.
+        It pays for files that are compressed, or on a slow disk.
 
     Returns
     -------
@@ -88,9 +93,11 @@ def read_slides(
 
     slides, coords = _survey_all(_matched_files(files, label_table, split_tables), skip_empty)
     ids = list(slides)
+    copies = None if copy_to is None else Path(copy_to).expanduser()
+    streamed = [StreamedSlide(file.path, file.shape, file.checksum, file.dtype, copies) for file in slides.values()]
     groups = _patients(label_table, ids)
     data = Dataset(
-        LazyBags(list(slides.values()), ids, int(cache_mb * 2**20), options.schema(label=label)),
+        LazyBags(streamed, ids, int(cache_mb * 2**20), options.schema(label=label)),
         typed_labels([label_table.labels[name] for name in ids]) if label_table.labels else None,
         groups=groups,
         coords=coords,

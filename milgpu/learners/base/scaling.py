@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.core.moments import Moments
 from milgpu.runtime.errors import InputError
 
 
@@ -56,7 +57,7 @@ class Scaler:
 
     @classmethod
     def fit_blocks(cls, blocks: Iterable[Tensor], kind: str) -> "Scaler":
-        """Fit to rows that come a block at a time. Moments merge as in Chan, Golub and LeVeque.
+        """Fit to rows that come a block at a time.
 
         Parameters
         ----------
@@ -68,24 +69,15 @@ class Scaler:
         -------
         Scaler
         """
-        count = 0
-        for block in blocks:
-            x = block.double()
-            if count == 0:
-                low = x.amin(0)
-                high = x.amax(0)
-                mean = x.mean(0)
-                variance = x.var(0, correction=0)
-            else:
-                low = low.minimum(x.amin(0))
-                high = high.maximum(x.amax(0))
-                share = len(x) / (count + len(x))
-                step = x.mean(0) - mean
-                mean = mean + share * step
-                variance = (1 - share) * (variance + share * step**2) + share * x.var(0, correction=0)
-            count += len(x)
-        shift = mean if kind == "standard" else low
-        scale = variance.sqrt() if kind == "standard" else high - low
+        return cls.of_moments(Moments.joined(map(Moments.of, blocks)), kind)
+
+    @classmethod
+    def of_moments(cls, moments: Moments, kind: str) -> "Scaler":
+        """The scaler of the kind "standard" or "minmax" for rows with these moments."""
+        low = moments.low
+        high = moments.high
+        shift = moments.mean if kind == "standard" else low
+        scale = moments.variance.sqrt() if kind == "standard" else high - low
         constant = (high - low <= 4 * torch.finfo(high.dtype).eps * high.abs()) | (scale == 0)
         shift = torch.where(constant, low, shift)
         scale = scale.masked_fill(constant, 1.0)
@@ -103,8 +95,11 @@ class Scaler:
         if self.fill is None and bags.schema.impute and bags.x.isnan().any():
             raise InputError("the data have missing values, but the model was trained without impute=; train it with")
 
-    def on(self, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        """The map from rows on `device` to scaled rows of `dtype`. It may return its argument, and never alters it."""
+    def on(self, device: torch.device, dtype: torch.dtype, overwrite: bool = False) -> Callable[[Tensor], Tensor]:
+        """The map from rows on `device` to scaled rows of `dtype`.
+
+        It may return its argument, and alters it only with `overwrite`.
+        """
         if self.fill is None and not self.shift.any() and (self.scale == 1).all():
             return lambda x: x.to(dtype)
         shift = torch.tensor(self.shift).to(device)
@@ -115,9 +110,21 @@ class Scaler:
             exact = torch.promote_types(x.dtype, dtype)  # rounding before the shift could lose a feature's spread
             if fill is not None:
                 x = torch.where(x.isnan(), fill.to(exact), x)
-            return (x - shift.to(exact)).div_(scale.to(exact)).to(dtype)
+            if not overwrite or x.dtype != exact:
+                return (x - shift.to(exact)).div_(scale.to(exact)).to(dtype)
+            _scale_in_place(x, shift.to(exact), scale.to(exact))
+            return x.to(dtype)
 
         return scaled
+
+
+def _scale_in_place(x: Tensor, shift: Tensor, scale: Tensor) -> None:
+    if x.device.type == "cpu":
+        from milgpu.learners.base.host_scaling import scale_in_place
+
+        scale_in_place(x.numpy(), shift.numpy(), scale.numpy())
+    else:
+        x.sub_(shift).div_(scale)
 
 
 def _nanmedian(x: Tensor) -> Tensor:

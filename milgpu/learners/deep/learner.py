@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from milgpu.core.bags import Bags, BagsLike, micro_batches
+from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.lazy import LazyBags
+from milgpu.core.moments import Moments
 from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
@@ -93,6 +96,12 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         help="A batch is cut into micro-batches of at most this many instances, whose gradients are summed. A bag is "
         f"never cut. None is {HOST_INSTANCES:,} on the CPU and {DEVICE_INSTANCES:,} elsewhere.",
     )
+    sample: int | None = parameter(
+        default=None,
+        allowed=at_least(1) | one_of(None),
+        help="Train on this many random instances of each larger bag, drawn anew in every epoch. Validation and "
+        "prediction take all.",
+    )
     validation: float | str = parameter(
         default="auto",
         allowed=SHARE | one_of("auto"),
@@ -135,8 +144,9 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     _stacks = False
 
     def _idle_parameters(self) -> tuple[str, ...]:
-        """What model files leave out, so that a release without `members` reads the file of a single network."""
-        return ("members",) if self.members == 1 else ()
+        """What model files leave out, so that a release without these options reads the files that do not use them."""
+        unused = {"members": 1, "sample": None}
+        return tuple(name for name, value in unused.items() if getattr(self, name) == value)
 
     def _build(self, outputs: int) -> MILNetwork:
         """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""
@@ -259,10 +269,8 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
             return Scaler.fit(bags.x.detach(), self.scale, bags.schema.impute), bags
         if self.scale is None:
             return Scaler.identity(bags.n_features), bags
-        plan = micro_batches(np.arange(len(bags)), bags.sizes, HOST_INSTANCES)
-        unscaled = Feed(bags, bags.device, lambda x: x)
-        blocks = (block for some, _ in unscaled(plan) for block in some.x.split(HOST_INSTANCES))
-        return Scaler.fit_blocks(blocks, self.scale), bags
+        moments = bags.moments() if isinstance(bags, LazyBags) else Moments.of(bags.x.detach())
+        return Scaler.of_moments(moments, self.scale), bags
 
     def _fit(
         self,
@@ -343,9 +351,10 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
             mixed=self.precision == "mixed" or (self.precision == "auto" and has_fast_bfloat16(feed.device)),
             compile=self.compile,
             seed=seed,
+            sample=self.sample,
         )
         network = self._new_network(seed)
-        self._start(network, bags.sizes)
+        self._start(network, bags.sizes.clip(0, self.sample))
         return Trainer(network, feed, y, weights / weights.mean(), plan)
 
     def _new_network(self, seed: int) -> MILNetwork:
@@ -373,7 +382,8 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
 
     def _feed(self, bags: Bags, reused: bool = False) -> Feed:
         device = resolve_device(self.device)
-        return Feed(bags, device, self.scaler_.on(device, self._dtype()), reused)
+        scaling = partial(self.scaler_.on, device, self._dtype())
+        return Feed(bags, device, scaling(), reused, prepare_in_place=scaling(overwrite=True))
 
 
 class AttentiveLearner(DeepLearner):

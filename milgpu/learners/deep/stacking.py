@@ -108,6 +108,8 @@ def _gains(prepared: Prepared) -> bool:
     if isinstance(prepared.bags, LazyBags) or processes.count() > 1:
         return False
     sizes = prepared.bags.sizes[prepared.task.train]
+    if model.sample is not None and sizes.max() > model.sample:
+        return False
     largest_batch = np.sort(sizes)[-model.batch_size :]
     return (
         largest_batch.sum() <= model._budget()

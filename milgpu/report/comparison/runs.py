@@ -17,7 +17,8 @@ from milgpu.report.settings import flattened
 from milgpu.runtime.errors import InputError
 from milgpu.storage.fingerprint import fingerprint
 
-REPLICATING = ("random_state", "device", "compile", "cache_mb")  # runs that differ only in these are one cell
+# Runs that differ only in these are one cell.
+REPLICATING = ("random_state", "device", "compile", "cache_mb", "copy_to")
 IMPLIED = {"learner.members": 1}  # settings that a run of an earlier release has, without naming them
 
 

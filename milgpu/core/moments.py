@@ -1,0 +1,56 @@
+"""Each feature's range, mean and variance, in a form that adds up over blocks of rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+from torch import Tensor
+
+# The values that are converted to float64 at a time: few enough for a CPU's cache, or enough to keep a GPU busy.
+HOST_BLOCK = 2**18
+DEVICE_BLOCK = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """What a scaler needs to know of some rows.
+
+    Attributes
+    ----------
+    count : int
+        The number of rows.
+    low, high, mean, variance : float64 tensor of shape (features,)
+    """
+
+    count: int
+    low: Tensor
+    high: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Moments":
+        """Those of a tensor of shape (rows, features), which has no NaN."""
+        block = HOST_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
+        rows = max(1, block // x.shape[1])
+        return cls.joined(map(cls._of_block, x.split(rows)))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Moments"]) -> "Moments":
+        """Those of all the rows of one or more parts, as in Chan, Golub and LeVeque (COMPSTAT 1982)."""
+        return reduce(cls._join, parts)
+
+    @classmethod
+    def _of_block(cls, block: Tensor) -> "Moments":
+        x = block.double()
+        mean = x.mean(0)
+        variance = (x - mean).square_().mean(0)
+        return cls(len(x), block.amin(0).double(), block.amax(0).double(), mean, variance)
+
+    def _join(self, other: "Moments") -> "Moments":
+        count = self.count + other.count
+        share = other.count / count
+        step = other.mean - self.mean
+        mean = self.mean + share * step
+        variance = (1 - share) * (self.variance + share * step**2) + share * other.variance
+        return Moments(count, self.low.minimum(other.low), self.high.maximum(other.high), mean, variance)
