@@ -10,13 +10,33 @@ os.environ["MILGPU_OFFLINE"] = "1"
 if not torch.cuda.is_available():
     from tests import pretend
 
+    os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads on import
+
 
 @pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.cuda)])
 def accelerator(request):
     """A device other than the CPU: CUDA where there is one, else the pretend device."""
     if torch.cuda.is_available() != (request.param == "cuda"):
         pytest.skip("needs a CUDA device" if request.param == "cuda" else "a real device takes its place")
-    return torch.device("cuda", 0) if request.param == "cuda" else pretend.DEVICE
+    return torch.device("cuda", 0) if request.param == "cuda" else request.getfixturevalue("pretend_device")
+
+
+@pytest.fixture
+def pretend_device(monkeypatch):
+    """The pretend device, on which NumPy stands in for Triton's kernels."""
+    if torch.cuda.is_available():
+        pytest.skip("a real device takes its place")
+    from milgpu.solvers.svm.fused import rounds
+    from tests.solvers import naive_kernels
+
+    monkeypatch.setattr(rounds, "load_kernels", lambda: naive_kernels)
+    return pretend.DEVICE
+
+
+@pytest.fixture
+def counting(pretend_device):
+    """A context that tallies the pretend device's launches, uploads and waits."""
+    return pretend.counting
 
 
 @pytest.fixture

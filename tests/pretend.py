@@ -1,7 +1,12 @@
 """A device that computes on the CPU but, like CUDA, refuses to mix its tensors with the host's or to become NumPy.
 
+`counting()` tallies what a card would be asked to do.
 It rests on torch's private API for Python back ends, and must be imported before the first backward pass.
 """
+
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch.utils import _python_dispatch, backend_registration
@@ -17,6 +22,55 @@ FACTORIES = (
     aten.eye.default,
     *(getattr(aten.arange, form) for form in ("default", "start", "start_step")),
 )
+
+
+ALLOCATIONS = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided)
+# On CUDA the host must wait for these, to learn a value or the shape of their result.
+WAITING = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.bincount)
+_tallies = []
+
+
+class Tally:
+    """What was asked of the device: `operations` of any kind, those that are `launches`, `uploads` and `waits`."""
+
+    def __init__(self):
+        self.operations = self.uploads = self.waits = 0
+        self.launches = Counter()
+        self.largest_float64 = 0  # entries of an operand or a result of a launch
+
+
+@contextmanager
+def counting():
+    _tallies.append(Tally())
+    try:
+        yield _tallies[-1]
+    finally:
+        _tallies.pop()
+
+
+def count(launch=None, upload=False, wait=False, largest_float64=0):
+    for tally in _tallies:
+        tally.operations += 1
+        tally.launches.update([launch] if launch else [])
+        tally.uploads += upload
+        tally.waits += wait
+        tally.largest_float64 = max(tally.largest_float64, largest_float64)
+
+
+def _count_op(op, args, kwargs, result):
+    tensors = []
+    mapped(tensors.append, (args, kwargs))
+    from_host = any(not isinstance(tensor, Away) and tensor.ndim for tensor in tensors)
+    if op.is_view or op.overloadpacket in (*ALLOCATIONS, aten._unsafe_view):
+        return count()
+    if kwargs.get("device") == torch.device("cpu") or (op is aten.copy_.default and not isinstance(args[0], Away)):
+        return count(wait=True)
+    if op in MAY_MIX and from_host:
+        return count(upload=True)
+    by_mask = op in TAKE_HOST_INDICES and any(getattr(index, "dtype", None) == torch.bool for index in args[1])
+    mapped(tensors.append, result)
+    largest = max((tensor.numel() for tensor in tensors if tensor.dtype == torch.float64), default=0)
+    return count(str(op), from_host, by_mask or op.overloadpacket in WAITING, largest)
 
 
 def mapped(function, value):
@@ -41,6 +95,7 @@ class Away(torch.Tensor):
         return f"Away({self.real_values})"
 
     def tolist(self):
+        count(wait=True)
         return self.real_values.tolist()
 
     @classmethod
@@ -56,6 +111,8 @@ class Away(torch.Tensor):
         real_args, real_kwargs = mapped(lambda t: t.real_values if isinstance(t, cls) else t, (args, kwargs))
         target = real_kwargs.get("device")
         result = op(*real_args, **(real_kwargs | {"device": "cpu"} if target else real_kwargs))
+        if _tallies:
+            _count_op(op, args, kwargs, result)
         if target == torch.device("cpu"):
             return result
         wrapped = mapped(cls, result)
@@ -64,11 +121,17 @@ class Away(torch.Tensor):
 
 
 def _copy_from(source, destination, non_blocking=False):
+    count(upload=True)
     destination.real_values.copy_(source)
     return destination
+
+
+def _make(op, *args, **kwargs):
+    count(None if op.overloadpacket in ALLOCATIONS else str(op))
+    return Away(op(*args, **kwargs | {"device": "cpu"}))
 
 
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_copy_from", _copy_from, "PrivateUse1")
 for _op in FACTORIES:
-    _library.impl(_op, lambda *a, _op=_op, **k: Away(_op(*a, **k | {"device": "cpu"})), "PrivateUse1")
+    _library.impl(_op, partial(_make, _op), "PrivateUse1")

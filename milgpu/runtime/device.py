@@ -1,15 +1,23 @@
 """The choice of device. Nothing else asks whether CUDA exists."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
 
 import torch
 
 from milgpu.runtime.errors import InputError
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 HOST_MEMORY_BUDGET = 2 * 2**30
+MOST_HALVINGS = 6  # of a batch that runs out of GPU memory
+
+log = logging.getLogger(__name__)
 
 _sharers: ContextVar[int] = ContextVar("sharers", default=1)
 _jobs_on_gpu: ContextVar[int] = ContextVar("jobs_on_gpu", default=1)
@@ -65,6 +73,19 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def on_this_stream(device: torch.device, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`function`, for another thread, on a device and this thread's stream. A new thread is on the first GPU."""
+    if device.type != "cuda":
+        return function
+    stream = torch.cuda.current_stream(device)
+
+    def on_stream(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            return function(*arguments, **options)
+
+    return on_stream
+
+
 def memory_budget(device: torch.device) -> int:
     """The number of bytes that a solver may spend on kernel matrices.
 
@@ -82,6 +103,18 @@ def sharing_memory(count: int) -> Iterator[None]:
         yield
     finally:
         _sharers.reset(token)
+
+
+def retry_with_less_memory(function: Callable[[], Result]) -> Result:
+    """Call `function`. Each time that it runs out of GPU memory, call it again with half the `memory_budget`."""
+    for halvings in range(MOST_HALVINGS):
+        try:
+            with sharing_memory(2**halvings):
+                return function()
+        except torch.OutOfMemoryError:  # its traceback holds the failed call's tensors until this block ends
+            log.warning("the GPU ran out of memory; trying again in batches of half the size")
+    with sharing_memory(2**MOST_HALVINGS):
+        return function()
 
 
 def share_gpu(jobs: int) -> None:

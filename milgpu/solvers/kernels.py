@@ -226,11 +226,12 @@ class Gram:
             return float(max_squared_norm)
         return float((kernel.gamma * max_squared_norm + abs(kernel.coef0)) ** kernel.degree)
 
-    def product(self, beta: Tensor) -> Tensor:
-        """`beta @ K`; both `beta` and the result have shape `(..., n)`."""
+    def product(self, beta: Tensor, index: Tensor | None = None) -> Tensor:
+        """`beta @ K[index]`, of shape `(..., n)`. The default is all rows."""
+        rows = self.x if index is None else self.x[index]
         if self.kernel.name == "precomputed":
-            return beta @ self.x
-        return self.kernel.product(self.x, self.x, beta)
+            return beta @ rows
+        return self.kernel.product(self.x, rows, beta)
 
     def expansion(self, beta: np.ndarray, bias: float) -> KernelExpansion:
         """Make the decision function of a solution.

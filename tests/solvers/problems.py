@@ -5,6 +5,8 @@ import torch
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from milgpu.solvers.kernels import Kernel, Points
+from milgpu.solvers.svm import _checked_batch
+from milgpu.solvers.svm.fused.requests import Part, Request
 
 KERNELS = [Kernel("rbf", 0.3), Kernel("linear"), Kernel("poly", 0.2, 3, 1.0)]
 
@@ -15,6 +17,13 @@ def noisy(n=300, d=5, seed=0, device="cpu"):
     x = rng.normal(size=(n, d)) + 0.5
     y = np.where(x[:, 0] + x[:, 1] ** 2 + rng.normal(size=n) > 1.5, 1.0, -1.0)
     return x, y, Points(torch.tensor(x).to(device))
+
+
+def whole_part(grams, y, C, memory=None):
+    """All the problems of a request to the GPU back end, which starts from zero."""
+    batch = _checked_batch(grams, y, C, 1e-3)
+    request = Request(batch, 0 * batch.y, 1e-3, memory, lambda done: None, None)
+    return Part(request, np.arange(len(grams)))
 
 
 def settings(kernel):

@@ -1,48 +1,181 @@
-import importlib.util
+"""Triton's kernels against float64: on a card if there is one, and else in Triton's interpreter."""
+
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from milgpu.solvers.svm import cuda
+from milgpu.solvers.kernels import Gram, Kernel
+from milgpu.solvers.svm import cpu, cuda, solve_svm
+from milgpu.solvers.svm.fused import rounds, solve_requests
+from milgpu.solvers.svm.fused.state import State
+from tests.solvers import naive_kernels
+from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, whole_part
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+pytest.importorskip("triton")
+from milgpu.solvers.svm import triton_smo
+from milgpu.solvers.svm.fused import triton_kernels
+
+ON_CARD = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
+pytestmark = [pytest.mark.filterwarnings("error:Triton cannot run"), *([pytest.mark.cuda] if ON_CARD else [])]
+GAMMAS = [1e-6, 1e-4, 1e-2, 0.3, 10.0]
 
 
-def run(check, **environment):
-    """Run a function of `triton_checks.py` in a new process, and return what it prints."""
-    command = [sys.executable, "-m", "tests.solvers.triton_checks", check]
-    root = Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, env=os.environ | environment, capture_output=True, text=True)
+def on_host(tensors):
+    """A copy of a `State` or of `Features`."""
+    copies = {name: value.cpu().clone() for name, value in vars(tensors).items() if torch.is_tensor(value)}
+    return type(tensors)(**vars(tensors) | copies)
+
+
+def midway(kernel, n=700, d=21, C=1.0, problems=2):
+    """Folds after two rounds of NumPy, so that rows are free, bounded and carried over."""
+    x, y, points = noisy(n, d, device=DEVICE)
+    costs = [C * (np.arange(n) % 7 != fold) for fold in range(problems)]
+    part = whole_part([Gram(points, kernel)] * problems, y, costs)
+    features = rounds.Features.of(part.batch.grams)
+    state = on_host(State.of([part], 256))
+    every = torch.arange(problems)
+    for _ in range(2):
+        naive_kernels.choose(state, every, n)
+        naive_kernels.compute_blocks(state, every, on_host(features))
+        naive_kernels.solve_sets(state, every)
+        naive_kernels.update(state, every, on_host(features))
+    on_device = State(**{name: value.to(DEVICE, copy=True) for name, value in vars(state).items()})
+    return x, on_device, state, features
+
+
+def test_each_stripe_gives_its_worst_violators_and_its_newest_free_rows():
+    _, state, expected, _ = midway(Kernel("rbf", 0.05), n=4500, d=5)  # more layers than one load holds
+    triton_kernels.choose(state, torch.tensor([1], device=DEVICE), 4500)
+    naive_kernels.choose(expected, torch.tensor([1]), 4500)
+    torch.testing.assert_close(state.chosen.cpu(), expected.chosen)
+    torch.testing.assert_close(state.ranges.cpu(), expected.ranges, rtol=0, atol=0)
+
+    f, beta, lo, hi = expected.vectors[1].numpy()
+    rows = state.chosen[1].cpu().numpy()
+    assert len(set(rows)) == 256
+    assert {np.where(beta < hi, f, -9e9).argmax(), np.where(beta > lo, f, 9e9).argmin()} <= set(rows)
+
+
+@pytest.mark.parametrize(
+    "kernel", [*(Kernel("rbf", gamma) for gamma in GAMMAS), *KERNELS[1:], Kernel("poly", 1e-6, 4, 1.5)], ids=str
+)
+def test_blocks_and_updates_keep_the_digits_of_float32(kernel):
+    x, state, before, features = midway(kernel, n=300)
+    exact = matrix(kernel, x if kernel.name == "poly" else x - x.mean(0))
+    exact -= kernel.lowered + kernel.coef0**kernel.degree
+    second = torch.tensor([1], device=DEVICE)
+    rows = before.chosen[1].numpy()
+    slots = np.flatnonzero(rows >= 0)
+    state.block.fill_(torch.nan)
+    triton_kernels.compute_blocks(state, second, features)
+    block = state.block[1].cpu().numpy()
+    assert np.isfinite(block).all()
+    np.testing.assert_allclose(
+        block[np.ix_(slots, slots)], exact[np.ix_(rows[slots], rows[slots])], atol=2e-6 * abs(exact).max()
+    )
+
+    change = np.random.default_rng(0).normal(size=150)
+    state.moved[1, :150] = torch.arange(0, 300, 2)
+    state.change[1, :150] = torch.tensor(change)
+    state.counts[1, 2] = 150
+    triton_kernels.update(state, second, features)
+    difference = (before.vectors - state.vectors.cpu()).numpy()
+    np.testing.assert_allclose(difference[1, 0, :300], change @ exact[::2], atol=1e-5 * abs(exact).max())
+    difference[1, 0, :300] = 0
+    assert not difference.any()
+
+
+def test_solving_a_set_cuts_its_gap_tenfold_and_lists_the_rows_that_moved():
+    kernel = Kernel("rbf", 0.05)
+    x, state, before, _ = midway(kernel, problems=1)
+    rows = before.chosen[0].numpy()
+    f, beta, lo, hi = before.vectors[0].numpy()
+    triton_kernels.solve_sets(state, torch.tensor([0], device=DEVICE))
+    after = on_host(state)
+    new_beta = after.vectors[0, 1].numpy()
+    n_moved = int(after.counts[0, 2])
+    moved = after.moved[0, :n_moved].numpy()
+    assert sorted(moved) == np.flatnonzero(new_beta != beta).tolist()
+    np.testing.assert_array_equal(after.change[0, :n_moved], (new_beta - beta)[moved])
+    assert after.counts[0, 1] == before.counts[0, 1] + n_moved
+    assert after.counts[0, 0] >= before.counts[0, 0] + n_moved / 2
+
+    def gap(f, beta):
+        return f[rows][(beta < hi)[rows]].max() - f[rows][(beta > lo)[rows]].min()
+
+    new_f = f[:700] - matrix(kernel, x) @ (new_beta - beta)[:700]
+    assert gap(new_f, new_beta) < 0.1001 * gap(f, beta)
+    assert abs(new_beta.sum()) < 1e-12
+    assert ((lo <= new_beta) & (new_beta <= hi)).all()
+
+
+def test_a_launch_on_stored_matrices_keeps_each_residual_exact_and_stops_at_its_steps():
+    kernel = Kernel("rbf", 0.3)
+    problems = [noisy(n, device=DEVICE) for n in (20, 600)]
+    stored = rounds.StoredRounds([whole_part([Gram(points, kernel)], y, 0.5) for _, y, points in problems])
+    triton_kernels.run_stored(stored.state, [1, 0], stored.matrices[::-1], [1, 10_000])
+    state = on_host(stored.state)
+    for (x, y, _), (f, beta, _, _) in zip(problems, state.vectors.numpy(), strict=True):
+        assert np.ptp(f[: len(y)] - (y - matrix(kernel, x) @ beta[: len(y)])) < 1e-6
+        assert not f[len(y) :].any()
+    assert state.counts[0, 2] == 0  # it has ended
+    assert state.counts[1, 2] == state.counts[1, 1] > 0  # it has had one round
+
+
+def check_whole_fits(kernels, costs, n, streamed, monkeypatch):
+    x, y, points = noisy(n, device=DEVICE)
+    grams = [Gram(points, kernel) for kernel in kernels]
+    costs = [C * (np.arange(n) % 15 > 0) for C in costs]
+    by_cpu = solve_svm([Gram(noisy(n)[2], kernel) for kernel in kernels], y, costs, tol=1e-5)
+    monkeypatch.setattr(cpu, "solve", None)
+    monkeypatch.setattr(cuda, "solve", None)
+    request = whole_part(grams, y, costs, memory=0 if streamed else None).request
+    solve_requests([request])
+    for p, kernel in enumerate(kernels):
+        exact = matrix(kernel, x) - kernel.lowered
+        check_optimal(exact, y, costs[p], request.beta[p])
+        assert dual(exact, y, request.beta[p]) == pytest.approx(by_cpu.objective[p], rel=1e-4)
+
+
+@pytest.mark.parametrize("streamed", [False, True], ids=["stored", "streamed"])
+@pytest.mark.parametrize("gamma", GAMMAS)
+def test_whole_fits_pass_the_certificate(gamma, streamed, monkeypatch):
+    """C makes up for a small gamma, so that the kernel's last digits matter. The interpreter gets a small problem."""
+    if not ON_CARD:
+        monkeypatch.setattr(rounds, "WIDE", 64)
+    check_whole_fits([Kernel("rbf", gamma)], [max(0.5, 0.05 / gamma)], 3000 if ON_CARD else 80, streamed, monkeypatch)
+
+
+@pytest.mark.parametrize("streamed", [False, True], ids=["stored", "streamed"])
+def test_whole_fits_of_other_kernels(streamed, monkeypatch):
+    if not ON_CARD:
+        monkeypatch.setattr(rounds, "WIDE", 64)
+    check_whole_fits(KERNELS[1:], [0.05, 0.02], 1500 if ON_CARD else 40, streamed, monkeypatch)
+
+
+def test_the_slow_path_solves_its_working_sets_in_triton():
+    x, y, points = noisy(30, device=DEVICE)
+    batch = whole_part([Gram(points, kernel) for kernel in KERNELS], y, 0.3).batch
+    beta, _ = cuda.solve(batch, 0 * batch.y, 1e-3, 2**30, lambda done: None, triton_smo.solve_working_sets)
+    for kernel, own in zip(KERNELS, beta, strict=True):
+        check_optimal(matrix(kernel, x), y, 0.3, own)
+
+
+@pytest.mark.skipif(ON_CARD, reason="the other tests compile for the card")
+@pytest.mark.parametrize("architecture", ["80", "89", "90"])
+def test_every_kernel_compiles_without_a_stack(architecture, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.solvers.compile_kernels", architecture]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_interpreted_kernel_agrees_with_the_cpu_solver():
-    assert run("interpret", TRITON_INTERPRET="1") == "done\n"
-
-
-def test_the_kernel_compiles_without_a_stack(tmp_path):
-    usage = run("compile_for_cards", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    assert re.findall(r"(sm_\d+) REG:\d+ STACK:(\d+)", usage) == [("sm_80", "0"), ("sm_90", "0")]
-
-
-@pytest.mark.parametrize("fault", [RuntimeError("Failed to find C compiler"), KeyError("maxnreg"), None])
-def test_where_triton_cannot_launch_the_cpu_solves_the_working_sets(fault, monkeypatch):
-    def launch(*arguments):
-        raise fault
-
-    module = fault and SimpleNamespace(solve_working_sets=launch)  # with None, the import fails
-    monkeypatch.setitem(sys.modules, "milgpu.solvers.svm.triton_smo", module)
-    with pytest.warns(UserWarning, match=f"Triton cannot run here.*{fault.args[0] if fault else 'ModuleNotFound'}"):
-        solve_sets = cuda.triton_or_host(torch.device("cpu"))
-    # Two orthogonal unit vectors with opposite labels: beta is y.
-    y = torch.tensor([[1.0, -1.0]], dtype=torch.float64)
-    beta = torch.zeros_like(y)
-    solve_sets(torch.eye(2)[None], y.clone(), beta, 9 * y.clamp(max=0), 9 * y.clamp(min=0), y.new_full([1], 1e-6))
-    torch.testing.assert_close(beta, y)
+    # One launch for each call of a function in `triton_kernels.py`, as the pretend device counts them.
+    streamed = ["choose_kernel", "block_kernel", "solve_kernel", "update_kernel"]
+    expected = ["stored_kernel", *streamed * len(KERNELS), "smo_kernel"]
+    assert re.findall(r"(\w+) REG:\d+ STACK:(\d+)", done.stdout) == [(name, "0") for name in expected]

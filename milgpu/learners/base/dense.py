@@ -29,7 +29,7 @@ from milgpu.learners.base.overlap import overlapped
 from milgpu.learners.base.pool import Pool, Prepared, Task
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime import monitor
-from milgpu.runtime.device import resolve_device
+from milgpu.runtime.device import resolve_device, retry_with_less_memory
 from milgpu.runtime.errors import ConstantScoresWarning
 
 # `_fit_batch` stands in for these. A subclass that changes one of them, and not `_fit_batch`, is fitted job by job.
@@ -67,7 +67,8 @@ class Learner(BaseLearner):
     _pools_overlap: ClassVar[bool] = False  # whether `_fit_batch` may run in several threads at once
 
     def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
-        (solution,) = self._fit_batch(bags, y, [Task(self, np.arange(len(bags)), sample_weight)])
+        task = Task(self, np.arange(len(bags)), sample_weight)
+        (solution,) = retry_with_less_memory(partial(self._fit_batch, bags, y, [task]))
         solution.finish()
 
     _fit: ClassVar[Callable[..., None]] = _fit_as_batch  # a subclass's own may take fewer arguments, or more
@@ -162,7 +163,7 @@ class Learner(BaseLearner):
         prepared = [pool.prepare(job) for job in jobs]
         fits = {}
         for batch in make_batches(prepared, cls._batched):
-            solutions = batch.members[0].task.learner._solutions(batch)
+            solutions = retry_with_less_memory(partial(batch.members[0].task.learner._solutions, batch))
             for member, solution in zip(batch.members, solutions, strict=True):
                 build = partial(_finished, member, solution)
                 fits[id(member)] = Fit(bags, build, partial(_known_scores, pool.position, solution))

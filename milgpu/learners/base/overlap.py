@@ -1,20 +1,28 @@
-"""Several pools at once on the CPU's threads, so that no core waits for the last problem of an outer fold."""
+"""Several pools at once, so that nothing waits for the last problem of an outer fold.
+
+On the CPU they share its threads. On a GPU their problems go to the solver as one batch.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 import torch
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base.jobs import Fit, Job
-from milgpu.runtime.device import memory_budget, resolve_device, sharing_memory
+from milgpu.runtime.device import memory_budget, on_this_stream, resolve_device, sharing_memory
+from milgpu.solvers.gathering import gathered
 from milgpu.solvers.workers import team
 
 BYTES_PER_PAIR = 32  # of instances: with this much memory, the kernel solver stores all that it would store alone
 BYTES_PER_VALUE = 48  # of a feature: the float64 copies that scaling and the solver make
+BYTES_PER_DEVICE_PAIR = 6  # for each candidate: a float32, and room to spare
+BYTES_PER_PROBLEM = 2**20  # on a GPU: its working set and its vectors
+MOST_GATHERED = 32  # pools on a GPU, each of which has a thread
 
 
 def overlapped(fit: Callable[[list[Job]], list[Fit]], bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
-    """Call `fit` on the jobs of each pool, for as many pools at once as there are threads and as memory allows.
+    """Call `fit` on the jobs of each pool, for as many pools at once as threads and memory allow.
 
     The fits come in the jobs' order. Nothing runs while the caller looks at them.
     """
@@ -22,14 +30,21 @@ def overlapped(fit: Callable[[list[Job]], list[Fit]], bags: Bags, pools: Iterabl
     def fit_together(waiting: list[list[Job]]) -> list[Fit]:
         if len(waiting) == 1:
             return fit(waiting[0])
-        with sharing_memory(len(waiting)), team() as workers:
-            return [one for fits in workers.map(fit, waiting) for one in fits]
+        device = _device(waiting[0])
+        assert device is not None
+        with sharing_memory(len(waiting)):
+            if device.type == "cpu":
+                with team() as workers:
+                    fits = workers.map(fit, waiting)
+            else:
+                fits = gathered(on_this_stream(device, fit), waiting)
+        return list(chain.from_iterable(fits))
 
     waiting: list[list[Job]] = []
     limit = 0
     for jobs in pools:
         own_limit = _most_at_once(bags, jobs)
-        if waiting and own_limit <= len(waiting):
+        if waiting and (own_limit <= len(waiting) or _device(jobs) != _device(waiting[0])):
             yield from fit_together(waiting)
             waiting = []
         limit = min(limit, own_limit) if waiting else own_limit
@@ -41,12 +56,26 @@ def overlapped(fit: Callable[[list[Job]], list[Fit]], bags: Bags, pools: Iterabl
         yield from fit_together(waiting)
 
 
+def _device(jobs: list[Job]) -> torch.device | None:
+    """The one device of some jobs, or None if they differ."""
+    names = {getattr(job.learner, "device", "cpu") for job in jobs}
+    devices = set(map(resolve_device, names))
+    return devices.pop() if len(devices) == 1 else None
+
+
 def _most_at_once(bags: Bags, jobs: list[Job]) -> int:
     """How many pools like that of `jobs` may be fitted at once."""
-    devices = {getattr(job.learner, "device", "cpu") for job in jobs}
-    if any(resolve_device(device).type != "cpu" for device in devices):
+    device = _device(jobs)
+    if device is None:
         return 1
     first = jobs[0]
     n_instances = int(bags.sizes[first.train if first.pool is None else first.pool].sum())
-    needed = n_instances * (BYTES_PER_PAIR * n_instances + BYTES_PER_VALUE * bags.n_features)
-    return max(1, min(torch.get_num_threads(), memory_budget(torch.device("cpu")) // needed))
+    pairs = n_instances**2
+    copies = BYTES_PER_VALUE * n_instances * bags.n_features
+    host_budget = memory_budget(torch.device("cpu"))
+    if device.type == "cpu":
+        return max(1, min(torch.get_num_threads(), host_budget // (BYTES_PER_PAIR * pairs + copies)))
+    # A GPU stores a float32 matrix for each candidate, and the CPU one or two for the problems that it takes over.
+    n_candidates = len({id(job.learner) for job in jobs})
+    on_device = BYTES_PER_DEVICE_PAIR * n_candidates * pairs + BYTES_PER_PROBLEM * len(jobs) + copies
+    return max(1, min(MOST_GATHERED, memory_budget(device) // on_device, host_budget // (2 * 4 * pairs)))

@@ -116,7 +116,7 @@ def alternate(runs: Sequence[Run], tol: float, max_iter: int) -> None:
         The most rounds. A run that has not ended by then gives a `ConvergenceWarning`.
     """
     grams = list(dict.fromkeys(run.gram.base for run in runs))
-    at_once = matrices_that_fit(len(grams[0]))
+    at_once = matrices_that_fit(len(grams[0]), grams[0].points.x.device)
     solve = _solve_exactly
     if isinstance(grams[0], LandmarkGram):
         at_once = 1

@@ -1,8 +1,9 @@
 """The batched kernel-SVM solver.
 
-`batch.py` states the problem and the notation, and `merging.py` takes out equal rows. `cpu.py` and `cuda.py` are the
-back ends. On the CPU, `descent.py` solves one problem, by SMO (`smo.py`) or by an active-set method (`active_set.py`,
-`pivoting.py`), and reads the kernel matrix through `host_gram.py` or `host_mixture.py`.
+`batch.py` states the problem and the notation, and `merging.py` takes out equal rows. `cpu.py` and `fused/` are the
+back ends, and `cuda.py` stands in where the latter cannot run. On the CPU, `descent.py` solves one problem, by SMO
+(`smo.py`) or by an active-set method (`active_set.py`, `pivoting.py`), and reads the kernel matrix through
+`host_gram.py` or `host_mixture.py`.
 """
 
 import warnings
@@ -17,8 +18,9 @@ from sklearn.exceptions import ConvergenceWarning
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget
 from milgpu.runtime.errors import InputError
-from milgpu.solvers.svm import cuda
+from milgpu.solvers.gathering import solve_with_others
 from milgpu.solvers.svm.batch import AnyGram, Batch, SVMSolution, feasible
+from milgpu.solvers.svm.fused import Request, solve_requests
 from milgpu.solvers.svm.merging import find_merging
 
 __all__ = ["SVMSolution", "matrices_that_fit", "solve_svm"]
@@ -56,7 +58,7 @@ def solve_svm(
     memory : int, optional
         Bytes for kernel matrices. Beyond it, rows are computed as they are needed. The default is the device's budget.
     cache : dict, optional
-        Empty at first. The CPU keeps this call's matrices in it for the next call, if they all fit.
+        Empty at first. This call's matrices are kept in it for the next call, if they all fit.
 
     Returns
     -------
@@ -96,29 +98,23 @@ def _solve(
     batch: Batch, beta: np.ndarray, tol: float, memory: int | None, cache: dict[Any, Any] | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The coefficients and their exact products with the kernel, from the back end of the points' device."""
-    products = np.empty((len(beta), len(batch.grams[0].base)))
-    unsolved = np.arange(len(beta))
     device = batch.grams[0].base.x.device
-    if device.type != "cpu":
-        budget = memory_budget(device) if memory is None else memory
-        with monitor.progress("SVMs", len(beta)) as advance:
-            beta, products = cuda.solve(batch, beta, tol, budget, advance)
-        converged = batch.gap(beta, batch.residual(beta, products)) < tol
-        unsolved = np.flatnonzero(~converged)
-    if len(unsolved):
-        from milgpu.solvers.svm import cpu  # loads numba
+    with monitor.progress("SVMs", len(beta)) as advance:
+        if device.type == "cpu":
+            from milgpu.solvers.svm import cpu  # loads numba
 
-        budget = memory_budget(torch.device("cpu")) if memory is None else memory
-        with monitor.progress("SVMs", len(unsolved)) as advance:
-            beta[unsolved], products[unsolved] = cpu.solve(batch[unsolved], beta[unsolved], tol, budget, advance, cache)
-    return beta, products
+            return cpu.solve(batch, beta, tol, memory_budget(device) if memory is None else memory, advance, cache)
+        request = Request(batch, beta, tol, memory, advance, cache)
+        solve_with_others(solve_requests, request)
+        return request.beta, request.products
 
 
-def matrices_that_fit(n: int) -> int:
-    """How many Gram matrices of n points the `cache` of `solve_svm` will keep; at least one."""
-    budget = memory_budget(torch.device("cpu")) * 3 // 4  # a quarter may go to their pairwise distances
+def matrices_that_fit(n: int, device: torch.device | None = None) -> int:
+    """How many Gram matrices of n points the `cache` of `solve_svm` will keep on a device, or the CPU; at least one."""
+    budget = memory_budget(device or torch.device("cpu"))
+    for_matrices = budget * 3 // 4  # a quarter may go to their pairwise distances, or to the problems' state
     float32_matrix_bytes = 4 * n * n
-    return max(1, budget // float32_matrix_bytes)
+    return max(1, for_matrices // float32_matrix_bytes)
 
 
 def _broadcast(values: ArrayLike, shape: tuple[int, ...], name: str) -> np.ndarray:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
@@ -53,6 +54,16 @@ class Batch:
     def expand(self, beta: np.ndarray) -> np.ndarray:
         """The `(problems, points)` coefficients of the points, for `beta` of shape `(problems, n)`."""
         return np.stack([gram.expand(row) for gram, row in zip(self.grams, beta, strict=True)])
+
+    def products(self, beta: np.ndarray) -> np.ndarray:
+        """The exact `K expand(beta)`, of shape `(problems, points)`, computed on the device of the points."""
+        result = self.expand(beta)
+        for gram, problems in self.by_base().items():
+            support = np.flatnonzero(result[problems].any(0))
+            if len(support):
+                coef = torch.from_numpy(result[problems][:, support]).to(gram.x.device)
+                result[problems] = gram.product(coef, torch.from_numpy(support).to(gram.x.device)).cpu().numpy()
+        return result
 
     def residual(self, beta: np.ndarray, products: np.ndarray) -> np.ndarray:
         """The `(problems, n)` residual f, given the `(problems, points)` array `products = K expand(beta)`."""

@@ -1,23 +1,21 @@
-"""The CUDA back end: rounds of two-level SMO in torch, over a whole batch at a time.
+"""Rounds of two-level SMO in plain torch, over a whole batch at a time: the GPU's slow path.
 
-This is the scheme of ThunderSVM (Wen et al., JMLR 19, 2018) with a batch axis. The host synchronises with the device
-once in a few rounds, to drop finished problems. A problem on which SMO is too slow is given up, for the CPU's
-active-set method to finish. The notation is that of `batch.py`.
+It takes what `fused/` cannot: all problems where Triton cannot launch, and mixtures whose matrices do not fit. This is
+the scheme of ThunderSVM (Wen et al., JMLR 19, 2018) with a batch axis. The notation is that of `batch.py`.
 """
 
 import math
-import warnings
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.solvers.launching import LaunchError, can_launch, launching
 from milgpu.solvers.svm.batch import AnyGram, Batch
-from milgpu.solvers.svm.tuning import LEAST_RANGE, WIDTH
+from milgpu.solvers.svm.tuning import LEAST_RANGE, ROUNDS_PER_SYNC, WIDTH
 
-ROUNDS_PER_SYNC = 4
 MOST_STEPS_PER_ROW = 150  # SMO steps per row, after which a problem is left to the CPU
 WorkingSetSolver = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -54,7 +52,7 @@ def solve(
     """
     beta = beta.copy()
     n = beta.shape[1]
-    solve_sets = solve_sets or _working_set_solver(batch.grams[0].base.x.device)
+    solve_sets = solve_sets or _solve_sets_by_default
     max_matrices = memory // 2 // (8 * n * n)
     max_problems = max(1, memory // 2 // (3 * 8 * WIDTH * n))
     distinct, gram_index = _distinct_grams(batch)
@@ -66,7 +64,7 @@ def solve(
             on_device.run(0.95 * tol, solve_sets, advance)
             beta[chunk] = on_device.beta.cpu().numpy()
             del on_device  # free its matrices before the next chunk's are made
-    return beta, _products(batch, beta)
+    return beta, batch.products(beta)
 
 
 def _distinct_grams(batch: Batch) -> tuple[list[AnyGram], np.ndarray]:
@@ -76,35 +74,15 @@ def _distinct_grams(batch: Batch) -> tuple[list[AnyGram], np.ndarray]:
     return distinct, np.array([index_of[gram] for gram in batch.grams])
 
 
-def _products(batch: Batch, beta: np.ndarray) -> np.ndarray:
-    """The exact `K expand(beta)`, of shape `(problems, points)`."""
-    result = batch.expand(beta)
-    for gram, problems in batch.by_base().items():
-        coef = torch.from_numpy(result[problems]).to(gram.x.device)
-        result[problems] = gram.product(coef).cpu().numpy()
-    return result
+def _solve_sets_by_default(*tensors: Tensor) -> Tensor:
+    """By Triton where it can launch, and else on the host."""
+    device = tensors[0].device
+    if device.type == "cuda" and can_launch(device):
+        with suppress(LaunchError), launching(device):
+            from milgpu.solvers.svm.triton_smo import solve_working_sets
 
-
-@cache
-def _working_set_solver(device: torch.device) -> WorkingSetSolver:
-    return triton_or_host(device) if device.type == "cuda" else _solve_sets_on_host
-
-
-def triton_or_host(device: torch.device) -> WorkingSetSolver:
-    """The Triton solver of working sets if a trial launch succeeds, and else the CPU's, with a warning.
-
-    Triton may be missing, may lack the C compiler that its first launch needs, or may not know the card, as on ROCm.
-    """
-    zeros = torch.zeros((1, 2), dtype=torch.float64).to(device)
-    try:
-        from milgpu.solvers.svm.triton_smo import solve_working_sets
-
-        solve_working_sets(zeros.new_zeros((1, 2, 2)), zeros, zeros.clone(), zeros, zeros, zeros.new_ones(1))
-    except Exception as error:  # noqa: BLE001  (each cause has its own type, and the warning reports it)
-        message = f"Triton cannot run here ({error!r:.200}), so the CPU takes the SVM's SMO steps, which is slower"
-        warnings.warn(message, stacklevel=1)
-        return _solve_sets_on_host
-    return solve_working_sets
+            return solve_working_sets(*tensors)
+    return _solve_sets_on_host(*tensors)
 
 
 def _solve_sets_on_host(block: Tensor, f: Tensor, beta: Tensor, lo: Tensor, hi: Tensor, tol: Tensor) -> Tensor:
@@ -152,7 +130,7 @@ class _DeviceBatch:
         self.grams = batch.grams
         self.device = batch.grams[0].base.x.device
         n = beta.shape[1]
-        f = batch.residual(beta, _products(batch, beta)) if beta.any() else batch.y
+        f = batch.residual(beta, batch.products(beta))
         distinct, gram_index = _distinct_grams(batch)
         self.y = self._tensor(batch.y)
         self.lo = self._tensor(batch.lo)

@@ -14,17 +14,15 @@ from milgpu.solvers.svm import smo, vectors
 from milgpu.solvers.svm.active_set import ActiveSet
 from milgpu.solvers.svm.host_gram import HostGram
 from milgpu.solvers.svm.host_mixture import HostMixture
-from milgpu.solvers.svm.tuning import REDUCTION, WIDTH
+from milgpu.solvers.svm.tuning import CRAWL, MOST_BASIC, REDUCTION, WIDTH
 from milgpu.solvers.workers import Workers
 
 PLAIN_ROUNDS = 6  # of SMO in one pass on the stored matrix
 WIDE_ROUNDS = 100  # of SMO in one pass on a subproblem
 WIDEST = 4096  # the most rows of a subproblem
-MOST_BASIC = 3000  # the most free rows for the active-set method, whose basis is a dense float64 matrix
 SINGULAR = 1e-11  # the first pivot threshold of `ActiveSet`; raised tenfold whenever rounding spoils a basis
 MOST_SINGULAR = 1e-7  # the highest pivot threshold
 STALLS = 10  # passes without progress that end a run
-CRAWL = 6.0  # SMO steps per moved row, above which a problem counts as ill-conditioned
 
 
 class Descent:

@@ -14,43 +14,35 @@ from milgpu.solvers.svm.tuning import REDUCTION, STEPS_PER_ROW, WIDTH
 OPTIONS = {"num_warps": 1, "maxnreg": 255}  # left to itself, ptxas takes fewer registers and spills
 
 
-@triton.jit(do_not_specialize=["size", "most_steps"])
-def smo_kernel(
-    block_ptr: tl.tensor,  # (problems, size, size) float32
-    f_ptr: tl.tensor,  # (problems, size) float32
-    beta_ptr: tl.tensor,  # (problems, size) float64, updated in place
-    lo_ptr: tl.tensor,
-    hi_ptr: tl.tensor,
-    tol_ptr: tl.tensor,  # (problems,) float32
-    steps_ptr: tl.tensor,  # (problems,) int32, written
-    size: tl.int32,
-    most_steps: tl.int32,
+@triton.jit
+def take_steps(
+    block_ptr: tl.tensor,  # (size, size) float32
+    size: tl.tensor,
+    f: tl.tensor,  # (width,) float32
+    beta: tl.tensor,  # (width,) float64, as are lo and hi
+    lo: tl.tensor,
+    hi: tl.tensor,
+    tol: tl.tensor,
+    most_steps: tl.tensor,
     reduction: tl.constexpr,
     width: tl.constexpr,
-) -> None:
-    """Run SMO on one working set until its KKT gap is below `tol`, or has fallen to the fraction `reduction`."""
-    problem = tl.program_id(0).to(tl.int64)
+) -> tuple[tl.tensor, tl.tensor]:
+    """Run SMO until the KKT gap is below `tol`, or is `reduction` times what it was. Returns beta and the steps."""
     k = tl.arange(0, width)
-    in_set = k < size  # a padding lane has lo = hi = 0, so it never moves
-    offsets = problem * size + k
-    block = block_ptr + problem * size * size
-    f = tl.load(f_ptr + offsets, mask=in_set, other=0.0)
-    beta = tl.load(beta_ptr + offsets, mask=in_set, other=0.0)
-    lo = tl.load(lo_ptr + offsets, mask=in_set, other=0.0)
-    hi = tl.load(hi_ptr + offsets, mask=in_set, other=0.0)
-    diagonal = tl.load(block + k * size + k, mask=in_set, other=0.0)
+    in_set = k < size
+    diagonal = tl.load(block_ptr + k * size + k, mask=in_set, other=0.0)
 
     # Row i, the worst violator that can rise, will be paired with the row j that gains most by falling.
     top, i = tl.max(tl.where(beta < hi, f, -1e30), 0, return_indices=True)
     slope = tl.where(beta > lo, top - f, 0.0)
     gap = tl.max(slope, 0)
-    target = tl.maximum(tl.load(tol_ptr + problem), reduction * gap)
-    step = 0
+    target = tl.maximum(tol, gap * reduction)
+    step = tl.zeros([], tl.int32)
     while (gap >= target) & (step < most_steps):
-        row_i = tl.load(block + i * size + k, mask=in_set, other=0.0)
-        curvature = tl.maximum(tl.load(block + i * size + i) + diagonal - 2.0 * row_i, 1e-12)
+        row_i = tl.load(block_ptr + i * size + k, mask=in_set, other=0.0)
+        curvature = tl.maximum(tl.load(block_ptr + i * size + i) + diagonal - 2.0 * row_i, 1e-12)
         j = tl.argmax(tl.where(slope > 0, slope * slope / curvature, -1.0), 0)
-        row_j = tl.load(block + j * size + k, mask=in_set, other=0.0)
+        row_j = tl.load(block_ptr + j * size + k, mask=in_set, other=0.0)
 
         # The Newton step, clipped to both boxes. A masked sum reads the value of one lane.
         room_i = tl.sum(tl.where(k == i, hi - beta, 0.0), 0)
@@ -65,6 +57,34 @@ def smo_kernel(
         slope = tl.where(beta > lo, top - f, 0.0)
         gap = tl.max(slope, 0)
         step += 1
+    return beta, step
+
+
+@triton.jit(do_not_specialize=["size", "most_steps"])
+def smo_kernel(
+    block_ptr: tl.tensor,  # (problems, size, size) float32
+    f_ptr: tl.tensor,  # (problems, size) float32
+    beta_ptr: tl.tensor,  # (problems, size) float64, updated in place
+    lo_ptr: tl.tensor,
+    hi_ptr: tl.tensor,
+    tol_ptr: tl.tensor,  # (problems,) float32
+    steps_ptr: tl.tensor,  # (problems,) int32, written
+    size: tl.int32,
+    most_steps: tl.int32,
+    reduction: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """A program runs `take_steps` on one working set."""
+    problem = tl.program_id(0).to(tl.int64)
+    k = tl.arange(0, width)
+    in_set = k < size  # a padding lane has lo = hi = 0, so it never moves
+    offsets = problem * size + k
+    block = block_ptr + problem * size * size
+    f = tl.load(f_ptr + offsets, mask=in_set, other=0.0)
+    beta = tl.load(beta_ptr + offsets, mask=in_set, other=0.0)
+    lo = tl.load(lo_ptr + offsets, mask=in_set, other=0.0)
+    hi = tl.load(hi_ptr + offsets, mask=in_set, other=0.0)
+    beta, step = take_steps(block, size, f, beta, lo, hi, tl.load(tol_ptr + problem), most_steps, reduction, width)
     tl.store(beta_ptr + offsets, beta, mask=in_set)
     tl.store(steps_ptr + problem, step)
 

@@ -1,0 +1,92 @@
+"""Fits that run side by side, each in a thread, and whose calls of a solver are answered as one batch.
+
+A learner need not know: it calls the solver as it would alone, and the call returns when the batch is solved.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Call:
+    solver: Callable[[list[Any]], None]
+    request: Any
+    reply: Future[None] = field(default_factory=Future)
+
+
+_inbox: ContextVar[SimpleQueue[_Call | None] | None] = ContextVar("inbox", default=None)  # None says "I have ended"
+
+
+def solve_with_others(solver: Callable[[list[Item]], None], request: Item) -> None:
+    """Call `solver([request])`. Inside `gathered`, the list has the requests of the other threads too."""
+    inbox = _inbox.get()
+    if inbox is None:
+        solver([request])
+        return
+    call = _Call(solver, request)
+    inbox.put(call)
+    call.reply.result()
+
+
+def gathered(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`function(item)` for all items at once. Whenever all wait in `solve_with_others`, this thread calls the solver.
+
+    An error of the solver is raised in each thread that waited for it.
+    """
+    inbox: SimpleQueue[_Call | None] = SimpleQueue()
+
+    def member(item: Item) -> Result:
+        _inbox.set(inbox)
+        try:
+            return function(item)
+        finally:
+            inbox.put(None)
+
+    with ThreadPoolExecutor(len(items), "milgpu-fit") as threads:
+        outcomes = [threads.submit(copy_context().run, member, item) for item in items]
+        waiting: list[_Call] = []
+        running = len(items)
+        try:
+            while running:
+                call = inbox.get()
+                if call is None:
+                    running -= 1
+                else:
+                    waiting.append(call)
+                if len(waiting) == running:
+                    _answer(waiting)
+                    waiting = []
+        finally:  # after Ctrl-C, each thread ends at its next call
+            _cancel(waiting, inbox, running)
+    return [outcome.result() for outcome in outcomes]
+
+
+def _answer(calls: list[_Call]) -> None:
+    for solver in dict.fromkeys(call.solver for call in calls):
+        own = [call for call in calls if call.solver == solver]
+        try:
+            solver([call.request for call in own])
+        except Exception as error:  # noqa: BLE001  (the callers raise it)
+            for call in own:
+                call.reply.set_exception(error)
+        else:
+            for call in own:
+                call.reply.set_result(None)
+
+
+def _cancel(waiting: list[_Call], inbox: SimpleQueue[_Call | None], running: int) -> None:
+    for unanswered in waiting:
+        unanswered.reply.cancel()
+    while running:
+        call = inbox.get()
+        if call is None:
+            running -= 1
+        else:
+            call.reply.cancel()

@@ -1,0 +1,33 @@
+"""Whether Triton can run. It may be missing, lack the C compiler that its first launch needs, or not know the card."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+_failed: set[torch.device] = set()
+
+
+class LaunchError(RuntimeError):
+    """Triton could not launch. The user has been warned, and the caller is to go on without it."""
+
+
+def can_launch(device: torch.device) -> bool:
+    """Whether no launch has failed on a device so far."""
+    return device not in _failed
+
+
+@contextmanager
+def launching(device: torch.device) -> Iterator[None]:
+    """Inside, Triton launches on `device`. Any failure but a lack of memory becomes a warning and a `LaunchError`."""
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # each cause has its own type
+        _failed.add(device)
+        message = f"Triton cannot run here ({error!r:.200}), so milgpu's solvers take a slower path"
+        warnings.warn(message, stacklevel=1)
+        raise LaunchError(message) from error
