@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
 
 
 @pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.cuda)])
-def accelerator(request):
+def accelerator(request, no_failed_launch):
     """A device other than the CPU: CUDA where there is one, else the pretend device."""
     if torch.cuda.is_available() != (request.param == "cuda"):
         pytest.skip("needs a CUDA device" if request.param == "cuda" else "a real device takes its place")
@@ -22,15 +22,23 @@ def accelerator(request):
 
 
 @pytest.fixture
-def pretend_device(monkeypatch):
-    """The pretend device, on which NumPy stands in for Triton's kernels."""
+def pretend_device(monkeypatch, no_failed_launch):
+    """The pretend device, on which plain code stands in for Triton's kernels."""
     if torch.cuda.is_available():
         pytest.skip("a real device takes its place")
+    from milgpu.solvers.logistic import fused
     from milgpu.solvers.svm.fused import rounds
-    from tests.solvers import naive_kernels
+    from tests.solvers import naive_kernels, naive_steps
 
+    monkeypatch.setattr(fused, "load_kernels", lambda: naive_steps)
     monkeypatch.setattr(rounds, "load_kernels", lambda: naive_kernels)
     return pretend.DEVICE
+
+
+@pytest.fixture
+def no_failed_launch(monkeypatch):
+    """Triton is tried whatever happened in earlier tests, and a failure here is forgotten."""
+    monkeypatch.setattr("milgpu.solvers.launching._failed", set())
 
 
 @pytest.fixture

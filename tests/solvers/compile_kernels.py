@@ -8,12 +8,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
 
+from milgpu import Bags
 from milgpu.solvers.kernels import Gram
+from milgpu.solvers.logistic import MOST_FEATURES
+from milgpu.solvers.logistic import triton_kernels as logistic_kernels
+from milgpu.solvers.logistic.fused import LINKS
+from milgpu.solvers.logistic.losses import SoftmaxLoss
 from milgpu.solvers.svm import triton_smo
 from milgpu.solvers.svm.fused import rounds
 from tests.solvers.problems import KERNELS, noisy, whole_part
@@ -32,7 +38,21 @@ def recorded_launches():
         rounds.StreamedRounds([part]).run(np.arange(1))
     vector = torch.zeros(2, 256, dtype=torch.float64)
     triton_smo.solve_working_sets(torch.zeros(2, 256, 256), vector, vector, vector, vector, vector[:, 0])
+    launch_logistic_kernels()
     return launches
+
+
+def launch_logistic_kernels():
+    for size in (5, 100):
+        bags = Bags(torch.zeros(2 * size, 1), [size, size])
+        for kind in LINKS:
+            loss = kind(bags, np.array([True, False]), *[3.5] * (kind is SoftmaxLoss))
+            logistic_kernels.expand(loss, torch.zeros(1, 2 * size).double(), torch.ones(1, 2).double())
+    for size in (30, MOST_FEATURES + 1):
+        rows = torch.zeros(1, size).double()
+        names = ["theta", "gradient", "direction", "penalty", "value", "decrement", "share", "scale", "store"]
+        state = SimpleNamespace(**dict.fromkeys(names, rows))
+        logistic_kernels.take_step(state, rows, logistic_kernels.try_step(state, rows), rows, rows)
 
 
 def usage(function, arguments, options, architecture):

@@ -10,7 +10,6 @@ import torch
 
 import milgpu
 from milgpu.learners import MICA, SIL, MISVMBag, MISVMInstance
-from milgpu.solvers import launching
 from milgpu.solvers.kernels import Gram, Kernel, Points
 from milgpu.solvers.svm import cpu, cuda, solve_svm
 from milgpu.solvers.svm.fused import matrices, rounds, schedule
@@ -132,7 +131,6 @@ def test_where_triton_cannot_launch_there_is_one_warning_and_the_same_model(faul
     def fail(*_):
         raise fault
 
-    monkeypatch.setattr(launching, "_failed", set())
     is_missing = isinstance(fault, ImportError)
     monkeypatch.setattr(rounds, "load_kernels", fail if is_missing else lambda: SimpleNamespace(run_stored=fail))
     with warnings.catch_warnings(record=True) as caught:

@@ -1,12 +1,15 @@
 """Quasi-Newton descent on a batch: each row has a dense inverse Hessian, which BFGS keeps up to date.
 
-A step is one evaluation of the batch, and never waits for a GPU. A row whose trial point is no better stays where it
-is and tries a shorter step next time, so no row waits for another's line search.
+A step is one evaluation of the batch. A row whose trial point is no better stays where it is and tries a shorter step
+next time, so no row waits for another's line search.
 
 The update is self-scaling (Oren and Luenberger, Management Science 20, 1974), since the curvature of a log loss falls
 as its margins grow. It has Powell's damping (Nocedal and Wright, "Numerical Optimization", section 18.3), which keeps
 it positive definite where the loss is not convex.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +24,14 @@ BACKTRACK = 0.3  # what a failed trial multiplies the step length by
 LONGEST_STEP = 0.2  # in the Hessian's norm, over the root of the objective, which cannot fall below zero
 LEAST_CURVATURE = 0.5  # along a step, as a share of what was predicted
 SCALING = (0.8, 1.3)  # the limits of one step's factor on the inverse Hessian
+
+
+class Goal(NamedTuple):
+    """Where a row stops, so that its caller can decide how it goes on."""
+
+    tol: float  # of the gradient's largest entry
+    decrement: float  # as a share of the objective
+    most_steps: int
 
 
 class Descent:
@@ -44,7 +55,13 @@ class Descent:
         The objective's gradient, and a full step.
     decrement : tensor of shape (rows,)
         `-gradient . direction`, which is twice the decrease that a full step should give.
+    share : tensor of shape (rows,)
+        Of a full step, to try next.
+    scale, store : tensors of shape (rows,) and (problems, size, size)
+        Row r's inverse Hessian is `scale[r] * store[r]`. The store has room for all, so it is never copied whole.
     """
+
+    steps_per_wait = 1  # the most steps that a `Goal` may allow
 
     def __init__(self, problems: Problems, theta: Tensor, penalty: Tensor, weights: Tensor, inverse: Tensor) -> None:
         self.problems = problems
@@ -52,11 +69,11 @@ class Descent:
         self.penalty = penalty
         self.weights = weights
         self.value, self.gradient = penalised(*problems.loss_and_gradient(theta, weights), theta, penalty)
-        # Row r's inverse Hessian is `scale[r] * store[r]`. The store has room for all, so it is never copied whole.
-        self._store = inverse.new_empty((len(problems), *inverse.shape[1:]))
-        self._store[: len(inverse)] = inverse
-        self._scale = torch.ones_like(self.value)
-        self._length = torch.ones_like(self.value)  # the share of a full step to try next
+        self.store = inverse.new_empty((len(problems), *inverse.shape[1:]))
+        self.store[: len(inverse)] = inverse
+        self.scale = torch.ones_like(self.value)
+        self.share = torch.ones_like(self.value)
+        self._steps = 0  # since the last `status`
         self._aim(self._solve(self.gradient))
 
     def rearrange(self, sources: list[int]) -> None:
@@ -64,8 +81,8 @@ class Descent:
         moved = [row for row, source in enumerate(sources) if row != source]
         indices = torch.tensor([*sources, *moved]).to(self.theta.device)
         rows, targets = indices.split([len(sources), len(moved)])
-        self._store.index_copy_(0, targets, self._store.index_select(0, rows[targets]))
-        for name in ("theta", "penalty", "weights", "value", "gradient", "direction", "decrement", "_scale", "_length"):
+        self.store.index_copy_(0, targets, self.store.index_select(0, rows[targets]))
+        for name in ("theta", "penalty", "weights", "value", "gradient", "direction", "decrement", "scale", "share"):
             setattr(self, name, getattr(self, name).index_select(0, rows))
 
     def set_penalty(self, penalty: Tensor) -> None:
@@ -78,13 +95,25 @@ class Descent:
         """Compute some rows' Hessians anew."""
         rows = torch.tensor(stale).to(self.theta.device)
         inverse = inverse_hessians(self.problems, self.theta[rows], self.weights[rows], self.penalty[rows])
-        self._store.index_copy_(0, rows, inverse)
-        self._scale.index_fill_(0, rows, 1.0)
+        self.store.index_copy_(0, rows, inverse)
+        self.scale.index_fill_(0, rows, 1.0)
         self._aim(self._solve(self.gradient))
+
+    def status(self) -> list[tuple[float, float, float, int]]:
+        """Each row's objective, largest gradient entry, decrement, and steps since the last call."""
+        columns = torch.stack([self.value, self.gradient.abs().amax(1), self.decrement], 1)
+        steps = self._steps
+        self._steps = 0
+        return [(value, norm, decrement, steps) for value, norm, decrement in columns.tolist()]
+
+    def advance(self, goals: Sequence[Goal]) -> None:
+        """Take each row at least one step towards its goal."""
+        self.step()
+        self._steps += 1
 
     def step(self) -> None:
         """Try a step, learn the curvature along it, and take it if it goes downhill."""
-        length = (self.value / self.decrement).sqrt_().mul_(LONGEST_STEP).clamp_max_(1).mul_(self._length)
+        length = (self.value / self.decrement).sqrt_().mul_(LONGEST_STEP).clamp_max_(1).mul_(self.share)
         s = length[:, None] * self.direction
         theta = self.theta + s
         value, gradient = penalised(*self.problems.loss_and_gradient(theta, self.weights), theta, self.penalty)
@@ -99,7 +128,7 @@ class Descent:
         trust = ((1 - LEAST_CURVATURE) / (1 - curvature.clamp_max_(LEAST_CURVATURE)))[:, None]
         factor, left, right = self._update(s, predicted_y.lerp_(y, trust), s.lerp(solved + self.direction, trust))
 
-        self._length = (BACKTRACK * self._length).masked_fill_(moved, 1.0)
+        self.share = (BACKTRACK * self.share).masked_fill_(moved, 1.0)
         self.value = torch.where(moved, value, self.value)
         moved = moved[:, None]
         self.theta = torch.where(moved, theta, self.theta)
@@ -115,13 +144,13 @@ class Descent:
         u = torch.addcmul((1 + factor * ratio) / 2 * s, factor, solved_y, value=-1).div_(sy)
         left = torch.stack([s, u], 1)
         right = torch.stack([u, s], 1)
-        self._scale.mul_(factor[:, 0])
-        self._store[: len(s)].baddbmm_(left.mT, right / self._scale[:, None, None])
+        self.scale.mul_(factor[:, 0])
+        self.store[: len(s)].baddbmm_(left.mT, right / self.scale[:, None, None])
         return factor, left, right
 
     def _solve(self, vectors: Tensor) -> Tensor:
         """H, the inverse Hessian, times each row's vector."""
-        return torch.bmm(vectors[:, None], self._store[: len(vectors)])[:, 0] * self._scale[:, None]
+        return torch.bmm(vectors[:, None], self.store[: len(vectors)])[:, 0] * self.scale[:, None]
 
     def _aim(self, solved_gradient: Tensor) -> None:
         self.direction = -solved_gradient

@@ -30,8 +30,15 @@ def inverse_hessians(problems: Problems, theta: Tensor, weights: Tensor, penalty
     x = problems.x
     diagonal, factor = problems.loss.expand(theta @ problems.transposed, weights).curvature()
     hessians = torch.diag_embed(penalty)
-    for hessian, curvature in zip(hessians, diagonal.clamp_min_(0), strict=True):
-        _add_lower_gram(hessian, x, curvature)
+    curvatures = diagonal.clamp_min_(0)
+    # The mean is over the instances with any curvature, so that held-out ones have no say.
+    means = curvatures.sum(1, keepdim=True) / (curvatures > 0).sum(1, keepdim=True)
+    curvatures.masked_fill_(curvatures <= NEGLIGIBLE * means, 0.0)
+    if x.device.type == "cpu":
+        for hessian, curvature in zip(hessians, curvatures, strict=True):
+            _add_lower_gram(hessian, x, curvature)
+    else:
+        _add_grams(hessians, x, curvatures)
     if factor is not None:
         instances = torch.arange(len(x), device=x.device)
         starts = problems.loss.offsets[:-1]
@@ -48,14 +55,19 @@ def inverse_hessians(problems: Problems, theta: Tensor, weights: Tensor, penalty
 def _add_lower_gram(hessian: Tensor, x: Tensor, curvature: Tensor) -> None:
     """Add `x' diag(curvature) x` to the lower triangle of `hessian`, and to some entries above it."""
     size = x.shape[1]
-    # The mean is over the instances with any curvature, so that held-out ones have no say.
-    mean = curvature.sum() / (curvature > 0).sum()
-    kept = (curvature > NEGLIGIBLE * mean).nonzero()[:, 0]
+    kept = curvature.nonzero()[:, 0]
     for rows in kept.split(block_rows(x)):
         z = x.index_select(0, rows).mul_(curvature[rows, None].sqrt_())
         for start in range(0, size, STRIP):
             stop = start + STRIP
             hessian[start:, start:stop].addmm_(z[:, start:].T, z[:, start:stop])
+
+
+def _add_grams(hessians: Tensor, x: Tensor, curvatures: Tensor) -> None:
+    """The same for all rows and both triangles. A GPU has the arithmetic to spare, but not the launches and waits."""
+    rows = max(1, block_rows(x) // len(hessians))
+    for block, weights in zip(x.split(rows), curvatures.split(rows, 1), strict=True):
+        hessians += (block.T * weights[:, None]) @ block
 
 
 def feature_moments(problems: Problems) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from milgpu.runtime.monitor import Advance
-from milgpu.solvers.logistic.descent import EPS, Descent
+from milgpu.solvers.logistic.descent import EPS, Goal
+from milgpu.solvers.logistic.fused import descent_for
 from milgpu.solvers.logistic.hessians import feature_moments, uncorrelated_inverses
 from milgpu.solvers.logistic.problems import LogisticResult, Problems
 
@@ -38,6 +39,20 @@ class _Walker:
     row: int = 0  # where its state is in the `Descent`
     iterations: int = 0  # since the start of the ladder
     age: int = 0  # steps since the Hessian was computed
+
+    def is_stale(self, later: int = 0) -> bool:
+        """Whether its Hessian is due to be computed anew, after `later` more steps.
+
+        A computed Hessian lacks its negative terms, which only BFGS can learn. So a long walk keeps it longer.
+        """
+        return self.age + later >= max(STALE, (self.iterations + later) // 2)
+
+    def goal(self, tol: float, max_iter: int, most_steps: int) -> Goal:
+        """How far it can go before the ladder has something to decide."""
+        steps = 1
+        while steps < most_steps and self.iterations + steps < max_iter and not self.is_stale(steps):
+            steps += 1
+        return Goal(tol, EPS if self.rung is None else RUNG_DECREMENT, steps)
 
 
 class _Ladders:
@@ -74,17 +89,18 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
     folds = np.array([problems.fold[walker.problems[0]] for walker in walkers])
     penalty = _penalties(walkers, problems)
     inverse = uncorrelated_inverses(mean[folds], variance[folds], penalty)
-    descent = Descent(problems, problems.start[folds], penalty, problems.weights[folds], inverse)
+    descent = descent_for(problems)(problems, problems.start[folds], penalty, problems.weights[folds], inverse)
     stale_at_rung = max(STALE_AT_RUNG, problems.x.shape[1] // FEATURES_PER_STEP)
 
     while True:
-        status = torch.stack([descent.value, descent.gradient.abs().amax(1), descent.decrement])
         following: list[_Walker] = []
         stale = []
         parted = False
-        for row, (value, gradient_norm, decrement) in enumerate(status.T.tolist()):  # the one wait for a GPU
+        for row, (value, gradient_norm, decrement, steps) in enumerate(descent.status()):  # the one wait for a GPU
             walker = walkers[row]
             walker.row = row
+            walker.iterations += steps
+            walker.age += steps
             flat = abs(decrement) <= EPS * value or value <= EPS  # what is left to gain is below rounding
             converged = gradient_norm <= tol or flat
             stops = converged or walker.iterations >= max_iter
@@ -105,8 +121,7 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
                 heirs = ladders.part(walker.problems, walker.rung)
                 following += [replace(heir, row=row, iterations=walker.iterations, age=age) for heir in heirs]
                 continue
-            # A computed Hessian lacks its negative terms, which only BFGS can learn. So a long walk keeps it longer.
-            if walker.age >= max(STALE, walker.iterations // 2) or decrement < 0:  # below 0 only by rounding
+            if walker.is_stale() or decrement < 0:  # below 0 only by rounding
                 stale.append(row)
                 walker.age = 0
             following.append(walker)
@@ -121,10 +136,7 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
         if parted:
             descent.set_penalty(_penalties(walkers, problems))
             continue  # a new walker may need no step at all
-        descent.step()
-        for walker in walkers:
-            walker.iterations += 1
-            walker.age += 1
+        descent.advance([walker.goal(tol, max_iter, descent.steps_per_wait) for walker in walkers])
 
 
 def _seated(walkers: list[_Walker]) -> list[_Walker]:

@@ -157,6 +157,7 @@ class SoftmaxLoss(Loss):
     def __init__(self, bags: Bags, positive: np.ndarray, alpha: float) -> None:
         super().__init__(bags, positive)
         self.alpha = alpha
+        self.alpha_on_device = self.sign.new_full((1,), alpha)  # Triton would round a number to float32
         self.gain = alpha * self.sign  # `alpha q` is `gain hit`, plus a constant in each bag
 
     def expand(self, s: Tensor, weights: Tensor) -> Expansion:

@@ -1,10 +1,4 @@
-"""Triton's kernels against float64: on a card if there is one, and else in Triton's interpreter."""
-
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""The SVM solver's Triton kernels against float64."""
 
 import numpy as np
 import pytest
@@ -16,14 +10,12 @@ from milgpu.solvers.svm.fused import rounds, solve_requests
 from milgpu.solvers.svm.fused.state import State
 from tests.solvers import naive_kernels
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, whole_part
+from tests.solvers.triton_device import DEVICE, ON_CARD, marks
 
 pytest.importorskip("triton")
 from milgpu.solvers.svm import triton_smo
 from milgpu.solvers.svm.fused import triton_kernels
 
-ON_CARD = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
-pytestmark = [pytest.mark.filterwarnings("error:Triton cannot run"), *([pytest.mark.cuda] if ON_CARD else [])]
 GAMMAS = [1e-6, 1e-4, 1e-2, 0.3, 10.0]
 
 
@@ -50,6 +42,7 @@ def midway(kernel, n=700, d=21, C=1.0, problems=2):
     return x, on_device, state, features
 
 
+@marks
 def test_each_stripe_gives_its_worst_violators_and_its_newest_free_rows():
     _, state, expected, _ = midway(Kernel("rbf", 0.05), n=4500, d=5)  # more layers than one load holds
     triton_kernels.choose(state, torch.tensor([1], device=DEVICE), 4500)
@@ -66,6 +59,7 @@ def test_each_stripe_gives_its_worst_violators_and_its_newest_free_rows():
 @pytest.mark.parametrize(
     "kernel", [*(Kernel("rbf", gamma) for gamma in GAMMAS), *KERNELS[1:], Kernel("poly", 1e-6, 4, 1.5)], ids=str
 )
+@marks
 def test_blocks_and_updates_keep_the_digits_of_float32(kernel):
     x, state, before, features = midway(kernel, n=300)
     exact = matrix(kernel, x if kernel.name == "poly" else x - x.mean(0))
@@ -92,6 +86,7 @@ def test_blocks_and_updates_keep_the_digits_of_float32(kernel):
     assert not difference.any()
 
 
+@marks
 def test_solving_a_set_cuts_its_gap_tenfold_and_lists_the_rows_that_moved():
     kernel = Kernel("rbf", 0.05)
     x, state, before, _ = midway(kernel, problems=1)
@@ -116,6 +111,7 @@ def test_solving_a_set_cuts_its_gap_tenfold_and_lists_the_rows_that_moved():
     assert ((lo <= new_beta) & (new_beta <= hi)).all()
 
 
+@marks
 def test_a_launch_on_stored_matrices_keeps_each_residual_exact_and_stops_at_its_steps():
     kernel = Kernel("rbf", 0.3)
     problems = [noisy(n, device=DEVICE) for n in (20, 600)]
@@ -146,6 +142,7 @@ def check_whole_fits(kernels, costs, n, streamed, monkeypatch):
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["stored", "streamed"])
 @pytest.mark.parametrize("gamma", GAMMAS)
+@marks
 def test_whole_fits_pass_the_certificate(gamma, streamed, monkeypatch):
     """C makes up for a small gamma, so that the kernel's last digits matter. The interpreter gets a small problem."""
     if not ON_CARD:
@@ -154,28 +151,17 @@ def test_whole_fits_pass_the_certificate(gamma, streamed, monkeypatch):
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["stored", "streamed"])
+@marks
 def test_whole_fits_of_other_kernels(streamed, monkeypatch):
     if not ON_CARD:
         monkeypatch.setattr(rounds, "WIDE", 64)
     check_whole_fits(KERNELS[1:], [0.05, 0.02], 1500 if ON_CARD else 40, streamed, monkeypatch)
 
 
+@marks
 def test_the_slow_path_solves_its_working_sets_in_triton():
     x, y, points = noisy(30, device=DEVICE)
     batch = whole_part([Gram(points, kernel) for kernel in KERNELS], y, 0.3).batch
     beta, _ = cuda.solve(batch, 0 * batch.y, 1e-3, 2**30, lambda done: None, triton_smo.solve_working_sets)
     for kernel, own in zip(KERNELS, beta, strict=True):
         check_optimal(matrix(kernel, x), y, 0.3, own)
-
-
-@pytest.mark.skipif(ON_CARD, reason="the other tests compile for the card")
-@pytest.mark.parametrize("architecture", ["80", "89", "90"])
-def test_every_kernel_compiles_without_a_stack(architecture, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.solvers.compile_kernels", architecture]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    # One launch for each call of a function in `triton_kernels.py`, as the pretend device counts them.
-    streamed = ["choose_kernel", "block_kernel", "solve_kernel", "update_kernel"]
-    expected = ["stored_kernel", *streamed * len(KERNELS), "smo_kernel"]
-    assert re.findall(r"(\w+) REG:\d+ STACK:(\d+)", done.stdout) == [(name, "0") for name in expected]
