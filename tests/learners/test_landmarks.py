@@ -114,6 +114,24 @@ def test_neither_the_memory_budget_nor_the_device_changes_the_model(name, accele
     np.testing.assert_allclose(scores(make(name, landmarks=20, device=accelerator)), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("n_bags", [200, 2000])
+def test_a_fit_on_a_device_keeps_its_budget_at_any_size(n_bags, pretend_device, counting):
+    data = planted(n_bags, features=8, shift=2)
+    with counting() as tally:
+        SIL(landmarks=100, device=pretend_device).fit(data.bags, data.labels)
+    assert tally.launches.total() <= 2000
+    assert tally.waits <= 100
+
+
+def test_of_two_starts_that_end_in_one_optimum_the_first_wins_whatever_the_rounding():
+    learner = make("MISVMBag", landmarks=1000, C=3.0, tol=1e-6, class_weight="balanced", **settings(KERNELS[1]))
+    weights = np.random.default_rng(0).uniform(0.5, 2, 40)
+    expected = learner.with_params({"init": "centroid"}).fit(DATA.bags, DATA.labels, sample_weight=weights).objectives_
+    for noise in np.random.default_rng(1).normal(0, 1e-13, (6, 40)):
+        learner.fit(DATA.bags, DATA.labels, sample_weight=weights + noise)
+        np.testing.assert_allclose(learner.objectives_, expected, rtol=1e-4)
+
+
 @learners
 @pytest.mark.parametrize("kernel", ["rbf", "linear", "poly"])
 def test_one_landmark_and_constant_features(name, kernel):

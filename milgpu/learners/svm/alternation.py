@@ -24,6 +24,8 @@ from milgpu.solvers.landmarks import LandmarkGram, LandmarkSVM, solve_landmark_s
 from milgpu.solvers.svm import matrices_that_fit, solve_svm
 from milgpu.solvers.svm.batch import AnyGram
 
+SAME_OPTIMUM = 1e-7  # objectives that differ by less than this share are a tie
+
 
 @dataclass(frozen=True)
 class Round:
@@ -183,6 +185,12 @@ def _revise(runs: list[Run], rounds: list[Round]) -> list[Run]:
     return going_on
 
 
+def _winner(restarts: list[Run]) -> Run:
+    """The run with the lowest objective. Of those that end in one optimum it is the first, whatever the rounding."""
+    lowest = min(run.last.objective for run in restarts)
+    return next(run for run in restarts if run.last.objective <= lowest + SAME_OPTIMUM * abs(lowest))
+
+
 @with_parameters
 class AlternatingLearner(KernelLearner):
     """A kernel learner whose fit is one or more `Run`s, of which the one with the lowest objective wins.
@@ -208,7 +216,7 @@ class AlternatingLearner(KernelLearner):
         alternate([run for restarts in runs for run in restarts], self.tol, self.max_iter)
         solutions = []
         for task, restarts in zip(tasks, runs, strict=True):
-            winner = min(restarts, key=lambda run: run.last.objective)
+            winner = _winner(restarts)
             svm = winner.model()
             bag_scores = np.maximum.reduceat(svm.scores[: len(bags.x)], bags.starts)
             if svm.primal is None:

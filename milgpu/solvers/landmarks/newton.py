@@ -87,7 +87,7 @@ class Descent:
         self._costs = torch.from_numpy(costs).to(weights.device)
         self._slack = torch.from_numpy(1 - y * scores).to(weights.device)
         self._in_training = self._costs > 0
-        self._n_training = np.count_nonzero(costs)
+        self._n_training = int(np.count_nonzero(costs))
         self._tol = tol
         first_width = max(width, FIRST_WARM_WIDTH if is_warm else FIRST_WIDTH)
         n_stages = 1 + math.ceil(math.log(first_width / width, NARROWING))
@@ -95,8 +95,8 @@ class Descent:
         self._hessian = Hessian(features, costs, weights)
         self._beta = torch.zeros_like(self._y)
         self._combined = torch.zeros_like(weights)  # `beta @ F`
-        self._summed = 0.0  # the total size of the changes that went into it
-        self._arms = self._find_arms()
+        self._summed = weights.new_zeros(())  # the total size of the changes that went into it
+        self._find_arms()
         self._keeps_last_arms = False
         self._is_conjugate = False
         self._last: tuple[Tensor, Tensor, Tensor] | None = None
@@ -109,11 +109,13 @@ class Descent:
         """`weights @ F'`, of shape (n,)."""
         return self._y * (1 - self._slack)
 
-    def _find_arms(self) -> Tensor:
-        """-1 where the loss is zero, 0 on its curved part, and 1 where it is linear."""
+    def _find_arms(self) -> None:
+        """Set each example's arm: -1 where the loss is zero, 0 on its curved part, and 1 where it is linear."""
         has_loss = (self._slack >= -self._width / 2) & self._in_training
         is_linear = (self._slack > self._width / 2) & self._in_training
-        return has_loss.char() + is_linear.char() - 1
+        arms = has_loss.char() + is_linear.char() - 1
+        self._curved = arms == 0
+        self._arms = arms.cpu().numpy()
 
     def change_of_beta(self) -> Tensor:
         """Bring `beta` up to date, and give what to add to `beta @ F`, of shape (n,): as a rule, its change.
@@ -122,24 +124,23 @@ class Descent:
         """
         share = share_of_cost(self._slack, self._width)
         if self._keeps_last_arms:
-            share = torch.where(self._arms == 0, self._slack / self._width + 0.5, share)
+            share = torch.where(self._curved, self._slack / self._width + 0.5, share)
         beta = share.mul_(self._costs).mul_(self._y)
         change = beta - self._beta
         self._beta = beta
-        self._summed += float(change.abs().sum())
-        size = float(beta.abs().sum())
-        if self._summed > MOST_DRIFT * size:  # the rounding of earlier, larger changes would outweigh beta's own
-            self._summed = size
-            self._combined.zero_()
-            return beta
-        return change
+        summed = self._summed + change.abs().sum()
+        size = beta.abs().sum()
+        afresh = summed > MOST_DRIFT * size  # the rounding of earlier, larger changes would outweigh beta's own
+        self._summed = torch.where(afresh, size, summed)
+        self._combined.masked_fill_(afresh, 0.0)
+        return torch.where(afresh, beta, change)
 
     def choose_direction(self, combined_change: Tensor) -> Tensor:
         """The direction of the next step, of shape (rank + 1,), given `change_of_beta() @ F`."""
         self._combined += combined_change
         downhill = self._combined.clone()
         downhill[:-1] -= self.weights[:-1]
-        self._hessian.update((self._arms == 0).cpu().numpy(), self._width)
+        self._hessian.update(self._arms == 0, self._width)
         newton = self._hessian.solve(downhill)
         direction = newton
         self._is_conjugate = self._last is not None and not self._hessian.is_exact
@@ -157,9 +158,10 @@ class Descent:
         self.weights = self.weights + length * direction
         self._slack.sub_(fall, alpha=length)
         arms_before = self._arms
-        self._arms = self._find_arms()
-        curved = arms_before == 0
-        n_curved, n_moved = torch.stack([curved.sum(), (self._arms != arms_before).sum()]).tolist()
+        curved = self._curved
+        self._find_arms()
+        n_curved = int(np.count_nonzero(arms_before == 0))
+        n_moved = int(np.count_nonzero(self._arms != arms_before))
         if self._keeps_last_arms or (length == 0 and self._is_conjugate):  # such a direction need not lead downhill
             self._keeps_last_arms = False
             self._last = None
@@ -185,7 +187,9 @@ class Descent:
         if not is_last:
             return bool(beta_change < SMALL_CHANGE)
         score_change = (fall * self._in_training).norm() / math.sqrt(self._n_training)
-        score_range = 4 * self.scores()[self._in_training].std()
+        scores = self.scores() * self._in_training
+        deviations = (scores - scores.sum() / self._n_training) * self._in_training
+        score_range = 4 * deviations.norm() / math.sqrt(self._n_training - 1)
         wanted = SCORE_CHANGE * self._tol * score_range.clamp(LEAST_RANGE, 1)
         return bool((beta_change < SMALL_LAST_CHANGE) & (score_change < wanted))
 
@@ -198,24 +202,26 @@ class Descent:
         # If most examples are curved, that says nothing about which will stay so.
         self._keeps_last_arms = int((self._arms == 0).sum()) <= max(self._n_training / 2, len(self.weights))
         if not self._keeps_last_arms:
-            self._arms = self._find_arms()
+            self._find_arms()
 
     def _line_search(self, direction: Tensor, fall: Tensor) -> float:
         """The length that minimises the objective. Its slope is piecewise linear and rising: Newton finds the root."""
         w = direction[:-1]
-        penalty_slope, penalty_curvature = torch.stack([self.weights[:-1] @ w, w @ w]).tolist()
+        penalty_slope = self.weights[:-1] @ w
+        penalty_curvature = w @ w
         start = self._slack / self._width + 0.5
         rate = fall / self._width
         gains = self._costs * fall
         curvatures = gains * rate
 
-        def derivatives(length: float) -> tuple[float, float]:
+        def derivatives(length: float) -> Tensor:
             raw = torch.add(start, rate, alpha=-length)
             share = raw.clamp(0, 1)
-            slope, curvature = torch.stack([gains @ share, curvatures @ (share == raw).double()]).tolist()
-            return penalty_slope + length * penalty_curvature - slope, penalty_curvature + curvature
+            slope = penalty_slope + length * penalty_curvature - gains @ share
+            return torch.stack([slope, penalty_curvature + curvatures @ (share == raw).double()])
 
-        first_slope, _ = derivatives(0.0)
+        at_both_ends = torch.cat([derivatives(0.0), derivatives(1.0)])  # joined, so that a GPU is waited for once
+        first_slope, _, slope, curvature = at_both_ends.tolist()
         if not math.isfinite(first_slope):
             raise InputError(OVERFLOW)
         if first_slope >= 0:
@@ -224,7 +230,6 @@ class Descent:
         high = np.inf
         length = 1.0
         for _ in range(MOST_TRIALS):
-            slope, curvature = derivatives(length)
             if abs(slope) <= 1e-3 * -first_slope and slope * slope <= 1e-6 * (curvature * length) ** 2:
                 return length
             if slope < 0:
@@ -234,6 +239,7 @@ class Descent:
             length = length - slope / curvature if curvature > 0 else np.inf
             if not low < length < high:
                 length = 4 * low if high == np.inf else (low + high) / 2
+            slope, curvature = derivatives(length).tolist()
         return low
 
 
