@@ -9,6 +9,7 @@ from milgpu.core.targets import Target
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import monitor
 from milgpu.storage.fingerprint import fingerprint
+from milgpu.training.budget import Budget
 from milgpu.training.feed import Feed
 
 ROUNDING = 1e-5  # how far apart the scores of two copies of a bag may be
@@ -26,7 +27,7 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
     target : Target
         Turns logits into scores.
     budget : int
-        The most instances in a micro-batch.
+        The most instances in a micro-batch. It halves whenever the GPU runs out of memory.
     bags_only : bool
         Whether to leave out the instances' scores and attention.
 
@@ -35,6 +36,16 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
     dict from str to ndarray
         Under "bag" of shape (bags, ...), and under "instance" and "attention" of shape (instances, ...).
     """
+    bags = feed.bags
+    limit = Budget(budget)
+    scores = limit.retry(lambda: _score_in_turn(network, feed, target, limit.instances, bags_only), bags.sizes)
+    first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
+    return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
+
+
+def _score_in_turn(
+    network: MILNetwork, feed: Feed, target: Target, budget: int, bags_only: bool
+) -> dict[str, np.ndarray]:
     bags = feed.bags
     parts: dict[str, list[Tensor]] = {}
     with monitor.progress("scoring", len(bags)) as advance:
@@ -45,9 +56,7 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
                     values = values.double() if name == "attention" else target.scores(values.double())
                     parts.setdefault(name, []).append(values.cpu())
             advance(len(some))
-    scores = {name: torch.cat(values).numpy() for name, values in parts.items()}
-    first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
-    return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
+    return {name: torch.cat(values).numpy() for name, values in parts.items()}
 
 
 def first_copies(bags: Bags, scores: np.ndarray) -> np.ndarray:

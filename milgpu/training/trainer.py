@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from milgpu.nn.network import MILNetwork
 from milgpu.runtime import monitor, processes
 from milgpu.runtime.errors import InputError
 from milgpu.storage import checkpoints
+from milgpu.training.budget import Budget
 from milgpu.training.feed import Feed
 from milgpu.training.sampling import Sample
 from milgpu.training.seeding import seeded
@@ -116,6 +119,7 @@ class Trainer:
     def __init__(self, network: MILNetwork, feed: Feed, y: np.ndarray, weights: np.ndarray, plan: Plan) -> None:
         self.feed = feed
         self.plan = plan
+        self.budget = Budget(plan.max_instances)
         self.device = feed.device
         self.network = network.to(self.device)
         trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -151,7 +155,7 @@ class Trainer:
             advance(len(self.history))
             while not self.finished:
                 training_loss = self.epoch(train, len(self.history))
-                self.record(training_loss, self._mean_loss(validation) if len(validation) else math.nan)
+                self.record(training_loss, self._validation_loss(validation))
                 if store and store.due():
                     self.save(name)
                 advance(1)
@@ -187,23 +191,14 @@ class Trainer:
         float
             The mean loss. Reading it is the only time that the host waits for the device.
         """
-        schedule = self._schedule(train, number)
         sample = None if self.plan.sample is None else Sample(self.plan.sample, self.plan.seed, number)
         total = self.weights.new_zeros(())
         self.network.train()
         with seeded(self.device, self.plan.seed, number, processes.rank()):
-            fed = self.feed([micro_batch.indices for micro_batch in schedule], sample)
-            for (bags, indices), micro_batch in zip(fed, schedule, strict=True):
-                # The processes exchange their gradients only at the end of a batch.
-                defer_exchange = processes.count() > 1 and not micro_batch.ends_batch
-                with self.losses.no_sync() if defer_exchange else nullcontext():
-                    loss = self._summed_loss(self.losses, bags, indices)
-                    (micro_batch.scale * loss).backward()
-                if micro_batch.scale:
-                    total += loss.detach()
-                if micro_batch.ends_batch:
-                    self.optimizer.step()
-                    self.optimizer.zero_grad()
+            for loss in self._gradients_within_memory(self.batches(train, number), sample):
+                total += loss
+                self.optimizer.step()
+                self.optimizer.zero_grad()
         return float(processes.total(total)) / len(train)
 
     def batches(self, train: np.ndarray, epoch: int) -> list[np.ndarray]:
@@ -236,11 +231,44 @@ class Trainer:
         weights = {key: value.cpu().numpy() for key, value in self.network.state_dict().items()}
         return Outcome(weights, np.array(self.history), self.best_epoch)
 
-    def _schedule(self, train: np.ndarray, epoch: int) -> list[_MicroBatch]:
-        """This process's micro-batches in one epoch."""
+    def _gradients_within_memory(self, batches: list[np.ndarray], sample: Sample | None) -> Iterator[Tensor]:
+        """`_gradients`, but a batch that runs out of GPU memory starts again in smaller micro-batches."""
+        done = 0
+        while done < len(batches):
+            try:
+                for loss in self._gradients(batches[done:], sample):
+                    done += 1
+                    yield loss
+            except torch.OutOfMemoryError:
+                if not self.budget.halve(self._training_sizes()[batches[done]]):
+                    raise
+                self.optimizer.zero_grad()
+
+    def _gradients(self, batches: list[np.ndarray], sample: Sample | None) -> Iterator[Tensor]:
+        """For each batch in turn, add its gradient to the network's, and give this process's sum of its losses."""
+        schedule = self._schedule(batches)
+        fed = self.feed([micro_batch.indices for micro_batch in schedule], sample)
+        total: Tensor | None = None
+        for (bags, indices), micro_batch in zip(fed, schedule, strict=True):
+            # The processes exchange their gradients only at the end of a batch.
+            defer_exchange = processes.count() > 1 and not micro_batch.ends_batch
+            with self.losses.no_sync() if defer_exchange else nullcontext():
+                loss = self._summed_loss(self.losses, bags, indices)
+                (micro_batch.scale * loss).backward()
+            loss = loss.detach() if micro_batch.scale else torch.zeros_like(loss)
+            total = loss if total is None else total + loss
+            if micro_batch.ends_batch:
+                yield total
+                total = None
+
+    def _training_sizes(self) -> np.ndarray:
+        return self.feed.bags.sizes.clip(0, self.plan.sample)
+
+    def _schedule(self, batches: list[np.ndarray]) -> list[_MicroBatch]:
+        """This process's micro-batches."""
         schedule = []
-        sizes = self.feed.bags.sizes.clip(0, self.plan.sample)
-        for batch in self.batches(train, epoch):
+        sizes = self._training_sizes()
+        for batch in batches:
             own = self._own_micro_batches(batch, sizes)
             scale = processes.count() / len(batch)  # since the processes' gradients are averaged
             for indices in own:
@@ -254,12 +282,17 @@ class Trainer:
         if processes.count() > 1:
             largest_first = indices[np.argsort(-sizes[indices], kind="stable")]
             indices = largest_first[processes.rank() :: processes.count()]
-        return micro_batches(indices, sizes, self.plan.max_instances)
+        return micro_batches(indices, sizes, self.budget.instances)
 
     def _summed_loss(self, losses: Any, bags: Bags, indices: Tensor) -> Tensor:
         with self.precision():
             bag_losses = losses(bags, self.y.index_select(0, indices))
         return (bag_losses * self.weights.index_select(0, indices)).sum()
+
+    def _validation_loss(self, validation: np.ndarray) -> float:
+        if not len(validation):
+            return math.nan
+        return self.budget.retry(partial(self._mean_loss, validation), self.feed.bags.sizes[validation])
 
     @torch.no_grad()
     def _mean_loss(self, validation: np.ndarray) -> float:

@@ -192,6 +192,27 @@ def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the
     assert counts[0][0] == 1
 
 
+@pytest.mark.parametrize("name", STACKED)
+def test_fifty_networks_take_the_launches_of_five_and_upload_once_an_epoch(name, pretend_device, counting, monkeypatch):
+    tallies = []
+    epoch = Stack.epoch
+
+    def counted(self):
+        with counting() as tally:
+            losses = epoch(self)
+        tallies.append(tally)
+        return losses
+
+    monkeypatch.setattr(Stack, "epoch", counted)
+    for members, batch_size in ((5, 12), (50, 12), (5, 3)):
+        learner = small(name, device=pretend_device, members=members, epochs=1, validation=0, batch_size=batch_size)
+        learner.fit(DATA.bags, DATA.labels)
+    five, fifty, more_steps = tallies
+    assert five.launches == fifty.launches
+    assert five.uploads == fifty.uploads == more_steps.uploads <= 7
+    assert five.waits == fifty.waits == more_steps.waits == 1
+
+
 def test_shapes_are_stacked_apart_and_the_fits_come_in_order(stacks):
     learners = [small("Net", hidden=hidden, epochs=1, validation=0) for hidden in [(4,), (5,), (4,), (5,), (4,)]]
     learners += [learners[0].with_params({"aggregator": nn.TopKAggregator(k)}) for k in np.array([1, 2, 1])]

@@ -1,5 +1,6 @@
 """Which jobs of a deep learner train in stacks, and how many wait for one another."""
 
+import logging
 from collections.abc import Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
@@ -24,6 +25,8 @@ from milgpu.training.trainer import Run
 if TYPE_CHECKING:
     from milgpu.learners.deep.learner import DeepLearner
 
+log = logging.getLogger(__name__)
+
 # The most instances in an average batch. Larger ones keep the device busy without a stack.
 HOST_ROWS = 1024
 DEVICE_ROWS = 8192
@@ -43,6 +46,7 @@ class _Waiting(NamedTuple):
     model: "DeepLearner"
     runs: list[Run]  # one for each member
     n_bytes: int
+    prepared: Prepared
 
 
 def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
@@ -140,7 +144,7 @@ def _start(prepared: Prepared) -> _Waiting:
     job = prepared.job
     runs = model._runs(prepared.bags.take(prepared.task.train), prepared.y, job.groups, job.validation, job.weights)
     named = [replace(run, section="/".join(filter(None, [job.name, run.section]))) for run in runs]
-    return _Waiting(model, named, len(named) * (_feature_bytes(prepared) + _step_bytes(named[0])))
+    return _Waiting(model, named, len(named) * (_feature_bytes(prepared) + _step_bytes(named[0])), prepared)
 
 
 def _is_full(waiting: list[_Waiting]) -> bool:
@@ -159,11 +163,33 @@ def _shape(model: "DeepLearner") -> Hashable:
     return fingerprint(shared, model.target_.n_outputs)
 
 
+def _train_within_memory(waiting: list[_Waiting]) -> None:
+    """Train the networks together. Out of GPU memory, they start again, half as many at a time, and at last alone."""
+    shapes = [shape for job in waiting for shape in [_shape(job.model)] * len(job.runs)]
+    at_once = len(shapes)
+    while at_once:
+        try:
+            _train_in_groups([run for job in waiting for run in job.runs], shapes, at_once)
+            return
+        except torch.OutOfMemoryError:
+            log.warning("the GPU ran out of memory for a stack of %d; trying again with less", at_once)
+        at_once //= 2
+        for position, job in enumerate(waiting):  # the failed epoch has left the networks half way
+            waiting[position] = _start(job.prepared)
+    for job in waiting:
+        for run in job.runs:
+            run.fit()
+
+
+def _train_in_groups(runs: list[Run], shapes: list[Hashable], size: int) -> None:
+    for first in range(0, len(runs), size):
+        fit_together(runs[first : first + size], shapes[first : first + size])
+
+
 def _fit_waiting(bags: Bags, waiting: list[_Waiting]) -> Iterator[Fit]:
     """Train the waiting jobs and give their fits, which empties the list."""
     with torch.inference_mode(False):
-        shapes = [shape for job in waiting for shape in [_shape(job.model)] * len(job.runs)]
-        fit_together([run for job in waiting for run in job.runs], shapes)
+        _train_within_memory(waiting)
         for job in waiting:
             job.model._keep([run.trainer.outcome() for run in job.runs])
     _trainings.set(_trainings.get() + 1)

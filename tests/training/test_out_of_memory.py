@@ -1,0 +1,72 @@
+"""Out of GPU memory, networks go on in smaller batches, and end as they would have with enough."""
+
+import numpy as np
+import pytest
+import torch
+
+from milgpu.learners import Net
+from milgpu.training.stacked.stack import Stack
+from tests.helpers import make, planted
+from tests.training.test_stacks import assert_same, small
+
+DATA = planted(36)
+
+
+class Cramped(torch.nn.Linear):
+    """An encoder that runs out of memory above `room` rows, from its call number `after` on."""
+
+    room = np.inf
+    after = 0
+    calls = 0
+
+    def forward(self, x):
+        Cramped.calls += 1
+        if len(x) > self.room and self.calls > self.after:
+            raise torch.OutOfMemoryError("full")
+        return super().forward(x)
+
+
+def cramped_net(device, **changes):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        encoder = Cramped(DATA.bags.n_features, 5)
+    return make("Net", encoder=encoder, epochs=3, batch_size=9, validation=0.25, device=device, **changes)
+
+
+@pytest.mark.parametrize("after", range(0, 12, 2))
+@pytest.mark.parametrize("sample", [None, 3])
+def test_training_validation_and_scoring_halve_their_micro_batches(accelerator, after, sample, monkeypatch, caplog):
+    expected = cramped_net("cpu", sample=sample).fit(DATA.bags, DATA.labels)
+    monkeypatch.setattr(Cramped, "room", DATA.bags.sizes.max())
+    monkeypatch.setattr(Cramped, "after", after)
+    monkeypatch.setattr(Cramped, "calls", 0)
+    model = cramped_net(accelerator, sample=sample).fit(DATA.bags, DATA.labels)
+    assert "ran out of memory; going on with max_instances=" in caplog.text
+    assert_same(model, expected)
+
+
+def test_a_bag_that_does_not_fit_alone_gives_the_error(accelerator, monkeypatch):
+    model = cramped_net(accelerator).fit(DATA.bags, DATA.labels)
+    monkeypatch.setattr(Cramped, "room", DATA.bags.sizes.max() - 1)
+    with pytest.raises(torch.OutOfMemoryError, match="full"):
+        model.decision_function(DATA.bags)
+    with pytest.raises(torch.OutOfMemoryError, match="full"):
+        model.fit(DATA.bags, DATA.labels)
+
+
+@pytest.mark.parametrize(("room", "tried"), [(2, [5, 2, 2, 1]), (0, [5, 2, 1])])
+def test_a_stack_starts_again_in_halves_and_at_last_in_the_loop(accelerator, room, tried, monkeypatch):
+    learner = small("Net", members=5, dropout=0.0, patience=9, device=accelerator)
+    expected = Net(**learner.get_params(deep=False)).fit(DATA.bags, DATA.labels)
+    validate = Stack._validate
+    stacks = {}
+
+    def cramped(self):  # by now the epoch's steps have changed the networks
+        stacks[self] = len(self.runs)
+        if len(self.runs) > room:
+            raise torch.OutOfMemoryError("full")
+        return validate(self)
+
+    monkeypatch.setattr(Stack, "_validate", cramped)
+    assert_same(learner.fit(DATA.bags, DATA.labels), expected)
+    assert list(stacks.values()) == tried
