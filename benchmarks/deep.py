@@ -29,7 +29,8 @@ WORKLOADS = {"small": (2000, 20, 10**6, 166, 128), "large": (60, 2000, 15_000, 5
 Epoch = Callable[[], float]
 
 
-def _data(workload: str) -> tuple[Bags, np.ndarray, int]:
+def generated(workload: str) -> tuple[Bags, np.ndarray, int]:
+    """A workload's bags, their labels, and the width of its embeddings."""
     (count, median, most, features, width), rng = WORKLOADS[workload], np.random.default_rng(0)
     sizes = np.clip(rng.lognormal(np.log(median), 1, count).round().astype(np.int64), 1, most)
     return Bags(rng.standard_normal((sizes.sum(), features), dtype=np.float32), sizes), np.arange(count) % 2, width
@@ -96,7 +97,7 @@ CONTENDERS = {"milgpu": _milgpu, "torchmil": _torchmil, "floor": _floor}
 
 def _growth(contender: str, workload: str, batch: int) -> float:
     torch.set_num_threads(1)
-    bags, y, width = _data(workload)
+    bags, y, width = generated(workload)
     tiny = Bags(bags.x[:600], [300, 300])
     CONTENDERS[contender](tiny, y[:2], width, batch, "cpu")()  # loads the code
     before = peak_bytes()
@@ -109,7 +110,7 @@ def _growth(contender: str, workload: str, batch: int) -> float:
 def _seconds(workload: str, batch: int, settings: Settings) -> dict[str, float]:
     peer = ["torchmil"] if importlib.util.find_spec("torchmil") else []
     clock = time.process_time if settings.device == "cpu" else time.perf_counter
-    names, data = ["milgpu", "floor", *(peer if (workload, batch) != ("large", 8) else [])], _data(workload)
+    names, data = ["milgpu", "floor", *(peer if (workload, batch) != ("large", 8) else [])], generated(workload)
     epochs = {name: CONTENDERS[name](*data, batch, settings.device) for name in names}
     times: dict[str, list[float]] = {name: [] for name in names}
     turns = dict.fromkeys(names, 4 if settings.quick else 11)
