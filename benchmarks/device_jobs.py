@@ -5,23 +5,26 @@ They stand in order of importance. After them comes a cross-validation of each l
 
 import inspect
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import milgpu
-from benchmarks import deep, folds, logistic, path, slides
-from benchmarks.tools import load, planted, search_task, timed
+from benchmarks import deep, folds, logistic, path, slides, tools
+from benchmarks.tools import planted, search_task, timed
 from milgpu.core.metrics import auc
 from milgpu.learners import ABMIL, LEARNERS, MILR, SIL, MISVMBag, MISVMInstance, SILLogistic
 
 REPEAT_BELOW = 4  # seconds. A job as short as this is run again, since starting up would be much of its first time.
 
+load = cache(tools.load)
 Work = Callable[[], str]  # it says what came out, so that two devices can be seen to agree
 
 
@@ -119,6 +122,17 @@ JOBS = [
         if "device" in inspect.signature(kind).parameters
     ),
 ]
+
+
+def insist_on_triton() -> None:
+    """From now on a failed launch is an error, so that the slow path is never timed in its place."""
+    warnings.filterwarnings("error", "Triton cannot run")
+
+
+def start(device: str) -> None:
+    """Make a new process ready for `measure`."""
+    insist_on_triton()
+    torch.zeros(1, device=device).item()
 
 
 def measure(number: int, device: str) -> tuple[float, str]:

@@ -34,11 +34,13 @@ COMPILE_SECONDS = 80
 KERNEL_SECONDS = 70
 TEST_SECONDS = 90
 JOB_SECONDS = 25
+START_SECONDS = 30  # of a new worker
 REPORT_SECONDS = 10  # for an interrupted process to say what it has found
 
 
 def compile_everything(device: str) -> None:
     """Fill the disk caches of numba and Triton, so that compiling does not count against the later steps."""
+    device_jobs.insist_on_triton()
     small = planted(2000)
     large = planted(6000)  # on a GPU, its kernel matrix is never stored
     for where in dict.fromkeys((device, "cpu")):
@@ -97,12 +99,19 @@ def _interrupt(process: subprocess.Popen[bytes]) -> None:
 class Worker:
     """A process for one call after another. It is replaced after a failure, which may have left its GPU unusable."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         self._pool: Pool | None = None
+
+    def start(self, seconds: float) -> None:
+        """Start the process and its device, if they are not running, so that no call's time goes to that."""
+        if self._pool is None:
+            self._pool = multiprocessing.get_context("spawn").Pool(1)
+            self.call(device_jobs.start, (self._device,), seconds)
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> Any:
         """The result. A call that takes too long, or whose process dies, raises `multiprocessing.TimeoutError`."""
-        self._pool = self._pool or multiprocessing.get_context("spawn").Pool(1)
+        assert self._pool is not None
         try:
             return self._pool.apply_async(function, arguments).get(seconds)
         except BaseException:
@@ -114,6 +123,10 @@ class Worker:
         if self._pool:
             self._pool.terminate()
         self._pool = None
+
+
+def _time_left(deadline: float, most: float) -> float:
+    return max(0, min(most, deadline - time.monotonic()))
 
 
 def time_jobs(
@@ -133,7 +146,7 @@ def time_jobs(
     measure : callable
         From a job's number and a device to its seconds and its outcome.
     """
-    worker = Worker()
+    worker = Worker(device)
     for number, job in enumerate(jobs):
         if time.monotonic() >= deadline:
             yield (
@@ -143,8 +156,10 @@ def time_jobs(
             break
         on_device = None
         for where in dict.fromkeys([device, "cpu"] if job.on_cpu else [device]):
-            limit = max(0, min(JOB_SECONDS, deadline - time.monotonic()))
+            limit = _time_left(deadline, START_SECONDS)
             try:
+                worker.start(limit)
+                limit = _time_left(deadline, JOB_SECONDS)
                 seconds, note = worker.call(measure, (number, where), limit)
             except multiprocessing.TimeoutError:
                 is_excused = where == "cpu" or limit < JOB_SECONDS  # a card that takes so long has hung or crashed
@@ -166,7 +181,8 @@ def steps(device: torch.device) -> Iterator[tuple[Row, bool]]:
     script = f"from benchmarks.gpu_check import compile_everything; compile_everything({str(device)!r})"
     yield run_python("compiling", ["-c", script], COMPILE_SECONDS)
     pytest = ["-m", "pytest", "-v", "--tb=short"]
-    yield run_python("tests of the kernels", [*pytest, *KERNEL_TESTS], KERNEL_SECONDS)
+    selection = [] if torch.cuda.is_available() else ["-k", "not whole_fits"]  # which take the interpreter minutes
+    yield run_python("tests of the kernels", [*pytest, *selection, *KERNEL_TESTS], KERNEL_SECONDS)
     selection = ["-m", "cuda"] if torch.cuda.is_available() else ["-k", "pretend"]
     selection += [f"--ignore={path}" for path in KERNEL_TESTS]
     yield run_python("other tests", [*pytest, *selection, *TESTS], TEST_SECONDS)

@@ -28,26 +28,26 @@ def test_a_timeout_keeps_the_failures_found_before_it(tmp_path, capsys):
 
 
 def fail_first_and_hang_last(number, device):
-    if (number, device) == (0, "card"):
+    if (number, device) == (0, "cpu:0"):
         raise RuntimeError("illegal memory access")
     time.sleep(600 * (number == 2))
-    return {"card": 2.0, "cpu": 6.0}[device], "done"
+    return {"cpu:0": 2.0, "cpu": 6.0}[device], "done"
 
 
 def test_a_failed_job_keeps_the_others_rows_and_the_deadline_holds(monkeypatch):
     jobs = [device_jobs.Job(title, None, on_cpu=title != "c") for title in "abcde"]
-    steps = gpu_check.time_jobs("card", time.monotonic() + 300, jobs, fail_first_and_hang_last)
+    steps = gpu_check.time_jobs("cpu:0", time.monotonic() + 300, jobs, fail_first_and_hang_last)
     found = [next(steps) for _ in range(4)]
     monkeypatch.setattr(gpu_check, "JOB_SECONDS", 0.1)
     found.append(next(steps))
     monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: math.inf))
     found += steps
     assert [(row.workload, row.contender, row.seconds, row.ours, passed) for row, passed in found] == [
-        ("a", "card", None, None, False),
+        ("a", "cpu:0", None, None, False),
         ("a", "cpu", 6.0, None, True),
-        ("b", "card", 2.0, 2.0, True),
+        ("b", "cpu:0", 2.0, 2.0, True),
         ("b", "cpu", 6.0, 2.0, True),
-        ("c", "card", None, None, False),
+        ("c", "cpu:0", None, None, False),
         ("d", "", None, None, True),
     ]
     assert "illegal memory access" in found[0][0].note

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+import torch
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -18,7 +20,7 @@ Result = TypeVar("Result")
 class _Call:
     solver: Callable[[list[Any]], None]
     request: Any
-    reply: Future[None] = field(default_factory=Future)
+    reply: Future[str | None] = field(default_factory=Future)  # the message, if the GPU ran out of memory
 
 
 _inbox: ContextVar[SimpleQueue[_Call | None] | None] = ContextVar("inbox", default=None)  # None says "I have ended"
@@ -32,7 +34,9 @@ def solve_with_others(solver: Callable[[list[Item]], None], request: Item) -> No
         return
     call = _Call(solver, request)
     inbox.put(call)
-    call.reply.result()
+    lack_of_memory = call.reply.result()
+    if lack_of_memory is not None:
+        raise torch.OutOfMemoryError(lack_of_memory)
 
 
 def gathered(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -41,8 +45,10 @@ def gathered(function: Callable[[Item], Result], items: Sequence[Item]) -> list[
     An error of the solver is raised in each thread that waited for it.
     """
     inbox: SimpleQueue[_Call | None] = SimpleQueue()
+    all_started: Future[None] = Future()
 
     def member(item: Item) -> Result:
+        all_started.result()
         _inbox.set(inbox)
         try:
             return function(item)
@@ -50,10 +56,11 @@ def gathered(function: Callable[[Item], Result], items: Sequence[Item]) -> list[
             inbox.put(None)
 
     with ThreadPoolExecutor(len(items), "milgpu-fit") as threads:
-        outcomes = [threads.submit(copy_context().run, member, item) for item in items]
         waiting: list[_Call] = []
         running = len(items)
         try:
+            outcomes = [threads.submit(copy_context().run, member, item) for item in items]
+            all_started.set_result(None)
             while running:
                 call = inbox.get()
                 if call is None:
@@ -64,7 +71,8 @@ def gathered(function: Callable[[Item], Result], items: Sequence[Item]) -> list[
                     _answer(waiting)
                     waiting = []
         finally:  # after Ctrl-C, each thread ends at its next call
-            _cancel(waiting, inbox, running)
+            if not all_started.cancel():
+                _cancel(waiting, inbox, running)
     return [outcome.result() for outcome in outcomes]
 
 
@@ -73,6 +81,9 @@ def _answer(calls: list[_Call]) -> None:
         own = [call for call in calls if call.solver == solver]
         try:
             solver([call.request for call in own])
+        except torch.OutOfMemoryError as error:  # the error itself would keep the failed call's tensors alive
+            for call in own:
+                call.reply.set_result(str(error))
         except Exception as error:  # noqa: BLE001  (the callers raise it)
             for call in own:
                 call.reply.set_exception(error)

@@ -1,7 +1,11 @@
+import gc
 import threading
+import weakref
 
 import pytest
+import torch
 
+from milgpu.runtime.device import retry_with_less_memory
 from milgpu.solvers.gathering import gathered, solve_with_others
 
 
@@ -44,3 +48,30 @@ def test_an_error_in_the_solver_ends_every_thread(error):
 def test_an_error_in_one_thread_leaves_no_other_waiting():
     with pytest.raises(TypeError):
         gathered(caller(lambda requests: None), [2, "many", 3])
+
+
+def test_an_interrupt_while_the_threads_start_leaves_none_waiting():
+    class Interrupted(list):
+        def __iter__(self):
+            yield from (5, 5)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        gathered(caller(lambda requests: None), Interrupted([5, 5, 5]))
+
+
+def test_a_call_that_ran_out_of_memory_has_freed_its_tensors_before_the_next(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    made = []
+    alive = []
+
+    def solver(_):
+        alive.append(sum(tensor() is not None for tensor in made))
+        matrix = torch.zeros(3)
+        made.append(weakref.ref(matrix))
+        if len(made) < 3:
+            raise torch.OutOfMemoryError("full")
+
+    gathered(lambda _: retry_with_less_memory(lambda: solve_with_others(solver, None)), [0, 1])
+    assert alive == [0, 0, 0]

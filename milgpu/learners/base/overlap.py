@@ -75,6 +75,9 @@ def _most_at_once(bags: Bags, jobs: list[Job]) -> int:
     host_budget = memory_budget(torch.device("cpu"))
     if device.type == "cpu":
         return max(1, min(torch.get_num_threads(), host_budget // (BYTES_PER_PAIR * pairs + copies)))
+    # Landmarks have no launch to share. Nor is torch's first use of linear algebra on CUDA safe in several threads.
+    if any(getattr(job.learner, "landmarks", None) for job in jobs):
+        return 1
     # A GPU stores a float32 matrix for each candidate, and the CPU one or two for the problems that it takes over.
     n_candidates = len({id(job.learner) for job in jobs})
     on_device = BYTES_PER_DEVICE_PAIR * n_candidates * pairs + BYTES_PER_PROBLEM * len(jobs) + copies

@@ -17,7 +17,9 @@ from milgpu.solvers.svm.tuning import ROUNDS_PER_SYNC, WIDTH
 
 WIDE = 1024  # rows of a working set without a stored matrix, as in cuML; it takes a quarter of the rounds of 256
 STEPS_PER_ROW_IN_LAUNCH = 8
-MOST_STEPS_IN_LAUNCH = 2**15  # so that a launch ends well within a second, for Ctrl-C and a display's watchdog
+# So that a launch ends well within a second, for Ctrl-C and a display's watchdog:
+MOST_STEPS_IN_LAUNCH = 2**15
+MOST_UPDATES_IN_LAUNCH = 2**27  # steps times rows
 
 
 def load_kernels() -> ModuleType:
@@ -56,7 +58,10 @@ class StoredRounds(Rounds):
 
     def _launch(self, kernels: ModuleType, active: np.ndarray) -> None:
         matrices = [self.matrices[problem] for problem in active]
-        most_steps = [min(STEPS_PER_ROW_IN_LAUNCH * len(matrix), MOST_STEPS_IN_LAUNCH) for matrix in matrices]
+        most_steps = [
+            min(STEPS_PER_ROW_IN_LAUNCH * n, MOST_STEPS_IN_LAUNCH, MOST_UPDATES_IN_LAUNCH // n)
+            for n in map(len, matrices)
+        ]
         kernels.run_stored(self.state, active.tolist(), matrices, most_steps)
 
 

@@ -1,6 +1,6 @@
 """Requests from start to certificate. The CPU's threads take over crawling problems while the GPU goes on.
 
-Every choice rests on counts, never on clocks, so results repeat exactly.
+Every choice rests on counts, never on clocks, so under one memory budget results repeat exactly.
 """
 
 from collections.abc import Callable, Sequence
