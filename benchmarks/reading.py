@@ -10,7 +10,8 @@ import pandas as pd
 from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, timed
 from milgpu.data import read
 
-FEATURES, BLOCK = 50, 10_000
+FEATURES = 50
+BLOCK = 10_007  # distinct rows of features; a prime, so that the rows of a bag differ
 
 
 def _write(path: Path, rows: int) -> None:
@@ -26,7 +27,7 @@ def _write(path: Path, rows: int) -> None:
 
 def _measure(reader: str, path: Path, small: Path) -> tuple[float, int]:
     function = read if reader == "milgpu" else pd.read_csv
-    function(small)  # loads pandas; numba and the compiled parser count towards milgpu's memory
+    function(small)  # loads pandas and Arrow
     before = peak_bytes()
     function(path)
     growth = peak_bytes() - before

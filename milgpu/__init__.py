@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from milgpu.evaluation.validation import cross_validate, evaluate
     from milgpu.learners.base.saving import load, save
     from milgpu.learners.meta.search import BagSearchCV
+    from milgpu.learners.meta.transformer import InstanceTransformer
     from milgpu.runtime.errors import InputError
     from milgpu.storage.registry import register
 
@@ -26,6 +27,7 @@ __all__ = [
     "Bags",
     "Dataset",
     "InputError",
+    "InstanceTransformer",
     "cross_validate",
     "evaluate",
     "fetch",
@@ -41,6 +43,7 @@ _HOMES = {
     "Bags": "core.bags",
     "Dataset": "core.dataset",
     "InputError": "runtime.errors",
+    "InstanceTransformer": "learners.meta.transformer",
     "cross_validate": "evaluation.validation",
     "evaluate": "evaluation.validation",
     "fetch": "data.public.catalogue",

@@ -98,7 +98,11 @@ def _held_out(
     from milgpu.evaluation.validation import cross_validate, evaluate, fit_on, given_splits
 
     validation = None
-    if data.parts is not None:
+    if data.parts is not None and test is not None:  # which then are only training and validation bags
+        used = data.parts[:, 0] != ""
+        validation = data.parts[used, 0] == "val" if (data.parts[:, 0] == "val").any() else None
+        data = data[used]
+    elif data.parts is not None:
         splits = given_splits(data)
         log.info("splits: %d from the tables, in place of cv", len(splits))
         if len(splits) > 1:
@@ -108,6 +112,8 @@ def _held_out(
         validation = splits[0].validation
     if test is None:
         cv = settings["cv"]
+        if data.groups is None and settings["dataset"]["_target_"] == "milgpu.read":
+            log.info("folds: by bags, since no patients are known; if bags share one, name it with dataset.group=")
         return None, cross_validate(learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"])
     model = fit_on(learner, data, validation)
     return model, evaluate(model, test)
@@ -150,6 +156,8 @@ def _search(learner: "BagClassifier", settings: dict[str, Any]) -> "BagClassifie
 
 def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
     """From the `dataset` of a config, the training data, and the test data if there is a `test_path`."""
+    from milgpu.data.cohorts.patients import warn_of_overlap
+
     options = dict(settings)
     test_path = options.pop("test_path", None)
     test_labels = options.pop("test_labels", None)
@@ -158,9 +166,13 @@ def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
         return data, None
     options["path"] = test_path
     options["labels"] = test_labels or options.get("labels")
-    for name in ("ignore", "instance_label", "group", "weight"):
+    if data.parts is not None and (data.parts == "test").any():
+        raise InputError("the data came with test bags of their own; leave out test_path, or the split")
+    for name in ("ignore", "instance_label", "instance_id", "coords", "group", "weight", "split", "splits"):
         options.pop(name, None)  # `like` carries these over to the columns that the test file has
-    return data, build(options, like=data.bags.schema)
+    test = build(options, like=data.bags.schema)
+    warn_of_overlap(data, test)
+    return data, test
 
 
 def _check_measurable(metric: str, data: "Dataset") -> None:

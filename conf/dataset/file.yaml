@@ -7,9 +7,16 @@ label: null
 instance_label: null
 group: null
 weight: null
+instance_id: null
+coords: null
+split: null
+splits: null
 features: null
 labels: null
+label_options: null
 positive: null
+missing: null
+skip_unlabelled: null
 ignore: null
 keep: null
 categorical: null
@@ -19,5 +26,6 @@ delimiter: null
 decimal: null
 encoding: null
 sheet: null
+dates: null
 names: null
 dtype: null

@@ -3,6 +3,7 @@
 import copy
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias, overload
 
@@ -12,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from milgpu.core.frames import column_names, in_one_order, row_index
 from milgpu.core.labels import is_unknown
 from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
@@ -29,7 +31,7 @@ class Bags:
     Parameters
     ----------
     x : array or tensor of shape (instances, features)
-        The rows of a bag are adjacent. Its memory is shared where it can be.
+        The rows of a bag are adjacent. Its memory is shared where it can be. A data frame names the features.
     sizes : array of shape (bags,)
         The number of instances in each bag.
     ids : array of shape (bags,), optional
@@ -44,7 +46,11 @@ class Bags:
         They stay on the host, so asking for them never waits for a GPU.
     schema : Schema
     source_rows : ndarray of shape (instances,) or None
-        For bags made by `from_rows`, the row that each instance had there.
+        For bags made from the rows of a table, the row that each instance had there.
+    source_index : pandas.Index or None
+        The index of that table.
+    has_own_ids : bool
+        False if the ids are only the bags' positions. A pandas Series is then never matched to them.
 
     Examples
     --------
@@ -53,12 +59,17 @@ class Bags:
     array([2, 1])
     """
 
+    source_index: Any = None
+    has_own_ids = True
+
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
         self.x = _as_matrix(x, "x")
         self.sizes = np.asarray(sizes, dtype=np.int64)
         self.ids = np.arange(len(self.sizes)) if ids is None else np.asarray(ids)
-        self.schema = schema or Schema()
-        self.source_rows: np.ndarray | None = None
+        self.has_own_ids = ids is not None
+        self.schema = _named(schema, x)
+        self.source_index = row_index([x])
+        self.source_rows: np.ndarray | None = None if self.source_index is None else np.arange(len(self.x))
         self._check_shapes()
         self._check_values()
 
@@ -69,6 +80,7 @@ class Bags:
         Parameters
         ----------
         arrays : iterable of arrays, tensors or data frames of shape (size, features)
+            Data frames must have the same columns, in any order.
         ids : array of shape (bags,), optional
         schema : Schema, optional
 
@@ -82,13 +94,17 @@ class Bags:
         names = np.arange(len(arrays)) if ids is None else np.asarray(ids)
         if len(names) != len(arrays):
             raise InputError(f"got {len(names)} ids for {len(arrays)} bags")
+        arrays = in_one_order(arrays, names)
         matrices = [_as_matrix(array, f"bag {name}") for name, array in zip(names, arrays, strict=True)]
         width = matrices[0].shape[1]
         for name, matrix in zip(names, matrices, strict=True):
             if matrix.shape[1] != width:
                 raise InputError(f"bag {name} has {matrix.shape[1]} features, but bag {names[0]} has {width}")
         x = torch.cat([matrix.to(matrices[0].device) for matrix in matrices])
-        return cls(x, [len(matrix) for matrix in matrices], ids=names, schema=schema)
+        bags = cls(x, [len(matrix) for matrix in matrices], ids=ids, schema=_named(schema, arrays[0]))
+        bags.source_index = row_index(arrays)
+        bags.source_rows = None if bags.source_index is None else np.arange(len(x))
+        return bags
 
     @classmethod
     def from_rows(cls, x: Any, bag_ids: ArrayLike, *, schema: Schema | None = None) -> "Bags":
@@ -106,6 +122,8 @@ class Bags:
         Bags
             In order of first appearance. Each keeps the order of its rows.
         """
+        schema = _named(schema, x)
+        source_index = row_index([x if hasattr(x, "iloc") else bag_ids])
         x = _as_matrix(x, "x")
         ids = np.asarray(bag_ids)
         if ids.shape != (len(x),):
@@ -121,6 +139,7 @@ class Bags:
         sizes = np.bincount(bag_of_row)[np.argsort(first_rows)]
         bags = cls(x, sizes, ids=ids[np.sort(first_rows)], schema=schema)
         bags.source_rows = order
+        bags.source_index = source_index
         return bags
 
     def _check_shapes(self) -> None:
@@ -178,6 +197,8 @@ class Bags:
         rows = self.rows_of(key)
         part = self._like(self.x[torch.from_numpy(rows).to(self.device)], sizes, self.ids[key])
         part.source_rows = None if self.source_rows is None else self.source_rows[rows]
+        part.source_index = self.source_index
+        part.has_own_ids = self.has_own_ids
         return part
 
     def take(self, indices: np.ndarray) -> "Bags":
@@ -306,7 +327,10 @@ def as_bags(bags: BagsLike) -> Bags:
     if isinstance(getattr(bags, "bags", None), Bags):
         raise InputError("expected bags, got a Dataset; pass its .bags")
     if getattr(bags, "ndim", None) == 2:
-        raise InputError("expected a list of bags, got one matrix; group its rows with Bags.from_rows(x, bag_ids)")
+        raise InputError(
+            "expected a list of bags, got one matrix; group its rows with Bags.from_rows(x, bag_ids), "
+            "or a data frame's with milgpu.read(frame)"
+        )
     if not isinstance(bags, Iterable) or isinstance(bags, str):
         raise InputError(f"expected Bags or a list of arrays, got {type(bags).__name__}")
     return Bags.from_list(bags)
@@ -338,6 +362,12 @@ def micro_batches(chosen: np.ndarray, sizes: np.ndarray, budget: int) -> list[np
     return runs
 
 
+def _named(schema: Schema | None, table: Any) -> Schema:
+    """`schema`, with the names of a data frame's columns unless it has its own."""
+    schema = schema or Schema()
+    return schema if schema.names else replace(schema, names=column_names(table))
+
+
 def _as_matrix(values: Any, name: str) -> Tensor:
     """A float tensor that shares the memory of `values` where it can."""
     if not isinstance(values, Tensor):
@@ -348,7 +378,8 @@ def _as_matrix(values: Any, name: str) -> Tensor:
             dtype = np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
             values = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
         except (TypeError, ValueError) as error:
-            raise InputError(f"{name} is not a matrix of numbers: {error}") from error
+            advice = "; milgpu.read codes a data frame's text columns" if column_names(values) else ""
+            raise InputError(f"{name} is not a matrix of numbers: {error}{advice}") from error
     if values.ndim > 0 and len(values) == 0:
         raise InputError(f"{name} is empty; every bag needs an instance")
     if values.ndim != 2 or values.shape[1] == 0:

@@ -9,15 +9,20 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.labels import as_labels, as_weights
+from milgpu.core.frames import by_bag_id, by_source_row
+from milgpu.core.labels import any_classes, as_labels, as_weights, encode, is_positive_alone
 from milgpu.runtime.errors import InputError
 
-_PER_BAG = ("labels", "groups", "parts", "weights")
-_PER_INSTANCE = ("instance_labels", "coords")
+_PER_BAG = ("labels", "groups", "parts", "weights", "given_ids")
+_PER_INSTANCE = ("instance_labels", "coords", "instance_ids")
 
 
 class Dataset:
     """Bags with their labels, and whatever else is known. A slice, a list of indices or a mask gives a `Dataset`.
+
+    A pandas Series goes to the bags by its index if they have ids of their own, and to the instances by its index if
+    they came from a data frame. Give scikit-learn's tools `y` and not `labels`: they take the label that sorts last
+    for the positive one, which of `active` and `inactive` is wrong.
 
     Parameters
     ----------
@@ -37,14 +42,21 @@ class Dataset:
         For splits that came with the data: "train", "val", "test" or "" for each bag.
     weights : array of shape (bags,), optional
         The `sample_weight` of every fit on these data. Reported metrics count each bag once.
+    instance_ids : array of shape (instances,), optional
+        The user's own names for the instances, which come back beside their scores.
 
     Attributes
     ----------
     bags : Bags
-    labels, instance_labels, groups, coords, parts, weights : ndarray or None
+    labels, instance_labels, groups, coords, parts, weights, instance_ids : ndarray or None
+    given_ids : ndarray of shape (bags,) or None
+        The bags' ids in the type that they had in a data frame.
     """
 
-    weights: np.ndarray | None = None  # also for a data set that was pickled without them
+    # Also for a data set that was pickled without them:
+    weights: np.ndarray | None = None
+    instance_ids: np.ndarray | None = None
+    given_ids: np.ndarray | None = None
 
     def __init__(
         self,
@@ -57,18 +69,32 @@ class Dataset:
         coords: ArrayLike | None = None,
         parts: ArrayLike | None = None,
         weights: ArrayLike | None = None,
+        instance_ids: ArrayLike | None = None,
     ) -> None:
         if bag_ids is not None and isinstance(bags, list | tuple):
             bags = Bags.from_list(bags, ids=bag_ids)  # so that its errors name the bags
         self.bags = _renamed(as_bags(bags), bag_ids, feature_names)
         n_bags = len(self.bags)
-        n_instances = self.bags.n_instances
-        self.labels = None if labels is None else as_labels(labels, self.bags.ids)
-        self.instance_labels = _one_for_each(_joined(instance_labels), n_instances, "instance_labels", "instances")
-        self.groups = _one_for_each(groups, n_bags, "groups", "bags")
-        self.coords = _one_for_each(coords, n_instances, "coords", "instances")
-        self.parts = _one_for_each(parts, n_bags, "parts", "bags")
-        self.weights = None if weights is None else as_weights(weights, self.bags.ids)
+        self.labels = None if labels is None else as_labels(by_bag_id(labels, self.bags), self.bags.ids)
+        self.groups = _one_for_each(by_bag_id(groups, self.bags, "groups"), n_bags, "groups", "bags")
+        self.parts = _one_for_each(by_bag_id(parts, self.bags, "parts"), n_bags, "parts", "bags")
+        self.weights = None if weights is None else as_weights(by_bag_id(weights, self.bags, "weights"), self.bags.ids)
+        self.instance_labels = self._per_instance(_joined(instance_labels), "instance_labels")
+        self.instance_ids = self._per_instance(_joined(instance_ids), "instance_ids")
+        self.coords = self._per_instance(coords, "coords")
+
+    def _per_instance(self, values: ArrayLike | None, name: str) -> np.ndarray | None:
+        return _one_for_each(by_source_row(values, self.bags), self.bags.n_instances, name, "instances")
+
+    @property
+    def y(self) -> np.ndarray:
+        """int ndarray of shape (bags,): 1 for a positive bag and 0 for a negative one; of more classes, their ranks."""
+        if self.labels is None:
+            raise InputError("the bags have no labels; name their column with label=, or a table of them with labels=")
+        positive = self.bags.schema.positive
+        if len(np.unique(self.labels)) > 1:
+            return encode(self.labels, any_classes(self.labels, positive))
+        return np.full(len(self), int(is_positive_alone(self.labels[0].item(), positive)))
 
     @property
     def bag_ids(self) -> np.ndarray:
@@ -86,7 +112,17 @@ class Dataset:
     def __repr__(self) -> str:
         shown = ("labels", "instance_labels", "groups", "coords", "weights")
         known = [name for name in shown if getattr(self, name) is not None]
-        return f"Dataset({', '.join([repr(self.bags), *known])})"
+        return f"Dataset({', '.join([repr(self.bags), *known])}{self._advice()})"
+
+    def _advice(self) -> str:
+        """For the user of a notebook, where the positive label sorts first."""
+        if self.labels is None or len(np.unique(self.labels)) != 2:
+            return ""
+        try:
+            negative, positive = any_classes(self.labels, self.bags.schema.positive).tolist()
+        except InputError:  # a fit will ask which is positive
+            return ""
+        return f"; {positive!r} is positive but sorts first, so give scikit-learn's tools .y" * (positive < negative)
 
     def __getitem__(self, key: slice | Sequence[int] | np.ndarray) -> "Dataset":
         """Some of the bags, with all that is known about them."""
@@ -107,6 +143,8 @@ def _renamed(bags: Bags, ids: ArrayLike | None, feature_names: Sequence[str] | N
     schema = bags.schema if feature_names is None else replace(bags.schema, names=tuple(feature_names))
     renamed = Bags(bags.x, bags.sizes, ids=bags.ids if ids is None else ids, schema=schema)
     renamed.source_rows = bags.source_rows
+    renamed.source_index = bags.source_index
+    renamed.has_own_ids = bags.has_own_ids or ids is not None
     return renamed
 
 

@@ -20,7 +20,9 @@ def is_unknown(values: np.ndarray) -> np.ndarray:
     """A mask of the values, of shape (rows,), that are NaN, None, pandas' NA or empty text."""
     if values.dtype.kind == "f":
         return np.isnan(values)
-    if values.dtype.kind in "OUT":
+    if values.dtype.kind == "U":
+        return values == ""
+    if values.dtype.kind in "OT":
         unknown = [v == "" if isinstance(v, str) else str(v) in ("None", "nan", "<NA>") for v in values.tolist()]
         return np.array(unknown, dtype=bool)
     return np.zeros(len(values), dtype=bool)
@@ -124,6 +126,16 @@ def any_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
     if classes.dtype.kind == "f" and (classes != classes.round()).any():
         raise InputError(f"the labels ({listed(classes)}) look like measurements; milgpu predicts classes")
     return classes
+
+
+def is_positive_alone(label: Any, positive: Any = None) -> bool:
+    """Whether a label is the positive one, where the other class is not there to compare it with."""
+    if positive is not None:
+        return same_label(label, positive)
+    for pair in (("0", "1"), ("-1", "1"), *_OPPOSITES):
+        if any(same_label(label, word) for word in pair):
+            return same_label(label, pair[1])
+    raise InputError(f"the only label, {label!r}, does not say whether it is positive; name that class with positive=")
 
 
 def _is_negative_of(negative: str, positive: str) -> bool:

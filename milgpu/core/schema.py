@@ -143,6 +143,11 @@ def simplified(name: str) -> str:
     return "".join(folded.replace("_", " ").split())
 
 
+def plain(name: str) -> str:
+    """A `simplified` name without hyphens and full stops either, as lists of usual names have it."""
+    return simplified(name).replace("-", "").replace(".", "")
+
+
 def find_name(name: str, among: Collection[str], taken: Collection[str] = ()) -> str | None:
     """Look up a name, allowing for differences in letter case, spaces and underscores.
 

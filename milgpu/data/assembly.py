@@ -1,27 +1,39 @@
 """From per-row arrays to a `Dataset`: the last step of every reader, and the one that checks labels."""
 
 import logging
+import re
 import warnings
-from dataclasses import replace
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
-from milgpu.core.labels import as_number, binary_classes, encode, is_unknown
+from milgpu.core.labels import as_number, binary_classes, encode, is_unknown, same_label
 from milgpu.core.schema import Schema
-from milgpu.data.options import Options
+from milgpu.data.numbers import MISSING
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 FEWEST_TO_JUDGE = 20  # rows; with fewer, a column may look like an id or a label by chance
+# In lower case. A minus sign can be a label. Clinical tables of TCGA have the marks in brackets, and GDC's `'--`.
+_NO_LABEL = {mark.casefold() for mark in MISSING if mark != "-"} | {"--", "'--", "n.a.", "#value!", "#ref!", "#div/0!"}
+_NO_LABEL_PHRASE = re.compile(
+    r"\[?not[ _](available|applicable|evaluated|reported)\]?|\[(unknown|discrepancy|pending|completed)\]"
+)
+
+
+def is_missing_label(text: str, missing: Collection[str] = ()) -> bool:
+    """Whether a tidy cell says that there is no label: in one of the usual ways, or by a mark in `missing`."""
+    folded = text.casefold()
+    return folded in _NO_LABEL or bool(_NO_LABEL_PHRASE.fullmatch(folded)) or any(same_label(text, m) for m in missing)
 
 
 def typed_labels(texts: list[str | None]) -> np.ndarray:
     """Convert labels from a file to numbers or booleans, if all are such.
 
-    `1` and `1.0` become one label, as do `Yes` and `yes`.
+    `1` and `1.0` become one label, as do `Yes` and `yes`. If one has a leading zero, as `01`, all stay text.
 
     Parameters
     ----------
@@ -35,15 +47,17 @@ def typed_labels(texts: list[str | None]) -> np.ndarray:
     """
     known = [text for text in texts if text is not None]
     numbers = {text: as_number(text.replace(",", ".").replace("\u2212", "-")) for text in known}
-    if None not in numbers.values():
+    are_numbers = None not in numbers.values()
+    if are_numbers and not any(re.match(r"0\d", text) for text in numbers):
         values = np.array([np.nan if text is None else numbers[text] for text in texts], dtype=np.float64)
         return whole_if_possible(values)
-    spelling: dict[str, Any] = {}
+    keys = numbers if are_numbers else {text: text.casefold() for text in known}
+    spelling: dict[Any, Any] = {}
     for text in known:
-        spelling.setdefault(text.casefold(), text)
+        spelling.setdefault(keys[text], text)
     if set(spelling) <= {"true", "false"}:
         spelling = {"true": True, "false": False}
-    labels = [None if text is None else spelling[text.casefold()] for text in texts]
+    labels = [None if text is None else spelling[keys[text]] for text in texts]
     return np.array(labels, dtype=object if None in labels else None)
 
 
@@ -84,9 +98,13 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float
     known_rows = np.flatnonzero(~is_unknown(values))
     known = values[known_rows]
     bag_index = bags.index.numpy()[known_rows]
-    present, first = np.unique(bag_index, return_index=True)
+    first = np.flatnonzero(np.diff(bag_index, prepend=-1))
+    present = bag_index[first]
     if len(present) < len(bags):
-        raise InputError(f"bag {np.delete(bags.ids, present)[0]} has no {what}")
+        lacking = np.delete(bags.ids, present)
+        others = f", nor have {len(lacking) - 1} more" if len(lacking) > 1 else ""
+        fix = "; skip_unlabelled=true leaves such bags out" if what == "label" else ""
+        raise InputError(f"bag {lacking[0]} has no {what}{others}{fix}")
     result = known[first]
     expected = result[bag_index]
     differs = ~np.isclose(known, expected, rtol=rtol, atol=0) if rtol else known != expected
@@ -95,6 +113,23 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float
         both = listed([expected[row], known[row]])
         raise InputError(f"the rows of bag {bags.ids[bag_index[row]]} disagree on its {what} ({both}); {mend}")
     return whole_if_possible(_without_objects(result))
+
+
+def warn_of_unknown_class(labels: np.ndarray | None) -> None:
+    """Warn of a third class whose name may mean that there is no label."""
+    classes = [] if labels is None or labels.dtype.kind != "U" else np.unique(labels).tolist()
+    doubtful = [name for name in classes if name.casefold() in ("unknown", "missing", "undetermined", "-")]
+    if doubtful and len(classes) > 2:
+        message = f"the label {listed(doubtful)} counts as a class; if it means no label, name it under missing="
+        warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def warn_left_out(names: Collection[str], unit: str, fault: str) -> None:
+    """Say how many bags or slides (the `unit`) are left out for a fault, and name the first five."""
+    if len(names):
+        count = f"1 {unit} has" if len(names) == 1 else f"{len(names):,} {unit}s have"
+        examples = ", ".join(sorted(names)[:5]) + (", ..." if len(names) > 5 else "")
+        warnings.warn(f"left out, since {count} {fault}: {examples}", DataWarning, stacklevel=2)
 
 
 def from_row_labels(bags: Bags, labels: np.ndarray, groups: np.ndarray | None = None) -> Dataset:
@@ -168,7 +203,7 @@ def _repeats_bag_labels(bags: Bags, labels: np.ndarray, instance_labels: np.ndar
     """Whether instance labels are the bag labels in some coding, where they could have differed."""
     if len(bags) == len(bags.x) or len(np.unique(labels)) == 1 or is_unknown(instance_labels).any():
         return False
-    return is_copy(_codes(instance_labels), np.repeat(_codes(labels), bags.sizes))
+    return is_copy(label_codes(instance_labels), np.repeat(label_codes(labels), bags.sizes))
 
 
 def is_copy(column: np.ndarray, codes: np.ndarray) -> bool:
@@ -186,72 +221,7 @@ def _is_one_to_one(left: np.ndarray, right: np.ndarray) -> bool:
     return len(np.unique(pairs)) == len(left_values)
 
 
-def without_label_copies(data: Dataset, options: Options) -> Dataset:
-    """Leave out each column that is the bag label under another name, and warn of one that is the instance label.
-
-    Parameters
-    ----------
-    data : Dataset
-        It is changed in place.
-    options : Options
-        The columns in `keep` stay. With `like`, the choice made in training is repeated.
-
-    Returns
-    -------
-    Dataset
-    """
-    schema = data.bags.schema
-    columns = schema.features() or {str(index): {None: index} for index in range(data.bags.n_features)}
-    if options.like is None:
-        candidates = {name: features for name, features in columns.items() if name not in options.keep}
-        copies = _label_copies(data, candidates)
-    elif schema.names:  # a model matches named columns itself
-        copies = []
-    else:  # as in training, so that the remaining features keep their indices
-        copies = [name for name in options.remembered("ignore", ()) if name in columns]
-    if not copies:
-        return data
-    if len(copies) == len(columns):
-        raise InputError(f"the only feature column, {listed(copies)}, repeats the label; name it under keep= to use it")
-    message = f"column {listed(copies)} repeats the label and is left out; keep= keeps it"
-    warnings.warn(message, DataWarning, stacklevel=2)
-    kept = sorted(index for name in columns if name not in copies for index in columns[name].values())
-    schema = replace(
-        schema,
-        names=schema.names and tuple(schema.names[index] for index in kept),
-        levels={name: levels for name, levels in schema.levels.items() if name not in copies},
-        options=schema.options | {"ignore": [*schema.options.get("ignore", ()), *copies]},
-    )
-    data.bags = data.bags.with_features(data.bags.x[:, kept], schema)
-    return data
-
-
-def _label_copies(data: Dataset, columns: dict[str, dict[str | None, int]]) -> list[str]:
-    """The names of those `columns`, given as by `Schema.features`, that recode the bag label."""
-    if data.labels is None or len(data.bags.x) < FEWEST_TO_JUDGE:
-        return []
-    x = data.bags.x.numpy()
-    bag_codes = np.repeat(_codes(data.labels), data.bags.sizes)
-    n_classes = bag_codes.max() + 1
-    instance_codes = None
-    if data.instance_labels is not None and not is_unknown(data.instance_labels).any():
-        instance_codes = _codes(data.instance_labels)
-    copies = []
-    for name, features in columns.items():
-        indices = list(features.values())
-        if len(indices) > n_classes:
-            continue
-        column = x[:, indices[0]] if len(indices) == 1 else x[:, indices].argmax(1)  # undoes one-hot coding
-        if is_copy(column, bag_codes):
-            copies.append(name)
-        elif instance_codes is not None and is_copy(column, instance_codes):
-            # It stays, since instance labels must not choose features.
-            message = f"column {name!r} equals the instance labels; name it under ignore="
-            warnings.warn(message, DataWarning, stacklevel=2)
-    return copies
-
-
-def _codes(labels: np.ndarray) -> np.ndarray:
+def label_codes(labels: np.ndarray) -> np.ndarray:
     """Each label's index among the sorted distinct labels."""
     return np.unique(_without_objects(labels), return_inverse=True)[1]
 

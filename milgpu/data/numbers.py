@@ -4,7 +4,13 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from datetime import date
+from decimal import Decimal
+from numbers import Real
 
+import numpy as np
+
+from milgpu.data.dates import spelled
 from milgpu.runtime.errors import InputError
 
 MISSING = ("", "?", "-", "NA", "N/A", "n/a", "na", "NaN", "nan", "NAN", "null", "NULL", "#N/A", "<NA>", ".")
@@ -38,6 +44,22 @@ def tidy(cell: object) -> str:
     if not text.isascii() or "\x1a" in text:
         text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
     return text.strip()
+
+
+def as_text(cell: object) -> str:
+    """A cell of any type as tidy text: a whole number without a point, and a date as `2024-01-31`."""
+    if isinstance(cell, str):
+        return tidy(cell)
+    if isinstance(cell, float | np.floating) and float(cell).is_integer() and abs(float(cell)) < 1e15:
+        return str(int(cell))
+    if isinstance(cell, date):
+        return spelled(cell)
+    return tidy(cell.decode() if isinstance(cell, bytes) else cell)
+
+
+def as_float(cell: object, decimal: str) -> float | None:
+    """`parse_number` for a cell of any type. One that is stored as a number has no decimal mark."""
+    return float(cell) if isinstance(cell, Real | Decimal) else parse_number(as_text(cell), decimal)
 
 
 def parse_number(text: str, decimal: str = ".") -> float | None:

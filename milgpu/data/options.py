@@ -6,9 +6,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from milgpu.core.schema import Schema
+from milgpu.data.dates import ORDERS
 from milgpu.runtime.errors import InputError
 
 ROLES = ("bag", "label", "instance_label", "group")
+DIALECT = ("delimiter", "decimal", "encoding", "sheet")  # the options that say how a table is written
 # Names for marks that are awkward on a command line.
 MARKS = {"dot": ".", "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 
@@ -22,7 +24,7 @@ class Options:
     instance_label: str | None = None
     group: str | None = None
     features: str | None = None
-    labels: str | os.PathLike[str] | None = None
+    labels: Sequence[Any] | None = None  # paths or data frames
     positive: Any = None
     ignore: Sequence[str] = ()
     keep: Sequence[str] = ()
@@ -37,6 +39,14 @@ class Options:
     dtype: str = "float32"
     like: Schema | None = None
     weight: str | None = None
+    instance_id: str | None = None
+    coords: Sequence[str] = ()
+    split: Sequence[str] = ()
+    splits: Sequence[Any] = ()  # paths or data frames
+    missing: Sequence[str] = ()
+    skip_unlabelled: bool = False
+    dates: str | None = None
+    label_options: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -60,11 +70,16 @@ class Options:
             like = options["like"]
             options.setdefault("impute", like.impute)
             options.setdefault("positive", like.positive)
+            options.setdefault("missing", tuple(like.options.get("missing", ())))
             options.setdefault("dtype", like.options.get("dtype", "float32"))
         if options.get("dtype", "float32") not in ("float32", "float64"):
             raise InputError(f"dtype must be float32 or float64, got {options['dtype']!r}")
         if options.get("decimal", ".") not in (".", ","):
             raise InputError(f"decimal must be dot or comma, got {options['decimal']!r}")
+        if options.get("dates", ORDERS[0]) not in ORDERS:
+            raise InputError(f"dates must be {' or '.join(ORDERS)}, got {options['dates']!r}")
+        if not isinstance(options.get("label_options", {}), dict) or set(options.get("label_options", {})) - {*DIALECT}:
+            raise InputError(f"label_options must be a dict of some of {', '.join(DIALECT)}")
         return cls(**options)
 
     def remembered(self, name: str, default: Any = None) -> Any:
@@ -90,18 +105,20 @@ class Options:
         -------
         Schema
         """
-        remembered.setdefault("weight", self.weight)
+        remembered = {"weight": self.weight, "missing": list(self.missing)} | remembered
         options = {"dtype": self.dtype} | {name: value for name, value in remembered.items() if value}
         return Schema(None if names is None else tuple(names), levels or {}, self.impute, self.positive, options)
 
 
 def _normalised(name: str, value: Any) -> Any:
     """An option's value in one form. A command line gives a number for a column such as `2024`."""
-    if name in (*ROLES, "weight", "features", "sheet"):
+    if name in (*ROLES, "weight", "instance_id", "features", "sheet"):
         return str(value)
-    if name in ("ignore", "keep", "categorical"):
-        columns = [value] if isinstance(value, str | int) else value
+    if name in ("ignore", "keep", "categorical", "coords", "split", "missing"):
+        columns = [value] if isinstance(value, str | int | float | os.PathLike) else value
         return tuple(map(str, columns))
+    if name in ("labels", "splits"):
+        return tuple(value) if isinstance(value, list | tuple) else (value,)
     if name in ("decimal", "delimiter"):
         return MARKS.get(value, value)
     if name == "like" and not isinstance(value, Schema):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from milgpu.core.bags import BagsLike, as_bags
+from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels
 from milgpu.core.targets import Target, bag_metric, target_of_classes, target_of_scores
 
@@ -61,5 +62,5 @@ def _score(name: str, learner: Any, bags: BagsLike, y: ArrayLike) -> float:
     bags = as_bags(bags)
     target = target_of_classes(learner.classes_)  # a pipeline has no `target_`
     metric = bag_metric(name, target.metrics)
-    codes = target.encode(as_labels(y, bags.ids))
+    codes = target.encode(as_labels(by_bag_id(y, bags), bags.ids))
     return metric.oriented(metric(codes, learner.decision_function(bags)))

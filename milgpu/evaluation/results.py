@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.targets import Classes, Target, target_of_classes
+from milgpu.evaluation.frames import as_frame
 from milgpu.evaluation.metrics import LEVELS, measure
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,22 @@ class Result:
     def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
         """The truth and the scores of all folds at the level "bag" or "instance", one fold after another."""
         return _pool(self.folds, level)
+
+    def to_frame(self, level: str = "bag") -> "pd.DataFrame":
+        """The predictions as a pandas data frame, with the columns of a run's `bags.csv` or `instances.csv`.
+
+        Parameters
+        ----------
+        level : {"bag", "instance"}, default="bag"
+            Instances come in the order of the table that they were read from, and with its index. So
+            `table["score"] = result.to_frame("instance")["score"]` puts each score on its row.
+
+        Returns
+        -------
+        DataFrame
+            One repeat after another. It has no `fold` if there is only one, and no `label` if none is known.
+        """
+        return as_frame(self, level)
 
 
 def _pool(folds: list[Fold], level: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Cross-validation, and scoring a test set. This is the only place where instance labels are read."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from milgpu.evaluation.results import Fold, Result
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 
@@ -71,6 +72,7 @@ def cross_validate(
         splits = [
             OuterSplit(*split) for split in make_splits(cv, target.strata(labels), data.groups, repeats, random_state)
         ]
+        _warn_if_groups_are_parted(data, splits)
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
         for number, answers in enumerate(_held_out_answers(learner, data, splits)):
@@ -79,6 +81,16 @@ def cross_validate(
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
     return Result(data, target.classes, folds, repeats)
+
+
+def _warn_if_groups_are_parted(data: Dataset, splits: list[OuterSplit]) -> None:
+    if data.groups is None:
+        return
+    groups = data.groups.astype(str)
+    parted = {group for split in splits for group in np.intersect1d(groups[split.train], groups[split.test]).tolist()}
+    if parted:
+        message = f"these folds ignore the groups: {listed(sorted(parted))} is on both sides, which flatters a model"
+        warnings.warn(f"{message}; give cv a number of folds", DataWarning, stacklevel=3)
 
 
 def _held_out_answers(learner: BagClassifier, data: Dataset, splits: list[OuterSplit]) -> Iterator[Answers]:

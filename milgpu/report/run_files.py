@@ -13,6 +13,7 @@ import numpy as np
 
 from milgpu import __version__
 from milgpu.core.targets import target_of_classes
+from milgpu.evaluation.frames import join_folds
 from milgpu.evaluation.results import Result
 from milgpu.runtime.files import replacing
 
@@ -91,7 +92,7 @@ def _blocks(result: Result, level: str) -> Iterator[dict[str, np.ndarray]]:
     id_cells = _text_cells(bags.ids)
     class_cells = _text_cells(result.classes)
     for repeat in range(result.repeats):
-        indices, fold_numbers, codes, scores = _join_folds(result, level, repeat)
+        indices, fold_numbers, codes, scores = join_folds(result, level, repeat)
         order = np.argsort(indices, kind="stable")
         for rows in np.array_split(order, math.ceil(len(order) / BLOCK_ROWS)):
             if level == "bag":
@@ -99,31 +100,14 @@ def _blocks(result: Result, level: str) -> Iterator[dict[str, np.ndarray]]:
             else:
                 bag_of_row = np.searchsorted(bags.starts, indices[rows], "right") - 1
                 block = {"bag_id": id_cells[bag_of_row], "instance": indices[rows] - bags.starts[bag_of_row]}
+                if result.data.instance_ids is not None:
+                    block["instance_id"] = _text_cells(result.data.instance_ids[indices[rows]])
             block["fold"] = fold_numbers[rows]
             block["label"] = np.where(result.target.is_known(codes[rows]), class_cells[codes[rows]], "")
             block |= score_columns({kind: values[rows] for kind, values in scores.items()}, level, result.classes)
             if level == "instance" and coords is not None:
                 block |= coordinate_columns(coords[indices[rows]])
             yield block
-
-
-def _join_folds(
-    result: Result, level: str, repeat: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """For each held-out bag or instance of one repeat: its index in the data, its fold, its label's code and scores."""
-    n_folds = len(result.folds) // result.repeats
-    numbers = range(repeat * n_folds, (repeat + 1) * n_folds)
-    folds = [result.folds[number] for number in numbers]
-    if level == "bag":
-        indices = [fold.test for fold in folds]
-        kinds = ["bag"]
-    else:
-        indices = [result.data.bags.rows_of(fold.test) for fold in folds]
-        kinds = [kind for kind in folds[0].scores if kind != "bag"]
-    fold_numbers = np.repeat(numbers, [len(held_out) for held_out in indices])
-    codes = np.concatenate([fold.truth[level] for fold in folds])
-    scores = {kind: np.concatenate([fold.scores[kind] for fold in folds]) for kind in kinds}
-    return np.concatenate(indices), fold_numbers, codes, scores
 
 
 def _text_cells(values: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ class ConstantScoresWarning(UserWarning):
     """A fitted model gives every training instance the same score, so its ranking is rounding noise."""
 
 
-def listed(items: Iterable[object], most: int = 6) -> str:
+def listed(items: Iterable[object], most: int = 5) -> str:
     """Quote the first `most` items for a message, and count the others: `'a', 'b' and 3 more`."""
     quoted = [repr(str(item)) for item in items]
     text = ", ".join(quoted[:most])

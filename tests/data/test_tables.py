@@ -9,7 +9,7 @@ import pytest
 import milgpu
 from milgpu import InputError
 from milgpu.data.numbers import parse_number
-from milgpu.data.tables import regular
+from milgpu.data.tables.parsing import Delimited
 from milgpu.learners import SILLogistic
 from milgpu.runtime.errors import DataWarning
 
@@ -23,12 +23,11 @@ NA,no,3,six,0
 SEMICOLONS = CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25")
 
 
-@pytest.fixture(params=["whole", "in_blocks"])
+@pytest.fixture(params=["arrow", "pandas"])
 def read(request, tmp_path, monkeypatch):
-    """Blocks after the first take another parser, which must give the same results and the same complaints."""
-    if request.param == "in_blocks":
-        monkeypatch.setattr("milgpu.data.tables.blocks.FIRST_BLOCK", 1)
-        monkeypatch.setattr("milgpu.data.tables.features.LARGEST_COPY", 0)
+    """An irregular file takes another parser, which must give the same results and the same complaints."""
+    if request.param == "pandas":
+        monkeypatch.setattr(Delimited, "_by_arrow", lambda *_: None)
 
     def read(content, name="bags.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -126,7 +125,7 @@ def test_the_log_says_what_was_taken(read, caplog):
         ("bag,label,a\n", {}, "a header but no rows"),
         ("1,0,2.5\n2,1,3.5\n", {}, "no header"),
         ("", {}, "is empty"),
-        (b"\x00\x01\x02\xff" * 9, {}, "not text"),
+        (b"\x89PNG\r\n\x1a\n" + np.random.default_rng(0).bytes(999), {}, "not text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], {}, "cut short"),
     ],
 )
@@ -363,19 +362,9 @@ def test_typed_numbers_round_trip():
     assert [parse_number(text) for text in ("1,5", "1_000", "1.2.3", "e5", "12,34.5")] == [None] * 5
 
 
-def test_the_compiled_parser_agrees_with_float_or_gives_up():
-    rng = np.random.default_rng(0)
-    kinds = np.array([False, True])
-    taken = 0
-    cells = ["".join(rng.choice(list("0123456789" * 2 + '.-+eE ,"x'), rng.integers(1, 7))) for _ in range(1500)]
-    values = rng.normal(size=50) * np.logspace(-30, 30, 50)
-    cells += [f"{value:{form}}" for value in values for form in ("", ".40f", "E")]
-    for cell in cells:
-        frame = regular.parse(f'"é,1",{cell}\n b,'.encode(), ",", kinds, ".")
-        if frame is not None:
-            assert frame[0].tolist() == ["é,1", "b"]
-            np.testing.assert_allclose(frame[1], [float(cell.strip() or "nan"), np.nan], rtol=5e-16)
-            taken += 1
-    assert taken > 700
-    for block in ("a\n", "a,1,2\n", "a,1\n\n", '"a""b",1\n', '"a\nb",1\n', '"a', "a,1e", "a,1e-", "a,1e999"):
-        assert regular.parse(block.encode(), ",", kinds, ".") is None
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_number_is_the_nearest_to_its_text(read, dtype):
+    values = np.random.default_rng(0).normal(size=3000) * np.logspace(-20, 20, 3000)
+    cells = [f"{value:{form}}" for value in values for form in ("", ".25f", ".9E")]
+    data = read("bag,a\n" + "".join(f"b,{cell}\n" for cell in cells), dtype=dtype)
+    np.testing.assert_array_equal(data.bags.x[:, 0], np.array(list(map(float, cells))).astype(dtype))

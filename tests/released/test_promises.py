@@ -14,7 +14,17 @@ from tests.released.freeze import arguments, flat_config
 ROOT = Path(__file__).parents[2]
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/modules.json"))
 # Helpers that were never exported or documented, and whose code is gone.
-DELETED = {"milgpu.learners.wrapper.fit_copy"}
+DELETED = {
+    "milgpu.learners.wrapper.fit_copy",
+    # The insides of the table reader, from before Arrow and pandas parsed for it.
+    "milgpu.data.formats.delimited.sniffed_source",
+    "milgpu.data.formats.parquet.CELLS_PER_CHUNK",
+    *(f"milgpu.data.slides.tables.{name}" for name in ("Cells", "SlideTable", "read_table")),
+    *(f"milgpu.data.tables.columns.{name}" for name in ("FeatureColumn", "TextColumn")),
+    "milgpu.data.tables.features.LARGEST_COPY",
+    "milgpu.data.tables.reader.with_label_table",
+}
+DELETED_MODULES = {f"milgpu.data.tables.{name}" for name in ("blocks", "permute", "regular", "scan")}
 
 
 def recorded(kind):
@@ -49,7 +59,7 @@ def assert_takes(function, released):
     assert required <= {name for name, _, default in old if not default}
 
 
-@pytest.mark.parametrize(("module", "names"), recorded("modules"))
+@pytest.mark.parametrize(("module", "names"), [one for one in recorded("modules") if one.values[0] not in DELETED_MODULES])
 def test_every_name_is_importable_from_its_old_path(module, names):
     if "triton" in module:
         pytest.importorskip("triton")

@@ -1,17 +1,13 @@
 """Weka's relational ARFF: a bag id, a relational attribute that holds the instances, and a class."""
 
-import io
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.options import Options
-from milgpu.data.tables.blocks import chunks
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
 from milgpu.data.text import find_encoding, open_text
@@ -19,9 +15,11 @@ from milgpu.runtime.errors import InputError
 
 OPTIONS = ("encoding",)
 _QUOTED = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
-_VALUE = re.compile(rf"""\s*({_QUOTED}|[^,'"%]*)\s*(,|%.*|$)""")  # a value, then a comma, a comment or the end
+# A value, then a separator, a comment or the end. The separator is a comma, or else any white space too.
+_VALUE = re.compile(rf"""\s*({_QUOTED}|[^,'"%]*)\s*(,|%.*|$)""")
+_SPACED_VALUE = re.compile(rf"""\s*({_QUOTED}|[^,'"%\s]*)(\s*,|\s*%.*|\s*$|\s)""")
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.*)", re.IGNORECASE)
-_WEIGHT = re.compile(r",\s*\{\s*[\d.eE+-]+\s*\}\s*$")
+_WEIGHT = re.compile(r"[,\s]\s*\{\s*[\d.eE+-]+\s*\}\s*$")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _Line = tuple[int, str]  # a line number from 1, and the text there
 
@@ -35,13 +33,13 @@ class _Header:
 
 
 def read(path: Path, options: Options) -> Dataset:
-    """Read an ARFF file. Its data lines are rewritten as CSV, one row to an instance, and read as a table."""
+    """Read an ARFF file. It is read as a table with one row to an instance."""
     header_lines, data_lines = _sections(path, options)
     header = _parse_header(header_lines)
     bag_columns = [name for index, name in enumerate(header.outer) if index != header.relational]
     if len(bag_columns) < 2:
         raise InputError("it needs a bag id as its first attribute and a class as its last")
-    source = _source(data_lines, header, [*bag_columns, *header.inner])
+    source = _source(data_lines, header, [*bag_columns, *header.inner], merges=options.bag is not None)
 
     bag = options.bag or bag_columns[0]
     label = options.label or bag_columns[-1]
@@ -91,28 +89,30 @@ def _parse_header(lines: list[_Line]) -> _Header:
     return header
 
 
-def _source(data_lines: list[_Line], header: _Header, columns: list[str]) -> Source:
+def _source(data_lines: list[_Line], header: _Header, columns: list[str], merges: bool) -> Source:
     """The instances as a table. Each row is numbered by its bag's line, so that messages point into the file."""
-    csv_rows = []
+    all_rows = []
     line_numbers = []
+    first_lines: dict[str, int] = {}
     for number, line in data_lines:
-        rows = _csv_rows(number, line, header)
-        csv_rows += rows
+        rows = _rows(number, line, header)
+        bag = rows[0][0].strip()
+        if first_lines.setdefault(bag, number) != number and header.relational is not None and not merges:
+            raise InputError(
+                f"rows {first_lines[bag]} and {number} both have the id {bag!r}; rename one, "
+                f"or make one bag of them with bag={columns[0]}"
+            )
+        all_rows += rows
         line_numbers += [number] * len(rows)
-    opener = partial(io.StringIO, "".join(csv_rows))
-
-    def renumbered_chunks(text_columns: set[int], decimal: str) -> Iterator[pd.DataFrame]:
-        for frame in chunks(opener, ",", 0, len(columns), text_columns, decimal):
-            yield frame.set_axis([line_numbers[row - 1] for row in frame.index])
-
-    return Source(columns, renumbered_chunks)
+    frame = pd.DataFrame(all_rows, line_numbers, range(len(columns)), dtype=object)
+    return Source(columns, lambda *_: frame)
 
 
-def _csv_rows(number: int, line: str, header: _Header) -> list[str]:
-    """A data line as CSV rows: the bag's values, then one instance's. A file without bags has one row a line."""
+def _rows(number: int, line: str, header: _Header) -> list[list[str]]:
+    """A data line as rows: the bag's values, then one instance's. A file without bags has one row a line."""
     bag_values = _split_values(number, line, len(header.outer))
     if header.relational is None:
-        return [_csv_row(bag_values)]
+        return [bag_values]
     instances = bag_values.pop(header.relational).strip()
     if instances in ("", "?"):
         raise InputError(f"row {number}: bag {bag_values[0]} is empty; every bag needs an instance")
@@ -120,7 +120,7 @@ def _csv_rows(number: int, line: str, header: _Header) -> list[str]:
     for instance in instances.splitlines():
         if instance.strip():
             instance_values = _split_values(number, instance, len(header.inner))
-            rows.append(_csv_row(bag_values + instance_values))
+            rows.append(bag_values + instance_values)
     return rows
 
 
@@ -130,34 +130,35 @@ def _split_values(number: int, line: str, count: int) -> list[str]:
     if line.startswith("{"):
         raise InputError(f"row {number} is sparse; apply Weka's SparseToNonSparse filter, and save it again")
     has_quote_or_comment = any(mark in line for mark in "'\"%")
-    values = _split_quoted(number, line) if has_quote_or_comment else line.split(",")
-    if len(values) == count + 1 and not values[-1].strip():  # a trailing comma
-        values.pop()
+    by_commas = _split_quoted(line, _VALUE) if has_quote_or_comment else line.split(",")
+    values = _without_trailing_comma(by_commas, count)
     if len(values) != count:
-        raise InputError(f"row {number} has {len(values)} values where the header declares {count}")
-    return values
+        values = _without_trailing_comma(_split_quoted(line, _SPACED_VALUE), count)
+    if len(values) == count:
+        return values
+    if not values and not by_commas:
+        raise InputError(f"row {number} has an unclosed or misplaced quote")
+    raise InputError(f"row {number} has {len(values or by_commas)} values where the header declares {count}")
 
 
-def _split_quoted(number: int, line: str) -> list[str]:
+def _without_trailing_comma(values: list[str], count: int) -> list[str]:
+    return values[:-1] if len(values) == count + 1 and not values[-1].strip() else values
+
+
+def _split_quoted(line: str, pattern: re.Pattern[str]) -> list[str]:
+    """The values, or none if a quote is unclosed or misplaced."""
     values = []
     position = 0
-    while True:
-        match = _VALUE.match(line, position)
-        if match is None:
-            raise InputError(f"row {number} has an unclosed or misplaced quote")
+    while match := pattern.match(line, position):
         value, separator = match.groups()
         values.append(_unquoted(value.strip()))
-        if separator != ",":
-            return values
         position = match.end()
+        if position == len(line) and separator.strip() != ",":
+            return values
+    return []
 
 
 def _unquoted(value: str) -> str:
     if not value.startswith(("'", '"')):
         return value
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), value[1:-1])
-
-
-def _csv_row(values: list[str]) -> str:
-    escaped = [value.replace('"', '""') for value in values]
-    return ",".join(f'"{value}"' for value in escaped) + "\n"

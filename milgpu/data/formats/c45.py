@@ -1,16 +1,14 @@
 """C4.5's pair of files. A row of `.data` is the bag, the instance's name, the features and the class."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.options import Options
-from milgpu.data.tables.blocks import chunks
+from milgpu.data.tables.parsing import Delimited
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
 from milgpu.data.text import find_encoding, open_text
@@ -22,7 +20,7 @@ OPTIONS = ("names", "encoding")
 
 def beside(path: Path, suffix: str) -> Path:
     """The file in the same folder with another suffix: `musk.names` for `musk.data` or `musk.data.gz`."""
-    stem = Path(path.name.removesuffix(".gz")).stem
+    stem = Path(path.name.removesuffix(".gz").removesuffix(".zip")).stem
     return path.with_name(stem + suffix)
 
 
@@ -63,18 +61,18 @@ def _with_roles(options: Options, attributes: dict[str, str], columns: list[str]
 
 def _source(path: Path, columns: list[str], options: Options) -> Source:
     """The rows of a `.data` file, without the full stop that may follow the class."""
-    opener = partial(open_text, path, find_encoding(path, options.encoding))
+    file = Delimited(path, find_encoding(path, options.encoding), ",", 0, len(columns), comment="|")
     last = len(columns) - 1
 
-    def cleaned_chunks(text_columns: set[int], decimal: str) -> Iterator[pd.DataFrame]:
-        for frame in chunks(opener, ",", 0, len(columns), text_columns | {last}, decimal, comment="|"):
-            short = frame[last].isna() & frame[1].notna()
-            if short.any():
-                raise InputError(f"row {short.idxmax()} has fewer than the {len(columns)} values that the schema names")
-            frame[last] = frame[last].astype("string").str.strip().str.removesuffix(".")
-            yield frame
+    def load(text: set[int], decimal: str, dtype: str) -> pd.DataFrame:
+        frame = file.load(text, decimal, dtype)
+        short = (frame[last] == "") & (frame[1] != "")
+        if short.any():
+            raise InputError(f"row {short.idxmax()} has fewer than the {len(columns)} values that the schema names")
+        frame[last] = frame[last].str.strip().str.removesuffix(".")
+        return frame
 
-    return Source(columns, cleaned_chunks)
+    return Source(columns, load)
 
 
 def _attributes(path: Path, options: Options) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """MATLAB files, of version 7.3 too: plain arrays, cell arrays of bags, and PRTools data sets."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,10 @@ import scipy.io
 import scipy.sparse
 
 from milgpu.core.dataset import Dataset
-from milgpu.data.formats.variables import from_variables
+from milgpu.core.schema import simplified
+from milgpu.data.formats.variables import USUAL, from_variables
 from milgpu.data.options import Options
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
 OPTIONS = ("features",)
@@ -21,14 +23,22 @@ EXPORT = (
 
 
 def read(path: Path, options: Options) -> Dataset:
-    """Read bags from the variables of a MATLAB file, or from the fields of its only struct."""
+    """Read bags from the variables of a MATLAB file, and the fields of its only struct or the one that is named."""
     variables = load(path)
-    structs = [value for value in variables.values() if _is_struct(value)]
-    if len(structs) == 1 and structs[0].size == 1 and options.features is None:
-        struct = structs[0]
-        fields = {name: struct.flat[0][name] for name in struct.dtype.names}
-        is_prtools = "nlab" in fields
-        variables = _prtools_variables(fields) if is_prtools else variables | fields
+    structs = {
+        name: {field: value.flat[0][field] for field in value.dtype.names}
+        for name, value in variables.items()
+        if _is_struct(value) and value.size == 1
+    }
+    if options.features in structs:  # as where a file has one for training and one for testing
+        fields = structs[options.features]
+        variables = _prtools_variables(fields) if "nlab" in fields else fields
+        options = replace(options, features=None)
+    elif len(structs) == 1 and options.features not in variables:
+        (fields,) = structs.values()
+        variables = _prtools_variables(fields) if "nlab" in fields else variables | fields
+    elif structs and options.features is None and not any(simplified(name) in USUAL["features"] for name in variables):
+        raise InputError(f"it has the structs {listed(structs)}; name one with features=")
     return from_variables(variables, options, EXPORT)
 
 

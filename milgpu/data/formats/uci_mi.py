@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.options import Options
-from milgpu.data.tables.blocks import chunks
+from milgpu.data.tables.parsing import Delimited
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
 from milgpu.data.text import find_encoding, open_text
@@ -19,8 +18,8 @@ _LEADING_COLUMNS = ("bag", "bag_label", "instance", "instance_label")
 
 def read(path: Path, options: Options) -> Dataset:
     """Read a file in Vanwinckelen's layout. The features are named `f1`, `f2`, and so on."""
-    opener = partial(open_text, path, find_encoding(path, options.encoding))
-    with opener() as file:
+    encoding = find_encoding(path, options.encoding)
+    with open_text(path, encoding) as file:
         lines_above, first_row = _first_row(file)
     n_features = len(first_row) - len(_LEADING_COLUMNS)
     if n_features < 1:
@@ -29,7 +28,7 @@ def read(path: Path, options: Options) -> Dataset:
         )
     features = [f"f{number}" for number in range(1, n_features + 1)]
     columns = [*_LEADING_COLUMNS, *features]
-    source = Source(columns, partial(chunks, opener, " ", lines_above, len(columns)))
+    source = Source(columns, Delimited(path, encoding, " ", lines_above, len(columns)).load)
     return read_table(source, replace(options, ignore=(*options.ignore, "instance")))
 
 

@@ -1,6 +1,7 @@
 """Bags from named arrays: the layouts that MATLAB and NumPy files share."""
 
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ USUAL = {
     "label": ("bag_labels", "bag_label", "baglabels", "labels", "label", "y", "targets", "target"),
     "instance_label": ("instance_labels", "instance_label", "inst_labels"),
     "group": ("groups", "group"),
+    "instance_id": ("instance_ids", "instance_id"),
+    "coords": ("coords", "coordinates"),
     "sizes": ("sizes", "bag_sizes", "lengths"),
     "offsets": ("offsets", "ptr"),
     "feature_names": ("feature_names",),
@@ -63,6 +66,7 @@ def from_variables(variables: dict[str, Any], options: Options, export: str) -> 
         raise no_bags
     log.info("took %s", ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in roles.items()))
     x = _dense(variables[roles.pop("features")], "the features")
+    coords = _dense(variables[roles.pop("coords")], "the coordinates") if "coords" in roles else None
     vectors = {role: _vector(variables[name], name) for role, name in roles.items()}
     names = vectors.pop("feature_names", None)
     schema = options.schema(None if names is None else names.astype(str).tolist())
@@ -95,39 +99,85 @@ def from_variables(variables: dict[str, Any], options: Options, export: str) -> 
         x = x.astype(options.dtype, copy=False)
     if sizes is not None:
         bags = Bags(x, sizes, ids=_text_ids(ids, len(sizes)), schema=schema)
-        return _with_labels(bags, vectors, None)
+        return _with_rest(_with_labels(bags, vectors, None), vectors, coords, options)
     assert ids is not None
     if len(x) != len(ids) and x.shape[-1] == len(ids):  # a column for each instance
         x = x.T
     bags = group_rows(x, ids, schema)
     assert bags.source_rows is not None
     first_rows = bags.source_rows[bags.starts]
-    return _with_labels(bags, vectors, ids[first_rows])
+    return _with_rest(_with_labels(bags, vectors, ids[first_rows]), vectors, coords, options)
+
+
+def _with_rest(data: Dataset, vectors: dict[str, np.ndarray], coords: np.ndarray | None, options: Options) -> Dataset:
+    """Add the instances' ids and coordinates. Those that were only guessed are left out if they do not fit."""
+    n_instances = data.bags.n_instances
+    order = np.arange(n_instances) if data.bags.source_rows is None else data.bags.source_rows
+    if coords is not None and coords.dtype == object:  # a cell for each bag
+        coords = np.concatenate([np.atleast_2d(cell) for cell in coords.flat])
+    if coords is not None and coords.ndim == 3:
+        coords = coords.reshape(-1, coords.shape[-1])
+    for role, attribute, values, shape in (
+        ("coords", "coords", coords, (n_instances, 2)),
+        ("instance_id", "instance_ids", vectors.get("instance_id"), (n_instances,)),
+    ):
+        if values is None:
+            continue
+        if values.shape == shape:
+            setattr(data, attribute, values[order])
+        elif getattr(options, role):
+            raise InputError(f"{role}= needs a variable of shape {shape}, and this has {values.shape}")
+        else:
+            log.info("its %s have the shape %s and not %s, so they are left out", attribute, values.shape, shape)
+    return data
 
 
 def _find_roles(variables: dict[str, Any], options: Options) -> dict[str, str]:
     """The name of the variable for each role that has one."""
     roles = {}
     for role in USUAL:
-        name = getattr(options, role, None)
-        names_a_table_column = role == "label" and options.labels is not None
-        if name is None or names_a_table_column:
+        name = " ".join(options.coords) or None if role == "coords" else getattr(options, role, None)
+        if name is None or (options.labels and (role == "label" or (role == "group" and name not in variables))):
             continue
         if name not in variables:
             raise InputError(f"{role}={name!r} is not a variable; it has {listed(variables)}")
         roles[role] = name
 
+    # Beside `X_train` stand `y_train` and so on, which come before names that belong to no set.
+    before, after = _affixes(roles.get("features", ""))
+    named = {role: variables[name] for role, name in roles.items()}
     by_simplified = {simplified(name): name for name in variables}
-    for role, usual_names in USUAL.items():
-        for usual in usual_names:
-            name = by_simplified.get(simplified(usual))
-            if name is not None and name not in roles.values():
-                roles.setdefault(role, name)
+    for pattern in dict.fromkeys([before + "{}" + after, "{}"]):
+        for role, usual_names in USUAL.items():
+            for usual in usual_names:
+                name = by_simplified.get(pattern.replace("{}", simplified(usual)))
+                if name is not None and name not in roles.values() and _may_be(role, variables[name], named):
+                    roles.setdefault(role, name)
 
     unused = [name for name in variables if name not in roles.values()]
     if len(unused) == 1:
         roles.setdefault("features", unused[0])
     return roles
+
+
+def _may_be(role: str, value: Any, named: dict[str, Any]) -> bool:
+    """Whether a guess agrees with the variables that the user has `named`, by role. It may belong to another set."""
+    if role in ("sizes", "offsets") and "bag" in named and "features" in named:
+        return np.size(named["bag"]) not in named["features"].shape  # else there is an id for each row
+    if role == "bag" and "features" in named:
+        is_matrices = value.dtype == object and any(np.size(cell) > 1 for cell in value.flat)
+        return value.ndim <= 2 and not is_matrices
+    return True
+
+
+def _affixes(name: str) -> tuple[str, str]:
+    """What stands before and after a usual name of the features: `("", "train")` for `X_train`."""
+    words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]", name)
+    for usual in USUAL["features"]:
+        for index, word in enumerate(words):
+            if word.lower() == usual:
+                return simplified("".join(words[:index])), simplified("".join(words[index + 1 :]))
+    return "", ""
 
 
 def _dense(value: Any, what: str) -> np.ndarray:

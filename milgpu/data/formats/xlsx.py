@@ -1,7 +1,5 @@
-"""Excel workbooks. A sheet is turned into delimited text, so that titles and blank rows are handled in one place."""
+"""Excel workbooks. Cells keep their types, so a number is never read from its spelling."""
 
-import csv
-import io
 import logging
 import re
 import warnings
@@ -9,16 +7,21 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
+import pandas as pd
+
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name
-from milgpu.data.formats.delimited import sniffed_source
+from milgpu.data.numbers import as_text
 from milgpu.data.options import Options
+from milgpu.data.tables.frames import frame_source
+from milgpu.data.tables.header import find_header
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 OPTIONS = ("sheet", "decimal")
+Rows = list[tuple[int, list[Any]]]  # each row's number from 1, and its cells
 
 
 def read(path: Path, options: Options) -> Dataset:
@@ -34,15 +37,32 @@ def source(path: Path, options: Options) -> Source:
         warnings.filterwarnings("ignore", "Workbook contains no default style|.* extension is not supported")
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            texts = {sheet.title: _as_text(sheet) for sheet in _candidate_sheets(book, options.sheet)}
+            sheets = {sheet.title: _rows(sheet) for sheet in _candidate_sheets(book, options.sheet)}
         except (KeyError, ParseError) as error:
             raise InputError(
                 f"it is not a sound xlsx workbook ({error}); save it again from the spreadsheet"
             ) from error
-    largest = max(texts, key=lambda title: len(texts[title]))
-    if len(texts) > 1:
-        log.info("took the largest sheet, %r, of %s; sheet= names another", largest, listed(texts))
-    return sniffed_source(lambda: io.StringIO(texts[largest]), "\t")
+    largest = max(sheets, key=lambda title: sum(len(as_text(cell)) + 1 for _, row in sheets[title] for cell in row))
+    rows = sheets[largest]
+    first = find_header([(number, list(map(as_text, cells))) for number, cells in rows[:100]])
+    header = rows[first][1]
+    if len(sheets) > 1:
+        _say_which(largest, header, sheets)
+    width = max(len(cells) for _, cells in rows)
+    body = {number: cells + [""] * (width - len(cells)) for number, cells in rows[first + 1 :]}
+    frame = pd.DataFrame(list(body.values()), list(body), range(width), dtype=object)
+    return frame_source(frame, header + [""] * (width - len(header)))
+
+
+def _say_which(title: str, header: list[Any], sheets: dict[str, Rows]) -> None:
+    """It is a warning if another sheet has two of the same columns, since that may be the one that was meant."""
+    names = set(header) - {""}
+    alike = [other for other, rows in sheets.items() if any(len(names & set(cells)) > 1 for _, cells in rows[:10])]
+    message = f"took the largest sheet, {title!r}, of {listed(sheets)}; sheet= names another"
+    if len(alike) > 1:
+        warnings.warn(message, DataWarning, stacklevel=2)
+    else:
+        log.info(message)
 
 
 def _candidate_sheets(book: Any, wanted: str | None) -> list[Any]:
@@ -58,22 +78,18 @@ def _candidate_sheets(book: Any, wanted: str | None) -> list[Any]:
     return [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"]
 
 
-def _as_text(sheet: Any) -> str:
+def _rows(sheet: Any) -> Rows:
+    """The rows that are not blank."""
     sheet.reset_dimensions()  # some writers declare a wrong size
-    text = io.StringIO()
-    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
-    for row in sheet.iter_rows():
-        writer.writerow(map(_as_shown, row))
-    return text.getvalue()
+    rows = enumerate((list(map(_value, row)) for row in sheet.iter_rows()), 1)
+    return [(number, cells) for number, cells in rows if any(map(as_text, cells))]
 
 
-def _as_shown(cell: Any) -> str:
-    """A cell's value on one line, with whole numbers as the spreadsheet shows them."""
+def _value(cell: Any) -> Any:
+    """A cell's value: "" if it has none, text on one line, and a number that is shown as `001` as that text."""
     value = cell.value
-    if value is None:
-        return ""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        value = int(value)
-    if type(value) is int and re.fullmatch("00+", cell.number_format or ""):  # the number 1, shown as 001
-        return f"{value:0{len(cell.number_format)}d}"
-    return " ".join(str(value).splitlines())
+    if isinstance(value, str):
+        return " ".join(value.splitlines())
+    if type(value) in (int, float) and value == int(value) and re.fullmatch("00+", cell.number_format or ""):
+        return f"{int(value):0{len(cell.number_format)}d}"
+    return "" if value is None else value

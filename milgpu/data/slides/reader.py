@@ -2,9 +2,9 @@
 
 import logging
 import os
-import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
-from milgpu.data.assembly import typed_labels
+from milgpu.data.assembly import warn_left_out, warn_of_unknown_class
+from milgpu.data.cohorts.cohort import Cohort
+from milgpu.data.cohorts.patients import mind_barcodes, warn_of_shared_patients
+from milgpu.data.cohorts.splits import part_named
 from milgpu.data.options import Options
-from milgpu.data.slides.files import SlideFile, find_files, survey
+from milgpu.data.slides.files import SlideFile, Survey, survey
+from milgpu.data.slides.folders import find_files
 from milgpu.data.slides.streaming import StreamedSlide
-from milgpu.data.slides.tables import SlideTable, read_table
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -26,8 +29,8 @@ Location = str | os.PathLike[str]
 
 def read_slides(
     path: Location,
-    labels: Location | None = None,
-    splits: Location | Sequence[Location] | None = None,
+    labels: Any = None,
+    splits: Any = None,
     bag: str | None = None,
     label: str | None = None,
     group: str | None = None,
@@ -39,6 +42,15 @@ def read_slides(
     weight: str | None = None,
     decimal: str | None = None,
     copy_to: Location | None = None,
+    split: str | Sequence[str] | None = None,
+    ignore: str | Sequence[str] | None = None,
+    missing: str | Sequence[str] | None = None,
+    sheet: str | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    features: str | None = None,
+    coords: Location | None = None,
+    instance_label: Location | None = None,
 ) -> Dataset:
     """Read a folder with one file of features for each slide. `docs/slides.md` describes the layouts.
 
@@ -46,10 +58,10 @@ def read_slides(
     ----------
     path : str or path
         The folder.
-    labels : str or path, optional
-        A table with a row for each slide.
-    splits : str, path or a list of them, optional
-        Split tables, or a folder of them.
+    labels : str, path or data frame, or a list of them, optional
+        A table with a row for each slide or patient. Several are joined. `docs/cohorts.md` has the layouts.
+    splits : str, path or data frame, or a list of them, optional
+        Split tables, files that each list one part, or a folder of either.
     bag, label, group : str, optional
         The columns of the slide, its label and its patient, if the usual names do not find them.
     positive : optional
@@ -67,6 +79,16 @@ def read_slides(
     copy_to : str or path, optional
         A folder for plain copies of the features, each made when its slide is first streamed and kept for later runs.
         It pays for files that are compressed, or on a slow disk.
+    split, ignore : str or list of str, optional
+        The columns of `labels` that hold given splits, and those to overlook.
+    missing : str or list of str, optional
+        Labels that mean that there is none, besides the usual ones such as `NA`.
+    sheet, delimiter, encoding : str, optional
+        Of `labels`. By default they are found from the content.
+    features : str, optional
+        The array in each file, if it has no usual name.
+    coords, instance_label : str or path, optional
+        Likewise an array, or else a folder with a file for each slide.
 
     Returns
     -------
@@ -75,141 +97,132 @@ def read_slides(
     """
     if isinstance(cache_mb, str) or not cache_mb >= 0:
         raise InputError(f"cache_mb must be a number from 0, got {cache_mb!r}")
+    columns = {"bag": bag, "label": label, "group": group, "weight": weight, "split": split, "ignore": ignore}
+    dialect = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding, "sheet": sheet}
+    others = {"labels": labels, "splits": splits, "positive": positive, "missing": missing, "like": like}
+    options = Options.of(columns | dialect | others | {"format": "slides"})
     if weight is not None and labels is None:
         raise InputError("weight= names a column of the table of labels; name that table with labels=")
-    columns = {"bag": bag, "label": label, "group": group, "weight": weight}
-    options = Options.of(columns | {"positive": positive, "decimal": decimal, "like": like})
-    files = find_files(Path(path).expanduser())
+    if split is not None and labels is None and splits is None:
+        raise InputError("split= names a column of a table; name that table with labels= or splits=")
+    folder = Path(path).expanduser()
+    tables = [
+        Path(one).expanduser()
+        for one in (*(options.labels or ()), *options.splits)
+        if isinstance(one, str | os.PathLike)
+    ]
+    files = find_files(folder, tables)
+    cohort = Cohort(list(files), _names(files, folder), options)
+    by_folder = _learn_from_subfolders(cohort, files, folder, options)
 
-    split_tables = [read_table(file, Options(bag=bag), "parts") for file in _split_files(splits)]
-    if labels is None:
-        label_table = SlideTable()
-        for table in split_tables:
-            label_table.labels.update(table.labels)
-    else:
-        label_table = read_table(Path(labels), options, "labels")
-        if not split_tables and label_table.parts:
-            split_tables = [label_table]
-
-    slides, coords = _survey_all(_matched_files(files, label_table, split_tables), skip_empty)
-    ids = list(slides)
+    arrays = {"features": features, "coords": coords, "instance_label": instance_label}
+    named = {role: os.fspath(name) for role, name in arrays.items() if name is not None}
+    remembered = {role: name for role in arrays if (name := options.remembered(role))}
+    surveys = _survey_all(_labelled(files, cohort), remembered | named, skip_empty)
+    slides = [found.slide for found in surveys.values() if found.slide]
+    _check_alike(slides, surveys)
     copies = None if copy_to is None else Path(copy_to).expanduser()
-    streamed = [StreamedSlide(file.path, file.shape, file.checksum, file.dtype, copies) for file in slides.values()]
-    groups = _patients(label_table, ids)
-    data = Dataset(
-        LazyBags(streamed, ids, int(cache_mb * 2**20), options.schema(label=label)),
-        typed_labels([label_table.labels[name] for name in ids]) if label_table.labels else None,
-        groups=groups,
-        coords=coords,
-        parts=_parts(split_tables, ids),
-        weights=None if weight is None else _weights(label_table, ids),
+    streamed = [StreamedSlide(s.path, s.shape, s.checksum, s.dtype, copies, array=s.array) for s in slides]
+    schema = options.schema(
+        bag=bag, label=label, group=group, ignore=list(options.ignore), by_folder=by_folder, **named
     )
-    _warn_of_shared_patients(data)
+    chosen = np.flatnonzero(np.isin(list(files), list(surveys)))
+    data = Dataset(
+        LazyBags(streamed, list(surveys), int(cache_mb * 2**20), schema),
+        cohort.labels_of(chosen),
+        instance_labels=_joined([found.instance_labels for found in surveys.values()], slides, ()),
+        coords=_joined([found.coords for found in surveys.values()], slides, (2,)),
+    )
+    for role, found in (("coords", data.coords), ("instance_label", data.instance_labels)):
+        if role in named and found is None:
+            raise InputError(f"{role}={named[role]!r} is neither an array of the slides' files nor a folder of theirs")
+    cohort.fill(data, chosen)
+    mind_barcodes(data, options)
+    warn_of_shared_patients(data)
+    warn_of_unknown_class(data.labels)
     return data
 
 
-def _matched_files(files: dict[str, Path], label_table: SlideTable, split_tables: list[SlideTable]) -> dict[str, Path]:
+def _names(files: dict[str, Path], folder: Path) -> list[str]:
+    """What a table's ids are matched to: each slide's path below the folder, without its extension."""
+    paths = [path.relative_to(folder).with_suffix("").as_posix() for path in files.values()]
+    return [path if path.endswith(slide) else slide for slide, path in zip(files, paths, strict=True)]
+
+
+def _learn_from_subfolders(cohort: Cohort, files: dict[str, Path], folder: Path, options: Options) -> bool:
+    """Take the parts, and the classes, that no table gives from the subfolders' names. Say whether classes were."""
+    folders = [path.relative_to(folder).parts[:-1] for path in files.values()]
+    parts = [next(filter(None, map(part_named, own)), "") for own in folders]
+    if cohort.parts is None and len(set(parts) - {""}) > 1:
+        log.info("took the subfolders for a split")
+        cohort.parts = np.array(parts)[:, None]
+    classes = [
+        "/".join(name for name in own if not part_named(name) and not name.endswith("_files")) for own in folders
+    ]
+    are_classes = all(classes) and (1 < len(set(classes)) < len(classes))
+    if options.like is not None:
+        are_classes = all(classes) and bool(options.remembered("by_folder"))
+    if cohort.labels is not None or not are_classes:
+        return False
+    log.info("took the subfolders %s for the labels; labels= names a table instead", listed(sorted(set(classes))))
+    cohort.labels = np.array(classes)
+    return True
+
+
+def _labelled(files: dict[str, Path], cohort: Cohort) -> dict[str, Path]:
     """The files of the labelled slides, or all if there are no labels. Slides that drop out get a warning."""
-    labels = label_table.labels
-    if labels:
-        _warn_left_out([name for name in files if name not in labels], "a file but no label")
-    named = set(label_table.slides)
-    for table in split_tables:
-        named.update(table.slides)
-    _warn_left_out(named - set(files), "no file")
-    if not labels:
+    if cohort.labels is None:
+        warn_left_out(cohort.absent, "slide", "no file")
         return files
-    matched = {name: path for name, path in files.items() if name in labels}
-    if not matched:
-        raise InputError(f"no slide of the table ({listed(labels, 2)}) has a file ({listed(files, 2)})")
-    return matched
+    labelled = {name: path for (name, path), label in zip(files.items(), cohort.labels, strict=True) if label}
+    if not labelled:
+        raise InputError(f"no slide of the table ({listed(sorted(cohort.absent), 2)}) has a file ({listed(files, 2)})")
+    warn_left_out(files.keys() - labelled.keys(), "slide", "a file but no label")
+    warn_left_out(cohort.absent, "slide", "no file")
+    return labelled
 
 
-def _patients(table: SlideTable, ids: list[str]) -> list[str] | None:
-    if not table.groups:
-        return None
-    lacking = [name for name in ids if name not in table.groups]
-    if lacking:
-        raise InputError(f"slide {listed(lacking)} has no patient, so its folds could leak; fill that column")
-    return [table.groups[name] for name in ids]
-
-
-def _parts(split_tables: list[SlideTable], ids: list[str]) -> list[list[str]] | None:
-    """Each slide's part in each split, of shape (slides, splits)."""
-    if not split_tables:
-        return None
-    return [[table.parts.get(name, "") for table in split_tables] for name in ids]
-
-
-def _weights(table: SlideTable, ids: list[str]) -> np.ndarray:
-    """The weight of each of these slides. The table's other rows are not checked."""
-    for name in ids:
-        if name not in table.weights:
-            raise InputError(f"slide {name} has no weight; fill that column")
-        if isinstance(table.weights[name], str):
-            raise InputError(f"slide {name} has the weight {table.weights[name]!r}, which is not a number; correct it")
-    return np.array([table.weights[name] for name in ids])
-
-
-def _split_files(splits: Location | Sequence[Location] | None) -> list[Path]:
-    """A table, a list of them, or a folder: CLAM's `splits_K.csv` in order of K, or else all its CSV files."""
-    if not isinstance(splits, str | os.PathLike):
-        return [Path(file) for file in splits or ()]
-    path = Path(splits).expanduser()
-    if not path.is_dir():
-        return [path]
-    for pattern in (r"splits_\d+\.csv", r"splits_\d+_bool\.csv", r"[^.].*\.csv"):
-        files = [file for file in path.iterdir() if re.fullmatch(pattern, file.name)]
-        if files:
-            return sorted(files, key=lambda file: (len(file.name), file.name))
-    raise InputError(f"{path} has no split table")
-
-
-def _survey_all(files: dict[str, Path], skip_empty: bool) -> tuple[dict[str, SlideFile], np.ndarray | None]:
-    """The slides that have patches, and the coordinates of all patches, of shape (instances, 2), if any are known."""
-    slides = {}
-    all_coords = []
+def _survey_all(files: dict[str, Path], arrays: dict[str, str], skip_empty: bool) -> dict[str, Survey]:
+    """Of the slides that have patches."""
+    surveys = {}
     with monitor.progress("slides", len(files)) as advance:
         for name, path in files.items():
-            slide, coords = survey(path)
-            if slide is not None:
-                if coords is None:
-                    coords = np.broadcast_to(np.float32("nan"), (slide.shape[0], 2))
-                slides[name] = slide
-                all_coords.append(coords)
+            surveys[name] = survey(path, **arrays)
             advance(1)
-    empty = [name for name in files if name not in slides]
-    if empty and not (skip_empty and slides):
+    empty = [name for name, found in surveys.items() if found.slide is None]
+    if empty and not (skip_empty and len(empty) < len(files)):
         raise InputError(f"slide {listed(empty)} has no patches; skip_empty=true leaves such slides out")
-    _warn_left_out(empty, "no patches")
-    _check_same_features(list(slides.values()))
-    if all(np.isnan(coords[0, 0]) for coords in all_coords):
-        return slides, None
-    return slides, np.concatenate(all_coords, dtype=np.float32)  # exact up to 16 million pixels
+    warn_left_out(empty, "slide", "no patches")
+    return {name: found for name, found in surveys.items() if found.slide}
 
 
-def _check_same_features(slides: list[SlideFile]) -> None:
+def _check_alike(slides: list[SlideFile], surveys: dict[str, Survey]) -> None:
+    """Refuse features of two widths, and warn of two encoders, and of slides that are no bags."""
     first = slides[0]
     for slide in slides:
         if slide.shape[1] != first.shape[1]:
             raise InputError(
                 f"{slide.path.name} has {slide.shape[1]} features, but {first.path.name} has {first.shape[1]}"
             )
+    encoders = Counter(found.encoder for found in surveys.values() if found.encoder)
+    if len(encoders) > 1:
+        usual, _ = encoders.most_common(1)[0]
+        odd = [name for name, found in surveys.items() if found.encoder not in ("", usual)]
+        message = f"the files' attributes name different encoders ({listed(encoders)}), whose features do not compare"
+        warnings.warn(f"{message}; not from {usual!r}: slide {listed(odd)}", DataWarning, stacklevel=2)
+    if len(slides) > 1 and all(slide.shape[0] == 1 for slide in slides):
+        message = "every file holds one vector for its slide, so each bag has one instance"
+        warnings.warn(f"{message}; name the folder of the patches' features", DataWarning, stacklevel=2)
 
 
-def _warn_left_out(names: Collection[str], fault: str) -> None:
-    if names:
-        count = "1 slide has" if len(names) == 1 else f"{len(names)} slides have"
-        warnings.warn(f"left out, since {count} {fault}: {', '.join(sorted(names))}", DataWarning, stacklevel=4)
-
-
-def _warn_of_shared_patients(data: Dataset) -> None:
-    if data.parts is None or data.groups is None:
-        return
-    for number, parts in enumerate(data.parts.T):
-        fitted = data.groups[np.isin(parts, ("train", "val"))]
-        tested = data.groups[parts == "test"]
-        shared = np.intersect1d(fitted, tested)
-        if len(shared):
-            message = f"split {number} has patient {listed(shared)} in training and in test, which flatters a model"
-            warnings.warn(message, DataWarning, stacklevel=4)
+def _joined(arrays: list[np.ndarray | None], slides: list[SlideFile], shape: tuple[int, ...]) -> np.ndarray | None:
+    """A value of some `shape` for every patch, which is NaN in the slides that have none; None if all are such."""
+    known = [array for array in arrays if array is not None]
+    if not known:
+        return None
+    dtype = np.float32 if all(array.dtype.kind in "biuf" for array in known) else object  # exact to 16 million pixels
+    filled = [
+        np.broadcast_to(np.float32("nan"), (slide.shape[0], *shape)) if array is None else array.astype(dtype)
+        for array, slide in zip(arrays, slides, strict=True)
+    ]
+    return np.concatenate(filled, dtype=dtype)

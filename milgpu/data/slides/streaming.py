@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.data.slides.arrays import naming_faults
 from milgpu.data.slides.copies import copied
 from milgpu.data.slides.extents import Extents
-from milgpu.data.slides.files import SlideFile, checksum_of_ends, naming_faults
+from milgpu.data.slides.files import SlideFile, checksum_of_ends
 
 
 @dataclass

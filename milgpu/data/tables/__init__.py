@@ -1,1 +1,1 @@
-"""Tables with one instance to a row. A `Source` gives the cells; `reader.py` makes bags of them."""
+"""Tables with one instance to a row. A `Source` gives a data frame; `reader.py` makes bags of it."""

@@ -1,206 +1,92 @@
-"""Columns that fill chunk by chunk, so that a table is never held as a whole in float64 or as text."""
+"""A data frame's column as text, as labels or as numbers, whatever types its cells have."""
 
-import logging
-from collections.abc import Sequence
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from milgpu.data.numbers import MISSING, looks_like_quantity, parse_number, tidy
-from milgpu.data.tables.weights import parse_weight
+from milgpu.data.assembly import is_missing_label, typed_labels
+from milgpu.data.dates import are_dates
+from milgpu.data.numbers import MISSING, as_float, as_text, looks_like_quantity
 from milgpu.runtime.errors import InputError
 
-log = logging.getLogger(__name__)
+
+class Texts(NamedTuple):
+    """A column of text: its distinct `values` in order of appearance, and each row's index into them, or -1."""
+
+    values: list[str]
+    codes: np.ndarray
+
+    def by_row(self) -> np.ndarray:
+        """Each row's text, of shape (rows,), with "" for a missing one."""
+        return np.array([*self.values, ""])[self.codes]
+
+    def renamed(self, names: list[str]) -> "Texts":
+        """With a new name for each value. Values with one name become one, and those named "" become missing."""
+        places: dict[str, int] = {}
+        codes = [places.setdefault(name, len(places)) if name else -1 for name in names]
+        return Texts(list(places), np.array([*codes, -1])[self.codes])
 
 
-def _distinct(cells: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
+def distinct(cells: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
     """Each cell's index among the distinct values (-1 for a null), and those values."""
     try:
         codes, values = pd.factorize(cells)
     except TypeError as error:
         raise InputError(f"column {name!r} holds lists; give each value a column, or name it under ignore=") from error
-    return codes, values.to_numpy(object).tolist()
+    return codes, list(values.to_numpy(None if values.dtype.kind == "f" else object))
 
 
-class TextColumn:
-    """A column of text, held as codes into its distinct texts. A missing cell has the code -1.
-
-    Parameters
-    ----------
-    name : str
-    missing : sequence of str
-        The texts that mark a missing cell.
-
-    Attributes
-    ----------
-    places : dict of str to int
-        The code of each distinct text. Codes count from 0 in order of first appearance.
-    parts : list of int32 ndarrays of shape (rows of a chunk,)
-        The codes so far.
-    """
-
-    def __init__(self, name: str, missing: Sequence[str] = ("",)) -> None:
-        self.name = name
-        self.missing = frozenset(missing)
-        self.places: dict[str, int] = {}
-        self.parts: list[np.ndarray] = []
-
-    def add(self, cells: pd.Series) -> None:
-        """Append a chunk's cells."""
-        self.parts.append(self.encode(cells))
-
-    def encode(self, cells: pd.Series) -> np.ndarray:
-        """The codes of a chunk's cells, of shape (rows,). New texts get codes, but the rows are not appended."""
-        indices, values = _distinct(cells, self.name)
-        # Most values were seen before and need no tidying, so look them all up first.
-        looked_up = map(self.places.get, values, repeat(-1))
-        codes = np.fromiter(chain(looked_up, [-1]), np.int32, len(values) + 1)  # the last entry is for nulls
-        unseen = np.flatnonzero(codes[:-1] < 0)
-        texts = [tidy(values[index]) for index in unseen.tolist()]
-        known = self.places
-        codes[unseen] = [-1 if text in self.missing else known.setdefault(text, len(known)) for text in texts]
-        return codes[indices]
-
-    @property
-    def codes(self) -> np.ndarray:
-        """int32 ndarray of shape (rows,): each row's index into `texts`, or -1."""
-        if len(self.parts) != 1:
-            self.parts = [np.concatenate(self.parts)]
-        return self.parts[0]
-
-    @property
-    def texts(self) -> list[str]:
-        """The distinct texts, in order of first appearance."""
-        return list(self.places)
-
-    def levels(self, fold_case: bool) -> tuple[list[str], np.ndarray]:
-        """The column as a categorical variable.
-
-        Parameters
-        ----------
-        fold_case : bool
-            Whether texts that differ only in letter case are one level, spelt as it first appears.
-
-        Returns
-        -------
-        levels : list of str
-            Sorted.
-        codes : int32 ndarray of shape (rows,)
-            Each row's index into `levels`, or -1.
-        """
-        spellings = self._first_spellings() if fold_case else self.texts
-        levels = sorted(set(spellings), key=lambda text: (text.casefold(), text))
-        level_index = {level: index for index, level in enumerate(levels)}
-        new_codes = [level_index[text] for text in spellings]
-        return levels, np.array([*new_codes, -1], dtype=np.int32)[self.codes]
-
-    def _first_spellings(self) -> list[str]:
-        """For each text, the first one that equals it but for letter case."""
-        first: dict[str, str] = {}
-        spellings = [first.setdefault(text.casefold(), text) for text in self.places]
-        for spelling, text in zip(spellings, self.places, strict=True):
-            if spelling != text:
-                message = "column %r: %r and %r count as one level; categorical= keeps them apart"
-                log.info(message, self.name, spelling, text)
-                break
-        return spellings
+def as_texts(cells: pd.Series, name: str, missing: Collection[str] = ()) -> Texts:
+    """A column as tidy text. Blank cells, and those in `missing`, have none."""
+    codes, values = distinct(cells, name)
+    return Texts(values, codes).renamed(["" if text in missing else text for text in map(as_text, values)])
 
 
-class WeightColumn:
-    """The cells of the column of weights, as `parse_weight` reads them with the mark `decimal`."""
-
-    def __init__(self, name: str, decimal: str) -> None:
-        self.name = name
-        self.decimal = decimal
-        self.parts: list[np.ndarray] = []
-
-    def add(self, cells: pd.Series) -> None:
-        """Append a chunk's cells."""
-        codes, values = _distinct(cells, self.name)
-        parsed = [parse_weight(value, self.decimal) for value in values]
-        self.parts.append(np.array([*parsed, np.nan], dtype=object)[codes])
-
-    @property
-    def cells(self) -> np.ndarray:
-        """object ndarray of shape (rows,): a float, or the text of a cell that is not a number."""
-        return np.concatenate(self.parts)
+def as_row_labels(cells: pd.Series, name: str, missing: Collection[str]) -> np.ndarray | None:
+    """A column as `typed_labels`, of shape (rows,); None if it has none. `missing` adds to the usual marks."""
+    texts = as_texts(cells, name)
+    texts = texts.renamed(["" if is_missing_label(text, missing) else text for text in texts.values])
+    if not texts.values:
+        return None
+    unknown = [None] if (texts.codes < 0).any() else []  # the code -1 picks the last entry
+    return typed_labels([*texts.values, *unknown])[texts.codes]
 
 
-class FeatureColumn:
-    """A column of numbers or of text. One that holds both is an error, unless it is declared to be text.
+def as_feature(cells: pd.Series, name: str, decimal: str) -> pa.ChunkedArray | Texts:
+    """A column as numbers, or else as text. One that holds both is an error, as is text that was meant as a number."""
+    with suppress(pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
+        return _plain_numbers(cells, decimal)  # the rest is for any other cells, one by one
+    codes, values = distinct(cells, name)
+    numbers = [as_float(value, decimal) for value in values]
+    if None not in numbers:
+        return pa.chunked_array([np.array([*numbers, np.nan])[codes]])
+    texts = as_texts(cells, name, MISSING)
+    first = numbers.index(None)
+    cell = as_text(values[first])
+    if any(number is not None and not np.isnan(number) for number in numbers):
+        fix = "correct it"
+    elif looks_like_quantity(cell) and not are_dates(texts.values):
+        fix = "leave only the number in each cell"
+    else:
+        return texts
+    raise InputError(
+        f"row {cells.index[(codes == first).argmax()]}, column {name!r}: {cell!r} is not a number with the decimal "
+        f"mark {decimal!r}; {fix}, or name the column under categorical= or ignore="
+    )
 
-    Parameters
-    ----------
-    name : str
-    decimal : {".", ","}
-    declared : bool
-        Whether it is text whatever it holds, as `categorical=` says.
 
-    Attributes
-    ----------
-    text : TextColumn or None
-        The cells, if the column is text. Numbers are not kept here.
-    count : int
-        The number of rows so far.
-    first_number : int or None
-        The row of the first number.
-    first_text : (int, str) or None
-        The row and the text of the first cell that is not a number.
-    """
-
-    def __init__(self, name: str, decimal: str, declared: bool) -> None:
-        self.name = name
-        self.decimal = decimal
-        self.declared = declared
-        self.text = TextColumn(name, MISSING) if declared else None
-        self.count = 0
-        self.first_number: int | None = None
-        self.first_text: tuple[int, str] | None = None
-
-    def add(self, cells: pd.Series, out: np.ndarray) -> None:
-        """Take a chunk's cells. Their numbers go into `out`, of shape (rows,), with NaN for every other cell."""
-        if self.text is not None and self.declared:
-            self.text.add(cells)
-            out[:] = np.nan
-        elif pd.api.types.is_numeric_dtype(cells) and self.text is None:
-            out[:] = cells.to_numpy()
-        else:
-            self._add_unparsed(cells, out)
-        if self.first_number is None:
-            missing = np.isnan(out)
-            if not missing.all():
-                self.first_number = int(cells.index[missing.argmin()])
-        self.count += len(cells)
-        self._check_text()
-
-    def _add_unparsed(self, cells: pd.Series, out: np.ndarray) -> None:
-        codes, values = _distinct(cells, self.name)
-        texts = list(map(tidy, values))
-        numbers = [parse_number(text, self.decimal) for text in texts]
-        out[:] = np.array([*numbers, None], dtype=np.float64)[codes]
-        if self.text is None and None in numbers:
-            first = numbers.index(None)
-            row = int(cells.index[(codes == first).argmax()])
-            self.first_text = (row, texts[first])
-            self.text = TextColumn(self.name, MISSING)
-            self.text.parts.append(np.full(self.count, -1, dtype=np.int32))  # earlier chunks had no text
-        if self.text is not None:
-            self.text.add(cells)
-
-    def _check_text(self) -> None:
-        """Refuse text among numbers, and text that was meant as a number."""
-        if self.first_text is None:
-            return
-        row, cell = self.first_text
-        if self.first_number is not None:
-            fix = "correct it"
-        elif looks_like_quantity(cell):
-            fix = "leave only the number in each cell"
-        else:
-            return
-        raise InputError(
-            f"row {row}, column {self.name!r}: {cell!r} is not a number with the decimal mark {self.decimal!r}; "
-            f"{fix}, or name the column under categorical= or ignore="
-        )
+def _plain_numbers(cells: pd.Series, decimal: str) -> pa.ChunkedArray:
+    """Arrow's conversion of a whole column, which raises an error unless all its cells are plain numbers or missing."""
+    column = pa.table([pa.array(cells, from_pandas=True)], [""])[0]
+    if column.type in (pa.float32(), pa.float64()):
+        return column
+    if column.type in (pa.string(), pa.large_string()):
+        column = pc.if_else(pc.is_in(column, pa.array(MISSING, column.type)), None, column)
+        if decimal == ",":  # a full stop then groups thousands, and must not pass for the mark
+            column = pc.replace_substring(pc.replace_substring(column, ".", " "), ",", ".")
+    return column.cast(pa.float64(), safe=False)

@@ -1,34 +1,29 @@
-"""A `Dataset` from any tabular source, and bag labels from a second one."""
+"""A `Dataset` from a data frame with one instance in each row. Every tabular format ends here."""
 
 import logging
 import warnings
-from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
-from milgpu.core.schema import Schema
-from milgpu.data.assembly import assemble, from_row_labels, per_bag
-from milgpu.data.options import ROLES, Options
-from milgpu.data.tables.features import build_features
-from milgpu.data.tables.roles import find_roles, is_id_name
-from milgpu.data.tables.scan import Scan, scan
+from milgpu.core.labels import is_unknown
+from milgpu.data import dates
+from milgpu.data.assembly import assemble, from_row_labels, per_bag, warn_left_out
+from milgpu.data.cohorts.patients import one_grouping
+from milgpu.data.cohorts.splits import read_splits
+from milgpu.data.numbers import MISSING, as_text
+from milgpu.data.options import Options
+from milgpu.data.tables import suspects
+from milgpu.data.tables.columns import Texts, as_feature, as_row_labels, as_texts
+from milgpu.data.tables.features import as_levels, build_features
+from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.source import Source
 from milgpu.data.tables.weights import bag_weights
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Columns:
-    """What the columns without a role are for, by index."""
-
-    features: list[int]
-    categorical: set[int]  # text, whatever they hold
-    trusted: set[int]  # kept, even if they look like ids
-    left_out: set[int]
 
 
 def read_table(source: Source, options: Options, row_labels: bool = False) -> Dataset:
@@ -38,7 +33,7 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
     ----------
     source : Source
     options : Options
-        If they name a table of `labels`, the result has no bag labels, and `with_label_table` adds them.
+        If they name a table of `labels`, the result has no bag labels.
     row_labels : bool, default=False
         Whether the format's label column may hold instance labels.
 
@@ -46,175 +41,174 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
     -------
     Dataset
     """
-    names = source.columns
-    roles = _data_roles(source, options)
-    columns = _choose_columns(source, roles, options)
-    numeric = [*columns.features, roles["weight"]] if "weight" in roles else columns.features
-    decimal = options.decimal or source.find_decimal(numeric)
-    cells = scan(source, roles, columns.features, columns.categorical, decimal, options.dtype)
-
-    order = np.argsort(cells.roles["bag"].codes, kind="stable")
-    features = build_features(cells, order, {names[index] for index in columns.trusted}, options)
-    role_names = {role: names[index] for role, index in roles.items()}
-    left_out = [names[index] for index in sorted(columns.left_out)] + features.left_out
-    schema = options.schema(features.names, features.levels, **role_names, ignore=left_out)
-    bags = _bags(cells, features.x, schema)
-    bags.source_rows = order
-    taken = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in role_names.items())
-    log.info("took %s, and %d features (%s)", taken, len(features.names), listed(features.names, 3))
-
-    data = _with_labels(bags, cells, order, options, row_labels)
-    if cells.weights is not None:
-        data.weights = bag_weights(cells.weights.cells[order], bags)
-    return data
-
-
-def _data_roles(source: Source, options: Options) -> dict[str, int]:
-    """The roles in the table of instances. What this table lacks may be in the table of labels."""
-    if options.labels is not None:
-        group = _if_present(source, options.group)
-        weight = _if_present(source, options.weight)
-        options = replace(options, label=None, group=group, weight=weight)
-    roles = find_roles(source, options, (*ROLES, "weight"))
-    if "bag" not in roles:
+    layout = find_layout(source, options)
+    is_one_new_bag = source.index_levels is not None and options.like is not None and not layout.ids
+    if "bag" not in layout.roles and not is_one_new_bag:
         raise InputError(
             f"no column names the bags; name one of {listed(filter(None, source.columns), 8)} with bag=, "
             "or group a table without bags by milgpu.data.make_bags"
         )
-    return roles
+    weight = [layout.roles["weight"]] if "weight" in layout.roles else []
+    decimal = options.decimal or source.find_decimal([*layout.features, *layout.coords, *weight])
+    numeric = {*layout.features, *layout.coords} - layout.categorical - set(layout.splits)
+    frame = source.load(set(range(len(source.columns))) - numeric, decimal, options.dtype)
+    return _Reading(source, frame, layout, options, decimal).dataset(row_labels)
 
 
-def _if_present(source: Source, name: str | None) -> str | None:
-    return name if name and source.find(name) is not None else None
+class _Reading:
+    """A frame's rows, grouped into bags, without those that are blank or to be skipped."""
+
+    def __init__(self, source: Source, frame: pd.DataFrame, layout: Layout, options: Options, decimal: str) -> None:
+        self.names = source.columns
+        self.layout = layout
+        self.options = options
+        self.decimal = decimal
+        self.is_users_frame = source.index_levels is not None
+        self.frame = frame
+        bag_ids = self._bag_ids()
+        if not bag_ids.values:
+            raise InputError("it has a header but no rows")
+        has_bag = bag_ids.codes >= 0
+        self.index = frame.index[has_bag] if self.is_users_frame else pd.RangeIndex(has_bag.sum())
+        wanted = has_bag & self._in_labelled_bag(bag_ids) if options.skip_unlabelled else has_bag
+        if not wanted.all():
+            self.frame = frame[wanted]
+            bag_ids = self._bag_ids()
+        self.order = np.argsort(bag_ids.codes, kind="stable")
+        # Each instance's row among those that are not blank stands in for its features.
+        positions = np.flatnonzero(wanted[has_bag])[self.order]
+        self.rows = Bags(positions[:, None], np.bincount(bag_ids.codes), ids=np.array(bag_ids.values))
+        self.rows.source_rows = positions
+
+    def _bag_ids(self) -> Texts:
+        if "bag" not in self.layout.roles:
+            log.info("no column names the bags, so all the rows are one bag")
+            return Texts(["0"] * bool(len(self.frame)), np.zeros(len(self.frame), np.int64))
+        name = self.names[self.layout.roles["bag"]]
+        ids = as_texts(self.frame[self.layout.roles["bag"]], name)
+        if (ids.codes < 0).any():
+            cells = self.frame[ids.codes < 0].astype(object)
+            filled = (cells.notna() & cells.map(as_text).ne("")).any(axis=1)
+            if filled.any():
+                raise InputError(f"row {filled.idxmax()} has no bag id in column {name!r}; fill or delete it")
+        return ids
+
+    def _in_labelled_bag(self, bag_ids: Texts) -> np.ndarray:
+        """A mask of the rows. With a table of `labels`, that table decides later."""
+        role = "label" if "label" in self.layout.roles else "instance_label"
+        labels = None if self.options.labels else self._labels(role)
+        if labels is None:
+            return np.ones(len(self.frame), bool)
+        is_labelled = np.isin(range(len(bag_ids.values)), bag_ids.codes[~is_unknown(labels)])
+        warn_left_out(np.array(bag_ids.values)[~is_labelled].tolist(), "bag", "no label")
+        return is_labelled[bag_ids.codes]
+
+    def dataset(self, row_labels: bool) -> Dataset:
+        """The bags, with all that the table says of them."""
+        layout = self.layout
+        _warn_of_letter_case(list(map(str, self.rows.ids.tolist())))
+        grouping = one_grouping({self.names[index]: self._groups(index) for index in layout.groups}, self.options)
+        split_cells = {self.names[index]: self._texts(index).by_row()[self.order] for index in layout.splits}
+        splits = read_splits(split_cells, is_named=bool(self.options.split))
+        parts = [self._parts(own) for own in splits.parts]
+        taken = {role: self.names[index] for role, index in layout.roles.items()} | {"group": grouping.column}
+        bags = self._bags(taken, [*splits.columns, *(self.names[index] for index in layout.groups)])
+
+        data = self._with_labels(bags, grouping.groups, row_labels)
+        data.parts = np.stack(parts, 1) if parts else None
+        if "weight" in layout.roles:
+            data.weights = bag_weights(self.frame[layout.roles["weight"]].iloc[self.order], bags, self.decimal)
+        if "instance_id" in layout.roles:
+            data.instance_ids = self._as_given(layout.roles["instance_id"], self.order)
+        if len(layout.coords) == 2:
+            data.coords = np.stack([self._coordinate(index) for index in layout.coords], 1)
+        if self.is_users_frame and "bag" in layout.roles:
+            data.given_ids = self._as_given(layout.roles["bag"], self.order[bags.starts])
+        return data
+
+    def _bags(self, taken: dict[str, str], used: list[str]) -> Bags:
+        """With their features. `taken` has the column of each role, and `used` those that turned out no features."""
+        layout = self.layout
+        columns = {}
+        date_order = self.options.dates
+        reasons = {self.names[index]: "is named like an id" for index in layout.ids}
+        for index in [index for index in layout.features if self.names[index] not in used]:
+            name = self.names[index]
+            is_declared = index in layout.categorical
+            column = self._texts(index, MISSING) if is_declared else as_feature(self.frame[index], name, self.decimal)
+            reason = (
+                None if index in layout.trusted else suspects.why_not_a_feature(column, self.order, self.rows.sizes)
+            )
+            if reason:
+                reasons[name] = reason
+            elif isinstance(column, Texts):
+                date_order = date_order or (dates.are_dates(column.values) and dates.find_order(column.values)) or None
+                columns[name] = as_levels(column, name, self.options, is_declared)
+            else:
+                columns[name] = column
+        suspects.warn_left_out(reasons)
+        x, names, levels = build_features(columns, self.frame.index, self.order, self.options)
+
+        left_out = [*(self.names[index] for index in layout.ignored), *reasons, *used]
+        ignore = [name for name in left_out if name not in taken.values()]
+        coords = [self.names[index] for index in layout.coords]
+        schema = self.options.schema(names, levels, **taken, ignore=ignore, coords=coords, dates=date_order)
+        roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
+        log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
+        bags = Bags(x, self.rows.sizes, ids=self.rows.ids, schema=schema)
+        bags.source_rows = self.rows.source_rows
+        bags.source_index = self.index
+        return bags
+
+    def _with_labels(self, bags: Bags, groups: np.ndarray | None, row_labels: bool) -> Dataset:
+        labels, instance_labels = (self._labels(role) for role in ("label", "instance_label"))
+        if instance_labels is not None:
+            instance_labels = instance_labels[self.order]
+        if self.options.labels is not None:
+            return Dataset(bags, instance_labels=instance_labels, groups=groups)
+        if labels is None:
+            return assemble(bags, None, instance_labels, groups)
+        if row_labels and instance_labels is None:
+            return from_row_labels(bags, labels[self.order], groups)
+        fix = f"if these are instance labels, say instance_label={self.names[self.layout.roles['label']]}"
+        return assemble(bags, per_bag(labels[self.order], bags, "label", fix), instance_labels, groups)
+
+    def _texts(self, index: int, missing: tuple[str, ...] = ()) -> Texts:
+        return as_texts(self.frame[index], self.names[index], missing)
+
+    def _labels(self, role: str) -> np.ndarray | None:
+        index = self.layout.roles.get(role)
+        return None if index is None else as_row_labels(self.frame[index], self.names[index], self.options.missing)
+
+    def _groups(self, index: int) -> np.ndarray:
+        name = self.names[index]
+        by_row = as_levels(self._texts(index), name, self.options, is_declared=True).by_row()
+        return per_bag(
+            by_row[self.order], self.rows, "group", f"name another column with group=, or {name!r} under keep="
+        )
+
+    def _parts(self, by_row: np.ndarray) -> np.ndarray:
+        """Each bag's part in a split, from its rows'. It may have none."""
+        has_part = np.logical_or.reduceat(by_row != "", self.rows.starts)
+        filled = np.where(np.repeat(has_part, self.rows.sizes), by_row, "none")
+        return np.where(has_part, per_bag(filled, self.rows, "part in a split", "split whole bags"), "")
+
+    def _as_given(self, index: int, rows: np.ndarray) -> np.ndarray:
+        """Ids: those of a file as text, and those of a data frame in their own type."""
+        return self.frame[index].to_numpy()[rows] if self.is_users_frame else self._texts(index).by_row()[rows]
+
+    def _coordinate(self, index: int) -> np.ndarray:
+        column = as_feature(self.frame[index], self.names[index], self.decimal)
+        if isinstance(column, Texts):
+            raise InputError(f"coords= names the column {self.names[index]!r}, which holds text")
+        return column.to_numpy()[self.order]
 
 
-def _choose_columns(source: Source, roles: dict[str, int], options: Options) -> _Columns:
-    names = source.columns
-    trained_on = options.like.features() if options.like else {}
-    text_in_training = [name for name, levels in trained_on.items() if None not in levels]
-    model_columns = source.find_all(trained_on)
-
-    categorical = {source.require(name, "categorical") for name in options.categorical}
-    categorical |= source.find_all(text_in_training)
-    trusted = {source.require(name, "keep") for name in options.keep} | categorical | model_columns
-    ignored = {source.require(name, "ignore") for name in options.ignore}
-    ignored |= source.find_all(options.remembered("ignore", ())) - trusted
-    # Scoring needs no weights, so new data's are skipped unless they are named again.
-    ignored |= source.find_all(options.weight_columns()) - set(roles.values()) - model_columns
-
-    others = [index for index in range(len(names)) if index not in roles.values() and index not in ignored]
-    ids = [index for index in others if index not in trusted and is_id_name(names[index])]
-    if ids:
-        message = f"column {listed(names[index] for index in ids)} is named like an id and is left out; keep= keeps it"
-        warnings.warn(message, DataWarning, stacklevel=2)
-    unnamed = [str(index + 1) for index in others if not names[index]]
-    if unnamed:
-        log.info("left out, since it has no name: column %s", ", ".join(unnamed))
-    features = [index for index in others if index not in ids and names[index]]
-    return _Columns(features, categorical, trusted, left_out={*ignored, *ids})
-
-
-def _bags(cells: Scan, x: np.ndarray, schema: Schema) -> Bags:
-    column = cells.roles["bag"]
+def _warn_of_letter_case(bag_ids: list[str]) -> None:
     first_spelling: dict[str, str] = {}
-    for bag in column.places:
+    for bag in bag_ids:
         first = first_spelling.setdefault(bag.casefold(), bag)
         if first != bag:
             message = f"the bag ids {first!r} and {bag!r} differ only in letter case; they count as two bags"
             warnings.warn(message, DataWarning, stacklevel=2)
-            break
-    return Bags(x, np.bincount(column.codes), ids=np.array(column.texts), schema=schema)
-
-
-def _with_labels(bags: Bags, cells: Scan, order: np.ndarray, options: Options, row_labels: bool) -> Dataset:
-    """Join bags with the labels and groups in their own table."""
-
-    def ordered(values: np.ndarray | None) -> np.ndarray | None:
-        return None if values is None else values[order]
-
-    labels = ordered(cells.labels("label"))
-    instance_labels = ordered(cells.labels("instance_label"))
-    groups = ordered(cells.texts("group"))
-    if groups is not None:
-        fix = f"name another column with group=, or {cells.roles['group'].name!r} under keep="
-        groups = per_bag(groups, bags, "group", fix)
-    if options.labels is not None:  # `with_label_table` does the rest
-        return Dataset(bags, instance_labels=instance_labels, groups=groups)
-    if labels is not None and row_labels and instance_labels is None:
-        return from_row_labels(bags, labels, groups)
-    if labels is not None:
-        fix = f"if these are instance labels, say instance_label={cells.roles['label'].name}"
-        labels = per_bag(labels, bags, "label", fix)
-    return assemble(bags, labels, instance_labels, groups)
-
-
-def with_label_table(data: Dataset, source: Source, options: Options) -> Dataset:
-    """Give bags their labels from a table with a row for each.
-
-    Parameters
-    ----------
-    data : Dataset
-        Bags without labels. Groups and weights that they lack are also taken from the table.
-    source : Source
-        The table of labels.
-    options : Options
-
-    Returns
-    -------
-    Dataset
-    """
-    roles = _label_table_roles(data, source, options)
-    log.info("took %s", ", ".join(f"{source.columns[index]!r} as the {role}" for role, index in roles.items()))
-    decimal = "."
-    if "weight" in roles:
-        decimal = options.decimal or source.find_decimal([roles["weight"]])
-    cells = scan(source, roles, [], set(), decimal, "float32")
-    table = _rows_as_bags(cells, data.bag_ids.tolist())
-    rows = table.x[:, 0].long().numpy()
-
-    labels = cells.labels("label")
-    if labels is None:
-        raise InputError(f"its column {source.columns[roles['label']]!r} is empty")
-    groups = data.groups
-    row_groups = cells.texts("group")
-    if groups is None and row_groups is not None:
-        groups = per_bag(row_groups[rows], table, "group", "keep one")
-    labels = per_bag(labels[rows], table, "label", "keep one")
-    labelled = assemble(data.bags, labels, data.instance_labels, groups)
-    labelled.weights = data.weights if cells.weights is None else bag_weights(cells.weights.cells[rows], table)
-    return labelled
-
-
-def _label_table_roles(data: Dataset, source: Source, options: Options) -> dict[str, int]:
-    bag = data.bags.schema.options.get("bag", "bag")
-    wanted = Options(
-        bag=_if_present(source, bag),
-        label=options.label,
-        group=options.group if data.groups is None else None,
-        weight=options.weight if data.weights is None else None,
-        ignore=options.weight_columns(),
-    )
-    roles = find_roles(source, wanted, ("bag", "label", "group", "weight"))
-    # Of two columns besides the weights, one tells what the other is.
-    weight_columns = source.find_all(options.weight_columns())
-    named = [index for index, name in enumerate(source.columns) if name and index not in weight_columns]
-    if len(named) == 2 and len(roles.keys() - {"weight"}) == 1:
-        other = next(index for index in named if index not in roles.values())
-        roles["bag" if "label" in roles else "label"] = other
-    if "bag" not in roles or "label" not in roles:
-        raise InputError(f"it needs a column {bag!r} and one that label= names; it has {listed(source.columns)}")
-    return roles
-
-
-def _rows_as_bags(cells: Scan, bag_ids: list[str]) -> Bags:
-    """For each of `bag_ids`, the indices of its rows in the table, as a bag, so that `per_bag` can compare them."""
-    column = cells.roles["bag"]
-    missing = [bag for bag in bag_ids if bag not in column.places]
-    if missing:
-        raise InputError(f"it has no row for bag {listed(missing)}; its ids are {listed(column.places, 3)}")
-    extra = set(column.places) - set(bag_ids)
-    if extra:
-        warnings.warn(f"bag {listed(sorted(extra))} has a label but no instances", DataWarning, stacklevel=2)
-    order = np.argsort(column.codes, kind="stable")
-    table = Bags(order[:, None], np.bincount(column.codes), ids=column.texts)
-    return table[np.array([column.places[bag] for bag in bag_ids])]
+            return

@@ -1,8 +1,8 @@
-"""Which column is the bag, the label, the instance label, the group and the weight."""
+"""Which column is the bag, the label and the instance label, and which ones the options name."""
 
-import re
+from typing import Any
 
-from milgpu.core.schema import simplified
+from milgpu.core.schema import plain
 from milgpu.data.options import ROLES, Options
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import InputError, listed
@@ -18,18 +18,7 @@ USUAL = {
     "bag": (_named("bag"), _named("molecule", "mol", "compound", "slide", "image", "document"), ("id",)),
     "label": (("baglabel", "bagclass"), _GENERIC_LABELS, ("active", "activity", "outcome"), ("y",)),
     "instance_label": (("instancelabel", "instlabel", "instanceclass"),),
-    "group": (("group", "groupid"), ("patient", "patientid", "caseid", "subject", "subjectid")),
 }
-_ID_WORDS = r"id|uuid|index|idx|row|row number|name|instance|inst|conformer|conformation|unnamed: \d+"
-_ID_NAME = re.compile(
-    rf"{_ID_WORDS}|.+ (id|uuid)|(instance|inst|conformer|conf|row|patch)(id| no| number| index| name)"
-)
-
-
-def is_id_name(name: str) -> bool:
-    """Whether a column's name, such as `conformer_id` or `Unnamed: 0`, says that it holds ids."""
-    words = re.split(r"[-_\s]+", name.casefold())
-    return bool(_ID_NAME.fullmatch(" ".join(words)))
 
 
 def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES) -> dict[str, int]:
@@ -40,45 +29,45 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
     source : Source
     options : Options
     roles : tuple of str
-        The roles to look for. "weight" is found only if the options name it.
+        The roles to look for. One that is not in `USUAL` is never guessed.
 
     Returns
     -------
     dict of str to int
         The column index of each role that has a column.
     """
-    found = {}
+    found: dict[str, Any] = {}
     for role in roles:
         name = getattr(options, role)
         if name is not None:
             found[role] = source.require(name, role)
-    if len(set(found.values())) < len(found):
+    own_columns = [index for role, index in found.items() if role != "group"]  # each bag may be its own group
+    if len(set(own_columns)) < len(own_columns) or found.get("group", -1) == found.get("label"):
         raise InputError(f"one column cannot serve twice among {', '.join(found)}")
 
-    guessable = [role for role in roles if role in USUAL]
-    for role in guessable:
+    for role in roles:
         name = options.remembered(role)
-        index = source.find(name) if name else None
-        if role not in found and index is not None and index not in found.values():
+        index = source.find(name) if name and role != "weight" else None  # scoring needs no weights
+        if role not in found and index not in (None, *found.values(), *source.find_all(options.ignore)):
             found[role] = index
 
-    trained_on = options.like.features() if options.like else ()
-    other_uses = (*options.ignore, *options.keep, *options.categorical, *options.weight_columns(), *trained_on)
-    taken = source.find_all(other_uses) | set(found.values())
-    free = {index: _plain(name) for index, name in enumerate(source.columns) if index not in taken}
-    for role in guessable:
-        index = None if role in found else _guess(source, role, free)
+    free = free_columns(source, options, found)
+    for role in roles:
+        index = _guess(source, role, free) if role in USUAL and role not in found else None
         if index is not None:
             found[role] = index
             del free[index]
-
     if "label" in found:
         _check_no_second_label(source, free)
     return found
 
 
-def _plain(name: str) -> str:
-    return simplified(name).replace("-", "")
+def free_columns(source: Source, options: Options, roles: dict[str, int]) -> dict[int, str]:
+    """The columns that have no role and no other use, by index, each with its `plain` name."""
+    trained_on = options.like.features() if options.like else ()
+    named = (*options.ignore, *options.keep, *options.categorical, *options.split, *options.coords)
+    taken = source.find_all([*named, *options.weight_columns(), *trained_on]) | set(roles.values())
+    return {index: plain(name) for index, name in enumerate(source.columns) if index not in taken}
 
 
 def _guess(source: Source, role: str, free: dict[int, str]) -> int | None:
@@ -88,7 +77,7 @@ def _guess(source: Source, role: str, free: dict[int, str]) -> int | None:
         if len(matches) > 1:
             names = listed(source.columns[index] for index in matches)
             raise InputError(f"each of {names} could be the {role.replace('_', ' ')}; name one with {role}=")
-        if tier == ("y",) and "x" in map(_plain, source.columns):  # then y is a coordinate
+        if tier == ("y",) and "x" in map(plain, source.columns):  # then y is a coordinate
             continue
         if matches:
             return matches[0]

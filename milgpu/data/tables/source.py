@@ -1,32 +1,39 @@
 """What a tabular format has to provide."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from milgpu.core.schema import find_name
+from milgpu.data.numbers import find_decimal
 from milgpu.runtime.errors import InputError, listed
 
 
 @dataclass(frozen=True)
 class Source:
-    """A table whose rows can be read in chunks. Columns are addressed by their index.
+    """A table whose header is known. Columns are addressed by their index.
 
     Attributes
     ----------
     columns : sequence of str
         The header, with "" for a column without a name.
-    chunks : callable
-        `chunks(text, decimal)` yields data frames whose columns count from 0 and whose index is the row number that
-        the user sees. The columns in the set `text` hold the cells as typed; the others may be parsed already.
-    find_decimal : callable
-        `find_decimal(columns)` gives the decimal mark, judged from those columns.
+    load : callable
+        `load(text, decimal, dtype)` gives a data frame whose columns count from 0, and whose index is what the user
+        calls the rows. The columns in the set `text` are as typed or stored; the others may be parsed as `dtype`.
+    first_rows : sequence of (row, cells)
+        From which the decimal mark is judged.
+    delimiter : str
+    index_levels : collection of int or None
+        For a user's own data frame, the columns that were its index. They may have a role, and are never features.
     """
 
     columns: Sequence[str]
-    chunks: Callable[[set[int], str], Iterator[pd.DataFrame]]
-    find_decimal: Callable[[list[int]], str] = lambda columns: "."
+    load: Callable[[set[int], str, str], pd.DataFrame]
+    first_rows: Sequence[tuple[Any, Sequence[Any]]] = ()
+    delimiter: str = ""
+    index_levels: Collection[int] | None = None
 
     def __post_init__(self) -> None:
         seen: set[str] = set()
@@ -40,6 +47,10 @@ class Source:
         found = find_name(name, self.columns)
         return None if found is None else self.columns.index(found)
 
+    def if_present(self, name: str | None) -> str | None:
+        """A name if the table has such a column, and else None."""
+        return name if name and self.find(name) is not None else None
+
     def find_all(self, names: Iterable[str]) -> set[int]:
         """The indices of those of the named columns that the table has."""
         return {index for index in map(self.find, names) if index is not None}
@@ -50,3 +61,13 @@ class Source:
         if index is None:
             raise InputError(f"{option}={name!r} is not a column; the columns are {listed(self.columns, 12)}")
         return index
+
+    def find_decimal(self, columns: Sequence[int]) -> str:
+        """The decimal mark of the numbers that are typed as text in some columns."""
+        typed = (
+            (row, self.columns[index], cells[index])
+            for row, cells in self.first_rows
+            for index in columns
+            if index < len(cells) and isinstance(cells[index], str)
+        )
+        return find_decimal(typed, self.delimiter)

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.frames import by_bag_id
 from milgpu.core.parameters import declared_space
 from milgpu.core.rules import Rule
 from milgpu.core.schema import Schema
@@ -24,7 +25,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     """A scikit-learn classifier of bags that scores their instances too. Scores above zero mean positive.
 
     Wherever a method takes bags, it takes `Bags` or a list of arrays of shape (size, features). With more than two
-    classes, scores have a column for each.
+    classes, scores have a column for each. Data frames are matched to the training bags by their columns' names.
+
+    scikit-learn's tools take the label that sorts last for the positive one. Where that is wrong, as of `active` and
+    `inactive`, give them `Dataset.y`.
 
     Attributes
     ----------
@@ -93,6 +97,13 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         scores = self.instance_scores(bags)
         return self.target_.predict(scores)
 
+    def score(self, X: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The share of the bags `X` whose label is predicted rightly."""
+        if isinstance(X, Bags):
+            y = by_bag_id(y, X)
+            sample_weight = by_bag_id(sample_weight, X, "weights")
+        return super().score(X, y, sample_weight)
+
     def held_out_scores(
         self, bags: BagsLike, y: ArrayLike, candidates: Sequence[Mapping[str, Any]], splits: Sequence[Split]
     ) -> list[list[np.ndarray]]:
@@ -132,6 +143,13 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def search_space(self) -> dict[str, Any]:
         """What a search tries by default: for each searched parameter a list of values, or `{low, high, log}`."""
         return declared_space(type(self))
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the training bags' features, of shape (features,). As in scikit-learn, only if they had any."""
+        if self.schema_.names is None:
+            raise AttributeError("feature_names_in_: the training bags' features had no names")
+        return np.array(self.schema_.names, dtype=object)
 
     @property
     def target_(self) -> Classes:

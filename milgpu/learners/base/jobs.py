@@ -16,6 +16,7 @@ from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels, as_weights
 from milgpu.core.splits import Split, as_groups
 from milgpu.runtime import monitor
@@ -89,10 +90,13 @@ class Job:
         validation: ArrayLike | None = None,
     ) -> "Job":
         """The job that trains on all of `bags`, from the arguments of a learner's `fit`, which are checked."""
+        sample_weight = by_bag_id(sample_weight, bags, "weights")
+        groups = by_bag_id(groups, bags, "groups")
+        validation = by_bag_id(validation, bags, "validation bags")
         return cls(
             learner,
             train=np.arange(len(bags)),
-            labels=as_labels(y, bags.ids),
+            labels=as_labels(by_bag_id(y, bags), bags.ids),
             weights=None if sample_weight is None else as_weights(sample_weight, bags.ids),
             groups=None if groups is None else as_groups(groups, len(bags)),
             validation=None if validation is None else np.asarray(validation),

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
+from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.classifier import BagClassifier
 from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
@@ -105,11 +106,7 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
     def _matched(self, bags: BagsLike) -> Bags:
         """New bags with the features of the training bags. Where both name their features, they are matched by name."""
         self._check_fitted()
-        bags = as_bags(bags)
-        if self.schema_.names and bags.schema.names and self.schema_.names != bags.schema.names:
-            columns, factors = self.schema_.places_in(bags.schema)
-            x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
-            bags = bags.with_features(x, bags.schema)
+        bags = in_layout_of(bags, self.schema_)
         if bags.n_features != self.n_features_in_:
             raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
         return bags

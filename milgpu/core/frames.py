@@ -1,0 +1,112 @@
+"""What data frames and series know beyond their values: the names of columns, and an index. None is imported."""
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from milgpu.runtime.errors import DataWarning, InputError, listed
+
+if TYPE_CHECKING:
+    from milgpu.core.bags import Bags
+
+
+def column_names(table: Any) -> tuple[str, ...] | None:
+    """The columns of a pandas, Polars or Arrow table. As in scikit-learn, only distinct texts count as names."""
+    names = tuple(table.column_names if hasattr(table, "to_batches") else getattr(table, "columns", ()))
+    are_names = names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    return names if are_names else None
+
+
+def in_one_order(tables: list[Any], bag_ids: np.ndarray) -> list[Any]:
+    """Bags with their columns in the order of the first, if that names them."""
+    names = column_names(tables[0])
+    ordered = list(tables)
+    for index, table in enumerate(tables if names else ()):
+        own = column_names(table)
+        if names is None or own is None or own == names:
+            continue
+        if set(own) != set(names):
+            odd = listed(sorted(set(own) ^ set(names)))
+            raise InputError(f"bags {bag_ids[0]} and {bag_ids[index]} must have the same columns, but one has {odd}")
+        ordered[index] = table[list(names)] if hasattr(table, "iloc") else table.select(list(names))
+    return ordered
+
+
+def row_index(tables: Sequence[Any]) -> Any:
+    """The indices of some of pandas' frames or series, end to end; None if one is something else."""
+    if not all(hasattr(table, "iloc") for table in tables):
+        return None
+    return tables[0].index.append([table.index for table in tables[1:]])
+
+
+def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
+    """A pandas Series in the order of the bags, if its index has their ids. Anything else is left as it is.
+
+    An index counts as ids if it has a name or holds text, or if it is the bags' ids and cannot be positions.
+
+    Parameters
+    ----------
+    values
+    bags : Bags
+    what : str
+        Names the values in a message.
+
+    Returns
+    -------
+    The same type as `values`
+    """
+    if not hasattr(values, "iloc") or not bags.has_own_ids or not values.index.is_unique or values.index.nlevels > 1:
+        return values
+    keys = _as_keys(values.index.tolist())
+    ids = _as_keys(bags.ids.tolist())
+    if keys == ids:
+        return values
+    places = {key: place for place, key in enumerate(keys)}
+    lacking = [bag for bag in ids if bag not in places]
+    is_counting = values.index.dtype.kind in "iu"
+    if is_counting and values.index.name is None:
+        if lacking or len(keys) != len(ids):
+            return values
+        if set(values.index) == set(range(len(ids))):
+            _warn_of_positions(f"the index of the {what} could be positions or the bags' ids", "name the index")
+            return values
+    if not lacking:
+        return values.iloc[[places[bag] for bag in ids]]
+    is_counter = is_counting and (np.diff(values.index) == 1).all()
+    if len(keys) == len(ids) and (len(lacking) == len(ids) or is_counter):
+        _warn_of_positions(f"the index of the {what} lacks the bags' ids ({listed(lacking, 2)})", "index them by those")
+        return values
+    raise InputError(
+        f"the index of the {what} lacks bag {listed(lacking)}. scikit-learn's tools cut a Series by position, "
+        "so give them the array Dataset(bags, series).labels"
+    )
+
+
+def by_source_row(values: Any, bags: "Bags") -> Any:
+    """A Series or frame with the index of the table that the bags came from, in the order of their instances."""
+    if not hasattr(values, "iloc") or bags.source_index is None or bags.source_rows is None:
+        return values
+    if values.index.equals(bags.source_index):
+        return values.iloc[bags.source_rows]
+    if values.index.is_unique and bags.source_index.is_unique and not values.index.equals(_positions(values)):
+        places = values.index.get_indexer(bags.source_index[bags.source_rows])
+        if (places >= 0).all():
+            return values.iloc[places]
+    return values
+
+
+def _positions(values: Any) -> Any:
+    return values.reset_index(drop=True).index
+
+
+def _as_keys(ids: list[Any]) -> list[str]:
+    """Ids as `milgpu.read` would spell them, so that 7, 7.0 and "7" are one."""
+    keys = [str(int(one)) if isinstance(one, float) and one.is_integer() else str(one) for one in ids]
+    return [key.strip().removesuffix(" 00:00:00") for key in keys]
+
+
+def _warn_of_positions(doubt: str, fix: str) -> None:
+    message = f"{doubt}, so they go to the bags by position; to match by id {fix}, and else pass .to_numpy()"
+    warnings.warn(message, DataWarning, stacklevel=4)

@@ -1,0 +1,201 @@
+"""All that the tables of `labels` and `splits` say about some bags."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from milgpu.core.dataset import Dataset
+from milgpu.core.schema import find_name
+from milgpu.data.assembly import assemble, typed_labels, warn_left_out
+from milgpu.data.cohorts.patients import barcode_patient, warn_of_missed_patients
+from milgpu.data.cohorts.sheets import joined, open_sheet, options_of
+from milgpu.data.cohorts.split_files import split_tables
+from milgpu.data.cohorts.tables import BagTable, Match, bag_table
+from milgpu.data.files import errors_named
+from milgpu.data.options import DIALECT, Options
+from milgpu.runtime.errors import DataWarning, InputError, listed
+
+
+class Cohort:
+    """The tables, matched to the bags. Arrays have a text for each bag, which is "" where the tables have none.
+
+    Parameters
+    ----------
+    ids : sequence of str
+        Of the bags.
+    names : sequence of str
+        What the tables' ids are matched to: the bags' ids, or the paths of their files.
+    options : Options
+        The columns and the dialect that they name are those of the tables of `labels`.
+    groups : ndarray of shape (bags,), optional
+        If they are known already.
+    ignored : sequence of str, optional
+        The columns of `ignore` that the data had, so that the tables need not.
+
+    Attributes
+    ----------
+    labels, groups : ndarray of shape (bags,) or None
+    parts : ndarray of shape (bags, splits) or None
+    absent : set of str
+        The tables' ids that are no bag's.
+    name : str
+        Of the table of labels.
+    table : BagTable or None
+        That table.
+    match : Match
+        Its rows for each bag.
+    """
+
+    def __init__(
+        self,
+        ids: Sequence[str],
+        names: Sequence[str],
+        options: Options,
+        groups: np.ndarray | None = None,
+        ignored: Sequence[str] = (),
+    ) -> None:
+        self.ids = ids
+        self.names = names
+        self.labels: np.ndarray | None = None
+        self.groups = groups
+        self.absent: set[str] = set()
+        self.name = ""
+        self.table: BagTable | None = None
+        self._parts: list[np.ndarray] = []
+        dialect = _dialect(options)
+        if options.labels:
+            self._read_labels(options, dialect, ignored)
+        for name, table in split_tables(options, dialect):
+            with errors_named(name):
+                self._add(table, takes_labels=not options.labels)
+        self.parts = np.stack(self._parts, 1) if self._parts else None
+
+    def _read_labels(self, options: Options, dialect: Options, ignored: Sequence[str]) -> None:
+        sheet = joined([open_sheet(table, dialect) for table in options.labels or ()], options)
+        self.name = sheet.name
+        if options.splits:  # they take the place of this table's own
+            options = replace(options, split=())
+        with sheet.blamed():
+            for name in options.ignore:
+                if find_name(name, ignored) is None:
+                    sheet.source.require(name, "ignore")
+            self.table = bag_table(sheet, replace(options, decimal=dialect.decimal), takes_splits=not options.splits)
+            if self.table.labels is None:
+                columns = listed(filter(None, sheet.source.columns), 10)
+                raise InputError(f"none of its columns {columns} gives labels; name one with label=")
+            if not any(self.table.labels):
+                raise InputError(f"its column {self.table.columns.get('label', 'of labels')!r} is empty")
+            self.match = self._add(self.table, takes_labels=True)
+
+    def _add(self, table: BagTable, takes_labels: bool) -> Match:
+        patients = list(map(barcode_patient, self.ids)) if self.groups is None else list(map(str, self.groups))
+        match = Match(table, self.ids, self.names, patients)
+        self.absent.update(match.absent)
+        if takes_labels and table.labels is not None:
+            labels = match.per_bag(table.labels, "labels")
+            self.labels = labels if self.labels is None else np.where(labels != "", labels, self.labels)
+        if takes_labels and table.groups is not None and self.groups is None:
+            self.groups = match.per_bag(table.groups, "patients")
+        if table.splits and not any(match.rows) and table is not self.table:
+            raise InputError(
+                f"none of its ids ({listed(filter(None, table.ids), 2)}) is a bag's ({listed(self.ids, 2)})"
+            )
+        self._parts += [match.per_bag(parts, "parts") for parts in table.splits]
+        return match
+
+    def labels_of(self, chosen: np.ndarray) -> np.ndarray | None:
+        """The labels of the bags at some indices, which must have one."""
+        return None if self.labels is None else typed_labels(self.labels[chosen].tolist())
+
+    def fill(self, data: Dataset, chosen: np.ndarray) -> None:
+        """Give `data`, whose bags are those at some indices, the groups, splits and weights that the tables have."""
+        if self.groups is not None:
+            data.groups = self.groups[chosen]
+            lacking = data.bag_ids[data.groups == ""]
+            if len(lacking):
+                raise InputError(f"{listed(lacking)} has no patient, so its folds could leak; fill that column")
+        if self.parts is not None:
+            data.parts = self.parts[chosen]
+        if self.table is None or self.labels is None:
+            return
+        if self.table.weights is not None:
+            with errors_named(self.name):
+                data.weights = self.match.weights(self.table, chosen)
+        if data.groups is None and not any(map(barcode_patient, self.ids)):
+            first_rows = [self.match.rows[bag][0] for bag in chosen]
+            unused = {name: cells[first_rows].tolist() for name, cells in self.table.unused.items()}
+            warn_of_missed_patients(unused, self.labels[chosen].tolist())
+
+
+def _dialect(options: Options) -> Options:
+    """How the tables of labels are written. An option that applies to none of them is an error."""
+    given = {name: getattr(options, name) for name in DIALECT} | (options.label_options or {})
+    accepted = {name for table in options.labels or () for name in options_of(table)}
+    for name, value in given.items():
+        if value is not None and name not in accepted and name != "decimal":
+            raise InputError(f"{name}= does not apply to these data, nor to a table of labels=")
+    return Options.of(given)
+
+
+def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> Dataset:
+    """Give bags in memory what the tables of `labels` and `splits` say.
+
+    Parameters
+    ----------
+    data : Dataset
+        The groups, weights and splits that it has are kept.
+    options : Options
+    own_dialect : sequence of str
+        The options of `DIALECT` that were meant for the data's own file.
+
+    Returns
+    -------
+    Dataset
+    """
+    ids = data.bag_ids.tolist()
+    schema = data.bags.schema
+    weight_column = [options.weight] if options.weight and data.weights is not None else []
+    for_tables = replace(
+        options,
+        bag=schema.options.get("bag"),
+        group=options.group if data.groups is None else None,
+        weight=options.weight if data.weights is None else None,
+        ignore=(*options.ignore, *weight_column),
+        split=options.split if data.parts is None else (),
+        **{name: None for name in own_dialect if name in DIALECT and name != "decimal"},  # type: ignore[arg-type]
+    )
+    cohort = Cohort(ids, ids, for_tables, data.groups, [*schema.options.get("ignore", ()), *weight_column])
+    chosen = np.arange(len(data))
+    if cohort.table is not None and cohort.labels is not None:
+        chosen = _labelled(cohort, options.skip_unlabelled)
+        if cohort.absent:
+            message = f"bag {listed(sorted(cohort.absent))} has a label but no instances"
+            warnings.warn(message, DataWarning, stacklevel=2)
+        data = data if len(chosen) == len(data) else data[chosen]
+        labelled = assemble(data.bags, cohort.labels_of(chosen), data.instance_labels)
+        data.labels = labelled.labels
+        data.instance_labels = labelled.instance_labels
+        if options.label:
+            data.bags.schema = replace(schema, options=schema.options | {"label": options.label})
+    if data.parts is not None and not options.splits:
+        cohort.parts = None
+    cohort.fill(data, chosen)
+    return data
+
+
+def _labelled(cohort: Cohort, skip_unlabelled: bool) -> np.ndarray:
+    """The indices of the bags that have a label. Any others are an error, unless they may be skipped."""
+    assert cohort.labels is not None
+    assert cohort.table is not None
+    lacking = np.array(cohort.ids)[cohort.labels == ""].tolist()
+    if lacking and (not skip_unlabelled or len(lacking) == len(cohort.ids)):
+        unlisted = [bag for bag, rows in zip(cohort.ids, cohort.match.rows, strict=True) if not rows]
+        if unlisted:
+            fault = f"it has no row for bag {listed(unlisted)}; its ids are {listed(cohort.table.ids, 3)}"
+        else:
+            fault = f"bag {listed(lacking)} has no label"
+        raise InputError(f"{cohort.name}: {fault}; skip_unlabelled=true leaves such bags out")
+    warn_left_out(lacking, "bag", "no label")
+    return np.flatnonzero(cohort.labels != "")

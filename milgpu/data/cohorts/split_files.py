@@ -1,0 +1,100 @@
+"""The option `splits`: split tables, folders of them, and files that each hold one part."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from milgpu.data.cohorts.sheets import open_sheet
+from milgpu.data.cohorts.splits import PARTS
+from milgpu.data.cohorts.tables import BagTable, bag_table
+from milgpu.data.files import errors_named, table_format
+from milgpu.data.numbers import tidy
+from milgpu.data.options import Options
+from milgpu.data.text import find_encoding, open_text
+from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.files import existing_file
+
+_PART_WORD = re.compile(rf"(?<![a-z])({'|'.join(PARTS)})(?![a-z])", re.IGNORECASE)
+_CLAM_NAMES = (r"splits_\d+\.csv", r"splits_\d+_bool\.csv")
+_HEADER = re.compile(r"(slide|bag|case|patient|file|image|wsi)?[ _]?(id|name|s)?", re.IGNORECASE)
+
+
+def split_tables(options: Options, dialect: Options) -> list[tuple[str, BagTable]]:
+    """The tables that `options.splits` names, each with its name. The files of one split's parts are one table."""
+    tables = []
+    by_split: dict[str, list[BagTable]] = {}  # the key is a file's path without its part
+    for given in (table for entry in options.splits for table in _expanded(entry)):
+        words = _PART_WORD.findall(Path(given).name) if isinstance(given, Path) else []
+        part = PARTS[words[0].lower()] if len(words) == 1 else ""
+        name, table = _read(given, options, dialect if _is_label_table(given, options) else Options(), part)
+        if table.splits:
+            tables.append((name, table))
+        else:
+            table.splits = [np.full(len(table.ids), part)]
+            by_split.setdefault(str(given.with_name(_PART_WORD.sub("*", given.name))), []).append(table)
+    return tables + [(Path(pattern).name, _stacked(parts)) for pattern, parts in by_split.items()]
+
+
+def _expanded(entry: Any) -> Sequence[Any]:
+    """Of a folder: CLAM's `splits_K.csv` in order of K, or else all its tables, or else those of its subfolders."""
+    if not isinstance(entry, str | os.PathLike):
+        return [entry]
+    path = Path(entry).expanduser()
+    if not path.is_dir():
+        return [existing_file(path)]
+    for depth in ("*", "*/*"):
+        for pattern in (*_CLAM_NAMES, r"[^.].*\.csv", r"[^.~].*\.(tsv|txt|xlsx|parquet)"):
+            files = [file for file in path.glob(depth) if re.fullmatch(pattern, file.name)]
+            if files:
+                return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(9), str(file)))
+    raise InputError(f"{path} has no split table")
+
+
+def _is_label_table(given: Any, options: Options) -> bool:
+    paths = [Path(table).expanduser() for table in options.labels or () if isinstance(table, str | os.PathLike)]
+    return isinstance(given, Path) and given in paths
+
+
+def _read(given: Any, options: Options, dialect: Options, part: str) -> tuple[str, BagTable]:
+    """A table has no `splits` if it is of the one `part` that its file's name gives."""
+    ids = _one_to_a_line(given) if part else None
+    if ids is not None:
+        return given.name, BagTable(np.array(ids))
+    sheet = open_sheet(given, dialect)
+    own = Options(  # of the columns that the options name, a split table need have none
+        bag=sheet.source.if_present(options.bag),
+        label=sheet.source.if_present(options.label),
+        split=list(filter(sheet.source.if_present, options.split)),
+        missing=options.missing,
+    )
+    with sheet.blamed():
+        table = bag_table(sheet, own, is_split_table=not part)
+        if not table.splits and not part:
+            columns = listed(filter(None, sheet.source.columns), 10)
+            raise InputError(f"none of its columns {columns} gives parts; it needs train and test columns, or split=")
+    return sheet.name, table
+
+
+def _one_to_a_line(path: Path) -> list[str] | None:
+    """The ids of a file that is a bare list of them, perhaps under a header; else None."""
+    if table_format(path) not in (None, "csv"):
+        return None
+    with errors_named(path.name), open_text(path, find_encoding(path)) as file:
+        lines = [line for line in (tidy(line).strip('"') for line in file) if line]
+    if any(re.search("[,;\t|]", line) for line in lines):
+        return None
+    return lines[1:] if lines and _HEADER.fullmatch(lines[0]) else lines
+
+
+def _stacked(parts: list[BagTable]) -> BagTable:
+    table = BagTable(np.concatenate([part.ids for part in parts]))
+    table.splits = [np.concatenate([part.splits[0] for part in parts])]
+    for name in ("labels", "groups"):
+        columns = [getattr(part, name) for part in parts]
+        if all(column is not None for column in columns):
+            setattr(table, name, np.concatenate(columns))
+    return table

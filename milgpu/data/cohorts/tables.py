@@ -1,0 +1,205 @@
+"""What a table says about bags: a row for each, or the split tables of CLAM, TransMIL and MIL_BASELINE."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from milgpu.core.bags import Bags
+from milgpu.core.labels import same_label
+from milgpu.core.schema import plain
+from milgpu.data.assembly import is_missing_label
+from milgpu.data.cohorts.ids import match_ids
+from milgpu.data.cohorts.patients import group_columns, one_grouping
+from milgpu.data.cohorts.sheets import Sheet
+from milgpu.data.cohorts.splits import PARTS, as_flags, is_split_name, part_named, read_splits
+from milgpu.data.options import Options
+from milgpu.data.tables.roles import find_roles, free_columns
+from milgpu.data.tables.source import Source
+from milgpu.data.tables.weights import bag_weights
+from milgpu.runtime.errors import InputError, listed
+
+log = logging.getLogger(__name__)
+_PART_COLUMN = re.compile(rf"(?P<part>{'|'.join(PARTS)})(?P<content>label|slidepath|slideid|path|id)?")
+_FILE_COLUMN = re.compile(r"(slide|wsi|image|feature)?(file|filename|fileid|path|filepath)|wsi(id|name)?|slides")
+MOST_SUSPECTS = 100  # unused columns that are searched for patients; beyond them, a table holds measurements
+
+
+@dataclass
+class BagTable:
+    """A row for each mention of a bag. Every array has the shape (rows,), and holds text that is "" if blank.
+
+    Attributes
+    ----------
+    ids : ndarray
+    labels, groups : ndarray or None
+    splits : list of ndarray
+        Each row's part in each split.
+    columns : dict of str to str
+        The column that was taken for each role.
+    unused : dict of str to ndarray
+        The other columns, where the table has no groups.
+    weights : Series or None
+        The cells as they are.
+    decimal : {".", ","}
+        Of the weights.
+    """
+
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    splits: list[np.ndarray] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)
+    unused: dict[str, np.ndarray] = field(default_factory=dict)
+    weights: pd.Series | None = None
+    decimal: str = "."
+
+
+class Match:
+    """A table's rows, sorted to the bags. See `match_ids` for `names` and `patients`.
+
+    Attributes
+    ----------
+    rows : list of list of int
+        Of each bag.
+    absent : list of str
+        The table's ids that are no bag's.
+    """
+
+    def __init__(self, table: BagTable, ids: Sequence[str], names: Sequence[str], patients: Sequence[str]) -> None:
+        self.ids = ids
+        entries = table.ids.tolist()
+        matches = match_ids(entries, names, patients)
+        self.absent = sorted(set(entries) - matches.keys() - {""})
+        self.rows: list[list[int]] = [[] for _ in ids]
+        for row, entry in enumerate(entries):
+            for bag in matches.get(entry, ()):
+                self.rows[bag].append(row)
+
+    def per_bag(self, cells: np.ndarray, what: str) -> np.ndarray:
+        """Each bag's one value in a column, or "". `what` names such values in an error."""
+        texts = cells.tolist()
+        values = []
+        for bag, rows in zip(self.ids, self.rows, strict=True):
+            first, *others = [texts[row] for row in rows if texts[row]] or [""]
+            for other in others:
+                if not same_label(first, other):
+                    raise InputError(f"{bag} has two {what}, {listed([first, other])}; keep one")
+            values.append(first)
+        return np.array(values)
+
+    def weights(self, table: BagTable, chosen: np.ndarray) -> np.ndarray:
+        """The weights of the bags at some indices, which must have rows. The table's other rows are not checked."""
+        assert table.weights is not None
+        rows = np.concatenate([self.rows[bag] for bag in chosen])
+        bags = Bags(rows[:, None], [len(self.rows[bag]) for bag in chosen], ids=np.array(self.ids)[chosen])
+        return bag_weights(table.weights.iloc[rows], bags, table.decimal)
+
+
+def bag_table(sheet: Sheet, options: Options, is_split_table: bool = False, takes_splits: bool = True) -> BagTable:
+    """Read a table in any of the layouts of `docs/cohorts.md`.
+
+    Parameters
+    ----------
+    sheet : Sheet
+    options : Options
+        They name its columns.
+    is_split_table : bool, default=False
+        Whether it was given for its splits, so that any column that may hold one does.
+    takes_splits : bool, default=True
+        Whether to look for splits at all.
+
+    Returns
+    -------
+    BagTable
+    """
+    table = _from_part_columns(sheet)
+    if table is None:
+        table = _from_rows(sheet, options, is_split_table, takes_splits)
+    elif options.weight is not None:
+        raise InputError("weight= needs a table with a row for each slide, and this has a column for each part")
+    elif not takes_splits:
+        table.splits = []
+    if table.labels is not None:
+        marks = [text for text in set(table.labels.tolist()) if is_missing_label(text, options.missing)]
+        table.labels = np.where(np.isin(table.labels, marks), "", table.labels)
+    return table
+
+
+def _from_part_columns(sheet: Sheet) -> BagTable | None:
+    """Read a table with a column of ids for each part, perhaps beside one of labels; None if it has another layout."""
+    ids: dict[str, np.ndarray] = {}
+    labels: dict[str, np.ndarray] = {}
+    for index, name in enumerate(sheet.source.columns):
+        match = _PART_COLUMN.fullmatch(plain(name))
+        if match:
+            (labels if match["content"] == "label" else ids)[match["part"]] = sheet.texts(index)
+    if not any(PARTS[word] == "train" and as_flags(cells) is None for word, cells in ids.items()):
+        return None
+    n_rows = len(sheet.frame)
+    table = BagTable(np.concatenate(list(ids.values())), splits=[np.repeat([PARTS[word] for word in ids], n_rows)])
+    if labels:
+        table.labels = np.concatenate([labels.get(word, np.full(n_rows, "")) for word in ids])
+    return table
+
+
+def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_splits: bool) -> BagTable:
+    source = sheet.source
+    if options.format != "slides":  # then `bag` names the data's column, which this table may call otherwise
+        options = replace(options, bag=source.if_present(options.bag))
+    roles = find_roles(source, options, ("bag", "label", "group", "weight"))
+    free = free_columns(source, options, roles)
+    groups = [roles["group"]] if "group" in roles else group_columns(free, of_bags=True)
+    splits = [source.require(name, "split") for name in options.split]
+    splits = splits or [index for index in free if is_split_name(source.columns[index])]
+    others = [index for index in free if index not in (*groups, *splits)]
+    _complete_roles(source, roles, others, groups, is_split_table)
+
+    table = BagTable(sheet.texts(roles["bag"]))
+    table.columns = {role: source.columns[index] for role, index in roles.items()}
+    if "label" in roles:
+        table.labels = sheet.texts(roles["label"])
+    candidates = {source.columns[index]: sheet.texts(index) for index in groups}
+    if "group" not in roles:  # a column `case` of two values says who is ill
+        candidates = {name: cells for name, cells in candidates.items() if plain(name) != "case" or len(set(cells)) > 3}
+    if not is_split_table:
+        table.columns["group"], table.groups = one_grouping(candidates, options)
+    if "weight" in roles:
+        table.weights = sheet.frame[roles["weight"]]
+        table.decimal = options.decimal or source.find_decimal([roles["weight"]])
+    if takes_splits:
+        cells = {source.columns[index]: sheet.texts(index) for index in splits}
+        only_flags = is_split_table and all(part_named(name) for name in cells)
+        table.splits = read_splits(cells, bool(options.split) or only_flags, of_bags=True).parts
+    if table.groups is None:
+        unused = [
+            index for index in others if index not in roles.values() and source.columns[index] not in sheet.disputes
+        ]
+        table.unused = {source.columns[index]: sheet.texts(index) for index in unused[:MOST_SUSPECTS]}
+    log.info(
+        "%s: took %s", sheet.name, ", ".join(f"{name!r} as the {role}" for role, name in table.columns.items() if name)
+    )
+    return table
+
+
+def _complete_roles(
+    source: Source, roles: dict[str, int], others: list[int], groups: list[int], is_split_table: bool
+) -> None:
+    """Find the bags where they have no usual name, and the label in a table of two columns."""
+    named = [index for index in others if source.columns[index]]
+    if "bag" not in roles:
+        files = [index for index in named if _FILE_COLUMN.fullmatch(plain(source.columns[index]))]
+        is_all_that_is_left = len(named) == 1 and ("label" in roles or is_split_table) and not groups
+        unnamed_first = [0] if 0 in others and not source.columns[0] else []  # as pandas writes an index
+        guesses = files[:1] or (named if is_all_that_is_left else []) or groups[-1:] or unnamed_first
+        if not guesses:
+            raise InputError(
+                f"no column names the bags; name one of {listed(filter(None, source.columns), 8)} with bag="
+            )
+        roles["bag"] = guesses[0]
+    left = [index for index in named if index != roles["bag"]]
+    if "label" not in roles and len(left) == 1 and set(groups) <= {roles["bag"]} and not is_split_table:
+        roles["label"] = left[0]

@@ -1,0 +1,48 @@
+"""New bags in the layout of a model's training bags."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.frames import column_names
+from milgpu.core.schema import Schema
+from milgpu.data.options import Options
+
+_BAG = "(bag)"  # a column that no user's frame has
+
+
+def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
+    """Bags with the features of `schema`. Where both name their features, they are matched by name.
+
+    If the training bags were read from a table, a list of data frames is read as that was, text columns included.
+    """
+    if schema.names and schema.options.get("bag") and isinstance(bags, list | tuple) and _are_uncoded(bags, schema):
+        bags = _read_frames(bags, schema)
+    bags = as_bags(bags)
+    if schema.names and bags.schema.names and schema.names != bags.schema.names:
+        columns, factors = schema.places_in(bags.schema)
+        x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
+        bags = bags.with_features(x, bags.schema)
+    return bags
+
+
+def _are_uncoded(tables: list[Any] | tuple[Any, ...], schema: Schema) -> bool:
+    """Whether all are data frames with rows, and have the columns of a table rather than one-hot features."""
+    one_hot = {f"{column}={level}" for column, levels in schema.levels.items() for level in levels}
+    all_names = [column_names(table) if len(table) else None for table in tables]
+    return bool(all_names) and all(names and one_hot.isdisjoint(names) for names in all_names)
+
+
+def _read_frames(tables: list[Any] | tuple[Any, ...], schema: Schema) -> Bags:
+    import pandas as pd
+
+    from milgpu.data.tables.frames import as_pandas, users_source
+    from milgpu.data.tables.reader import read_table
+
+    frames = list(map(as_pandas, tables))
+    whole = pd.concat(frames).assign(**{_BAG: np.repeat(range(len(frames)), list(map(len, frames)))})
+    roles = [schema.options.get(role) for role in ("bag", "label", "instance_label", "group", "instance_id")]
+    whole = whole.drop(columns=[name for name in roles if name], errors="ignore")
+    return read_table(users_source(whole), Options.of({"like": schema, "bag": _BAG})).bags

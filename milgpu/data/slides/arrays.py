@@ -1,0 +1,124 @@
+"""The named arrays in a slide's file, whatever its format. Nothing is unpickled but by torch's weights-only loader."""
+
+import pickle
+import threading
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from milgpu.core.labels import as_number
+from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.limits import check_fits
+
+FEATURES = ("features", "feats", "tile_embeds", "embeddings", "embeds", "X", "x", "arr_0")
+# All that torch's weights-only loader needs for TRIDENT's `.pt`, which holds an array of floats.
+_ARRAY_PARTS = [
+    np.ndarray,
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in "efd"),
+    *((np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+]
+_safe_globals_lock = threading.Lock()  # torch keeps one list of allowed types for all threads
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """A file's content: a bare array, or a mapping of arrays. Where the format allows, they are read when sliced."""
+    suffix = path.suffix.lower()
+    with naming_faults(path):
+        if suffix == ".npy":
+            yield np.load(path, mmap_mode="r", allow_pickle=False)
+        elif suffix == ".pt":
+            yield _load_weights(path)
+        elif suffix == ".csv":
+            yield _load_table(path)
+        else:
+            with np.load(path, allow_pickle=False) if suffix == ".npz" else h5py.File(path, "r") as file:
+                yield file
+
+
+@contextmanager
+def naming_faults(path: Path) -> Iterator[None]:
+    """Inside, a failure to read the file is an `InputError` that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is gone; start the run again") from error
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path.name} holds more than arrays, and could run code; save a bare tensor") from error
+    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{path.name} is cut short or damaged ({cause}); copy it again") from error
+
+
+def _load_weights(path: Path) -> Any:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    with _safe_globals_lock, torch.serialization.safe_globals(_ARRAY_PARTS):  # type: ignore[arg-type]
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+
+
+def _load_table(path: Path) -> dict[str, np.ndarray]:
+    """A row for each patch. DSMIL's header counts the columns; other files have names there, or no header."""
+    import pandas as pd
+
+    table = pd.read_csv(path)
+    if all(as_number(name) is not None for name in table) and list(table) != list(map(str, range(table.shape[1]))):
+        table = pd.read_csv(path, header=None)
+    table = table.drop(columns="Unnamed: 0", errors="ignore")
+    arrays = {"coords": np.stack([table.pop("x"), table.pop("y")], 1)} if {"x", "y"} <= set(table) else {}
+    if "instance_label" in table:
+        arrays["instance_label"] = table.pop("instance_label").to_numpy()
+    text = list(table.select_dtypes(exclude=["number", "bool"])) if len(table) else []
+    if text:
+        raise InputError(f"{path.name} is taken for a slide, but its column {listed(text)} is not numbers")
+    return arrays | {"features": table.to_numpy(np.float32)}
+
+
+def find_array(content: Any, names: Sequence[str]) -> Any:
+    """The first array that a file's content has under one of some names, or None."""
+    name = next((name for name in names if hasattr(content, "keys") and name in content), None)
+    if name is None:
+        return None
+    array = content[name]
+    if isinstance(array, h5py.Group) and "categories" in array:  # AnnData's categorical column; -1 is missing
+        return np.array([*as_array(array["categories"]).tolist(), None], object)[array["codes"][()]]
+    if isinstance(array, h5py.Group) and "indptr" in array:  # and its sparse matrix
+        kind = scipy.sparse.csc_array if array.attrs.get("encoding-type") == "csc_matrix" else scipy.sparse.csr_array
+        shape = tuple(array.attrs["shape"])
+        check_fits(name, shape, array["data"].dtype.itemsize)
+        return kind((array["data"][()], array["indices"][()], array["indptr"][()]), shape).toarray()
+    return array
+
+
+def as_array(array: Any) -> np.ndarray:
+    """An array of any library, read whole. Bytes become text."""
+    values = array.detach().numpy() if isinstance(array, Tensor) else np.array(array)
+    return np.char.decode(values.astype(bytes)) if values.size and isinstance(values.flat[0], bytes) else values
+
+
+def find_features(path: Path, content: Any, name: str | None) -> Any:
+    """The array of a slide's features: the one of that `name`, or else of a usual one."""
+    features = find_array(content, [name] if name else FEATURES) if hasattr(content, "keys") else content
+    if features is None and set(content.keys()) == {"coords"}:
+        raise InputError(
+            f"{path.name} holds only patch coordinates, as the patching step writes them; "
+            "extract the features, and name their folder"
+        )
+    if features is None:
+        raise InputError(
+            f"{path.name} has no {name or 'features'!r}; name one of {listed(content.keys(), 8)} with features="
+        )
+    if isinstance(features, Tensor) or getattr(getattr(features, "dtype", None), "kind", "O") in "biuf":
+        return features
+    raise InputError(f"{path.name} does not hold an array of numbers")

@@ -1,0 +1,80 @@
+"""What is stored with a slide's features, in their file or beside it: coordinates, instance labels, the encoder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from milgpu.data.slides.arrays import as_array, find_array, opened
+from milgpu.data.slides.folders import SIDECARS
+from milgpu.runtime.errors import InputError
+
+USUAL = {
+    "coords": ("coords", "coords_patching", "coordinates", "obsm/spatial"),
+    "instance_label": ("instance_labels", "instance_label", "patch_labels", "obs/instance_label"),
+}
+_ENCODER = ("extractor", "feature_extractor", "encoder", "patch_encoder", "model", "model_name")
+
+
+def per_patch(path: Path, content: Any, role: str, name: str | None, n_patches: int) -> np.ndarray | None:
+    """A slide's coordinates, of shape (patches, 2), or its instance labels, of shape (patches,).
+
+    Parameters
+    ----------
+    path : Path
+        Of the features.
+    content
+        That file, opened.
+    role : {"coords", "instance_label"}
+    name : str or None
+        An array in that file, or a folder with a file for each slide. None looks in the usual places.
+    n_patches : int
+
+    Returns
+    -------
+    ndarray, or None if the slide has none
+    """
+    names = (name, f"obs/{name}", f"obsm/{name}") if name else USUAL[role]
+    found = find_array(content, names)
+    values = _from_sidecar(path, role, name) if found is None else as_array(found)
+    if values is None:
+        return None
+    shape = (n_patches, 2) if role == "coords" else (n_patches,)
+    if [size for size in values.shape if size != 1] != [size for size in shape if size != 1]:
+        what = "coordinates" if role == "coords" else "instance labels"
+        raise InputError(f"{path.name} has {n_patches} patches, but their {what} have the shape {values.shape}")
+    return values.reshape(shape)
+
+
+def _from_sidecar(path: Path, role: str, name: str | None) -> np.ndarray | None:
+    for other in _sidecars(path, role, name):
+        if other != path and other.is_file():
+            with opened(other) as content:
+                found = find_array(content, (*USUAL[role], "arr_0")) if hasattr(content, "keys") else content
+                return None if found is None else as_array(found)
+    return None
+
+
+def _sidecars(path: Path, role: str, name: str | None) -> Iterator[Path]:
+    """Where other tools keep them: CLAM, TRIDENT and Slideflow, and then in a folder beside that of the features."""
+    above = path.parent.parent
+    if role == "coords" and name is None:
+        yield above / "h5_files" / f"{path.stem}.h5"
+        yield above / "patches" / f"{path.stem}.h5"
+        yield above / "patches" / f"{path.stem}_patches.h5"
+        yield path.with_suffix(".index.npz")
+    folders = [above / name, Path(name).expanduser()] if name else [above / usual for usual in SIDECARS[role]]
+    for folder in filter(Path.is_dir, folders):
+        for suffix in (".npy", ".h5", ".npz", ".pt"):
+            yield folder / f"{path.stem}{suffix}"
+
+
+def encoder_of(content: Any, features: Any) -> str:
+    """The name that an HDF5 file gives its encoder, or ""."""
+    for holder in (features, content):
+        attributes = getattr(holder, "attrs", {})
+        for name in _ENCODER:
+            if name in attributes:
+                return str(as_array(attributes[name]))
+    return ""

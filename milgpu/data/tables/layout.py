@@ -1,0 +1,86 @@
+"""What each column of a table of instances is for, as far as the header and the options say."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from milgpu.data.cohorts.patients import group_columns
+from milgpu.data.cohorts.splits import is_split_name
+from milgpu.data.options import ROLES, Options
+from milgpu.data.tables.roles import find_roles, free_columns
+from milgpu.data.tables.source import Source
+from milgpu.data.tables.suspects import is_id_name
+from milgpu.runtime.errors import InputError, listed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Columns by their index.
+
+    Attributes
+    ----------
+    roles : dict of str to int
+    groups, splits : list of int
+        The columns that could hold the groups, and given splits. Their values decide.
+    coords, features : list of int
+    categorical : set of int
+        The features that are text whatever they hold.
+    trusted : set of int
+        The features that are kept whatever they look like.
+    ignored, ids : list of int
+        Left out: by the options, and by their names.
+    """
+
+    roles: dict[str, int]
+    groups: list[int]
+    splits: list[int]
+    coords: list[int]
+    features: list[int]
+    categorical: set[int]
+    trusted: set[int]
+    ignored: list[int]
+    ids: list[int]
+
+
+def find_layout(source: Source, options: Options) -> Layout:
+    """The layout of a table. What it lacks may be in the tables of `labels`."""
+    names = source.columns
+    if options.labels is not None:
+        options = replace(
+            options,
+            label=None,
+            group=source.if_present(options.group),
+            weight=source.if_present(options.weight),
+            split=list(filter(source.if_present, options.split)),
+            ignore=list(filter(source.if_present, options.ignore)),
+        )
+    roles = find_roles(source, options, (*ROLES, "weight", "instance_id"))
+    free = free_columns(source, options, roles)
+    groups = [roles.pop("group")] if "group" in roles else group_columns(free)
+    splits = [source.require(name, "split") for name in options.split]
+    coords = [source.require(name, "coords") for name in options.coords]
+    coords = coords or [index for index in map(source.find, options.remembered("coords", ())) if index is not None]
+    if len(options.coords) not in (0, 2):
+        raise InputError(f"coords= takes the two columns of x and y, got {listed(options.coords)}")
+
+    trained_on = options.like.features() if options.like else {}
+    categorical = {source.require(name, "categorical") for name in options.categorical}
+    categorical |= source.find_all(name for name, levels in trained_on.items() if None not in levels)
+    trusted = {source.require(name, "keep") for name in options.keep} | categorical | source.find_all(trained_on)
+    has_role = {*roles.values(), *groups, *splits, *coords}
+    ignored = {source.require(name, "ignore") for name in options.ignore}
+    # Scoring needs no weights, so new data's are skipped unless they are named again.
+    ignored |= source.find_all(options.weight_columns()) - source.find_all(trained_on) - has_role
+    ignored |= source.find_all(options.remembered("ignore", ())) - trusted - has_role
+    no_features = has_role | ignored | (set(source.index_levels or ()) - trusted)
+
+    others = [index for index in range(len(names)) if index not in no_features]
+    ids = [index for index in others if index not in trusted and is_id_name(names[index])]
+    unnamed = [str(index + 1) for index in others if not names[index]]
+    if unnamed:
+        log.info("left out, since it has no name: column %s", ", ".join(unnamed))
+    features = [index for index in others if index not in ids and names[index]]
+    if not splits and not options.splits:
+        splits = [index for index in features if index in free and is_split_name(names[index])]
+    return Layout(roles, groups, splits, coords, features, categorical, trusted, sorted(ignored), ids)
