@@ -13,17 +13,27 @@ from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-SAMPLE_BYTES = 2**20
+SAMPLE_BYTES = 2**18
+_GZIP = b"\x1f\x8b"
+_ZIP = b"PK\x03\x04"
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+def is_compressed(path: Path) -> bool:
+    """Whether a file is gzipped or zipped, whatever its name."""
+    return _first_bytes(path).startswith((_GZIP, _ZIP))
 
 
 def open_bytes(path: Path) -> IO[bytes]:
     """Open a file for reading bytes. Of a gzipped or zipped file, these are its content's."""
-    with path.open("rb") as file:
-        first_bytes = file.read(4)
-    if first_bytes.startswith(b"\x1f\x8b"):
-        return gzip.open(path)  # type: ignore[return-value]
-    if first_bytes != b"PK\x03\x04":
+    if not is_compressed(path):
         return path.open("rb")
+    if _first_bytes(path).startswith(_GZIP):
+        return gzip.open(path)  # type: ignore[return-value]
     with zipfile.ZipFile(path) as archive:
         files = [name for name in archive.namelist() if not name.endswith("/") and not Path(name).name.startswith(".")]
         if len(files) != 1:

@@ -23,9 +23,12 @@ NA,no,3,six,0
 SEMICOLONS = CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25")
 
 
-@pytest.fixture(params=["arrow", "pandas"])
+@pytest.fixture(params=["arrow", "arrow_in_stretches", "pandas"])
 def read(request, tmp_path, monkeypatch):
     """An irregular file takes another parser, which must give the same results and the same complaints."""
+    if request.param == "arrow_in_stretches":
+        monkeypatch.setattr("milgpu.data.tables.parsing.LEAST_STRETCH", 1)
+        monkeypatch.setattr("pyarrow.cpu_count", lambda: 3)
     if request.param == "pandas":
         monkeypatch.setattr(Delimited, "_by_arrow", lambda *_: None)
 

@@ -59,7 +59,9 @@ def assert_takes(function, released):
     assert required <= {name for name, _, default in old if not default}
 
 
-@pytest.mark.parametrize(("module", "names"), [one for one in recorded("modules") if one.values[0] not in DELETED_MODULES])
+@pytest.mark.parametrize(
+    ("module", "names"), [one for one in recorded("modules") if one.values[0] not in DELETED_MODULES]
+)
 def test_every_name_is_importable_from_its_old_path(module, names):
     if "triton" in module:
         pytest.importorskip("triton")

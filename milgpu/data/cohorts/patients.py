@@ -61,7 +61,7 @@ def barcode_patient(name: str) -> str:
 def mind_barcodes(data: Dataset, options: Options) -> None:
     """Where the ids of several bags show one patient, make those the groups, or warn if other groups part them."""
     names = list(map(str, data.bag_ids.tolist()))
-    if options.group is not None or not _BARCODE.search(" ".join(names)):
+    if options.group is not None or not any(start in " ".join(names).upper() for start in ("TCGA-", "C3", "PATIENT_")):
         return
     patients = [barcode_patient(name) or name for name in names]
     if len(set(patients)) == len(patients):

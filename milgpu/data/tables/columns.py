@@ -27,9 +27,11 @@ class Texts(NamedTuple):
 
     def renamed(self, names: list[str]) -> "Texts":
         """With a new name for each value. Values with one name become one, and those named "" become missing."""
+        if names == self.values and "" not in names:
+            return self
         places: dict[str, int] = {}
         codes = [places.setdefault(name, len(places)) if name else -1 for name in names]
-        return Texts(list(places), np.array([*codes, -1])[self.codes])
+        return Texts(list(places), np.array([*codes, -1], np.int32)[self.codes])
 
 
 def distinct(cells: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
@@ -38,7 +40,7 @@ def distinct(cells: pd.Series, name: str) -> tuple[np.ndarray, list[Any]]:
         codes, values = pd.factorize(cells)
     except TypeError as error:
         raise InputError(f"column {name!r} holds lists; give each value a column, or name it under ignore=") from error
-    return codes, list(values.to_numpy(None if values.dtype.kind == "f" else object))
+    return codes.astype(np.int32), list(values.to_numpy(None if values.dtype.kind == "f" else object))
 
 
 def as_texts(cells: pd.Series, name: str, missing: Collection[str] = ()) -> Texts:

@@ -80,6 +80,7 @@ def build_features(
         raise InputError("a column has the name of a one-hot feature, `column=level`; rename it")
     check_fits("the features", (len(order), len(names)), np.dtype(options.dtype).itemsize)
 
+    pa.default_memory_pool().release_unused()  # what parsing has left, before the largest array comes
     x = np.zeros((len(order), len(names)), options.dtype)
     numbers = pa.table({name: column for name, column in columns.items() if name not in levels})
     _copy_numbers(numbers, x, order, [starts[name] for name in numbers.column_names], rows, options)
@@ -113,9 +114,11 @@ def _copy_numbers(
     places[order] = np.arange(len(order))
     batches = numbers.to_batches(max(64, BLOCK_CELLS // max(1, len(features))))
 
+    starts = np.cumsum([0, *map(len, batches)])
+
     def copy_batch(start: int, batch: pa.RecordBatch) -> None:
         with np.errstate(over="ignore"):  # too large a value becomes infinite, and is reported as such
-            block = np.asarray(batch.to_tensor(null_to_nan=True), x.dtype)
+            block = np.asarray(batch.to_tensor(null_to_nan=True, row_major=False), x.dtype)
         bad = np.isinf(block) if options.impute else ~np.isfinite(block)
         if bad.any():
             row, column = np.argwhere(bad)[0]
@@ -127,8 +130,12 @@ def _copy_numbers(
         own = places[start : start + len(block)]
         x[own if len(features) == x.shape[1] else (own[:, None], features)] = block
 
+    def copy_half(half: np.ndarray) -> None:
+        for number in half.tolist():
+            copy_batch(starts[number], batches[number])
+
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(copy_batch, np.cumsum([0, *map(len, batches)]), batches))
+        list(pool.map(copy_half, np.array_split(np.arange(len(batches)), 2)))
 
 
 def _missing_value(row: object, column: str) -> InputError:

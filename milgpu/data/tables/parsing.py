@@ -4,20 +4,23 @@ import codecs
 import io
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from milgpu.data.numbers import MISSING
-from milgpu.data.text import open_bytes, open_text
+from milgpu.data.text import is_compressed, open_bytes, open_text
 from milgpu.runtime.errors import InputError
 
-BLOCK_BYTES = 2**19
+BLOCK_BYTES = 2**19  # so that a block stays in the cache
+LEAST_STRETCH = 2**22  # bytes that are worth a thread
 # A "-" begins half of all numbers, so looking for it as a missing value would slow Arrow down.
 _NULLS = [mark for mark in MISSING if mark not in ("-", ".")]
 
@@ -64,27 +67,45 @@ class Delimited:
         plain = re.compile(rf" *([-+]?[\d{decimal}]+([eE][-+]?\d+)?|{'|'.join(map(re.escape, _NULLS))})", re.ASCII)
         text = text | {index for row in self.first_rows for index, cell in enumerate(row) if not plain.fullmatch(cell)}
         types = {str(index): "string" if index in text else dtype for index in range(self.width)}
-        codec = codecs.lookup(self.encoding).name.removesuffix("-sig")
+        convert = pyarrow.csv.ConvertOptions(column_types=types, null_values=_NULLS, decimal_point=decimal)
         try:
-            with open_bytes(self.path) as file:
-                table = pyarrow.csv.read_csv(
-                    file,
-                    pyarrow.csv.ReadOptions(
-                        block_size=max(BLOCK_BYTES, 2**11 * self.width),
-                        skip_rows=self.skip,
-                        column_names=list(types),
-                        encoding=codec,
-                    ),
-                    pyarrow.csv.ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False),
-                    pyarrow.csv.ConvertOptions(column_types=types, null_values=_NULLS, decimal_point=decimal),
-                )
+            with ThreadPoolExecutor() as threads:  # they are a third faster than Arrow's own
+                table = pa.concat_tables(threads.map(partial(self._parse_stretch, convert), self._stretches()))
         except pa.ArrowInvalid:  # pandas reads it, or names the cause
             return None
         # Arrow takes a quote after a space for text, and lets an unclosed one swallow the rows below.
-        for column in (column for column in table.columns if column.type == pa.string()):
-            if pc.any(pc.match_substring_regex(column.unique(), r'^ +"|[\r\n]')).as_py():
-                return None
+        chunks = [chunk for column in table.columns if column.type == pa.string() for chunk in column.chunks]
+        texts = b"".join(chunk.buffers()[-1] for chunk in chunks if len(chunk))
+        if any(mark in texts for mark in (b' "', b"\n", b"\r")):
+            return None
         return table.to_pandas(types_mapper=pd.ArrowDtype).set_axis(range(self.width), axis=1)
+
+    @property
+    def _codec(self) -> str:
+        return codecs.lookup(self.encoding).name.removesuffix("-sig")  # Arrow skips a byte-order mark itself
+
+    def _stretches(self) -> Sequence[tuple[int, int] | None]:
+        """A range of bytes for each thread, in whole lines. None stands for all of a file that cannot be cut."""
+        size = self.path.stat().st_size
+        count = min(pa.cpu_count(), size // LEAST_STRETCH)
+        if count < 2 or self._codec != "utf-8" or is_compressed(self.path):
+            return [None]
+        with self.path.open("rb") as file:
+            cuts = {file.seek(size * part // count) + len(file.readline()) for part in range(1, count)}
+        return list(pairwise(sorted({0, *cuts, size})))
+
+    def _parse_stretch(self, convert: pyarrow.csv.ConvertOptions, stretch: tuple[int, int] | None) -> pa.Table:
+        read = pyarrow.csv.ReadOptions(
+            use_threads=False,
+            block_size=max(BLOCK_BYTES, 2**12 * self.width),
+            skip_rows=0 if stretch and stretch[0] else self.skip,
+            column_names=list(map(str, range(self.width))),
+            encoding=self._codec,
+        )
+        parse = pyarrow.csv.ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False)
+        with pa.OSFile(str(self.path)) if stretch else open_bytes(self.path) as file:
+            stream = file.get_stream(stretch[0], stretch[1] - stretch[0]) if stretch else file  # type: ignore[union-attr]
+            return pyarrow.csv.read_csv(stream, read, parse, convert)
 
     def _by_pandas(self) -> pd.DataFrame:
         # pandas takes its width from the first line, and may silently cut a longer row short. So the first line is

@@ -75,10 +75,10 @@ class _Reading:
             self.frame = frame[wanted]
             bag_ids = self._bag_ids()
         self.order = np.argsort(bag_ids.codes, kind="stable")
-        # Each instance's row among those that are not blank stands in for its features.
-        positions = np.flatnonzero(wanted[has_bag])[self.order]
-        self.rows = Bags(positions[:, None], np.bincount(bag_ids.codes), ids=np.array(bag_ids.values))
-        self.rows.source_rows = positions
+        # Each instance's place among the rows that are not blank.
+        self.places = self.order if wanted.all() else np.flatnonzero(wanted[has_bag])[self.order]
+        featureless = np.zeros((len(self.order), 1), np.float32)
+        self.rows = Bags(featureless, np.bincount(bag_ids.codes), ids=bag_ids.values, schema=options.schema())
 
     def _bag_ids(self) -> Texts:
         if "bag" not in self.layout.roles:
@@ -111,19 +111,18 @@ class _Reading:
         split_cells = {self.names[index]: self._texts(index).by_row()[self.order] for index in layout.splits}
         splits = read_splits(split_cells, is_named=bool(self.options.split))
         parts = [self._parts(own) for own in splits.parts]
-        taken = {role: self.names[index] for role, index in layout.roles.items()} | {"group": grouping.column}
-        bags = self._bags(taken, [*splits.columns, *(self.names[index] for index in layout.groups)])
-
-        data = self._with_labels(bags, grouping.groups, row_labels)
+        data = self._with_labels(self.rows, grouping.groups, row_labels)
         data.parts = np.stack(parts, 1) if parts else None
         if "weight" in layout.roles:
-            data.weights = bag_weights(self.frame[layout.roles["weight"]].iloc[self.order], bags, self.decimal)
+            data.weights = bag_weights(self.frame[layout.roles["weight"]].iloc[self.order], self.rows, self.decimal)
         if "instance_id" in layout.roles:
             data.instance_ids = self._as_given(layout.roles["instance_id"], self.order)
         if len(layout.coords) == 2:
             data.coords = np.stack([self._coordinate(index) for index in layout.coords], 1)
         if self.is_users_frame and "bag" in layout.roles:
-            data.given_ids = self._as_given(layout.roles["bag"], self.order[bags.starts])
+            data.given_ids = self._as_given(layout.roles["bag"], self.order[self.rows.starts])
+        taken = {role: self.names[index] for role, index in layout.roles.items()} | {"group": grouping.column}
+        data.bags = self._bags(taken, [*splits.columns, *(self.names[index] for index in layout.groups)])
         return data
 
     def _bags(self, taken: dict[str, str], used: list[str]) -> Bags:
@@ -156,7 +155,7 @@ class _Reading:
         roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
         log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
         bags = Bags(x, self.rows.sizes, ids=self.rows.ids, schema=schema)
-        bags.source_rows = self.rows.source_rows
+        bags.source_rows = self.places
         bags.source_index = self.index
         return bags
 
@@ -205,6 +204,8 @@ class _Reading:
 
 
 def _warn_of_letter_case(bag_ids: list[str]) -> None:
+    if len(set(map(str.casefold, bag_ids))) == len(bag_ids):
+        return
     first_spelling: dict[str, str] = {}
     for bag in bag_ids:
         first = first_spelling.setdefault(bag.casefold(), bag)
