@@ -65,8 +65,7 @@ def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
         return values
     places = {key: place for place, key in enumerate(keys)}
     lacking = [bag for bag in ids if bag not in places]
-    is_counting = values.index.dtype.kind in "iu"
-    if is_counting and values.index.name is None:
+    if values.index.dtype.kind in "iu" and values.index.name is None:
         if lacking or len(keys) != len(ids):
             return values
         if set(values.index) == set(range(len(ids))):
@@ -74,8 +73,7 @@ def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
             return values
     if not lacking:
         return values.iloc[[places[bag] for bag in ids]]
-    is_counter = is_counting and (np.diff(values.index) == 1).all()
-    if len(keys) == len(ids) and (len(lacking) == len(ids) or is_counter):
+    if len(keys) == len(ids) and (len(lacking) == len(ids) or _are_shifted(keys, ids)):
         _warn_of_positions(f"the index of the {what} lacks the bags' ids ({listed(lacking, 2)})", "index them by those")
         return values
     raise InputError(
@@ -105,6 +103,12 @@ def _as_keys(ids: list[Any]) -> list[str]:
     """Ids as `milgpu.read` would spell them, so that 7, 7.0 and "7" are one."""
     keys = [str(int(one)) if isinstance(one, float) and one.is_integer() else str(one) for one in ids]
     return [key.strip().removesuffix(" 00:00:00") for key in keys]
+
+
+def _are_shifted(keys: list[str], ids: list[str]) -> bool:
+    """Whether both count alike from different starts, as rows from 0 and bags from 1 do."""
+    are_numbers = all(text.isdecimal() for text in (*keys, *ids))
+    return are_numbers and len({int(key) - int(bag) for key, bag in zip(keys, ids, strict=True)}) == 1
 
 
 def _warn_of_positions(doubt: str, fix: str) -> None:

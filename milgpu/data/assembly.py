@@ -12,7 +12,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import as_number, binary_classes, encode, is_unknown, same_label
 from milgpu.core.schema import Schema
-from milgpu.data.numbers import MISSING
+from milgpu.data.numbers import MISSING, folded
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,9 @@ _NO_LABEL_PHRASE = re.compile(
 
 def is_missing_label(text: str, missing: Collection[str] = ()) -> bool:
     """Whether a tidy cell says that there is no label: in one of the usual ways, or by a mark in `missing`."""
-    folded = text.casefold()
-    return folded in _NO_LABEL or bool(_NO_LABEL_PHRASE.fullmatch(folded)) or any(same_label(text, m) for m in missing)
+    lower = text.casefold()
+    is_usual = lower in _NO_LABEL or bool(_NO_LABEL_PHRASE.fullmatch(lower))
+    return is_usual or any(same_label(text, mark) for mark in missing)
 
 
 def typed_labels(texts: list[str | None]) -> np.ndarray:
@@ -51,7 +52,7 @@ def typed_labels(texts: list[str | None]) -> np.ndarray:
     if are_numbers and not any(re.match(r"0\d", text) for text in numbers):
         values = np.array([np.nan if text is None else numbers[text] for text in texts], dtype=np.float64)
         return whole_if_possible(values)
-    keys = numbers if are_numbers else {text: text.casefold() for text in known}
+    keys = numbers if are_numbers else {text: folded(text) for text in known}
     spelling: dict[Any, Any] = {}
     for text in known:
         spelling.setdefault(keys[text], text)

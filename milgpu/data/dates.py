@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from datetime import date, datetime
+from datetime import date, timedelta
 
 from dateutil import parser
 
@@ -27,6 +27,18 @@ def are_dates(texts: Sequence[str]) -> bool:
     return bool(texts) and all(_PLAIN.fullmatch(text) or _YEAR_LAST.fullmatch(text) for text in texts)
 
 
+def is_date_name(name: str) -> bool:
+    """Whether a column's name, such as `assay_date`, says that it holds dates."""
+    return "date" in re.split(r"[\W_]+", name.casefold())
+
+
+def from_serials(texts: Sequence[str]) -> list[str] | None:
+    """A spreadsheet's counts of days as dates; None unless all are such, from 1954 to 2064."""
+    if not all(re.fullmatch(r"[2-5]\d{4}", text) for text in texts):
+        return None
+    return [spelled(date(1899, 12, 30) + timedelta(int(text))) for text in texts]
+
+
 def find_order(texts: Sequence[str]) -> str | None:
     """The one of `ORDERS` that some dates show, by a number above 12 or by their full stops; else None."""
     matches = list(filter(None, map(_YEAR_LAST.fullmatch, texts)))
@@ -49,6 +61,6 @@ def respelled(text: str, order: str | None) -> str:
         return text
     day_first = order == "day_first" and bool(_YEAR_LAST.fullmatch(text))
     try:
-        return spelled(parser.parse(text, datetime.min, dayfirst=day_first))
+        return spelled(parser.parse(text, dayfirst=day_first))
     except parser.ParserError:
         return text

@@ -16,8 +16,8 @@ from milgpu.runtime.errors import InputError
 MISSING = ("", "?", "-", "NA", "N/A", "n/a", "na", "NaN", "nan", "NAN", "null", "NULL", "#N/A", "<NA>", ".")
 _WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf, "+inf": math.inf, "-inf": -math.inf}
 _SPACES = " '\u2019"  # also group thousands
-# Zero-width characters and DOS's end-of-file mark vanish; no-break and thin spaces become plain ones.
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a")) | dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ")
+# Zero-width characters, NUL and DOS's end-of-file mark vanish; no-break and thin spaces become plain ones.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a\0")) | dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ")
 _TO_ASCII = {0x2212: "-"} | {0xFF00 + k: 0x20 + k for k in range(1, 95)}  # the minus sign, and full-width forms
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be near one or above a thousand
 _ENOUGH_VOTES = 200
@@ -41,7 +41,7 @@ _PLAIN = {
 def tidy(cell: object) -> str:
     """A cell without surrounding space, and without differences that cannot be seen."""
     text = str(cell)
-    if not text.isascii() or "\x1a" in text:
+    if not text.isascii() or "\x1a" in text or "\0" in text:
         text = unicodedata.normalize("NFC", text.translate(_INVISIBLE))
     return text.strip()
 
@@ -55,6 +55,11 @@ def as_text(cell: object) -> str:
     if isinstance(cell, date):
         return spelled(cell)
     return tidy(cell.decode() if isinstance(cell, bytes) else cell)
+
+
+def folded(text: str) -> str:
+    """What the spellings of one word share: no letter case, no full-width forms, and no full stop at the end."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def as_float(cell: object, decimal: str) -> float | None:

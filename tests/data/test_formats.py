@@ -198,3 +198,51 @@ def test_huge_declarations_are_refused_before_allocation(tmp_path):
     for name in ("a.npz", "a.mat"):
         with pytest.raises(InputError, match="more than half of this machine's memory"):
             milgpu.read(tmp_path / name)
+
+
+ARFF = (
+    "@relation r\n@attribute id string\n@attribute rows relational\n@attribute a real\n@attribute b real\n@end rows\n"
+)
+ARFF += "@attribute class {0,1}\n@data\n'x 1',\"1,2\\n3,4\",1\ny,'5,6',0\n"
+
+
+@pytest.mark.parametrize("separator", [",", "\t", " ", " , ", "   "])
+def test_arff_with_any_separator(tmp_path, separator):
+    head, _, rows = ARFF.partition("@data")
+    (tmp_path / "a.arff").write_text(f"{head}@data{rows.replace(',', separator)}")
+    data = milgpu.read(tmp_path / "a.arff")
+    assert (data.bag_ids.tolist(), data.labels.tolist()) == (["x 1", "y"], [1, 0])
+    assert data.bags.x.tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_two_arff_rows_with_one_id_are_one_bag_only_if_asked(tmp_path):
+    (tmp_path / "a.arff").write_text(ARFF + "y,'7,8',0\n")
+    with pytest.raises(InputError, match=r"rows 10 and 11 both have the id 'y'.*bag=id"):
+        milgpu.read(tmp_path / "a.arff")
+    assert milgpu.read(tmp_path / "a.arff", bag="id").bags.sizes.tolist() == [2, 2]
+
+
+def test_the_variable_that_is_named_wins_over_those_of_another_set(tmp_path):
+    (train, y_train), (test, y_test) = random_bags(0), random_bags(1)
+    x, owner, _ = flat(test, y_test)
+    theirs = {"bags": cells(train), "labels": y_train}
+    layouts = [
+        (theirs | {"test_bags": cells(test), "test_labels": y_test}, {"features": "test_bags"}),
+        (theirs | {"X_test": x, "bag_test": owner, "y_test": y_test}, {"features": "X_test"}),
+        (theirs | {"p": x, "q": owner, "r": y_test, "sizes": [2] * 12}, {"features": "p", "bag": "q", "label": "r"}),
+        ({"train": theirs, "test": {"bags": cells(test), "labels": y_test}}, {"features": "test"}),
+    ]
+    for variables, options in layouts:
+        scipy.io.savemat(tmp_path / "a.mat", variables)
+        data = milgpu.read(tmp_path / "a.mat", dtype="float64", **options)
+        assert (data.bags.x.tolist(), data.labels.tolist()) == (x.tolist(), y_test.tolist())
+    with pytest.raises(InputError, match="the structs 'train', 'test'; name one with features="):
+        milgpu.read(tmp_path / "a.mat")
+
+
+def test_coordinates_and_ids_follow_their_rows(tmp_path):
+    np.savez(
+        tmp_path / "a.npz", x=np.eye(3), bag_ids=[1, 2, 1], coords=np.arange(6).reshape(3, 2), instance_ids=[7, 8, 9]
+    )
+    data = milgpu.read(tmp_path / "a.npz")
+    assert (data.coords.tolist(), data.instance_ids.tolist()) == ([[0, 1], [4, 5], [2, 3]], [7, 9, 8])

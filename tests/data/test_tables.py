@@ -1,5 +1,8 @@
 import gzip
+import io
 import logging
+import zipfile
+from datetime import date, datetime
 
 import numpy as np
 import openpyxl
@@ -8,6 +11,7 @@ import pytest
 
 import milgpu
 from milgpu import InputError
+from milgpu.core.schema import Schema
 from milgpu.data.numbers import parse_number
 from milgpu.data.tables.parsing import Delimited
 from milgpu.learners import SILLogistic
@@ -47,7 +51,18 @@ def check_clean(data):
     assert data.bags.source_rows.tolist() == [0, 2, 1, 3]
 
 
+def zipped(*names):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in names:
+            archive.writestr(zipfile.ZipInfo(name), CLEAN)
+    return buffer.getvalue()
+
+
 VARIANTS = {
+    "zip": zipped("../bags.csv", "__MACOSX/._bags.csv"),
+    "space_before_quotes": CLEAN.replace(",six", ', "six"'),
+    "end_of_file_mark": CLEAN + "\x1a",
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(",", "  "),
@@ -128,6 +143,9 @@ def test_the_log_says_what_was_taken(read, caplog):
         ("bag,label,a\n", {}, "a header but no rows"),
         ("1,0,2.5\n2,1,3.5\n", {}, "no header"),
         ("", {}, "is empty"),
+        (zipped("a.csv", "b.csv"), {}, "an archive of 2 files"),
+        ('bag,label,a,ring\nx,1,1,"six\ny,0,2,five\n', {}, "unclosed quote"),
+        ("bag,label,split,a\nx,1,train,1\nx,1,test,2\n", {}, "rows of bag x disagree on its part"),
         (b"\x89PNG\r\n\x1a\n" + np.random.default_rng(0).bytes(999), {}, "not text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], {}, "cut short"),
     ],
@@ -184,6 +202,94 @@ def test_ids_and_label_copies_are_left_out_unless_kept(read, name, values, reaso
         data = read(content)
     assert data.feature_names == read(content, like=data.bags.schema).feature_names == ["a"]
     assert read(content, keep=name).feature_names[1].startswith(name)
+
+
+def test_a_feature_that_nearly_gives_the_label_away_is_warned_of(read):
+    rng = np.random.default_rng(0)
+    bag = np.arange(240) // 3
+    potency = rng.normal(size=80)
+    labels = (potency > 0) ^ (np.arange(80) < 3)
+    honest = {f"h{n}": rng.normal(size=80)[bag] for n in range(30)} | {"coin": rng.integers(0, 2, 80)[bag]}
+    honest["varies"] = potency[bag] + rng.normal(0, 0.01, 240)
+    leaks = {"pKi": potency[bag], "verdict": np.where(potency > 0, "hit", "miss")[bag]}
+    frame = pd.DataFrame({"bag": bag, "label": labels[bag] * 1} | honest | leaks).sort_values("label")
+    with pytest.warns(DataWarning, match="column 'pKi', 'verdict' is constant in every bag and nearly gives"):
+        assert "pKi" in read(frame.to_csv(index=False)).feature_names
+    assert "pKi" in read(frame.to_csv(index=False), keep=list(leaks)).feature_names
+
+
+def test_where_labels_are_all_distinct_only_a_true_copy_is_left_out(read):
+    labels = np.arange(60) // 3 * 1.5
+    with pytest.warns(DataWarning, match="column 'again' repeats the label"):
+        assert read(table(label=labels, mass=np.sin(labels), again=labels)).feature_names == ["a", "mass"]
+
+
+def test_labels_with_leading_zeros_stay_as_typed(read):
+    data = read("bag,label,a\nx,01,5\nx,1,6\ny,00,-7\n")
+    assert (data.labels.tolist(), data.y.tolist()) == (["01", "00"], [1, 0])
+    assert SILLogistic().fit(data.bags, data.labels).predict(data.bags).tolist() == ["01", "00"]
+
+
+def test_unlabelled_bags_may_be_skipped_with_all_their_faults(read):
+    content = "bag,label,a\nx,1,1\ny,[Not Available],\nz,0,3\nx,,4\n"
+    with pytest.raises(InputError, match="bag y has no label; skip_unlabelled"):
+        read(content)
+    with pytest.warns(DataWarning, match="1 bag has no label: y"):
+        data = read(content, skip_unlabelled=True)
+    assert (data.bag_ids.tolist(), data.bags.source_rows.tolist()) == (["x", "z"], [0, 3, 2])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_far_down_a_file_is_decoded(read, encoding):
+    content = "bag,a\n" + "plain,1.5\n" * 60_000 + "café,2\n"
+    assert read(content.encode(encoding)).bag_ids.tolist() == ["plain", "café"]
+
+
+def workbook(path, *rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbooks_number_is_a_number_whatever_text_stands_beside_it(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", ["bag", "a", "w"], [1, 312.456, 1.125], [2, "0,5", "2,5"], [3, "1.234,5", 1])
+    data = milgpu.read(path, dtype="float64", weight="w")
+    assert (data.bags.x[:, 0].tolist(), data.weights.tolist()) == ([312.456, 0.5, 1234.5], [1.125, 2.5, 1])
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        (datetime(2024, 2, 3), date(2024, 11, 28)),
+        ("2024-02-03", "2024/11/28 00:00"),
+        ("3.2.2024", "28.11.2024"),
+        ("03/02/2024", "28/11/2024"),
+        ("2/3/24", "11/28/24"),
+        ("3 Feb 2024", "November 28, 2024"),
+    ],
+)
+def test_a_date_is_one_value_however_it_is_spelled_or_stored(tmp_path, days):
+    rows = [["x", days[0]], ["y", days[1]], ["z", "2024-02-03"]]
+    data = milgpu.read(workbook(tmp_path / "a.xlsx", ["bag", "day"], *rows))
+    assert data.feature_names == ["day=2024-02-03", "day=2024-11-28"]
+    assert data.bags.x.tolist() == [[1, 0], [0, 1], [1, 0]]
+    for day in (days[0], 45325):  # alone, its order is the training data's; and as a spreadsheet counts it
+        new = milgpu.read(pd.DataFrame({"day": [day]}), like=data.bags.schema)
+        assert new.feature_names == ["day=2024-02-03"]
+
+
+def test_dates_in_doubt_and_dates_of_an_older_model(read):
+    content = "bag,day\nx,01/02/2024\n"
+    with pytest.warns(DataWarning, match="day and month are in doubt.*dates=day_first"):
+        assert read(content).feature_names == ["day=01/02/2024"]
+    assert read(content, dates="month_first").feature_names == ["day=2024-01-02"]
+    older = Schema(("day=2024-02-01 00:00:00",), {"day": ("2024-02-01 00:00:00",)})
+    assert read(content, dates="day_first", like=older).feature_names == list(older.names)
+    with pytest.warns(DataWarning, match="dates as counts of days"):
+        assert read("bag,date\nx,45325\n").feature_names == ["date"]
+    assert read("bag,date\nx,45325\n", categorical="date").feature_names == ["date=2024-02-03"]
 
 
 def test_too_many_levels_are_refused(read):
@@ -244,10 +350,10 @@ def test_weights_are_never_guessed(read):
     assert data.bags.schema.options == {"dtype": "float32", "bag": "bag", "label": "label"}
 
 
-def test_weights_keep_their_digits_whichever_parser_reads_them(read):
+def test_weights_keep_their_digits(read):
     weights = np.random.default_rng(0).random(200)
     rows = [f"b{n},{n % 2},{a},{weight:.17f}\n" for a in (0.5, 2.5) for n, weight in enumerate(weights)]
-    for first in range(0, 200, 20):  # the first row goes to pandas
+    for first in range(0, 200, 20):
         content = "bag,label,a,w\n" + rows[first] + "".join(rows)
         data = read(content, weight="w")
         np.testing.assert_allclose(np.sort(data.weights), np.sort(weights), rtol=1e-12)

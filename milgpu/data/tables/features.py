@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from milgpu.data import dates
+from milgpu.data.numbers import as_text, folded
 from milgpu.data.options import Options
 from milgpu.data.tables.columns import Texts
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -29,23 +30,32 @@ class Features(NamedTuple):
 
 def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> Texts:
     """Join the spellings of one level: of a date, and unless the column is declared to be text, of letter case."""
+    trained_on = options.like.levels.get(name, ()) if options.like else ()
+    if dates.are_dates(trained_on) if options.like else dates.is_date_name(name):
+        texts = texts.renamed(dates.from_serials(texts.values) or texts.values)
     if dates.are_dates(texts.values):
         order = options.dates or dates.find_order(texts.values) or options.remembered("dates")
         doubtful = [] if order else list(filter(dates.in_doubt, texts.values))
         if doubtful:
             message = f"column {name!r}: day and month are in doubt in {listed(doubtful)}, so they stay as typed"
             warnings.warn(f"{message}; say dates=day_first or dates=month_first", DataWarning, stacklevel=2)
-        trained_on = options.like.levels.get(name, ()) if options.like else ()
         as_trained = {dates.respelled(level, order): level for level in trained_on if dates.are_dates([level])}
         spellings = [dates.respelled(text, order) for text in texts.values]
         return texts.renamed([as_trained.get(spelling, spelling) for spelling in spellings])
     if is_declared:
         return texts
     first: dict[str, str] = {}
-    joined = texts.renamed([first.setdefault(text.casefold(), text) for text in texts.values])
+    joined = texts.renamed([first.setdefault(folded(text), text) for text in texts.values])
     if len(joined.values) < len(texts.values):
         log.info("column %r: levels that differ only in letter case count as one; categorical= keeps them apart", name)
     return joined
+
+
+def warn_of_serial_dates(numbers: pa.ChunkedArray, name: str) -> None:
+    """A spreadsheet's date that has lost its format is a count of days, which only its column's name gives away."""
+    if dates.is_date_name(name) and dates.from_serials(list(map(as_text, numbers.drop_null().unique().to_pylist()))):
+        message = f"column {name!r} seems to hold a spreadsheet's dates as counts of days, and is read as numbers"
+        warnings.warn(f"{message}; categorical= reads it as dates, and keep= as numbers", DataWarning, stacklevel=2)
 
 
 def build_features(

@@ -17,7 +17,7 @@ from milgpu.data.numbers import MISSING, as_text
 from milgpu.data.options import Options
 from milgpu.data.tables import suspects
 from milgpu.data.tables.columns import Texts, as_feature, as_row_labels, as_texts
-from milgpu.data.tables.features import as_levels, build_features
+from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates
 from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.source import Source
 from milgpu.data.tables.weights import bag_weights
@@ -145,6 +145,8 @@ class _Reading:
                 columns[name] = as_levels(column, name, self.options, is_declared)
             else:
                 columns[name] = column
+                if index not in layout.trusted:
+                    warn_of_serial_dates(column, name)
         suspects.warn_left_out(reasons)
         x, names, levels = build_features(columns, self.frame.index, self.order, self.options)
 

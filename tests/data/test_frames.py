@@ -1,0 +1,221 @@
+"""Data frames in and out. The oracle is the same table as a file, or pandas' own joins."""
+
+import builtins
+import io
+import warnings
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from sklearn.decomposition import PCA
+from sklearn.feature_selection import SelectKBest
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import KFold, cross_val_predict, cross_val_score, train_test_split
+from sklearn.pipeline import make_pipeline
+
+import milgpu
+from milgpu import Bags, Dataset, InputError
+from milgpu.learners import MILR, SILLogistic, Thresholded
+from milgpu.runtime.errors import DataWarning
+from tests.helpers import make
+
+pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
+FEATURES = ["a", "b", "c"]
+LIBRARIES = {"pandas": lambda frame: frame, "polars": pl.from_pandas, "arrow": pa.Table.from_pandas}
+
+
+def table(ids=None):
+    """Forty bags of four rows, shuffled, under an index of their own."""
+    rng = np.random.default_rng(0)
+    bag = np.arange(160) // 4
+    witness = (bag % 3 == 0) & (np.arange(160) % 4 == 0)
+    frame = pd.DataFrame(rng.normal(size=(160, 3)) + 4 * witness[:, None], columns=FEATURES)
+    frame = frame.assign(id=bag if ids is None else ids[bag], label=(bag % 3 == 0) * 1, instance_label=witness * 1)
+    frame = frame.assign(ring=rng.choice(["five", "six"], 160), pose=[f"{n:03}" for n in range(160)])
+    return frame.sample(frac=1, random_state=0).set_axis(np.arange(160)[::-1] * 7)
+
+
+def assert_same(found, expected):
+    assert found.feature_names == expected.feature_names
+    assert found.bags.x.tolist() == expected.bags.x.tolist()
+    for name in ("bag_ids", "labels", "instance_labels", "instance_ids", "groups", "weights", "parts", "coords"):
+        np.testing.assert_array_equal(getattr(found, name), getattr(expected, name), name)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_frame_reads_as_its_file_does_with_every_option(library, tmp_path):
+    frame = table().reset_index(drop=True)
+    frame = frame.assign(site=frame.id // 2, w=frame.id / 8, code=np.arange(160) % 3, px=frame.a.round(), py=1.0)
+    frame = frame.assign(part=np.where(frame.id < 30, "train", "test"), seen=frame.b > 0, c=frame.c.mask(frame.a > 1))
+    frame = frame.assign(ring=frame.ring.astype("category"), day=pd.to_datetime("2024-02-03"), note="x")
+    options = {"instance_id": "pose", "group": "site", "weight": "w", "categorical": "code", "coords": ["px", "py"]}
+    options |= {"split": "part", "ignore": "note", "impute": "mean", "dtype": "float64"}
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    before = frame.copy()
+    found = milgpu.read(LIBRARIES[library](frame), **options)
+    expected = milgpu.read(tmp_path / "a.csv", **options)
+    for data in (found, expected):
+        data.bags.x.nan_to_num_(-99)
+    assert_same(found, expected)
+    assert found.feature_names == [
+        *FEATURES,
+        "ring=five",
+        "ring=six",
+        "code=0",
+        "code=1",
+        "code=2",
+        "seen",
+        "day=2024-02-03",
+    ]
+    pd.testing.assert_frame_equal(frame, before)
+
+
+def test_pandas_own_types_and_an_index_of_ids():
+    frame = table().drop(columns="pose")
+    expected = milgpu.read(frame)
+    assert_same(milgpu.read(frame.convert_dtypes()), expected)
+    assert_same(milgpu.read(frame.convert_dtypes(dtype_backend="pyarrow")), expected)
+    assert_same(milgpu.read(frame.astype(object)), expected)
+    assert_same(milgpu.read(frame.astype({"id": float}).rename_axis("row").set_index("id", append=True)), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda f: f.assign(a=f.a.mask(f.index == 21)), {}, "^row 21, column 'a': the value is missing"),
+        (lambda f: f.assign(a=[[1]] * 160), {}, "column 'a' holds lists"),
+        (lambda f: f.drop(columns="id"), {}, "no column names the bags"),
+        (lambda f: f.head(0), {}, "no rows"),
+        (lambda f: f, {"sheet": "x"}, "sheet= does not apply to a data frame"),
+        (lambda f: f.to_numpy(), {}, "expected a path, or a pandas, Polars or Arrow table; got ndarray"),
+    ],
+)
+def test_a_mistake_in_a_frame_is_named(change, options, message):
+    with pytest.raises(InputError, match=message):
+        milgpu.read(change(table().drop(columns="pose")), **options)
+
+
+def test_scores_come_back_on_the_users_rows():
+    frame = table()
+    data = milgpu.read(frame, instance_id="pose")
+    result = milgpu.cross_validate(SILLogistic(), data, 4)
+    instances = result.to_frame("instance")
+    assert list(instances) == ["bag_id", "instance", "instance_id", "fold", "label", "score", "prediction"]
+    assert instances.index.equals(frame.index)
+    for ours, theirs in (("bag_id", frame.id), ("instance_id", frame.pose), ("label", frame.instance_label)):
+        assert instances[ours].tolist() == theirs.tolist()
+    assert instances.instance.tolist() == frame.groupby("id").cumcount().tolist()
+    assert roc_auc_score(frame.instance_label, instances.score) == result.metrics["instance_auc"]
+    bags = result.to_frame("bag").set_index("bag_id")
+    pd.testing.assert_series_equal(bags.score.sort_index(), instances.groupby("bag_id").score.max())
+    assert len(milgpu.cross_validate(SILLogistic(), data, 2, repeats=2).to_frame("instance")) == 320
+
+
+def test_a_part_of_the_data_and_attention_come_back_too():
+    frame = table().drop(columns="pose")
+    data = milgpu.read(frame)
+    model = make("ABMIL").fit(data.bags, data.labels)
+    new = milgpu.read(frame.drop(columns=["label", "instance_label"]), like=model)
+    found = milgpu.evaluate(model, new[[7, 2]]).to_frame("instance")
+    assert list(found) == ["bag_id", "instance", "score", "prediction", "attention"]
+    assert found.index.equals(frame.index[frame.id.astype(str).isin(new.bag_ids[[7, 2]])])
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_loaded_model_scores_one_bag_with_text_without_the_disk(library, tmp_path, monkeypatch):
+    frame = table()
+    data = milgpu.read(frame, instance_id="pose")
+    milgpu.save(Thresholded(MILR(), cv=2).fit(data.bags, data.labels), tmp_path / "model.safetensors")
+    model = milgpu.load(tmp_path / "model.safetensors")
+    rows = frame[(frame.id == 3) & (frame.ring == "six")].reset_index(drop=True)
+    expected = model.instance_scores([np.column_stack([rows[FEATURES].astype("float32"), [[0, 1]] * len(rows)])])
+    whole, bare = (LIBRARIES[library](one) for one in (rows, rows[["ring", "c", "b", "a"]]))
+    for module in (builtins, io):
+        monkeypatch.setattr(module, "open", None)
+    for bags in (milgpu.read(whole, like=model).bags, milgpu.read(bare, like=model).bags, [whole], [bare]):
+        np.testing.assert_allclose(model.instance_scores(bags), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("ids", [np.arange(40), np.array([f"m{n}" for n in range(40)])], ids=["numbers", "text"])
+def test_a_series_goes_to_the_bags_by_id(ids):
+    frame = table(ids)
+    bags = Bags.from_rows(frame[FEATURES], frame.id)
+    by_id = frame.groupby("id").label.max()
+    expected = by_id[bags.ids].to_numpy()
+    data = Dataset(bags, by_id, groups=by_id, weights=by_id + 1, instance_labels=frame.instance_label)
+    assert data.labels.tolist() == data.groups.tolist() == (data.weights - 1).tolist() == expected.tolist()
+    assert (data.instance_labels == (bags.x.sum(1) > 6).numpy()).all()
+    assert Dataset(bags[:9], by_id).labels.tolist() == expected[:9].tolist()
+    model = MILR().fit(bags, by_id, sample_weight=by_id + 1)
+    np.testing.assert_array_equal(model.coef_, MILR().fit(bags, expected, sample_weight=expected + 1).coef_)
+    assert model.score(bags, by_id) == milgpu.scorer("bag_auc")(model, bags, by_id) == 1
+    with pytest.raises(InputError, match=r"lacks bag .*Dataset\(bags, series\).labels"):
+        cross_val_score(MILR(), bags, by_id, cv=KFold(2), error_score="raise")
+
+
+def test_positions_stay_where_the_index_is_not_the_ids():
+    frame = table()
+    labels = pd.Series(np.arange(40) % 2)
+    unnamed = Bags.from_list([np.ones((1, 1))] * 40)
+    assert Dataset(unnamed, labels[::-1].rename_axis("id")).labels.tolist() == labels[::-1].tolist()
+    bags, _, some, _ = train_test_split(Bags.from_rows(frame[FEATURES], frame.id + 1), labels, random_state=0)
+    assert Dataset(bags, some).labels.tolist() == some.tolist()
+    bags = Bags.from_rows(frame[FEATURES], frame.id)
+    with pytest.warns(DataWarning, match="could be positions or the bags' ids"):
+        assert Dataset(bags, labels).labels.tolist() == labels.tolist()
+    with pytest.warns(DataWarning, match="lacks the bags' ids"):
+        assert Dataset(bags, labels.add_prefix("patient ")).labels.tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("name", ["MILR", "SIL", "Net", "CitationKNN"])
+def test_bags_as_frames_are_matched_by_their_columns(library, name):
+    groups = [rows.reset_index(drop=True) for _, rows in table().assign(a=lambda f: -9 * f.a).groupby("id")]
+    labels = [rows.label.max() for rows in groups]
+
+    def bags(*orders):
+        return [LIBRARIES[library](rows[list(orders[n % len(orders)])]) for n, rows in enumerate(groups)]
+
+    model = make(name).fit(bags("abc", "cba"), labels)
+    assert model.feature_names_in_.tolist() == FEATURES
+    expected = model.decision_function([rows[FEATURES].to_numpy() for rows in groups])
+    np.testing.assert_allclose(model.decision_function(bags("bca", "cab")), expected)
+    with pytest.raises(InputError, match="lack the column 'c'"):
+        model.predict(bags("ab"))
+    with pytest.raises(InputError, match="must have the same columns, but one has 'c'"):
+        model.predict(bags("abc", "ab"))
+    assert not hasattr(make(name).fit([rows[FEATURES].to_numpy() for rows in groups], labels), "feature_names_in_")
+
+
+def test_a_transformer_of_instances_stands_before_a_learner():
+    data = milgpu.read(table().drop(columns="pose"))
+    pipeline = make_pipeline(milgpu.InstanceTransformer(PCA(2)), MILR()).fit(data.bags, data.y)
+    reduced = Bags(PCA(2).fit(data.bags.x.numpy()).transform(data.bags.x.numpy()), data.bags.sizes)
+    expected = MILR().fit(reduced, data.y).decision_function(reduced)
+    np.testing.assert_allclose(pipeline.decision_function(data.bags), expected, rtol=1e-5)
+    reordered = milgpu.read(table().drop(columns="pose").iloc[:, ::-1])
+    np.testing.assert_allclose(pipeline.decision_function(reordered.bags), expected, rtol=1e-5)
+    selecting = make_pipeline(milgpu.InstanceTransformer(SelectKBest(k=2)), MILR())
+    assert cross_val_score(selecting, data.bags, data.y, cv=3, scoring="roc_auc").min() > 0.95
+
+
+def test_y_keeps_the_positive_class_in_scikit_learns_tools():
+    frame = table().drop(columns=["pose", "instance_label"])
+    data = milgpu.read(frame.assign(label=np.where(frame.label, "active", "inactive")))
+    assert data.y.tolist() == milgpu.read(frame).labels.tolist()
+    assert "'active' is positive but sorts first, so give scikit-learn's tools .y" in repr(data)
+    assert ".y" not in repr(milgpu.read(frame))
+    scores = cross_val_predict(MILR(), data.bags, data.y, cv=3, method="decision_function")
+    assert roc_auc_score(data.labels == "active", scores) > 0.95
+    assert set(data[data.y == 1].y) == {1}
+    assert set(data[data.y == 0].y) == {0}
+
+
+def test_folds_of_ones_own_that_part_a_group_are_warned_of():
+    data = milgpu.read(table().drop(columns="pose").assign(patient=lambda frame: frame.id // 2))
+    with pytest.warns(DataWarning, match="these folds ignore the groups"):
+        milgpu.cross_validate(SILLogistic(), data, KFold(3))
+    with warnings.catch_warnings(action="error"):
+        milgpu.cross_validate(SILLogistic(), data, 3)
