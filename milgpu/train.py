@@ -166,8 +166,8 @@ def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
         return data, None
     options["path"] = test_path
     options["labels"] = test_labels or options.get("labels")
-    if data.parts is not None and (data.parts == "test").any():
-        raise InputError("the data came with test bags of their own; leave out test_path, or the split")
+    if data.parts is not None and (data.parts.shape[1] > 1 or (data.parts == "test").any()):
+        raise InputError("the data came with held-out bags of their own; leave out test_path, or the splits")
     for name in ("ignore", "instance_label", "instance_id", "coords", "group", "weight", "split", "splits"):
         options.pop(name, None)  # `like` carries these over to the columns that the test file has
     test = build(options, like=data.bags.schema)

@@ -57,18 +57,22 @@ def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
     -------
     The same type as `values`
     """
-    if not hasattr(values, "iloc") or not bags.has_own_ids or not values.index.is_unique or values.index.nlevels > 1:
+    if not hasattr(values, "iloc") or not bags.has_own_ids:
         return values
-    keys = _as_keys(values.index.tolist())
     ids = _as_keys(bags.ids.tolist())
-    if keys == ids:
+    levels = [values.index.get_level_values(level) for level in range(values.index.nlevels)]
+    index = max(levels, key=lambda level: (level.is_unique, len(set(ids).intersection(_as_keys(level.tolist())))))
+    keys = _as_keys(index.tolist())
+    if keys == ids or (not index.is_unique and len(keys) != len(ids)):  # the latter is refused for its length
         return values
     places = {key: place for place, key in enumerate(keys)}
     lacking = [bag for bag in ids if bag not in places]
-    if values.index.dtype.kind in "iu" and values.index.name is None:
-        if lacking or len(keys) != len(ids):
+    if index.dtype.kind in "iu" and index.name is None:
+        is_all_positions = set(index) == set(range(len(ids)))
+        is_nearly_ids = len(lacking) <= min(2, len(ids) / 10) and not is_all_positions and not _are_shifted(keys, ids)
+        if len(keys) != len(ids) or (lacking and not is_nearly_ids):
             return values
-        if set(values.index) == set(range(len(ids))):
+        if lacking or is_all_positions:
             _warn_of_positions(f"the index of the {what} could be positions or the bags' ids", "name the index")
             return values
     if not lacking:
@@ -88,15 +92,16 @@ def by_source_row(values: Any, bags: "Bags") -> Any:
         return values
     if values.index.equals(bags.source_index):
         return values.iloc[bags.source_rows]
-    if values.index.is_unique and bags.source_index.is_unique and not values.index.equals(_positions(values)):
-        places = values.index.get_indexer(bags.source_index[bags.source_rows])
-        if (places >= 0).all():
-            return values.iloc[places]
-    return values
-
-
-def _positions(values: Any) -> Any:
-    return values.reset_index(drop=True).index
+    if not (values.index.is_unique and bags.source_index.is_unique):
+        return values
+    places = values.index.get_indexer(bags.source_index[bags.source_rows])
+    if (places < 0).any() or np.array_equal(places, range(len(values))):
+        return values
+    if values.index.equals(values.reset_index(drop=True).index):
+        message = "an index of 0, 1, 2, ... could be positions or the table's rows, so its values go by position"
+        warnings.warn(f"{message}; pass the table's own column, or .to_numpy()", DataWarning, stacklevel=4)
+        return values
+    return values.iloc[places]
 
 
 def _as_keys(ids: list[Any]) -> list[str]:
@@ -108,7 +113,11 @@ def _as_keys(ids: list[Any]) -> list[str]:
 def _are_shifted(keys: list[str], ids: list[str]) -> bool:
     """Whether both count alike from different starts, as rows from 0 and bags from 1 do."""
     are_numbers = all(text.isdecimal() for text in (*keys, *ids))
-    return are_numbers and len({int(key) - int(bag) for key, bag in zip(keys, ids, strict=True)}) == 1
+    return (
+        are_numbers
+        and len(keys) == len(ids)
+        and len({int(key) - int(bag) for key, bag in zip(keys, ids, strict=True)}) == 1
+    )
 
 
 def _warn_of_positions(doubt: str, fix: str) -> None:

@@ -17,8 +17,8 @@ from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 FEWEST_TO_JUDGE = 20  # rows; with fewer, a column may look like an id or a label by chance
-# In lower case. A minus sign can be a label. Clinical tables of TCGA have the marks in brackets, and GDC's `'--`.
-_NO_LABEL = {mark.casefold() for mark in MISSING if mark != "-"} | {"--", "'--", "n.a.", "#value!", "#ref!", "#div/0!"}
+# A minus sign can be a label, as can `Na` and `Null`. TCGA's clinical tables have the marks in brackets, GDC's `'--`.
+_NO_LABEL = {*MISSING, "--", "'--", "n.a.", "N.A.", "N/a", "Nan", "#VALUE!", "#REF!", "#DIV/0!"} - {"-"}
 _NO_LABEL_PHRASE = re.compile(
     r"\[?not[ _](available|applicable|evaluated|reported)\]?|\[(unknown|discrepancy|pending|completed)\]"
 )
@@ -26,8 +26,7 @@ _NO_LABEL_PHRASE = re.compile(
 
 def is_missing_label(text: str, missing: Collection[str] = ()) -> bool:
     """Whether a tidy cell says that there is no label: in one of the usual ways, or by a mark in `missing`."""
-    lower = text.casefold()
-    is_usual = lower in _NO_LABEL or bool(_NO_LABEL_PHRASE.fullmatch(lower))
+    is_usual = text in _NO_LABEL or bool(_NO_LABEL_PHRASE.fullmatch(text.casefold()))
     return is_usual or any(same_label(text, mark) for mark in missing)
 
 

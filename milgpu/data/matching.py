@@ -1,5 +1,6 @@
 """New bags in the layout of a model's training bags."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import column_names
 from milgpu.core.schema import Schema
 from milgpu.data.options import Options
+from milgpu.runtime.errors import InputError, listed
 
 _BAG = "(bag)"  # a column that no user's frame has
 
@@ -18,6 +20,7 @@ def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
 
     If the training bags were read from a table, a list of data frames is read as that was, text columns included.
     """
+    bags = list(bags) if isinstance(bags, Iterator) else bags
     if schema.names and schema.options.get("bag") and isinstance(bags, list | tuple) and _are_uncoded(bags, schema):
         bags = _read_frames(bags, schema)
     bags = as_bags(bags)
@@ -31,8 +34,14 @@ def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
 def _are_uncoded(tables: list[Any] | tuple[Any, ...], schema: Schema) -> bool:
     """Whether all are data frames with rows, and have the columns of a table rather than one-hot features."""
     one_hot = {f"{column}={level}" for column, levels in schema.levels.items() for level in levels}
-    all_names = [column_names(table) if len(table) else None for table in tables]
+    all_names = [_names(table, schema) if len(table) else None for table in tables]
     return bool(all_names) and all(names and one_hot.isdisjoint(names) for names in all_names)
+
+
+def _names(table: Any, schema: Schema) -> tuple[str, ...] | None:
+    """A frame's `column_names`. Numbers count as names too, if the model's columns are among them."""
+    as_texts = tuple(map(str, table.columns)) if hasattr(table, "iloc") and table.ndim == 2 else ()
+    return as_texts if set(schema.features()) <= set(as_texts) else column_names(table)
 
 
 def _read_frames(tables: list[Any] | tuple[Any, ...], schema: Schema) -> Bags:
@@ -42,6 +51,10 @@ def _read_frames(tables: list[Any] | tuple[Any, ...], schema: Schema) -> Bags:
     from milgpu.data.tables.reader import read_table
 
     frames = list(map(as_pandas, tables))
+    for number, frame in enumerate(frames):
+        odd = set(frame.columns) ^ set(frames[0].columns)
+        if odd:
+            raise InputError(f"bags 0 and {number} must have the same columns, but one has {listed(odd)}")
     whole = pd.concat(frames).assign(**{_BAG: np.repeat(range(len(frames)), list(map(len, frames)))})
     roles = [schema.options.get(role) for role in ("bag", "label", "instance_label", "group", "instance_id")]
     whole = whole.drop(columns=[name for name in roles if name], errors="ignore")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from milgpu.core.dataset import Dataset
 from milgpu.core.schema import Schema
 from milgpu.data.dates import ORDERS
 from milgpu.runtime.errors import InputError
@@ -122,5 +123,8 @@ def _normalised(name: str, value: Any) -> Any:
     if name in ("decimal", "delimiter"):
         return MARKS.get(value, value)
     if name == "like" and not isinstance(value, Schema):
-        return value.schema_
+        schema = value.bags.schema if isinstance(value, Dataset) else getattr(value, "schema_", None)
+        if schema is None:
+            raise InputError(f"like= takes a fitted learner, as milgpu.load gives, not a {type(value).__name__}")
+        return schema
     return value

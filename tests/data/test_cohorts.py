@@ -174,6 +174,74 @@ def test_ids_match_where_the_match_is_unique():
         match_ids(["1"], names)
 
 
+def test_ids_that_are_no_files_are_never_taken_apart_nor_folders_confused():
+    names = ["C/C=C/C", "c1ccccc1", "S12/2019", "scan"]
+    entries = ["F/C=C/C", "C", "C1CCCCC1", "S99/2019", "S12/2019", "images/SCAN.png"]
+    assert match_ids(entries, names, are_files=False) == {"S12/2019": [2], "images/SCAN.png": [3]}
+    assert match_ids(["normal/003", "/wsi/004.svs"], ["tumor/003", "normal/004"]) == {"/wsi/004.svs": [1]}
+
+
+def test_a_table_of_numbered_patients_is_not_matched_to_numbered_bags(read):
+    ids = list(map(str, range(12)))
+    splits = pd.DataFrame({"patient_id": range(6), "split": PARTS[::2]})
+    parts = read({"patient_id": np.arange(12) // 2}, ids, splits=splits).parts
+    assert parts[:, 0].tolist() == PARTS
+
+
+def test_numbered_flags_mark_the_test_by_their_rarer_value(read):
+    tested = np.arange(12) % 3 == np.arange(3)[:, None]
+    for coded in (tested, tested * 1, ~tested * 1.0):
+        assert ((read({f"fold_{k}": coded[k] for k in range(3)}).parts.T == "test") == tested).all()
+    for columns in ({"fold_0": tested[0], "fold_1": tested[0]}, {"fold_0": np.arange(12) % 3}):
+        with pytest.raises(InputError, match="'fold_0'"):
+            read(columns)
+
+
+@pytest.mark.parametrize("name", ["cohort", "Train/Test", "group"])
+def test_a_split_under_any_name_is_used_or_stops_the_run(read, name):
+    data = read({name: PARTS})
+    assert (data.parts[:, 0].tolist(), data.groups) == (PARTS, None)
+    with pytest.raises(InputError, match="holds a split; name it with split="):
+        milgpu.read(pd.DataFrame({"bag": IDS, "a": 0.5, name: PARTS}))
+
+
+def test_in_a_table_of_instances_only_what_belongs_to_whole_bags_is_a_split():
+    rows = pd.DataFrame({"bag": ["x", "x", "y", "y"], "phase": ["tuning", "idle"] * 2, "valid": 1, "test": 0})
+    assert milgpu.read(rows).feature_names == ["phase=idle", "phase=tuning", "valid", "test"]
+    with pytest.raises(InputError, match="column 'split' looks like a split"):
+        milgpu.read(rows.assign(split=["internal"] * 2 + ["external"] * 2))
+
+
+def test_one_test_file_serves_every_split(read, tmp_path):
+    (tmp_path / "splits").mkdir()
+    for k in (0, 1):
+        for part, chosen in (("train", IDS[k:8:2]), ("val", IDS[1 - k : 8 : 2])):
+            pd.DataFrame({"slide_id": chosen, "fold": [0, 1] * 2}).to_csv(f"splits/{part}_{k}.csv", index=False)
+    (tmp_path / "splits" / "test.txt").write_text("\n".join(IDS[8:]))
+    expected = [["train", "val"] * 4 + ["test"] * 4, ["val", "train"] * 4 + ["test"] * 4]
+    assert read({}, splits="splits").parts.T.tolist() == expected
+
+
+def test_what_only_sounds_like_a_patient_or_a_missing_label_is_neither(read):
+    data = read({"donor": ["living", "deceased"] * 6, "label": ["Na", "Null", "K"] * 4})
+    assert (data.groups, data.labels.tolist()) == (None, ["Na", "Null", "K"] * 4)
+    with pytest.warns(DataWarning, match="'donor_id' may be the patient, but has blanks"):
+        assert read({"donor_id": ["", *PATIENTS[1:]]}).groups is None
+
+
+def test_a_split_tables_patients_count_and_labels_may_be_a_series(read):
+    splits = pd.DataFrame({"slide_id": IDS, "case_id": PATIENTS, "split": ["train", "test"] * 6})
+    with pytest.warns(DataWarning, match="in training and in test"):
+        assert read(labels=pd.Series(LABELS, IDS)[::-1], splits=splits).labels.tolist() == LABELS
+
+
+def test_tables_are_joined_whatever_their_keys_case_and_extension(read):
+    labels = pd.DataFrame({"id": range(12), "slide_id": IDS, "label": LABELS})
+    patients = pd.DataFrame({"FILENAME": [f"{name.upper()}.svs" for name in IDS], "patient": PATIENTS})[::-1]
+    data = read(labels=[labels, patients])
+    assert (data.labels.tolist(), data.groups.tolist()) == (LABELS, PATIENTS)
+
+
 def test_a_table_of_patients_is_joined_with_one_of_slides(read):
     clinical = pd.DataFrame({"PATIENT": PATIENTS, "isMSIH": LABELS}).drop_duplicates()
     with pd.ExcelWriter("clini.xlsx") as book:
@@ -227,5 +295,6 @@ def test_the_lung_cohort_trains_from_its_table_as_it_is(command, public):
     assert (len(data), len(set(data.groups)), data.parts) == (958, 862, None)
     settings = [f"dataset.{name}={value}" for name, value in options.items()]
     warnings.simplefilter("always", DataWarning)
-    run = command("train", "learner=simple_mi", "cv.folds=3", "dataset=slides", *settings)
-    assert json.loads((run / "metrics.json").read_text())["bag_auc"] > 0.75
+    settings += ["+learner.estimator._target_=sklearn.linear_model.LogisticRegression", "+learner.estimator.C=0.1"]
+    run = command("train", "learner=simple_mi", "cv.folds=5", "dataset=slides", *settings)
+    assert json.loads((run / "metrics.json").read_text())["bag_auc"] > 0.9  # published with the data: 0.93

@@ -131,3 +131,23 @@ def test_mixed_encoders_and_single_vectors_are_warned_of(tmp_path):
         hdf5(tmp_path / f"s{number}.h5", feats=X[number, :1])
     with pytest.warns(DataWarning, match="every file holds one vector"):
         milgpu.read(tmp_path)
+
+
+def test_a_test_folder_beside_class_folders_is_held_out(tmp_path):
+    for number, folder in enumerate(["normal", "tumor", "test", "test"]):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        np.save(tmp_path / folder / f"s{number}", X[number])
+    data = milgpu.read(tmp_path, labels=pd.Series([0, 1, 0, 1], ["s0", "s1", "s2", "s3"]))
+    assert data.parts[:, 0].tolist() == ["train", "train", "test", "test"]
+
+
+def test_a_csvs_header_and_label_are_no_features(tmp_path):
+    pd.DataFrame(X[0], columns=[1, 2, 3]).to_csv(tmp_path / "s0.csv", index=False)
+    pd.DataFrame(X[1]).assign(label=1, patch_id=range(5)).to_csv(tmp_path / "s1.csv", index=False)
+    np.testing.assert_array_equal(milgpu.read(tmp_path).bags.x, X[:2].reshape(-1, 3))
+
+
+def test_an_array_that_only_has_a_usual_name_does_not_stop_the_run(tmp_path):
+    hdf5(tmp_path / "s0.h5", features=X[0], coordinates=np.ones((5, 4)))
+    with pytest.warns(DataWarning, match="coordinates does not fit"):
+        assert milgpu.read(tmp_path).coords is None

@@ -9,6 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectKBest
 from sklearn.metrics import roc_auc_score
@@ -219,3 +220,46 @@ def test_folds_of_ones_own_that_part_a_group_are_warned_of():
         milgpu.cross_validate(SILLogistic(), data, KFold(3))
     with warnings.catch_warnings(action="error"):
         milgpu.cross_validate(SILLogistic(), data, 3)
+
+
+def test_an_index_of_several_levels_or_with_a_slip_is_never_silently_positional():
+    frame = table().assign(id=lambda rows: rows.id + 100, patient=lambda rows: rows.id % 7)
+    bags = Bags.from_rows(frame[FEATURES], frame.id)
+    by_id = frame.groupby("id").label.max()
+    assert Dataset(bags, frame.groupby(["patient", "id"]).label.max()).labels.tolist() == by_id[bags.ids].tolist()
+    with pytest.raises(InputError, match="lacks bag '100'"):
+        Dataset(bags, by_id.rename({100: 101}))
+    with pytest.warns(DataWarning, match="could be positions"):
+        Dataset(bags, by_id.rename({100: 1000}).rename_axis(None))
+    frame = frame.reset_index(drop=True).sample(frac=1, random_state=1)
+    with pytest.warns(DataWarning, match="could be positions or the table's rows"):
+        Dataset(Bags.from_rows(frame[FEATURES], frame.id), instance_labels=frame.instance_label.sort_index())
+
+
+def test_a_frame_that_may_hold_several_new_bags_is_not_taken_for_one():
+    frame = table().drop(columns="pose")
+    schema = milgpu.read(frame).bags.schema
+    renamed = frame.rename(columns={"id": "cmpd"})
+    for new in (renamed, renamed.set_index("cmpd"), renamed.set_index("cmpd").rename_axis(None)):
+        with pytest.raises(InputError, match="no column names the bags"):
+            milgpu.read(new, like=schema)
+    with pytest.raises(InputError, match="like= takes a fitted learner"):
+        milgpu.read(frame, like=MILR())
+
+
+def test_numbered_columns_are_matched_too_and_arrows_stored_index_is_no_feature():
+    frame = table().drop(columns=["pose", "ring"]).rename(columns={"a": 0, "b": 1})
+    data = milgpu.read(frame)
+    model = MILR().fit(data.bags, data.labels)
+    bags = (rows[["c", 1, 0]] for _, rows in frame.groupby("id", sort=False))
+    np.testing.assert_allclose(model.decision_function(bags), model.decision_function(data.bags))
+    frame = table().drop(columns="pose").sample(frac=1, random_state=1)
+    stored = milgpu.read(pa.Table.from_pandas(frame))
+    assert_same(stored, milgpu.read(frame.astype({"a": ">f8"})))
+    assert stored.bags.source_index.equals(frame.index)
+
+
+def test_a_transformer_may_choose_columns_by_name():
+    data = milgpu.read(table().drop(columns="pose"))
+    chosen = milgpu.InstanceTransformer(ColumnTransformer([("some", "passthrough", ["c", "a"])]))
+    assert chosen.fit_transform(data.bags).x.tolist() == data.bags.x[:, [2, 0]].tolist()

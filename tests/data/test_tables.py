@@ -287,6 +287,8 @@ def test_dates_in_doubt_and_dates_of_an_older_model(read):
     assert read(content, dates="month_first").feature_names == ["day=2024-01-02"]
     older = Schema(("day=2024-02-01 00:00:00",), {"day": ("2024-02-01 00:00:00",)})
     assert read(content, dates="day_first", like=older).feature_names == list(older.names)
+    older = Schema(("day=2024-02-03 00:00", "day=3 Feb 2024"), {"day": ("2024-02-03 00:00", "3 Feb 2024")})
+    assert read("bag,day\nx,2024-02-03 00:00\ny,3 Feb 2024\n", like=older).feature_names == list(older.names)
     with pytest.warns(DataWarning, match="dates as counts of days"):
         assert read("bag,date\nx,45325\n").feature_names == ["date"]
     assert read("bag,date\nx,45325\n", categorical="date").feature_names == ["date=2024-02-03"]

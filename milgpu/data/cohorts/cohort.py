@@ -58,6 +58,7 @@ class Cohort:
     ) -> None:
         self.ids = ids
         self.names = names
+        self._are_files = options.format == "slides"
         self.labels: np.ndarray | None = None
         self.groups = groups
         self.absent: set[str] = set()
@@ -91,13 +92,15 @@ class Cohort:
 
     def _add(self, table: BagTable, takes_labels: bool) -> Match:
         patients = list(map(barcode_patient, self.ids)) if self.groups is None else list(map(str, self.groups))
-        match = Match(table, self.ids, self.names, patients)
+        names = () if table.lists_patients and self.groups is not None else self.names  # numbers could be either
+        match = Match(table, self.ids, names, patients, self._are_files)
         self.absent.update(match.absent)
         if takes_labels and table.labels is not None:
             labels = match.per_bag(table.labels, "labels")
             self.labels = labels if self.labels is None else np.where(labels != "", labels, self.labels)
-        if takes_labels and table.groups is not None and self.groups is None:
-            self.groups = match.per_bag(table.groups, "patients")
+        if table.groups is not None and self.groups is None:
+            groups = match.per_bag(table.groups, "patients")
+            self.groups = groups if table is self.table or all(groups) else None
         if table.splits and not any(match.rows) and table is not self.table:
             raise InputError(
                 f"none of its ids ({listed(filter(None, table.ids), 2)}) is a bag's ({listed(self.ids, 2)})"
@@ -177,8 +180,8 @@ def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> 
         labelled = assemble(data.bags, cohort.labels_of(chosen), data.instance_labels)
         data.labels = labelled.labels
         data.instance_labels = labelled.instance_labels
-        if options.label:
-            data.bags.schema = replace(schema, options=schema.options | {"label": options.label})
+        named = {role: name for role in ("label", "group") if (name := getattr(options, role))}
+        data.bags.schema = replace(schema, options=schema.options | named)
     if data.parts is not None and not options.splits:
         cohort.parts = None
     cohort.fill(data, chosen)

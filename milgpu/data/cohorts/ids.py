@@ -15,23 +15,32 @@ _UUID = re.compile(r"(?<=.)\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.IGN
 
 
 class _Name(NamedTuple):
-    """An id, taken apart."""
+    """An id, taken apart if it is a file's. In any other, as in SMILES, a slash or a capital may mean anything."""
 
     text: str
+    is_file: bool
     folders: list[str]  # the innermost first
     core: str
     uuid: str
 
     @classmethod
-    def of(cls, text: str) -> "_Name":
+    def of(cls, text: str, is_file: bool) -> "_Name":
+        if not (is_file or _EXTENSIONS.search(text) or _UUID.search(text) or re.match(r"/|[A-Z]:\\", text)):
+            return cls(text, False, [], text, "")
         stem = slide_id(text)
         core = _UUID.sub("", stem)
-        return cls(text, re.split(r"[/\\]", text)[-2::-1], core, stem.removeprefix(core).casefold())
+        return cls(text, True, re.split(r"[/\\]", text)[-2::-1], core, stem.removeprefix(core).casefold())
 
     def likeness(self, other: "_Name") -> tuple[bool, int]:
         """Whether the letter case agrees, and how many folders do."""
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(self.folders, other.folders, strict=False))
         return self.core == other.core, len(list(shared))
+
+    def may_mean(self, name: "_Name", known_folders: set[str]) -> bool:
+        """For a bag whose core is this one's but for letter case. `known_folders` are those that hold bags."""
+        is_elsewhere = self.folders and name.folders and self.folders[0] in known_folders - {name.folders[0]}
+        is_other_scan = self.uuid and name.uuid and self.uuid != name.uuid
+        return not (is_elsewhere or is_other_scan) and (self.is_file or name.is_file or self.core == name.core)
 
 
 def slide_id(text: str) -> str:
@@ -39,7 +48,9 @@ def slide_id(text: str) -> str:
     return _EXTENSIONS.sub("", re.split(r"[/\\]", text)[-1])
 
 
-def match_ids(entries: Iterable[str], names: Sequence[str], patients: Sequence[str] = ()) -> dict[str, list[int]]:
+def match_ids(
+    entries: Iterable[str], names: Sequence[str], patients: Sequence[str] = (), are_files: bool = True
+) -> dict[str, list[int]]:
     """Find the bags that a table's ids stand for. An id that fits two bags equally well is an error.
 
     Parameters
@@ -50,6 +61,8 @@ def match_ids(entries: Iterable[str], names: Sequence[str], patients: Sequence[s
         The bags' ids, or the paths of their files.
     patients : sequence of str, optional
         Each bag's patient. An entry that is no bag but a patient stands for all of that patient's bags.
+    are_files : bool, default=True
+        Whether the bags are files. If not, only an id with an extension, a UUID or a root is taken apart.
 
     Returns
     -------
@@ -62,11 +75,14 @@ def match_ids(entries: Iterable[str], names: Sequence[str], patients: Sequence[s
         return {entry: [places[entry]] for entry in distinct}
 
     by_core: dict[str, list[_Name]] = {}
-    for name in map(_Name.of, names):
+    known_folders: set[str] = set()
+    for name in (_Name.of(text, are_files) for text in names):
         by_core.setdefault(name.core.casefold(), []).append(name)
+        known_folders.update(name.folders[:1])
     claims: dict[str, dict[str, tuple[bool, int]]] = {}  # for each bag, the likeness of each entry that means it
-    for entry in map(_Name.of, distinct):
-        best = _best_fit(entry, by_core.get(entry.core.casefold(), []))
+    for entry in (_Name.of(text, are_files) for text in distinct):
+        alike = by_core.get(entry.core.casefold(), [])
+        best = _best_fit(entry, [name for name in alike if entry.may_mean(name, known_folders)])
         if best:
             claims.setdefault(best.text, {})[entry.text] = entry.likeness(best)
     matches = {
@@ -79,11 +95,10 @@ def match_ids(entries: Iterable[str], names: Sequence[str], patients: Sequence[s
     return {entry: by_patient[entry.casefold()] for entry in distinct if entry.casefold() in by_patient} | matches
 
 
-def _best_fit(entry: _Name, names: list[_Name]) -> _Name | None:
+def _best_fit(entry: _Name, possible: list[_Name]) -> _Name | None:
     def fit(name: _Name) -> tuple[object, ...]:
         return name.text == entry.text, entry.likeness(name), name.uuid == entry.uuid
 
-    possible = [name for name in names if name.uuid == entry.uuid or not (name.uuid and entry.uuid)]
     best = max(possible, key=fit, default=None)
     ties = [name.text for name in possible if best and fit(name) == fit(best)]
     if len(ties) > 1:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.schema import plain
+from milgpu.core.schema import find_name, plain
+from milgpu.data.cohorts.splits import holds_parts
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -40,6 +41,8 @@ def group_columns(free: Mapping[int, str], of_bags: bool = False) -> list[int]:
 
 def one_grouping(columns: Mapping[str, np.ndarray], options: Options) -> Grouping:
     """The first of some columns, each of shape (bags,). All must group the bags alike, unless the bags are new data."""
+    known = [find_name(name, columns) for name in (options.group, options.remembered("group")) if name]
+    columns = {name: cells for name, cells in columns.items() if name in known or _may_be_groups(name, cells)}
     if not columns:
         return Grouping("", None)
     first, groups = next(iter(columns.items()))
@@ -50,6 +53,19 @@ def one_grouping(columns: Mapping[str, np.ndarray], options: Options) -> Groupin
                 f"each of {listed(columns)} could be the group that folds keep together; name one with group="
             )
     return Grouping(first, groups)
+
+
+def _may_be_groups(name: str, cells: np.ndarray) -> bool:
+    """A column of a less certain name must look the part: `case` may say who is ill, and `donor` whether alive."""
+    values = set(cells.tolist())
+    if holds_parts(values):
+        return False
+    if _GROUP.fullmatch(plain(name)) or _PATIENT.fullmatch(plain(name)):
+        return True
+    if "" in values and len(values) > 3:
+        message = f"column {name!r} may be the patient, but has blanks, so the folds ignore it"
+        warnings.warn(f"{message}; fill it, or name it under ignore=", DataWarning, stacklevel=2)
+    return "" not in values and len(values) > 3
 
 
 def barcode_patient(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ import numpy as np
 import pandas as pd
 
 from milgpu.core.labels import same_label
+from milgpu.core.schema import plain
+from milgpu.data.cohorts.ids import slide_id
 from milgpu.data.cohorts.patients import group_columns
 from milgpu.data.files import errors_named, table_format
 from milgpu.data.formats import FORMATS
@@ -23,6 +26,8 @@ from milgpu.data.tables.roles import find_roles, free_columns
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
+
+FILE_COLUMN = re.compile(r"(slide|wsi|image|feature)?(file|filename|fileid|path|filepath)|wsi(id|name)?|slides")
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ def open_sheet(table: Any, dialect: Options) -> Sheet:
     name = Path(table).name if isinstance(table, str | os.PathLike) else "the data frame"
     if isinstance(table, str | os.PathLike):
         table = existing_file(table)
+    elif isinstance(table, pd.Series):
+        table = pd.DataFrame({"bag": table.index, "label": table.to_numpy()})
     with errors_named(name):
         own = Options(**{option: getattr(dialect, option) for option in DIALECT})
         source = _module(table).source(table, own) if isinstance(table, Path) else users_source(table)
@@ -98,8 +105,8 @@ def _join(left: Sheet, right: Sheet, options: Options) -> Sheet:
     with errors_named(name):
         left_key, right_key = _keys(left, right, options)
     places[right_key] = left_key
-    ours = left.frame.astype(object).assign(key=left.texts(left_key)).query("key != ''")
-    theirs = right.frame.astype(object).add_prefix("right ").assign(key=right.texts(right_key)).query("key != ''")
+    ours = left.frame.astype(object).assign(key=_as_keys(left, left_key)).query("key != ''")
+    theirs = right.frame.astype(object).add_prefix("right ").assign(key=_as_keys(right, right_key)).query("key != ''")
     both = ours.merge(theirs, "outer", on="key")
     disputes = dict(left.disputes)
     for index, place in enumerate(places):
@@ -110,17 +117,24 @@ def _join(left: Sheet, right: Sheet, options: Options) -> Sheet:
             continue
         first, second = (as_texts(own, names[place]).by_row() for own in (both[place], cells))
         for key, one, other in zip(both["key"], first, second, strict=True):
-            if one and other and not same_label(one, other):
+            if one and other and index != right_key and not same_label(one, other):
                 disputes[names[place]] = key
         both[place] = both[place].where(first != "", cells)
     frame = both[list(range(len(names)))]
     return Sheet(name, frame_source(frame, names), frame, disputes)
 
 
+def _as_keys(sheet: Sheet, index: int) -> list[str]:
+    """A column's ids without extensions and letter case, unless that would make two of them one."""
+    texts = sheet.texts(index).tolist()
+    keys = [slide_id(text).casefold() for text in texts]
+    return keys if len(set(keys)) == len(set(texts)) else texts
+
+
 def _keys(left: Sheet, right: Sheet, options: Options) -> tuple[int, int]:
     """The columns to join on: the slides' if both tables have one, else the patients', else the one they share."""
     for ours, theirs in zip(_id_columns(left.source, options), _id_columns(right.source, options), strict=True):
-        pairs = [(one, other) for one in ours for other in theirs if set(left.texts(one)) & set(right.texts(other))]
+        pairs = [(one, other) for one in ours for other in theirs if {*_as_keys(left, one)} & {*_as_keys(right, other)}]
         if pairs:
             return pairs[0]
     shared = [name for name in left.source.columns if name and right.source.find(name) is not None]
@@ -133,6 +147,9 @@ def _keys(left: Sheet, right: Sheet, options: Options) -> tuple[int, int]:
 
 def _id_columns(source: Source, options: Options) -> tuple[list[int], list[int]]:
     """The columns that could hold the slides, and the patients."""
-    roles = find_roles(source, Options(bag=source.if_present(options.bag)), ("bag",))
+    bag = source.if_present(options.bag)
+    roles = find_roles(source, Options(bag=bag), ("bag",))
     patients = group_columns(free_columns(source, Options(), roles), of_bags=True)[::-1]  # `group` is the least likely
-    return list(roles.values()), [*source.find_all(filter(None, [options.group])), *patients]
+    slides = [index for index in roles.values() if bag or plain(source.columns[index]) != "id"]  # it may count rows
+    slides += [index for index, name in enumerate(source.columns) if FILE_COLUMN.fullmatch(plain(name))]
+    return slides, [*source.find_all(filter(None, [options.group])), *patients]

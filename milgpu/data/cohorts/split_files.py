@@ -20,23 +20,40 @@ from milgpu.runtime.files import existing_file
 
 _PART_WORD = re.compile(rf"(?<![a-z])({'|'.join(PARTS)})(?![a-z])", re.IGNORECASE)
 _CLAM_NAMES = (r"splits_\d+\.csv", r"splits_\d+_bool\.csv")
+_ANY_TABLE = r"[^.~].*\.(tsv|txt|xlsx|parquet)"
 _HEADER = re.compile(r"(slide|bag|case|patient|file|image|wsi)?[ _]?(id|name|s)?", re.IGNORECASE)
 
 
 def split_tables(options: Options, dialect: Options) -> list[tuple[str, BagTable]]:
     """The tables that `options.splits` names, each with its name. The files of one split's parts are one table."""
+    given = [table for entry in options.splits for table in _expanded(entry)]
+    parts = list(map(_part_in_name, given))
+    are_parts = len(set(parts) - {""}) > 1  # else the word in a name says nothing
     tables = []
-    by_split: dict[str, list[BagTable]] = {}  # the key is a file's path without its part
-    for given in (table for entry in options.splits for table in _expanded(entry)):
-        words = _PART_WORD.findall(Path(given).name) if isinstance(given, Path) else []
-        part = PARTS[words[0].lower()] if len(words) == 1 else ""
-        name, table = _read(given, options, dialect if _is_label_table(given, options) else Options(), part)
-        if table.splits:
-            tables.append((name, table))
-        else:
+    by_split: dict[str, dict[str, BagTable]] = {}  # by a file's path without its part, and by that part
+    for file, part in zip(given, parts, strict=True):
+        own_dialect = dialect if _is_label_table(file, options) else Options()
+        name, table = _read(file, options, own_dialect, part if are_parts else "")
+        if part and are_parts:
             table.splits = [np.full(len(table.ids), part)]
-            by_split.setdefault(str(given.with_name(_PART_WORD.sub("*", given.name))), []).append(table)
-    return tables + [(Path(pattern).name, _stacked(parts)) for pattern, parts in by_split.items()]
+            by_split.setdefault(str(file.with_name(_PART_WORD.sub("*", file.stem))), {})[part] = table
+        else:
+            tables.append((name, table))
+    # Files without a training file of their own, such as one `test.csv`, belong to every split that lacks that part.
+    shared = {part: table for own in by_split.values() if "train" not in own for part, table in own.items()}
+    whole = {pattern: shared | own for pattern, own in by_split.items() if "train" in own}
+    used = {id(table) for own in whole.values() for table in own.values()}
+    for pattern, own in by_split.items():
+        if not used.issuperset(map(id, own.values())):
+            raise InputError(
+                f"no file of training bags goes with {Path(pattern).name}; name the files of a split alike"
+            )
+    return tables + [(Path(pattern).name, _stacked(list(own.values()))) for pattern, own in whole.items()]
+
+
+def _part_in_name(given: Any) -> str:
+    words = _PART_WORD.findall(given.name) if isinstance(given, Path) else []
+    return PARTS[words[0].lower()] if len(words) == 1 else ""
 
 
 def _expanded(entry: Any) -> Sequence[Any]:
@@ -47,8 +64,12 @@ def _expanded(entry: Any) -> Sequence[Any]:
     if not path.is_dir():
         return [existing_file(path)]
     for depth in ("*", "*/*"):
-        for pattern in (*_CLAM_NAMES, r"[^.].*\.csv", r"[^.~].*\.(tsv|txt|xlsx|parquet)"):
-            files = [file for file in path.glob(depth) if re.fullmatch(pattern, file.name)]
+        for pattern in (*_CLAM_NAMES, r"[^.].*\.csv", _ANY_TABLE):
+            files = {file for file in path.glob(depth) if re.fullmatch(pattern, file.name)}
+            if any(map(_part_in_name, files)):  # the other parts may be tables of another kind
+                files |= {
+                    file for file in path.glob(depth) if re.fullmatch(_ANY_TABLE, file.name) and _part_in_name(file)
+                }
             if files:
                 return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(9), str(file)))
     raise InputError(f"{path} has no split table")
@@ -60,7 +81,7 @@ def _is_label_table(given: Any, options: Options) -> bool:
 
 
 def _read(given: Any, options: Options, dialect: Options, part: str) -> tuple[str, BagTable]:
-    """A table has no `splits` if it is of the one `part` that its file's name gives."""
+    """A table of the one `part` that its file's name gives is not searched for splits."""
     ids = _one_to_a_line(given) if part else None
     if ids is not None:
         return given.name, BagTable(np.array(ids))
@@ -72,7 +93,7 @@ def _read(given: Any, options: Options, dialect: Options, part: str) -> tuple[st
         missing=options.missing,
     )
     with sheet.blamed():
-        table = bag_table(sheet, own, is_split_table=not part)
+        table = bag_table(sheet, own, is_split_table=not part, takes_splits=not part)
         if not table.splits and not part:
             columns = listed(filter(None, sheet.source.columns), 10)
             raise InputError(f"none of its columns {columns} gives parts; it needs train and test columns, or split=")

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ PARTS = {
 }
 MOST_FOLDS = 50
 _PART = re.compile(rf"(?:is|in)?({'|'.join(PARTS)})(?:set)?")
-_SPLIT_NAME = re.compile(r"(data|cv|k|traintest)?(split|fold|partition|subset|set|part|phase)(id)?\d*|traintest")
+_SPLIT_NAME = re.compile(r"(data|cv|k|traintest)?(split|fold|partition|subset|set|part|phase)(s|id|name)?\d*|traintest")
 _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "x", "wahr", "vrai", 1.0), True),
     **dict.fromkeys(("false", "f", "no", "n", "", "falsch", "faux", 0.0), False),
@@ -45,6 +45,12 @@ def is_split_name(name: str) -> bool:
     return bool(_SPLIT_NAME.fullmatch(plain(name)) or part_named(name))
 
 
+def holds_parts(texts: Iterable[str]) -> bool:
+    """Whether a column's distinct texts are the training part and some other, whatever its name."""
+    parts = {part_named(text) for text in texts if text not in MISSING}
+    return "train" in parts and "" not in parts and len(parts) > 1
+
+
 def as_flags(cells: np.ndarray) -> np.ndarray | None:
     """Texts as a mask, however yes and no are written; None if they are not flags."""
     texts, codes = np.unique(cells, return_inverse=True)
@@ -53,7 +59,7 @@ def as_flags(cells: np.ndarray) -> np.ndarray | None:
     return None if None in flags else np.array(flags, bool)[codes]
 
 
-def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, of_bags: bool = False) -> Splits:
+def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, meant: Collection[str] = ()) -> Splits:
     """Find the splits in some columns. A column that holds one, but cannot be read, is an error.
 
     Parameters
@@ -62,24 +68,27 @@ def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, of_bags: bool
         The texts of each column.
     is_named : bool
         Whether the user has said that they hold splits. Else only their names suggest it.
-    of_bags : bool, default=False
-        Whether a row is a whole bag, so that a column `fold` or `split` of numbers cannot be a feature.
+    meant : collection of str, optional
+        The columns that can hardly be anything else, so that they are read or refused whatever they hold.
 
     Returns
     -------
     Splits
     """
-    flags = {
-        name: mask for name, cells in columns.items() if part_named(name) and (mask := as_flags(cells)) is not None
-    }
+    in_order = sorted(columns, key=lambda name: (len(name), name))
+    all_flags = {name: mask for name in in_order if (mask := as_flags(columns[name])) is not None}
+    flags = {name: mask for name, mask in all_flags.items() if part_named(name)}
+    numbered = {name: mask for name, mask in all_flags.items() if re.fullmatch(r".*(fold|split)\d+", plain(name))}
+    flagged = set(map(part_named, flags))
     found = {}
-    if flags and (is_named or len(set(map(part_named, flags))) > 1):
+    if flags and (is_named or ("train" in flagged and len(flagged) > 1)):
         found[tuple(flags)] = [_from_flags(flags)]
     elif flags:
         log.info("column %s alone is not taken for a split; split= would take it", listed(flags))
-    for name in sorted(columns.keys() - flags.keys(), key=lambda name: (len(name), name)):
-        is_meant = is_named or (of_bags and bool(re.search("split|fold", plain(name))))
-        parts = _from_column(name, columns[name], is_meant, is_named)
+    if numbered:
+        found[tuple(numbered)] = _from_numbered_flags(numbered)
+    for name in [name for name in in_order if name not in flags and name not in numbered]:
+        parts = _from_column(name, columns[name], is_named or name in meant, is_named)
         if parts is not None:
             found[(name,)] = parts
     used = [name for names in found for name in names]
@@ -90,6 +99,19 @@ def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, of_bags: bool
     if found:
         log.info("took %s as the split", listed(name for names in found for name in names))
     return Splits([one for parts in found.values() for one in parts], used)
+
+
+def _from_numbered_flags(flags: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """A split for each of `fold_0`, `fold_1`, ... The value that a row has in only one of them marks the test."""
+    masks = np.array(list(flags.values()))
+    for tested in (masks, ~masks):
+        times = tested.sum(0)
+        if len(masks) > 1 and (times <= 1).all() and (len(masks) > 2 or times.all()):
+            return list(np.where(tested, "test", "train"))
+    raise InputError(
+        f"the flags in {listed(flags)} may mark the training or the test bags; write train and test there, "
+        "or name the columns under ignore="
+    )
 
 
 def _from_flags(flags: dict[str, np.ndarray]) -> np.ndarray:
@@ -112,7 +134,8 @@ def _from_column(name: str, cells: np.ndarray, is_meant: bool, is_named: bool) -
     if not unknown:
         return [np.array([part_named(text) for text in texts.tolist()])[codes]]
     # Two or three numbers could as well stand for the parts of one split.
-    are_folds = len(unknown) == len(filled) and ("fold" in plain(name) or len(filled) > 3)
+    is_called_so = "fold" in plain(name) and not name[-1].isdigit()
+    are_folds = len(unknown) == len(filled) and (is_called_so or len(filled) > 3)
     is_countable = 1 < len(filled) <= MOST_FOLDS and not any(text.startswith("-") for text in filled)
     if are_folds and is_countable and (is_named or all(re.fullmatch(r"\D*\d+", text) for text in filled)):
         in_split = np.isin(cells, filled)

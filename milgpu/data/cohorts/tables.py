@@ -14,17 +14,17 @@ from milgpu.core.schema import plain
 from milgpu.data.assembly import is_missing_label
 from milgpu.data.cohorts.ids import match_ids
 from milgpu.data.cohorts.patients import group_columns, one_grouping
-from milgpu.data.cohorts.sheets import Sheet
-from milgpu.data.cohorts.splits import PARTS, as_flags, is_split_name, part_named, read_splits
+from milgpu.data.cohorts.sheets import FILE_COLUMN, Sheet
+from milgpu.data.cohorts.splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.options import Options
-from milgpu.data.tables.roles import find_roles, free_columns
+from milgpu.data.tables.roles import USUAL, find_roles, free_columns
 from milgpu.data.tables.source import Source
 from milgpu.data.tables.weights import bag_weights
 from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 _PART_COLUMN = re.compile(rf"(?P<part>{'|'.join(PARTS)})(?P<content>label|slidepath|slideid|path|id)?")
-_FILE_COLUMN = re.compile(r"(slide|wsi|image|feature)?(file|filename|fileid|path|filepath)|wsi(id|name)?|slides")
+
 MOST_SUSPECTS = 100  # unused columns that are searched for patients; beyond them, a table holds measurements
 
 
@@ -41,11 +41,13 @@ class BagTable:
     columns : dict of str to str
         The column that was taken for each role.
     unused : dict of str to ndarray
-        The other columns, where the table has no groups.
+        The other columns.
     weights : Series or None
         The cells as they are.
     decimal : {".", ","}
         Of the weights.
+    lists_patients : bool
+        Whether its ids are known to be patients'.
     """
 
     ids: np.ndarray
@@ -56,10 +58,11 @@ class BagTable:
     unused: dict[str, np.ndarray] = field(default_factory=dict)
     weights: pd.Series | None = None
     decimal: str = "."
+    lists_patients: bool = False
 
 
 class Match:
-    """A table's rows, sorted to the bags. See `match_ids` for `names` and `patients`.
+    """A table's rows, sorted to the bags. See `match_ids` for the last three arguments.
 
     Attributes
     ----------
@@ -69,10 +72,12 @@ class Match:
         The table's ids that are no bag's.
     """
 
-    def __init__(self, table: BagTable, ids: Sequence[str], names: Sequence[str], patients: Sequence[str]) -> None:
+    def __init__(
+        self, table: BagTable, ids: Sequence[str], names: Sequence[str], patients: Sequence[str], are_files: bool
+    ) -> None:
         self.ids = ids
         entries = table.ids.tolist()
-        matches = match_ids(entries, names, patients)
+        matches = match_ids(entries, names, patients, are_files)
         self.absent = sorted(set(entries) - matches.keys() - {""})
         self.rows: list[list[int]] = [[] for _ in ids]
         for row, entry in enumerate(entries):
@@ -116,7 +121,8 @@ def bag_table(sheet: Sheet, options: Options, is_split_table: bool = False, take
     -------
     BagTable
     """
-    table = _from_part_columns(sheet)
+    has_bags = any(plain(name) in (*USUAL["bag"][0], *USUAL["bag"][1]) for name in sheet.source.columns)
+    table = None if has_bags else _from_part_columns(sheet)
     if table is None:
         table = _from_rows(sheet, options, is_split_table, takes_splits)
     elif options.weight is not None:
@@ -158,30 +164,30 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
     others = [index for index in free if index not in (*groups, *splits)]
     _complete_roles(source, roles, others, groups, is_split_table)
 
-    table = BagTable(sheet.texts(roles["bag"]))
+    def texts(indices: list[int]) -> dict[str, np.ndarray]:
+        return {source.columns[index]: sheet.texts(index) for index in indices}
+
+    table = BagTable(sheet.texts(roles["bag"]), lists_patients=roles["bag"] in groups and "group" not in roles)
     table.columns = {role: source.columns[index] for role, index in roles.items()}
     if "label" in roles:
         table.labels = sheet.texts(roles["label"])
-    candidates = {source.columns[index]: sheet.texts(index) for index in groups}
-    if "group" not in roles:  # a column `case` of two values says who is ill
-        candidates = {name: cells for name, cells in candidates.items() if plain(name) != "case" or len(set(cells)) > 3}
-    if not is_split_table:
-        table.columns["group"], table.groups = one_grouping(candidates, options)
+    if not is_split_table or len(groups) == 1:
+        table.columns["group"], table.groups = one_grouping(texts(groups), options)
     if "weight" in roles:
         table.weights = sheet.frame[roles["weight"]]
         table.decimal = options.decimal or source.find_decimal([roles["weight"]])
+    unused = [index for index in others if index not in roles.values() and source.columns[index] not in sheet.disputes]
+    table.unused = texts(unused[:MOST_SUSPECTS])
     if takes_splits:
-        cells = {source.columns[index]: sheet.texts(index) for index in splits}
-        only_flags = is_split_table and all(part_named(name) for name in cells)
-        table.splits = read_splits(cells, bool(options.split) or only_flags, of_bags=True).parts
-    if table.groups is None:
-        unused = [
-            index for index in others if index not in roles.values() and source.columns[index] not in sheet.disputes
-        ]
-        table.unused = {source.columns[index]: sheet.texts(index) for index in unused[:MOST_SUSPECTS]}
-    log.info(
-        "%s: took %s", sheet.name, ", ".join(f"{name!r} as the {role}" for role, name in table.columns.items() if name)
-    )
+        cells = texts(splits)
+        is_named = bool(options.split) or (is_split_table and bool(cells) and all(map(part_named, cells)))
+        if not options.split:
+            cells |= {name: own for name, own in (table.unused | texts(groups)).items() if holds_parts(set(own))}
+        table.splits = read_splits(
+            cells, is_named, [name for name in cells if re.search("split|fold", plain(name))]
+        ).parts
+    taken = [f"{name!r} as the {role}" for role, name in table.columns.items() if name]
+    log.info("%s: took %s", sheet.name, ", ".join(taken))
     return table
 
 
@@ -191,7 +197,7 @@ def _complete_roles(
     """Find the bags where they have no usual name, and the label in a table of two columns."""
     named = [index for index in others if source.columns[index]]
     if "bag" not in roles:
-        files = [index for index in named if _FILE_COLUMN.fullmatch(plain(source.columns[index]))]
+        files = [index for index in named if FILE_COLUMN.fullmatch(plain(source.columns[index]))]
         is_all_that_is_left = len(named) == 1 and ("label" in roles or is_split_table) and not groups
         unnamed_first = [0] if 0 in others and not source.columns[0] else []  # as pandas writes an index
         guesses = files[:1] or (named if is_all_that_is_left else []) or groups[-1:] or unnamed_first

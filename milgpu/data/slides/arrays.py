@@ -1,6 +1,7 @@
 """The named arrays in a slide's file, whatever its format. Nothing is unpickled but by torch's weights-only loader."""
 
 import pickle
+import re
 import threading
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
 FEATURES = ("features", "feats", "tile_embeds", "embeddings", "embeds", "X", "x", "arr_0")
+_NO_FEATURE = re.compile(r"(.+[ _])?(labels?|class|target|id)", re.IGNORECASE)  # a column of a slide's CSV
 # All that torch's weights-only loader needs for TRIDENT's `.pt`, which holds an array of floats.
 _ARRAY_PARTS = [
     np.ndarray,
@@ -73,12 +75,13 @@ def _load_table(path: Path) -> dict[str, np.ndarray]:
     import pandas as pd
 
     table = pd.read_csv(path)
-    if all(as_number(name) is not None for name in table) and list(table) != list(map(str, range(table.shape[1]))):
+    numbers = [as_number(name) for name in table if name != "Unnamed: 0"]
+    if None not in numbers and numbers not in ([*range(len(numbers))], [*range(1, len(numbers) + 1)]):
         table = pd.read_csv(path, header=None)
     table = table.drop(columns="Unnamed: 0", errors="ignore")
     arrays = {"coords": np.stack([table.pop("x"), table.pop("y")], 1)} if {"x", "y"} <= set(table) else {}
-    if "instance_label" in table:
-        arrays["instance_label"] = table.pop("instance_label").to_numpy()
+    for name in [name for name in table if _NO_FEATURE.fullmatch(str(name))]:
+        arrays[name] = table.pop(name).to_numpy()
     text = list(table.select_dtypes(exclude=["number", "bool"])) if len(table) else []
     if text:
         raise InputError(f"{path.name} is taken for a slide, but its column {listed(text)} is not numbers")

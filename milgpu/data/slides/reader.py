@@ -153,6 +153,8 @@ def _learn_from_subfolders(cohort: Cohort, files: dict[str, Path], folder: Path,
     """Take the parts, and the classes, that no table gives from the subfolders' names. Say whether classes were."""
     folders = [path.relative_to(folder).parts[:-1] for path in files.values()]
     parts = [next(filter(None, map(part_named, own)), "") for own in folders]
+    if "test" in parts and "train" not in parts:  # as in CAMELYON16: normal, tumor and test
+        parts = [part or "train" for part in parts]
     if cohort.parts is None and len(set(parts) - {""}) > 1:
         log.info("took the subfolders for a split")
         cohort.parts = np.array(parts)[:, None]
@@ -176,7 +178,8 @@ def _labelled(files: dict[str, Path], cohort: Cohort) -> dict[str, Path]:
         return files
     labelled = {name: path for (name, path), label in zip(files.items(), cohort.labels, strict=True) if label}
     if not labelled:
-        raise InputError(f"no slide of the table ({listed(sorted(cohort.absent), 2)}) has a file ({listed(files, 2)})")
+        ids = listed(sorted(cohort.absent), 2) if cohort.absent else "none"
+        raise InputError(f"no labelled slide of the table (its other ids: {ids}) has a file ({listed(files, 2)})")
     warn_left_out(files.keys() - labelled.keys(), "slide", "a file but no label")
     warn_left_out(cohort.absent, "slide", "no file")
     return labelled

@@ -1,5 +1,6 @@
 """What is stored with a slide's features, in their file or beside it: coordinates, instance labels, the encoder."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from milgpu.data.slides.arrays import as_array, find_array, opened
 from milgpu.data.slides.folders import SIDECARS
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import DataWarning, InputError
 
 USUAL = {
     "coords": ("coords", "coords_patching", "coordinates", "obsm/spatial"),
@@ -43,7 +44,13 @@ def per_patch(path: Path, content: Any, role: str, name: str | None, n_patches: 
     shape = (n_patches, 2) if role == "coords" else (n_patches,)
     if [size for size in values.shape if size != 1] != [size for size in shape if size != 1]:
         what = "coordinates" if role == "coords" else "instance labels"
-        raise InputError(f"{path.name} has {n_patches} patches, but their {what} have the shape {values.shape}")
+        are_another_slides = role == "coords" and values.shape[-1:] == (2,)
+        if name or are_another_slides:
+            raise InputError(f"{path.name} has {n_patches} patches, but their {what} have the shape {values.shape}")
+        warnings.warn(
+            f"what looks like the {what} does not fit the patches, and is left out", DataWarning, stacklevel=2
+        )
+        return None
     return values.reshape(shape)
 
 

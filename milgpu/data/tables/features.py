@@ -41,7 +41,8 @@ def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> T
             warnings.warn(f"{message}; say dates=day_first or dates=month_first", DataWarning, stacklevel=2)
         as_trained = {dates.respelled(level, order): level for level in trained_on if dates.are_dates([level])}
         spellings = [dates.respelled(text, order) for text in texts.values]
-        return texts.renamed([as_trained.get(spelling, spelling) for spelling in spellings])
+        pairs = zip(texts.values, spellings, strict=True)
+        return texts.renamed([text if text in trained_on else as_trained.get(new, new) for text, new in pairs])
     if is_declared:
         return texts
     first: dict[str, str] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -33,14 +34,19 @@ def as_pandas(table: Any) -> pd.DataFrame:
     if isinstance(table, pd.DataFrame):
         return table
     try:
-        return from_arrow(table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table))
+        frame = from_arrow(table.to_arrow() if hasattr(table, "to_arrow") else pa.table(table))
     except (TypeError, ValueError) as error:
         raise InputError(f"expected a path, or a pandas, Polars or Arrow table; got {type(table).__name__}") from error
+    stored_index = [name for name in frame.columns if name.startswith("__index_level_")]
+    return frame.set_index(stored_index).rename_axis([None] * len(stored_index)) if stored_index else frame
 
 
 def users_source(table: Any) -> Source:
     """A user's table, which is never changed."""
     table = as_pandas(table)
+    kinds = {name: kind for name, kind in table.dtypes.items() if isinstance(kind, np.dtype)}
+    swapped = {name: kind.newbyteorder() for name, kind in kinds.items() if not kind.isnative}
+    table = table.astype(swapped) if swapped else table
     names = [" ".join(map(str, name)) if isinstance(name, tuple) else name for name in table.columns]
     levels = [name for name in table.index.names if name is not None and name not in names]
     if levels:

@@ -12,11 +12,11 @@ from milgpu.core.labels import is_unknown
 from milgpu.data import dates
 from milgpu.data.assembly import assemble, from_row_labels, per_bag, warn_left_out
 from milgpu.data.cohorts.patients import one_grouping
-from milgpu.data.cohorts.splits import read_splits
+from milgpu.data.cohorts.splits import PARTS, Splits, holds_parts, read_splits
 from milgpu.data.numbers import MISSING, as_text
 from milgpu.data.options import Options
 from milgpu.data.tables import suspects
-from milgpu.data.tables.columns import Texts, as_feature, as_row_labels, as_texts
+from milgpu.data.tables.columns import Texts, as_feature, as_row_labels, as_texts, distinct
 from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates
 from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.source import Source
@@ -42,8 +42,7 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
     Dataset
     """
     layout = find_layout(source, options)
-    is_one_new_bag = source.index_levels is not None and options.like is not None and not layout.ids
-    if "bag" not in layout.roles and not is_one_new_bag:
+    if "bag" not in layout.roles and not _is_one_new_bag(source, layout, options):
         raise InputError(
             f"no column names the bags; name one of {listed(filter(None, source.columns), 8)} with bag=, "
             "or group a table without bags by milgpu.data.make_bags"
@@ -53,6 +52,15 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
     numeric = {*layout.features, *layout.coords} - layout.categorical - set(layout.splits)
     frame = source.load(set(range(len(source.columns))) - numeric, decimal, options.dtype)
     return _Reading(source, frame, layout, options, decimal).dataset(row_labels)
+
+
+def _is_one_new_bag(source: Source, layout: Layout, options: Options) -> bool:
+    """Whether a user's frame has only columns that a model knows, and no index that could name several bags."""
+    if source.index_levels is None or options.like is None or layout.ids or set(layout.features) - layout.trusted:
+        return False
+    index = source.load(set(), ".", options.dtype).index
+    counts = [index.get_level_values(level).nunique() for level in range(index.nlevels)]
+    return all(count in (1, len(index)) for count in counts)
 
 
 class _Reading:
@@ -108,9 +116,11 @@ class _Reading:
         layout = self.layout
         _warn_of_letter_case(list(map(str, self.rows.ids.tolist())))
         grouping = one_grouping({self.names[index]: self._groups(index) for index in layout.groups}, self.options)
-        split_cells = {self.names[index]: self._texts(index).by_row()[self.order] for index in layout.splits}
-        splits = read_splits(split_cells, is_named=bool(self.options.split))
-        parts = [self._parts(own) for own in splits.parts]
+        if grouping.groups is not None and "" in grouping.groups:
+            raise InputError(f"bag {self.rows.ids[(grouping.groups == '').argmax()]} has no group; fill that column")
+        splits = self._splits()
+        self._refuse_unused_splits(splits)
+        parts = [self._per_bag(own, "part in a split", "split whole bags") for own in splits.parts]
         data = self._with_labels(self.rows, grouping.groups, row_labels)
         data.parts = np.stack(parts, 1) if parts else None
         if "weight" in layout.roles:
@@ -184,15 +194,39 @@ class _Reading:
     def _groups(self, index: int) -> np.ndarray:
         name = self.names[index]
         by_row = as_levels(self._texts(index), name, self.options, is_declared=True).by_row()
-        return per_bag(
-            by_row[self.order], self.rows, "group", f"name another column with group=, or {name!r} under keep="
-        )
+        return self._per_bag(by_row[self.order], "group", f"name another column with group=, or {name!r} under keep=")
 
-    def _parts(self, by_row: np.ndarray) -> np.ndarray:
-        """Each bag's part in a split, from its rows'. It may have none."""
-        has_part = np.logical_or.reduceat(by_row != "", self.rows.starts)
-        filled = np.where(np.repeat(has_part, self.rows.sizes), by_row, "none")
-        return np.where(has_part, per_bag(filled, self.rows, "part in a split", "split whole bags"), "")
+    def _splits(self) -> Splits:
+        """A column that was not named for it, and that varies within bags, is a split only if it is called so."""
+        columns = {}
+        meant = []
+        for index in self.layout.splits:
+            name = self.names[index]
+            cells = self._texts(index).by_row()[self.order]
+            is_constant = ((cells == np.repeat(cells[self.rows.starts], self.rows.sizes)) | (cells == "")).all()
+            is_called_so = "split" in name.casefold()
+            if is_constant or is_called_so or self.options.split:
+                columns[name] = cells
+            if is_constant and is_called_so:
+                meant.append(name)
+        return read_splits(columns, bool(self.options.split), meant)
+
+    def _per_bag(self, by_row: np.ndarray, what: str, mend: str) -> np.ndarray:
+        """Each bag's one text, from its rows', or "" if they have none."""
+        has_text = np.logical_or.reduceat(by_row != "", self.rows.starts)
+        filled = np.where(np.repeat(has_text, self.rows.sizes), by_row, "-")
+        return np.where(has_text, per_bag(filled, self.rows, what, mend), "")
+
+    def _refuse_unused_splits(self, splits: Splits) -> None:
+        """A column of another name that holds a split would be trained on, test bags and all."""
+        if splits.parts or self.options.splits or self.options.like:
+            return
+        for index in {*self.layout.groups, *self.layout.features} - self.layout.trusted:
+            is_text = self.frame[index].dtype.kind not in "biuf"
+            values = distinct(self.frame[index], self.names[index])[1] if is_text else []
+            if len(values) <= len(PARTS) and holds_parts(map(as_text, values)):
+                name = self.names[index]
+                raise InputError(f"column {name!r} holds a split; name it with split=, or under ignore= or keep=")
 
     def _as_given(self, index: int, rows: np.ndarray) -> np.ndarray:
         """Ids: those of a file as text, and those of a data frame in their own type."""

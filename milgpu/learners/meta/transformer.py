@@ -43,7 +43,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator):
         """Fit a copy of the transformer to the instances of some bags, with a label for each bag or without."""
         bags = as_bags(bags)
         inherited = None if y is None else np.repeat(as_labels(by_bag_id(y, bags), bags.ids), bags.sizes)
-        self.transformer_ = clone(self.transformer).fit(_instances(bags), inherited)
+        self.transformer_ = clone(self.transformer).fit(_instances(bags, bags.schema), inherited)
         self.schema_ = bags.schema
         return self
 
@@ -52,10 +52,15 @@ class InstanceTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         bags = in_layout_of(bags, self.schema_)
         schema = Schema(impute=bags.schema.impute, positive=bags.schema.positive)
-        checked = Bags(self.transformer_.transform(_instances(bags)), bags.sizes, ids=bags.ids, schema=schema)
+        checked = Bags(
+            self.transformer_.transform(_instances(bags, self.schema_)), bags.sizes, ids=bags.ids, schema=schema
+        )
         return bags.with_features(checked.x, replace(checked.schema, names=None))
 
 
-def _instances(bags: Bags) -> np.ndarray:
-    """A copy, since a transformer may work in place."""
-    return bags.x.detach().cpu().numpy().copy()
+def _instances(bags: Bags, schema: Schema) -> Any:
+    """A copy, since a transformer may work in place: a data frame if the features have names."""
+    import pandas as pd
+
+    x = bags.x.detach().cpu().numpy().copy()
+    return pd.DataFrame(x, columns=schema.names) if schema.names else x
