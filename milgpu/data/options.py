@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import Schema
 from milgpu.data.dates import ORDERS
@@ -114,6 +116,8 @@ class Options:
 def _normalised(name: str, value: Any) -> Any:
     """An option's value in one form. A command line gives a number for a column such as `2024`."""
     if name in (*ROLES, "weight", "instance_id", "features", "sheet"):
+        if np.ndim(value):
+            raise InputError(f"{name}= takes one name, not a {type(value).__name__}")
         return str(value)
     if name in ("ignore", "keep", "categorical", "coords", "split", "missing"):
         columns = [value] if isinstance(value, str | int | float | os.PathLike) else value

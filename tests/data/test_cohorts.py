@@ -184,8 +184,8 @@ def test_ids_that_are_no_files_are_never_taken_apart_nor_folders_confused():
 def test_a_table_of_numbered_patients_is_not_matched_to_numbered_bags(read):
     ids = list(map(str, range(12)))
     splits = pd.DataFrame({"patient_id": range(6), "split": PARTS[::2]})
-    parts = read({"patient_id": np.arange(12) // 2}, ids, splits=splits).parts
-    assert parts[:, 0].tolist() == PARTS
+    data = read({"patient_id": np.arange(12) // 2}, ids, splits=splits)
+    assert data.parts[np.argsort(data.bag_ids.astype(int)), 0].tolist() == PARTS
 
 
 def test_numbered_flags_mark_the_test_by_their_rarer_value(read):
@@ -298,3 +298,17 @@ def test_the_lung_cohort_trains_from_its_table_as_it_is(command, public):
     settings += ["+learner.estimator._target_=sklearn.linear_model.LogisticRegression", "+learner.estimator.C=0.1"]
     run = command("train", "learner=simple_mi", "cv.folds=5", "dataset=slides", *settings)
     assert json.loads((run / "metrics.json").read_text())["bag_auc"] > 0.9  # published with the data: 0.93
+
+
+def test_a_count_of_the_rows_is_not_taken_for_numbered_bags(read):
+    ids = list(map(str, range(1, 13)))
+    labels = pd.DataFrame({"id": range(12), "filename": [f"{name}.svs" for name in ids], "label": LABELS, "fold": 0.25})
+    data = read(None, ids, labels=labels.assign(is_test=[0] * 8 + [1] * 4))
+    order = np.argsort(data.bag_ids.astype(int))
+    assert (data.labels[order].tolist(), data.parts[order, 0].tolist()) == (LABELS, ["train"] * 8 + ["test"] * 4)
+
+
+def test_a_column_that_may_be_the_patient_is_a_feature_if_it_varies_within_bags():
+    rows = pd.DataFrame({"bag": np.repeat(IDS, 2), "a": 0.5, "mrn": np.repeat(np.arange(12) // 2, 2)})
+    assert (len(set(milgpu.read(rows).groups)), milgpu.read(rows).feature_names) == (6, ["a"])
+    assert milgpu.read(rows.assign(mrn=np.arange(24) / 7)).feature_names == ["a", "mrn"]

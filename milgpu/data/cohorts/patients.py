@@ -55,12 +55,17 @@ def one_grouping(columns: Mapping[str, np.ndarray], options: Options) -> Groupin
     return Grouping(first, groups)
 
 
+def is_group_name(name: str) -> bool:
+    """Whether a column's name leaves no doubt that it groups the bags."""
+    return bool(_GROUP.fullmatch(plain(name)) or _PATIENT.fullmatch(plain(name)))
+
+
 def _may_be_groups(name: str, cells: np.ndarray) -> bool:
     """A column of a less certain name must look the part: `case` may say who is ill, and `donor` whether alive."""
     values = set(cells.tolist())
     if holds_parts(values):
         return False
-    if _GROUP.fullmatch(plain(name)) or _PATIENT.fullmatch(plain(name)):
+    if is_group_name(name):
         return True
     if "" in values and len(values) > 3:
         message = f"column {name!r} may be the patient, but has blanks, so the folds ignore it"

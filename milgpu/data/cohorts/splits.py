@@ -81,7 +81,8 @@ def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, meant: Collec
     numbered = {name: mask for name, mask in all_flags.items() if re.fullmatch(r".*(fold|split)\d+", plain(name))}
     flagged = set(map(part_named, flags))
     found = {}
-    if flags and (is_named or ("train" in flagged and len(flagged) > 1)):
+    is_held_out = flagged == {"test"} and "test" not in map(plain, flags)  # `is_test`; a bare `test` may be a lab's
+    if flags and (is_named or is_held_out or ("train" in flagged and len(flagged) > 1)):
         found[tuple(flags)] = [_from_flags(flags)]
     elif flags:
         log.info("column %s alone is not taken for a split; split= would take it", listed(flags))
@@ -129,7 +130,8 @@ def _from_column(name: str, cells: np.ndarray, is_meant: bool, is_named: bool) -
     texts, codes = np.unique(cells, return_inverse=True)
     filled = [text for text in texts.tolist() if text not in MISSING]
     unknown = [text for text in filled if not part_named(text)]
-    if not filled or (len(unknown) == len(filled) and not is_meant):
+    are_measurements = any(as_number(text) is not None and "." in text.removesuffix(".0") for text in filled)
+    if not filled or (len(unknown) == len(filled) and not is_meant) or (are_measurements and not is_named):
         return None
     if not unknown:
         return [np.array([part_named(text) for text in texts.tolist()])[codes]]
@@ -137,7 +139,7 @@ def _from_column(name: str, cells: np.ndarray, is_meant: bool, is_named: bool) -
     is_called_so = "fold" in plain(name) and not name[-1].isdigit()
     are_folds = len(unknown) == len(filled) and (is_called_so or len(filled) > 3)
     is_countable = 1 < len(filled) <= MOST_FOLDS and not any(text.startswith("-") for text in filled)
-    if are_folds and is_countable and (is_named or all(re.fullmatch(r"\D*\d+", text) for text in filled)):
+    if are_folds and is_countable and (is_named or all(re.fullmatch(r"\D*\d+(\.0)?", text) for text in filled)):
         in_split = np.isin(cells, filled)
         folds = sorted(filled, key=lambda text: (len(text), text))
         return [np.select([cells == fold, in_split], ["test", "train"], "") for fold in folds]

@@ -17,6 +17,7 @@ from milgpu.data.cohorts.patients import group_columns, one_grouping
 from milgpu.data.cohorts.sheets import FILE_COLUMN, Sheet
 from milgpu.data.cohorts.splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.options import Options
+from milgpu.data.tables.columns import as_texts
 from milgpu.data.tables.roles import USUAL, find_roles, free_columns
 from milgpu.data.tables.source import Source
 from milgpu.data.tables.weights import bag_weights
@@ -158,6 +159,12 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
         options = replace(options, bag=source.if_present(options.bag))
     roles = find_roles(source, options, ("bag", "label", "group", "weight"))
     free = free_columns(source, options, roles)
+    if (
+        options.bag is None
+        and _is_row_number(sheet, roles.get("bag"))
+        and any(map(FILE_COLUMN.fullmatch, free.values()))
+    ):
+        del roles["bag"]
     groups = [roles["group"]] if "group" in roles else group_columns(free, of_bags=True)
     splits = [source.require(name, "split") for name in options.split]
     splits = splits or [index for index in free if is_split_name(source.columns[index])]
@@ -189,6 +196,13 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
     taken = [f"{name!r} as the {role}" for role, name in table.columns.items() if name]
     log.info("%s: took %s", sheet.name, ", ".join(taken))
     return table
+
+
+def _is_row_number(sheet: Sheet, index: int | None) -> bool:
+    """Whether a column is called `id` and holds whole numbers, which may only count the rows."""
+    if index is None or plain(sheet.source.columns[index]) != "id":
+        return False
+    return all(map(str.isdecimal, as_texts(sheet.frame[index], "id").values))
 
 
 def _complete_roles(

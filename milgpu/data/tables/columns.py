@@ -87,6 +87,8 @@ def _plain_numbers(cells: pd.Series, decimal: str) -> pa.ChunkedArray:
     column = pa.table([pa.array(cells, from_pandas=True)], [""])[0]
     if column.type in (pa.float32(), pa.float64()):
         return column
+    if isinstance(column.type, pa.BaseExtensionType):
+        raise pa.ArrowTypeError("a period or an interval is no number")
     if column.type in (pa.string(), pa.large_string()):
         column = pc.if_else(pc.is_in(column, pa.array(MISSING, column.type)), None, column)
         if decimal == ",":  # a full stop then groups thousands, and must not pass for the mark

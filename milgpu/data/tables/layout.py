@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from milgpu.data.cohorts.patients import group_columns
+from milgpu.data.cohorts.patients import group_columns, is_group_name
 from milgpu.data.cohorts.splits import is_split_name
 from milgpu.data.options import ROLES, Options
 from milgpu.data.tables.roles import find_roles, free_columns
@@ -68,7 +68,8 @@ def find_layout(source: Source, options: Options) -> Layout:
     categorical = {source.require(name, "categorical") for name in options.categorical}
     categorical |= source.find_all(name for name, levels in trained_on.items() if None not in levels)
     trusted = {source.require(name, "keep") for name in options.keep} | categorical | source.find_all(trained_on)
-    has_role = {*roles.values(), *groups, *splits, *coords}
+    sure_groups = [index for index in groups if index not in free or is_group_name(names[index])]
+    has_role = {*roles.values(), *sure_groups, *splits, *coords}
     ignored = {source.require(name, "ignore") for name in options.ignore}
     # Scoring needs no weights, so new data's are skipped unless they are named again.
     ignored |= source.find_all(options.weight_columns()) - source.find_all(trained_on) - has_role

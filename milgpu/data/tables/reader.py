@@ -11,7 +11,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.data import dates
 from milgpu.data.assembly import assemble, from_row_labels, per_bag, warn_left_out
-from milgpu.data.cohorts.patients import one_grouping
+from milgpu.data.cohorts.patients import is_group_name, one_grouping
 from milgpu.data.cohorts.splits import PARTS, Splits, holds_parts, read_splits
 from milgpu.data.numbers import MISSING, as_text
 from milgpu.data.options import Options
@@ -115,7 +115,8 @@ class _Reading:
         """The bags, with all that the table says of them."""
         layout = self.layout
         _warn_of_letter_case(list(map(str, self.rows.ids.tolist())))
-        grouping = one_grouping({self.names[index]: self._groups(index) for index in layout.groups}, self.options)
+        groups = {self.names[index]: self._groups(index) for index in self._group_columns()}
+        grouping = one_grouping(groups, self.options)
         if grouping.groups is not None and "" in grouping.groups:
             raise InputError(f"bag {self.rows.ids[(grouping.groups == '').argmax()]} has no group; fill that column")
         splits = self._splits()
@@ -132,7 +133,7 @@ class _Reading:
         if self.is_users_frame and "bag" in layout.roles:
             data.given_ids = self._as_given(layout.roles["bag"], self.order[self.rows.starts])
         taken = {role: self.names[index] for role, index in layout.roles.items()} | {"group": grouping.column}
-        data.bags = self._bags(taken, [*splits.columns, *(self.names[index] for index in layout.groups)])
+        data.bags = self._bags(taken, [*splits.columns, *(groups if grouping.column else ())])
         return data
 
     def _bags(self, taken: dict[str, str], used: list[str]) -> Bags:
@@ -140,7 +141,7 @@ class _Reading:
         layout = self.layout
         columns = {}
         date_order = self.options.dates
-        reasons = {self.names[index]: "is named like an id" for index in layout.ids}
+        reasons = {self.names[index]: "is named like an id" for index in layout.ids if self.names[index] not in used}
         for index in [index for index in layout.features if self.names[index] not in used]:
             name = self.names[index]
             is_declared = index in layout.categorical
@@ -191,6 +192,21 @@ class _Reading:
         index = self.layout.roles.get(role)
         return None if index is None else as_row_labels(self.frame[index], self.names[index], self.options.missing)
 
+    def _group_columns(self) -> list[int]:
+        """A column that only may be the patient is not if it varies within bags."""
+        return [
+            index
+            for index in self.layout.groups
+            if self.options.group or is_group_name(self.names[index]) or self._is_constant(self._by_row(index))
+        ]
+
+    def _by_row(self, index: int) -> np.ndarray:
+        return self._texts(index).by_row()[self.order]
+
+    def _is_constant(self, by_row: np.ndarray) -> bool:
+        """Within each bag, but for blanks."""
+        return bool(((by_row == np.repeat(by_row[self.rows.starts], self.rows.sizes)) | (by_row == "")).all())
+
     def _groups(self, index: int) -> np.ndarray:
         name = self.names[index]
         by_row = as_levels(self._texts(index), name, self.options, is_declared=True).by_row()
@@ -202,8 +218,8 @@ class _Reading:
         meant = []
         for index in self.layout.splits:
             name = self.names[index]
-            cells = self._texts(index).by_row()[self.order]
-            is_constant = ((cells == np.repeat(cells[self.rows.starts], self.rows.sizes)) | (cells == "")).all()
+            cells = self._by_row(index)
+            is_constant = self._is_constant(cells)
             is_called_so = "split" in name.casefold()
             if is_constant or is_called_so or self.options.split:
                 columns[name] = cells
