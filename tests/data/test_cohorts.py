@@ -308,7 +308,9 @@ def test_a_count_of_the_rows_is_not_taken_for_numbered_bags(read):
     assert (data.labels[order].tolist(), data.parts[order, 0].tolist()) == (LABELS, ["train"] * 8 + ["test"] * 4)
 
 
-def test_a_column_that_may_be_the_patient_is_a_feature_if_it_varies_within_bags():
+def test_a_column_that_may_be_the_patient_is_a_feature_if_it_varies_within_bags(tmp_path):
     rows = pd.DataFrame({"bag": np.repeat(IDS, 2), "a": 0.5, "mrn": np.repeat(np.arange(12) // 2, 2)})
     assert (len(set(milgpu.read(rows).groups)), milgpu.read(rows).feature_names) == (6, ["a"])
+    rows.assign(mrn=rows.mrn + 10**9).to_csv(tmp_path / "a.csv", index=False)
+    assert milgpu.read(tmp_path / "a.csv").groups[-1] == "1000000005"
     assert milgpu.read(rows.assign(mrn=np.arange(24) / 7)).feature_names == ["a", "mrn"]
