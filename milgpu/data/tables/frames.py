@@ -25,6 +25,9 @@ def frame_source(frame: pd.DataFrame, names: Sequence[Any], index_levels: Sequen
 
 def from_arrow(table: pa.Table) -> pd.DataFrame:
     """A table's columns, with the index that pandas may have stored among them. Numbers are not copied."""
+    for index, column in enumerate(table.columns):
+        if pa.types.is_dictionary(column.type):  # older versions of Arrow cannot hand Polars' kind to pandas
+            table = table.set_column(index, table.column_names[index], column.cast(column.type.value_type))
     numeric = {kind: pd.ArrowDtype(kind) for kind in table.schema.types if pa.types.is_floating(kind)}
     return table.to_pandas(types_mapper=numeric.get, integer_object_nulls=True, ignore_metadata=True)
 
