@@ -111,7 +111,8 @@ def test_a_lone_flag_is_a_split_only_if_it_is_named(read):
 def test_a_split_that_cannot_be_read_stops_the_run(read, columns, message):
     with pytest.raises(InputError, match=message):
         read(columns)
-    assert read(columns, ignore=list(columns)).parts is None
+    data = read(columns, ignore=list(columns))
+    assert data.parts is read(columns, like=data.bags.schema).parts is None
 
 
 @pytest.mark.parametrize("pattern", ["{part}_{k}.csv", "k={k}/{part}.csv", "fold{k}-{part}.txt"])

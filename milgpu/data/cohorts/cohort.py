@@ -82,7 +82,9 @@ class Cohort:
             for name in options.ignore:
                 if find_name(name, ignored) is None:
                     sheet.source.require(name, "ignore")
-            self.table = bag_table(sheet, replace(options, decimal=dialect.decimal), takes_splits=not options.splits)
+            ignore = (*options.ignore, *options.remembered("ignore", ()))
+            own = replace(options, decimal=dialect.decimal, ignore=ignore)
+            self.table = bag_table(sheet, own, takes_splits=not options.splits)
             if self.table.labels is None:
                 columns = listed(filter(None, sheet.source.columns), 10)
                 raise InputError(f"none of its columns {columns} gives labels; name one with label=")
@@ -181,6 +183,8 @@ def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> 
         data.labels = labelled.labels
         data.instance_labels = labelled.instance_labels
         named = {role: name for role in ("label", "group") if (name := getattr(options, role))}
+        if options.ignore:
+            named["ignore"] = list(dict.fromkeys([*schema.options.get("ignore", ()), *options.ignore]))
         data.bags.schema = replace(schema, options=schema.options | named)
     if data.parts is not None and not options.splits:
         cohort.parts = None

@@ -117,7 +117,7 @@ def read_slides(
 
     arrays = {"features": features, "coords": coords, "instance_label": instance_label}
     named = {role: os.fspath(name) for role, name in arrays.items() if name is not None}
-    remembered = {role: name for role in arrays if (name := options.remembered(role))}
+    remembered = {role: name for role in arrays if isinstance(name := options.remembered(role), str)}
     surveys = _survey_all(_labelled(files, cohort), remembered | named, skip_empty)
     slides = [found.slide for found in surveys.values() if found.slide]
     _check_alike(slides, surveys)

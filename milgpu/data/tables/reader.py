@@ -47,7 +47,7 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
         )
     weight = [layout.roles["weight"]] if "weight" in layout.roles else []
     decimal = options.decimal or source.find_decimal([*layout.features, *layout.coords, *weight])
-    numeric = {*layout.features, *layout.coords} - layout.categorical - {*layout.splits, *layout.groups}
+    numeric = set(layout.features) - layout.categorical - {*layout.splits, *layout.groups}
     frame = source.load(set(range(len(source.columns))) - numeric, decimal, options.dtype)
     return _from_frame(Rows(source, frame, layout.roles, options), layout, decimal, row_labels)
 
