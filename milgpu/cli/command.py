@@ -81,10 +81,14 @@ def build(settings: dict[str, Any], **extra: Any) -> Any:
     """
     if not isinstance(settings, dict) or "_target_" not in settings:
         raise InputError(f"cannot build {settings!r}: it needs a _target_, the full name of a class or function")
+    # The settings are resolved already, so a `${` in them is text, which Hydra would take for a reference.
+    with_text = {key: _built(value) for key, value in settings.items() if "${" in repr(value) and str(key)[0] != "_"}
+    others = {key: value for key, value in settings.items() if key not in with_text}
     try:
-        target = hydra.utils.instantiate(settings, _convert_="all", _partial_=True)
+        target = hydra.utils.instantiate(others, _convert_="all", _partial_=True)
     except InstantiationException as error:
         raise InputError(f"cannot build {settings.get('_target_')}: {error.__cause__ or error}") from error
+    target.keywords.update(with_text)
     if settings.get("_partial_"):
         return target
     try:
@@ -95,6 +99,13 @@ def build(settings: dict[str, Any], **extra: Any) -> Any:
         reason = unknown("parameter", strange[0], known) if strange else error
         raise InputError(f"cannot build {settings['_target_']}: {reason}") from error
     return target(**extra)
+
+
+def _built(value: Any) -> Any:
+    """A setting, with every `_target_` inside it called."""
+    if isinstance(value, dict):
+        return build(value) if "_target_" in value else {key: _built(item) for key, item in value.items()}
+    return list(map(_built, value)) if isinstance(value, list) else value
 
 
 def build_learner(settings: dict[str, Any], device: Any) -> Any:

@@ -17,6 +17,7 @@ from milgpu.core.frames import column_names, in_one_order, row_index
 from milgpu.core.labels import is_unknown
 from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import check_fits
 
 BagsLike: TypeAlias = "Bags | Iterable[Any]"
 CHUNK = 128  # rows
@@ -94,6 +95,9 @@ class Bags:
         names = np.arange(len(arrays)) if ids is None else np.asarray(ids)
         if len(names) != len(arrays):
             raise InputError(f"got {len(names)} ids for {len(arrays)} bags")
+        sparse = [array for array in arrays if scipy.sparse.issparse(array)]
+        if sparse:
+            check_fits("the bags", (sum(array.shape[0] for array in sparse), sparse[0].shape[-1]), 8)
         arrays = in_one_order(arrays, names)
         matrices = [_as_matrix(array, f"bag {name}") for name, array in zip(names, arrays, strict=True)]
         width = matrices[0].shape[1]
@@ -370,6 +374,8 @@ def _named(schema: Schema | None, table: Any) -> Schema:
 
 def _as_matrix(values: Any, name: str) -> Tensor:
     """A float tensor that shares the memory of `values` where it can."""
+    if scipy.sparse.issparse(values):
+        check_fits(name, values.shape, 8)
     if not isinstance(values, Tensor):
         try:
             array = values.toarray() if scipy.sparse.issparse(values) else np.asarray(values)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from milgpu.runtime.errors import InputError
 
 
@@ -37,8 +39,12 @@ def one_of(*choices: Any) -> Rule:
     """The rule that allows these values, each of its own type only: 1 is not True."""
     return Rule(
         " or ".join(map(repr, choices)),
-        lambda value: any(isinstance(value, type(choice)) and value == choice for choice in choices),
+        lambda value: any(isinstance(value, _types_of(choice)) and value == choice for choice in choices),
     )
+
+
+def _types_of(choice: Any) -> tuple[type, ...]:
+    return (bool, np.bool_) if isinstance(choice, bool) else (type(choice),)
 
 
 def at_least(least: int) -> Rule:

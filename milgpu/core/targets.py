@@ -216,10 +216,10 @@ class Binary(Classes):
         return logits
 
     def predict_codes(self, scores: np.ndarray) -> np.ndarray:
-        return (scores > 0).astype(np.intp)
+        return (_checked(scores) > 0).astype(np.intp)
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        return expit(np.column_stack([-scores, scores]))
+        return expit(_checked(np.column_stack([-scores, scores])))
 
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         return {"score": scores, "prediction": self.predict(scores)}
@@ -272,10 +272,10 @@ class MultiClass(Classes):
         return log_p - log_rest.scatter(1, likeliest, log_others)
 
     def predict_codes(self, scores: np.ndarray) -> np.ndarray:
-        return scores.argmax(1)
+        return _checked(scores).argmax(1)
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        return expit(scores)
+        return expit(_checked(scores))
 
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         return {"score": scores.max(1), "prediction": self.predict(scores), **self.output_columns("score", scores)}
@@ -364,3 +364,11 @@ def bag_metric(name: str, among: Mapping[str, Metric] = METRICS) -> Metric:
     if level != "bag" or measure not in among:
         raise InputError(f"metric must be one of {', '.join(f'bag_{known}' for known in among)}; got {name!r}")
     return among[measure]
+
+
+def _checked(scores: np.ndarray) -> np.ndarray:
+    """Scores of shape (rows, ...), unless one is NaN, which would pass for the negative class."""
+    rows, *_ = np.nonzero(np.isnan(scores))
+    if len(rows):
+        raise InputError(f"score number {rows[0]} is NaN, so it predicts nothing; look for extreme features")
+    return scores

@@ -6,6 +6,7 @@ Nothing is stored until `keeping` names a folder. Under `torchrun` only the firs
 import json
 import os
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -75,6 +76,9 @@ class Store:
             arrays = safetensors.numpy.load(content)
             facts = json.loads(arrays.pop("facts").tobytes())
             version = facts["format_version"]
+            checksum = facts.pop("checksum", None)  # release 0.1.0 wrote none
+            if version <= FORMAT_VERSION and checksum not in (None, _checksum(facts, arrays)):
+                raise ValueError("it fails its checksum")
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"the checkpoint {path} is damaged ({error}); delete it to redo its work") from error
         if version > FORMAT_VERSION:
@@ -99,8 +103,9 @@ class Store:
         """
         if processes.rank() != 0:
             return
-        header = json.dumps({"format_version": FORMAT_VERSION, **facts}, default=str).encode()
+        stored = json.loads(json.dumps({"format_version": FORMAT_VERSION, **facts}, default=str))
         content = {key: np.require(values, requirements="C") for key, values in arrays.items()}
+        header = json.dumps(stored | {"checksum": _checksum(stored, content)}).encode()
         content["facts"] = np.frombuffer(header, np.uint8)
         with replacing(self.path(name)) as temporary:
             temporary.write_bytes(safetensors.numpy.save(content))
@@ -114,6 +119,16 @@ class Store:
             self.used.remove(name)
             if processes.rank() == 0:
                 self.path(name).unlink(missing_ok=True)
+
+
+def _checksum(facts: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> int:
+    """The CRC-32 of the facts, and of each array's name, type, shape and bytes."""
+    checksum = zlib.crc32(json.dumps(facts).encode())
+    for name in sorted(arrays):
+        values = arrays[name]
+        checksum = zlib.crc32(f"{name} {values.dtype.name} {values.shape}".encode(), checksum)
+        checksum = zlib.crc32(values.tobytes(), checksum)
+    return checksum
 
 
 _store: ContextVar[Store | None] = ContextVar("store", default=None)

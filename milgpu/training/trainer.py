@@ -130,7 +130,7 @@ class Trainer:
         fused = self.device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.Adam(trainable, plan.lr, weight_decay=plan.weight_decay, fused=fused)
         if plan.compile:
-            _compile_children(network, "inductor" if plan.compile is True else plan.compile)
+            _compile_children(network, plan.compile if isinstance(plan.compile, str) else "inductor")
         self.losses: Any = _Losses(network)
         if processes.count() > 1:
             self.losses = DistributedDataParallel(self.losses)

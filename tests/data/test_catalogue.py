@@ -25,7 +25,8 @@ def requests_seen(tmp_path, monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             seen.append(self.path)
-            self.send_response(404 if self.path == "/absent" else 200)
+            is_busy = self.path == "/busy" and len(seen) < 3
+            self.send_response(404 if self.path == "/absent" else 503 if is_busy else 200)
             self.send_header("Content-Length", str(len(CONTENT)))
             self.end_headers()
             self.wfile.write({"/corrupt": CONTENT.upper(), "/short": CONTENT[:2]}.get(self.path, CONTENT))
@@ -38,6 +39,7 @@ def requests_seen(tmp_path, monkeypatch):
     mirror = f"http://127.0.0.1:{server.server_port}"
     for name, value in {"MILGPU_DATA": tmp_path, "MILGPU_OFFLINE": 0, "MILGPU_MIRROR": mirror, "no_proxy": "*"}.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
     yield seen
     server.shutdown()
     server.server_close()
@@ -60,6 +62,12 @@ def test_a_bad_download_leaves_nothing(requests_seen, monkeypatch, tmp_path, add
     with pytest.raises(InputError, match=f"{cause}.*/{address} yourself, and save it as .*set.file"):
         download.local_file("set/file")
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(requests_seen) == (1 if address == "absent" else 3)
+
+
+def test_a_download_is_tried_again(requests_seen, monkeypatch):
+    offer(monkeypatch, "busy")
+    assert (download.local_file("set/file").read_bytes(), requests_seen) == (CONTENT, ["/busy"] * 3)
 
 
 def test_offline_asks_nobody_and_a_wrong_file_is_not_replaced(requests_seen, monkeypatch, tmp_path):

@@ -3,8 +3,10 @@
 import hashlib
 import logging
 import os
+import time
 import tomllib
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +15,7 @@ from milgpu.runtime.files import replacing
 
 log = logging.getLogger(__name__)
 HOST = "https://raw.githubusercontent.com"
+PAUSES = (1, 4)  # seconds before the second and the third try
 
 
 @cache
@@ -62,20 +65,32 @@ def local_file(name: str) -> Path:
         return path
     if os.environ.get("MILGPU_OFFLINE", "0") not in ("", "0"):
         raise InputError(f"{name} is not here, and MILGPU_OFFLINE forbids downloads; unset it, or {by_hand}")
+    log.info("downloading %s", url)
+    with replacing(path) as temporary:
+        for pause in (*PAUSES, None):
+            fault, may_pass = _download(url, temporary, checksum)
+            if not fault:
+                break
+            if pause is None or not may_pass:
+                raise InputError(f"the download of {name} failed ({fault}); {by_hand}")
+            log.info("that failed (%s); trying again", fault)
+            time.sleep(pause)
+    return path
+
+
+def _download(url: str, path: Path, checksum: str) -> tuple[str, bool]:
+    """Try once. Give what went wrong, or "", and whether another try may go better."""
     import pooch
     import requests
 
-    log.info("downloading %s", url)
-    download = pooch.HTTPDownloader(timeout=30, chunk_size=2**16)
-    with replacing(path) as temporary:
-        try:
-            download(url, str(temporary), None)
-        except requests.RequestException as error:
-            reason = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
-            raise InputError(f"the download of {name} failed ({reason}); {by_hand}") from error
-        if not _matches(temporary, checksum):
-            raise InputError(f"the download of {name} is corrupt (it fails its checksum); try again, or {by_hand}")
-    return path
+    try:
+        pooch.HTTPDownloader(timeout=30, chunk_size=2**16)(url, str(path), None)
+    except requests.RequestException as error:
+        if error.response is None:
+            return type(error).__name__, True
+        status = error.response.status_code
+        return f"HTTP {status}", status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    return "" if _matches(path, checksum) else "it fails its checksum", True
 
 
 def _matches(path: Path, checksum: str) -> bool:

@@ -59,7 +59,7 @@ def naming_faults(path: Path) -> Iterator[None]:
     except pickle.UnpicklingError as error:
         raise InputError(f"{path.name} holds more than arrays, and could run code; save a bare tensor") from error
     except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
-        cause = str(error).splitlines()[0]
+        cause = str(error).partition("\n")[0] or "it ends too soon"
         raise InputError(f"{path.name} is cut short or damaged ({cause}); copy it again") from error
 
 

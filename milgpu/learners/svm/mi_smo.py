@@ -14,6 +14,7 @@ from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.landmarks import LandmarkLearner
 from milgpu.runtime.device import memory_budget
+from milgpu.runtime.limits import check_fits
 from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points, tile_side
 from milgpu.solvers.landmarks import LandmarkSetGram, solve_landmark_svm
 from milgpu.solvers.svm import SVMSolution, solve_svm
@@ -107,6 +108,7 @@ class MISMO(LandmarkLearner):
         """For each kernel between instances, the Gram matrix of the bags."""
         if self.kernel == "linear":
             return {kernels[0]: self._linear_gram(kernels[0], bags)}
+        check_fits("the bags' kernel matrix", (len(bags), len(bags)), 8, "try landmarks=500, or the linear kernel")
         grams = {}
         for kernel, matrix in _set_kernels(kernels, bags).items():
             if self.normalize:
