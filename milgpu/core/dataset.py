@@ -122,7 +122,9 @@ class Dataset:
             negative, positive = any_classes(self.labels, self.bags.schema.positive).tolist()
         except InputError:  # a fit will ask which is positive
             return ""
-        return f"; {positive!r} is positive but sorts first, so give scikit-learn's tools .y" * (positive < negative)
+        if negative < positive:
+            return ""
+        return f"; {positive!r} is positive but sorts first, so give scikit-learn's tools .y"
 
     def __getitem__(self, key: slice | Sequence[int] | np.ndarray) -> "Dataset":
         """Some of the bags, with all that is known about them."""

@@ -22,10 +22,12 @@ def column_names(table: Any) -> tuple[str, ...] | None:
 def in_one_order(tables: list[Any], bag_ids: np.ndarray) -> list[Any]:
     """Bags with their columns in the order of the first, if that names them."""
     names = column_names(tables[0])
+    if names is None:
+        return tables
     ordered = list(tables)
-    for index, table in enumerate(tables if names else ()):
+    for index, table in enumerate(tables):
         own = column_names(table)
-        if names is None or own is None or own == names:
+        if own is None or own == names:
             continue
         if set(own) != set(names):
             odd = listed(sorted(set(own) ^ set(names)))

@@ -39,8 +39,11 @@ def as_frame(result: "Result", level: str) -> "pd.DataFrame":
         raise InputError(f"level must be 'bag' or 'instance', got {level!r}")
     frames = [_one_repeat(result, level, repeat) for repeat in range(result.repeats)]
     frame = pd.concat(frames, ignore_index=level == "bag")
-    omitted = ["fold"] * (len(result.folds) == 1) + ["label"] * bool(frame["label"].isna().all())
-    return frame.drop(columns=omitted)
+    if len(result.folds) == 1:
+        del frame["fold"]
+    if frame["label"].isna().all():
+        del frame["label"]
+    return frame
 
 
 def _one_repeat(result: "Result", level: str, repeat: int) -> "pd.DataFrame":
@@ -66,7 +69,8 @@ def _one_repeat(result: "Result", level: str, repeat: int) -> "pd.DataFrame":
     if level == "instance" and data.coords is not None:
         columns |= dict(zip("xy", data.coords[indices].T, strict=False))
 
-    has_source = level == "instance" and bags.source_rows is not None
-    rows = bags.source_rows[indices] if has_source and bags.source_rows is not None else indices
-    index = bags.source_index[rows] if has_source and bags.source_index is not None else rows
+    rows = index = indices
+    if level == "instance" and bags.source_rows is not None:
+        rows = bags.source_rows[indices]
+        index = rows if bags.source_index is None else bags.source_index[rows]
     return pd.DataFrame(columns, index).iloc[np.argsort(rows, kind="stable")].infer_objects()

@@ -78,7 +78,7 @@ class Cohort:
         self.name = sheet.name
         if options.splits:  # they take the place of this table's own
             options = replace(options, split=())
-        with sheet.blamed():
+        with errors_named(sheet.name):
             for name in options.ignore:
                 if find_name(name, ignored) is None:
                     sheet.source.require(name, "ignore")

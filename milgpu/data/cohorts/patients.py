@@ -22,6 +22,7 @@ _PERHAPS_PATIENT = re.compile(r"(cases?0?)?submitterid|case(barcode|number|no)|(
 _PATIENT_IN_BAG_TABLE = re.compile(r"case|participant|donor|pid")  # beside features, these may well be features
 # The start of a slide's name that is its patient: in TCGA, CPTAC and CAMELYON17.
 _BARCODE = re.compile(r"(TCGA-[A-Z0-9]{2}-[A-Z0-9]{4}|C3[LN]-\d{5}|patient_\d{3}(?=_node))(?![a-z0-9])", re.IGNORECASE)
+_BARCODE_STARTS = ("TCGA-", "C3", "PATIENT_")
 
 
 class Grouping(NamedTuple):
@@ -82,7 +83,8 @@ def barcode_patient(name: str) -> str:
 def mind_barcodes(data: Dataset, options: Options) -> None:
     """Where the ids of several bags show one patient, make those the groups, or warn if other groups part them."""
     names = list(map(str, data.bag_ids.tolist()))
-    if options.group is not None or not any(start in " ".join(names).upper() for start in ("TCGA-", "C3", "PATIENT_")):
+    all_names = " ".join(names).upper()  # one search, where most tables have no barcode
+    if options.group is not None or not any(start in all_names for start in _BARCODE_STARTS):
         return
     patients = [barcode_patient(name) or name for name in names]
     if len(set(patients)) == len(patients):

@@ -3,8 +3,7 @@
 import importlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -56,12 +55,6 @@ class Sheet:
         if name in self.disputes:
             raise InputError(f"the tables disagree on the {name!r} of {self.disputes[name]}; keep it in one")
         return as_texts(self.frame[index], name).by_row()
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Inside, an error begins with this table's name."""
-        with errors_named(self.name):
-            yield
 
 
 def options_of(table: Any) -> tuple[str, ...]:

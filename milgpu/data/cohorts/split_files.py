@@ -92,7 +92,7 @@ def _read(given: Any, options: Options, dialect: Options, part: str) -> tuple[st
         split=list(filter(sheet.source.if_present, options.split)),
         missing=options.missing,
     )
-    with sheet.blamed():
+    with errors_named(sheet.name):
         table = bag_table(sheet, own, is_split_table=not part, takes_splits=not part)
         if not table.splits and not part:
             columns = listed(filter(None, sheet.source.columns), 10)

@@ -190,9 +190,8 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
         is_named = bool(options.split) or (is_split_table and bool(cells) and all(map(part_named, cells)))
         if not options.split:
             cells |= {name: own for name, own in (table.unused | texts(groups)).items() if holds_parts(set(own))}
-        table.splits = read_splits(
-            cells, is_named, [name for name in cells if re.search("split|fold", plain(name))]
-        ).parts
+        meant = [name for name in cells if re.search("split|fold", plain(name))]
+        table.splits = read_splits(cells, is_named, meant).parts
     taken = [f"{name!r} as the {role}" for role, name in table.columns.items() if name]
     log.info("%s: took %s", sheet.name, ", ".join(taken))
     return table

@@ -17,7 +17,7 @@ from milgpu.data.tables.features import as_levels, build_features, warn_of_seria
 from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.rows import Rows
 from milgpu.data.tables.source import Source
-from milgpu.data.tables.suspects import warn_left_out, why_not_a_feature
+from milgpu.data.tables.suspects import warn_of_columns_left_out, why_not_a_feature
 from milgpu.data.tables.weights import bag_weights
 from milgpu.runtime.errors import InputError, listed
 
@@ -139,5 +139,5 @@ def _feature_columns(
         if is_judged and not isinstance(column, Texts):
             warn_of_serial_dates(column, name)
         columns[name] = column
-    warn_left_out(reasons)
+    warn_of_columns_left_out(reasons)
     return columns, list(reasons)

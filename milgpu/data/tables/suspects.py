@@ -23,7 +23,7 @@ def is_id_name(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(" ".join(words)))
 
 
-def warn_left_out(reasons: dict[str, str]) -> None:
+def warn_of_columns_left_out(reasons: dict[str, str]) -> None:
     """Give one warning for each reason, from the reason for each column that is left out."""
     for reason in dict.fromkeys(reasons.values()):
         names = listed(name for name in reasons if reasons[name] == reason)
