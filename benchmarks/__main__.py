@@ -22,6 +22,7 @@ SUITES = (
     "slides",
     "reading",
     "classical",
+    "rare",
     "baseline",
 )
 
@@ -43,8 +44,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first seed of the candidates and the folds")
     parser.add_argument("--quick", action="store_true", help="leave out the slowest peers")
     parser.add_argument("--limit", type=float, default=math.inf, help="stop a peer's search after this many seconds")
-    parser.add_argument("--task", default="", help="search only the tasks whose names contain this")
-    parser.add_argument("--peer", default="", help="search only against the peers whose names contain this")
+    parser.add_argument("--task", default="", help="run only the tasks whose names contain this")
+    parser.add_argument("--peer", default="", help="run only the peers or learners whose names contain this")
     parser.add_argument("--baseline", type=Path, help="the checkout that the suite baseline compares with")
     arguments = parser.parse_args()
     suites = list(SUITES) if arguments.suites == ["all"] else arguments.suites or ["search"]

@@ -1,5 +1,6 @@
 # What every command shares.
 hydra:
+  output_subdir: null # a job writes .hydra itself, once the folder is its own
   job_logging:
     formatters:
       plain:
@@ -7,3 +8,6 @@ hydra:
     handlers:
       console:
         formatter: plain
+      file:
+        class: milgpu.cli.jobs.LogFile
+        delay: true

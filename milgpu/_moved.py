@@ -14,7 +14,7 @@ MOVED: dict[str, list[str]] = {
     "bags": ["core.bags", "core.dataset"],
     "bags:pieces": ["core.bags:micro_batches"],
     "checkpoints": ["storage.checkpoints"],
-    "command": ["cli.command"],
+    "command": ["cli.command", "cli.jobs"],
     "data.assembly:without_label_copies": ["data.leaks:without_label_copies"],
     "data.catalogue": ["data.public.catalogue"],
     "data.download": ["data.public.download"],

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from omegaconf import DictConfig
 
-from milgpu.cli import command
+from milgpu.cli import command, jobs
 from milgpu.cli.command import log
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="compare")
-@command.job
+@jobs.job_of("compare")
 def main(config: DictConfig) -> None:
     """Compare the runs that `config.runs` holds: print the tables, and write `results.csv` and `report.html`."""
     settings = command.plain(config)
@@ -40,7 +40,7 @@ def main(config: DictConfig) -> None:
     name_runs(runs)
     comparison = Comparison(runs, unfinished, measures, settings["alpha"])
 
-    folder = command.run_folder()
+    folder = jobs.run_folder()
     outputs.write_results(folder / "results.csv", comparison)
     outputs.write_page(folder / "report.html", comparison)
     log.info("%s", outputs.as_terminal_text(comparison))

@@ -7,24 +7,25 @@ from typing import Any
 import hydra
 from omegaconf import DictConfig
 
-from milgpu.cli import command
+from milgpu.cli import command, jobs
 from milgpu.cli.command import log
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="predict")
-@command.job
+@jobs.job_of("predict")
 def main(config: DictConfig) -> None:
     """Run one job."""
     settings = command.plain(config)
 
+    from milgpu.evaluation.cautions import cautions
     from milgpu.evaluation.validation import evaluate
     from milgpu.report import terminal
     from milgpu.report.run_files import write_run
 
     device = command.announce_device(settings["device"])
-    folder = command.run_folder()
+    folder = jobs.run_folder()
     model = _load_model(settings, device)
     with monitor.watch(terminal.Progress()):
         data = _load_data(settings["dataset"], model)
@@ -33,7 +34,7 @@ def main(config: DictConfig) -> None:
         if data.coords is not None and settings["heatmaps"]:
             from milgpu.report.heatmaps import write_slides
 
-            write_slides(folder / "slides", result)
+            write_slides(folder / "slides", result, overwrite=False)
     about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
     write_run(folder, result, about, held_out=False)
     _, bag_scores = result.pooled("bag")
@@ -41,6 +42,8 @@ def main(config: DictConfig) -> None:
     log.info("bags predicted: %s", ", ".join(f"{count:,} as {name!r}" for name, count in counts.most_common()))
     if result.metrics:
         log.info(terminal.table(result))
+    for caution in cautions(result, is_thresholded=hasattr(model, "threshold_")):
+        log.warning("warning: %s", caution)
     log.info("results: %s", folder)
 
 

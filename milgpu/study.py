@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from omegaconf import DictConfig
 
-from milgpu.cli import command
+from milgpu.cli import command, jobs
 from milgpu.cli.command import build, log
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="study")
-@command.job
+@jobs.job_of("study")
 def main(config: DictConfig) -> None:
     """Run the study that `config.study` describes, and log its report."""
     settings = command.plain(config)
@@ -23,7 +23,7 @@ def main(config: DictConfig) -> None:
     from milgpu.report.terminal import Progress
 
     device = command.announce_device(settings["device"])
-    folder = command.run_folder()
+    folder = jobs.run_folder()
     study = settings["study"]
     n_jobs = settings["n_jobs"]
     if n_jobs is None:

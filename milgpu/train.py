@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import hydra
 from omegaconf import DictConfig
 
-from milgpu.cli import command
+from milgpu.cli import command, jobs
 from milgpu.cli.command import build, log
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="train")
-@command.job
+@jobs.job_of("train")
 def main(config: DictConfig) -> float:
     """Run one job, and return the held-out figure that `metric` names, for a sweeper."""
     settings = command.plain(config)
@@ -38,7 +38,7 @@ def main(config: DictConfig) -> float:
         _check_deep(learner)
     with (
         processes.joined(device) if processes.launched() else nullcontext(),
-        checkpoints.keeping(command.run_folder() / "checkpoints", settings["checkpoint_seconds"]),
+        checkpoints.keeping(jobs.run_folder() / "checkpoints", settings["checkpoint_seconds"]),
     ):
         metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
     metric = settings["metric"]["name"]
@@ -49,12 +49,13 @@ def main(config: DictConfig) -> float:
 
 def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool) -> dict[str, float]:
     """Without `reports`, this process only takes its share of the fits."""
+    from milgpu.evaluation.cautions import cautions
     from milgpu.evaluation.validation import fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
     from milgpu.report.run_files import write_run
 
-    folder = command.run_folder()
+    folder = jobs.run_folder()
     with monitor.watch(terminal.Progress()):
         data, test = load_data(settings["dataset"])
     _check_measurable(settings["metric"]["name"], data if test is None else test)
@@ -71,6 +72,8 @@ def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, repo
         write_run(folder, result, about)
         board.summarise(result, settings, command.choices())
         log.info(terminal.table(result))
+        for caution in cautions(result, is_thresholded=bool(settings["threshold"])):
+            log.warning("warning: %s", caution)
         if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
             with monitor.section("final"):
                 model = fit_on(learner, data)
@@ -86,7 +89,7 @@ def _save(model: "BagClassifier") -> None:
     from milgpu.storage.encoding import NotStorableError
 
     try:
-        save(model, command.run_folder() / "model.safetensors")
+        save(model, jobs.run_folder() / "model.safetensors")
     except NotStorableError as error:
         log.warning("warning: the model was not saved: %s", error)
 

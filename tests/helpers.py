@@ -23,6 +23,16 @@ def planted(count=30, features=3, seed=0, shift=3.0, largest=6, spread=1.0):
     return milgpu.Dataset(bags, np.arange(count) % 2, instance_labels=np.concatenate(truth).astype(int))
 
 
+def needles(count, positives, size, features=10, seed=0):
+    """Gaussian bags of one size. In each positive one, one instance is shifted by 4 in five features."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((count, size, features), dtype=np.float32)
+    truth = np.zeros((count, size), int)
+    truth[rng.permutation(count)[:positives], rng.integers(size, size=positives)] = 1
+    x[truth == 1, :5] += 4
+    return milgpu.Dataset(list(x), truth.max(1), instance_labels=truth.ravel())
+
+
 def arrays(data):
     return [bag.numpy() for bag in data.bags]
 

@@ -1,16 +1,14 @@
-"""What the commands share: starting Hydra, building objects from a config, and ending a mistake in one line."""
+"""What the commands share: starting Hydra, building objects from a config, and choosing the device."""
 
-import functools
 import inspect
 import logging
 import math
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -19,12 +17,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from milgpu.cli.jobs import folder_refusal, is_of_disk
 from milgpu.cli.mistakes import one_line, unknown
 from milgpu.runtime.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel; in a checkout
-Result = TypeVar("Result")
 log = logging.getLogger("milgpu")
 
 
@@ -36,6 +34,10 @@ def run(main: Callable[[], Any]) -> None:
         main()
     except (InputError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {one_line(error)}")
+    except OSError as error:  # Hydra makes the folder
+        if not is_of_disk(error):
+            raise
+        sys.exit(f"error: {folder_refusal(error)}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
@@ -117,45 +119,10 @@ def build_learner(settings: dict[str, Any], device: Any) -> Any:
     return learner.set_params(**devices)
 
 
-def run_folder() -> Path:
-    """The folder of the job that is running."""
-    return Path(HydraConfig.get().runtime.output_dir)
-
-
 def choices() -> dict[str, str]:
     """The option taken in each of our config groups."""
     taken = HydraConfig.get().runtime.choices
     return {group: name for group, name in taken.items() if not group.startswith("hydra")}
-
-
-def job(main: Callable[[DictConfig], Result]) -> Callable[[DictConfig], Result]:
-    """Decorate one job: each distinct warning once, as one line; a mistake as one line; any failure in `error.txt`."""
-
-    @functools.wraps(main)
-    def guarded(config: DictConfig) -> Result:
-        error_file = run_folder() / "error.txt"
-        error_file.unlink(missing_ok=True)
-        shown = set()
-
-        def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
-            if str(message) not in shown:
-                shown.add(str(message))
-                log.warning("warning: %s", message)
-
-        with warnings.catch_warnings():
-            warnings.showwarning = show_once
-            try:
-                return main(config)
-            except Exception as error:
-                is_mistake = isinstance(error, InputError | OmegaConfBaseException)
-                error_file.write_text(f"{one_line(error) if is_mistake else repr(error)}\n", encoding="utf-8")
-                if HydraConfig.get().mode == RunMode.MULTIRUN:  # the other jobs go on
-                    log.error("this job failed: %s", one_line(error), exc_info=not is_mistake)
-                elif is_mistake:
-                    sys.exit(f"error: {one_line(error)}")
-                raise
-
-    return guarded
 
 
 def announce_device(name: str) -> Any:

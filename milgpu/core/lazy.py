@@ -4,9 +4,9 @@ import math
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -16,10 +16,12 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.moments import Moments
 from milgpu.core.schema import Schema
+from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import most_bytes
 
 READERS = 2  # threads
+Result = TypeVar("Result")
 
 
 class Stored(Protocol):
@@ -31,7 +33,7 @@ class Stored(Protocol):
 
     @property
     def checksum(self) -> int:
-        """A number that identifies the bag's content."""
+        """A number from the bag's content, or from a part of it, that is known without reading the features."""
 
     def read(self) -> Tensor:
         """Read the features, as a tensor of shape (instances, features)."""
@@ -47,6 +49,14 @@ class Streamed(Stored, Protocol):
 
     def read_into(self, out: Tensor, rows: np.ndarray | None = None) -> None:
         """Fill a contiguous tensor of this `dtype` with all the rows, or with those that `rows` names."""
+
+
+@runtime_checkable
+class Watched(Protocol):
+    """A bag on disk that can tell when its copy in memory is out of date."""
+
+    def warn_if_changed(self) -> None:
+        """Warn if the bag has changed on disk since it was found."""
 
 
 class Cache:
@@ -81,6 +91,8 @@ class Cache:
         self.n_bytes = sum(math.prod(bag.shape) for bag in bags) * (self.dtype.itemsize if self.dtype else 0)
         self.on_devices: dict[torch.device, Any] = {}
         self._moments: dict[int, Moments] = {}
+        self._checksums: dict[int, int] = {}
+        self._is_watched = [isinstance(bag, Watched) for bag in bags]
         self._tensors: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
 
@@ -89,9 +101,13 @@ class Cache:
 
     def __getitem__(self, index: int) -> Tensor:
         with self._lock:
-            if index in self._tensors:
+            x = self._tensors.get(index)
+            if x is not None:
                 self._tensors.move_to_end(index)
-                return self._tensors[index]
+        if x is not None:
+            if self._is_watched[index]:
+                cast(Watched, self.bags[index]).warn_if_changed()
+            return x
         x = self.bags[index].read()  # outside the lock, so that threads read in parallel
         with self._lock:
             if index not in self._tensors and x.nbytes <= self.capacity:
@@ -112,13 +128,24 @@ class Cache:
     def moments(self, index: int) -> Moments:
         """A bag's moments. They are computed once, for all the folds that train on it."""
         if index not in self._moments:
-            if self.dtype is None:
-                x = self[index]
-            else:
-                x = torch.empty(self.bags[index].shape, dtype=self.dtype)
-                self.read_into(index, x)
-            self._moments[index] = Moments.of(x)
+            self._moments[index] = Moments.of(self._whole(index))
         return self._moments[index]
+
+    def checksum(self, index: int) -> int:
+        """The CRC-32 of all a bag's rows, computed once. The same reading gives its moments, for the fit to come."""
+        if index not in self._checksums:
+            x = self._whole(index)
+            self._checksums[index] = zlib.crc32(x.contiguous().view(torch.uint8).numpy().data)
+            if index not in self._moments:
+                self._moments[index] = Moments.of(x)
+        return self._checksums[index]
+
+    def _whole(self, index: int) -> Tensor:
+        if self.dtype is None:
+            return self[index]
+        x = torch.empty(self.bags[index].shape, dtype=self.dtype)
+        self.read_into(index, x)
+        return x
 
     def _store(self, index: int, x: Tensor) -> None:
         self._tensors[index] = x
@@ -198,14 +225,25 @@ class LazyBags(Bags):
 
     def moments(self) -> Moments:
         """The moments of all the instances, joined from each bag's."""
-        with ThreadPoolExecutor(READERS, "milgpu-reader") as pool:
-            return Moments.joined(pool.map(self.cache.moments, self.numbers.tolist()))
+        return Moments.joined(self.for_each(self.cache.moments, "scaling"))
+
+    def for_each(self, work: Callable[[int], Result], name: str) -> Iterator[Result]:
+        """Call `work` with each of `numbers`, on the readers' threads. `name` is that of the progress bar."""
+        with ThreadPoolExecutor(READERS, "milgpu-reader") as pool, monitor.progress(name, len(self)) as advance:
+            for result in pool.map(work, self.numbers.tolist()):
+                advance(1)
+                yield result
 
     def with_features(self, x: Tensor, schema: Schema | None = None) -> Bags:
         featureless = self._like(torch.empty((self.n_instances, 0)), self.sizes, self.ids)  # so that nothing is read
         return featureless.with_features(x, schema)
 
     def digest(self) -> int:
-        """A checksum of the stored bags' own checksums."""
+        """A checksum of the features. The first call reads every bag."""
+        checksums = np.fromiter(self.for_each(self.cache.checksum, "checksums"), np.int64)
+        return zlib.crc32(checksums.tobytes())
+
+    def coarse_digest(self) -> int:
+        """A checksum of the stored bags' own checksums, for which nothing is read."""
         checksums = [self.cache.bags[number].checksum for number in self.numbers.tolist()]
         return zlib.crc32(np.array(checksums, np.int64).tobytes())

@@ -23,6 +23,8 @@ from milgpu.core.labels import any_classes, binary_classes, encode
 from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS, Metric, Weights
 from milgpu.runtime.errors import InputError
 
+RARE = 0.25  # a class is rare if it has less than this part of an even share
+
 
 class Target(ABC):
     """A kind of label, with what the training labels say of it, such as the classes.
@@ -74,6 +76,10 @@ class Target(ABC):
     @abstractmethod
     def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
         """A network's loss for each row, of shape (rows,)."""
+
+    @abstractmethod
+    def first_logits(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The logits, of shape (outputs,), from which a network starts to learn these weighted training labels."""
 
     @abstractmethod
     def comparable(self, logits: Tensor) -> Tensor:
@@ -136,6 +142,18 @@ class Classes(Target):
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return labels
+
+    def first_logits(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Those of the classes' shares if one is rare, and else zeros.
+
+        From zeros, a network's first steps lower a rare class's score for every instance, and most for the unusual
+        ones. Those then have no say in their bags, and get no gradient by which to rise again.
+        """
+        over_even = len(self.classes) * np.bincount(codes, weights, len(self.classes)) / weights.sum()
+        if not 0 < over_even.min() < RARE:
+            return np.zeros(self.n_outputs)
+        logits = np.log(over_even)
+        return np.diff(logits) if self.n_outputs == 1 else logits
 
     def predict(self, scores: np.ndarray) -> np.ndarray:
         return self.classes[self.predict_codes(scores)]

@@ -99,9 +99,10 @@ def _held_out_answers(learner: BagClassifier, data: Dataset, splits: list[OuterS
     names = []
     finished = {}
     if store:
-        work = fingerprint(learner, data.bags, data.labels, data.groups, weights=data.weights)
-        names = [f"fold-{fingerprint(work, *split)}" for split in splits]
+        names = _checkpoint_names(learner, data, splits)
+        coarse_names = _checkpoint_names(learner, data, splits, coarse=True)
         for number, name in enumerate(names):
+            store.adopt(coarse_names[number], name)
             checkpoint = store.load(name)
             if checkpoint:
                 log.info("fold %d was finished before", number)
@@ -124,6 +125,13 @@ def _held_out_answers(learner: BagClassifier, data: Dataset, splits: list[OuterS
             store.save(names[number], {"best_params": answers.best_params}, answers.scores)
             store.discard("fit-")
         yield answers
+
+
+def _checkpoint_names(
+    learner: BagClassifier, data: Dataset, splits: list[OuterSplit], coarse: bool = False
+) -> list[str]:
+    work = fingerprint(learner, data.bags, data.labels, data.groups, weights=data.weights, coarse=coarse)
+    return [f"fold-{fingerprint(work, *split)}" for split in splits]
 
 
 def given_splits(data: Dataset) -> list[OuterSplit]:

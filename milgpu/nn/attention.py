@@ -80,6 +80,10 @@ class ABMILNetwork(MILNetwork):
         a = bag_softmax(attention_logits, bags)
         return Explanation(bag_sum(weighted(a, logits), bags), logits, a)
 
+    @torch.no_grad()
+    def shift(self, logits: Tensor) -> None:
+        self.head.bias.add_(logits)
+
     def _logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each instance's attention logit, and its class logits."""
         h = self.encoder(x)
@@ -126,6 +130,9 @@ class ConjunctiveNetwork(ABMILNetwork):
         a = attention_logits.sigmoid()
         evidence = weighted(a, logits)
         return Explanation(bag_mean(evidence, bags), evidence, a)
+
+    def shift(self, logits: Tensor) -> None:
+        super().shift(2 * logits)  # a starts near one half
 
 
 def weighted(weights: Tensor, logits: Tensor) -> Tensor:

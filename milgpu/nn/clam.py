@@ -82,6 +82,10 @@ class CLAMNetwork(MILNetwork):
         clustering = self._clustering_loss(h, a, bags, y)
         return self.bag_weight * self.target_loss(bag_logits, y) + (1 - self.bag_weight) * clustering
 
+    @torch.no_grad()
+    def shift(self, logits: Tensor) -> None:
+        self.head.bias[-self.outputs :].add_(logits)  # of two branches for one output, the positive class's
+
     def _pool(self, h: Tensor, bags: Bags) -> Explanation:
         a = bag_softmax(self.attention(h), bags)
         logits = widened(self.head(h))

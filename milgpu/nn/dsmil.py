@@ -67,6 +67,11 @@ class DSMILNetwork(MILNetwork):
         pooled_loss = self.target_loss(streams.pooled_logits.squeeze(1), y)
         return (max_loss + pooled_loss) / 2
 
+    @torch.no_grad()
+    def shift(self, logits: Tensor) -> None:
+        self.critic.bias.add_(logits)
+        self.head.bias.add_(logits)
+
     def _streams(self, bags: Bags) -> _Streams:
         h = self.encoder(bags.x)
         critic_logits = widened(self.critic(h))

@@ -76,6 +76,9 @@ class MILNetwork(nn.Module):
         """
         return self.target_loss(self(bags), y)
 
+    def shift(self, logits: Tensor) -> None:
+        """Before training, raise every bag's logits by about these, of shape (outputs,). By default, do nothing."""
+
     def target_loss(self, logits: Tensor, y: Tensor) -> Tensor:
         """The target's loss for each row of logits, computed in at least float32.
 

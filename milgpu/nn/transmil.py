@@ -73,6 +73,10 @@ class TransMILNetwork(MILNetwork):
         self.norm = nn.LayerNorm(width)
         self.head = LinearScorer(width, outputs)
 
+    @torch.no_grad()
+    def shift(self, logits: Tensor) -> None:
+        self.head.bias.add_(logits)
+
     def forward(self, bags: BagsLike) -> Tensor:
         bags = as_bags(bags)
         logits, _ = self._score_bags(self.encoder(bags.x), bags)

@@ -1,7 +1,10 @@
 """TensorBoard events: curves while a run goes, then its metrics, ROC and PR curves and hyperparameters."""
 
+import logging
 import math
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +17,15 @@ from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
 from milgpu.report.settings import flattened
 
+log = logging.getLogger(__name__)
+
 PR_POINTS = 127  # the most that torch writes
 
 
 class Board:
     """A writer of one run's TensorBoard events. Use it in a `with` block, which closes the file.
+
+    If the writer fails, that is logged as a warning, and the run goes on without events.
 
     Parameters
     ----------
@@ -27,18 +34,45 @@ class Board:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.writer = SummaryWriter(str(folder), flush_secs=5)
+        self.failed = False
+        with self._surviving():
+            self.writer = SummaryWriter(str(folder), flush_secs=5)
 
     def __enter__(self) -> Self:
+        self._outer_hook = threading.excepthook
+        threading.excepthook = self._on_thread_error
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.writer.close()
+        if hasattr(self, "writer"):
+            with self._surviving():
+                self.writer.close()
+        threading.excepthook = self._outer_hook
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001  (curves are not worth a model)
+            self._fail(error)
+
+    def _on_thread_error(self, event: threading.ExceptHookArgs) -> None:
+        """The writer has a thread of its own, which would print a traceback."""
+        if type(event.thread).__module__.startswith("tensorboard."):
+            self._fail(event.exc_value)
+        else:
+            self._outer_hook(event)
+
+    def _fail(self, error: BaseException | None) -> None:
+        if not self.failed:
+            self.failed = True
+            log.warning("warning: TensorBoard's events cannot be written (%s); the run goes on without them", error)
 
     def scalar(self, tag: str, value: float, step: int) -> None:
         """Add a point to the curve `tag`, unless the value is NaN."""
-        if not math.isnan(value):
-            self.writer.add_scalar(tag, value, step)
+        if not self.failed and not math.isnan(value):
+            with self._surviving():
+                self.writer.add_scalar(tag, value, step)
 
     def summarise(self, result: Result, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
         """Write a finished run's hyperparameters, its pooled metrics, and its ROC and PR curves.
@@ -51,7 +85,12 @@ class Board:
         choices : dict from str to str
             The option chosen in each config group.
         """
-        self._hyperparameters(settings, choices)
+        if not self.failed:
+            with self._surviving():
+                self._hyperparameters(settings, choices)
+                self._metrics(result)
+
+    def _metrics(self, result: Result) -> None:
         for name, value in result.metrics.items():
             if not name.endswith(("_mean", "_std")):
                 self.scalar(f"evaluation/{name}", value, 0)  # the HParams table shows the tags that sort first

@@ -13,6 +13,7 @@ from milgpu.evaluation.results import Result
 from milgpu.report.figures import literal, save_figure
 from milgpu.report.run_files import coordinate_columns, rows_of_columns, score_columns, write_csv
 from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError, listed
 
 MOST_CELLS = 1500  # along a side; beyond it, a cell shows the highest of its patches
 
@@ -25,7 +26,7 @@ class _Panel(NamedTuple):
     high: float | None
 
 
-def write_slides(folder: Path, result: Result) -> None:
+def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
     """Write `ID.csv` and `ID.png` for each bag whose instances all have coordinates.
 
     Parameters
@@ -33,8 +34,12 @@ def write_slides(folder: Path, result: Result) -> None:
     folder : Path
     result : Result
         From `evaluate`, on data with coordinates.
+    overwrite : bool
+        Without it, a file in the way is an `InputError`, and nothing is written.
     """
     data = result.data
+    if not overwrite:
+        _check_free(folder, data.bag_ids.tolist())
     assert data.coords is not None
     (fold,) = result.folds
     instance_scores = {kind: values for kind, values in fold.scores.items() if kind != "bag"}
@@ -52,6 +57,13 @@ def write_slides(folder: Path, result: Result) -> None:
                 figure = _heat_map(str(bag_id), coords, scores, result.target, predicted_codes[index])
                 save_figure(figure, folder / f"{stem}.png")
             advance(1)
+
+
+def _check_free(folder: Path, bag_ids: list[object]) -> None:
+    names = [_file_stem(str(bag_id)) + suffix for bag_id in bag_ids for suffix in (".csv", ".png")]
+    taken = [name for name in names if (folder / name).exists()]
+    if taken:
+        raise InputError(f"heat maps would replace {listed(taken)} in {folder}; choose another hydra.run.dir")
 
 
 def _file_stem(bag_id: str) -> str:

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,11 +38,30 @@ class Progress(Monitor):
                 with lock:
                     bar.update(done)
 
-            yield advance
+            with nullcontext() if bar.disable else _every_second(partial(advance, 0)):
+                yield advance
 
     def scalar(self, tag: str, value: float, step: int) -> None:
         if self.write_scalar is not None:
             self.write_scalar(tag, value, step)
+
+
+@contextmanager
+def _every_second(action: Callable[[], None]) -> Iterator[None]:
+    """A bar is drawn only when it advances, which a long step would put off."""
+    ended = threading.Event()
+
+    def tick() -> None:
+        while not ended.wait(1):
+            action()
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        ticker.join()
 
 
 def describe(data: Dataset, classes: np.ndarray | None) -> str:

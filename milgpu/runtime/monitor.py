@@ -1,10 +1,12 @@
 """How long work reports its progress. The library is silent until a `Monitor` is switched on with `watch`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import TypeVar
 
 Advance = Callable[[int], None]
+Step = TypeVar("Step")
 
 
 class Monitor:
@@ -45,6 +47,14 @@ def section(name: str) -> Iterator[None]:
 def progress(name: str, total: int) -> AbstractContextManager[Advance]:
     """`Monitor.progress` of the monitor that is watching."""
     return _current.get().progress(name, total)
+
+
+def counted(name: str, steps: Collection[Step]) -> Iterator[Step]:
+    """The steps of a loop, which counts them as its `progress`."""
+    with progress(name, len(steps)) as advance:
+        for step in steps:
+            yield step
+            advance(1)
 
 
 def scalar(tag: str, value: float, step: int) -> None:

@@ -5,6 +5,8 @@ from scipy.optimize import minimize
 from scipy.spatial import ConvexHull, QhullError
 from scipy.special import expit, log_expit
 
+from milgpu.runtime import monitor
+
 MARGIN = 1e-9  # to count, a point must clear the boundary by this fraction of the spread, or by this angle
 RIDGE = 0.01  # the L2 penalty of the logistic fit that gives the first direction
 MOST_ANGLES = 2**22  # pairs of a point and a hull vertex in memory at once
@@ -121,7 +123,7 @@ def best_half_space(
             w = direction
     else:
         w = max(_logistic_direction(inside, outside, w), w, key=coverage)
-        for rotation in range(planes):
+        for rotation in monitor.counted("planes", range(planes)):
             plane = _random_plane(w, rng, through_axis=rotation % 2 == 0)
             if plane is None:
                 continue

@@ -4,6 +4,7 @@ Nothing is stored until `keeping` names a folder. Under `torchrun` only the firs
 """
 
 import json
+import logging
 import os
 import time
 import zlib
@@ -21,6 +22,8 @@ import safetensors.numpy
 from milgpu.runtime import processes
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import replacing
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 Checkpoint = tuple[dict[str, Any], dict[str, np.ndarray]]  # facts (metadata that JSON can hold), and arrays
@@ -52,6 +55,15 @@ class Store:
     def path(self, name: str) -> Path:
         """The file of the checkpoint `name`."""
         return self.folder / f"{name}.safetensors"
+
+    def holds(self, name: str) -> bool:
+        """Whether there is a checkpoint of this name. Under `torchrun` every process must call this."""
+        return bool(processes.from_first(b"yes" if self.path(name).exists() else b""))
+
+    def adopt(self, coarse_name: str, name: str) -> None:
+        """Give a checkpoint that release 0.1.0 wrote the name that its work has now."""
+        if processes.rank() == 0:
+            adopt(self.path(coarse_name), self.path(name))
 
     def load(self, name: str) -> Checkpoint | None:
         """Read a checkpoint. Under `torchrun` every process must call this, and gets what the first one read.
@@ -119,6 +131,17 @@ class Store:
             self.used.remove(name)
             if processes.rank() == 0:
                 self.path(name).unlink(missing_ok=True)
+
+
+def adopt(coarse_path: Path, path: Path) -> None:
+    """Rename stored work from its coarse `fingerprint` to its full one, unless that name is taken."""
+    if coarse_path.exists() and not path.exists():
+        coarse_path.rename(path)
+        log.warning(
+            "warning: resuming from %s, which an earlier release wrote; delete it if a slide or your own code has "
+            "changed since",
+            path,
+        )
 
 
 def _checksum(facts: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> int:

@@ -61,9 +61,8 @@ def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"tuple": items} if isinstance(value, tuple) else items
     if isinstance(value, dict):
         return {"dict": encode([list(pair) for pair in value.items()], path, arrays)}
-    if hasattr(value, "_stored_as"):
-        return encode(value._stored_as(), path, arrays)
-    return _encode_object(value, path, arrays)
+    stand_in = value._stored_as() if hasattr(value, "_stored_as") else value
+    return _encode_object(value, path, arrays) if stand_in is value else encode(stand_in, path, arrays)
 
 
 def _encode_object(value: Any, path: str, arrays: dict[str, np.ndarray]) -> dict[str, Any]:

@@ -13,23 +13,37 @@ from sklearn.base import BaseEstimator
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
+from milgpu.core.lazy import LazyBags
 from milgpu.core.parameters import parameters_in_effect
+from milgpu.storage.user_code import description, is_users
 
 NO_EFFECT = ("device", "compile", "n_jobs")  # parameters that change a result by rounding at most
 
 
-def fingerprint(*parts: Any, weights: np.ndarray | None = None) -> str:
+def fingerprint(*parts: Any, weights: np.ndarray | None = None, coarse: bool = False) -> str:
     """Twenty hexadecimal digits that stand for some learners, data and settings.
 
     Parameters at their defaults are left out, and so are `weights` of None. So what a later release adds leaves the
     fingerprints of stored work as they were.
+
+    Parameters
+    ----------
+    *parts : object
+    weights : ndarray of shape (bags,), optional
+    coarse : bool
+        Give the fingerprint by which release 0.1.0 named its work. It knows a user's function or class by its name
+        alone, and a slide by its first and last rows. Where there is neither, the two fingerprints are one.
+
+    Returns
+    -------
+    str
     """
     if weights is not None:
         parts = (*parts, weights)
-    return hashlib.sha256(json.dumps(_plain(parts), sort_keys=True).encode()).hexdigest()[:20]
+    return hashlib.sha256(json.dumps(_plain(parts, coarse), sort_keys=True).encode()).hexdigest()[:20]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, coarse: bool) -> Any:
     """A value as JSON."""
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().double().numpy()
@@ -40,33 +54,45 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return [value.shape, hashlib.sha256(np.ascontiguousarray(value, "<f8").data).hexdigest()]
     if isinstance(value, Bags):
-        return _plain([value.sizes, value.digest(), value.schema.impute, value.schema.positive])
+        digest = value.coarse_digest() if coarse and isinstance(value, LazyBags) else value.digest()
+        return _plain([value.sizes, digest, value.schema.impute, value.schema.positive], coarse)
     if isinstance(value, Dataset):
         weights = [] if value.weights is None else [value.weights]
-        return _plain([value.bags, value.labels, value.instance_labels, value.groups, *weights])
+        return _plain([value.bags, value.labels, value.instance_labels, value.groups, *weights], coarse)
     if isinstance(value, BaseEstimator):
-        return [type(value).__name__, _changed_parameters(value)]
+        code = [_plain(description(type(value)), coarse)] if is_users(type(value)) and not coarse else []
+        return [type(value).__name__, _changed_parameters(value, coarse), *code]
+    if not coarse and _runs_users_code(value):
+        return _plain(description(value), coarse)
     if isinstance(value, torch.nn.Module):
-        return [repr(value), _settings(value), _plain(value.state_dict())]
+        return [repr(value), _plain(_settings(value), coarse), _plain(value.state_dict(), coarse)]
     if isinstance(value, functools.partial):
-        return _plain([value.func, value.args, value.keywords])
+        return _plain([value.func, value.args, value.keywords], coarse)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _plain(item, coarse) for key, item in value.items()}
     if isinstance(value, torch.device):
         return None
     if isinstance(value, type) or inspect.isroutine(value):
         return value.__qualname__
-    return [_plain(item) for item in value] if isinstance(value, Iterable) else repr(value)
+    return [_plain(item, coarse) for item in value] if isinstance(value, Iterable) else repr(value)
+
+
+def _runs_users_code(value: Any) -> bool:
+    if isinstance(value, torch.nn.Module):
+        attributes = [attribute for part in value.modules() for attribute in vars(part).values()]
+        return any(is_users(type(part)) for part in value.modules()) or any(map(inspect.isroutine, attributes))
+    return callable(value) and is_users(value)
 
 
 def _settings(module: torch.nn.Module) -> dict[str, Any]:
     """A module's attributes that are numbers or text."""
     scalars = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str | np.generic)}
-    return {name: _plain(value) for name, value in scalars.items() if name != "training"}
+    return {name: value for name, value in scalars.items() if name != "training"}
 
 
-def _changed_parameters(estimator: BaseEstimator) -> dict[str, Any]:
+def _changed_parameters(estimator: BaseEstimator, coarse: bool) -> dict[str, Any]:
     signature = inspect.signature(type(estimator))
-    defaults = {name: _plain(argument.default) for name, argument in signature.parameters.items()}
-    own = {name: _plain(value) for name, value in parameters_in_effect(estimator).items() if name not in NO_EFFECT}
+    defaults = {name: _plain(argument.default, coarse) for name, argument in signature.parameters.items()}
+    in_effect = parameters_in_effect(estimator)
+    own = {name: _plain(value, coarse) for name, value in in_effect.items() if name not in NO_EFFECT}
     return {name: value for name, value in own.items() if value != defaults.get(name)}

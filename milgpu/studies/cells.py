@@ -45,10 +45,10 @@ class Cell:
     work: Callable[..., dict[str, Any]]
     arguments: tuple[Any, ...]
 
-    def file_name(self) -> str:
-        """The name of the file of its outcome: the row and the column, then a fingerprint."""
+    def file_name(self, coarse: bool = False) -> str:
+        """The name of the file of its outcome: the row and the column, then a `fingerprint`, which may be coarse."""
         readable = re.sub(r"[^\w.]+", "_", f"{self.row} {self.column}", flags=re.ASCII)[:80]
-        return f"{readable}-{fingerprint(self.row, self.column, self.arguments)}.json"
+        return f"{readable}-{fingerprint(self.row, self.column, self.arguments, coarse=coarse)}.json"
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,9 @@ def run_cells(folder: Path, cells: Sequence[Cell], n_jobs: int = -1) -> list[Out
     jobs = []
     for index, cell in enumerate(cells):
         path = folder / "cells" / cell.file_name()
+        coarse_path = path.with_name(cell.file_name(coarse=True))
+        checkpoints.adopt(coarse_path, path)
+        checkpoints.adopt(coarse_path.with_suffix(""), path.with_suffix(""))  # the folder of its checkpoints
         saved = _load_outcome(path)
         if saved is None or saved.error:
             jobs.append(delayed(_run)(index, cell, path))

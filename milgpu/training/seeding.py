@@ -1,10 +1,13 @@
 """Seeding torch's global random numbers for a block of code, without disturbing the caller's."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+_turn = threading.RLock()  # the generators are the whole process's
 
 
 def seed_of(*keys: int) -> int:
@@ -15,6 +18,8 @@ def seed_of(*keys: int) -> int:
 @contextmanager
 def seeded(device: torch.device, *keys: int) -> Iterator[None]:
     """A context in which torch's random numbers depend on `keys` alone. The caller's stream goes on afterwards.
+
+    Threads take turns in it.
 
     Parameters
     ----------
@@ -27,12 +32,13 @@ def seeded(device: torch.device, *keys: int) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.init()
         generators.append(torch.cuda.default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
     seed = seed_of(*keys)
-    for generator in generators:
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+    with _turn:
+        states = [generator.get_state() for generator in generators]
+        for generator in generators:
+            generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)

@@ -150,7 +150,7 @@ def test_bad_input_is_named(name):
         with pytest.raises(InputError, match=message):
             learner.fit(bags, y)
     with pytest.raises(InputError, match="scale must be"):
-        make(name, scale="robust").fit(BAGS, Y)
+        make(name, scale="unit").fit(BAGS, Y)
     with pytest.raises(InputError, match="have 2 features, but the model has 3"):
         learner.fit(BAGS, Y).predict([np.ones((1, 2))])
 

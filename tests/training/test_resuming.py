@@ -13,8 +13,10 @@ import pytest
 import milgpu
 from milgpu import InputError
 from milgpu.storage import checkpoints
+from milgpu.studies import cells
 from milgpu.training.trainer import Trainer
 from tests.helpers import make, planted
+from tests.training import coarse
 
 ROOT = Path(__file__).parents[2]
 DATA = planted()
@@ -73,6 +75,19 @@ def test_version_1_checkpoints_still_resume(tmp_path, epochs):
         path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(InputError, match=r"is damaged .* delete it"), checkpoints.keeping(folder):
         milgpu.cross_validate(learner, data, 2)
+
+
+def test_version_1_work_on_slides_with_a_users_function_still_resumes(tmp_path, epochs, caplog):
+    learner, data = coarse.work(tmp_path / "slides")
+    old = shutil.copytree(ROOT / "tests/fixtures/v1/coarse", tmp_path / "old")
+    with checkpoints.keeping(old / "checkpoints"):
+        resumed = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
+    assert epochs == [2]
+    np.testing.assert_allclose(resumed[::30], json.loads((old / "scores.json").read_text()), atol=1e-4)
+    for _ in range(2):
+        (outcome,) = cells.run_cells(old, [cells.Cell("set", "learner", None, (learner, data))], 1)
+        assert outcome.figures == {"auc": 0.75}
+    assert caplog.text.count("which an earlier release wrote") == 3
 
 
 def test_two_ranks_match_one_process(tmp_path):

@@ -1,5 +1,6 @@
 """One slide's file of features."""
 
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from milgpu.core.bags import Bags
 from milgpu.data.slides.arrays import find_features, naming_faults, opened
 from milgpu.data.slides.extents import Extents, find_extents
 from milgpu.data.slides.sidecars import encoder_of, per_patch
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.runtime.limits import check_fits
 
 
@@ -33,6 +34,8 @@ class SlideFile:
         Of the tensor that `read` gives.
     array : str or None
         The name of the features in the file, if it is not a usual one.
+    surveyed : (int, int) or None
+        The file's `stamp` when it was found. A file that has another by now is not read.
     """
 
     path: Path
@@ -40,6 +43,7 @@ class SlideFile:
     checksum: int
     dtype: torch.dtype = torch.float32
     array: str | None = field(default=None, kw_only=True)
+    surveyed: tuple[int, int] | None = field(default=None, kw_only=True, compare=False)
 
     def read(self) -> Tensor:
         """Read the features, as a float tensor of shape (patches, features)."""
@@ -62,9 +66,17 @@ class SlideFile:
 
     def stamp(self) -> tuple[int, int]:
         """The file's size, and the time of its last change."""
-        with naming_faults(self.path):
-            status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
+        return _stamp(self.path)
+
+    def has_changed(self) -> bool:
+        """Whether the file's stamp is no longer the one that was surveyed."""
+        return self.surveyed is not None and self.stamp() != self.surveyed
+
+    def warn_if_changed(self) -> None:
+        """Warn of a changed file, for a reader that holds its old features."""
+        if not self.path.exists() or self.has_changed():
+            message = f"{self.path.name} has changed since it was read; its earlier features are used"
+            warnings.warn(message, DataWarning, stacklevel=2)
 
     def check_values(self, x: Tensor) -> None:
         """Raise `InputError` if one of the slide's features is not finite."""
@@ -81,6 +93,8 @@ class SlideFile:
             if tuple(features.shape) not in (self.shape, (1, *self.shape)):
                 raise self.changed()
             yield features
+        if self.has_changed():  # checked last, since it may change while it is read
+            raise self.changed()
 
 
 class Survey(NamedTuple):
@@ -96,6 +110,7 @@ def survey(
     path: Path, features: str | None = None, coords: str | None = None, instance_label: str | None = None
 ) -> Survey:
     """Check a slide's file and find its shape, from two rows of its features. The other arguments name arrays."""
+    stamp = _stamp(path)
     with opened(path) as content:
         x = find_features(path, content, features)
         shape = tuple(x.shape)
@@ -111,12 +126,19 @@ def survey(
         n_patches, n_features = shape
         first = _rows(x, slice(0, 1))
         last = _rows(x, slice(n_patches - 1, None))
+        checksum = checksum_of_ends(first, last)
         return Survey(
-            SlideFile(path, (n_patches, n_features), checksum_of_ends(first, last), first.dtype, array=features),
+            SlideFile(path, (n_patches, n_features), checksum, first.dtype, array=features, surveyed=stamp),
             per_patch(path, content, "coords", coords, n_patches),
             per_patch(path, content, "instance_label", instance_label, n_patches),
             encoder_of(content, x),
         )
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    with naming_faults(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def checksum_of_ends(first: Tensor, last: Tensor) -> int:

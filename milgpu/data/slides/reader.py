@@ -122,7 +122,7 @@ def read_slides(
     slides = [found.slide for found in surveys.values() if found.slide]
     _check_alike(slides, surveys)
     copies = None if copy_to is None else Path(copy_to).expanduser()
-    streamed = [StreamedSlide(s.path, s.shape, s.checksum, s.dtype, copies, array=s.array) for s in slides]
+    streamed = [StreamedSlide(**vars(slide), copy_to=copies) for slide in slides]
     schema = options.schema(
         bag=bag, label=label, group=group, ignore=list(options.ignore), by_folder=by_folder, **named
     )

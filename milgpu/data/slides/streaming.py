@@ -45,6 +45,8 @@ class StreamedSlide(SlideFile):
         self._read(self._source.extents, out, rows)
 
     def _read_first(self, out: Tensor) -> None:
+        if self.has_changed():
+            raise self.changed()
         stamp = self.stamp()
         extents = self.extents() if self.copy_to is None else copied(self, self.copy_to)
         self._read(extents, out, None)

@@ -181,6 +181,9 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         model._check_params()
         return model
 
+    def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
+        """Warn of a fitted model whose scores on its training bags, `bags[train]`, show it to be useless."""
+
     def _check_params(self) -> None:
         for name, rule in self._rules.items():
             rule.check(name, getattr(self, name))

@@ -169,6 +169,11 @@ class Learner(BaseLearner):
                 fits[id(member)] = Fit(bags, build, partial(_known_scores, pool.position, solution))
         return [fits[id(member)] for member in prepared]
 
+    def _fit_prepared(self, prepared: Prepared) -> None:
+        with monitor.progress(type(self).__name__, 1) as advance:  # a fit that counts no steps still shows its time
+            super()._fit_prepared(prepared)
+            advance(1)
+
     def _solutions(self, batch: Batch) -> list[Solution]:
         tasks = [member.task for member in batch.members]
         if not self._overrides("_score_tasks"):

@@ -164,9 +164,16 @@ class Fit:
         self._known_scores = known_scores
 
     @classmethod
-    def of(cls, bags: Bags, model: "BagClassifier") -> "Fit":
-        """The fit whose model is ready."""
-        return cls(bags, lambda: model)
+    def of(cls, bags: Bags, model: "BagClassifier", train: np.ndarray | None = None) -> "Fit":
+        """The fit whose model is ready. Given its training bags' indices, it checks its scores when it is asked for."""
+        if train is None:
+            return cls(bags, lambda: model)
+
+        def checked() -> "BagClassifier":
+            model._check_scores(bags, train)
+            return model
+
+        return cls(bags, checked, lambda indices: model.decision_function(bags.take(indices)))
 
     @cached_property
     def model(self) -> "BagClassifier":

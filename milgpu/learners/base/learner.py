@@ -14,6 +14,7 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
 from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.classifier import BagClassifier
+from milgpu.learners.base.constancy import warn_if_constant
 from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.scaling import Scaler
@@ -40,8 +41,9 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
 
     scale: str | None = parameter(
         default="standard",
-        allowed=one_of("standard", "minmax", None),
-        help="How the features are scaled. The scaler is fitted to the training instances, and kept with the model.",
+        allowed=one_of("standard", "minmax", "robust", None),
+        help="How the features are scaled. The scaler is fitted to the training instances, and kept with the model. "
+        '"robust" takes the median and the interquartile range, and clips extreme values.',
     )
     positive: Any = parameter(default=None, help="The label of the positive class, where the labels do not say.")
     device: str | torch.device = parameter(
@@ -74,10 +76,15 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
             with torch.inference_mode(False), monitor.section(job.name):
                 prepared = pool.prepare(job)
                 prepared.task.learner._fit_prepared(prepared)
-            yield Fit.of(bags, prepared.task.learner)
+            yield Fit.of(bags, prepared.task.learner, job.train)
 
     def _fit_prepared(self, prepared: Prepared) -> None:
         self._fit(prepared.bags.take(prepared.task.train), prepared.y, **self._fit_arguments(prepared.job))
+
+    def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
+        """Warn if the fitted model gives all of `bags[train]` one score."""
+        if type(self).__module__.startswith("milgpu."):  # a user's class may not be ready to score until `fit` returns
+            warn_if_constant(self, bags, train)
 
     def _fit_arguments(self, job: Job) -> dict[str, np.ndarray | None]:
         """Whatever else the job knows of its bags that `_fit` asks for by name."""

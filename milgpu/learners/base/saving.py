@@ -7,13 +7,13 @@ import torch
 
 from milgpu.core.schema import Schema
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
-from milgpu.learners.base.scaling import Scaler
+from milgpu.learners.base.scaling import RobustScaler, Scaler
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 from milgpu.storage.modelfile import read_model, write_model
 from milgpu.storage.registry import register
 
-for _record in (Kernel, KernelExpansion, Scaler, Schema):
+for _record in (Kernel, KernelExpansion, RobustScaler, Scaler, Schema):
     register(_record)
 for _name, _aggregator in AGGREGATORS.items():
     register(_aggregator, name=_name)

@@ -11,6 +11,8 @@ from milgpu.core.bags import Bags
 from milgpu.core.moments import Moments
 from milgpu.runtime.errors import InputError
 
+ROBUST_LIMIT = 10.0  # interquartile ranges
+
 
 @dataclass(frozen=True, eq=False)
 class Scaler:
@@ -35,7 +37,7 @@ class Scaler:
         Parameters
         ----------
         x : tensor of shape (instances, features)
-        kind : "standard", "minmax" or None
+        kind : "standard", "minmax", "robust" or None
         impute : "mean", "median" or None
             What takes the place of NaN.
 
@@ -44,6 +46,8 @@ class Scaler:
         Scaler
         """
         x = x.double()
+        if impute is None and kind == "robust":
+            return RobustScaler.of_rows(x)
         if impute is None:
             return cls.identity(x.shape[1]) if kind is None else cls.fit_blocks([x], kind)
         fill = x.nanmean(0) if impute == "mean" else _nanmedian(x)
@@ -116,6 +120,32 @@ class Scaler:
             return x.to(dtype)
 
         return scaled
+
+
+@dataclass(frozen=True, eq=False)
+class RobustScaler(Scaler):
+    """`(x - median) / interquartile range`, clipped at `limit` either side of zero.
+
+    Without the clipping, an extreme value would still rule a kernel's width and a network's gradient.
+    """
+
+    limit: float = ROBUST_LIMIT
+
+    @classmethod
+    def of_rows(cls, x: Tensor) -> "RobustScaler":
+        """The scaler for rows of shape (rows, features), which have no NaN."""
+        rows = x.cpu().numpy()
+        lower, median, upper = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
+        scale = upper - lower
+        for feature in np.flatnonzero(scale == 0):  # one that mostly has one value is scaled by its others
+            distances = np.abs(rows[:, feature] - median[feature])
+            scale[feature] = np.median(distances[distances > 0]) if distances.any() else 1.0
+        return cls(median, scale)
+
+    def on(self, device: torch.device, dtype: torch.dtype, overwrite: bool = False) -> Callable[[Tensor], Tensor]:
+        scaled = super().on(device, dtype, overwrite)
+        clip = torch.clamp_ if overwrite else torch.clamp
+        return lambda x: clip(scaled(x), -self.limit, self.limit)
 
 
 def _scale_in_place(x: Tensor, shift: Tensor, scale: Tensor) -> None:

@@ -19,6 +19,7 @@ from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import Binary, MultiClass
 from milgpu.learners.base import BaseLearner, Fit, Job, Learner, LogOddsClassifier, parameter, with_parameters
+from milgpu.learners.base.outliers import sample_rows
 from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
 from milgpu.learners.deep.stacking import fit_in_stacks
@@ -37,7 +38,9 @@ HOST = torch.device("cpu")
 HOST_INSTANCES = 4096  # in a micro-batch
 DEVICE_INSTANCES = 131_072
 AUTO_SHARE = 0.15  # of validation bags
-AUTO_FEWEST = 300
+AUTO_FEWEST = 500  # bags of the rarest class
+EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
+ROBUST_VALUES = 2**24  # the most that a robust scaler is fitted to
 WIDTHS = Rule(
     "a list of layer widths",
     lambda value: isinstance(value, list | tuple) and all(at_least(1).holds(width) for width in value),
@@ -106,8 +109,8 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         default="auto",
         allowed=SHARE | one_of("auto"),
         help="The share of the training bags that is set aside to stop early and keep the best epoch. With 0, all bags "
-        f'train for all epochs. "auto" is {AUTO_SHARE} from {AUTO_FEWEST} bags up, and 0 below, where the validation '
-        "loss would be mostly noise.",
+        f'train for all epochs. "auto" is {AUTO_SHARE} if every class has {AUTO_FEWEST} bags, and else 0, since '
+        "the validation loss would be mostly noise.",
     )
     patience: int = parameter(
         default=10, allowed=at_least(1), help="Training stops after this many epochs without a lower validation loss."
@@ -154,6 +157,10 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
 
     def _start(self, network: MILNetwork, sizes: np.ndarray) -> None:
         """Adjust a new network to the sizes of its training bags."""
+
+    def _shift(self, network: MILNetwork, logits: torch.Tensor) -> None:
+        """Raise a new network's logits by about these, of shape (outputs,)."""
+        network.shift(logits)
 
     def _has_own_parts(self) -> bool:
         """Whether the network holds no module of a user's."""
@@ -265,6 +272,9 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
+        if self.scale == "robust":
+            rows = sample_rows(bags, ROBUST_VALUES // bags.n_features)
+            return Scaler.fit(rows, self.scale, bags.schema.impute), bags
         if bags.schema.impute:
             return Scaler.fit(bags.x.detach(), self.scale, bags.schema.impute), bags
         if self.scale is None:
@@ -298,13 +308,18 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         first_seed = self.random_state
         if first_seed is None:
             first_seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
+        store = checkpoints.current()
         for member in range(self.members):
             seed = seed_of(first_seed, member) if member else first_seed
             aside = self._set_aside(y, groups, validation, seed)
             name = None
-            if checkpoints.current():
-                name = f"fit-{fingerprint(self, bags, y, aside, weights=sample_weight)}"
-                name += f"-{member}" if member else ""
+            if store:
+                name_for = partial(_checkpoint_name, store, self, bags, y, sample_weight, member)
+                if self.validation == "auto" and validation is None and len(y) >= EARLIER_FEWEST:
+                    # A fit that release 0.1.0 began goes on with the validation bags that it had.
+                    earlier = hold_out(self.target_.strata(y), AUTO_SHARE, groups, np.random.default_rng(seed))
+                    aside = earlier if store.holds(name_for(earlier)) else aside
+                name = name_for(aside)
             section = f"member_{member}" if self.members > 1 else ""
             trainer = self._trainer(bags, y, seed, sample_weight)
             yield Run(trainer, np.flatnonzero(~aside), np.flatnonzero(aside), name, section)
@@ -331,7 +346,8 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
                     f"validation must be a mask of the {len(y)} bags that leaves every class a training bag"
                 )
             return mask
-        auto_share = AUTO_SHARE if len(y) >= AUTO_FEWEST else 0.0
+        _, counts = np.unique(strata, return_counts=True)
+        auto_share = AUTO_SHARE if counts.min() >= AUTO_FEWEST else 0.0
         share = auto_share if isinstance(self.validation, str) else self.validation
         return hold_out(strata, share, groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
 
@@ -355,6 +371,9 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         )
         network = self._new_network(seed)
         self._start(network, bags.sizes.clip(0, self.sample))
+        first_logits = self.target_.first_logits(y, weights)
+        if first_logits.any():
+            self._shift(network, torch.tensor(first_logits, dtype=self._dtype()))
         return Trainer(network, feed, y, weights / weights.mean(), plan)
 
     def _new_network(self, seed: int) -> MILNetwork:
@@ -384,6 +403,23 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         device = resolve_device(self.device)
         scaling = partial(self.scaler_.on, device, self._dtype())
         return Feed(bags, device, scaling(), reused, prepare_in_place=scaling(overwrite=True))
+
+
+def _checkpoint_name(
+    store: checkpoints.Store,
+    learner: DeepLearner,
+    bags: Bags,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    member: int,
+    aside: np.ndarray,
+) -> str:
+    """The name of a member's checkpoint. One that release 0.1.0 wrote for the same fit is given this name."""
+    name = f"fit-{fingerprint(learner, bags, y, aside, weights=weights)}"
+    if member:
+        return f"{name}-{member}"
+    store.adopt(f"fit-{fingerprint(learner, bags, y, aside, weights=weights, coarse=True)}", name)
+    return name
 
 
 class AttentiveLearner(DeepLearner):

@@ -14,9 +14,11 @@ from milgpu.core.rules import Rule, one_of
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.deep.learner import DeepLearner
 from milgpu.learners.deep.parts import MODULE, made, probe
-from milgpu.nn import BagNetwork, LinearScorer, MILNetwork, NoisyOrAggregator, SILNetwork
+from milgpu.nn import BagNetwork, LinearScorer, MaxAggregator, MILNetwork, NoisyOrAggregator, SILNetwork, TopKAggregator
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.runtime.errors import InputError
+
+LARGE_BAG = 100  # instances
 
 
 @with_parameters
@@ -39,6 +41,11 @@ class InstanceLearner(DeepLearner):
 
     def _has_own_parts(self) -> bool:
         return super()._has_own_parts() and isinstance(self.scorer, str)
+
+    def _shift(self, network: MILNetwork, logits: torch.Tensor) -> None:
+        if isinstance(self.scorer, str) and isinstance(network, BagNetwork):  # a user's scorer starts as it was given
+            with torch.no_grad():
+                network.get_parameter("scorer.1.bias").add_(logits)
 
     def _scorer(self, outputs: int) -> nn.Module:
         if self.scorer == "mlp" or self.encoder is not None:
@@ -92,10 +99,15 @@ class Net(InstanceLearner):
         return BagNetwork(self._scorer(outputs), self._new_aggregator())
 
     def _start(self, network: MILNetwork, sizes: np.ndarray) -> None:
-        """From any higher bias, noisy-OR is certain that every large bag is positive."""
-        if isinstance(network.aggregator, NoisyOrAggregator) and isinstance(self.scorer, str):
-            with torch.no_grad():
+        with torch.no_grad():
+            if isinstance(network.aggregator, NoisyOrAggregator) and isinstance(self.scorer, str):
+                # From any higher bias, noisy-OR is certain that every large bag is positive.
                 network.get_parameter("scorer.1.bias").sub_(math.log(sizes.mean()))
+            selects = isinstance(network.aggregator, MaxAggregator | TopKAggregator)
+            if selects and self.scorer == "mlp" and self.encoder is None and sizes.mean() >= LARGE_BAG:
+                # Only the best instances get a gradient, so a positive one that starts low is never found. Positive
+                # weights on ReLU units put the unusual instances first.
+                network.get_parameter("scorer.1.weight").abs_()
 
 
 @with_parameters

@@ -81,7 +81,7 @@ def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
             with torch.inference_mode(False), monitor.section(prepared.job.name):
                 model._fit_prepared(prepared)
             _trainings.set(_trainings.get() + 1)
-            yield Fit.of(bags, model)
+            yield Fit.of(bags, model, prepared.job.train)
     if waiting:
         yield from _fit_waiting(bags, waiting)
 
@@ -193,14 +193,15 @@ def _fit_waiting(bags: Bags, waiting: list[_Waiting]) -> Iterator[Fit]:
         for job in waiting:
             job.model._keep([run.trainer.outcome() for run in job.runs])
     _trainings.set(_trainings.get() + 1)
-    trained = [(job.model, {run.name for run in job.runs if run.name}) for job in waiting]
+    checkpoint_names = [{run.name for run in job.runs if run.name} for job in waiting]
+    fits = [Fit.of(bags, job.model, job.prepared.job.train) for job in waiting]
     waiting.clear()
 
     # Whoever takes a fit may discard the checkpoints of the fits so far, but those of the later ones must stay.
     store = checkpoints.current()
     held = store.held if store else set()
-    for _, names in trained:
+    for names in checkpoint_names:
         held |= names
-    for model, names in trained:
+    for fit, names in zip(fits, checkpoint_names, strict=True):
         held -= names
-        yield Fit.of(bags, model)
+        yield fit

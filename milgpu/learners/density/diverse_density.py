@@ -17,6 +17,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, at_least
 from milgpu.learners.base import Learner, LogOddsClassifier, parameter, with_parameters
+from milgpu.learners.density.starts import starting_centres
 from milgpu.nn import Aggregator
 from milgpu.solvers.distances import metric, powers
 from milgpu.solvers.lbfgs import LBFGSResult, minimize
@@ -95,7 +96,8 @@ class DiverseDensityLearner(LogOddsClassifier, Learner):
         default=64,
         allowed=at_least(1),
         help="c starts at the instances of positive bags: at all of them, or those of randomly drawn bags up to this "
-        "number. All starts are one batch, from which the worst drop out early.",
+        "number. Of large bags, those are taken that lie nearest to other positive bags. All starts are one batch, "
+        "from which the worst drop out early.",
     )
     max_iter: int = parameter(
         default=100,
@@ -126,8 +128,7 @@ class DiverseDensityLearner(LogOddsClassifier, Learner):
         self.loss_ = float(losses.min())
 
     def _starts(self, bags: Bags, y: np.ndarray) -> Tensor:
-        drawn = np.random.default_rng(self.random_state).permutation(np.flatnonzero(y))
-        centres = bags.x[torch.from_numpy(bags.rows_of(drawn)[: self.max_starts]).to(bags.device)]
+        centres = starting_centres(bags, y, self.max_starts, self.random_state)
         # With s = 1, q would start at nearly 0 in many dimensions, where the likelihood is flat.
         total_variance = float(bags.x.var(0, correction=0).sum()) or 1.0
         return torch.cat([centres, torch.full_like(centres, total_variance**-0.5)], 1)

@@ -82,6 +82,9 @@ class LogisticLearner(LogOddsClassifier, Learner):
         self.intercept_ = float(b)
         self._warn_if_constant(self._score_instances(bags).cpu().numpy(), 1e-9)
 
+    def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
+        """`_keep` has judged them."""
+
     def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[Tensor, Tensor]:
         """Each task's w and b, of shapes (tasks, features) and (tasks,)."""
         design = Design(bags.x)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import field
 from itertools import tee
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from milgpu.core.splits import CV, make_splits
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
 from milgpu.runtime.errors import InputError
+
+DEFAULT_FOLDS = 5
 
 
 @with_parameters
@@ -49,7 +52,7 @@ class Thresholded(Wrapper):
     quantile: float = parameter(
         default=1.0, allowed=FRACTION, help='For "one_sided", the share of those instances that must come out negative.'
     )
-    cv: CV = parameter(default=5, help=CV_HELP)
+    cv: CV = parameter(default=DEFAULT_FOLDS, help=CV_HELP)
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the folds.")
     estimator_: BagClassifier = field(init=False)
     threshold_: float = field(init=False)
@@ -70,6 +73,14 @@ class Thresholded(Wrapper):
     @property
     def _inner(self) -> Any:
         return self.estimator_
+
+    def _stored_as(self) -> BagClassifier:
+        """A model file holds no splitter, which prediction does not need, but only its number of folds."""
+        if isinstance(self.cv, Integral | list | tuple):
+            return self
+        stored = copy.copy(self)
+        stored.cv = int(getattr(self.cv, "n_splits", DEFAULT_FOLDS))
+        return stored
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         return super().decision_function(bags) - self.threshold_

@@ -9,6 +9,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags, micro_batches
 from milgpu.core.rules import at_least, one_of
 from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.runtime import monitor
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
 
 
@@ -67,12 +68,14 @@ class CitationKNN(Learner):
         """Squared distances of shape (some of these bags, training bags), until all these bags have been covered."""
         train = Bags(self.instances_, self.sizes_).to(bags.device)
         rows_in_a_block = next(row_blocks(len(bags.x), len(train.x), bags.device)).stop
-        for chosen in micro_batches(np.arange(len(bags)), bags.sizes, 16 * rows_in_a_block):
-            queries = bags[chosen]
-            least = queries.x.new_full((len(queries), len(train)), torch.inf)
-            for rows, block in nearest_in_sets(queries.x, train.x, train.index, len(train)):
-                least.scatter_reduce_(0, queries.index[rows, None].expand_as(block), block, "amin")
-            yield least
+        with monitor.progress("distances", bags.n_instances) as advance:
+            for chosen in micro_batches(np.arange(len(bags)), bags.sizes, 16 * rows_in_a_block):
+                queries = bags[chosen]
+                least = queries.x.new_full((len(queries), len(train)), torch.inf)
+                for rows, block in nearest_in_sets(queries.x, train.x, train.index, len(train)):
+                    least.scatter_reduce_(0, queries.index[rows, None].expand_as(block), block, "amin")
+                    advance(len(block))
+                yield least
 
 
 def _kth_smallest(distances: Tensor, k: int) -> Tensor:

@@ -12,6 +12,7 @@ from milgpu.core.rules import POSITIVE, at_least
 from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, parameter, with_parameters
 from milgpu.learners.base.moments import bag_moments, feature_variance
+from milgpu.runtime import monitor
 from milgpu.solvers.distances import at_most, metric, powers, row_blocks
 
 MOST_RIVALS = 256  # bags of the other class, evenly spaced, from which a bag learns its feature weights
@@ -124,7 +125,7 @@ def _find_noise(bags: Bags, positive: Tensor, to_bags: Tensor) -> Tensor:
     is_noise = torch.zeros_like(bags.index, dtype=torch.bool)
     suspects = positive[bags.index].nonzero()[:, 0]
     terms = powers(bags.x[suspects])
-    for rows in row_blocks(len(suspects), len(bags), bags.device):
+    for rows in monitor.counted("noise", list(row_blocks(len(suspects), len(bags), bags.device))):
         own_bags = bags.index[suspects[rows], None]
         distances = (terms[rows] @ to_bags.T).scatter_(1, own_bags, torch.inf)
         is_noise[suspects[rows]] = ~at_most(distances[:, positive].amin(1), distances[:, ~positive].amin(1))
@@ -164,7 +165,7 @@ def learn_weights(means: Tensor, positive: Tensor, u: Tensor) -> Tensor:
         others = means[~in_class]
         rivals = powers(others[:: math.ceil(len(others) / MOST_RIVALS)])
         target = max(width - 1, 1) ** 0.5 * len(others) / len(rivals)  # each rival stands for several
-        for rows in row_blocks(len(members), len(rivals), means.device):
+        for rows in monitor.counted("feature weights", list(row_blocks(len(members), len(rivals), means.device))):
             centres = means[members[rows]]
             weights = u[members[rows]]
             total = squared_differences(centres, powers(means).sum(0, keepdim=True)) + 1e-12

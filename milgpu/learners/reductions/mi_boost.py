@@ -13,6 +13,7 @@ from milgpu.core.segments import bag_mean
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.reductions.reduction import Reduction, bag_weights
 from milgpu.learners.trees.tree import Stump
+from milgpu.runtime import monitor
 
 LEAST_STEP = 1e-6
 MOST_STEP = 500.0
@@ -48,7 +49,7 @@ class MIBoost(Reduction):
         weights = np.full(len(bags), 1 / len(bags))
         estimators: list[Any] = []
         coef: list[float] = []
-        for _ in range(self.rounds):
+        for _ in monitor.counted("rounds", range(self.rounds)):
             h = self._fitted_to(x, inherited, bag_weights(bags, weights, sample_weight))
             mistakes = np.add.reduceat(1.0 * (h.predict(x.numpy()) != inherited), bags.starts)
             exponents = 2 * mistakes / bags.sizes - 1

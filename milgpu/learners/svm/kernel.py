@@ -90,6 +90,9 @@ class KernelLearner(Learner):
         self.expansion_ = expansion
         self._check_collapse(scores)
 
+    def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
+        """`_check_collapse` has judged the solver's own scores."""
+
     def _check_collapse(self, scores: np.ndarray) -> None:
         """Warn if the solution is w = 0, as far as the solver can tell."""
         self._warn_if_constant(scores, 2 * LEAST_RANGE * self.tol)

@@ -13,6 +13,7 @@ from milgpu.core.targets import target_of_classes
 from milgpu.evaluation.bootstrap import bootstrap_interval
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.report.run_files import FORMAT_VERSION, as_text
+from milgpu.report.run_folder import EARLIER
 from milgpu.report.settings import flattened
 from milgpu.runtime.errors import InputError
 from milgpu.storage.fingerprint import fingerprint
@@ -56,7 +57,7 @@ def find_runs(places: Iterable[str | Path]) -> list[Path]:
     Parameters
     ----------
     places : iterable of paths
-        The folders to search, with all that is below them.
+        The folders to search, with all that is below them but the runs that later ones have replaced.
 
     Returns
     -------
@@ -72,7 +73,8 @@ def find_runs(places: Iterable[str | Path]) -> list[Path]:
         for marker in sorted(markers, key=_numeric_order):
             folder = marker.parent
             only_predicted = (folder / "predict.log").exists() and not (folder / "train.log").exists()
-            if not only_predicted:
+            was_replaced = EARLIER in folder.relative_to(root).parts
+            if not only_predicted and not was_replaced:
                 by_real_path.setdefault(folder.resolve(), folder)
     return list(by_real_path.values())
 

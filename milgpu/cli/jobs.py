@@ -1,0 +1,187 @@
+"""One job of a command in its run folder: taking the folder, logging, and ending a failure in one line."""
+
+import errno
+import functools
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from milgpu.cli.mistakes import one_line
+from milgpu.report import run_folder as folders
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import replacing
+
+Result = TypeVar("Result")
+log = logging.getLogger("milgpu")
+
+
+class LogFile(logging.FileHandler):
+    """A run's log. If the disk takes no more, it says so once, and the run goes on without it."""
+
+    failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.failed:
+            return
+        try:
+            with open(self.baseFilename, self.mode, encoding="utf-8", errors="backslashreplace") as file:
+                file.write(self.format(record) + self.terminator)
+        except OSError as error:
+            self.failed = True
+            print(f"warning: cannot write {self.baseFilename}: {error.strerror}", file=sys.stderr)
+
+
+def run_folder() -> Path:
+    """The folder of the job that is running."""
+    return Path(HydraConfig.get().runtime.output_dir)
+
+
+def is_of_disk(error: BaseException) -> bool:
+    """Whether an error is about a file or a full disk, and so is the user's to fix."""
+    return isinstance(error, OSError) and (error.filename is not None or error.errno in (errno.ENOSPC, errno.EDQUOT))
+
+
+def job_of(command: str) -> Callable[[Callable[[DictConfig], Result]], Callable[[DictConfig], Result]]:
+    """`job`, for one of milgpu's commands."""
+    return functools.partial(job, command=command)
+
+
+def job(main: Callable[[DictConfig], Result], command: str | None = None) -> Callable[[DictConfig], Result]:
+    """Decorate one job, which then has its folder to itself.
+
+    Each distinct warning is shown once, as one line. A mistake ends in one line, and any failure in `error.txt`.
+
+    Parameters
+    ----------
+    main : callable
+        Takes the job's config.
+    command : str, optional
+        The command of milgpu's that it is. The results of an earlier run in the folder are then moved aside.
+
+    Returns
+    -------
+    callable
+    """
+
+    @functools.wraps(main)
+    def guarded(config: DictConfig) -> Result:
+        with ExitStack() as stack:
+            try:
+                error_file = stack.enter_context(_own_folder(command, config))
+            except (InputError, OSError) as error:  # the folder is not this job's, so not even the log is written
+                refusal = folder_refusal(error) if isinstance(error, OSError) else str(error)
+                if HydraConfig.get().mode != RunMode.MULTIRUN:
+                    sys.exit(f"error: {refusal}")
+                print(f"this job failed: {refusal}", file=sys.stderr)
+                raise InputError(refusal) from error
+            stack.enter_context(_warnings_as_lines())
+            try:
+                return main(config)
+            except Exception as error:
+                _report(error, error_file)
+                raise
+
+    return guarded
+
+
+def folder_refusal(error: OSError) -> str:
+    """The message for a run folder that cannot be made or written to."""
+    reason = "a file is in its place" if error.errno in (errno.EEXIST, errno.ENOTDIR) else error.strerror
+    return f"cannot write {error.filename or 'to the run folder'}: {reason}; choose another hydra.run.dir"
+
+
+@contextmanager
+def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None]:
+    """Take the run folder. The context gives the file for this job's error, if it has one."""
+    folder = run_folder()
+    error_file = folder / "error.txt"
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and int(os.environ.get("RANK", "0")) > 0:
+        yield error_file  # the first process of `torchrun` takes the folder for all
+        return
+    with folders.locked(folder):
+        if command is not None:
+            inputs = list(_files_named(OmegaConf.to_container(config, resolve=True)))
+            earlier = folders.make_room(folder, command, inputs)
+            if earlier is not None:
+                log.info("the folder held earlier results, which are now in %s", earlier)
+            if folders.is_guest(folder, command):
+                yield None
+                return
+            _drop_other_curves(folder, config)
+        error_file.unlink(missing_ok=True)
+        _save_config(folder / ".hydra", config)
+        (folder / f"{HydraConfig.get().job.name}.log").touch()
+        yield error_file
+
+
+def _files_named(setting: Any) -> Iterator[Path]:
+    """The existing files that a setting names, at any depth."""
+    if isinstance(setting, dict | list):
+        for value in setting.values() if isinstance(setting, dict) else setting:
+            yield from _files_named(value)
+    elif isinstance(setting, str) and os.path.isfile(os.path.expanduser(setting)):
+        yield Path(setting).expanduser()
+
+
+def _drop_other_curves(folder: Path, config: DictConfig) -> None:
+    """Delete the TensorBoard events of a run that left no results, unless this run goes on from it."""
+    saved = folder / ".hydra" / "config.yaml"
+    if (folder / "train.log").exists() and saved.exists() and saved.read_bytes() != OmegaConf.to_yaml(config).encode():
+        for events in folder.glob(folders.EVENTS):
+            events.unlink()
+
+
+def _save_config(folder: Path, config: DictConfig) -> None:
+    """Write what Hydra would, had it not been told to wait: it writes before a job can look at its folder."""
+    hydra = HydraConfig.get()
+    is_users_choice = any(word.lstrip("+~").startswith("hydra.output_subdir") for word in hydra.overrides.hydra)
+    if hydra.output_subdir is not None or is_users_choice:
+        return
+    contents: dict[str, Any] = {
+        "config": config,
+        "hydra": HydraConfig.instance().cfg,
+        "overrides": hydra.overrides.task,
+    }
+    for name, content in contents.items():
+        with replacing(folder / f"{name}.yaml") as temporary:
+            temporary.write_bytes(OmegaConf.to_yaml(content).encode())
+
+
+@contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    shown = set()
+
+    def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            log.warning("warning: %s", message)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_once
+        yield
+
+
+def _report(error: Exception, error_file: Path | None) -> None:
+    """Note a job's failure. A mistake ends the program, unless other jobs of a sweep are to go on."""
+    is_mistake = isinstance(error, InputError | OmegaConfBaseException) or is_of_disk(error)
+    if error_file is not None:
+        try:
+            error_file.write_text(f"{one_line(error) if is_mistake else repr(error)}\n", encoding="utf-8")
+        except OSError as failure:
+            log.warning("warning: cannot write %s: %s", error_file, failure.strerror)
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        log.error("this job failed: %s", one_line(error), exc_info=not is_mistake)
+    elif is_mistake:
+        sys.exit(f"error: {one_line(error)}")
+    if is_of_disk(error):
+        raise InputError(one_line(error)) from error

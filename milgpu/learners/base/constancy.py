@@ -1,0 +1,40 @@
+"""Noticing that a fitted model gives everything the same score."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from milgpu.core.bags import Bags
+from milgpu.runtime.errors import ConstantScoresWarning
+
+RESOLUTION = 1e-6  # of scores, relative to their size
+FIRST_BAGS = 4
+
+
+def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
+    """Warn if a model's bag scores, or its instance scores, are the same throughout `bags[train]`.
+
+    A few bags are enough to clear a sound model, so more are scored only for as long as the scores stay the same.
+    """
+    order = np.random.default_rng(0).permutation(train)
+    count = FIRST_BAGS
+    while True:
+        bag_scores, instance_scores = model.bag_and_instance_scores(bags.take(order[:count]))
+        levels = {"bags": bag_scores, "instances": instance_scores}
+        constant = [level for level, scores in levels.items() if _is_constant(scores)]
+        if not constant:
+            return
+        if count >= len(train):
+            break
+        count *= 8
+    warnings.warn(
+        f"{type(model).__name__} gives all its training {' and '.join(constant)} the same score, so it cannot rank "
+        "them; check the features, or try other parameters (search=random) or another learner",
+        ConstantScoresWarning,
+        stacklevel=2,
+    )
+
+
+def _is_constant(scores: np.ndarray) -> bool:
+    return bool(np.ptp(scores, axis=0).max() <= RESOLUTION * np.abs(scores).max() + 1e-12)

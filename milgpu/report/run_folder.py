@@ -1,0 +1,139 @@
+"""Taking a folder for one run: locking it, and moving an earlier run's files out of the way. See `docs/runs.md`."""
+
+import logging
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from milgpu.runtime.errors import InputError
+
+log = logging.getLogger(__name__)
+
+EARLIER = "earlier_runs"  # the subfolder whose numbered subfolders hold earlier runs
+MOVING = "incomplete"  # takes the place of the number until the last file has moved
+MODEL = "model.safetensors"
+EVENTS = "events.out.tfevents.*"
+SLIDE_HEADER = b"x,y,score,"  # how the tables in `slides` begin, and a user's own files there do not
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a command leaves in its folder.
+
+    Attributes
+    ----------
+    results : tuple of str
+        The names of the files that it may write. The one that marks a finished run comes first.
+    logs : tuple of str
+        Glob patterns of the files that tell how the results came about, and move with them.
+    """
+
+    results: tuple[str, ...]
+    logs: tuple[str, ...]
+
+
+_TABLES = ("metrics.json", "run.json", "bags.csv", "instances.csv")
+_RUN_LOGS = ("train.log", "predict.log", EVENTS)
+_PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
+OUTPUTS = {
+    "train": Outputs((*_TABLES, "folds.csv", MODEL), _RUN_LOGS),
+    "predict": Outputs(_TABLES, _RUN_LOGS),
+    "compare": Outputs(("report.html", "results.csv"), ("compare.log",)),
+    "study": Outputs(("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS), ("study.log",)),
+}
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """A context in which no other run can take the folder. The lock ends with the process, however that ends."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_guest(folder: Path, command: str) -> bool:
+    """Whether `.hydra` and `error.txt` are another command's, as when `compare` writes into a folder of `train`."""
+    hosts = {"compare": ("train", "predict", "study"), "study": ("train", "predict")}
+    return any((folder / f"{host}.log").exists() for host in hosts.get(command, ()))
+
+
+def make_room(folder: Path, command: str, inputs: Collection[Path]) -> Path | None:
+    """Move an earlier run's results into a numbered subfolder, and delete half-written files. Checkpoints stay.
+
+    Parameters
+    ----------
+    folder : Path
+        It must be `locked`.
+    command : str
+        The one that is about to run: a key of `OUTPUTS`.
+    inputs : collection of Path
+        The files that it will read. They stay where they are.
+
+    Returns
+    -------
+    Path or None
+        The subfolder, if anything was moved.
+    """
+    outputs = OUTPUTS[command]
+    for name in outputs.results:
+        if _is_among(folder / name, inputs):
+            raise InputError(f"this run would write over its input {folder / name}; choose another hydra.run.dir")
+    for half_written in [*folder.glob(".*.????????.part"), *folder.glob("slides/.*.????????.part")]:
+        half_written.unlink()
+
+    moving = folder / EARLIER / MOVING
+    results = _earlier_results(folder, command)
+    staying = [path for path in results if _is_among(path, inputs)]
+    was_trained_in = (folder / "train.log").exists()
+    ends_training = was_trained_in and command == "predict"
+    if results == staying and not ends_training and not moving.exists():
+        return None
+    logs = [path for pattern in outputs.logs for path in folder.glob(pattern)]
+    if not is_guest(folder, command):
+        logs += [path for path in (folder / ".hydra", folder / "error.txt") if path.exists()]
+    moving.mkdir(parents=True, exist_ok=True)
+    if was_trained_in:  # the model that is about to predict belongs with its held-out results too
+        for path in staying:
+            shutil.copy2(path, moving)
+    for path in results + logs:
+        if path not in staying:
+            destination = moving / path.relative_to(folder)
+            destination.parent.mkdir(exist_ok=True)
+            path.rename(destination)
+    if (moving / "slides").exists() and (folder / "slides").is_dir() and not any((folder / "slides").iterdir()):
+        (folder / "slides").rmdir()
+    numbers = [int(path.name) for path in moving.parent.iterdir() if path.name.isdecimal()]
+    return moving.rename(moving.with_name(str(max(numbers, default=0) + 1)))
+
+
+def _earlier_results(folder: Path, command: str) -> list[Path]:
+    """The files that the command would replace, and any others of the run that they belong to."""
+    names = OUTPUTS[command].results
+    slides = []
+    was_run = any((folder / name).exists() for name in ("run.json", "train.log", f"{EARLIER}/{MOVING}"))
+    if command in ("train", "predict"):
+        names = OUTPUTS["train"].results if was_run else names
+        slides = [path for table in _slide_tables(folder) for path in (table.with_suffix(".png"), table)]
+    return [path for path in [*(folder / name for name in names), *slides] if os.path.lexists(path)]
+
+
+def _slide_tables(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.glob("slides/*.csv")):
+        with path.open("rb") as file:
+            if file.read(len(SLIDE_HEADER)) == SLIDE_HEADER:
+                yield path
+
+
+def _is_among(path: Path, files: Collection[Path]) -> bool:
+    return path.exists() and any(path.samefile(file) for file in files)
