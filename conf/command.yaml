@@ -1,4 +1,8 @@
 # What every command shares.
+defaults:
+  - _self_
+  - override hydra/job_logging: milgpu
+
 hydra:
   output_subdir: null # a job writes .hydra itself, once the folder is its own
   job_logging:
@@ -8,6 +12,3 @@ hydra:
     handlers:
       console:
         formatter: plain
-      file:
-        class: milgpu.cli.jobs.LogFile
-        delay: true

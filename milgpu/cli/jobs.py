@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from milgpu.cli.mistakes import one_line
 from milgpu.report import run_folder as folders
 from milgpu.runtime.errors import InputError
-from milgpu.runtime.files import replacing
+from milgpu.runtime.files import existing_file, replacing
 
 Result = TypeVar("Result")
 log = logging.getLogger("milgpu")
@@ -110,10 +110,7 @@ def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None
         return
     with folders.locked(folder):
         if command is not None:
-            inputs = list(_files_named(OmegaConf.to_container(config, resolve=True)))
-            earlier = folders.make_room(folder, command, inputs)
-            if earlier is not None:
-                log.info("the folder held earlier results, which are now in %s", earlier)
+            _make_room(folder, command, config)
             if folders.is_guest(folder, command):
                 yield None
                 return
@@ -122,6 +119,23 @@ def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None
         _save_config(folder / ".hydra", config)
         (folder / f"{HydraConfig.get().job.name}.log").touch()
         yield error_file
+
+
+def _make_room(folder: Path, command: str, config: DictConfig) -> None:
+    hydra = HydraConfig.get()
+    if command == "predict" and (folder / folders.MODEL).exists():
+        existing_file(str(config.model))  # a mistyped name must not send away the model that was meant
+    inputs = list(_files_named(OmegaConf.to_container(config, resolve=True)))
+    records = [f"{hydra.job.name}.log"]
+    if not folders.is_guest(folder, command):
+        # Under a config that is not milgpu's, Hydra has written this run's `.hydra` already.
+        records += ["error.txt"] if hydra.output_subdir == ".hydra" else ["error.txt", ".hydra"]
+    earlier = folders.make_room(folder, command, inputs, records)
+    if earlier is not None:
+        for handler in logging.root.handlers:
+            if isinstance(handler, logging.FileHandler):  # under such a config it is open, and has moved
+                handler.close()
+        log.info("the folder held earlier results, which are now in %s", earlier)
 
 
 def _files_named(setting: Any) -> Iterator[Path]:

@@ -5,6 +5,7 @@ import numpy as np
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
 
+FEWEST_BAGS = 10  # that can be judged
 NEARLY_ALL = 0.9  # of the bags
 NEGLECTED = 0.25  # a class is neglected if it is predicted less than this share of the times that it occurs
 
@@ -42,7 +43,7 @@ def _one_class(result: Result, is_thresholded: bool) -> str | None:
     target = result.target
     codes, scores = result.pooled("bag")
     known = target.is_known(codes)
-    if not known.any():
+    if known.sum() < FEWEST_BAGS:
         return None
     n_classes = len(target.classes)
     predicted = np.bincount(target.predict_codes(scores[known]), minlength=n_classes) / known.sum()

@@ -1,8 +1,9 @@
 """Taking a folder for one run: locking it, and moving an earlier run's files out of the way. See `docs/runs.md`."""
 
-import logging
+import errno
 import os
 import shutil
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,8 +12,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from milgpu.runtime.errors import InputError
-
-log = logging.getLogger(__name__)
 
 EARLIER = "earlier_runs"  # the subfolder whose numbered subfolders hold earlier runs
 MOVING = "incomplete"  # takes the place of the number until the last file has moved
@@ -56,6 +55,10 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout as error:
         raise InputError(f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir") from error
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # as on some network disks
+            raise
+        print(f"warning: {folder} cannot be locked ({error.strerror}); start no other run there", file=sys.stderr)
     try:
         yield
     finally:
@@ -64,11 +67,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 def is_guest(folder: Path, command: str) -> bool:
     """Whether `.hydra` and `error.txt` are another command's, as when `compare` writes into a folder of `train`."""
-    hosts = {"compare": ("train", "predict", "study"), "study": ("train", "predict")}
-    return any((folder / f"{host}.log").exists() for host in hosts.get(command, ()))
+    of_runs = ("run.json", "train.log", "predict.log")
+    of_hosts = {"compare": (*of_runs, "study.log"), "study": of_runs}
+    return any((folder / name).exists() for name in of_hosts.get(command, ()))
 
 
-def make_room(folder: Path, command: str, inputs: Collection[Path]) -> Path | None:
+def make_room(folder: Path, command: str, inputs: Collection[Path], records: Collection[str]) -> Path | None:
     """Move an earlier run's results into a numbered subfolder, and delete half-written files. Checkpoints stay.
 
     Parameters
@@ -79,6 +83,8 @@ def make_room(folder: Path, command: str, inputs: Collection[Path]) -> Path | No
         The one that is about to run: a key of `OUTPUTS`.
     inputs : collection of Path
         The files that it will read. They stay where they are.
+    records : collection of str
+        The names of more files and folders that move with the results, such as the log and the config.
 
     Returns
     -------
@@ -99,9 +105,13 @@ def make_room(folder: Path, command: str, inputs: Collection[Path]) -> Path | No
     ends_training = was_trained_in and command == "predict"
     if results == staying and not ends_training and not moving.exists():
         return None
-    logs = [path for pattern in outputs.logs for path in folder.glob(pattern)]
-    if not is_guest(folder, command):
-        logs += [path for path in (folder / ".hydra", folder / "error.txt") if path.exists()]
+    found = {path for pattern in outputs.logs for path in folder.glob(pattern)}
+    logs = sorted(found | {folder / name for name in records if (folder / name).exists()})
+    is_a_runs = any(path.suffix == ".log" for path in logs) or folder / "run.json" in results or moving.exists()
+    if not is_a_runs:
+        raise InputError(
+            f"this run would write over {results[0]}, which no run of it wrote; choose another hydra.run.dir"
+        )
     moving.mkdir(parents=True, exist_ok=True)
     if was_trained_in:  # the model that is about to predict belongs with its held-out results too
         for path in staying:

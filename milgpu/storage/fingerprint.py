@@ -80,7 +80,9 @@ def _plain(value: Any, coarse: bool) -> Any:
 def _runs_users_code(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):
         attributes = [attribute for part in value.modules() for attribute in vars(part).values()]
-        return any(is_users(type(part)) for part in value.modules()) or any(map(inspect.isroutine, attributes))
+        has_hooks = any(part._forward_hooks or part._forward_pre_hooks for part in value.modules())
+        has_own_class = any(is_users(type(part)) for part in value.modules())
+        return has_own_class or has_hooks or any(map(inspect.isroutine, attributes))
     return callable(value) and is_users(value)
 
 

@@ -1,18 +1,21 @@
 """What a user's function or class does, as far as its code and the values that it refers to can tell."""
 
-import argparse
+import copyreg
 import functools
 import inspect
+import pickle
 import sys
-from collections.abc import Iterator, Mapping
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Iterator
+from operator import methodcaller
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 # Their code is known by its name alone, so that stored work outlives an upgrade.
-LIBRARIES = {"milgpu", "torch", "numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names}
+LIBRARIES = {"milgpu", "torch", "numpy", "scipy", "sklearn", "pandas", "tqdm", "omegaconf", *sys.stdlib_module_names}
 _MODULE_STATE = set(vars(torch.nn.Module())) - {"_parameters", "_buffers", "_modules"}  # hooks and flags
 
 
@@ -26,27 +29,29 @@ def description(value: Any) -> Any:
     """A value as nested lists of numbers, text and arrays, which are the same in every process.
 
     A function is described by its code, its defaults, and the values that it closes over or finds among its globals.
-    A class is described by its methods and constants, and an object by its class and its attributes. Nothing is
-    called, and no iterator is read.
+    A class is described by its methods and constants, and an object by its class and its state. No iterator
+    is read.
     """
-    return _Describer().describe(value)
+    return _Describer({}).describe(value)
 
 
 class _Describer:
-    def __init__(self) -> None:
-        self.seen: dict[int, tuple[int, Any]] = {}  # by id: its number, and itself, so that the id stays its own
+    def __init__(self, seen: dict[int, tuple[int, Any]]) -> None:
+        self.seen = dict(seen)  # by id: its number, and itself, so that the id stays its own
 
     def describe(self, value: Any) -> Any:
-        if value is None or isinstance(value, int | float | str | np.number | np.bool_ | torch.Tensor):
+        if value is None or isinstance(value, int | float | str | np.number | np.bool_):
             return value
+        if isinstance(value, torch.Tensor):
+            return _numbers(value)
         if isinstance(value, np.ndarray):
             return value if value.dtype.kind in "biuf" else self.describe(value.tolist())
-        if isinstance(value, bytes | complex | range | torch.dtype):
+        if isinstance(value, bytes | complex | range | np.dtype | torch.dtype):
             return repr(value)
         if isinstance(value, tuple):
             return [self.describe(item) for item in value]
         if isinstance(value, set | frozenset):
-            return sorted(repr(self.describe(item)) for item in value)
+            return sorted(repr(_Describer(self.seen).describe(item)) for item in value)
         if id(value) in self.seen:  # code may refer to itself
             return ["as before", self.seen[id(value)][0]]
         self.seen[id(value)] = len(self.seen), value
@@ -55,7 +60,7 @@ class _Describer:
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, list):
             yield from value
-        elif isinstance(value, Mapping):
+        elif isinstance(value, dict):
             yield from value.items()
         elif isinstance(value, CodeType):
             yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
@@ -77,9 +82,14 @@ class _Describer:
             yield value.__wrapped__
         elif inspect.isroutine(value):
             yield getattr(value, "__qualname__", None)
+        elif isinstance(value, RemovableHandle):  # it only numbers a hook
+            return
+        elif isinstance(value, torch.nn.Module):
+            yield from (type(value), *value._forward_pre_hooks.values(), *value._forward_hooks.values())
+            yield from sorted(item for item in vars(value).items() if item[0] not in _MODULE_STATE)
         else:
             yield type(value)
-            yield from _attributes(value)
+            yield from _state(value)
 
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
@@ -105,8 +115,21 @@ def _is_declared(name: str, value: Any) -> bool:
     return isinstance(value, FunctionType) or not name.startswith("__")
 
 
-def _attributes(value: Any) -> list[tuple[str, Any]]:
-    """None for most of the libraries' objects: a logger's or a file's change without changing any result."""
-    if is_users(type(value)) or isinstance(value, torch.nn.Module | argparse.Namespace | SimpleNamespace):
-        return sorted(item for item in getattr(value, "__dict__", {}).items() if item[0] not in _MODULE_STATE)
-    return []
+def _state(value: Any) -> list[Any]:
+    """What a copy of an object would be made from. Of one that allows none, such as a lock, its attributes."""
+    try:
+        recipe: Any = copyreg.dispatch_table.get(type(value), methodcaller("__reduce_ex__", 4))(value)
+    except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
+        return sorted(getattr(value, "__dict__", {}).items()) if is_users(type(value)) else []
+    if isinstance(recipe, str):
+        return [recipe]
+    return [*recipe[:3], *(list(items) for items in recipe[3:5] if items is not None)]
+
+
+def _numbers(tensor: torch.Tensor) -> Any:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return repr(tensor)
+    if tensor.layout != torch.strided:
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        return [entries.indices(), _numbers(entries.values())]
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -199,3 +200,44 @@ def test_hydras_own_choice_of_a_config_folder_holds(command, table):
     run = command("train", *TRAIN, "hydra.output_subdir=mine")
     assert (run / "mine/config.yaml").exists()
     assert not (run / ".hydra").exists()
+
+
+def test_a_mistyped_model_leaves_the_training_folder_as_it_is(command, table):
+    trained = files(run := command("train", *TRAIN))
+    with pytest.raises(SystemExit, match=r"there is no file run/model.safetensor$"):
+        command("predict", *FILE, "model=run/model.safetensor")
+    assert files(run) == trained
+
+
+def test_a_users_file_in_the_way_is_neither_moved_nor_replaced(command, table, tmp_path):
+    table.to_csv(tmp_path / "other.csv", index=False)
+    before = files(tmp_path)
+    with pytest.raises(SystemExit, match=r"bags.csv, which no run of it wrote"):
+        command("train", "dataset=file", "dataset.path=other.csv", folder=".")
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("choice", ["hydra/job_logging=stdout", "hydra/job_logging=default", "hydra.job.name=mine"])
+def test_hydras_own_choices_of_a_log_hold(command, table, choice):
+    for _ in range(2):
+        run = command("train", *TRAIN, choice)
+    for log in run.rglob("*.log"):
+        assert log.read_text().count("results: ") == (choice != "hydra/job_logging=stdout")
+
+
+def test_a_saved_config_runs_again_in_its_folder(command, table, tmp_path):
+    run = command("train", *TRAIN)
+    shutil.copytree(run / ".hydra", tmp_path / "saved")
+    command("train", "--config-path", str(tmp_path / "saved"), "--config-name", "config", "learner.C=7")
+    assert "learner.C=7" in (run / ".hydra/overrides.yaml").read_text()
+    assert not any("learner.C=7" in path.read_text() for path in run.glob("earlier_runs/1/.hydra/*"))
+    assert [log.read_text().count("results: ") for log in run.rglob("*.log")] == [1, 1]
+
+
+def test_a_disk_without_locks_is_warned_of(command, table, monkeypatch, capsys):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(run_folder.FileLock, "acquire", refuse)
+    assert (command("train", *TRAIN) / "model.safetensors").exists()
+    assert "cannot be locked" in capsys.readouterr().err

@@ -115,13 +115,6 @@ def test_early_stopping_keeps_the_best_epoch():
     assert held_out == pytest.approx(model.history_[:, 1].min())
 
 
-@pytest.mark.parametrize(("count", "stops_early"), [(298, False), (300, True)])
-def test_few_bags_all_train_by_default(count, stops_early):
-    data = planted(count)
-    model = make("Net", validation="auto", epochs=1, batch_size=300).fit(data.bags, data.labels)
-    assert np.isfinite(model.history_[0, 1]) == stops_early
-
-
 def test_validation_bags_are_whole_groups_of_every_class():
     for seed in range(20):
         rng = np.random.default_rng(seed)

@@ -78,6 +78,14 @@ def test_an_extreme_row_of_a_slide_is_named(tmp_path):
     np.testing.assert_allclose(streamed.decision_function(bags), held.decision_function(spoilt(DATA)), atol=1e-6)
 
 
+@pytest.mark.parametrize("feature", [lambda x: x > 2.3, lambda x: 25 * x, np.round])
+def test_an_extreme_value_is_named_in_sparse_and_wide_features(feature):
+    x = feature(np.random.default_rng(0).normal(size=(1000, 3))).astype(float)
+    x[55, 1] = -9999
+    with pytest.warns(DataWarning, match="bag '5' has values far from all the others in feature '1',"):
+        make("SILLogistic").fit(milgpu.Bags(x, [10] * 100), np.arange(100) % 2)
+
+
 def test_long_tails_sparse_features_and_gaps_are_no_outliers():
     rng = np.random.default_rng(0)
     x = np.column_stack([rng.lognormal(0, 3, 3000), rng.random(3000) < 0.001, rng.normal(size=3000)])
@@ -97,7 +105,8 @@ def test_robust_scaling_is_scikit_learns_but_clipped_and_is_saved(name, tmp_path
 @pytest.mark.parametrize("name", [name for name in DEEP if name != "TransMIL"])
 def test_a_network_learns_from_one_positive_bag_in_a_hundred(name):
     data = needles(500, 5, size=10)
-    model = LEARNERS[name](hidden=(32, 32), epochs=15, lr=1e-3).fit(data.bags, data.labels)
+    class_weight = "balanced" if name == "Conjunctive" else None  # as the manual advises
+    model = LEARNERS[name](hidden=(32, 32), epochs=15, lr=1e-3, class_weight=class_weight).fit(data.bags, data.labels)
     assert auc(model, needles(100, 50, size=10, seed=1)) > 0.9
 
 

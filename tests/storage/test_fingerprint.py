@@ -1,10 +1,16 @@
 import os
 import subprocess
 import sys
+import threading
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
+import torch
+from sklearn.decomposition import PCA
 
 import milgpu
 from milgpu.learners import ABMIL
@@ -23,7 +29,9 @@ def test_a_numpy_number_in_a_module_counts_as_pythons_would(number):
 
 
 ENCODER = """
-import functools, logging, types, torch
+import enum, functools, logging, types, torch
+from tqdm import tqdm
+KINDS = set(enum.Enum('Kind', 'a b c', module='mine'))
 from torch import nn
 settings = types.SimpleNamespace(depth=1)
 WIDTH = 4
@@ -38,7 +46,7 @@ def closing(slope):
     return lambda n: nn.Sequential(nn.Linear(n, WIDTH), nn.LeakyReLU(slope))
 
 def function(n, bias=True):
-    log.debug("%s %s", stream, n in {"a", "b", "c"})
+    log.debug("%s %s", (stream, tqdm, KINDS), n in {"a", "b", "c"})
     return function(n) if n < 0 else nn.Sequential(*[nn.Linear(n, WIDTH, bias)] * settings.depth, activation())
 
 class Base(nn.Module):
@@ -100,6 +108,44 @@ def named(part, source=ENCODER, **options):
 def test_a_users_code_counts_by_what_it_does_and_not_by_where_it_stands(part, old, new):
     assert named(part) == named(part, "# a comment\n\n" + ENCODER)
     assert named(part) != named(part, ENCODER.replace(old, new))
+
+
+def closing_over(value):
+    return fingerprint(lambda x: (x, value))
+
+
+@dataclass(slots=True)
+class Slotted:
+    width: int
+
+
+def hooked(factor):
+    module = torch.nn.Tanh()
+    module.register_forward_hook(lambda _module, _x, y: y * factor)
+    return module
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        slice,
+        Slotted,
+        hooked,
+        np.random.default_rng,
+        lambda n: [np.tanh, np.exp][n - 1],
+        lambda n: Path(str(n)),
+        lambda n: pd.DataFrame({"a": [n], "b": ["text"]}),
+        lambda n: scipy.sparse.csr_matrix(n * np.eye(2)),
+        lambda n: (n * torch.eye(2)).to_sparse(),
+        lambda n: torch.empty(n, device="meta"),
+        lambda n: torch.nn.LazyLinear(n),
+        lambda n: PCA(1).fit(n * np.eye(2)),
+        lambda n: pytest.importorskip("omegaconf").OmegaConf.create({"a": n, "b": "???", "c": "${absent}"}),
+        lambda n: [n, threading.Lock(), sys.stdout, (k for k in "ab")],
+    ],
+)
+def test_whatever_a_users_function_refers_to_counts(kind):
+    assert closing_over(kind(1)) == closing_over(kind(1)) != closing_over(kind(2))
 
 
 def test_a_users_code_has_one_fingerprint_in_every_process():

@@ -10,9 +10,10 @@ from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
 from milgpu.runtime.errors import DataWarning, listed
 
-FAR = 200  # a value is extreme this many spreads from the median; a spread holds the middle 80% of the values
+FAR = 30  # a value is extreme this many spreads from the median; a spread holds the middle 80% of the values
 GAP = 10  # if it is also this many times as far out as every nearer value, which is not so in a long tail
 SPREAD_IN_DEVIATIONS = 2.56  # for a normal distribution
+SPARSE_SPREAD = 30  # usual distances, of a feature that mostly has one value; its others may be of any size
 JUDGED_ROWS = 500  # from which the median and the spread are taken
 
 
@@ -34,7 +35,7 @@ def sample_rows(bags: Bags, most: int) -> Tensor:
 def warn_of_outliers(bags: Bags) -> None:
     """Name the bags and the features that have extreme values, such as -9999 for a missing one.
 
-    A feature that mostly has one value has no spread, and is not judged. Bags on disk are judged by their moments.
+    Bags on disk are judged by their moments.
     """
     is_extreme = _in_moments(bags) if isinstance(bags, LazyBags) else _in_rows(bags)
     if not is_extreme.any():
@@ -43,7 +44,7 @@ def warn_of_outliers(bags: Bags) -> None:
     features = [names[index] for index in np.flatnonzero(is_extreme.any(0))]
     warnings.warn(
         f"bag {listed(bags.ids[is_extreme.any(1)])} has values far from all the others in feature {listed(features)}, "
-        "which can spoil a fit; if they stand for gaps, name them with missing=, and else use scale='robust'",
+        "which can spoil a fit; if they stand for gaps, leave them blank and use impute=, and else use scale='robust'",
         DataWarning,
         stacklevel=2,
     )
@@ -55,7 +56,7 @@ def _in_rows(bags: Bags) -> np.ndarray:
     last = np.maximum((~np.isnan(ordered)).sum(0) - 1, 0)
     positions = (np.array([[0.1], [0.5], [0.9]]) * last).round().astype(np.intp)
     low, median, high = np.take_along_axis(ordered, positions, 0)
-    spread = high - low
+    spread = np.where(high > low, high - low, SPARSE_SPREAD * _usual_distance(ordered, median))
     x = bags.x.detach()
     farthest = np.maximum(x.amax(0).double().cpu().numpy() - median, median - x.amin(0).double().cpu().numpy())
     is_extreme = np.zeros((len(bags), bags.n_features), bool)
@@ -63,6 +64,14 @@ def _in_rows(bags: Bags) -> np.ndarray:
         distances = np.abs(x[:, feature].double().cpu().numpy() - median[feature])
         is_extreme[:, feature] = np.logical_or.reduceat(_are_extreme(distances, spread[feature]), bags.starts)
     return is_extreme
+
+
+def _usual_distance(rows: np.ndarray, median: np.ndarray) -> np.ndarray:
+    """For each feature, the median distance of the values that are not its median. 0 if there are none."""
+    distances = np.sort(np.abs(np.nan_to_num(rows - median)), 0)
+    n_others = np.count_nonzero(distances, 0)
+    middle = len(rows) - 1 - n_others // 2
+    return np.take_along_axis(distances, middle[None], 0)[0]
 
 
 def _in_moments(bags: LazyBags) -> np.ndarray:

@@ -263,6 +263,12 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
             self._kept = _KeptNetwork(self.network(), state, sources)
         return self._kept.network
 
+    def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
+        """Bags on disk are not read again for this, and a model that is never used leaves nothing on the device."""
+        if not isinstance(bags, LazyBags):
+            super()._check_scores(bags, train)
+            self.__dict__.pop("_kept", None)
+
     def _forget(self) -> None:
         super()._forget()
         self.__dict__.pop("_kept", None)

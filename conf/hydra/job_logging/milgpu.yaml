@@ -1,0 +1,6 @@
+# The log is not opened until the job has its folder, and a full disk does not end in tracebacks.
+defaults: [default, _self_]
+handlers:
+  file:
+    class: milgpu.cli.jobs.LogFile
+    delay: true
