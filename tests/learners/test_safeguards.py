@@ -136,9 +136,9 @@ def test_validation_bags_are_set_aside_only_if_every_class_has_many(positives, v
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("name", ["DD", "EMDD"])
 def test_diverse_density_finds_one_instance_in_a_hundred(name, seed):
-    data = needles(40, 20, size=100, seed=seed)
+    data = needles(40, 20, size=100, features=30, seed=seed)
     model = LEARNERS[name](random_state=seed).fit(data.bags, data.labels)
-    assert auc(model, needles(40, 20, size=100, seed=seed + 5)) > 0.9
+    assert auc(model, needles(40, 20, size=100, features=30, seed=seed + 5)) > 0.9
 
 
 class Tally(monitor.Monitor):
