@@ -15,7 +15,10 @@ precision: auto
 compile: false
 members: 1
 random_state: ${seed}
+survival_loss: cox
+intervals: 4
 scale: standard
+target: null
 positive: null
 space:
   lr: {low: 0.0001, high: 0.003, log: true}

@@ -7,6 +7,7 @@ coef0: 0.0
 class_weight: null
 tol: 0.001
 scale: standard
+target: null
 positive: null
 space:
   gamma: {low: 1.0e-06, high: 10.0, log: true}

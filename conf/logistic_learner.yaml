@@ -3,7 +3,10 @@ C: 1.0
 class_weight: null
 tol: 1.0e-06
 max_iter: 2000
+survival_loss: cox
+intervals: 4
 scale: standard
+target: null
 positive: null
 space:
   C: {low: 0.001, high: 100.0, log: true}

@@ -38,6 +38,8 @@ def main(config: DictConfig) -> None:
 
     runs, unfinished = _read_runs(_as_list(settings["runs"]), measures, settings["resamples"], settings["seed"])
     name_runs(runs)
+    of_other_targets = [metric.partition("_")[2] for run in runs for metric in run.intervals]
+    measures = list(dict.fromkeys([*measures, *of_other_targets]))
     comparison = Comparison(runs, unfinished, measures, settings["alpha"])
 
     folder = jobs.run_folder()

@@ -1,7 +1,6 @@
 """`python -m milgpu.predict`: score new bags and their instances with a saved model."""
 
 import importlib
-from collections import Counter
 from typing import Any
 
 import hydra
@@ -29,7 +28,7 @@ def main(config: DictConfig) -> None:
     model = _load_model(settings, device)
     with monitor.watch(terminal.Progress()):
         data = _load_data(settings["dataset"], model)
-        log.info(terminal.describe(data, model.classes_))
+        log.info(terminal.describe(data, model.target_))
         result = evaluate(model, data)
         if data.coords is not None and settings["heatmaps"]:
             from milgpu.report.heatmaps import write_slides
@@ -38,10 +37,11 @@ def main(config: DictConfig) -> None:
     about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
     write_run(folder, result, about, held_out=False)
     _, bag_scores = result.pooled("bag")
-    counts = Counter(result.target.predict(bag_scores).tolist())
-    log.info("bags predicted: %s", ", ".join(f"{count:,} as {name!r}" for name, count in counts.most_common()))
+    log.info("bags predicted: %s", result.target.summarise(bag_scores))
     if result.metrics:
         log.info(terminal.table(result))
+    for line in terminal.notes(result):
+        log.info(line)
     for caution in cautions(result, is_thresholded=hasattr(model, "threshold_")):
         log.warning("warning: %s", caution)
     log.info("results: %s", folder)

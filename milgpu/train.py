@@ -16,6 +16,7 @@ from milgpu.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from milgpu.core.dataset import Dataset
+    from milgpu.core.targets import Target
     from milgpu.evaluation.results import Result
     from milgpu.learners import BagClassifier
 
@@ -40,15 +41,16 @@ def main(config: DictConfig) -> float:
         processes.joined(device) if processes.launched() else nullcontext(),
         checkpoints.keeping(jobs.run_folder() / "checkpoints", settings["checkpoint_seconds"]),
     ):
-        metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
-    metric = settings["metric"]["name"]
+        metric, metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
     if metric not in metrics:
-        raise InputError(f"{metric} is undefined, since the held-out labels lack a class; choose another metric")
+        raise InputError(f"{metric} is undefined, since the held-out labels are too alike; choose another metric")
     return metrics[metric]
 
 
-def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool) -> dict[str, float]:
-    """Without `reports`, this process only takes its share of the fits."""
+def _train(
+    learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool
+) -> tuple[str, dict[str, float]]:
+    """The name of the run's metric, and all the metrics. Without `reports`, this process only shares the fits."""
     from milgpu.evaluation.cautions import cautions
     from milgpu.evaluation.validation import fit_on
     from milgpu.report import terminal
@@ -59,19 +61,24 @@ def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, repo
     with monitor.watch(terminal.Progress()):
         data, test = load_data(settings["dataset"])
     _check_measurable(settings["metric"]["name"], data if test is None else test)
+    if data.labels is None:
+        raise InputError("the training bags have no labels; name their column with dataset.label=")
+    target = learner.target_of(data.bags, data.labels)
+    metric = _metric_of(target, settings["metric"]["name"])
     if not reports:
         model, result = _held_out(learner, data, test, settings)
         if model is None:
             fit_on(learner, data)
-        return result.metrics
-    classes = None if data.labels is None else learner.classes_of(data.bags, data.labels)
-    log.info(terminal.describe(data, classes))
+        return metric, result.metrics
+    log.info(terminal.describe(data, target))
     with Board(folder) as board, monitor.watch(terminal.Progress(board.scalar)):
         model, result = _held_out(learner, data, test, settings)
         about = {"command": "train", "choices": command.choices(), "device": device, "settings": settings}
         write_run(folder, result, about)
         board.summarise(result, settings, command.choices())
         log.info(terminal.table(result))
+        for line in terminal.notes(result):
+            log.info(line)
         for caution in cautions(result, is_thresholded=bool(settings["threshold"])):
             log.warning("warning: %s", caution)
         if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
@@ -81,7 +88,17 @@ def _train(learner: "BagClassifier", settings: dict[str, Any], device: str, repo
         log.info("chosen on all training bags: %s", terminal.parameters(model.best_params_))
     _save(model)
     log.info("results: %s", folder)
-    return result.metrics
+    return metric, result.metrics
+
+
+def _metric_of(target: "Target", name: str) -> str:
+    from milgpu.core.targets import metric_for
+
+    metric = metric_for(target, name)
+    if metric.partition("_")[2] not in target.metrics:
+        choices = ", ".join(f"bag_{measure}" for measure in target.metrics)
+        raise InputError(f"metric={metric} does not suit target={target.name}; choose from {choices}")
+    return metric
 
 
 def _save(model: "BagClassifier") -> None:
@@ -153,7 +170,7 @@ def _search(learner: "BagClassifier", settings: dict[str, Any]) -> "BagClassifie
     metric = settings["metric"]["name"]
     if not metric.startswith("bag_"):  # instance labels serve for scoring alone
         metric = Classes.default_metric
-    log.info("search: %d candidates by %s, on %s inner folds", len(candidates), metric, search["folds"])
+    log.info("search: %d candidates, on %s inner folds", len(candidates), search["folds"])
     return BagSearchCV(learner, candidates, search["folds"], metric, random_state=settings["seed"])
 
 

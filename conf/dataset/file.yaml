@@ -5,7 +5,13 @@ test_labels: null
 bag: null
 label: null
 instance_label: null
+target: null
+time: null
+event: null
+censored: null
+covariates: null
 group: null
+merge_groups: null
 weight: null
 instance_id: null
 coords: null

@@ -7,7 +7,14 @@ labels: null
 splits: null
 bag: null
 label: null
+target: null
+time: null
+event: null
+censored: null
+covariates: null
 group: null
+merge_groups: null
+categorical: null
 weight: null
 split: null
 ignore: null

@@ -3,6 +3,7 @@ _target_: milgpu.learners.CitationKNN
 k: 3
 citers: null
 scale: minmax
+target: null
 positive: null
 space:
   k: [1, 3, 5, 7]

@@ -4,6 +4,7 @@ max_starts: 64
 max_iter: 100
 random_state: ${seed}
 scale: standard
+target: null
 positive: null
 space:
   max_iter: [10, 30, 100]

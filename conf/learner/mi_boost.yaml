@@ -4,6 +4,7 @@ estimator: null
 rounds: 10
 random_state: ${seed}
 scale: null
+target: null
 positive: null
 space:
   rounds: [10, 30, 100]

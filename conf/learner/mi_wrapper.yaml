@@ -4,6 +4,7 @@ estimator: null
 pooling: mean
 random_state: ${seed}
 scale: null
+target: null
 positive: null
 space:
   pooling: [mean, geometric, max]

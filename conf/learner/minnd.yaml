@@ -3,6 +3,7 @@ _target_: milgpu.learners.MINND
 k: 3
 smoothing: 1.0
 scale: minmax
+target: null
 positive: null
 space:
   k: [1, 3, 5, 7]

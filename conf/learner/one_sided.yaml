@@ -3,6 +3,7 @@ _target_: milgpu.learners.OneSided
 planes: 100
 random_state: ${seed}
 scale: standard
+target: null
 positive: null
 space:
   planes: [0, 10, 100]

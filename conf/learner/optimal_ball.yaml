@@ -1,6 +1,7 @@
 _target_: milgpu.learners.OptimalBall
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 scale: minmax
+target: null
 positive: null
 space:
   scale: [minmax, standard]

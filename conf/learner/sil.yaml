@@ -1,5 +1,6 @@
 defaults: [/kernel_learner@_here_, _self_]
 _target_: milgpu.learners.SIL
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+epsilon: 0.1
 landmarks: null
 random_state: ${seed}

@@ -4,6 +4,7 @@ estimator:
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 random_state: ${seed}
 scale: standard
+target: null
 positive: null
 space:
   estimator__min_samples_leaf: [1, 2, 5, 10]

@@ -4,6 +4,7 @@ estimator: null
 summary: mean
 random_state: ${seed}
 scale: null
+target: null
 positive: null
 space:
   summary: [mean, midrange, minmax]

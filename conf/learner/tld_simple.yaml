@@ -2,6 +2,7 @@ _target_: milgpu.learners.TLDSimple
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 smoothing: 0.05
 scale: standard
+target: null
 positive: null
 space:
   smoothing: {low: 0.001, high: 1.0, log: true}

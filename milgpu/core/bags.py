@@ -13,7 +13,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from milgpu.core.frames import column_names, in_one_order, row_index
+from milgpu.core.covariates import Covariates
+from milgpu.core.frames import by_bag_id, column_names, in_one_order, row_index
 from milgpu.core.labels import is_unknown
 from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
@@ -52,6 +53,8 @@ class Bags:
         The index of that table.
     has_own_ids : bool
         False if the ids are only the bags' positions. A pandas Series is then never matched to them.
+    covariates : Covariates or None
+        Values that belong to the bags themselves. See `with_covariates`.
 
     Examples
     --------
@@ -62,6 +65,7 @@ class Bags:
 
     source_index: Any = None
     has_own_ids = True
+    covariates: Covariates | None = None
 
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
         self.x = _as_matrix(x, "x")
@@ -203,6 +207,7 @@ class Bags:
         part.source_rows = None if self.source_rows is None else self.source_rows[rows]
         part.source_index = self.source_index
         part.has_own_ids = self.has_own_ids
+        part.covariates = self.covariates and self.covariates[key]
         return part
 
     def take(self, indices: np.ndarray) -> "Bags":
@@ -290,6 +295,22 @@ class Bags:
                 vars(other).pop(name, None)
         return other
 
+    def with_covariates(self, covariates: Any) -> "Bags":
+        """The same bags with values of their own, such as a patient's age, for the learners that take covariates.
+
+        Parameters
+        ----------
+        covariates : array or data frame of shape (bags,) or (bags, covariates)
+            Numbers, with NaN for a missing one. `milgpu.read` also takes text.
+
+        Returns
+        -------
+        Bags
+        """
+        other = copy.copy(self)
+        other.covariates = Covariates.of(by_bag_id(covariates, self, "covariates"), len(self))
+        return other
+
     def loaded(self) -> "Bags":
         """These bags in memory. Only bags that are read on demand have anything to do."""
         return self
@@ -300,7 +321,10 @@ class Bags:
 
     def singletons(self) -> "Bags":
         """Each instance as a bag of one."""
-        return self._like(self.x, np.ones(len(self.x), np.int64), np.repeat(self.ids, self.sizes))
+        bag_of_row = np.repeat(np.arange(len(self)), self.sizes)
+        singletons = self._like(self.x, np.ones(len(bag_of_row), np.int64), self.ids[bag_of_row])
+        singletons.covariates = self.covariates and self.covariates[bag_of_row]
+        return singletons
 
     def _like(self, x: Tensor, sizes: np.ndarray, ids: np.ndarray) -> "Bags":
         """Bags of the same schema, without the constructor's checks."""

@@ -3,18 +3,21 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.frames import by_bag_id, by_source_row
+from milgpu.core.frames import by_bag_id, by_source_row, column_names
 from milgpu.core.labels import any_classes, as_labels, as_weights, encode, is_positive_alone
+from milgpu.core.rules import one_of
+from milgpu.core.targets import NAMES, Classes, MultiLabel
 from milgpu.runtime.errors import InputError
 
 _PER_BAG = ("labels", "groups", "parts", "weights", "given_ids")
-_PER_INSTANCE = ("instance_labels", "coords", "instance_ids")
+_PER_INSTANCE = ("instance_labels", "coords", "instance_ids", "source_bags", "source_instances")
 
 
 class Dataset:
@@ -28,7 +31,8 @@ class Dataset:
     ----------
     bags : Bags, or a list of arrays of shape (size, features)
     labels : array of shape (bags,), optional
-        Kept as they are given.
+        Kept as they are given. Several labels have the shape (bags, labels), with NaN for an unknown one. Survival
+        labels are a structured array of (event, time).
     bag_ids : array of shape (bags,), optional
         Names that take the place of `bags.ids`.
     instance_labels : array of shape (instances,), or a list of one array for each bag, optional
@@ -44,6 +48,10 @@ class Dataset:
         The `sample_weight` of every fit on these data. Reported metrics count each bag once.
     instance_ids : array of shape (instances,), optional
         The user's own names for the instances, which come back beside their scores.
+    target : {"classes", "multilabel", "regression", "survival"}, optional
+        The kind of the labels, which then travels with the bags. By default they are classes.
+    covariates : array or data frame of shape (bags, covariates), optional
+        As in `Bags.with_covariates`.
 
     Attributes
     ----------
@@ -51,12 +59,16 @@ class Dataset:
     labels, instance_labels, groups, coords, parts, weights, instance_ids : ndarray or None
     given_ids : ndarray of shape (bags,) or None
         The bags' ids in the type that they had in a data frame.
+    source_bags, source_instances : ndarray of shape (instances,) or None
+        After `merge_groups`, the id of the bag that each instance came from, and its index there.
     """
 
     # Also for a data set that was pickled without them:
     weights: np.ndarray | None = None
     instance_ids: np.ndarray | None = None
     given_ids: np.ndarray | None = None
+    source_bags: np.ndarray | None = None
+    source_instances: np.ndarray | None = None
 
     def __init__(
         self,
@@ -70,10 +82,20 @@ class Dataset:
         parts: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         instance_ids: ArrayLike | None = None,
+        *,
+        target: str | None = None,
+        covariates: Any = None,
     ) -> None:
         if bag_ids is not None and isinstance(bags, list | tuple):
             bags = Bags.from_list(bags, ids=bag_ids)  # so that its errors name the bags
         self.bags = _renamed(as_bags(bags), bag_ids, feature_names)
+        if covariates is not None:
+            self.bags = self.bags.with_covariates(covariates)
+        if target is not None:
+            one_of(*NAMES).check("target", target)
+            names = column_names(labels) if target == MultiLabel.name else None
+            self.bags = copy.copy(self.bags)
+            self.bags.schema = self.bags.schema.with_options(target=target, label_columns=names and list(names))
         n_bags = len(self.bags)
         self.labels = None if labels is None else as_labels(by_bag_id(labels, self.bags), self.bags.ids)
         self.groups = _one_for_each(by_bag_id(groups, self.bags, "groups"), n_bags, "groups", "bags")
@@ -88,13 +110,24 @@ class Dataset:
 
     @property
     def y(self) -> np.ndarray:
-        """int ndarray of shape (bags,): 1 for a positive bag and 0 for a negative one; of more classes, their ranks."""
+        """The labels as scikit-learn's tools take them.
+
+        That is 1 for a positive bag and 0 for a negative one, and of more classes their ranks. The labels of any
+        other target stay as they are.
+        """
         if self.labels is None:
             raise InputError("the bags have no labels; name their column with label=, or a table of them with labels=")
+        if not self._has_classes():
+            return self.labels
         positive = self.bags.schema.positive
         if len(np.unique(self.labels)) > 1:
             return encode(self.labels, any_classes(self.labels, positive))
         return np.full(len(self), int(is_positive_alone(self.labels[0].item(), positive)))
+
+    def _has_classes(self) -> bool:
+        if self.labels is None or self.labels.ndim > 1 or self.labels.dtype.names:
+            return False
+        return self.bags.schema.target in (None, Classes.name)
 
     @property
     def bag_ids(self) -> np.ndarray:
@@ -116,7 +149,7 @@ class Dataset:
 
     def _advice(self) -> str:
         """For the user of a notebook, where the positive label sorts first."""
-        if self.labels is None or len(np.unique(self.labels)) != 2:
+        if self.labels is None or not self._has_classes() or len(np.unique(self.labels)) != 2:
             return ""
         try:
             negative, positive = any_classes(self.labels, self.bags.schema.positive).tolist()
@@ -146,13 +179,14 @@ def _renamed(bags: Bags, ids: ArrayLike | None, feature_names: Sequence[str] | N
     renamed = Bags(bags.x, bags.sizes, ids=bags.ids if ids is None else ids, schema=schema)
     renamed.source_rows = bags.source_rows
     renamed.source_index = bags.source_index
+    renamed.covariates = bags.covariates
     renamed.has_own_ids = bags.has_own_ids or ids is not None
     return renamed
 
 
 def _joined(values: ArrayLike | None) -> ArrayLike | None:
     """One array for each bag as one flat array; anything else as it is."""
-    if isinstance(values, list | tuple) and values and np.ndim(values[0]) == 1:
+    if isinstance(values, list | tuple) and values and np.ndim(values[0]) >= 1:
         return np.concatenate(values)
     return values
 

@@ -17,7 +17,14 @@ _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 def is_unknown(values: np.ndarray) -> np.ndarray:
-    """A mask of the values, of shape (rows,), that are NaN, None, pandas' NA or empty text."""
+    """A mask of the values, of shape (rows,), that are NaN, None, pandas' NA or empty text.
+
+    A row of several labels is unknown if all of them are, and one of a structured array if any part is.
+    """
+    if values.ndim == 2:
+        return np.all(is_unknown(values.ravel()).reshape(values.shape), axis=1)
+    if values.dtype.names:
+        return np.any([is_unknown(values[part]) for part in values.dtype.names], 0)
     if values.dtype.kind == "f":
         return np.isnan(values)
     if values.dtype.kind == "U":
@@ -28,31 +35,81 @@ def is_unknown(values: np.ndarray) -> np.ndarray:
     return np.zeros(len(values), dtype=bool)
 
 
+def differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A mask of the rows in which two arrays of labels, of one shape (rows, ...), differ. NaN equals NaN."""
+    unequal = (a != b) & ((a == a) | (b == b))
+    return unequal.reshape(len(a), -1).any(1)
+
+
 def as_labels(y: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
     """Check that there is one known label for each bag.
 
     Parameters
     ----------
-    y : array or tensor of shape (bags,) or (bags, 1)
+    y : array or tensor of shape (bags,), (bags, 1) or (bags, labels)
     bag_ids : ndarray of shape (bags,)
         For messages.
 
     Returns
     -------
-    ndarray of shape (bags,)
+    ndarray of shape (bags,) or (bags, labels)
     """
     if y is None:
         raise InputError(f"{len(bag_ids)} bags need one label each, got none")
     labels = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y)
     if labels.shape == (*labels.shape[:1], 1):
         labels = labels[:, 0]
-    if labels.shape != bag_ids.shape:
+    if labels.shape[:1] != bag_ids.shape or labels.ndim > 2:
         got = f"{len(labels)} labels" if labels.ndim == 1 else f"labels of shape {labels.shape}"
         raise InputError(f"{len(bag_ids)} bags need one label each, got {got}")
     unknown = is_unknown(labels)
     if unknown.any():
         raise InputError(f"bag {bag_ids[unknown.argmax()]} has no label")
-    return _typed(labels)
+    return _typed(labels) if labels.ndim == 1 else labels
+
+
+def as_numbers(values: np.ndarray, fault: str) -> np.ndarray:
+    """Values of shape (rows,) in float64, with NaN for unknown ones. `fault` leads up to a value that is no number."""
+    if values.dtype.kind in "biuf":
+        numbers = values.astype(np.float64)
+    else:
+        numbers = np.array([as_number(value) for value in values.tolist()], dtype=np.float64)
+    bad = ~np.isfinite(numbers) & ~is_unknown(values)
+    if bad.any():
+        raise InputError(f"{fault} {listed(values[bad][:1])}; correct it, or leave its bag out")
+    return numbers
+
+
+def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
+    """Values of shape (rows,) that say yes or no as 1 and 0, with NaN for unknown ones.
+
+    Parameters
+    ----------
+    values : ndarray of shape (rows,)
+    what : str
+        Names the values in a message.
+    positive : optional
+        What says yes, where the values are not 0 and 1, or words such as yes and no.
+
+    Returns
+    -------
+    float64 ndarray of shape (rows,)
+    """
+    known = ~is_unknown(values)
+    distinct, inverse = np.unique(_typed(values[known]), return_inverse=True)
+    words = distinct.tolist()
+    for no, yes in (("0", "1"), ("-1", "1"), *_OPPOSITES):
+        if all(same_label(word, no) or same_label(word, yes) for word in words):
+            if not any(same_label(positive, word) for word in (no, yes)):
+                positive = yes
+            break
+    others = {str(word).casefold() for word in words if not same_label(word, positive)}
+    if positive is None or len(others) > 1:
+        fix = "it may have only two" if len(words) > 2 else "name the one that means yes with positive="
+        raise InputError(f"{what} has the values {listed(words)}; {fix}")
+    flags = np.full(len(values), np.nan)
+    flags[known] = np.array([same_label(word, positive) for word in words], bool)[inverse]
+    return flags
 
 
 def as_weights(weights: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
@@ -124,7 +181,9 @@ def any_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
     if positive is not None:
         raise InputError(f"positive= is for two classes, and the labels have {len(classes)} ({listed(classes)})")
     if classes.dtype.kind == "f" and (classes != classes.round()).any():
-        raise InputError(f"the labels ({listed(classes)}) look like measurements; milgpu predicts classes")
+        raise InputError(
+            f"the labels ({listed(classes)}) look like measurements; to predict them say target=regression"
+        )
     return classes
 
 

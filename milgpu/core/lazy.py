@@ -198,6 +198,7 @@ class LazyBags(Bags):
         subset.ids = self.ids[key]
         subset.schema = self.schema
         subset.source_rows = None
+        subset.covariates = self.covariates and self.covariates[key]
         return subset
 
     @property
@@ -221,7 +222,7 @@ class LazyBags(Bags):
             raise InputError(
                 f"these bags would take {n_bytes / 1e9:,.0f} GB in memory; use a deep learner, such as abmil"
             )
-        return self._like(torch.cat(list(self)), self.sizes, self.ids)
+        return self.with_features(torch.cat(list(self)), self.schema)
 
     def moments(self) -> Moments:
         """The moments of all the instances, joined from each bag's."""
@@ -236,6 +237,7 @@ class LazyBags(Bags):
 
     def with_features(self, x: Tensor, schema: Schema | None = None) -> Bags:
         featureless = self._like(torch.empty((self.n_instances, 0)), self.sizes, self.ids)  # so that nothing is read
+        featureless.covariates = self.covariates
         return featureless.with_features(x, schema)
 
     def digest(self) -> int:

@@ -1,4 +1,4 @@
-"""Metrics of scores against true classes. A metric that the labels leave undefined is NaN.
+"""Metrics of scores against the truth. A metric that the labels leave undefined is NaN.
 
 A search computes thousands of these on a few dozen bags each, where scikit-learn's input checks would take longer
 than the fits; the tests hold each to scikit-learn's value.
@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy.stats import rankdata
 
 Weights: TypeAlias = np.ndarray | None
 MetricFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, Weights], float]
@@ -121,6 +122,47 @@ def _mean_over_predictions(function: MetricFunction, y: np.ndarray, scores: np.n
     return _mean_over_classes(function, y, is_predicted, weights)
 
 
+def _mean_over_labels(function: MetricFunction, y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
+    """With several labels, y has a column of 0, 1 and NaN for each. A label with an undefined value is left out."""
+    values = []
+    for labels, column in zip(y.T, scores.T, strict=True):
+        known = ~np.isnan(labels)
+        if known.any():
+            values.append(function(labels[known].astype(np.int64), column[known], _some(weights, known)))
+    return _ratio(np.nansum(values), np.sum(~np.isnan(values)))
+
+
+def _some(weights: Weights, mask: np.ndarray) -> Weights:
+    return None if weights is None else weights[mask]
+
+
+# In regression, y and the scores are numbers in the same units.
+def r2(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The share of the variance of y that the scores explain. It is below zero if they do worse than its mean."""
+    variance = np.average((y - np.average(y, weights=weights)) ** 2, weights=weights) if np.ptp(y) else 0.0
+    return 1 - _ratio(rmse(y, scores, weights) ** 2, variance)
+
+
+def rmse(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The root of the mean squared error."""
+    return math.sqrt(np.average((y - scores) ** 2, weights=weights))
+
+
+def mae(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The mean absolute error."""
+    return float(np.average(np.abs(y - scores), weights=weights))
+
+
+def spearman(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
+    """The correlation of the ranks. Constant scores rank nothing, and have 0."""
+    if not np.ptp(y):
+        return math.nan
+    if not np.ptp(scores):
+        return 0.0
+    covariance = np.cov(rankdata(y), rankdata(scores), aweights=weights, ddof=0)
+    return _ratio(covariance[0, 1], math.sqrt(covariance[0, 0] * covariance[1, 1]))
+
+
 BINARY_METRICS = {
     "accuracy": Metric(accuracy),
     "balanced_accuracy": Metric(balanced_accuracy),
@@ -138,6 +180,13 @@ MULTI_CLASS_METRICS = {
     "f1": Metric(partial(_mean_over_predictions, f1)),
     "tpr": Metric(partial(_mean_over_predictions, tpr)),
     "tnr": Metric(partial(_mean_over_predictions, tnr)),
+}
+MULTI_LABEL_METRICS = {name: Metric(partial(_mean_over_labels, metric)) for name, metric in BINARY_METRICS.items()}
+REGRESSION_METRICS = {
+    "r2": Metric(r2),
+    "rmse": Metric(rmse, higher_is_better=False),
+    "mae": Metric(mae, higher_is_better=False),
+    "spearman": Metric(spearman),
 }
 
 

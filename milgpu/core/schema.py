@@ -3,7 +3,7 @@
 import unicodedata
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -40,6 +40,17 @@ class Schema:
     def __post_init__(self) -> None:
         if self.impute is not None and self.impute not in IMPUTATIONS:
             raise InputError(f"impute must be {' or '.join(IMPUTATIONS)}, got {self.impute!r}")
+
+    @property
+    def target(self) -> str | None:
+        """The kind of target, if the reader was told."""
+        return self.options.get("target")
+
+    def with_options(self, **options: Any) -> "Schema":
+        """This schema with more `options`. Those that are None are left out."""
+        return replace(
+            self, options=self.options | {name: value for name, value in options.items() if value is not None}
+        )
 
     def features(self) -> dict[str, dict[str | None, int]]:
         """Group the features by the column that they came from.

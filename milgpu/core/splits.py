@@ -10,6 +10,7 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from milgpu.core.labels import is_unknown
 from milgpu.core.rules import SEED, at_least
+from milgpu.core.targets import Target
 from milgpu.runtime.errors import InputError
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]  # the indices of the training bags and of the test bags
@@ -17,7 +18,12 @@ CV: TypeAlias = "int | Iterable[tuple[ArrayLike, ArrayLike]] | Any"
 
 
 def make_splits(
-    cv: CV, labels: np.ndarray, groups: ArrayLike | None = None, repeats: int = 1, random_state: int | None = 0
+    cv: CV,
+    labels: np.ndarray,
+    groups: ArrayLike | None = None,
+    repeats: int = 1,
+    random_state: int | None = 0,
+    are_classes: bool = True,
 ) -> list[Split]:
     """Draw folds, or check the ones that are given.
 
@@ -26,12 +32,14 @@ def make_splits(
     cv : int, list of (train, test) indices, or a scikit-learn splitter
         A number gives shuffled, stratified folds.
     labels : ndarray of shape (bags,)
-        What to stratify by: `Target.strata`. Every value must be among each fold's training bags.
+        What to stratify by: `Target.strata`.
     groups : array of shape (bags,), optional
         Bags of one group stay in one fold.
     repeats : int
         How often a number of folds is drawn.
     random_state : int or None
+    are_classes : bool
+        Whether every value of `labels` must be among each fold's training bags. If not, rare values are merged.
 
     Returns
     -------
@@ -42,7 +50,8 @@ def make_splits(
     SEED.check("random_state", random_state)
     groups = None if groups is None else as_groups(groups, len(labels))
     if isinstance(cv, Integral):
-        splits = _stratified(int(cv), labels, groups, repeats, random_state)
+        strata = labels if are_classes else _without_rare(int(cv), labels, groups)
+        splits = _stratified(int(cv), strata, groups, repeats, random_state)
     elif repeats != 1:
         raise InputError("repeats needs cv to be a number of folds")
     elif hasattr(cv, "split") and not isinstance(cv, str):
@@ -53,7 +62,15 @@ def make_splits(
         raise InputError(f"cv must be a number of folds, a list of (train, test) indices or a splitter; got {cv!r}")
     if not splits:
         raise InputError("cv holds no splits")
-    return [_checked(fold, split, labels) for fold, split in enumerate(splits)]
+    classes = labels if are_classes else np.zeros(len(labels))
+    return [_checked(fold, split, classes) for fold, split in enumerate(splits)]
+
+
+def splits_for(
+    target: Target, cv: CV, labels: np.ndarray, groups: ArrayLike | None, repeats: int, random_state: int | None
+) -> list[Split]:
+    """`make_splits`, stratified as suits the target of some labels."""
+    return make_splits(cv, target.strata(labels), groups, repeats, random_state, target.needs_every_stratum)
 
 
 def hold_out(labels: np.ndarray, share: float, groups: ArrayLike | None, rng: np.random.Generator) -> np.ndarray:
@@ -94,6 +111,17 @@ def as_groups(groups: ArrayLike, n_bags: int) -> np.ndarray:
     if groups.shape != (n_bags,) or is_unknown(groups).any():
         raise InputError(f"{n_bags} bags need one known group each, got {(~is_unknown(groups.ravel())).sum()}")
     return groups
+
+
+def _without_rare(folds: int, strata: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """The strata, of which those with fewer bags or groups than folds have joined the commonest."""
+    units = np.arange(len(strata)) if groups is None else groups
+    n_units = len(set(units.tolist()))
+    if n_units < folds:
+        raise InputError(f"{folds} folds are more than the {n_units} {'bags' if groups is None else 'groups'}")
+    counts = {value: len(set(units[strata == value].tolist())) for value in np.unique(strata).tolist()}
+    commonest = max(counts, key=counts.__getitem__)
+    return np.where(np.isin(strata, [value for value in counts if counts[value] < folds]), commonest, strata)
 
 
 def _stratified(folds: int, labels: np.ndarray, groups: np.ndarray | None, repeats: int, seed: int | None) -> list[Any]:

@@ -1,9 +1,20 @@
 """Readers, the catalogue of public data sets, and generators."""
 
+from milgpu.data.cohorts.merging import merge_groups
 from milgpu.data.public.catalogue import fetch
 from milgpu.data.reading import read
 from milgpu.data.synthetic.gaussian import GaussianMixture
 from milgpu.data.synthetic.generative import BagProcess, FiniteProcess, IIDTuples
 from milgpu.data.synthetic.generators import digits, make_bags
 
-__all__ = ["BagProcess", "FiniteProcess", "GaussianMixture", "IIDTuples", "digits", "fetch", "make_bags", "read"]
+__all__ = [
+    "BagProcess",
+    "FiniteProcess",
+    "GaussianMixture",
+    "IIDTuples",
+    "digits",
+    "fetch",
+    "make_bags",
+    "merge_groups",
+    "read",
+]

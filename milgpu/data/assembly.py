@@ -12,6 +12,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import as_number, binary_classes, encode, is_unknown, same_label
 from milgpu.core.schema import Schema
+from milgpu.core.targets import Classes
 from milgpu.data.numbers import MISSING, folded
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -117,7 +118,7 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float
 
 def warn_of_unknown_class(labels: np.ndarray | None) -> None:
     """Warn of a third class whose name may mean that there is no label."""
-    classes = [] if labels is None or labels.dtype.kind != "U" else np.unique(labels).tolist()
+    classes = [] if labels is None or labels.ndim > 1 or labels.dtype.kind != "U" else np.unique(labels).tolist()
     doubtful = [name for name in classes if name.casefold() in ("unknown", "missing", "undetermined", "-")]
     if doubtful and len(classes) > 2:
         message = f"the label {listed(doubtful)} counts as a class; if it means no label, name it under missing="
@@ -176,6 +177,8 @@ def assemble(
     """
     if instance_labels is None or is_unknown(instance_labels).all():
         return Dataset(bags, labels, groups=groups)
+    if bags.schema.target not in (None, Classes.name):  # the instances' labels then do not settle the bags'
+        return Dataset(bags, labels, instance_labels=instance_labels, groups=groups)
     if labels is None:
         labels = _labels_from_instances(bags, instance_labels)
     if _repeats_bag_labels(bags, labels, instance_labels):

@@ -8,11 +8,14 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
+from milgpu.core.metrics import spearman
+from milgpu.core.targets import Classes
 from milgpu.data.assembly import FEWEST_TO_JUDGE, is_copy, label_codes
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 MOST_CHANGES = 0.4  # of the label along a feature that gives it away, as a share of those in a random order
+SAME_RANKS = 0.99  # Spearman's correlation
 
 
 def without_label_copies(data: Dataset, options: Options) -> Dataset:
@@ -59,29 +62,49 @@ def _label_copies(data: Dataset, columns: dict[str, dict[str | None, int]]) -> l
     """The names of those `columns`, given as by `Schema.features`, that recode the bag label."""
     if data.labels is None or len(data.bags.x) < FEWEST_TO_JUDGE:
         return []
+    if data.labels.dtype.names:
+        parts = [data.labels[name] for name in data.labels.dtype.names]
+    else:
+        parts = list(data.labels.reshape(len(data), -1).T)
+    constant = _constant_in_bags(data.bags)
+    copies = [name for labels in parts for name in _copies_of(labels, data, columns, constant)]
+    return list(dict.fromkeys(copies))
+
+
+def _copies_of(
+    labels: np.ndarray, data: Dataset, columns: dict[str, dict[str | None, int]], constant: np.ndarray
+) -> list[str]:
+    """`_label_copies` for one column of labels, given a mask of the features that are constant in every bag."""
     x = data.bags.x.numpy()
-    codes = label_codes(data.labels)
+    codes = label_codes(labels)
     row_codes = np.repeat(codes, data.bags.sizes)
     n_classes = codes.max() + 1
+    are_amounts = (
+        n_classes > 2 and (data.bags.schema.target or Classes.name) != Classes.name and labels.dtype.kind != "U"
+    )
     labels_repeat = n_classes <= len(codes) / 2  # else any column with a value for each bag recodes them
     instance_codes = None
-    if data.instance_labels is not None and not is_unknown(data.instance_labels).any():
-        instance_codes = label_codes(data.instance_labels)
-    constant = _constant_in_bags(data.bags)
+    of_instances = data.instance_labels
+    if of_instances is not None and of_instances.ndim == 1 and not is_unknown(of_instances).any():
+        instance_codes = label_codes(of_instances)
     copies = []
     telling = []
     for name, features in columns.items():
         indices = list(features.values())
-        if len(indices) > n_classes and not constant[indices].all():
+        is_constant = constant[indices].all()
+        if len(indices) > n_classes and not is_constant:
             continue
         column = x[:, indices[0]] if len(indices) == 1 else x[:, indices].argmax(1)  # undoes one-hot coding
-        if is_copy(column, row_codes) and (labels_repeat or _are_equal(column[data.bags.starts], data.labels)):
+        by_bag = column[data.bags.starts]
+        if is_copy(column, row_codes) and (labels_repeat or _are_equal(by_bag, labels)):
             copies.append(name)
         elif instance_codes is not None and is_copy(column, instance_codes):
             # It stays, since instance labels must not choose features.
             message = f"column {name!r} equals the instance labels; name it under ignore="
             warnings.warn(message, DataWarning, stacklevel=2)
-        elif labels_repeat and constant[indices].all() and _nearly_gives(column[data.bags.starts], codes):
+        elif is_constant and (
+            _ranks_alike(by_bag, labels) if are_amounts else labels_repeat and _nearly_gives(by_bag, codes)
+        ):
             telling.append(name)
     if telling:
         message = f"column {listed(telling)} is constant in every bag and nearly gives the label away"
@@ -91,6 +114,11 @@ def _label_copies(data: Dataset, columns: dict[str, dict[str | None, int]]) -> l
 
 def _are_equal(values: np.ndarray, labels: np.ndarray) -> bool:
     return labels.dtype.kind in "biuf" and np.allclose(values, labels, rtol=1e-6, atol=0)
+
+
+def _ranks_alike(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether a feature restates some amounts on another scale, as a concentration does its logarithm."""
+    return len(labels) >= FEWEST_TO_JUDGE and abs(spearman(labels, values)) > SAME_RANKS
 
 
 def _constant_in_bags(bags: Bags) -> np.ndarray:

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from milgpu.core.dataset import Dataset
+from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema
+from milgpu.core.targets import NAMES, MultiLabel, Survival
 from milgpu.data.dates import ORDERS
 from milgpu.runtime.errors import InputError
 
 ROLES = ("bag", "label", "instance_label", "group")
 DIALECT = ("delimiter", "decimal", "encoding", "sheet")  # the options that say how a table is written
+_OUTCOMES = ("time", "event", "censored", "label_columns")
+_OF_TARGET = ("target", *_OUTCOMES, "instance_label_columns", "covariates", "merge_groups")  # which a model remembers
 # Names for marks that are awkward on a command line.
 MARKS = {"dot": ".", "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 
@@ -50,6 +54,15 @@ class Options:
     skip_unlabelled: bool = False
     dates: str | None = None
     label_options: dict[str, Any] | None = None
+    target: str | None = None
+    time: str | None = None
+    event: str | None = None
+    censored: str | None = None
+    covariates: Sequence[str] = ()
+    merge_groups: bool = False
+    # `label` and `instance_label`, where they name several columns:
+    label_columns: Sequence[str] = ()
+    instance_label_columns: Sequence[str] = ()
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -64,17 +77,26 @@ class Options:
         -------
         Options
         """
-        known = [field.name for field in fields(cls)]
+        known = [field.name for field in fields(cls) if not field.name.endswith("_columns")]
         for name in given:
             if name not in known:
                 raise InputError(f"read has no option {name!r}; it has {', '.join(known)}")
-        options = {name: _normalised(name, value) for name, value in given.items() if value is not None}
+        given = {name: value for name, value in given.items() if value is not None}
+        for role in ("label", "instance_label"):
+            if isinstance(given.get(role), list | tuple):
+                columns = given.pop(role)
+                given |= {role: columns[0]} if len(columns) == 1 else {f"{role}_columns": columns}
+        options = {name: _normalised(name, value) for name, value in given.items()}
         if "like" in options:
             like = options["like"]
             options.setdefault("impute", like.impute)
             options.setdefault("positive", like.positive)
             options.setdefault("missing", tuple(like.options.get("missing", ())))
             options.setdefault("dtype", like.options.get("dtype", "float32"))
+            _take_outcomes_of(like, options)
+        options["target"] = _target(options)
+        if not isinstance(options.get("merge_groups", False), bool | np.bool_):
+            raise InputError(f"merge_groups must be true or false, got {options['merge_groups']!r}")
         if options.get("dtype", "float32") not in ("float32", "float64"):
             raise InputError(f"dtype must be float32 or float64, got {options['dtype']!r}")
         if options.get("decimal", ".") not in (".", ","):
@@ -88,6 +110,22 @@ class Options:
     def remembered(self, name: str, default: Any = None) -> Any:
         """An option's value when the training data were read; `default` without `like`, or if it had none."""
         return default if self.like is None else self.like.options.get(name, default)
+
+    def outcome_columns(self) -> tuple[str, ...]:
+        """The columns of a label that takes several: the time and the event or censoring, or several labels."""
+        return tuple(filter(None, (self.time, self.event, self.censored, *self.label_columns)))
+
+    def needs_outcomes(self) -> bool:
+        """Whether a table must have the `outcome_columns`. New data may lack those that training had."""
+        return any(value and value != self.remembered(name) for name, value in self._of(_OUTCOMES).items())
+
+    def of_target(self) -> dict[str, Any]:
+        """The options that say what the target and the covariates are, by name."""
+        return self._of(_OF_TARGET)
+
+    def _of(self, names: Sequence[str]) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in names}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def weight_columns(self) -> tuple[str, ...]:
         """The names of the column of weights: as given now, and as it was in training."""
@@ -108,18 +146,57 @@ class Options:
         -------
         Schema
         """
-        remembered = {"weight": self.weight, "missing": list(self.missing)} | remembered
+        remembered = {"weight": self.weight, "missing": list(self.missing)} | self.of_target() | remembered
         options = {"dtype": self.dtype} | {name: value for name, value in remembered.items() if value}
         return Schema(None if names is None else tuple(names), levels or {}, self.impute, self.positive, options)
 
 
+def _take_outcomes_of(like: Schema, options: dict[str, Any]) -> None:
+    """Add what training was told of the target, unless the options name other columns."""
+    names_own = any(name in options for name in ("label", *_OUTCOMES))
+    for name in _OF_TARGET:
+        if name in like.options and not (names_own and name in _OUTCOMES):
+            options.setdefault(name, _normalised(name, like.options[name]))
+    in_training = tuple(like.options.get("label_columns", ()))
+    if in_training and set(options.get("label_columns", ())) == set(in_training):
+        options["label_columns"] = in_training
+
+
+def _target(options: dict[str, Any]) -> str | None:
+    """The kind of target that the options name or imply."""
+    target = options.get("target")
+    one_of(None, *NAMES).check("target", target)
+    flags = [name for name in ("event", "censored") if name in options]
+    if target == Survival.name or "time" in options or flags:
+        is_new_data = "like" in options and "time" not in options and not flags
+        if not is_new_data and ("time" not in options or len(flags) != 1):
+            raise InputError(
+                "survival needs time=, and one more column: event= if 1 means that the event was seen, "
+                "or censored= if 1 means that it was not"
+            )
+        if "label" in options or "label_columns" in options or target not in (None, Survival.name):
+            raise InputError("time= with event= or censored= gives the labels of target=survival; leave out the rest")
+        return Survival.name
+    if "label_columns" in options and target not in (None, MultiLabel.name):
+        raise InputError(f"target={target} takes one column of labels; only target=multilabel takes several")
+    if target == MultiLabel.name and "label_columns" not in options and "like" not in options:
+        raise InputError("target=multilabel needs a column for each of two labels or more, as in label=[a,b]")
+    if "instance_label_columns" in options and len(options["instance_label_columns"]) != len(
+        options.get("label_columns", ())
+    ):
+        raise InputError("instance_label= takes one column, or one for each of several labels, in their order")
+    return MultiLabel.name if "label_columns" in options else target
+
+
 def _normalised(name: str, value: Any) -> Any:
     """An option's value in one form. A command line gives a number for a column such as `2024`."""
-    if name in (*ROLES, "weight", "instance_id", "features", "sheet"):
+    if name in (*ROLES, "weight", "instance_id", "features", "sheet", "time", "event", "censored"):
         if np.ndim(value):
             raise InputError(f"{name}= takes one name, not a {type(value).__name__}")
         return str(value)
-    if name in ("ignore", "keep", "categorical", "coords", "split", "missing"):
+    if name in ("ignore", "keep", "categorical", "coords", "split", "missing", "covariates") or name.endswith(
+        "_columns"
+    ):
         columns = [value] if isinstance(value, str | int | float | os.PathLike) else value
         return tuple(map(str, columns))
     if name in ("labels", "splits"):

@@ -15,6 +15,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import warn_of_unknown_class
 from milgpu.data.cohorts.patients import mind_barcodes, warn_of_shared_patients
 from milgpu.data.files import content_suffix, errors_named, table_format
+from milgpu.data.finishing import finished
 from milgpu.data.formats import FORMATS
 from milgpu.data.leaks import without_label_copies
 from milgpu.data.options import DIALECT, ROLES, Options
@@ -54,7 +55,16 @@ def read(path: Any, **options: Any) -> Dataset:
         A text file may be zipped or gzipped. A folder of slides takes the options of
         `milgpu.data.slides.reader.read_slides`.
     bag, label, instance_label, group : str, optional
-        The columns with these roles. In `.mat` and `.npz` files they name variables.
+        The columns with these roles. In `.mat` and `.npz` files they name variables. For several labels, `label` and
+        `instance_label` are lists of columns.
+    target : {"classes", "multilabel", "regression", "survival"}, optional
+        The kind of label, which travels with the bags. A list of labels, and `time`, imply theirs.
+    time, event, censored : str, optional
+        The columns of survival labels: the time, and either one whose 1 means an event or one whose 1 means none.
+    covariates : str or list of str, optional
+        The columns, in the data or in `labels`, of values that belong to the bag, such as an age. Text becomes one-hot.
+    merge_groups : bool, default=False
+        Make one bag of each group's bags.
     instance_id : str, optional
         The column of the instances' own ids, which come back beside their scores.
     coords : list of two str, optional
@@ -122,7 +132,7 @@ def read(path: Any, **options: Any) -> Dataset:
     warn_of_shared_patients(data)
     warn_of_unknown_class(data.labels)
     with _errors_named_after(source):
-        return without_label_copies(data, given)
+        return finished(without_label_copies(data, given), given)
 
 
 def _read_slides(path: str | os.PathLike[str], options: dict[str, Any]) -> Dataset:
@@ -138,6 +148,8 @@ def _read_slides(path: str | os.PathLike[str], options: dict[str, Any]) -> Datas
 
 def _check_options_apply(format_name: str, options: Options) -> None:
     """Refuse an option that would have no effect on this format."""
+    if options.needs_outcomes() and not options.labels and format_name in _WITHOUT_COLUMNS:
+        raise InputError(f"the format {format_name} holds one label for a bag; put the others in a table of labels=")
     for option in ("weight", "split"):
         if getattr(options, option) and not (options.labels or options.splits) and format_name in _WITHOUT_COLUMNS:
             raise InputError(

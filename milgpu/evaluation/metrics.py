@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.pipeline import Pipeline
 
 from milgpu.core.bags import BagsLike, as_bags
 from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels
-from milgpu.core.targets import Target, bag_metric, target_of_classes, target_of_scores
+from milgpu.core.targets import Target, bag_metric, metric_for, target_of_classes, target_of_scores
 
 LEVELS = ("bag", "instance")
 
@@ -60,7 +61,8 @@ def scorer(name: str = "bag_auc") -> Callable[[Any, BagsLike, ArrayLike], float]
 
 def _score(name: str, learner: Any, bags: BagsLike, y: ArrayLike) -> float:
     bags = as_bags(bags)
-    target = target_of_classes(learner.classes_)  # a pipeline has no `target_`
-    metric = bag_metric(name, target.metrics)
+    last = learner[-1] if isinstance(learner, Pipeline) else learner
+    target = last.target_ if hasattr(last, "target_") else target_of_classes(last.classes_)
+    metric = bag_metric(metric_for(target, name), target.metrics)
     codes = target.encode(as_labels(by_bag_id(y, bags), bags.ids))
     return metric.oriented(metric(codes, learner.decision_function(bags)))

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.targets import Classes, Target, target_of_classes
+from milgpu.core.targets import Target, target_of_classes
 from milgpu.evaluation.frames import as_frame
+from milgpu.evaluation.groups import GroupAnswers
 from milgpu.evaluation.metrics import LEVELS, measure
 
 if TYPE_CHECKING:
@@ -27,10 +28,12 @@ class Fold:
         Under "bag" of shape (test bags, ...), and under "instance" of shape (their instances, ...). Under "attention"
         too, if the model has that.
     truth : dict from str to ndarray
-        The labels' codes under "bag" and "instance": indices into the classes, and -1 where unknown.
+        The labels' codes under "bag" and "instance": for classes, indices into them, and -1 where unknown.
     best_params : dict or None
         What a search chose.
     target : Target
+    groups : GroupAnswers or None
+        Where groups hold several bags with one label.
     """
 
     test: np.ndarray
@@ -38,6 +41,13 @@ class Fold:
     truth: dict[str, np.ndarray]
     best_params: dict[str, Any] | None = None
     target: Target | None = field(default=None, repr=False)
+    groups: GroupAnswers | None = field(default=None, repr=False)
+
+    def at(self, level: str) -> tuple[np.ndarray, np.ndarray]:
+        """The truth and the scores at the level "bag", "instance" or "group"."""
+        if level == "group" and self.groups is not None:
+            return self.groups.truth, self.groups.scores
+        return self.truth[level], self.scores[level]
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -54,13 +64,16 @@ class Result:
     metrics : dict from str to float
         `bag_auc` and the like, of the predictions pooled over the folds, and averaged over the repeats. Pooling mixes
         models whose scores differ in scale, so with several folds `bag_auc_mean` and `bag_auc_std` give the mean and
-        the standard deviation over them. A metric that is undefined throughout is left out.
+        the standard deviation over them. A metric that is undefined throughout is left out. The risks of survival
+        models cannot be pooled, so `bag_c_index` is that mean. Where groups hold several bags with one label,
+        `group_auc` and the like measure each group by the mean of its bags' scores.
     fold_metrics : list of dict
         The same names for each fold; NaN where undefined.
     folds : list of Fold
         The predictions, one repeat after another.
     data : Dataset
     classes : ndarray of shape (classes,)
+        Empty for a target other than classes.
     repeats : int
     """
 
@@ -82,9 +95,14 @@ class Result:
                 self.metrics[f"{name}_std"] = float(np.std(values))
 
     @property
-    def target(self) -> Classes:
+    def target(self) -> Target:
         """The `Target`, which reads the scores and the truth."""
-        return target_of_classes(self.classes)
+        return target_of_classes(self.classes) if len(self.classes) else cast(Target, self.folds[0].target)
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """The levels "bag" and "instance", and "group" where groups are measured."""
+        return _levels(self.folds)
 
     def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
         """The truth and the scores of all folds at the level "bag" or "instance", one fold after another."""
@@ -95,7 +113,7 @@ class Result:
 
         Parameters
         ----------
-        level : {"bag", "instance"}, default="bag"
+        level : {"bag", "instance", "group"}, default="bag"
             Instances come in the order of the table that they were read from, and with its index. So
             `table["score"] = result.to_frame("instance")["score"]` puts each score on its row.
 
@@ -108,16 +126,22 @@ class Result:
 
 
 def _pool(folds: list[Fold], level: str) -> tuple[np.ndarray, np.ndarray]:
-    truth = np.concatenate([fold.truth[level] for fold in folds])
-    scores = np.concatenate([fold.scores[level] for fold in folds])
-    return truth, scores
+    truth, scores = zip(*(fold.at(level) for fold in folds), strict=True)
+    return np.concatenate(truth), np.concatenate(scores)
+
+
+def _levels(folds: list[Fold]) -> tuple[str, ...]:
+    return LEVELS if folds[0].groups is None else (*LEVELS, "group")
 
 
 def _pooled_metrics(folds: list[Fold]) -> dict[str, float]:
+    target = folds[0].target
+    if len(folds) > 1 and target is not None and not target.pools_folds:
+        return {name: float(np.mean(values)) for name, values in _defined([fold.metrics for fold in folds]).items()}
     metrics: dict[str, float] = {}
-    for level in LEVELS:
+    for level in _levels(folds):
         truth, scores = _pool(folds, level)
-        metrics |= measure(level, truth, scores, folds[0].target)
+        metrics |= measure(level, truth, scores, target)
     return metrics
 
 

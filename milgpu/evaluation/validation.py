@@ -10,8 +10,9 @@ import numpy as np
 from sklearn.base import clone
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.splits import CV, make_splits
+from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Target
+from milgpu.evaluation.groups import by_group, in_measured_groups
 from milgpu.evaluation.results import Fold, Result
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
@@ -67,11 +68,9 @@ def cross_validate(
     truth = _truth(data, target)
     if isinstance(cv, str) and cv == "given":
         splits = given_splits(data)
-        make_splits([split[:2] for split in splits], target.strata(labels), data.groups, repeats)  # checks them
+        splits_for(target, [split[:2] for split in splits], labels, data.groups, repeats, None)  # checks them
     else:
-        splits = [
-            OuterSplit(*split) for split in make_splits(cv, target.strata(labels), data.groups, repeats, random_state)
-        ]
+        splits = [OuterSplit(*split) for split in splits_for(target, cv, labels, data.groups, repeats, random_state)]
         _warn_if_groups_are_parted(data, splits)
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
@@ -80,7 +79,7 @@ def cross_validate(
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
-    return Result(data, target.classes, folds, repeats)
+    return Result(data, _classes(target), folds, repeats)
 
 
 def _warn_if_groups_are_parted(data: Dataset, splits: list[OuterSplit]) -> None:
@@ -180,7 +179,7 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     truth = _truth(data, target)
     everything = np.arange(len(data))
     fold = _fold(data, target, truth, everything, _answers(model, data, everything))
-    return Result(data, target.classes, [fold])
+    return Result(data, _classes(target), [fold])
 
 
 def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None = None) -> BagClassifier:
@@ -217,11 +216,12 @@ def _labels(data: Dataset) -> np.ndarray:
 
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     """The codes of all the labels at each level."""
-    levels = (("bag", data.labels, len(data)), ("instance", data.instance_labels, data.bags.n_instances))
-    return {
-        level: target.unknown(count) if labels is None else target.encode(labels, f"{level} label")
-        for level, labels, count in levels
-    }
+    truth = {"bag": target.unknown(len(data)), "instance": target.unknown(data.bags.n_instances)}
+    if data.labels is not None:
+        truth["bag"] = target.encode(data.labels, "bag label")
+    if data.instance_labels is not None:
+        truth["instance"] = target.encode_instances(data.instance_labels)
+    return truth
 
 
 def _answers(model: BagClassifier, data: Dataset, test: np.ndarray) -> Answers:
@@ -234,4 +234,13 @@ def _answers(model: BagClassifier, data: Dataset, test: np.ndarray) -> Answers:
 
 def _fold(data: Dataset, target: Target, truth: dict[str, np.ndarray], test: np.ndarray, answers: Answers) -> Fold:
     held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
-    return Fold(test, answers.scores, held_out, answers.best_params, target)
+    groups = None
+    measured = in_measured_groups(data, truth["bag"])
+    if measured is not None and data.groups is not None:
+        own = measured[test]
+        groups = by_group(data.groups[test][own], held_out["bag"][own], answers.scores["bag"][own])
+    return Fold(test, answers.scores, held_out, answers.best_params, target, groups)
+
+
+def _classes(target: Target) -> np.ndarray:
+    return getattr(target, "classes", np.empty(0))

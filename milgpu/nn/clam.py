@@ -104,8 +104,7 @@ class CLAMNetwork(MILNetwork):
         most_attended = rank < k
         least_attended = rank >= bag_size - k
 
-        instance_y = y.index_select(0, bags.index)[:, None]
-        own_class = instance_y == torch.arange(z.shape[1], device=z.device)  # (instances, classes)
+        own_class = self._target_for(z).memberships(y).index_select(0, bags.index)  # (instances, classes)
         positive = own_class & most_attended
         negative = own_class & least_attended
         if self.subtyping:

@@ -67,8 +67,8 @@ class MILNetwork(nn.Module):
         Parameters
         ----------
         bags : Bags
-        y : tensor of shape (bags,)
-            The labels' codes. Classes count from 0.
+        y : tensor of shape (bags, ...)
+            The labels' codes. Classes count from 0; for another target, see its `for_loss`.
 
         Returns
         -------
@@ -165,10 +165,12 @@ class SILNetwork(BagNetwork):
     ----------
     scorer : Module
         From (instances, features) to logits of shape (instances,) or (instances, outputs).
+    aggregator : Module, optional
+        Takes the place of the maximum.
     """
 
-    def __init__(self, scorer: nn.Module) -> None:
-        super().__init__(scorer, MaxAggregator())
+    def __init__(self, scorer: nn.Module, aggregator: nn.Module | None = None) -> None:
+        super().__init__(scorer, aggregator or MaxAggregator())
 
     def _instance_logits(self, x: Tensor) -> Tensor:
         logits = super()._instance_logits(x)

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from milgpu.nn import fused
 
+# Adam moves every weight at about one speed, so without this a covariate would lag far behind a wide embedding.
+COVARIATE_GAIN = 4.0
 LAYER = [nn.Linear, nn.ReLU, nn.Dropout]  # the modules that make one layer of an `MLPEncoder`
 
 
@@ -113,3 +116,30 @@ class MLPScorer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Logits of shape (instances,) or (instances, outputs), for `x` of shape (instances, in_features)."""
         return self.head(self.encoder(x))
+
+
+class CovariateEncoder(nn.Module):
+    """Encodes all but the last few columns of its input, and puts those, the covariates, after the embedding.
+
+    They are the same throughout a bag, so under any weighted mean they come out beside the bag's embedding.
+
+    Parameters
+    ----------
+    encoder : Module
+        From (instances, features) to (instances, width).
+    n_covariates : int
+    padding : int
+        Columns of zeros to follow, for a network that needs a certain width.
+    """
+
+    def __init__(self, encoder: nn.Module, n_covariates: int, padding: int = 0) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.n_covariates = n_covariates
+        self.padding = padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        """From shape (instances, features + covariates) to (instances, width + covariates + padding)."""
+        h = self.encoder(x[:, : -self.n_covariates].contiguous())
+        covariates = COVARIATE_GAIN * x[:, -self.n_covariates :]
+        return torch.cat([h, nn.functional.pad(covariates.to(h.dtype), (0, self.padding))], 1)

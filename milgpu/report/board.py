@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from milgpu.core.metrics import counts_by_score
+from milgpu.core.targets import Classes, MultiLabel
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
 from milgpu.report.settings import flattened
+from milgpu.report.target_plots import plots_of
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +78,7 @@ class Board:
                 self.writer.add_scalar(tag, value, step)
 
     def summarise(self, result: Result, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
-        """Write a finished run's hyperparameters, its pooled metrics, and its ROC and PR curves.
+        """Write a finished run's hyperparameters, its pooled metrics, and its ROC and PR curves or its plot.
 
         Parameters
         ----------
@@ -94,8 +97,12 @@ class Board:
         for name, value in result.metrics.items():
             if not name.endswith(("_mean", "_std")):
                 self.scalar(f"evaluation/{name}", value, 0)  # the HParams table shows the tags that sort first
+        for name, figure in plots_of(result).items():
+            canvas = FigureCanvasAgg(figure)
+            canvas.draw()
+            self.writer.add_image(name, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")
         for level in LEVELS:
-            if f"{level}_auc" in result.metrics:
+            if f"{level}_auc" in result.metrics and isinstance(result.target, Classes | MultiLabel):
                 codes, scores = result.pooled(level)
                 is_positive, flat_scores = result.target.against_the_rest(codes, scores)
                 positives, negatives = counts_by_score(is_positive, flat_scores)

@@ -1,6 +1,8 @@
 """For each slide, its patches' scores as a table and as a heat map."""
 
 import re
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -8,10 +10,12 @@ from urllib.parse import quote
 import numpy as np
 from matplotlib.figure import Figure
 
-from milgpu.core.targets import Classes
+from milgpu.core.dataset import Dataset
+from milgpu.core.targets.base import Evidence
+from milgpu.evaluation.frames import score_columns
 from milgpu.evaluation.results import Result
 from milgpu.report.figures import literal, save_figure
-from milgpu.report.run_files import coordinate_columns, rows_of_columns, score_columns, write_csv
+from milgpu.report.run_files import as_cells, coordinate_columns, rows_of_columns, write_csv
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
 
@@ -27,7 +31,7 @@ class _Panel(NamedTuple):
 
 
 def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
-    """Write `ID.csv` and `ID.png` for each bag whose instances all have coordinates.
+    """Write `ID.csv` and `ID.png` for each bag whose instances all have coordinates; of merged bags, for each slide.
 
     Parameters
     ----------
@@ -38,29 +42,36 @@ def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
         Without it, a file in the way is an `InputError`, and nothing is written.
     """
     data = result.data
-    if not overwrite:
-        _check_free(folder, data.bag_ids.tolist())
     assert data.coords is not None
+    slides = list(_slides(data))
+    if not overwrite:
+        _check_free(folder, [name for name, _, _ in slides])
     (fold,) = result.folds
     instance_scores = {kind: values for kind, values in fold.scores.items() if kind != "bag"}
-    predicted_codes = result.target.predict_codes(fold.scores["bag"]).tolist()
-    with monitor.progress("heat maps", len(data)) as advance:
-        for index, bag_id in enumerate(data.bag_ids.tolist()):
-            start = data.bags.starts[index]
-            rows = slice(start, start + data.bags.sizes[index])
-            coords = data.coords[rows]
-            if np.isfinite(coords).all():
-                scores = {kind: values[rows] for kind, values in instance_scores.items()}
-                stem = _file_stem(str(bag_id))
-                columns = coordinate_columns(coords) | score_columns(scores, "instance", result.classes)
-                write_csv(folder / f"{stem}.csv", list(columns), rows_of_columns(columns))
-                figure = _heat_map(str(bag_id), coords, scores, result.target, predicted_codes[index])
-                save_figure(figure, folder / f"{stem}.png")
-            advance(1)
+    for name, bag, rows in monitor.counted("heat maps", slides):
+        coords = data.coords[rows]
+        if np.isfinite(coords).all():
+            scores = {kind: values[rows] for kind, values in instance_scores.items()}
+            stem = _file_stem(name)
+            columns = coordinate_columns(coords) | as_cells(score_columns(scores, "instance", result.target))
+            write_csv(folder / f"{stem}.csv", list(columns), rows_of_columns(columns))
+            bag_id = str(data.bag_ids[bag])
+            title = name if name == bag_id else f"{name}, of {bag_id}"
+            evidence = result.target.evidence(fold.scores["bag"][bag : bag + 1])
+            save_figure(_heat_map(title, coords, scores, evidence), folder / f"{stem}.png")
 
 
-def _check_free(folder: Path, bag_ids: list[object]) -> None:
-    names = [_file_stem(str(bag_id)) + suffix for bag_id in bag_ids for suffix in (".csv", ".png")]
+def _slides(data: Dataset) -> Iterator[tuple[str, int, slice]]:
+    """Each slide's name, the index of its bag, and its rows. A merged bag has several."""
+    starts = data.bags.starts if data.source_instances is None else np.flatnonzero(data.source_instances == 0)
+    names = data.bag_ids if data.source_bags is None else data.source_bags[starts]
+    bags = np.searchsorted(data.bags.starts, starts, "right") - 1
+    for name, bag, (start, stop) in zip(names, bags.tolist(), pairwise([*starts, data.bags.n_instances]), strict=True):
+        yield str(name), bag, slice(start, stop)
+
+
+def _check_free(folder: Path, bag_ids: list[str]) -> None:
+    names = [_file_stem(bag_id) + suffix for bag_id in bag_ids for suffix in (".csv", ".png")]
     taken = [name for name in names if (folder / name).exists()]
     if taken:
         raise InputError(f"heat maps would replace {listed(taken)} in {folder}; choose another hydra.run.dir")
@@ -71,27 +82,28 @@ def _file_stem(bag_id: str) -> str:
     return re.sub(r"[/\\]", lambda slash: quote(slash[0], safe=""), bag_id)
 
 
-def _panels(scores: dict[str, np.ndarray], target: Classes, predicted_code: int) -> list[_Panel]:
-    """The evidence for the class that the target chooses to explain, and the attention if there is any."""
-    shown = target.class_to_explain(predicted_code)
-    evidence = target.for_class(scores["instance"], shown)
-    limit = max(float(np.quantile(np.abs(evidence), 0.99)), 1e-9)
-    panels = [_Panel(evidence, f"evidence for {target.classes[shown]} (log odds)", "coolwarm", -limit, limit)]
-    if "attention" in scores:
-        attention = target.for_class(scores["attention"], shown)
-        panels.append(_Panel(attention, "attention", "viridis", 0.0, None))
+def _panels(scores: dict[str, np.ndarray], evidence: Evidence) -> list[_Panel]:
+    """The instances' scores that the target chooses to show, and the attention if there is any."""
+    shown = {kind: values if values.ndim == 1 else values[:, evidence.column or 0] for kind, values in scores.items()}
+    values = shown["instance"]
+    if evidence.neutral is None:
+        low, high = np.quantile(values, [0.01, 0.99]).tolist()
+        panels = [_Panel(values, evidence.caption, "plasma", low, high)]
+    else:
+        limit = max(float(np.quantile(np.abs(values), 0.99)), 1e-9)
+        panels = [_Panel(values, evidence.caption, "coolwarm", -limit, limit)]
+    if "attention" in shown:
+        panels.append(_Panel(shown["attention"], "attention", "viridis", 0.0, None))
     return panels
 
 
-def _heat_map(
-    bag_id: str, coords: np.ndarray, scores: dict[str, np.ndarray], target: Classes, predicted_code: int
-) -> Figure:
-    panels = _panels(scores, target, predicted_code)
+def _heat_map(title: str, coords: np.ndarray, scores: dict[str, np.ndarray], evidence: Evidence) -> Figure:
+    panels = _panels(scores, evidence)
     figure = Figure((5.8 * len(panels), 4.8))
     margin = 0.13 / len(panels)
     # A layout engine would double the time.
     figure.subplots_adjust(left=margin, bottom=0.07, right=1 - margin / 2, top=0.87, wspace=0.2)
-    figure.suptitle(literal(f"{bag_id}: predicted {target.classes[predicted_code]}"), fontsize="medium")
+    figure.suptitle(literal(f"{title}: predicted {evidence.prediction}"), fontsize="medium")
     (row_of_axes,) = figure.subplots(1, len(panels), squeeze=False)
     for axes, panel in zip(row_of_axes, panels, strict=True):
         image, extent = raster(coords, panel.values)

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from milgpu import __version__
-from milgpu.core.targets import target_of_classes
-from milgpu.evaluation.frames import join_folds
+from milgpu.core.targets import target_entries
+from milgpu.evaluation.frames import join_folds, table_columns, unlabelled_columns
 from milgpu.evaluation.results import Result
+from milgpu.evaluation.risk_groups import risk_groups
+from milgpu.report.figures import save_figure
+from milgpu.report.target_plots import plots_of
 from milgpu.runtime.files import replacing
 
 FORMAT_VERSION = 1
@@ -31,7 +35,7 @@ def as_text(value: Any) -> str:
 
 
 def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: bool = True) -> None:
-    """Write a run's tables, `run.json` and `metrics.json`. That comes last, so a folder that has it has the rest.
+    """Write a run's tables, plots, `run.json` and `metrics.json`. That is last, so a folder with it has the rest.
 
     Parameters
     ----------
@@ -45,29 +49,30 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
     """
     _write_predictions(folder / "bags.csv", result, "bag", held_out)
     _write_predictions(folder / "instances.csv", result, "instance", held_out)
+    if "group" in result.levels:
+        _write_predictions(folder / "by_group.csv", result, "group", held_out)
+    for name, figure in plots_of(result).items():
+        save_figure(figure, folder / f"{name}.png")
     if len(result.folds) > 1:
         _write_fold_metrics(folder / "folds.csv", result.fold_metrics)
     facts = {
         "format_version": FORMAT_VERSION,
         "milgpu_version": __version__,
         **about,
-        "classes": result.classes.tolist(),
+        **target_entries(result.target),
         "folds": len(result.folds) // result.repeats,
         "repeats": result.repeats,
         "best_params": [fold.best_params for fold in result.folds if fold.best_params],
     }
+    if "bag_c_index" in result.metrics:
+        facts["log_rank"] = {name: value for name, value in risk_groups(result).test()._asdict().items() if value >= 0}
     write_json(folder / "run.json", facts)
     if result.metrics:
         write_json(folder / "metrics.json", result.metrics)
 
 
 def _write_predictions(path: Path, result: Result, level: str, held_out: bool) -> None:
-    omitted = set()
-    if not held_out:
-        omitted.add("fold")
-        codes, _ = result.pooled(level)
-        if not result.target.is_known(codes).any():
-            omitted.add("label")
+    omitted = [] if held_out else ["fold", *unlabelled_columns(result, level)]
     blocks = _blocks(result, level)
     first_block = next(blocks)
     header = [name for name in first_block if name not in omitted]
@@ -87,54 +92,34 @@ def _write_fold_metrics(path: Path, fold_metrics: Sequence[Mapping[str, float]])
 
 def _blocks(result: Result, level: str) -> Iterator[dict[str, np.ndarray]]:
     """A table's columns, some rows at a time: one repeat after another, each in the order of the data."""
-    bags = result.data.bags
-    coords = result.data.coords
-    id_cells = _text_cells(bags.ids)
-    class_cells = _text_cells(result.classes)
     for repeat in range(result.repeats):
-        indices, fold_numbers, codes, scores = join_folds(result, level, repeat)
-        order = np.argsort(indices, kind="stable")
+        predictions = join_folds(result, level, repeat)
+        order = np.argsort(predictions.indices, kind="stable")
         for rows in np.array_split(order, math.ceil(len(order) / BLOCK_ROWS)):
-            if level == "bag":
-                block = {"bag_id": id_cells[indices[rows]]}
-            else:
-                bag_of_row = np.searchsorted(bags.starts, indices[rows], "right") - 1
-                block = {"bag_id": id_cells[bag_of_row], "instance": indices[rows] - bags.starts[bag_of_row]}
-                if result.data.instance_ids is not None:
-                    block["instance_id"] = _text_cells(result.data.instance_ids[indices[rows]])
-            block["fold"] = fold_numbers[rows]
-            block["label"] = np.where(result.target.is_known(codes[rows]), class_cells[codes[rows]], "")
-            block |= score_columns({kind: values[rows] for kind, values in scores.items()}, level, result.classes)
-            if level == "instance" and coords is not None:
-                block |= coordinate_columns(coords[indices[rows]])
-            yield block
+            block = table_columns(result, level, predictions.take(rows), result.data.bag_ids)
+            coords = [block.pop(axis) for axis in "xy" if axis in block]
+            yield as_cells(block) | (coordinate_columns(np.column_stack(coords)) if coords else {})
 
 
-def _text_cells(values: np.ndarray) -> np.ndarray:
-    return np.array([as_text(value) for value in values.tolist()], dtype=object)
+def as_cells(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Columns of shape (rows,) for a spreadsheet: text goes through `as_text`, and None becomes an empty cell."""
+    cells = dict(columns)
+    for name, values in columns.items():
+        if values.dtype.kind not in "biuf":
+            cells[name] = np.array(list(map(_cell, values.tolist())), dtype=object)
+    return cells
 
 
-def score_columns(scores: Mapping[str, np.ndarray], level: str, classes: np.ndarray) -> dict[str, np.ndarray]:
-    """The columns of a table that hold a model's output.
+@lru_cache(1024, typed=True)
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return as_text(value)
+    return "" if value is None else value
 
-    Parameters
-    ----------
-    scores : dict from str to ndarray of shape (rows,) or (rows, classes)
-        With the key `level`, and "attention" if the model has that.
-    level : "bag" or "instance"
-    classes : ndarray of shape (classes,)
 
-    Returns
-    -------
-    dict from str to ndarray of shape (rows,)
-        The target's `columns`, with the predictions as text for a spreadsheet; then the instances' attention.
-    """
-    target = target_of_classes(classes)
-    columns = target.columns(scores[level])
-    columns["prediction"] = _text_cells(classes)[target.predict_codes(scores[level])]
-    if level == "instance" and "attention" in scores:
-        columns |= target.output_columns("attention", scores["attention"])
-    return columns
+def from_text(cell: str) -> str:
+    """Undo `as_text`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def coordinate_columns(coords: np.ndarray) -> dict[str, np.ndarray]:

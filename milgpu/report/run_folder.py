@@ -17,7 +17,7 @@ EARLIER = "earlier_runs"  # the subfolder whose numbered subfolders hold earlier
 MOVING = "incomplete"  # takes the place of the number until the last file has moved
 MODEL = "model.safetensors"
 EVENTS = "events.out.tfevents.*"
-SLIDE_HEADER = b"x,y,score,"  # how the tables in `slides` begin, and a user's own files there do not
+SLIDE_HEADER = b"x,y,score"  # how the tables in `slides` begin, and a user's own files there do not
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,20 @@ class Outputs:
     logs: tuple[str, ...]
 
 
-_TABLES = ("metrics.json", "run.json", "bags.csv", "instances.csv")
+_RESULTS = (
+    "metrics.json",
+    "run.json",
+    "bags.csv",
+    "instances.csv",
+    "by_group.csv",
+    "kaplan_meier.png",
+    "true_and_predicted.png",
+)
 _RUN_LOGS = ("train.log", "predict.log", EVENTS)
 _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
 OUTPUTS = {
-    "train": Outputs((*_TABLES, "folds.csv", MODEL), _RUN_LOGS),
-    "predict": Outputs(_TABLES, _RUN_LOGS),
+    "train": Outputs((*_RESULTS, "folds.csv", MODEL), _RUN_LOGS),
+    "predict": Outputs(_RESULTS, _RUN_LOGS),
     "compare": Outputs(("report.html", "results.csv"), ("compare.log",)),
     "study": Outputs(("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS), ("study.log",)),
 }

@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
-from milgpu.core.targets import target_of_classes
-from milgpu.evaluation.metrics import LEVELS
+from milgpu.core.targets import Target, target_of_classes
 from milgpu.evaluation.results import Result
+from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.runtime.monitor import Advance, Monitor
 
 
@@ -64,21 +64,22 @@ def _every_second(action: Callable[[], None]) -> Iterator[None]:
         ticker.join()
 
 
-def describe(data: Dataset, classes: np.ndarray | None) -> str:
+def describe(data: Dataset, classes: np.ndarray | Target | None) -> str:
     """One line for the log, which counts the bags, instances, features, labels and groups.
 
     Parameters
     ----------
     data : Dataset
-    classes : ndarray of shape (classes,), or None
-        Those of the learner. Without them, nothing is said of the bags' labels.
+    classes : ndarray of shape (classes,), Target, or None
+        Those of the learner, or its target. Without them, nothing is said of the bags' labels.
 
     Returns
     -------
     str
     """
     bags = f"{len(data):,} bags"
-    about_labels = "" if classes is None else target_of_classes(classes).describe(data.labels)
+    target = target_of_classes(classes) if isinstance(classes, np.ndarray) else classes
+    about_labels = "" if target is None else target.describe(data.labels)
     if about_labels:
         bags += f" ({about_labels})"
     instances = f"{data.bags.n_instances:,} instances"
@@ -86,6 +87,11 @@ def describe(data: Dataset, classes: np.ndarray | None) -> str:
         n_labelled = (~is_unknown(data.instance_labels)).sum()
         instances += f" ({n_labelled:,} labelled)"
     counts = [bags, instances, f"{data.bags.n_features:,} features"]
+    if data.bags.covariates is not None:
+        gaps = np.isnan(data.bags.covariates.values).any(1).sum()
+        counts.append(
+            f"{data.bags.covariates.values.shape[1]:,} covariates" + (f" ({gaps:,} bags lack some)" if gaps else "")
+        )
     if data.groups is not None:
         n_groups = len(set(data.groups.tolist()))
         counts.append(f"{n_groups:,} groups")
@@ -105,7 +111,7 @@ def table(result: Result) -> str:
     metrics = result.metrics
     measures = list(result.target.metrics)
     columns = [["", *measures]]
-    for level in LEVELS:
+    for level in result.levels:
         names = [f"{level}_{measure}" for measure in measures]
         if not any(name in metrics for name in names):
             continue
@@ -113,6 +119,18 @@ def table(result: Result) -> str:
         if len(result.folds) > 1:
             columns.append(["fold mean (sd)", *(_spread_cell(metrics, name) for name in names)])
     return aligned([list(row) for row in zip(*columns, strict=True)])
+
+
+def notes(result: Result) -> list[str]:
+    """The lines that follow the `table`."""
+    lines = []
+    if "group" in result.levels:
+        n_groups = len(result.pooled("group")[0]) // result.repeats
+        lines.append(f"groups: {n_groups:,} with one label each, scored by the mean of their bags")
+    if "bag_c_index" in result.metrics:
+        test = risk_groups(result).test()
+        lines.append(f"high against low risk: log-rank chi-squared {test.statistic:.3g}, p = {test.p_value:.2g}")
+    return lines
 
 
 def _pooled_cell(metrics: Mapping[str, float], name: str) -> str:

@@ -55,7 +55,9 @@ def _plain(value: Any, coarse: bool) -> Any:
         return [value.shape, hashlib.sha256(np.ascontiguousarray(value, "<f8").data).hexdigest()]
     if isinstance(value, Bags):
         digest = value.coarse_digest() if coarse and isinstance(value, LazyBags) else value.digest()
-        return _plain([value.sizes, digest, value.schema.impute, value.schema.positive], coarse)
+        newer = [value.schema.target, value.covariates and value.covariates.values]
+        newer = [part for part in newer if part is not None]
+        return _plain([value.sizes, digest, value.schema.impute, value.schema.positive, *newer], coarse)
     if isinstance(value, Dataset):
         weights = [] if value.weights is None else [value.weights]
         return _plain([value.bags, value.labels, value.instance_labels, value.groups, *weights], coarse)

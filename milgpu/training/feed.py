@@ -50,6 +50,8 @@ class Feed:
         The feeds of one cohort on disk then share that copy.
     prepare_in_place : callable, optional
         Does what `prepare` does, but may overwrite its argument. It gets the features that are the feed's own copy.
+    covariates : tensor of shape (bags, covariates), optional
+        On the device. Each bag's follow the prepared features of all its instances.
     """
 
     def __init__(
@@ -59,8 +61,10 @@ class Feed:
         prepare: Callable[[Tensor], Tensor],
         reused: bool = False,
         prepare_in_place: Callable[[Tensor], Tensor] | None = None,
+        covariates: Tensor | None = None,
     ) -> None:
         self.device = device
+        self.covariates = covariates
         self.prepare = prepare
         self.pinned = device.type == "cuda"
         self._prepare_in_place = prepare_in_place
@@ -100,6 +104,13 @@ class Feed:
         gather = partial(self._gather, sample=sample)
         for gathered in self._read_ahead(gather, iter(plan)) if self.ahead else map(gather, plan):
             yield self._move(gathered)
+
+    def whole(self) -> Tensor:
+        """All the instances of bags in memory, on the device and prepared."""
+        x = self.prepare(self.bags.x.to(self.device))
+        if self.covariates is None:
+            return x
+        return torch.cat([x, self.covariates.index_select(0, self.bags.index.to(self.device))], 1)
 
     def _use_resident(self, bags: LazyBags, resident: Resident | None) -> None:
         """Send the bags that the device's copy lacks, and take all from there."""
@@ -179,9 +190,12 @@ class Feed:
     def _move(self, gathered: _Gathered) -> tuple[Bags, Tensor]:
         indices, sizes, x, prepare, integers = gathered
         x = self._send(x, self.device)
-        micro_batch = self.bags._like(prepare(x) if prepare else x, sizes, self.bags.ids[indices])
         lengths = [len(indices), len(indices) + 1, len(x)]
         indices_on_device, offsets, bag_of_row = self._send(integers, self.device).split(lengths)
+        x = prepare(x) if prepare else x
+        if self.covariates is not None:
+            x = torch.cat([x, self.covariates.index_select(0, indices_on_device).index_select(0, bag_of_row)], 1)
+        micro_batch = self.bags._like(x, sizes, self.bags.ids[indices])
         # Fill the cached properties, which would otherwise make transfers of their own.
         vars(micro_batch).update(offsets=offsets, index=bag_of_row)
         return micro_batch, indices_on_device

@@ -102,8 +102,8 @@ class Trainer:
         It is moved to the feed's device, and trained in place.
     feed : Feed
         Of the training bags and the validation bags.
-    y : ndarray of shape (bags,)
-        The codes of their labels.
+    y : ndarray of shape (bags, ...)
+        The codes of their labels, as the loss takes them.
     weights : ndarray of shape (bags,)
         Of their losses.
     plan : Plan
@@ -151,10 +151,12 @@ class Trainer:
         """
         store = checkpoints.current()
         self.resume(name)
+        self.update_baseline(train, validation)
         with monitor.progress("epochs", self.plan.epochs) as advance:
             advance(len(self.history))
             while not self.finished:
                 training_loss = self.epoch(train, len(self.history))
+                self.update_baseline(train, validation)
                 self.record(training_loss, self._validation_loss(validation))
                 if store and store.due():
                     self.save(name)
@@ -200,6 +202,33 @@ class Trainer:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
         return float(processes.total(total)) / len(train)
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether the loss of a bag depends on the other bags' logits, as Cox's does."""
+        target = getattr(self.network, "learner_target", None)
+        return target is not None and target.has_baseline
+
+    def update_baseline(self, *parts: np.ndarray) -> None:
+        """Bring such a loss up to date with the network. Each of `parts` has indices of bags that are compared."""
+        if not self.has_baseline:
+            return
+        target: Any = self.network.learner_target
+        codes = self.y.cpu().numpy().copy()
+        weights = self.weights.double().cpu().numpy()
+        for part in filter(len, parts):
+            logits = self.budget.retry(partial(self._logits, part), self.feed.bags.sizes[part])
+            codes[part] = target.with_baseline(codes[part], logits, weights[part])
+        self.y = torch.tensor(codes).to(self.device)
+
+    @torch.no_grad()
+    def _logits(self, indices: np.ndarray) -> np.ndarray:
+        """Those of some bags, of shape (bags,). Every process scores its share, and gets them all."""
+        self.network.eval()
+        logits = self.weights.new_zeros(len(self.y))
+        for bags, own in self.feed(self._own_micro_batches(indices, self.feed.bags.sizes)):
+            logits.index_copy_(0, own, self.network(bags).to(logits.dtype))
+        return processes.total(logits).double().cpu().numpy()[indices]
 
     def batches(self, train: np.ndarray, epoch: int) -> list[np.ndarray]:
         """The bags of `train` in an epoch's order, cut into batches."""

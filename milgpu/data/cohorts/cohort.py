@@ -15,6 +15,7 @@ from milgpu.data.cohorts.split_files import split_tables
 from milgpu.data.cohorts.tables import BagTable, Match, bag_table
 from milgpu.data.files import errors_named
 from milgpu.data.options import DIALECT, Options
+from milgpu.data.outcomes import Cells, outcome_labels, with_covariates
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 
@@ -58,6 +59,8 @@ class Cohort:
     ) -> None:
         self.ids = ids
         self.names = names
+        self._options = options
+        self._cells: dict[str, np.ndarray] = {}
         self._are_files = options.format == "slides"
         self.labels: np.ndarray | None = None
         self.groups = groups
@@ -85,10 +88,11 @@ class Cohort:
             ignore = (*options.ignore, *options.remembered("ignore", ()))
             own = replace(options, decimal=dialect.decimal, ignore=ignore)
             self.table = bag_table(sheet, own, takes_splits=not options.splits)
-            if self.table.labels is None:
+            gives_covariates = options.like is not None and bool(self.table.cells.columns)
+            if self.table.labels is None and not gives_covariates:
                 columns = listed(filter(None, sheet.source.columns), 10)
                 raise InputError(f"none of its columns {columns} gives labels; name one with label=")
-            if not any(self.table.labels):
+            if self.table.labels is not None and not any(self.table.labels):
                 raise InputError(f"its column {self.table.columns.get('label', 'of labels')!r} is empty")
             self.match = self._add(self.table, takes_labels=True)
 
@@ -100,6 +104,9 @@ class Cohort:
         if takes_labels and table.labels is not None:
             labels = match.per_bag(table.labels, "labels")
             self.labels = labels if self.labels is None else np.where(labels != "", labels, self.labels)
+        for name, texts in table.cells.columns.items() if takes_labels else ():
+            own = match.per_bag(texts, f"values of {name!r}")
+            self._cells[name] = np.where(own != "", own, self._cells.get(name, ""))
         if table.groups is not None and self.groups is None:
             groups = match.per_bag(table.groups, "patients")
             self.groups = groups if table is self.table or all(groups) else None
@@ -112,10 +119,17 @@ class Cohort:
 
     def labels_of(self, chosen: np.ndarray) -> np.ndarray | None:
         """The labels of the bags at some indices, which must have one."""
-        return None if self.labels is None else typed_labels(self.labels[chosen].tolist())
+        if self.labels is None:
+            return None
+        if self._options.outcome_columns():
+            return outcome_labels(Cells(self._cells)[chosen], self._options)
+        return typed_labels(self.labels[chosen].tolist())
 
     def fill(self, data: Dataset, chosen: np.ndarray) -> None:
-        """Give `data`, whose bags are those at some indices, the groups, splits and weights that the tables have."""
+        """Give `data`, whose bags are those at some indices, all that the tables have but the labels."""
+        cells = Cells(self._cells)[chosen]
+        if cells.has(self._options.covariates):
+            data.bags = with_covariates(data.bags, cells, self._options)
         if self.groups is not None:
             data.groups = self.groups[chosen]
             lacking = data.bag_ids[data.groups == ""]
@@ -168,6 +182,7 @@ def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> 
         group=options.group if data.groups is None else None,
         weight=options.weight if data.weights is None else None,
         ignore=(*options.ignore, *weight_column),
+        covariates=options.covariates if data.bags.covariates is None else (),
         split=options.split if data.parts is None else (),
         **{name: None for name in own_dialect if name in DIALECT and name != "decimal"},  # type: ignore[arg-type]
     )

@@ -6,6 +6,7 @@ from milgpu.data.assembly import per_bag
 from milgpu.data.cohorts.patients import Grouping, is_group_name, one_grouping
 from milgpu.data.cohorts.splits import PARTS, Splits, holds_parts, read_splits
 from milgpu.data.numbers import as_text
+from milgpu.data.outcomes import Cells
 from milgpu.data.tables.columns import distinct
 from milgpu.data.tables.features import as_levels
 from milgpu.data.tables.layout import Layout
@@ -46,6 +47,12 @@ def find_splits(rows: Rows, layout: Layout) -> Splits:
     if not (parts or rows.options.splits or rows.options.like):
         _refuse_unused_splits(rows, layout)
     return Splits([_per_bag(own, rows, "part in a split", "split whole bags") for own in parts], used)
+
+
+def bag_cells(rows: Rows, layout: Layout) -> Cells:
+    """The outcomes and the covariates, with a row for each bag."""
+    by_row = rows.cells(layout.of_bags)[rows.order].columns
+    return Cells({name: _per_bag(texts, rows, repr(name), "give a bag one value") for name, texts in by_row.items()})
 
 
 def _refuse_unused_splits(rows: Rows, layout: Layout) -> None:

@@ -14,6 +14,7 @@ from milgpu.data.cohorts.tables import BagTable, bag_table
 from milgpu.data.files import errors_named, table_format
 from milgpu.data.numbers import tidy
 from milgpu.data.options import Options
+from milgpu.data.outcomes import Cells
 from milgpu.data.text import find_encoding, open_text
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
@@ -91,6 +92,7 @@ def _read(given: Any, options: Options, dialect: Options, part: str) -> tuple[st
         label=sheet.source.if_present(options.label),
         split=list(filter(sheet.source.if_present, options.split)),
         missing=options.missing,
+        **({} if options.labels else options.of_target()),
     )
     with errors_named(sheet.name):
         table = bag_table(sheet, own, is_split_table=not part, takes_splits=not part)
@@ -118,4 +120,6 @@ def _stacked(parts: list[BagTable]) -> BagTable:
         columns = [getattr(part, name) for part in parts]
         if all(column is not None for column in columns):
             setattr(table, name, np.concatenate(columns))
+    shared = [name for name in parts[0].cells.columns if all(name in part.cells.columns for part in parts)]
+    table.cells = Cells({name: np.concatenate([part.cells.columns[name] for part in parts]) for name in shared})
     return table

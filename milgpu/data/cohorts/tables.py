@@ -11,12 +11,15 @@ import pandas as pd
 from milgpu.core.bags import Bags
 from milgpu.core.labels import same_label
 from milgpu.core.schema import plain
+from milgpu.core.targets import Regression
 from milgpu.data.assembly import is_missing_label
 from milgpu.data.cohorts.ids import match_ids
 from milgpu.data.cohorts.patients import group_columns, one_grouping
 from milgpu.data.cohorts.sheets import FILE_COLUMN, Sheet
 from milgpu.data.cohorts.splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.options import Options
+from milgpu.data.outcomes import Cells, is_labelled
+from milgpu.data.tables.cells import find_columns, read_cells
 from milgpu.data.tables.columns import as_texts
 from milgpu.data.tables.roles import USUAL, find_roles, free_columns
 from milgpu.data.tables.source import Source
@@ -49,6 +52,8 @@ class BagTable:
         Of the weights.
     lists_patients : bool
         Whether its ids are known to be patients'.
+    cells : Cells
+        The outcomes and the covariates. `labels` then has each row's outcomes as one text.
     """
 
     ids: np.ndarray
@@ -60,6 +65,7 @@ class BagTable:
     weights: pd.Series | None = None
     decimal: str = "."
     lists_patients: bool = False
+    cells: Cells = field(default_factory=Cells)
 
 
 class Match:
@@ -170,6 +176,8 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
     splits = splits or [index for index in free if is_split_name(source.columns[index])]
     others = [index for index in free if index not in (*groups, *splits)]
     _complete_roles(source, roles, others, groups, is_split_table)
+    if options.outcome_columns():
+        roles.pop("label", None)
 
     def texts(indices: list[int]) -> dict[str, np.ndarray]:
         return {source.columns[index]: sheet.texts(index) for index in indices}
@@ -178,6 +186,7 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
     table.columns = {role: source.columns[index] for role, index in roles.items()}
     if "label" in roles:
         table.labels = sheet.texts(roles["label"])
+    _read_cells(table, sheet, roles, options, is_split_table)
     if not is_split_table or len(groups) == 1:
         table.columns["group"], table.groups = one_grouping(texts(groups), options)
     if "weight" in roles:
@@ -195,6 +204,22 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
     taken = [f"{name!r} as the {role}" for role, name in table.columns.items() if name]
     log.info("%s: took %s", sheet.name, ", ".join(taken))
     return table
+
+
+def _read_cells(table: BagTable, sheet: Sheet, roles: dict[str, int], options: Options, is_split_table: bool) -> None:
+    """Give a table its outcomes and its covariates."""
+    source = sheet.source
+    option = "time, event or censored" if options.time else "label"
+    columns = find_columns(source, options.outcome_columns(), option, options.needs_outcomes() and not is_split_table)
+    columns |= find_columns(source, options.covariates, "covariates", is_needed=not is_split_table)
+    for index in columns.values():
+        sheet.texts(index)  # which refuses a column that joined tables dispute
+    table.cells = read_cells(source, sheet.frame, columns, options)
+    if table.cells.has(options.outcome_columns()):
+        outcomes = zip(*(table.cells.columns[name].tolist() for name in options.outcome_columns()), strict=True)
+        table.labels = np.where(is_labelled(table.cells, options), list(map(" / ".join, outcomes)), "")
+    elif options.target == Regression.name and "label" in roles:  # an amount may have a mark for its thousands
+        table.labels = read_cells(source, sheet.frame, {"label": roles["label"]}, options).columns["label"]
 
 
 def _is_row_number(sheet: Sheet, index: int | None) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import Schema
+from milgpu.core.targets import MultiLabel
 from milgpu.data.assembly import group_rows
 from milgpu.data.public.download import local_file
 from milgpu.data.public.sival import sival, sival_bags
@@ -45,8 +46,8 @@ def _uci_mi(table: str = "diabetes", positives: int = 1, size: int = 2) -> Datas
 
 
 def _birds(species: int | str = "BRCR") -> Dataset:
-    """One species against the rest. A segment that nobody annotated has an unknown label."""
-    number = _species_number(species)
+    """One species against the rest, or "all" as several labels. An unannotated segment has an unknown label."""
+    numbers = np.arange(1, len(SPECIES) + 1) if species == "all" else np.array([_species_number(species)])
     # In all three files, a row begins with the id of a recording, which is a bag.
     features = np.loadtxt(local_file("birds/hja_birdsong_features.txt"), delimiter=",", skiprows=1)
     annotations = np.loadtxt(local_file("birds/hja_birdsong_instance_labels.txt"), delimiter=",", skiprows=1)
@@ -54,13 +55,16 @@ def _birds(species: int | str = "BRCR") -> Dataset:
     is_heard = {}
     for line in label_lines[1:]:
         recording, *species_heard = line.split(",")
-        is_heard[recording] = str(number) in species_heard
+        is_heard[recording] = np.isin(numbers, list(map(int, species_heard)))
 
     bags = group_rows(features[:, 1:].astype(np.float32), features[:, 0], Schema())
-    labels = [int(is_heard[str(recording)]) for recording in bags.ids]
-    segment_species = annotations[bags.source_rows, 1]
-    instance_labels = np.where(segment_species < 0, np.nan, segment_species == number)
-    return Dataset(bags, labels, instance_labels=instance_labels)
+    labels = np.array([is_heard[str(recording)] for recording in bags.ids], np.int64)
+    segment_species = annotations[bags.source_rows, 1:]
+    instance_labels = np.where(segment_species < 0, np.nan, segment_species == numbers)
+    if species != "all":
+        return Dataset(bags, labels, instance_labels=instance_labels[:, 0])
+    bags.schema = Schema().with_options(label_columns=list(SPECIES))
+    return Dataset(bags, labels, instance_labels=instance_labels, target=MultiLabel.name)
 
 
 def _species_number(species: int | str) -> int:
@@ -68,7 +72,7 @@ def _species_number(species: int | str) -> int:
     for number, code in enumerate(SPECIES, 1):
         if str(species).upper() in (code, str(number)):
             return number
-    raise InputError(f"species must be a number from 1 to 13 or one of {', '.join(SPECIES)}; got {species!r}")
+    raise InputError(f"species must be a number from 1 to 13, all, or one of {', '.join(SPECIES)}; got {species!r}")
 
 
 CATALOGUE: dict[str, Callable[..., Dataset]] = {

@@ -12,10 +12,12 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
+from milgpu.core.targets import Classes
 from milgpu.data.assembly import warn_left_out, warn_of_unknown_class
 from milgpu.data.cohorts.cohort import Cohort
 from milgpu.data.cohorts.patients import mind_barcodes, warn_of_shared_patients
 from milgpu.data.cohorts.splits import part_named
+from milgpu.data.finishing import finished
 from milgpu.data.options import Options
 from milgpu.data.slides.files import SlideFile, Survey, survey
 from milgpu.data.slides.folders import find_files
@@ -32,7 +34,7 @@ def read_slides(
     labels: Any = None,
     splits: Any = None,
     bag: str | None = None,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     group: str | None = None,
     positive: Any = None,
     skip_empty: bool = False,
@@ -51,6 +53,13 @@ def read_slides(
     features: str | None = None,
     coords: Location | None = None,
     instance_label: Location | None = None,
+    target: str | None = None,
+    time: str | None = None,
+    event: str | None = None,
+    censored: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    categorical: str | Sequence[str] | None = None,
+    merge_groups: bool | None = None,
 ) -> Dataset:
     """Read a folder with one file of features for each slide. `docs/slides.md` describes the layouts.
 
@@ -89,6 +98,10 @@ def read_slides(
         The array in each file, if it has no usual name.
     coords, instance_label : str or path, optional
         Likewise an array, or else a folder with a file for each slide.
+    target, time, event, censored, covariates, merge_groups : optional
+        As in `milgpu.read`. For several labels, `label` is a list of columns.
+    categorical : str or list of str, optional
+        Covariates to code one-hot although they hold numbers.
 
     Returns
     -------
@@ -100,7 +113,9 @@ def read_slides(
     columns = {"bag": bag, "label": label, "group": group, "weight": weight, "split": split, "ignore": ignore}
     dialect = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding, "sheet": sheet}
     others = {"labels": labels, "splits": splits, "positive": positive, "missing": missing, "like": like}
-    options = Options.of(columns | dialect | others | {"format": "slides"})
+    outcomes = {"target": target, "time": time, "event": event, "censored": censored}
+    of_bags = {"covariates": covariates, "categorical": categorical, "merge_groups": merge_groups}
+    options = Options.of(columns | dialect | others | outcomes | of_bags | {"format": "slides"})
     if weight is not None and labels is None:
         raise InputError("weight= names a column of the table of labels; name that table with labels=")
     if split is not None and labels is None and splits is None:
@@ -113,6 +128,8 @@ def read_slides(
     ]
     files = find_files(folder, tables)
     cohort = Cohort(list(files), _names(files, folder), options)
+    if options.needs_outcomes() and cohort.labels is None:
+        raise InputError(f"{listed(options.outcome_columns())} are columns of a table; name that table with labels=")
     by_folder = _learn_from_subfolders(cohort, files, folder, options)
 
     arrays = {"features": features, "coords": coords, "instance_label": instance_label}
@@ -124,7 +141,7 @@ def read_slides(
     copies = None if copy_to is None else Path(copy_to).expanduser()
     streamed = [StreamedSlide(**vars(slide), copy_to=copies) for slide in slides]
     schema = options.schema(
-        bag=bag, label=label, group=group, ignore=list(options.ignore), by_folder=by_folder, **named
+        bag=bag, label=options.label, group=group, ignore=list(options.ignore), by_folder=by_folder, **named
     )
     chosen = np.flatnonzero(np.isin(list(files), list(surveys)))
     data = Dataset(
@@ -140,7 +157,7 @@ def read_slides(
     mind_barcodes(data, options)
     warn_of_shared_patients(data)
     warn_of_unknown_class(data.labels)
-    return data
+    return finished(data, options)
 
 
 def _names(files: dict[str, Path], folder: Path) -> list[str]:
@@ -164,7 +181,7 @@ def _learn_from_subfolders(cohort: Cohort, files: dict[str, Path], folder: Path,
     are_classes = all(classes) and (1 < len(set(classes)) < len(classes))
     if options.like is not None:
         are_classes = all(classes) and bool(options.remembered("by_folder"))
-    if cohort.labels is not None or not are_classes:
+    if cohort.labels is not None or not are_classes or options.target not in (None, Classes.name):
         return False
     log.info("took the subfolders %s for the labels; labels= names a table instead", listed(sorted(set(classes))))
     cohort.labels = np.array(classes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from milgpu.data.cohorts.patients import group_columns, is_group_name
 from milgpu.data.cohorts.splits import is_split_name
 from milgpu.data.options import ROLES, Options
+from milgpu.data.tables.cells import find_columns
 from milgpu.data.tables.roles import find_roles, free_columns
 from milgpu.data.tables.source import Source
 from milgpu.data.tables.suspects import is_id_name
@@ -30,6 +31,8 @@ class Layout:
         The features that are kept whatever they look like.
     ignored, ids : list of int
         Left out: by the options, and by their names.
+    of_bags, of_instances : dict of str to int
+        By their names in the options: the outcomes and the covariates, and several instance labels.
     """
 
     roles: dict[str, int]
@@ -41,6 +44,8 @@ class Layout:
     trusted: set[int]
     ignored: list[int]
     ids: list[int]
+    of_bags: dict[str, int]
+    of_instances: dict[str, int]
 
 
 def find_layout(source: Source, options: Options) -> Layout:
@@ -65,11 +70,19 @@ def find_layout(source: Source, options: Options) -> Layout:
         raise InputError(f"coords= takes the two columns of x and y, got {listed(options.coords)}")
 
     trained_on = options.like.features() if options.like else {}
-    categorical = {source.require(name, "categorical") for name in options.categorical}
+    categorical = {
+        source.require(name, "categorical") for name in options.categorical if name not in options.covariates
+    }
     categorical |= source.find_all(name for name, levels in trained_on.items() if None not in levels)
     trusted = {source.require(name, "keep") for name in options.keep} | categorical | source.find_all(trained_on)
     sure_groups = [index for index in groups if index not in free or is_group_name(names[index])]
+    of_bags = find_columns(source, options.covariates, "covariates", is_needed=options.labels is None)
+    if options.labels is None:
+        option = "time, event or censored" if options.time else "label"
+        of_bags |= find_columns(source, options.outcome_columns(), option, options.needs_outcomes())
+    of_instances = find_columns(source, options.instance_label_columns, "instance_label", options.like is None)
     has_role = {*roles.values(), *sure_groups, *splits, *coords}
+    has_role |= source.find_all([*options.outcome_columns(), *options.instance_label_columns, *options.covariates])
     ignored = {source.require(name, "ignore") for name in options.ignore}
     # Scoring needs no weights, so new data's are skipped unless they are named again.
     ignored |= source.find_all(options.weight_columns()) - source.find_all(trained_on) - has_role
@@ -84,4 +97,6 @@ def find_layout(source: Source, options: Options) -> Layout:
     features = [index for index in others if index not in ids and names[index]]
     if not splits and not options.splits:
         splits = [index for index in features if index in free and is_split_name(names[index])]
-    return Layout(roles, groups, splits, coords, features, categorical, trusted, sorted(ignored), ids)
+    return Layout(
+        roles, groups, splits, coords, features, categorical, trusted, sorted(ignored), ids, of_bags, of_instances
+    )

@@ -8,10 +8,11 @@ import torch
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import assemble, from_row_labels, per_bag
-from milgpu.data.cohorts.in_rows import find_groups, find_splits
+from milgpu.data.cohorts.in_rows import bag_cells, find_groups, find_splits
 from milgpu.data.dates import are_dates, find_order
 from milgpu.data.numbers import MISSING
 from milgpu.data.options import Options
+from milgpu.data.outcomes import Cells, flag_columns, is_labelled, outcome_labels, with_covariates
 from milgpu.data.tables.columns import Texts, as_feature
 from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates
 from milgpu.data.tables.layout import Layout, find_layout
@@ -49,7 +50,7 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
     decimal = options.decimal or source.find_decimal([*layout.features, *layout.coords, *weight])
     numeric = set(layout.features) - layout.categorical - {*layout.splits, *layout.groups}
     frame = source.load(set(range(len(source.columns))) - numeric, decimal, options.dtype)
-    return _from_frame(Rows(source, frame, layout.roles, options), layout, decimal, row_labels)
+    return _from_frame(Rows(source, frame, layout, options), layout, decimal, row_labels)
 
 
 def _is_one_new_bag(source: Source, layout: Layout, options: Options) -> bool:
@@ -64,7 +65,11 @@ def _is_one_new_bag(source: Source, layout: Layout, options: Options) -> bool:
 def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> Dataset:
     grouping, group_columns = find_groups(rows, layout)
     splits = find_splits(rows, layout)
-    data = _with_labels(rows, grouping.groups, row_labels)
+    cells = bag_cells(rows, layout)
+    if rows.options.outcome_columns():
+        data = _with_outcomes(rows, cells, grouping.groups)
+    else:
+        data = _with_labels(rows, grouping.groups, row_labels)
     data.parts = np.stack(splits.parts, 1) if splits.parts else None
     if "weight" in layout.roles:
         data.weights = bag_weights(rows.frame[layout.roles["weight"]].iloc[rows.order], rows.bags, decimal)
@@ -97,7 +102,24 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
     log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
     data.bags = rows.bags.with_features(torch.from_numpy(x), schema)
+    if cells.has(rows.options.covariates):
+        data.bags = with_covariates(data.bags, cells, rows.options)
     return data
+
+
+def _with_outcomes(rows: Rows, cells: Cells, groups: np.ndarray | None) -> Dataset:
+    options = rows.options
+    instance_labels = rows.labels("instance_label")
+    if rows.layout.of_instances:
+        by_row = rows.cells(rows.layout.of_instances)[rows.order]
+        instance_labels = flag_columns(by_row, options.instance_label_columns, options)
+    labelled = is_labelled(cells, options) if cells.has(options.outcome_columns()) else np.zeros(1, bool)
+    if labelled.any() and not labelled.all():
+        raise InputError(
+            f"bag {listed(rows.bags.ids[~labelled])} has no label; skip_unlabelled=true leaves such bags out"
+        )
+    labels = outcome_labels(cells, options) if labelled.any() else None
+    return Dataset(rows.bags, labels, instance_labels=instance_labels, groups=groups)
 
 
 def _with_labels(rows: Rows, groups: np.ndarray | None, row_labels: bool) -> Dataset:

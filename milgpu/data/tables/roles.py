@@ -36,6 +36,8 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
     dict of str to int
         The column index of each role that has a column.
     """
+    if options.outcome_columns():
+        roles = tuple(role for role in roles if role != "label")
     found: dict[str, Any] = {}
     for role in roles:
         name = getattr(options, role)
@@ -57,7 +59,7 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
         if index is not None:
             found[role] = index
             del free[index]
-    if "label" in found:
+    if "label" in found or (options.outcome_columns() and "instance_label" in roles):
         _check_no_second_label(source, free)
     return found
 
@@ -66,6 +68,7 @@ def free_columns(source: Source, options: Options, roles: dict[str, int]) -> dic
     """The columns that have no role and no other use, by index, each with its `plain` name."""
     trained_on = options.like.features() if options.like else ()
     named = (*options.ignore, *options.keep, *options.categorical, *options.split, *options.coords)
+    named += (*options.outcome_columns(), *options.instance_label_columns, *options.covariates)
     taken = source.find_all([*named, *options.weight_columns(), *trained_on]) | set(roles.values())
     return {index: plain(name) for index, name in enumerate(source.columns) if index not in taken}
 

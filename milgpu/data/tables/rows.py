@@ -8,10 +8,14 @@ import pandas as pd
 
 from milgpu.core.bags import Bags
 from milgpu.core.labels import is_unknown
+from milgpu.core.targets import Regression
 from milgpu.data.assembly import warn_left_out
 from milgpu.data.numbers import as_text
 from milgpu.data.options import Options
+from milgpu.data.outcomes import Cells, is_labelled
+from milgpu.data.tables.cells import read_cells
 from milgpu.data.tables.columns import Texts, as_row_labels, as_texts
+from milgpu.data.tables.layout import Layout
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import DataWarning, InputError
 
@@ -31,11 +35,13 @@ class Rows:
         With a placeholder for their features.
     """
 
-    def __init__(self, source: Source, frame: pd.DataFrame, roles: dict[str, int], options: Options) -> None:
+    def __init__(self, source: Source, frame: pd.DataFrame, layout: Layout, options: Options) -> None:
+        self.source = source
+        self.layout = layout
         self.names = source.columns
         self.is_users_frame = source.index_levels is not None
         self.frame = frame
-        self.roles = roles
+        self.roles = layout.roles
         self.options = options
         bag_ids = self._bag_ids()
         if not bag_ids.values:
@@ -61,6 +67,10 @@ class Rows:
         labels = self._labels(role)
         return None if labels is None else labels[self.order]
 
+    def cells(self, columns: dict[str, int]) -> Cells:
+        """Some columns, in the frame's order."""
+        return read_cells(self.source, self.frame, columns, self.options)
+
     def ids(self, role: str) -> np.ndarray:
         """A role's ids, bag by bag: those of a file as text, and those of a user's frame in their own type."""
         index = self.roles[role]
@@ -68,7 +78,13 @@ class Rows:
 
     def _labels(self, role: str) -> np.ndarray | None:
         index = self.roles.get(role)
-        return None if index is None else as_row_labels(self.frame[index], self.names[index], self.options.missing)
+        if index is None:
+            return None
+        name = self.names[index]
+        cells = self.frame[index]
+        if self.options.target == Regression.name:  # an amount may have a mark for its thousands
+            cells = pd.Series(self.cells({name: index}).columns[name])
+        return as_row_labels(cells, name, self.options.missing)
 
     def _bag_ids(self) -> Texts:
         if "bag" not in self.roles:
@@ -85,12 +101,19 @@ class Rows:
 
     def _in_labelled_bag(self, bag_ids: Texts) -> np.ndarray:
         """A mask of the rows. With a table of `labels`, that table decides later."""
-        labels = None if self.options.labels else self._labels("label" if "label" in self.roles else "instance_label")
-        if labels is None:
+        labelled_rows = None if self.options.labels else self._labelled_rows()
+        if labelled_rows is None:
             return np.ones(len(self.frame), bool)
-        is_labelled = np.isin(range(len(bag_ids.values)), bag_ids.codes[~is_unknown(labels)])
-        warn_left_out(np.array(bag_ids.values)[~is_labelled].tolist(), "bag", "no label")
-        return is_labelled[bag_ids.codes]
+        is_wanted = np.isin(range(len(bag_ids.values)), bag_ids.codes[labelled_rows])
+        warn_left_out(np.array(bag_ids.values)[~is_wanted].tolist(), "bag", "no label")
+        return is_wanted[bag_ids.codes]
+
+    def _labelled_rows(self) -> np.ndarray | None:
+        cells = self.cells(self.layout.of_bags)
+        if cells.has(self.options.outcome_columns()):
+            return is_labelled(cells, self.options)
+        labels = self._labels("label" if "label" in self.roles else "instance_label")
+        return None if labels is None else ~is_unknown(labels)
 
 
 def _warn_of_letter_case(bag_ids: list[str]) -> None:

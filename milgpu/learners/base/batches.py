@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from milgpu.core.labels import differs
 from milgpu.learners.base.pool import Prepared
 
 
@@ -18,20 +19,21 @@ class Batch:
     bags : Bags
         Their pool.
     y : ndarray of shape (bags,)
-        The code of each bag that some member trains on, and 0 for the others.
+        The code of each bag that some member trains on, and 0 for the others. Where the members' labels may
+        differ, each has its own in its `task`.
     """
 
     def __init__(self, first: Prepared) -> None:
         self.members: list[Prepared] = []
         self.bags = first.bags
-        self.y = np.zeros(len(self.bags), first.y.dtype)
+        self.y = np.zeros((len(self.bags), *first.y.shape[1:]), first.y.dtype)
         self._labelled = np.zeros(len(self.bags), bool)
         self.add(first)
 
     def agrees_with(self, job: Prepared) -> bool:
         """Whether a job gives every bag the label that the members give it."""
         train = job.task.train
-        return not (self._labelled[train] & (self.y[train] != job.y)).any()
+        return not (self._labelled[train] & differs(self.y[train], job.y)).any()
 
     def add(self, job: Prepared) -> None:
         """Take a job in."""
@@ -40,7 +42,7 @@ class Batch:
         self._labelled[job.task.train] = True
 
 
-def make_batches(jobs: Sequence[Prepared], batched: frozenset[str]) -> list[Batch]:
+def make_batches(jobs: Sequence[Prepared], batched: frozenset[str], labels_vary: bool = False) -> list[Batch]:
     """Sort the jobs of one pool and one class of learner into batches.
 
     Parameters
@@ -48,6 +50,8 @@ def make_batches(jobs: Sequence[Prepared], batched: frozenset[str]) -> list[Batc
     jobs : sequence of Prepared
     batched : set of str
         The parameters in which the members of a batch may differ.
+    labels_vary : bool
+        Whether they may also differ in their labels.
 
     Returns
     -------
@@ -57,9 +61,10 @@ def make_batches(jobs: Sequence[Prepared], batched: frozenset[str]) -> list[Batc
     by_setting: dict[Hashable, list[Batch]] = {}
     for job in jobs:
         setting = tuple(_comparable(getattr(job.task.learner, name)) for name in shared)
+        setting += (type(job.task.learner.target_).__name__,)
         batches = by_setting.setdefault(setting, [])
         for batch in batches:
-            if batch.agrees_with(job):
+            if labels_vary or batch.agrees_with(job):
                 batch.add(job)
                 break
         else:

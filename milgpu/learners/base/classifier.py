@@ -8,24 +8,46 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import RegressorTags
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import by_bag_id
+from milgpu.core.labels import as_labels, as_weights
 from milgpu.core.parameters import declared_space
-from milgpu.core.rules import Rule
+from milgpu.core.rules import Rule, one_of
 from milgpu.core.schema import Schema
 from milgpu.core.splits import Split
-from milgpu.core.targets import Binary, Classes, MultiClass, target_of_classes, target_of_labels
+from milgpu.core.targets import (
+    NAMES,
+    Binary,
+    Classes,
+    MultiClass,
+    MultiLabel,
+    Regression,
+    Survival,
+    Target,
+    target_of_classes,
+    target_of_labels,
+)
 from milgpu.learners.base.jobs import Fit, Job, apply_seed, fit_jobs, fit_one_by_one
 from milgpu.runtime.errors import InputError, listed
 from milgpu.storage.encoding import is_fitted_name
+
+ABLE: dict[type[Target], str] = {
+    Binary: "use any of milgpu's own learners",
+    MultiClass: "use any of milgpu's own learners",
+    MultiLabel: "use any of milgpu's own learners",
+    Regression: "use sil, mi_svm_bag, mi_smo, milr, simple_mi or a deep learner such as abmil",
+    Survival: "use milr, sil_logistic or a deep learner such as abmil",
+}
 
 
 class BagClassifier(ClassifierMixin, BaseEstimator):
     """A scikit-learn classifier of bags that scores their instances too. Scores above zero mean positive.
 
     Wherever a method takes bags, it takes `Bags` or a list of arrays of shape (size, features). With more than two
-    classes, scores have a column for each. Data frames are matched to the training bags by their columns' names.
+    classes, or several labels, scores have a column for each. For regression a score is the predicted number, and for
+    survival a risk. Data frames are matched to the training bags by their columns' names.
 
     scikit-learn's tools take the label that sorts last for the positive one. Where that is wrong, as of `active` and
     `inactive`, give them `Dataset.y`.
@@ -34,13 +56,16 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     ----------
     classes_ : ndarray of shape (classes,)
         `[negative, positive]`, whatever their alphabetical order; more than two classes are sorted.
+    coding_ : Target
+        Only for a target other than classes. `target_` serves for all.
     schema_ : Schema
         What was known of the training bags' features.
     """
 
     classes_: np.ndarray
+    coding_: Target
     schema_: Schema
-    _targets: ClassVar[tuple[type[Classes], ...]] = (Binary,)  # the kinds of label that the learner takes
+    _targets: ClassVar[tuple[type[Target], ...]] = (Binary,)  # the kinds of label that the learner takes
     _rules: ClassVar[dict[str, Rule]] = {}  # `with_parameters` fills it
 
     @classmethod
@@ -98,11 +123,17 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         return self.target_.predict(scores)
 
     def score(self, X: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """The share of the bags `X` whose label is predicted rightly."""
+        """The share of the bags `X` whose label is predicted rightly; for another target, its default metric."""
         if isinstance(X, Bags):
             y = by_bag_id(y, X)
             sample_weight = by_bag_id(sample_weight, X, "weights")
-        return super().score(X, y, sample_weight)
+        self._check_fitted()
+        if isinstance(self.target_, Classes):
+            return super().score(X, y, sample_weight)
+        bags = as_bags(X)
+        metric = self.target_.metrics[self.target_.default_metric.removeprefix("bag_")]
+        weights = None if sample_weight is None else as_weights(sample_weight, bags.ids)
+        return metric(self.target_.encode(as_labels(y, bags.ids)), self.decision_function(bags), weights)
 
     def held_out_scores(
         self, bags: BagsLike, y: ArrayLike, candidates: Sequence[Mapping[str, Any]], splits: Sequence[Split]
@@ -152,18 +183,52 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         return np.array(self.schema_.names, dtype=object)
 
     @property
-    def target_(self) -> Classes:
+    def target_(self) -> Target:
         """The `Target` of the fit, which codes its labels and reads its scores."""
-        return target_of_classes(self.classes_)
+        return self.coding_ if "coding_" in vars(self) else target_of_classes(self.classes_)
 
-    def target_of(self, bags: Bags, labels: np.ndarray) -> Classes:
-        """The `target_` that a fit to these bags and their labels, of shape (bags,), would have."""
-        return target_of_classes(self.classes_of(bags, labels))
+    def target_of(self, bags: Bags, labels: np.ndarray) -> Target:
+        """The `target_` that a fit to these bags and their labels, of shape (bags, ...), would have."""
+        if type(self).classes_of is not BagClassifier.classes_of:  # a subclass has its own rule
+            return target_of_classes(self.classes_of(bags, labels))
+        return self._target_of_labels(bags, labels)
 
     def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
         """The `classes_` that a fit to these bags and their labels, of shape (bags,), would have."""
+        target = self._target_of_labels(bags, labels)
+        if not isinstance(target, Classes):
+            raise InputError(f"target={target.name} has no classes")
+        return target.classes
+
+    def _target_of_labels(self, bags: Bags, labels: np.ndarray) -> Target:
+        schema = bags.schema
         positive = getattr(self, "positive", None)
-        return target_of_labels(labels, bags.schema.positive if positive is None else positive, self._targets).classes
+        name = self._told_target() or schema.target
+        one_of(None, *NAMES).check("target", name)
+        columns = schema.options.get("label_columns")
+        target = target_of_labels(labels, schema.positive if positive is None else positive, name, columns)
+        if not isinstance(target, self._targets):
+            raise InputError(f"{type(self).__name__} does not take {_in_words(target)}; {ABLE[type(target)]}")
+        return target
+
+    def _told_target(self) -> str | None:
+        """The learner's own parameter `target`, if it declares one."""
+        return getattr(self, "target", None) if "target" in self._rules else None
+
+    def _take_target(self, target: Target) -> None:
+        """Set the fitted attributes that `target_` is made from."""
+        if isinstance(target, Classes):
+            self.classes_ = target.classes
+        else:
+            self.coding_ = target
+
+    def _idle_parameters(self) -> tuple[str, ...]:
+        """What model files and fingerprints leave out, so that an option changes nothing where it is not used."""
+        return ()
+
+    def _at_default(self, **defaults: Any) -> tuple[str, ...]:
+        """The names of those of some parameters that have the given values."""
+        return tuple(name for name, value in defaults.items() if getattr(self, name) == value)
 
     def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
         """`fit` as a batch of one job. If it fails, the learner is left unfitted."""
@@ -197,12 +262,17 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
             raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit first")
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "classes_" in vars(self)
+        return "classes_" in vars(self) or "coding_" in vars(self)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array = False
         tags.classifier_tags.multi_class = MultiClass in self._targets
+        tags.classifier_tags.multi_label = MultiLabel in self._targets
+        if self._told_target() not in (None, Classes.name, MultiLabel.name):  # so that its tools do not stratify
+            tags.estimator_type = "regressor"
+            tags.classifier_tags = None
+            tags.regressor_tags = RegressorTags()
         return tags
 
 
@@ -210,9 +280,13 @@ class LogOddsClassifier(BagClassifier):
     """Gives probabilities to a classifier whose scores are log odds."""
 
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """Probabilities of shape (bags, classes), in the order of `classes_`."""
+        """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
         scores = self.decision_function(bags)
         return self.target_.probabilities(scores)
+
+
+def _in_words(target: Target) -> str:
+    return f"{len(target.classes)} classes" if isinstance(target, Classes) else f"target={target.name}"
 
 
 def check_classifier(learner: Any) -> BagClassifier:

@@ -10,7 +10,7 @@ multi-instance learning", turn either kind of classifier into the other:
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -20,14 +20,18 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.labels import as_labels
 from milgpu.core.parameters import with_parameters
 from milgpu.core.segments import bag_max
+from milgpu.core.targets import Binary, MultiClass, MultiLabel, Target, target_of_classes
+from milgpu.learners.base.against_rest import fit_against_rest
 from milgpu.learners.base.batches import Batch, make_batches
 from milgpu.learners.base.jobs import Fit, Job, is_in_force
 from milgpu.learners.base.learner import BaseLearner
 from milgpu.learners.base.overlap import overlapped
 from milgpu.learners.base.pool import Pool, Prepared, Task
 from milgpu.learners.base.scaling import Scaler
+from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device, retry_with_less_memory
 from milgpu.runtime.errors import ConstantScoresWarning
@@ -61,23 +65,39 @@ class Learner(BaseLearner):
 
     To solve many folds and candidates at once, it defines `_fit_batch` in place of `_fit`, and names in `_batched` the
     parameters in which they may differ.
+
+    Attributes
+    ----------
+    columns_ : list
+        Only for more than two classes, or several labels: for each, the fitted learner that tells it from the rest.
+        For a label on which all the training bags agreed, its one score.
     """
+
+    columns_: list[Any] = field(init=False)
 
     _batched: ClassVar[frozenset[str]] = frozenset()
     _pools_overlap: ClassVar[bool] = False  # whether `_fit_batch` may run in several threads at once
+    # Whether `_fit_batch` takes each task's labels from `task.codes`, so that they may differ. No class inherits this.
+    _labels_vary: ClassVar[bool] = False
+    _targets: ClassVar[tuple[type[Target], ...]] = (Binary, MultiClass, MultiLabel)
 
     def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
-        task = Task(self, np.arange(len(bags)), sample_weight)
-        (solution,) = retry_with_less_memory(partial(self._fit_batch, bags, y, [task]))
+        task = Task(self, np.arange(len(bags)), sample_weight, y)
+        (solution,) = retry_with_less_memory(partial(self._fit_tasks, bags, y, [task]))
         solution.finish()
 
     _fit: ClassVar[Callable[..., None]] = _fit_as_batch  # a subclass's own may take fewer arguments, or more
 
     def _score_bags(self, bags: Bags) -> Tensor:
-        """Scores of shape (bags,). By default Eq. 1."""
+        """Scores of shape (bags,). By default Eq. 1, or for a target other than classes its `_pooled`."""
         if not self._overrides("_score_instances"):
             raise NotImplementedError(f"{type(self).__name__} must define _score_instances or _score_bags")
-        return bag_max(self._score_instances(bags), bags)
+        return self._pooled(self._score_instances(bags), bags)
+
+    def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
+        """The bags' scores, from those of instances that were trained on inherited labels."""
+        pooling = self.target_.pooling
+        return bag_max(instance_scores, bags) if pooling == "max" else AGGREGATORS[pooling]()(instance_scores, bags)
 
     def _score_instances(self, bags: Bags) -> Tensor:
         """Scores of shape (instances,). By default Eq. 2."""
@@ -90,6 +110,16 @@ class Learner(BaseLearner):
         which they are, and what each weighs.
         """
         raise NotImplementedError(f"{type(self).__name__} must define _fit or _fit_batch")
+
+    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        """`_fit_batch` for regression and survival, where `_targets` has them. Each task has its own labels."""
+        raise NotImplementedError(f"{type(self).__name__} must define _fit or _fit_values")
+
+    def _fit_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        return self._fit_batch(bags, y, tasks) if self._has_classes() else self._fit_values(bags, tasks)
+
+    def _has_classes(self) -> bool:
+        return "coding_" not in vars(self)
 
     def _score_tasks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> np.ndarray:
         """`_fit_batch` for a solver that gives only scores, of shape (tasks, bags). Models then come from `_fit`.
@@ -127,19 +157,57 @@ class Learner(BaseLearner):
         return self._fit_in_place(bags, y, sample_weight=sample_weight, groups=groups)
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
+        if "columns_" in vars(self):
+            return self._by_column(bags, "bag")[0]
         return _to_host(self._score_bags(self._transform(bags)))
 
     def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        if "columns_" in vars(self):
+            return self._by_column(bags, "instance")[0]
         return _to_host(self._score_instances(self._transform(bags)))
 
     def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        bags = self._transform(bags)
+        if "columns_" in vars(self):
+            bag_columns, instance_columns = self._by_column(bags, "bag", "instance")
+            return bag_columns, instance_columns
+        return self._both_levels(self._transform(bags))
+
+    def _both_levels(self, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
         instance_scores = self._score_instances(bags)
-        bag_scores = self._score_bags(bags) if self._overrides("_score_bags") else bag_max(instance_scores, bags)
+        bag_scores = self._score_bags(bags) if self._overrides("_score_bags") else self._pooled(instance_scores, bags)
         return _to_host(bag_scores), _to_host(instance_scores)
+
+    def _by_column(self, bags: BagsLike, *levels: str) -> list[np.ndarray]:
+        """The scores of `columns_` at some levels, each of shape (rows, columns). The columns have one scaler."""
+        models = [column for column in self.columns_ if not isinstance(column, float)]
+        for model in models:
+            model.device = self.device
+        scaled = models[0]._transform(bags) if models else self._matched(bags)
+        scores = []
+        for column in self.columns_:
+            if isinstance(column, float):
+                counts = {"bag": len(scaled), "instance": scaled.n_instances}
+                scores.append([np.full(counts[level], column) for level in levels])
+            elif len(levels) == 2:
+                scores.append(list(column._both_levels(scaled)))
+            else:
+                scores.append([_to_host(getattr(column, f"_score_{levels[0]}s")(scaled))])
+        return [np.column_stack(of_level) for of_level in zip(*scores, strict=True)]
+
+    def _may_split(self, bags: Bags, labels: np.ndarray) -> bool:
+        """Whether these labels are for one binary model for each class or label."""
+        is_classes = (self._told_target() or bags.schema.target) in (None, Binary.name)
+        if is_classes and labels.ndim == 1 and len(set(labels.tolist())) <= 2:  # a search asks this of every job
+            return False
+        return isinstance(self.target_of(bags, as_labels(labels, np.arange(len(labels)))), MultiClass | MultiLabel)
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        return fit_against_rest(bags, jobs, partial(cls._fit_single_scores, bags))
+
+    @classmethod
+    def _fit_single_scores(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        """Fit jobs whose models give one score to a bag."""
         has_solver = cls._overrides("_fit_batch") and is_in_force(cls, "_fit_batch", unless=_REPLACED_BY_A_BATCH)
         can_batch = has_solver or cls._overrides("_score_tasks")
 
@@ -162,7 +230,7 @@ class Learner(BaseLearner):
         pool = Pool(bags, jobs[0])
         prepared = [pool.prepare(job) for job in jobs]
         fits = {}
-        for batch in make_batches(prepared, cls._batched):
+        for batch in make_batches(prepared, cls._batched, vars(cls).get("_labels_vary", False)):
             solutions = retry_with_less_memory(partial(batch.members[0].task.learner._solutions, batch))
             for member, solution in zip(batch.members, solutions, strict=True):
                 build = partial(_finished, member, solution)
@@ -177,7 +245,7 @@ class Learner(BaseLearner):
     def _solutions(self, batch: Batch) -> list[Solution]:
         tasks = [member.task for member in batch.members]
         if not self._overrides("_score_tasks"):
-            return self._fit_batch(batch.bags, batch.y, tasks)
+            return self._fit_tasks(batch.bags, batch.y, tasks)
         scores = self._score_tasks(batch.bags, batch.y, tasks)
         return [
             Solution(row, partial(member.task.learner._fit_prepared, member))
@@ -191,19 +259,24 @@ class Learner(BaseLearner):
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
         bags = self._on_device(bags)
         scaler = Scaler.fit(bags.x, self.scale, bags.schema.impute)
-        return scaler, scaler(bags)
+        return scaler, self._with_covariates(scaler(bags))
 
     def _transform(self, bags: BagsLike) -> Bags:
         """New bags as `_fit` saw the training bags."""
         bags = self._on_device(self._matched(bags))
-        return self.scaler_(bags)
+        return self._with_covariates(self.scaler_(bags))
+
+    def _with_covariates(self, bags: Bags) -> Bags:
+        """Covariates are more features, which are the same throughout a bag."""
+        scaler = self._covariate_scaler()
+        return bags if scaler is None else scaler.appended(bags)
 
     def _on_device(self, bags: Bags) -> Bags:
         bags = bags.loaded()
         return bags.with_features(bags.x.detach().to(resolve_device(self.device)), bags.schema)
 
     def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        return self.target_.class_weights(class_weight, y, counts)
+        return target_of_classes(self.classes_).class_weights(class_weight, y, counts)
 
     def _warn_if_constant(self, scores: np.ndarray, resolution: float) -> None:
         if np.ptp(scores) <= resolution:

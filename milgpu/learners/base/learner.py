@@ -4,7 +4,7 @@ import inspect
 from abc import ABCMeta
 from collections.abc import Iterable, Iterator
 from dataclasses import field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,9 +12,11 @@ import torch
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
+from milgpu.core.targets import NAMES
 from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.classifier import BagClassifier
 from milgpu.learners.base.constancy import warn_if_constant
+from milgpu.learners.base.covariates import CovariateScaler
 from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.scaling import Scaler
@@ -37,6 +39,8 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
         Fills gaps, and scales the features.
     schema_ : Schema
         What was known of the training bags' features, such as their names.
+    covariate_scaler_ : CovariateScaler
+        Only if the training bags had covariates.
     """
 
     scale: str | None = parameter(
@@ -45,12 +49,38 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
         help="How the features are scaled. The scaler is fitted to the training instances, and kept with the model. "
         '"robust" takes the median and the interquartile range, and clips extreme values.',
     )
+    target: str | None = parameter(
+        default=None,
+        allowed=one_of(None, *NAMES),
+        help='The kind of label: "classes", "multilabel", "regression" or "survival". None takes the kind that the '
+        "bags were read with, and else classes.",
+    )
     positive: Any = parameter(default=None, help="The label of the positive class, where the labels do not say.")
     device: str | torch.device = parameter(
         default="auto", help='"auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N".'
     )
     n_features_in_: int = field(init=False)
     scaler_: Scaler = field(init=False)
+    covariate_scaler_: CovariateScaler = field(init=False)
+
+    _takes_covariates: ClassVar[bool] = False
+
+    def _idle_parameters(self) -> tuple[str, ...]:
+        return self._at_default(target=None)
+
+    def _fit_covariate_scaler(self, bags: Bags) -> None:
+        """Set `covariate_scaler_`, if the bags have covariates."""
+        if bags.covariates is None:
+            return
+        if not self._takes_covariates:
+            raise InputError(
+                f"{type(self).__name__} does not take covariates; leave them out, or use milr, sil_logistic, simple_mi "
+                "or a deep learner such as abmil"
+            )
+        self.covariate_scaler_ = CovariateScaler.fit(bags.covariates)
+
+    def _covariate_scaler(self) -> CovariateScaler | None:
+        return vars(self).get("covariate_scaler_")
 
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
         """A scaler fitted to these bags, and the bags as `_fit` takes them. Only `scale` and `device` matter."""
@@ -104,9 +134,10 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
             refuse_weights(job.learner)
         if job.weights.all():
             return job
-        strata = job.learner.target_of(bags, job.labels).strata(job.labels)
+        target = job.learner.target_of(bags, job.labels)
+        strata = target.strata(job.labels)
         emptied = np.setdiff1d(strata, strata[job.weights > 0])
-        if len(emptied):
+        if len(emptied) and target.needs_every_stratum:
             raise InputError(f"all training bags of class {listed(emptied)} have the weight 0; give some of them more")
         return job.subset(np.flatnonzero(job.weights))
 

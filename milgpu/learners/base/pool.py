@@ -10,10 +10,13 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.labels import as_labels
 from milgpu.core.lazy import LazyBags
+from milgpu.core.targets import Target
 from milgpu.learners.base.jobs import Job
 from milgpu.learners.base.outliers import warn_of_outliers
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime.errors import InputError
+
+_OF_CODING = ("positive", "target", "survival_loss", "intervals")  # the parameters that a target depends on
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,23 @@ class Task:
     train : ndarray of shape (n,)
         The indices of the training bags, among the bags of the pool.
     weights : ndarray of shape (n,) or None
+    y : ndarray of shape (n, ...) or None
+        The codes of their labels.
     """
 
     learner: Any
     train: np.ndarray
     weights: np.ndarray | None = None
+    y: np.ndarray | None = None
+
+    def codes(self, bags: Bags, shared: np.ndarray | None = None) -> np.ndarray:
+        """This task's own code for each bag, of shape (bags,). A held-out bag has that in `shared`, or else 0."""
+        if self.y is None:
+            assert shared is not None
+            return shared
+        codes = np.zeros(len(bags), self.y.dtype) if shared is None else shared.copy()
+        codes[self.train] = self.y
+        return codes
 
     def counts(self, bags: Bags) -> np.ndarray:
         """How much each bag counts, of shape (bags,): its weight, 1 if there are none, and 0 if it is held out."""
@@ -46,7 +61,7 @@ class Prepared:
     ----------
     job : Job
     task : Task
-        Its learner has its classes and its scaler.
+        Its learner has its target and its scaler.
     bags : Bags
         The whole pool, as the learner's `_fit` takes bags.
     y : ndarray of shape (n,)
@@ -87,26 +102,26 @@ class Pool:
         # In a search, a candidate's folds share one learner, and a fold's candidates one array of labels. Each is
         # worked on once, and known by its id, which stays its own because the jobs outlive the pool.
         self._models: dict[tuple[int, int | None], tuple[Any, Bags]] = {}
-        self._codings: dict[tuple[int, str], tuple[np.ndarray, np.ndarray]] = {}
+        self._codings: dict[tuple[int, str], tuple[Target, np.ndarray]] = {}
 
     def prepare(self, job: Job) -> Prepared:
         """Check a job's parameters, code its labels, and scale the pool for it."""
         train = self.position[job.train]
         if (train < 0).any():
             raise InputError("a job's pool must include its training bags")
-        classes, y = self._coding(job)
+        target, y = self._coding(job)
         shared, bags = self._scaled_model(job)
         model = copy.copy(shared)
-        model.classes_ = classes
-        return Prepared(job, Task(model, train, job.weights), bags, y)
+        model._take_target(target)
+        return Prepared(job, Task(model, train, job.weights, y), bags, y)
 
-    def _coding(self, job: Job) -> tuple[np.ndarray, np.ndarray]:
-        """The classes, and the codes of the job's labels."""
-        key = (id(job.labels), repr(getattr(job.learner, "positive", None)))
+    def _coding(self, job: Job) -> tuple[Target, np.ndarray]:
+        """The target, and the codes of the job's labels."""
+        key = (id(job.labels), repr([getattr(job.learner, name, None) for name in _OF_CODING]))
         if key not in self._codings:
             labels = as_labels(job.labels, self.source.ids[job.train])
             target = job.learner.target_of(self.bags, labels)
-            self._codings[key] = target.classes, target.encode(labels)
+            self._codings[key] = target, target.encode(labels)
         return self._codings[key]
 
     def _scaled_model(self, job: Job) -> tuple[Any, Bags]:
@@ -116,6 +131,7 @@ class Pool:
             model: Any = job.learner._copy_for(job)
             model.n_features_in_ = self.bags.n_features
             model.schema_ = self.bags.schema
+            model._fit_covariate_scaler(self.bags)
             scaling = (model.scale, str(model.device))
             if scaling not in self._scalings:
                 self._scalings[scaling] = model._fit_preprocessing(self.bags)

@@ -6,14 +6,27 @@ from typing import Any
 import torch
 
 from milgpu.core.schema import Schema
+from milgpu.core.targets import Hazards, MultiLabel, Regression, Survival, target_entries
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
+from milgpu.learners.base.covariates import CovariateScaler
 from milgpu.learners.base.scaling import RobustScaler, Scaler
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 from milgpu.storage.modelfile import read_model, write_model
 from milgpu.storage.registry import register
 
-for _record in (Kernel, KernelExpansion, RobustScaler, Scaler, Schema):
+for _record in (
+    Kernel,
+    KernelExpansion,
+    RobustScaler,
+    Scaler,
+    Schema,
+    CovariateScaler,
+    Hazards,
+    MultiLabel,
+    Regression,
+    Survival,
+):
     register(_record)
 for _name, _aggregator in AGGREGATORS.items():
     register(_aggregator, name=_name)
@@ -29,7 +42,7 @@ def save(model: BagClassifier, path: str | os.PathLike[str]) -> None:
     path : path
     """
     check_classifier(model)._check_fitted()
-    write_model(path, model, {"classes": model.classes_.tolist(), "feature_names": model.schema_.names})
+    write_model(path, model, target_entries(model.target_) | {"feature_names": model.schema_.names})
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "auto", **modules: Any) -> BagClassifier:

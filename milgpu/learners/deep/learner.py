@@ -17,13 +17,15 @@ from milgpu.core.moments import Moments
 from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
-from milgpu.core.targets import Binary, MultiClass
-from milgpu.learners.base import BaseLearner, Fit, Job, Learner, LogOddsClassifier, parameter, with_parameters
+from milgpu.core.targets import KINDS
+from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, parameter, with_parameters
 from milgpu.learners.base.outliers import sample_rows
 from milgpu.learners.base.scaling import Scaler
+from milgpu.learners.base.survival import SurvivalLearner
 from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
 from milgpu.learners.deep.stacking import fit_in_stacks
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
+from milgpu.nn.scorers import CovariateEncoder
 from milgpu.runtime import processes
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError
@@ -56,11 +58,12 @@ class _KeptNetwork(NamedTuple):
 
 @Learner.register  # it inherits nothing from `Learner`, but programs rely on `isinstance(model, Learner)`
 @with_parameters
-class DeepLearner(LogOddsClassifier, BaseLearner):
-    """A network over instance embeddings, for two classes or more. A subclass defines `_build`.
+class DeepLearner(LogOddsClassifier, SurvivalLearner):
+    """A network over instance embeddings, for any target. A subclass defines `_build`.
 
     Bags stay where they are, unscaled, until a micro-batch of them is needed. With more than two classes, scores have
-    a column for each: its log odds against the rest.
+    a column for each: its log odds against the rest. Covariates follow each instance's embedding, so they join the
+    bag's as it is pooled.
 
     Attributes
     ----------
@@ -142,14 +145,13 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     best_epoch_: int | np.ndarray = field(init=False)
     _kept: _KeptNetwork = field(init=False)
 
-    _targets = (Binary, MultiClass)
+    _targets = KINDS
+    _takes_covariates = True
     # Whether the networks can be stacked. No class inherits this, since a stack knows nothing of what it changes.
     _stacks = False
 
     def _idle_parameters(self) -> tuple[str, ...]:
-        """What model files leave out, so that a release without these options reads the files that do not use them."""
-        unused = {"members": 1, "sample": None}
-        return tuple(name for name, value in unused.items() if getattr(self, name) == value)
+        return (*super()._idle_parameters(), *self._at_default(members=1, sample=None))
 
     def _build(self, outputs: int) -> MILNetwork:
         """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""
@@ -222,7 +224,10 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         setattr(self, part, with_arguments(getattr(self, part), changes, part))
 
     def network(self) -> MILNetwork:
-        """A copy of the fitted network, in evaluation mode, on the device. It takes features scaled by `scaler_`."""
+        """A copy of the fitted network, in evaluation mode, on the device.
+
+        It takes features scaled by `scaler_`, and after them any covariates, scaled by `covariate_scaler_`.
+        """
         self._check_fitted()
         members = [self._new_network(0) for _ in range(self.members)]
         network = members[0] if self.members == 1 else AverageNetwork(members)
@@ -347,7 +352,8 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         strata = self.target_.strata(y)
         if given is not None and self.validation:
             mask = np.asarray(given)
-            if mask.dtype != bool or mask.shape != strata.shape or set(strata[~mask]) != set(strata):
+            needed = strata if self.target_.needs_every_stratum else np.zeros(len(y))
+            if mask.dtype != bool or mask.shape != strata.shape or set(needed[~mask]) != set(needed):
                 raise InputError(
                     f"validation must be a mask of the {len(y)} bags that leaves every class a training bag"
                 )
@@ -361,7 +367,8 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         counts = self._examples(bags)
         if sample_weight is not None:
             counts = counts * sample_weight
-        weights = self.target_.class_weights(self.class_weight, y, counts)[y] * counts
+        codes, factors = self.target_.for_loss(y, self.class_weight, counts)
+        weights = factors * counts
         feed = self._feed(bags, reused=True)
         plan = Plan(
             epochs=self.epochs,
@@ -380,7 +387,7 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         first_logits = self.target_.first_logits(y, weights)
         if first_logits.any():
             self._shift(network, torch.tensor(first_logits, dtype=self._dtype()))
-        return Trainer(network, feed, y, weights / weights.mean(), plan)
+        return Trainer(network, feed, codes, weights / weights.mean(), plan)
 
     def _new_network(self, seed: int) -> MILNetwork:
         with seeded(HOST, seed):
@@ -389,7 +396,16 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
         return network
 
     def _encoder(self) -> tuple[nn.Module, int]:
-        """A new encoder, and the width of its embeddings."""
+        """A new encoder, and the width of its embeddings, the covariates included."""
+        return self._passing_covariates(*self._feature_encoder())
+
+    def _passing_covariates(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int]:
+        scaler = self._covariate_scaler()
+        if scaler is None:
+            return encoder, width
+        return CovariateEncoder(encoder, scaler.width), width + scaler.width
+
+    def _feature_encoder(self) -> tuple[nn.Module, int]:
         if self.encoder is None:
             width = self.hidden[-1] if self.hidden else self.n_features_in_
             return MLPEncoder(self.n_features_in_, self.hidden, self.dropout), width
@@ -408,7 +424,9 @@ class DeepLearner(LogOddsClassifier, BaseLearner):
     def _feed(self, bags: Bags, reused: bool = False) -> Feed:
         device = resolve_device(self.device)
         scaling = partial(self.scaler_.on, device, self._dtype())
-        return Feed(bags, device, scaling(), reused, prepare_in_place=scaling(overwrite=True))
+        scaler = self._covariate_scaler()
+        covariates = None if scaler is None else scaler(bags).to(device, self._dtype())
+        return Feed(bags, device, scaling(), reused, scaling(overwrite=True), covariates)
 
 
 def _checkpoint_name(

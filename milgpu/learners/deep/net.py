@@ -51,14 +51,13 @@ class InstanceLearner(DeepLearner):
         if self.scorer == "mlp" or self.encoder is not None:
             encoder, width = self._encoder()
         else:
-            encoder = nn.Identity()
-            width = self.n_features_in_
+            encoder, width = self._passing_covariates(nn.Identity(), self.n_features_in_)
         if isinstance(self.scorer, str):
             return nn.Sequential(encoder, LinearScorer(width, outputs))
         head = made(self.scorer, width, outputs)
         shape = probe(head, width, "scorer") or (1,)
         if shape != (outputs,):
-            raise InputError(f"for {len(self.classes_)} classes the scorer must give {outputs} logits, not {shape}")
+            raise InputError(f"for these labels the scorer must give {outputs} logits, not {shape}")
         return nn.Sequential(encoder, head)
 
 
@@ -114,6 +113,8 @@ class Net(InstanceLearner):
 class SILNet(InstanceLearner):
     """Single-instance learning for networks: every instance takes its bag's label, and counts the same.
 
+    A bag scores as its best instance; for regression and survival, as the mean of their values or hazards.
+
     References
     ----------
     Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
@@ -122,7 +123,7 @@ class SILNet(InstanceLearner):
     _stacks = True
 
     def _build(self, outputs: int) -> MILNetwork:
-        return SILNetwork(self._scorer(outputs))
+        return SILNetwork(self._scorer(outputs), AGGREGATORS[self.target_.pooling]())
 
     def _examples(self, bags: Bags) -> np.ndarray:
         return bags.sizes.astype(np.float64)

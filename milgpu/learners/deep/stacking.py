@@ -160,7 +160,7 @@ def _shape(model: "DeepLearner") -> Hashable:
     for name, value in shared.items():
         if isinstance(value, nn.Module):
             shared[name] = [type(value), module_arguments(value)]
-    return fingerprint(shared, model.target_.n_outputs)
+    return fingerprint(shared, type(model.target_), model.target_.n_outputs)
 
 
 def _train_within_memory(waiting: list[_Waiting]) -> None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from torch import nn
+
 from milgpu.core.rules import BOOLEAN, at_least
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.deep.learner import AttentiveLearner
 from milgpu.nn import MILNetwork, TransMILNetwork
+from milgpu.nn.scorers import CovariateEncoder
 
 
 @with_parameters
@@ -33,6 +36,14 @@ class TransMIL(AttentiveLearner):
         help="Whether the order of a bag's instances matters, as in the paper. If not, they are first sorted by a "
         "fixed function of their features.",
     )
+
+    def _passing_covariates(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int]:
+        """The heads must divide the width."""
+        scaler = self._covariate_scaler()
+        if scaler is None:
+            return encoder, width
+        padding = -scaler.width % self.heads
+        return CovariateEncoder(encoder, scaler.width, padding), width + scaler.width + padding
 
     def _build(self, outputs: int) -> MILNetwork:
         encoder, width = self._encoder()

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,22 +13,27 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least
 from milgpu.core.spaces import Range
+from milgpu.core.targets import Regression, Survival
 from milgpu.learners.base import Learner, LogOddsClassifier, Solution, Task, parameter, with_parameters
+from milgpu.learners.base.survival import SurvivalLearner
+from milgpu.learners.linear.values import fit_values
 from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
 from milgpu.solvers.logistic.design import Design
 from milgpu.solvers.logistic.losses import Loss
 
 
 @with_parameters
-class LogisticLearner(LogOddsClassifier, Learner):
+class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
     """Minimises `sum_i weight_i logloss(y_i, logit_i) + |w|^2 / (2 C)`, as `sklearn.linear_model.LogisticRegression`.
 
-    The examples' logits come from the instance logits `w.x + b`. A subclass says what the examples are.
+    The examples' logits come from the instance logits `w.x + b`. A subclass says what the examples are. For
+    regression the loss is half the squared error, which makes it `Ridge(alpha=1 / C)`. For survival it is Cox's, or
+    that of discrete-time hazards with an intercept for each interval, and a score is the risk `w.x + b`.
 
     Attributes
     ----------
     coef_ : ndarray of shape (features,)
-        w, for the scaled features.
+        w, for the scaled features, and then for any scaled covariates.
     intercept_ : float
         b.
     """
@@ -51,6 +56,49 @@ class LogisticLearner(LogOddsClassifier, Learner):
     max_iter: int = parameter(default=2000, allowed=at_least(1), help="The most iterations of the solver.")
 
     _batched = frozenset({"C", "class_weight"})
+    _targets = (*Learner._targets, Regression, Survival)
+    _takes_covariates = True
+    _on_instances: ClassVar[bool] = False  # whether the examples are the instances
+
+    def _bag_values(self, values: Tensor, bags: Bags) -> Tensor:
+        """`_bag_logits` for regression and survival."""
+        return self._pooled(values, bags)
+
+    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        at_once = batch_size(bags.x)
+        pool = None if self._on_instances else partial(self._bag_values, bags=bags)
+        solutions = []
+        for first in range(0, len(tasks), at_once):
+            some = tasks[first : first + at_once]
+            w, b, result = fit_values(bags, some, pool, self.tol, self.max_iter)
+            self._warn_unless_converged(result.converged.cpu().numpy(), result.gradient_norm.cpu().numpy())
+            for task, own_w, own_b in zip(some, w, b, strict=True):
+                model = task.learner
+                model._keep_values(own_w, own_b)
+                solutions.append(Solution(model._score_bags(bags).cpu().numpy(), partial(model._check_coef, bags)))
+        return solutions
+
+    def _keep_values(self, w: Tensor, b: Tensor) -> None:
+        """The coefficients are kept in the labels' own units."""
+        mean, deviation = self._units()
+        self.coef_ = w.cpu().numpy() * deviation
+        self.intercept_ = float(b) * deviation + mean
+
+    def _units(self) -> tuple[float, float]:
+        """The mean and the deviation by which the fit has standardised its labels."""
+        return getattr(self.target_, "mean", 0.0), getattr(self.target_, "deviation", 1.0)
+
+    def _check_coef(self, bags: Bags) -> None:
+        self._warn_if_constant(self._score_instances(bags).cpu().numpy() / self._units()[1], 1e-9)
+
+    def _warn_unless_converged(self, converged: np.ndarray, gradient_norms: np.ndarray) -> None:
+        if not converged.all():
+            warnings.warn(
+                f"{(~converged).sum()} of {len(converged)} logistic fits stopped with a gradient of up to "
+                f"{gradient_norms[~converged].max():.2g}, above tol={self.tol:g}; lower C or raise max_iter",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
 
     def _loss(self, bags: Bags, positive: np.ndarray) -> Loss:
         """The loss, given which bags are positive."""
@@ -67,7 +115,11 @@ class LogisticLearner(LogOddsClassifier, Learner):
         return bags.x @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
 
     def _score_bags(self, bags: Bags) -> Tensor:
-        return self._bag_logits(self._score_instances(bags), bags)
+        scores = self._score_instances(bags)
+        if self._has_classes():
+            return self._bag_logits(scores, bags)
+        mean, deviation = self._units()
+        return self._bag_values((scores - mean) / deviation, bags) * deviation + mean
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         w, b = self._solve(bags, y, tasks)
@@ -80,7 +132,7 @@ class LogisticLearner(LogOddsClassifier, Learner):
     def _keep(self, bags: Bags, w: Tensor, b: Tensor) -> None:
         self.coef_ = w.cpu().numpy().copy()
         self.intercept_ = float(b)
-        self._warn_if_constant(self._score_instances(bags).cpu().numpy(), 1e-9)
+        self._check_coef(bags)
 
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
         """`_keep` has judged them."""
@@ -89,14 +141,7 @@ class LogisticLearner(LogOddsClassifier, Learner):
         """Each task's w and b, of shapes (tasks, features) and (tasks,)."""
         design = Design(bags.x)
         result = solve_logistic(self._problems(bags, y, tasks, design), self.tol, self.max_iter)
-        failed = ~result.converged
-        if failed.any():
-            warnings.warn(
-                f"{failed.sum()} of {len(tasks)} logistic fits stopped with a gradient of up to "
-                f"{result.gradient_norm[failed].max():.2g}, above tol={self.tol:g}; lower C or raise max_iter",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        self._warn_unless_converged(result.converged, result.gradient_norm)
         return design.coefficients(result.theta)
 
     def _problems(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], design: Design) -> Problems:

@@ -7,7 +7,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE, one_of
 from milgpu.learners.base import Task, parameter, with_parameters
 from milgpu.learners.linear.logistic import LogisticLearner
-from milgpu.nn import MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
+from milgpu.nn import LogSumExpAggregator, MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
 from milgpu.solvers.logistic.losses import Loss, MeanLoss, NoisyOrLoss, SoftmaxLoss
 
 
@@ -16,6 +16,9 @@ class MILR(LogisticLearner):
     """Maximises the likelihood of the bag labels, where a link joins the instance probabilities `q = sigmoid(w.x + b)`.
 
     The objective is not convex. Weka's MILR, with its ridge of 1e-6, is `MILR(C=5e5)`.
+
+    For regression and survival the link joins the instances' values s, in standard units: "noisy_or" is then the smooth
+    maximum `log(mean(exp(s)))`, "softmax" is `sum(s softmax(alpha s))`, and "mean" is `mean(s)`.
 
     References
     ----------
@@ -44,6 +47,11 @@ class MILR(LogisticLearner):
         if self.link == "softmax":
             return SoftmaxAggregator(self.alpha, probabilities=True)(logits, bags)
         return MeanAggregator(probabilities=True)(logits, bags)
+
+    def _bag_values(self, values: Tensor, bags: Bags) -> Tensor:
+        if self.link == "noisy_or":
+            return LogSumExpAggregator()(values, bags)
+        return (SoftmaxAggregator(self.alpha) if self.link == "softmax" else MeanAggregator())(values, bags)
 
     def _first_bias(self, bags: Bags, task: Task) -> float:
         """From any higher start, noisy-OR is certain that every large bag is positive."""

@@ -14,10 +14,14 @@ from milgpu.solvers.logistic.losses import InstanceLoss, Loss
 class SILLogistic(LogisticLearner):
     """Logistic regression in which every instance takes its bag's label. A bag scores as its best instance.
 
+    For regression a bag scores as the mean of its instances, and for survival its hazard is the mean of theirs.
+
     References
     ----------
     Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
     """
+
+    _on_instances = True
 
     def _loss(self, bags: Bags, positive: np.ndarray) -> Loss:
         return InstanceLoss(bags, positive)

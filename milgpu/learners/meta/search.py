@@ -15,8 +15,8 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import SEED, at_least
 from milgpu.core.spaces import random_candidates
-from milgpu.core.splits import CV, make_splits
-from milgpu.core.targets import bag_metric
+from milgpu.core.splits import CV, splits_for
+from milgpu.core.targets import bag_metric, metric_for
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
 from milgpu.runtime import monitor
@@ -62,7 +62,8 @@ class BagSearchCV(Wrapper):
     metric: str = parameter(
         default="bag_auc",
         kw_only=False,
-        help="A bag metric. The best mean over the folds wins, and the earliest candidate on a tie.",
+        help="A bag metric. The best mean over the folds wins, and the earliest candidate on a tie. For a target that "
+        'has no AUC, "bag_auc" stands for its own default, "bag_r2" or "bag_c_index".',
     )
     repeats: int = parameter(default=1, allowed=at_least(1), help="How often the folds are drawn.")
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the folds, and random candidates.")
@@ -88,7 +89,7 @@ class BagSearchCV(Wrapper):
         for search, refit in zip(to_finish, refits, strict=True):
             model = copy.copy(search.model)
             model.best_estimator_ = refit.model
-            model.classes_ = refit.model.classes_
+            model._take_target(refit.model.target_)
             yield Fit.of(bags, model)
 
     def _listed_candidates(self) -> list[dict[str, Any]]:
@@ -120,11 +121,11 @@ class _Search:
         self.job = job
         self.model: Any = job.learner._copy_for(job)
         target = self.model.target_of(bags, job.labels)
-        self.metric = bag_metric(self.model.metric, target.metrics)
+        self.metric = bag_metric(metric_for(target, self.model.metric), target.metrics)
         self.candidates = self.model._listed_candidates()
         self.truth = target.encode(job.labels)
-        strata = target.strata(job.labels)
-        self.splits = make_splits(self.model.cv, strata, job.groups, self.model.repeats, self.model.random_state)
+        model = self.model
+        self.splits = splits_for(target, model.cv, job.labels, job.groups, model.repeats, model.random_state)
 
     def inner_jobs(self) -> list[Job]:
         variants = [self.model.estimator.with_params(candidate) for candidate in self.candidates]
@@ -137,7 +138,7 @@ class _Search:
         table = self._measure(inner_fits)
         if np.isnan(table).all(1).any():
             raise InputError(
-                f"{self.model.metric} is undefined on every fold, since each lacks a class; use fewer folds"
+                f"{self.model.metric} is undefined on every fold, since each lacks a class or an event; use fewer folds"
             )
         means = np.nanmean(table, 1)
         ranks = rankdata(-self.metric.oriented(means).round(12), method="min").astype(np.int64)

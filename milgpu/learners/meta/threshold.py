@@ -1,8 +1,9 @@
 """Refitting a learner's threshold from bag labels alone, which turns a good ranking into a good labelling."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import field
+from functools import partial
 from itertools import tee
 from numbers import Integral
 from typing import Any
@@ -14,7 +15,8 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.metrics import most_accurate_threshold
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import FRACTION, SEED, one_of
-from milgpu.core.splits import CV, make_splits
+from milgpu.core.splits import CV, splits_for
+from milgpu.core.targets import Binary, Classes, MultiLabel
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
 from milgpu.runtime.errors import InputError
@@ -31,7 +33,7 @@ class Thresholded(Wrapper):
     estimator_ : BagClassifier
         The learner, fitted to all the bags.
     threshold_ : float
-        On its scores.
+        On its scores. For several labels, an array with one for each.
 
     References
     ----------
@@ -55,7 +57,7 @@ class Thresholded(Wrapper):
     cv: CV = parameter(default=DEFAULT_FOLDS, help=CV_HELP)
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the folds.")
     estimator_: BagClassifier = field(init=False)
-    threshold_: float = field(init=False)
+    threshold_: Any = field(init=False)
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -65,7 +67,7 @@ class Thresholded(Wrapper):
             model = copy.copy(plan.model)
             model.estimator_ = getattr(final.model, "best_estimator_", final.model)
             model.threshold_ = plan.threshold(clone(model.estimator_))
-            model.classes_ = final.model.classes_
+            model._take_target(final.model.target_)
             if hasattr(final.model, "best_params_"):
                 model.best_params_ = final.model.best_params_
             yield Fit.of(bags, model)
@@ -105,37 +107,55 @@ class _Thresholding:
         self.job = job
         self.model: Any = job.learner._copy_for(job)
         target = self.model.target_of(bags, job.labels)
-        if target.n_outputs > 1:
-            raise InputError(f"the labels have {target.n_outputs} classes, but a threshold separates two")
-        self.positive = target.encode(job.labels) == 1
+        if not isinstance(target, Binary | MultiLabel):
+            have = f"{target.n_outputs} classes" if isinstance(target, Classes) else f"target={target.name}"
+            raise InputError(f"the labels have {have}, but a threshold separates two classes; leave it out")
+        self.codes = target.encode(job.labels)
         self.weights = np.ones(len(job.train)) if job.weights is None else job.weights
-        splits = make_splits(self.model.cv, target.strata(job.labels), job.groups, 1, self.model.random_state)
+        splits = splits_for(target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
         counted = self.weights > 0
         if self.model.method == "one_sided":
-            counted &= ~self.positive
+            counted &= (self.codes == 0).reshape(len(counted), -1).any(1)
         self.splits = [(train, test[counted[test]]) for train, test in splits if counted[test].any()]
         if not self.splits:
             raise InputError("no test fold holds a negative bag, so there is no threshold")
         self.held_out = np.concatenate([test for _, test in self.splits])
 
-    def threshold(self, learner: BagClassifier) -> float:
+    def threshold(self, learner: BagClassifier) -> Any:
         return self._most_accurate(learner) if self.model.method == "bags" else self._one_sided(learner)
 
-    def _most_accurate(self, learner: BagClassifier) -> float:
+    def _most_accurate(self, learner: BagClassifier) -> Any:
         fits = fit_jobs(self.bags, self.job.inner_jobs([learner], self.splits, "threshold"))
         scores = [fit.bag_scores(self.job.train[test]) for fit, (_, test) in zip(fits, self.splits, strict=True)]
-        return most_accurate_threshold(
-            np.concatenate(scores), self.positive[self.held_out], self.weights[self.held_out]
-        )
+        return _by_label(_most_accurate, np.concatenate(scores), self.codes[self.held_out], self.weights[self.held_out])
 
-    def _one_sided(self, learner: BagClassifier) -> float:
+    def _one_sided(self, learner: BagClassifier) -> Any:
         fits = fit_jobs(self.bags, self.job.inner_jobs([learner], self.splits, "threshold", pooled=False))
         by_fold = [
             fit.model.instance_scores(self.bags[self.job.train[test]])
             for fit, (_, test) in zip(fits, self.splits, strict=True)
         ]
-        scores = np.concatenate(by_fold)
-        weights = np.repeat(self.weights[self.held_out], self.bags.sizes[self.job.train[self.held_out]])
-        order = np.argsort(scores)
-        weight_below = np.cumsum(weights[order])
-        return float(scores[order[np.searchsorted(weight_below, self.model.quantile * weight_below[-1])]])
+        bag_of_row = np.repeat(self.held_out, self.bags.sizes[self.job.train[self.held_out]])
+        quantile = partial(_quantile_of_negatives, self.model.quantile)
+        return _by_label(quantile, np.concatenate(by_fold), self.codes[bag_of_row], self.weights[bag_of_row])
+
+
+def _by_label(threshold: Callable[..., float], scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Any:
+    """`threshold(scores, codes, weights)`, and for several labels an array of that for each."""
+    if scores.ndim == 1:
+        return threshold(scores, codes, weights)
+    return np.array([threshold(own, labels, weights) for own, labels in zip(scores.T, codes.T, strict=True)])
+
+
+def _most_accurate(scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> float:
+    known = ~np.isnan(codes)
+    return most_accurate_threshold(scores[known], codes[known] == 1, weights[known]) if known.any() else 0.0
+
+
+def _quantile_of_negatives(quantile: float, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> float:
+    negative = np.flatnonzero(codes == 0)
+    if not len(negative):
+        return 0.0
+    order = negative[np.argsort(scores[negative])]
+    weight_below = np.cumsum(weights[order])
+    return float(scores[order[np.searchsorted(weight_below, quantile * weight_below[-1])]])

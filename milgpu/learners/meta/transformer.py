@@ -42,7 +42,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator):
     def fit(self, bags: BagsLike, y: ArrayLike | None = None) -> Self:
         """Fit a copy of the transformer to the instances of some bags, with a label for each bag or without."""
         bags = as_bags(bags)
-        inherited = None if y is None else np.repeat(as_labels(by_bag_id(y, bags), bags.ids), bags.sizes)
+        inherited = None if y is None else np.repeat(as_labels(by_bag_id(y, bags), bags.ids), bags.sizes, 0)
         self.transformer_ = clone(self.transformer).fit(_instances(bags, bags.schema), inherited)
         self.schema_ = bags.schema
         return self
@@ -52,6 +52,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         bags = in_layout_of(bags, self.schema_)
         schema = Schema(impute=bags.schema.impute, positive=bags.schema.positive)
+        schema = schema.with_options(target=bags.schema.target, label_columns=bags.schema.options.get("label_columns"))
         checked = Bags(
             self.transformer_.transform(_instances(bags, self.schema_)), bags.sizes, ids=bags.ids, schema=schema
         )

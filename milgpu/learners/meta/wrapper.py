@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.schema import Schema
+from milgpu.core.targets import Target
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.base.jobs import Fit, Job
 
@@ -65,6 +66,12 @@ class Wrapper(BagClassifier):
     def schema_(self) -> Schema:  # type: ignore[override]
         """That of the fitted learner."""
         return self._fitted().schema_
+
+    def _told_target(self) -> str | None:
+        return check_classifier(self.estimator)._told_target()
+
+    def target_of(self, bags: Bags, labels: np.ndarray) -> Target:
+        return check_classifier(self.estimator).target_of(bags, labels)
 
     def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
         return check_classifier(self.estimator).classes_of(bags, labels)

@@ -1,20 +1,23 @@
 """What the learners share that hand their work to a scikit-learn classifier of single rows, on the host."""
 
-from typing import Any, Self
+from dataclasses import field
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from scipy.special import expit
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
+from milgpu.core.targets import Regression
 from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.runtime.errors import InputError
 
 CLASSIFIER = one_of(None) | Rule(
-    "a scikit-learn classifier", lambda value: hasattr(value, "fit") and hasattr(value, "predict")
+    "a scikit-learn classifier or regressor", lambda value: hasattr(value, "fit") and hasattr(value, "predict")
 )
 
 
@@ -26,8 +29,8 @@ class Reduction(Learner):
         default=None,
         kw_only=False,
         allowed=CLASSIFIER,
-        help="The classifier or pipeline; None for this learner's default one. One that takes no `sample_weight` is "
-        "fitted to rows drawn by their weights.",
+        help="The classifier or pipeline; None for this learner's default one. For regression, a regressor, and by "
+        "default a random forest. One that takes no `sample_weight` is fitted to rows drawn by their weights.",
     )
     scale: str | None = parameter(default=None)
     random_state: int | None = parameter(
@@ -35,6 +38,8 @@ class Reduction(Learner):
         allowed=SEED,
         help="For that draw, and for every part of the estimator that takes a seed and has none.",
     )
+
+    estimator_: Any = field(init=False)
 
     def _default(self) -> Any:
         raise NotImplementedError
@@ -45,9 +50,30 @@ class Reduction(Learner):
             params["estimator"] = self._default()
         return super().set_params(**params)
 
+    def _regressor(self) -> Any:
+        from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+
+        if self.estimator is None:
+            return RandomForestRegressor(max_features=1 / 3)
+        if type(self.estimator) is RandomForestClassifier:  # as a search of the default estimator makes
+            changed = self.estimator.get_params().items() - RandomForestClassifier().get_params().items()
+            return RandomForestRegressor(max_features=1 / 3).set_params(**dict(changed))
+        if is_classifier(self.estimator):
+            raise InputError(f"{type(self.estimator).__name__} is a classifier; target=regression needs a regressor")
+        return clone(self.estimator)
+
+    def _values(self, x: Tensor) -> Tensor:
+        """The regressor's predictions for rows of shape (rows, features), in the labels' own units."""
+        predictions = np.ravel(self.estimator_.predict(x.cpu().numpy()))
+        return self.target_.scores(torch.tensor(predictions, dtype=torch.float64).to(x.device))
+
     def _fitted_to(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None = None) -> Any:
         """A new estimator, fitted to rows of shape (rows, features) with labels and weights of shape (rows,)."""
-        estimator = self._default() if self.estimator is None else clone(self.estimator)
+        if self._has_classes():
+            estimator = self._default() if self.estimator is None else clone(self.estimator)
+        else:
+            estimator = self._regressor()
+            y = cast(Regression, self.target_).standardised(y)
         for name, value in estimator.get_params().items():
             if name.split("__")[-1] == "random_state" and value is None:
                 estimator.set_params(**{name: self.random_state})

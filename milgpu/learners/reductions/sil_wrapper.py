@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import logit
 from sklearn.utils.metaestimators import available_if
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.targets import Regression
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.reductions.reduction import Reduction, probabilities
 
@@ -17,7 +19,7 @@ class SILWrapper(Reduction):
     """Fits `estimator`, by default a random forest, to instances that take their bags' labels, as 0 and 1.
 
     An instance's score is the estimator's decision function, or else its probability less 0.5, or else its label
-    less 0.5. A bag scores as its best instance.
+    less 0.5. A bag scores as its best instance, and for regression as their mean.
 
     Attributes
     ----------
@@ -31,6 +33,8 @@ class SILWrapper(Reduction):
     estimator: Any = parameter(default=None, kw_only=False, search={"min_samples_leaf": [1, 2, 5, 10]})
     scale: str | None = parameter(default="standard")
 
+    _targets = (*Reduction._targets, Regression)
+
     def _default(self) -> Any:
         from sklearn.ensemble import RandomForestClassifier
 
@@ -41,14 +45,25 @@ class SILWrapper(Reduction):
         self.estimator_ = self._fitted_to(bags.x, np.repeat(y, bags.sizes), weights)
 
     def _score_instances(self, bags: Bags) -> Tensor:
+        if not self._has_classes():
+            return self._values(bags.x)
         if not hasattr(self.estimator_, "decision_function"):
             return probabilities(self.estimator_, bags.x) - 0.5
         return torch.tensor(self.estimator_.decision_function(bags.x.cpu().numpy())).double().to(bags.device)
 
     @available_if(lambda self: self.estimator is None or hasattr(self.estimator, "predict_proba"))
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """The probabilities of each bag's most positive instance, of shape (bags, 2)."""
+        """The probabilities of each bag's most positive instance, of shape (bags, classes or labels)."""
+        if "columns_" in vars(self) or not self._has_classes():
+            return self._probabilities_by_column(bags)
         bags = self._transform(bags)
         of_instances = self.estimator_.predict_proba(bags.x.cpu().numpy())[:, 1]
         positive = np.maximum.reduceat(of_instances, bags.starts)
         return np.column_stack([1 - positive, positive])
+
+    def _probabilities_by_column(self, bags: BagsLike) -> np.ndarray:
+        log_odds = self.decision_function(bags)
+        for index, column in enumerate(vars(self).get("columns_", ())):
+            if not isinstance(column, float):
+                log_odds[:, index] = logit(column.predict_proba(bags)[:, 1].clip(1e-12, 1 - 1e-12))
+        return self.target_.probabilities(log_odds)

@@ -7,6 +7,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import one_of
 from milgpu.core.segments import bag_max, bag_mean
+from milgpu.core.targets import Regression
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.reductions.reduction import Reduction, probabilities
 from milgpu.learners.trees.tree import C45
@@ -17,6 +18,8 @@ SUMMARIES = ["mean", "midrange", "minmax"]
 @with_parameters
 class SimpleMI(Reduction):
     """Fits `estimator`, by default C4.5, to a summary of each bag. The score is its probability less 0.5.
+
+    Covariates join the summary.
 
     Attributes
     ----------
@@ -35,6 +38,8 @@ class SimpleMI(Reduction):
     )
 
     _default = staticmethod(C45)
+    _targets = (*Reduction._targets, Regression)
+    _takes_covariates = True
 
     def _rows(self, bags: Bags) -> Tensor:
         if self.summary == "mean":
@@ -48,4 +53,6 @@ class SimpleMI(Reduction):
         self.estimator_ = self._fitted_to(self._rows(bags), y, sample_weight)
 
     def _score_bags(self, bags: Bags) -> Tensor:
+        if not self._has_classes():
+            return self._values(self._rows(bags))
         return probabilities(self.estimator_, self._rows(bags)) - 0.5

@@ -231,6 +231,9 @@ class AlternatingLearner(KernelLearner):
 
     def _keep_run(self, expansion: KernelExpansion, scores: np.ndarray, objectives: list[float]) -> None:
         self._keep_expansion(expansion, scores)
+        self._keep_objectives(objectives)
+
+    def _keep_objectives(self, objectives: list[float]) -> None:
         self.objectives_ = np.array(objectives)
         self.n_iter_ = len(objectives)
         for step, objective in enumerate(objectives):

@@ -38,8 +38,9 @@ class LandmarkLearner(KernelLearner):
     def _idle_parameters(self) -> tuple[str, ...]:
         """What model files and fingerprints leave out. A subclass of a user's may have its own use for the seed."""
         if self.landmarks is not None:
-            return ()
-        return ("landmarks", "random_state") if type(self).__module__.startswith("milgpu.") else ("landmarks",)
+            return super()._idle_parameters()
+        own = ("landmarks", "random_state") if type(self).__module__.startswith("milgpu.") else ("landmarks",)
+        return (*super()._idle_parameters(), *own)
 
     def _fit_either(
         self, exactly: FitBatch, on_landmarks: FitBatch, bags: Bags, y: np.ndarray, tasks: Sequence[Task]

@@ -1,6 +1,6 @@
 """An SVM on whole bags, with the set kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import BOOLEAN
 from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.landmarks import LandmarkLearner
+from milgpu.learners.svm.regression import RegressingLearner
 from milgpu.runtime.device import memory_budget
 from milgpu.runtime.limits import check_fits
 from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points, tile_side
@@ -21,10 +21,11 @@ from milgpu.solvers.svm import SVMSolution, solve_svm
 
 
 @with_parameters
-class MISMO(LandmarkLearner):
+class MISMO(RegressingLearner):
     """An SVM on whole bags, with the set kernel `K(A, B) = sum of k(a, b)`. An instance scores as a bag of one.
 
-    Without landmarks, and except for the linear kernel, the matrix of shape (bags, bags) is held whole.
+    Without landmarks, and except for the linear kernel, the matrix of shape (bags, bags) is held whole. For
+    regression it is an SVR on that matrix.
 
     Attributes
     ----------
@@ -42,7 +43,8 @@ class MISMO(LandmarkLearner):
         help="Whether to divide by `sqrt(K(A, A) K(B, B))`, so that a bag's size does not set its weight.",
     )
 
-    _batched = LandmarkLearner._batched - {"kernel"}
+    _batched = RegressingLearner._batched - {"kernel"}
+    _labels_vary = True
     _score_instances = Learner._score_instances
 
     def _score_bags(self, bags: Bags) -> Tensor:
@@ -63,8 +65,7 @@ class MISMO(LandmarkLearner):
             sizes=bags.sizes,
             norms=self._norms(of_instances.kernel, bags),
         )
-        costs = [task.learner._costs(y, task.counts(bags)) for task in tasks]
-        svms = solve_landmark_svm([gram] * len(tasks), [2.0 * y - 1] * len(tasks), costs, tol=self.tol)
+        svms = solve_landmark_svm([gram] * len(tasks), *_signs_and_costs(bags, y, tasks), tol=self.tol)
         return [
             Solution(svm.scores, partial(task.learner._keep_on_landmarks, svm.expansion, svm.scores))
             for task, svm in zip(tasks, svms, strict=True)
@@ -77,6 +78,31 @@ class MISMO(LandmarkLearner):
         self._keep_expansion(replace(expansion, bias=summed_bias), scores)
 
     def _fit_exactly(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        def solve(grams: list[Gram], some: list[Task]) -> SVMSolution:
+            return solve_svm(grams, *_signs_and_costs(bags, y, some), tol=self.tol)
+
+        return self._fit_on_set_kernels(bags, tasks, solve)
+
+    def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        def solve(grams: list[Gram], some: list[Task]) -> SVMSolution:
+            svrs = self._solve_svrs(
+                grams, some, [task.codes(bags) for task in some], [task.counts(bags) for task in some]
+            )
+            deviations = np.array([task.learner.target_.deviation for task in some])
+            means = np.array([task.learner.target_.mean for task in some])
+            return replace(
+                svrs,
+                beta=svrs.beta * deviations[:, None],
+                bias=svrs.bias * deviations + means,
+                scores=svrs.scores * deviations[:, None] + means[:, None],
+            )
+
+        return self._fit_on_set_kernels(bags, tasks, solve)
+
+    def _fit_on_set_kernels(
+        self, bags: Bags, tasks: Sequence[Task], solve: Callable[[list[Gram], list[Task]], SVMSolution]
+    ) -> list[Solution]:
+        """`solve` gets as many tasks at a time as have matrices that fit in memory."""
         kernels = self._kernels(bags, tasks)
         distinct = list(dict.fromkeys(kernels))
         at_once = max(1, memory_budget(bags.device) // 2 // (8 * len(bags) ** 2))
@@ -84,8 +110,7 @@ class MISMO(LandmarkLearner):
         for start in range(0, len(distinct), at_once):
             grams = self._bag_grams(distinct[start : start + at_once], bags)
             chosen = [index for index, kernel in enumerate(kernels) if kernel in grams]
-            costs = [tasks[index].learner._costs(y, tasks[index].counts(bags)) for index in chosen]
-            svms = solve_svm([grams[kernels[index]] for index in chosen], 2 * y - 1, costs, tol=self.tol)
+            svms = solve([grams[kernels[index]] for index in chosen], [tasks[index] for index in chosen])
             del grams  # before the next ones are made
             for p, index in enumerate(chosen):
                 finish = partial(tasks[index].learner._keep, bags, kernels[index], svms, p)
@@ -102,7 +127,7 @@ class MISMO(LandmarkLearner):
             coef = np.repeat(beta / self._norms(kernel, bags).cpu().numpy(), bags.sizes)
             self.expansion_ = Gram(Points(bags.x), kernel).expansion(coef, kernel.lowered * coef.sum())
             self.intercept_ = float(svms.bias[problem])
-        self._check_collapse(svms.scores[problem])
+        self._check_collapse(svms.scores[problem] / getattr(self.target_, "deviation", 1.0))
 
     def _bag_grams(self, kernels: list[Kernel], bags: Bags) -> dict[Kernel, Gram]:
         """For each kernel between instances, the Gram matrix of the bags."""
@@ -139,6 +164,13 @@ class MISMO(LandmarkLearner):
                 x = bags.x[torch.from_numpy(bags.rows_of(chosen)).to(bags.device)].view(len(chosen), size, -1)
                 squares[torch.from_numpy(chosen).to(bags.device)] = _own_set_kernels(kernel, x)
         return _root(squares)
+
+
+def _signs_and_costs(bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """For each task, the bags' labels as -1 and +1, and their C."""
+    codes = [task.codes(bags, y) for task in tasks]
+    costs = [task.learner._costs(own, task.counts(bags)) for task, own in zip(tasks, codes, strict=True)]
+    return [2.0 * own - 1 for own in codes], costs
 
 
 def _own_set_kernels(kernel: Kernel, x: Tensor) -> Tensor:

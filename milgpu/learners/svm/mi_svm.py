@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import one_of
-from milgpu.core.segments import bag_mean
-from milgpu.learners.base import Task, parameter, with_parameters
+from milgpu.core.segments import bag_max, bag_mean
+from milgpu.learners.base import Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.alternation import AlternatingLandmarkLearner, Round, Run
 from milgpu.learners.svm.examples import Examples, best_instances
+from milgpu.learners.svm.primary import Search, search_all
+from milgpu.learners.svm.regression import RegressingLearner
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.landmarks import LandmarkGram
 
@@ -27,9 +31,11 @@ class MISVMInstance(AlternatingLandmarkLearner):
     Andrews, Tsochantaridis and Hofmann, "Support vector machines for multiple-instance learning", NIPS 2002.
     """
 
+    _labels_vary = True
+
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
         grams = self._grams(bags, tasks)
-        return [[_Relabelling(gram, bags, y, task)] for gram, task in zip(grams, tasks, strict=True)]
+        return [[_Relabelling(gram, bags, task.codes(bags, y), task)] for gram, task in zip(grams, tasks, strict=True)]
 
 
 class _Relabelling(Run):
@@ -55,8 +61,11 @@ class _Relabelling(Run):
 
 
 @with_parameters
-class MISVMBag(AlternatingLandmarkLearner):
+class MISVMBag(AlternatingLandmarkLearner, RegressingLearner):
     """MI-SVM: each positive bag is its highest-scoring instance, the witness; every negative instance counts.
+
+    For regression, every bag is its highest-scoring instance, the primary one, and the SVM is an SVR. Of the rounds,
+    the one with the lowest objective is kept.
 
     References
     ----------
@@ -70,31 +79,61 @@ class MISVMBag(AlternatingLandmarkLearner):
         "and keeps the lower objective, since either can end in a poor local optimum.",
     )
 
+    _labels_vary = True
+
+    def _inits(self) -> tuple[str, ...]:
+        return ("centroid", "sil") if self.init == "both" else (self.init,)
+
+    def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
+        return bag_max(instance_scores, bags)
+
+    def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        grams = self._grams(bags, tasks, torch.cat([bags.x, bag_mean(bags.x, bags)]))
+        by_task = [
+            [Search(gram, bags, task, init) for init in self._inits()] for gram, task in zip(grams, tasks, strict=True)
+        ]
+        search_all(self, [search for searches in by_task for search in searches])
+        solutions = []
+        for task, searches in zip(tasks, by_task, strict=True):
+            winner = min(searches, key=lambda search: float(np.float32(search.best.objective)))  # a tie stays a tie
+            bag_scores = np.maximum.reduceat(winner.best.scores[: bags.n_instances], bags.starts)
+            solutions.append(
+                Solution(task.learner.target_.scores(bag_scores), partial(task.learner._keep_search, winner))
+            )
+        return solutions
+
+    def _keep_search(self, search: Search) -> None:
+        self._keep_in_own_units(search.gram.expansion(search.best.beta, search.best.bias), search.best.scores)
+        self._keep_objectives(search.objectives)
+
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
-        examples = Examples(bags, y)
-        centroids = bag_mean(bags.x, bags)[torch.from_numpy(examples.positive).to(bags.device)]
+        codes = [task.codes(bags, y) for task in tasks]
+        with_centroid = np.flatnonzero(np.any(codes, 0))
+        centroids = bag_mean(bags.x, bags)[torch.from_numpy(with_centroid).to(bags.device)]
+        centroid_rows = np.full(len(bags), -1)
+        centroid_rows[with_centroid] = bags.n_instances + np.arange(len(with_centroid))
         grams = self._grams(bags, tasks, torch.cat([bags.x, centroids]))
         distinct = dict(zip(grams, tasks, strict=True))  # tasks that share landmarks share their training bags
-        spanning = {gram: _spanning_centroids(gram, examples, task) for gram, task in distinct.items()}
-        grams = [spanning[gram] for gram in grams]
-        inits = ("centroid", "sil") if self.init == "both" else (self.init,)
+        spanning = {gram: _spanning_centroids(gram, centroid_rows[task.train]) for gram, task in distinct.items()}
+        by_labels = {own.tobytes(): own for own in codes}
+        examples = {key: Examples(bags, own) for key, own in by_labels.items()}
         return [
-            [_Witnessing(gram, examples, task, init) for init in inits] for gram, task in zip(grams, tasks, strict=True)
+            [_Witnessing(spanning[gram], examples[own.tobytes()], centroid_rows, task, init) for init in self._inits()]
+            for gram, task, own in zip(grams, tasks, codes, strict=True)
         ]
 
 
-def _spanning_centroids(gram: Gram, examples: Examples, task: Task) -> Gram:
+def _spanning_centroids(gram: Gram, centroid_rows: np.ndarray) -> Gram:
     """If all training instances are landmarks, so are the centroids, since the fit should then be the exact one."""
     if not isinstance(gram, LandmarkGram) or gram.coverage < 1:
         return gram
-    centroids = examples.bags.n_instances + np.flatnonzero(np.isin(examples.positive, task.train))
-    return replace(gram, landmarks=np.append(gram.landmarks, centroids))
+    return replace(gram, landmarks=np.append(gram.landmarks, np.sort(centroid_rows[centroid_rows >= 0])))
 
 
 class _Witnessing(Run):
-    """Each round trains on the last SVM's witnesses. Its points are the instances, then the positive centroids."""
+    """Each round trains on the last SVM's witnesses. Its points are the instances, then some bags' centroids."""
 
-    def __init__(self, gram: Gram, examples: Examples, task: Task, init: str) -> None:
+    def __init__(self, gram: Gram, examples: Examples, centroid_rows: np.ndarray, task: Task, init: str) -> None:
         n_positive = len(examples.positive)
         costs = examples.costs(task)
         self.examples = examples
@@ -106,11 +145,11 @@ class _Witnessing(Run):
         y[examples.negative_rows] = -1
         self.witnesses: np.ndarray | None = None
         if init == "centroid":
-            self.witnesses = examples.bags.n_instances + np.flatnonzero(self.in_training)
+            self.witnesses = centroid_rows[examples.positive[self.in_training]]
             super().__init__(gram, y, self._costs_with(self.witnesses))
         else:
             instance_counts = np.repeat(task.counts(examples.bags), examples.bags.sizes)
-            counts = np.pad(instance_counts, (0, n_positive))
+            counts = np.pad(instance_counts, (0, len(gram) - len(instance_counts)))
             super().__init__(gram, y, task.learner._costs((y > 0).astype(np.int64), counts))
 
     def _costs_with(self, witnesses: np.ndarray) -> np.ndarray:

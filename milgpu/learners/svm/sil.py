@@ -8,17 +8,18 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Solution, Task, with_parameters
 from milgpu.learners.svm.kernel import extremes
-from milgpu.learners.svm.landmarks import LandmarkLearner
+from milgpu.learners.svm.regression import RegressingLearner
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.landmarks import solve_landmark_svm
 from milgpu.solvers.svm import SVMSolution, solve_svm
 
 
 @with_parameters
-class SIL(LandmarkLearner):
+class SIL(RegressingLearner):
     """Single-instance learning: every instance takes its bag's label, and a kernel SVM does the rest.
 
     A bag scores as its best instance. SIL ranks instances well, but its threshold is too low; `Thresholded` fixes that.
+    For regression it is an SVR on inherited values, and a bag scores as the mean of its instances.
 
     References
     ----------
@@ -31,6 +32,21 @@ class SIL(LandmarkLearner):
     >>> SIL().fit(data.bags, data.labels).instance_scores(data.bags[:3]).shape
     (30,)
     """
+
+    _labels_vary = True
+
+    def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        grams = self._grams(bags, tasks)
+        inherited = [np.repeat(task.codes(bags), bags.sizes) for task in tasks]
+        svrs = self._solve_svrs(grams, tasks, inherited, [np.repeat(task.counts(bags), bags.sizes) for task in tasks])
+        means = np.add.reduceat(svrs.scores, bags.starts, axis=1) / bags.sizes
+        return [
+            Solution(task.learner.target_.scores(means[p]), partial(task.learner._keep_svr, grams[p], svrs, p))
+            for p, task in enumerate(tasks)
+        ]
+
+    def _keep_svr(self, gram: Gram, svrs: SVMSolution, problem: int) -> None:
+        self._keep_in_own_units(gram.expansion(svrs.beta[problem], svrs.bias[problem]), svrs.scores[problem])
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         return self._fit_either(self._fit_exactly, self._fit_on_landmarks, bags, y, tasks)
@@ -48,7 +64,7 @@ class SIL(LandmarkLearner):
 
     def _fit_on_landmarks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         signs, costs = _signs_and_costs(bags, y, tasks)
-        svms = solve_landmark_svm(self._landmark_grams(bags, tasks), [signs] * len(tasks), costs, tol=self.tol)
+        svms = solve_landmark_svm(self._landmark_grams(bags, tasks), signs, costs, tol=self.tol)
         solutions = []
         for task, svm in zip(tasks, svms, strict=True):
             finish = partial(task.learner._keep_expansion, svm.expansion, extremes(svm.scores))
@@ -56,8 +72,12 @@ class SIL(LandmarkLearner):
         return solutions
 
 
-def _signs_and_costs(bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The instances' inherited labels as -1 and +1, and each task's C for each instance."""
-    inherited = np.repeat(y, bags.sizes)
-    costs = [task.learner._costs(inherited, np.repeat(task.counts(bags), bags.sizes)) for task in tasks]
-    return 2.0 * inherited - 1, costs
+def _signs_and_costs(bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """For each task, the instances' inherited labels as -1 and +1, and their C."""
+    signs = []
+    costs = []
+    for task in tasks:
+        inherited = np.repeat(task.codes(bags, y), bags.sizes)
+        signs.append(2.0 * inherited - 1)
+        costs.append(task.learner._costs(inherited, np.repeat(task.counts(bags), bags.sizes)))
+    return signs, costs

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from milgpu.core.targets import target_of_classes
+from milgpu.core.targets import target_of_entries
 from milgpu.evaluation.bootstrap import bootstrap_interval
 from milgpu.evaluation.metrics import LEVELS
-from milgpu.report.run_files import FORMAT_VERSION, as_text
+from milgpu.report.run_files import FORMAT_VERSION, from_text
 from milgpu.report.run_folder import EARLIER
 from milgpu.report.settings import flattened
 from milgpu.runtime.errors import InputError
@@ -20,7 +20,8 @@ from milgpu.storage.fingerprint import fingerprint
 
 # Runs that differ only in these are one cell.
 REPLICATING = ("random_state", "device", "compile", "cache_mb", "copy_to")
-IMPLIED = {"learner.members": 1}  # settings that a run of an earlier release has, without naming them
+# Settings that a run of an earlier release has, without naming them.
+IMPLIED = {"learner.members": 1, "learner.epsilon": 0.1, "learner.survival_loss": "cox", "learner.intervals": 4}
 
 
 @dataclass
@@ -108,8 +109,12 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
         if facts["format_version"] > FORMAT_VERSION:
             return f"has format version {facts['format_version']}; upgrade milgpu"
         bags = _read_table(folder / "bags.csv")
-        folds = fingerprint(sorted(zip(bags.bag_id, bags.fold, bags.label, strict=True)))
+        folds = fingerprint(
+            sorted(zip(bags.bag_id, bags.fold, *(bags[name] for name in _label_names(bags)), strict=True))
+        )
         run = Run(folder, facts, {name: float(value) for name, value in metrics.items()}, folds)
+        if not any(f"bag_{measure}" in metrics for measure in measures):  # they are another target's
+            measures = [target_of_entries(facts).default_metric.removeprefix("bag_")]
         for level in LEVELS:
             available = [measure for measure in measures if f"{level}_{measure}" in metrics]
             if available:
@@ -136,20 +141,26 @@ def _why_unfinished(folder: Path) -> str:
 
 
 def _read_table(path: Path) -> pd.DataFrame:
-    return pd.read_csv(path, dtype={"bag_id": str, "label": str, "prediction": str}, keep_default_na=False)
+    texts = ["bag_id", "prediction", *_label_names(pd.read_csv(path, nrows=0))]
+    return pd.read_csv(path, dtype=dict.fromkeys(texts, str), keep_default_na=False)
+
+
+def _label_names(table: pd.DataFrame) -> list[str]:
+    return [name for name in table.columns if name in ("label", "time", "event") or name.startswith("label_")]
 
 
 def _intervals(
     table: pd.DataFrame, facts: dict[str, Any], measures: Sequence[str], resamples: int, seed: int
 ) -> dict[str, tuple[float, float]]:
     """The bootstrap interval of each measure, over the rows of a run's table that have a label."""
-    target = target_of_classes(np.array(facts["classes"], dtype=object))
-    code_of_cell = {as_text(label): code for code, label in enumerate(target.classes)}
-    labelled = table[table.label != ""]
-    codes = labelled.label.map(code_of_cell).to_numpy(np.int64)
+    target = target_of_entries(facts)
+    codes = target.codes_from_columns({name: table[name].map(from_text).tolist() for name in _label_names(table)})
+    labelled = table[target.is_known(codes)]
+    codes = codes[target.is_known(codes)]
     scores = target.scores_from_columns(labelled)
     bag_of_row, _ = pd.factorize(labelled.bag_id, sort=True)
-    repeat_of_row = labelled.fold.to_numpy(np.int64) // facts["folds"]
+    # A metric is the mean over the repeats, or over the folds where those cannot be pooled.
+    repeat_of_row = labelled.fold.to_numpy(np.int64) // (facts["folds"] if target.pools_folds else 1)
     intervals = {}
     for measure in measures:
         metric = target.metrics[measure]

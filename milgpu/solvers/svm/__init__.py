@@ -3,7 +3,7 @@
 `batch.py` states the problem and the notation, and `merging.py` takes out equal rows. `cpu.py` and `fused/` are the
 back ends, and `cuda.py` stands in where the latter cannot run. On the CPU, `descent.py` solves one problem, by SMO
 (`smo.py`) or by an active-set method (`active_set.py`, `pivoting.py`), and reads the kernel matrix through
-`host_gram.py` or `host_mixture.py`.
+`host_gram.py` or `host_mixture.py`. `regression.py` solves epsilon-SVRs as sequences of such problems.
 """
 
 import warnings
@@ -77,10 +77,10 @@ def solve_svm(
     merging = find_merging(batch, cache)
     matrices = None if cache is None else cache.setdefault("matrices", {})
     if merging is None:
-        beta, products = _solve(batch, beta, tol, memory, matrices)
+        beta, products = solve_batch(batch, beta, tol, memory, matrices)
     else:
         merged, beta = merging.merge(batch, beta)
-        beta, products = _solve(merged, beta, tol, memory, matrices)
+        beta, products = solve_batch(merged, beta, tol, memory, matrices)
         beta, products = merging.unmerge(batch, merged, beta, products)
 
     solution = SVMSolution.certify(batch, beta, products, tol)
@@ -94,7 +94,7 @@ def solve_svm(
     return solution
 
 
-def _solve(
+def solve_batch(
     batch: Batch, beta: np.ndarray, tol: float, memory: int | None, cache: dict[Any, Any] | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The coefficients and their exact products with the kernel, from the back end of the points' device."""
@@ -141,7 +141,12 @@ def _checked_batch(grams: Sequence[AnyGram], y: ArrayLike, C: ArrayLike, tol: fl
     if not has_both_classes.all():
         problem = has_both_classes.argmin()
         raise InputError(f"problem {problem} has rows of one class only; each class needs a row with C > 0")
-    for gram in batch.by_base():
+    check_kernels(grams)
+    return batch
+
+
+def check_kernels(grams: Sequence[AnyGram]) -> None:
+    """Raise `InputError` if a kernel's values would overflow."""
+    for gram in dict.fromkeys(gram.base for gram in grams):
         if not gram.bound() < LARGEST_KERNEL_VALUE:
             raise InputError(f"the {gram.kernel.name} kernel overflows; scale the features, or lower gamma or degree")
-    return batch

@@ -114,19 +114,26 @@ def _difficulty(gram: Gram, cost: float) -> float:
 def _warm_start_sources(batch: Batch, start: np.ndarray) -> dict[int, int]:
     """Map a problem to the one whose solution is to be its warm start.
 
-    Of the problems that start from zero with about the same C (the folds of a candidate), the first starts the rest.
+    Of the problems that start from zero with about the same C and signs (the folds of a candidate), the first starts
+    the rest.
     """
     total_costs = (batch.hi - batch.lo).sum(1).tolist()
     firsts: list[int] = []
     sources = {}
     for p in np.flatnonzero(~start.any(1)).tolist():
         similar = (first for first in firsts if 1 / SIMILAR_COST < total_costs[p] / total_costs[first] < SIMILAR_COST)
-        source = next(similar, None)
+        source = next((first for first in similar if _have_like_signs(batch, p, first)), None)
         if source is None:
             firsts.append(p)
         else:
             sources[p] = source
     return sources
+
+
+def _have_like_signs(batch: Batch, p: int, q: int) -> bool:
+    """Whether the rows whose signs differ between two problems are few, beside those that are positive in both."""
+    products = (batch.lo[p] + batch.hi[p]) * (batch.lo[q] + batch.hi[q])
+    return bool(4 * np.count_nonzero(products < 0) <= np.count_nonzero((batch.hi[p] > 0) & (products > 0)))
 
 
 def _solve_group(

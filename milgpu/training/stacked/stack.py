@@ -33,7 +33,7 @@ class Stack:
         self.runs = runs
         trainers = [run.trainer for run in runs]
         feeds = [trainer.feed for trainer in trainers]
-        x = torch.cat([feed.prepare(feed.bags.x.to(feed.device)) for feed in feeds])
+        x = torch.cat([feed.whole() for feed in feeds])
         sizes = np.concatenate([feed.bags.sizes for feed in feeds])
         self.bags = feeds[0].bags._like(x, sizes, np.arange(len(sizes)))
         self.firsts = np.cumsum([0, *(len(feed.bags) for feed in feeds[:-1])])  # each model's first bag among them
@@ -64,6 +64,10 @@ class Stack:
         """
         training = self._train(check)
         torch._foreach_copy_(self._own, self._parts)
+        if self.runs[0].trainer.has_baseline:
+            for run in self.runs:
+                run.trainer.update_baseline(run.train, run.validation)
+            self.y = torch.cat([run.trainer.y for run in self.runs])
         return list(zip(training.tolist(), self._validate().tolist(), strict=True))
 
     def _train(self, check: Callable[[], None]) -> np.ndarray:

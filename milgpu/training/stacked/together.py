@@ -57,6 +57,7 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
     store = checkpoints.current()
     for run in runs:
         run.trainer.resume(run.name)
+        run.trainer.update_baseline(run.train, run.validation)
     stacks: list[Stack] = []
     unsaved: set[Run] = set()
     with monitor.progress("epochs", sum(run.trainer.plan.epochs for run in runs)) as advance:

@@ -1,0 +1,54 @@
+"""Values that belong to a bag and not to its instances, such as a patient's age."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from milgpu.core.frames import column_names
+from milgpu.core.schema import Schema
+from milgpu.runtime.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Covariates:
+    """A row of numbers for each of some bags. Indexing gives the rows of some of them.
+
+    Attributes
+    ----------
+    values : float64 ndarray of shape (bags, covariates)
+        NaN where one is missing.
+    schema : Schema
+        Their names, and the levels of the text columns, which are coded one-hot.
+    """
+
+    values: np.ndarray
+    schema: Schema = field(default_factory=Schema)
+
+    @classmethod
+    def of(cls, given: Any, n_bags: int) -> "Covariates":
+        """From an array or a data frame of numbers, of shape (bags,) or (bags, covariates)."""
+        if isinstance(given, Covariates):
+            return given
+        try:
+            values = np.asarray(given.cpu() if isinstance(given, Tensor) else given, dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"covariates must be numbers ({error}); milgpu.read codes text columns") from error
+        if values.ndim not in (1, 2) or len(values) != n_bags or not values.size:
+            raise InputError(f"{n_bags} bags need a row of covariates each, got the shape {values.shape}")
+        if np.isinf(values).any():
+            raise InputError("a covariate is infinite; make it NaN if it is missing")
+        return cls(values.reshape(n_bags, -1), Schema(column_names(given)))
+
+    def __getitem__(self, key: Any) -> "Covariates":
+        return Covariates(self.values[key], self.schema)
+
+    def in_layout_of(self, schema: Schema, width: int) -> np.ndarray:
+        """The values, of shape (bags, width), in the order of a model's. Where both have names, those are matched."""
+        if schema.names and self.schema.names:
+            columns, factors = schema.places_in(self.schema)
+            return self.values[:, columns] * factors
+        if self.values.shape[1] != width:
+            raise InputError(f"these bags have {self.values.shape[1]} covariates, but the model has {width}")
+        return self.values

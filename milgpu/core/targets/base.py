@@ -1,0 +1,224 @@
+"""The base class of the targets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from torch import Tensor
+
+from milgpu.core.labels import is_unknown
+from milgpu.core.metrics import Metric
+from milgpu.runtime.errors import InputError
+
+RARE = 0.25  # a class is rare if it has less than this part of an even share
+
+
+class Evidence(NamedTuple):
+    """What a heat map shows of a bag.
+
+    Attributes
+    ----------
+    prediction : str
+        For the bag.
+    caption : str
+        Of the instances' scores.
+    column : int or None
+        Of the scores and the attention, where they have several.
+    neutral : float or None
+        The score that speaks for nothing; None if there is no such score.
+    """
+
+    prediction: str
+    caption: str
+    column: int | None
+    neutral: float | None
+
+
+class Target(ABC):
+    """A kind of label, with what the training labels say of it, such as the classes.
+
+    A new kind is a frozen dataclass in `KINDS`. A learner names the kinds that it takes in its `_targets`.
+
+    Attributes
+    ----------
+    name : str
+        As `target=` takes it.
+    metrics : dict from str to Metric
+        By their names without the level, such as "auc".
+    default_metric : str
+        By which models are chosen, such as "bag_auc".
+    pooling : {"max", "mean", "logsumexp"}
+        How a bag's score comes from its instances', where those were trained on inherited labels.
+    pools_folds : bool
+        Whether the scores of different models can be measured together.
+    needs_every_stratum : bool
+        Whether a fit needs a training bag of each of the `strata`.
+    has_baseline : bool
+        Whether the loss depends on the other bags' logits, through `with_baseline`.
+    """
+
+    name: ClassVar[str]
+    metrics: ClassVar[Mapping[str, Metric]]
+    default_metric: ClassVar[str]
+    pooling: ClassVar[str] = "max"
+    pools_folds: ClassVar[bool] = True
+    needs_every_stratum: ClassVar[bool] = False
+    has_baseline: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
+        """The target of some training labels. Labels that it cannot take raise an `InputError` that says why."""
+
+    @abstractmethod
+    def describe(self, labels: np.ndarray | None) -> str:
+        """A few words on some bags' labels, for the log; empty if there is nothing to say."""
+
+    # Labels and their codes
+
+    @abstractmethod
+    def encode(self, labels: np.ndarray, what: str = "label") -> np.ndarray:
+        """The labels' codes, of shape (rows, ...). `what` names the labels in a message."""
+
+    def encode_instances(self, labels: np.ndarray) -> np.ndarray:
+        """The codes of instance labels. They are unknown if they say nothing of this target."""
+        return self.encode(labels, "instance label")
+
+    @abstractmethod
+    def unknown(self, count: int) -> np.ndarray:
+        """The codes of `count` unknown labels."""
+
+    def is_known(self, codes: np.ndarray) -> np.ndarray:
+        """A mask of shape (rows,): the rows that have a label."""
+        return ~is_unknown(codes)
+
+    @abstractmethod
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """A value for each bag, of shape (bags,), from labels or codes. Every fold gets a like share of each value."""
+
+    def binary_problems(self, codes: np.ndarray) -> dict[Any, np.ndarray]:
+        """For a method of two classes: each score column's name, and its labels as 1, 0, or -1 where unknown."""
+        return {}
+
+    # Networks
+
+    @property
+    @abstractmethod
+    def n_outputs(self) -> int:
+        """How many logits a network gives for a bag."""
+
+    def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What `loss` takes for some bags that count `counts` times each, and a factor on each one's loss.
+
+        That is all that the loss needs, so the networks of one stack may have different targets of one kind.
+        """
+        self.refuse_class_weight(class_weight)
+        return codes, np.ones(len(codes))
+
+    def refuse_class_weight(self, class_weight: Any) -> None:
+        """Raise an `InputError` unless it is None."""
+        if class_weight is not None:
+            raise InputError(f"class_weight has no meaning for target={self.name}; leave it out, or weigh the bags")
+
+    def with_baseline(self, codes: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The result of `for_loss`, brought up to date with the logits of all those bags."""
+        return codes
+
+    @abstractmethod
+    def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
+        """A network's loss for each row, of shape (rows,). The codes are from `for_loss`."""
+
+    def first_logits(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The logits, of shape (outputs,), from which a network starts to learn these weighted training labels."""
+        return np.zeros(self.n_outputs)
+
+    @abstractmethod
+    def memberships(self, codes: Tensor) -> Tensor:
+        """For CLAM's clustering, a mask of each row's classes, of shape (rows, max(2, outputs)). See `loss`."""
+
+    def comparable(self, logits: Tensor) -> Tensor:
+        """Logits with the same loss, which can be compared from one row to another."""
+        return logits
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """The scores that a learner reports for a network's logits."""
+        return logits
+
+    # Scores
+
+    @abstractmethod
+    def predict(self, scores: np.ndarray) -> np.ndarray:
+        """What each row's scores predict."""
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        """Probabilities of shape (rows, classes or labels), from scores that are log odds."""
+        raise InputError(f"target={self.name} has no probabilities; use predict")
+
+    def measure(self, codes: np.ndarray, scores: np.ndarray) -> dict[str, float]:
+        """Every metric, over the rows that have a label. Empty if none has."""
+        known = self.is_known(codes)
+        if not known.any():
+            return {}
+        codes = codes[known]
+        scores = scores[known]
+        return {name: metric(codes, scores) for name, metric in self.metrics.items()}
+
+    @abstractmethod
+    def summarise(self, scores: np.ndarray) -> str:
+        """A few words on some bags' predictions, for the log."""
+
+    @abstractmethod
+    def evidence(self, bag_scores: np.ndarray) -> Evidence:
+        """What to show of one bag, given its scores, of shape (1, ...)."""
+
+    # Tables
+
+    @abstractmethod
+    def label_columns(self, codes: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns of an output table that hold the labels, by name. An unknown label is None."""
+
+    @abstractmethod
+    def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns of an output table that hold the scores and the predictions, by name."""
+
+    def output_columns(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+        """Table columns for values of shape (rows,), or (rows, outputs), such as attention weights."""
+        if values.ndim == 1:  # one value serves all the outputs
+            return {name: values}
+        return {f"{name}_{output}": column for output, column in zip(self._outputs(), values.T, strict=True)}
+
+    def _outputs(self) -> list[Any]:
+        """A name for each column of values that have several."""
+        return list(range(max(2, self.n_outputs)))
+
+    @abstractmethod
+    def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
+        """The codes back from a table that has their `label_columns` as text, which is empty where unknown."""
+
+    def scores_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
+        """The scores back from a table that has their `columns`."""
+        return np.asarray(table["score"], dtype=np.float64)
+
+
+def without_nan(scores: np.ndarray) -> np.ndarray:
+    """Scores of shape (rows, ...), unless one is NaN, which would pass for the negative class."""
+    rows, *_ = np.nonzero(np.isnan(scores))
+    if len(rows):
+        raise InputError(f"score number {rows[0]} is NaN, so it predicts nothing; look for extreme features")
+    return scores
+
+
+def or_none(values: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+    """Values of shape (rows,), with None in place of those that are not known."""
+    return values if is_known.all() else np.where(is_known, values, None)  # type: ignore[call-overload]
+
+
+def numbers_of_cells(cells: Any) -> np.ndarray:
+    """A table's column of text as numbers, with NaN for an empty cell."""
+    return np.array([cell or "nan" for cell in cells], dtype=np.float64)
+
+
+def spread_of(scores: np.ndarray) -> str:
+    """The range and the median of some scores, in words."""
+    return f"from {scores.min():.4g} to {scores.max():.4g}, with a median of {np.median(scores):.4g}"

@@ -1,0 +1,212 @@
+"""One class for each bag."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy.special import expit, log_expit, softmax
+from torch import Tensor
+from torch.nn import functional
+
+from milgpu.core.labels import any_classes, binary_classes, encode
+from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS
+from milgpu.core.targets.base import RARE, Evidence, Target, or_none, without_nan
+
+
+@dataclass(frozen=True, eq=False)
+class Classes(Target):
+    """One class for each bag. A label's code is its index in `classes`, and -1 if it is unknown.
+
+    Attributes
+    ----------
+    classes : ndarray of shape (classes,)
+    """
+
+    classes: np.ndarray
+
+    name = "classes"
+    default_metric = "bag_auc"
+    needs_every_stratum = True
+
+    def encode(self, labels: np.ndarray, what: str = "label") -> np.ndarray:
+        return encode(labels, self.classes, what)
+
+    def unknown(self, count: int) -> np.ndarray:
+        return np.full(count, -1)
+
+    def is_known(self, codes: np.ndarray) -> np.ndarray:
+        return codes >= 0
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        return labels
+
+    def first_logits(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Those of the classes' shares if one is rare, and else zeros.
+
+        From zeros, a network's first steps lower a rare class's score for every instance, and most for the unusual
+        ones. Those then have no say in their bags, and get no gradient by which to rise again.
+        """
+        over_even = len(self.classes) * np.bincount(codes, weights, len(self.classes)) / weights.sum()
+        if not 0 < over_even.min() < RARE:
+            return np.zeros(self.n_outputs)
+        logits = np.log(over_even)
+        return np.diff(logits) if self.n_outputs == 1 else logits
+
+    def predict(self, scores: np.ndarray) -> np.ndarray:
+        return self.classes[self.predict_codes(scores)]
+
+    def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return codes, self.class_weights(class_weight, codes, counts)[codes]
+
+    def memberships(self, codes: Tensor) -> Tensor:
+        return codes[:, None] == torch.arange(len(self.classes), device=codes.device)
+
+    def summarise(self, scores: np.ndarray) -> str:
+        counts = Counter(self.predict(scores).tolist())
+        return ", ".join(f"{count:,} as {name!r}" for name, count in counts.most_common())
+
+    def evidence(self, bag_scores: np.ndarray) -> Evidence:
+        (predicted,) = self.predict_codes(bag_scores).tolist()
+        shown = self.class_to_explain(predicted)
+        return Evidence(str(self.classes[predicted]), f"evidence for {self.classes[shown]} (log odds)", shown, 0.0)
+
+    def label_columns(self, codes: np.ndarray) -> dict[str, np.ndarray]:
+        return {"label": or_none(self.classes[codes], self.is_known(codes))}
+
+    def _outputs(self) -> list[Any]:
+        return self.classes.tolist()
+
+    def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
+        code_of_cell = {str(label): code for code, label in enumerate(self.classes.tolist())} | {"": -1}
+        return np.array([code_of_cell[cell] for cell in table["label"]], np.int64)
+
+    def class_weights(self, class_weight: Any, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The weight of each class, as in scikit-learn.
+
+        Parameters
+        ----------
+        class_weight : None, "balanced" or a dict from label to weight
+        codes : ndarray of shape (examples,)
+        counts : ndarray of shape (examples,)
+            How many times each example counts.
+
+        Returns
+        -------
+        ndarray of shape (classes,)
+        """
+        n_classes = len(self.classes)
+        if class_weight == "balanced":
+            return counts.sum() / (n_classes * np.bincount(codes, counts, minlength=n_classes))
+        weights = np.ones(n_classes)
+        if class_weight:
+            labels = np.array(list(class_weight), dtype=object)
+            weights[self.encode(labels, "class_weight label")] = list(class_weight.values())
+        return weights
+
+    @abstractmethod
+    def predict_codes(self, scores: np.ndarray) -> np.ndarray:
+        """The code of the class that each row's scores predict, of shape (rows,)."""
+
+    @abstractmethod
+    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For ROC and PR curves: flat labels of 0 and 1, and their scores, of the rows that have a label."""
+
+    @abstractmethod
+    def class_to_explain(self, predicted: int) -> int:
+        """The code of the class whose evidence a heat map shows, for a bag of this predicted code."""
+
+
+class Binary(Classes):
+    """Two classes, `[negative, positive]`. Scores have shape (rows,), and one above zero predicts positive."""
+
+    metrics = BINARY_METRICS
+
+    @classmethod
+    def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
+        return cls(binary_classes(labels, positive))
+
+    @property
+    def n_outputs(self) -> int:
+        return 1
+
+    def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, codes.to(logits.dtype), reduction="none")
+
+    def predict_codes(self, scores: np.ndarray) -> np.ndarray:
+        return (without_nan(scores) > 0).astype(np.intp)
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        return expit(without_nan(np.column_stack([-scores, scores])))
+
+    def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        return {"score": scores, "prediction": self.predict(scores)}
+
+    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        known = self.is_known(codes)
+        return codes[known], scores[known]
+
+    def class_to_explain(self, predicted: int) -> int:
+        return 1
+
+    def describe(self, labels: np.ndarray | None) -> str:
+        if labels is None:
+            return ""
+        return f"{(self.encode(labels) == 1).sum():,} of the positive class, {self.classes[1].item()!r}"
+
+
+class MultiClass(Classes):
+    """More than two classes, sorted. Scores have shape (rows, classes): each class's log odds against the rest."""
+
+    metrics = MULTI_CLASS_METRICS
+
+    @classmethod
+    def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
+        return cls(any_classes(labels, positive))
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.classes)
+
+    def binary_problems(self, codes: np.ndarray) -> dict[Any, np.ndarray]:
+        return {label: (codes == code).astype(np.int64) for code, label in enumerate(self._outputs())}
+
+    def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
+        return functional.cross_entropy(logits, codes, reduction="none")
+
+    def comparable(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        log_p = logits.log_softmax(1)
+        log_rest = torch.log1p(-log_p.exp())
+        # For the likeliest class, 1 - p can lose its digits, so the others' probabilities are summed instead.
+        likeliest = log_p.argmax(1, keepdim=True)
+        log_others = log_p.scatter(1, likeliest, -torch.inf).logsumexp(1, keepdim=True)
+        return log_p - log_rest.scatter(1, likeliest, log_others)
+
+    def predict_codes(self, scores: np.ndarray) -> np.ndarray:
+        return without_nan(scores).argmax(1)
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        return softmax(log_expit(without_nan(scores)), axis=1)  # separate models' need not sum to 1
+
+    def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        return {"score": scores.max(1), "prediction": self.predict(scores), **self.output_columns("score", scores)}
+
+    def scores_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
+        return np.column_stack([table[f"score_{label}"] for label in self.classes.tolist()]).astype(np.float64)
+
+    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        known = self.is_known(codes)
+        is_class = codes[known, None] == np.arange(len(self.classes))
+        return is_class.ravel().astype(np.int64), scores[known].ravel()
+
+    def class_to_explain(self, predicted: int) -> int:
+        return predicted
+
+    def describe(self, labels: np.ndarray | None) -> str:
+        return f"for {len(self.classes)} classes"

@@ -1,0 +1,104 @@
+"""A number for each bag."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.labels import as_numbers, is_unknown
+from milgpu.core.metrics import REGRESSION_METRICS
+from milgpu.core.targets.base import Evidence, Target, numbers_of_cells, or_none, spread_of, without_nan
+from milgpu.runtime.errors import InputError
+
+MOST_STRATA = 5
+STRATUM_BAGS = 20  # the fewest
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Target):
+    """A number for each bag. Codes and scores have shape (rows,), and are in the labels' own units.
+
+    An instance's score is the number that would be predicted for it as a bag of one.
+
+    Attributes
+    ----------
+    mean, deviation : float
+        Of the training labels. A fit works on `standardised` labels, so that its parameters suit any units.
+    """
+
+    mean: float
+    deviation: float
+
+    name = "regression"
+    metrics = REGRESSION_METRICS
+    default_metric = "bag_r2"
+    pooling = "mean"
+
+    @classmethod
+    def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
+        values = cls(0.0, 1.0).encode(labels)
+        if not np.ptp(values):
+            raise InputError(f"all bags have the label {values[0]:g}; regression needs labels that differ")
+        return cls(float(values.mean()), float(values.std()))
+
+    def standardised(self, codes: np.ndarray) -> np.ndarray:
+        """The inverse of `scores`."""
+        return (codes - self.mean) / self.deviation
+
+    def describe(self, labels: np.ndarray | None) -> str:
+        return "" if labels is None else f"labels {spread_of(self.encode(labels))}"
+
+    def encode(self, labels: np.ndarray, what: str = "label") -> np.ndarray:
+        if labels.ndim != 1 or labels.dtype.names:
+            raise InputError(f"regression takes one number for each bag, not {what}s with several parts")
+        return as_numbers(labels, f"regression needs numbers, but one {what} is")
+
+    def encode_instances(self, labels: np.ndarray) -> np.ndarray:
+        """Labels of at most two values mark instances, as a mask of tumour does, and are no numbers to predict."""
+        are_marks = labels.ndim == 1 and len(set(labels[~is_unknown(labels)].tolist())) <= 2
+        return self.unknown(len(labels)) if are_marks else super().encode_instances(labels)
+
+    def unknown(self, count: int) -> np.ndarray:
+        return np.full(count, np.nan)
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        values = self.encode(labels)
+        n_strata = int(np.clip(len(values) // STRATUM_BAGS, 1, MOST_STRATA))
+        return np.searchsorted(np.quantile(values, np.arange(1, n_strata) / n_strata), values)
+
+    @property
+    def n_outputs(self) -> int:
+        return 1
+
+    def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return super().for_loss(self.standardised(codes), class_weight, counts)
+
+    def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
+        return (logits - codes.to(logits.dtype)).square() / 2
+
+    def memberships(self, codes: Tensor) -> Tensor:
+        return torch.stack([codes <= 0, codes > 0], 1)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits * self.deviation + self.mean
+
+    def predict(self, scores: np.ndarray) -> np.ndarray:
+        return without_nan(scores)
+
+    def summarise(self, scores: np.ndarray) -> str:
+        return spread_of(scores)
+
+    def evidence(self, bag_scores: np.ndarray) -> Evidence:
+        return Evidence(f"{bag_scores[0]:.4g}", "value predicted from each alone", None, None)
+
+    def label_columns(self, codes: np.ndarray) -> dict[str, np.ndarray]:
+        return {"label": or_none(codes, self.is_known(codes))}
+
+    def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        return {"score": scores, "prediction": self.predict(scores)}
+
+    def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
+        return numbers_of_cells(table["label"])

@@ -1,0 +1,24 @@
+"""The last step of reading, whatever the source."""
+
+from milgpu.core.dataset import Dataset
+from milgpu.core.labels import as_number
+from milgpu.core.targets import Regression
+from milgpu.data.cohorts.merging import merge_groups
+from milgpu.data.options import Options
+from milgpu.runtime.errors import InputError, listed
+
+
+def finished(data: Dataset, options: Options) -> Dataset:
+    """Check that the data have what the target and the covariates need, and merge their groups if that is asked."""
+    if options.covariates and data.bags.covariates is None:
+        raise InputError(
+            f"the covariates {listed(options.covariates)} need a table that has them; name it with labels="
+        )
+    if options.target == Regression.name and data.labels is not None and data.labels.dtype.kind not in "iuf":
+        for bag, label in zip(data.bag_ids.tolist(), data.labels.tolist(), strict=True):
+            if as_number(label) is None:
+                raise InputError(
+                    f"bag {bag} has the label {label!r}, which is no number; correct it, or name it under missing="
+                )
+        data.labels = data.labels.astype(float)
+    return merge_groups(data) if options.merge_groups else data

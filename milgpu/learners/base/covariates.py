@@ -1,0 +1,50 @@
+"""Filling and scaling the bags' covariates, from the training bags alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.covariates import Covariates
+from milgpu.core.schema import Schema
+from milgpu.learners.base.scaling import Scaler
+from milgpu.runtime.errors import InputError, listed
+
+
+@dataclass(frozen=True, eq=False)
+class CovariateScaler:
+    """Standardises covariates, with the training bags' mean in place of a missing one. Each bag counts once.
+
+    Attributes
+    ----------
+    schema : Schema
+        The covariates' names.
+    scaler : Scaler
+    """
+
+    schema: Schema
+    scaler: Scaler
+
+    @classmethod
+    def fit(cls, covariates: Covariates) -> "CovariateScaler":
+        """Fit to the covariates of the training bags."""
+        return cls(covariates.schema, Scaler.fit(torch.tensor(covariates.values), "standard", "mean"))
+
+    @property
+    def width(self) -> int:
+        """The number of covariates, with one for each level of a text column."""
+        return len(self.scaler.shift)
+
+    def __call__(self, bags: Bags) -> Tensor:
+        """The bags' scaled covariates, in float64 on the host, of shape (bags, width)."""
+        if bags.covariates is None:
+            names = listed(self.schema.features() or range(self.width))
+            raise InputError(f"the model needs the covariates {names}; read the data with like=model, or give them")
+        values = torch.tensor(bags.covariates.in_layout_of(self.schema, self.width))
+        return self.scaler.on(values.device, torch.float64)(values)
+
+    def appended(self, bags: Bags) -> Bags:
+        """Scaled bags in memory, with each bag's scaled covariates after the features of all its instances."""
+        by_instance = self(bags).to(bags.device).index_select(0, bags.index)
+        return bags.with_features(torch.cat([bags.x, by_instance], 1))

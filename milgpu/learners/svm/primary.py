@@ -1,0 +1,103 @@
+"""MI-SVM's regression: each bag is its highest-scoring instance, the primary one.
+
+Ray and Page ("Multiple instance regression", ICML 2001) take the instance that fits the label best, which no new bag
+can say. The highest is the rule of Cheung and Kwok ("A regularization framework for multiple-instance learning", ICML
+2006), and serves in training and in prediction alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from milgpu.core.bags import Bags
+from milgpu.learners.base import Task
+from milgpu.learners.svm.examples import best_instances
+from milgpu.runtime import monitor
+from milgpu.solvers.kernels import Gram
+from milgpu.solvers.svm import matrices_that_fit
+
+PATIENCE = 5  # rounds without a lower objective. A new primary instance can raise its bag's error, so it may rise.
+
+
+class Found(NamedTuple):
+    """An SVR in standard units, and its objective when every bag scores as its best instance."""
+
+    objective: float
+    beta: np.ndarray
+    bias: float
+    scores: np.ndarray
+
+
+class Search:
+    """One run of the alternation. The points of its Gram matrix are the instances, and then every bag's centroid.
+
+    Attributes
+    ----------
+    y, counts : ndarray of shape (points,)
+        Each point's inherited label, and how much it counts in the next SVR.
+    start : ndarray of shape (points,)
+        The first guess at that SVR's coefficients.
+    best : Found
+    objectives : list of float
+    """
+
+    best: Found
+
+    def __init__(self, gram: Gram, bags: Bags, task: Task, init: str) -> None:
+        self.gram = gram
+        self.bags = bags
+        self.task = task
+        self.labels = task.codes(bags)
+        self.bag_counts = task.counts(bags)
+        self.owner = np.concatenate([np.repeat(np.arange(len(bags)), bags.sizes), np.arange(len(bags))])
+        self.y = self.labels[self.owner]
+        if init == "centroid":
+            self.counts = np.pad(self.bag_counts, (bags.n_instances, 0))
+        else:
+            self.counts = np.pad(np.repeat(self.bag_counts / bags.sizes, bags.sizes), (0, len(bags)))
+        self.start = np.zeros(len(gram))
+        self.objectives: list[float] = []
+        self._seen: set[bytes] = set()
+
+    def revise(self, beta: np.ndarray, bias: float, scores: np.ndarray) -> bool:
+        """Take a solved SVR and set the next, on its primary instances. Return False if the run is over."""
+        learner = self.task.learner
+        primary = best_instances(scores, self.bags.starts, self.bags.sizes)
+        errors = np.abs(scores[primary] - learner.target_.standardised(self.labels))
+        slack = self.bag_counts @ np.maximum(errors - learner.epsilon, 0)
+        objective = float(beta @ (scores - bias) / 2 + learner.C * slack)
+        if objective < min(self.objectives, default=np.inf):
+            self.best = Found(objective, beta.copy(), bias, scores.copy())
+        self.objectives.append(objective)
+
+        self.counts = np.zeros(len(self.gram))
+        self.counts[primary] = self.bag_counts
+        self.start = np.zeros(len(self.gram))
+        self.start[primary] = np.bincount(self.owner, beta)
+        state = primary[self.bag_counts > 0].tobytes()
+        is_new = state not in self._seen
+        self._seen.add(state)
+        return is_new and len(self.objectives) - int(np.argmin(self.objectives)) <= PATIENCE
+
+
+def search_all(learner: Any, searches: Sequence[Search]) -> None:
+    """Take every search to its end or to `learner.max_iter` rounds, as one batch of SVRs in each round."""
+    grams = list(dict.fromkeys(search.gram for search in searches))
+    at_once = matrices_that_fit(len(grams[0]), grams[0].x.device)
+    cache: dict[Any, Any] = {}
+    for first in range(0, len(grams), at_once):
+        active = [search for search in searches if search.gram in grams[first : first + at_once]]
+        for _ in monitor.counted("rounds", range(learner.max_iter)):
+            svrs = learner._solve_svrs(
+                [search.gram for search in active],
+                [search.task for search in active],
+                [search.y for search in active],
+                [search.counts for search in active],
+                start=np.array([search.start for search in active]),
+                cache=cache,
+            )
+            solved = zip(active, svrs.beta, svrs.bias.tolist(), svrs.scores, strict=True)
+            active = [search for search, beta, bias, scores in solved if search.revise(beta, bias, scores)]
+            if not active:
+                break
