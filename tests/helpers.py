@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 
 import milgpu
+from milgpu.core.targets.survival import survival_labels
 from milgpu.learners import C45, LEARNERS, SIL, DeepLearner, SILWrapper, Thresholded
 
 DEEP = [name for name, kind in LEARNERS.items() if issubclass(kind, DeepLearner)]
@@ -33,6 +34,30 @@ def needles(count, positives, size, features=10, seed=0):
     return milgpu.Dataset(list(x), truth.max(1), instance_labels=truth.ravel())
 
 
+def with_target(target, count=60, seed=0, largest=4):
+    """Bags whose label, of any kind, comes from their one unusual instance. `instance_ids` marks that one with 1.
+
+    Its first feature is shifted by an amount, which gives the number and the risk. For classes and for several labels,
+    the feature of each class or label that the bag has is shifted by 4.
+    """
+    rng = np.random.default_rng(seed)
+    amounts = rng.uniform(1, 5, count)
+    classes = np.arange(count) % 3
+    has = rng.random((count, 3)) < 0.4
+    times = np.ceil(1000 * np.exp(rng.normal(-1.5 * amounts, 0.3)))
+    shifts, labels = {
+        "classes": (4.0 * np.eye(3)[classes], np.array(["a", "b", "c"])[classes]),
+        "multilabel": (4.0 * has, np.where((rng.random(has.shape) < 0.1) & [True, True, False], np.nan, has)),
+        "regression": (amounts[:, None] * [1, 0, 0], 100 + 10 * amounts),
+        "survival": (amounts[:, None] * [1, 0, 0], survival_labels(rng.random(count) < 0.7, times)),
+    }[target]
+    bags = [0.3 * rng.normal(size=(size, 3)) for size in rng.integers(min(2, largest), largest + 1, count)]
+    marks = [rng.permutation(np.arange(len(bag)) == 0) for bag in bags]
+    for bag, mark, shift in zip(bags, marks, shifts, strict=True):
+        bag[mark] += shift
+    return milgpu.Dataset(bags, labels, target=target, instance_ids=np.concatenate(marks).astype(int))
+
+
 def arrays(data):
     return [bag.numpy() for bag in data.bags]
 
@@ -46,7 +71,7 @@ def make(name, **parameters):
     if name == "SILWrapper":
         from sklearn.ensemble import ExtraTreesClassifier
 
-        return SILWrapper(ExtraTreesClassifier(8, min_samples_leaf=3), **parameters)
+        return SILWrapper(**{"estimator": ExtraTreesClassifier(8, min_samples_leaf=3)} | parameters)
     if name == "MIWrapper":
         parameters = {"estimator": C45(min_weight=10.0)} | parameters
     if name in DEEP:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from milgpu.nn import fused
 
 # Adam moves every weight at about one speed, so without this a covariate would lag far behind a wide embedding.
-COVARIATE_GAIN = 4.0
+# Stored weights depend on it.
+COVARIATE_GAIN = 30.0
 LAYER = [nn.Linear, nn.ReLU, nn.Dropout]  # the modules that make one layer of an `MLPEncoder`
 
 
@@ -127,19 +128,39 @@ class CovariateEncoder(nn.Module):
     ----------
     encoder : Module
         From (instances, features) to (instances, width).
+    width : int
+        Of its embeddings.
     n_covariates : int
     padding : int
         Columns of zeros to follow, for a network that needs a certain width.
+    gain : float
+        A factor on the covariates.
     """
 
-    def __init__(self, encoder: nn.Module, n_covariates: int, padding: int = 0) -> None:
+    def __init__(
+        self, encoder: nn.Module, width: int, n_covariates: int, padding: int = 0, gain: float = COVARIATE_GAIN
+    ) -> None:
         super().__init__()
         self.encoder = encoder
+        self.width = width
         self.n_covariates = n_covariates
         self.padding = padding
+        self.gain = gain
+
+    @torch.no_grad()
+    def mute(self, network: nn.Module) -> None:
+        """Zero the covariates' weights in the layers of a new network that take this module's output.
+
+        A random weight would give a covariate a strong effect, of either sign, which a short fit could not undo.
+        """
+        own = set(self.modules())
+        whole = self.width + self.n_covariates + self.padding
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear) and layer not in own and layer.in_features % whole == 0:
+                layer.weight.unflatten(1, (-1, whole))[..., self.width :] = 0
 
     def forward(self, x: Tensor) -> Tensor:
         """From shape (instances, features + covariates) to (instances, width + covariates + padding)."""
         h = self.encoder(x[:, : -self.n_covariates].contiguous())
-        covariates = COVARIATE_GAIN * x[:, -self.n_covariates :]
+        covariates = self.gain * x[:, -self.n_covariates :]
         return torch.cat([h, nn.functional.pad(covariates.to(h.dtype), (0, self.padding))], 1)

@@ -12,6 +12,7 @@ from milgpu.core.metrics import Metric
 from milgpu.runtime.errors import InputError
 
 RARE = 0.25  # a class is rare if it has less than this part of an even share
+FEWEST_TO_VALIDATE = 500  # bags of a class. With fewer, the validation loss is mostly noise.
 
 
 class Evidence(NamedTuple):
@@ -107,6 +108,10 @@ class Target(ABC):
     @abstractmethod
     def n_outputs(self) -> int:
         """How many logits a network gives for a bag."""
+
+    def suffices_to_validate(self, codes: np.ndarray) -> bool:
+        """Whether these training labels are enough for a network to gain by setting some aside to stop early."""
+        return len(codes) >= 2 * FEWEST_TO_VALIDATE
 
     def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What `loss` takes for some bags that count `counts` times each, and a factor on each one's loss.

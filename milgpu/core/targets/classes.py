@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from milgpu.core.labels import any_classes, binary_classes, encode
 from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS
-from milgpu.core.targets.base import RARE, Evidence, Target, or_none, without_nan
+from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, or_none, without_nan
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,9 @@ class Classes(Target):
 
     def predict(self, scores: np.ndarray) -> np.ndarray:
         return self.classes[self.predict_codes(scores)]
+
+    def suffices_to_validate(self, codes: np.ndarray) -> bool:
+        return bool(np.bincount(codes).min() >= FEWEST_TO_VALIDATE)
 
     def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return codes, self.class_weights(class_weight, codes, counts)[codes]

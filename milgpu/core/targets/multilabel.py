@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from milgpu.core.labels import as_flags, is_unknown
 from milgpu.core.metrics import MULTI_LABEL_METRICS
-from milgpu.core.targets.base import RARE, Evidence, Target, numbers_of_cells, or_none, without_nan
+from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, numbers_of_cells, or_none, without_nan
 from milgpu.runtime.errors import InputError, listed
 
 
@@ -75,6 +75,9 @@ class MultiLabel(Target):
     @property
     def n_outputs(self) -> int:
         return len(self.names)
+
+    def suffices_to_validate(self, codes: np.ndarray) -> bool:
+        return bool(min((codes == 0).sum(), (codes == 1).sum()) >= FEWEST_TO_VALIDATE * len(self.names))
 
     def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of shape (rows, 2, labels): the label, and its weight, which is 0 if it is unknown."""

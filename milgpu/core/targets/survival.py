@@ -16,6 +16,7 @@ from milgpu.core.survival import breslow, c_index
 from milgpu.core.targets.base import Evidence, Target, numbers_of_cells, or_none, spread_of, without_nan
 from milgpu.runtime.errors import InputError
 
+FEWEST_EVENTS = 50  # from which some bags are set aside
 MOST_EXPONENT = 30.0  # so that a network which has gone astray gives no infinite loss
 
 
@@ -89,6 +90,10 @@ class Survival(Target):
     @property
     def n_outputs(self) -> int:
         return 1
+
+    def suffices_to_validate(self, codes: np.ndarray) -> bool:
+        """Times are so noisy that a network overfits them within a few epochs, so even a rough stop is a gain."""
+        return bool(codes[:, 0].sum() >= FEWEST_EVENTS)
 
     def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The columns are the event, the rank of the time, and the two results of `breslow`."""

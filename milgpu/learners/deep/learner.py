@@ -40,7 +40,6 @@ HOST = torch.device("cpu")
 HOST_INSTANCES = 4096  # in a micro-batch
 DEVICE_INSTANCES = 131_072
 AUTO_SHARE = 0.15  # of validation bags
-AUTO_FEWEST = 500  # bags of the rarest class
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
 ROBUST_VALUES = 2**24  # the most that a robust scaler is fitted to
 WIDTHS = Rule(
@@ -112,8 +111,8 @@ class DeepLearner(LogOddsClassifier, SurvivalLearner):
         default="auto",
         allowed=SHARE | one_of("auto"),
         help="The share of the training bags that is set aside to stop early and keep the best epoch. With 0, all bags "
-        f'train for all epochs. "auto" is {AUTO_SHARE} if every class has {AUTO_FEWEST} bags, and else 0, since '
-        "the validation loss would be mostly noise.",
+        f'train for all epochs. "auto" is {AUTO_SHARE} if every class has 500 bags, or survival labels have 50 '
+        "events, and else 0, since the validation loss would be mostly noise.",
     )
     patience: int = parameter(
         default=10, allowed=at_least(1), help="Training stops after this many epochs without a lower validation loss."
@@ -326,7 +325,8 @@ class DeepLearner(LogOddsClassifier, SurvivalLearner):
             name = None
             if store:
                 name_for = partial(_checkpoint_name, store, self, bags, y, sample_weight, member)
-                if self.validation == "auto" and validation is None and len(y) >= EARLIER_FEWEST:
+                is_auto = self.validation == "auto" and validation is None and "classes_" in vars(self)
+                if is_auto and len(y) >= EARLIER_FEWEST:
                     # A fit that release 0.1.0 began goes on with the validation bags that it had.
                     earlier = hold_out(self.target_.strata(y), AUTO_SHARE, groups, np.random.default_rng(seed))
                     aside = earlier if store.holds(name_for(earlier)) else aside
@@ -358,8 +358,7 @@ class DeepLearner(LogOddsClassifier, SurvivalLearner):
                     f"validation must be a mask of the {len(y)} bags that leaves every class a training bag"
                 )
             return mask
-        _, counts = np.unique(strata, return_counts=True)
-        auto_share = AUTO_SHARE if counts.min() >= AUTO_FEWEST else 0.0
+        auto_share = AUTO_SHARE if self.target_.suffices_to_validate(y) else 0.0
         share = auto_share if isinstance(self.validation, str) else self.validation
         return hold_out(strata, share, groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
 
@@ -384,6 +383,9 @@ class DeepLearner(LogOddsClassifier, SurvivalLearner):
         )
         network = self._new_network(seed)
         self._start(network, bags.sizes.clip(0, self.sample))
+        for module in network.modules():
+            if isinstance(module, CovariateEncoder):
+                module.mute(network)
         first_logits = self.target_.first_logits(y, weights)
         if first_logits.any():
             self._shift(network, torch.tensor(first_logits, dtype=self._dtype()))
@@ -403,7 +405,7 @@ class DeepLearner(LogOddsClassifier, SurvivalLearner):
         scaler = self._covariate_scaler()
         if scaler is None:
             return encoder, width
-        return CovariateEncoder(encoder, scaler.width), width + scaler.width
+        return CovariateEncoder(encoder, width, scaler.width), width + scaler.width
 
     def _feature_encoder(self) -> tuple[nn.Module, int]:
         if self.encoder is None:

@@ -38,12 +38,12 @@ class TransMIL(AttentiveLearner):
     )
 
     def _passing_covariates(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int]:
-        """The heads must divide the width."""
+        """The heads must divide the width. Under layer normalisation, the usual gain would drown the embedding."""
         scaler = self._covariate_scaler()
         if scaler is None:
             return encoder, width
         padding = -scaler.width % self.heads
-        return CovariateEncoder(encoder, scaler.width, padding), width + scaler.width + padding
+        return CovariateEncoder(encoder, width, scaler.width, padding, gain=4.0), width + scaler.width + padding
 
     def _build(self, outputs: int) -> MILNetwork:
         encoder, width = self._encoder()

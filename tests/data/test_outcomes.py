@@ -1,0 +1,175 @@
+"""Reading numbers, survival times, several labels and covariates, and merging a patient's bags."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import milgpu
+from milgpu.learners import ABMIL, MILR
+from milgpu.runtime.errors import DataWarning, InputError
+
+PATIENTS = pd.DataFrame(
+    {
+        "slide_id": ["s1", "s2", "s3", "s4", "s5"],
+        "case_id": ["p1", "p2", "p1", "p3", "p4"],
+        "months": [12.5, 3.0, 12.5, 1040.0, 0.0],
+        "censorship": [0, 1, 0, 0, 1],
+        "age": [61.0, np.nan, np.nan, 45.5, 70.0],
+        "sex": ["F", "m", "F", "M", None],
+        "a": [1, 0, 1, None, 0],
+        "b": ["yes", "no", "yes", "yes", None],
+    }
+)
+SIZES = [2, 3, 1, 2, 2]
+X = np.random.default_rng(0).normal(size=(10, 2)).astype(np.float32)
+ROWS = pd.DataFrame(X, columns=["u", "v"]).assign(slide_id=np.repeat(PATIENTS.slide_id.to_numpy(), SIZES))
+SURVIVAL = {"time": "months", "censored": "censorship"}
+
+
+@pytest.fixture(params=["frame", "csv", "german csv", "xlsx", "parquet", "labels", "slides"])
+def read(request, tmp_path):
+    """Reads some columns of a table of patients, which are in the instances' table or beside it."""
+    (tmp_path / "slides").mkdir()
+    for name, rows in ROWS.groupby("slide_id"):
+        np.save(tmp_path / f"slides/{name}.npy", rows[["u", "v"]].to_numpy())
+
+    def run(columns, patients=PATIENTS, **options):
+        table = patients[["slide_id", "case_id", *columns]]
+        path = tmp_path / f"table.{request.param.split()[-1]}"
+        if request.param == "slides":
+            table.to_csv(tmp_path / "labels.csv", index=False)
+            options.pop("skip_unlabelled", None)
+            return milgpu.read(tmp_path / "slides", labels=tmp_path / "labels.csv", cache_mb=0, **options)
+        if request.param == "labels":
+            return milgpu.read(ROWS, labels=table, **options)
+        whole = ROWS.merge(table)
+        if request.param == "frame":
+            return milgpu.read(whole, **options)
+        save = {"csv": whole.to_csv, "xlsx": whole.to_excel, "parquet": whole.to_parquet}[path.suffix[1:]]
+        save(path, index=False, **({"sep": ";", "decimal": ","} if "german" in request.param else {}))
+        return milgpu.read(path, **options)
+
+    return run
+
+
+def test_survival_by_either_meaning_with_covariates(read):
+    data = read(["months", "censorship", "age", "sex"], **SURVIVAL, covariates=["age", "sex"])
+    assert data.labels.tolist() == [(True, 12.5), (False, 3.0), (True, 12.5), (True, 1040.0), (False, 0.0)]
+    np.testing.assert_allclose(data.bags.x, X, rtol=1e-6)
+    covariates = data.bags.covariates
+    assert covariates.schema.names == ("age", "sex=F", "sex=M")
+    nan = np.nan
+    np.testing.assert_array_equal(
+        covariates.values, [[61, 1, 0], [nan, 0, 1], [nan, 1, 0], [45.5, 0, 1], [70, nan, nan]]
+    )
+    other = read(["months", "censorship"], time="months", event="censorship")
+    assert other.labels["event"].tolist() == (~data.labels["event"]).tolist()
+
+
+def test_numbers_and_several_labels(read):
+    data = read(["months"], label="months", target="regression")
+    assert (data.labels.tolist(), data.bags.schema.target) == (PATIENTS.months.tolist(), "regression")
+    with pytest.warns(DataWarning, match="1 .* has .*no label: s5"):
+        data = read(["a", "b"], PATIENTS.assign(a=[1, 0, 1, None, None]), label=["a", "b"], skip_unlabelled=True)
+    np.testing.assert_array_equal(data.labels, [[1, 1], [0, 0], [1, 1], [np.nan, 1]])
+    assert MILR().target_of(data.bags, data.labels).names.tolist() == ["a", "b"]
+
+
+def test_a_patients_slides_become_one_bag_whose_instances_know_their_slide(read):
+    data = read(["months", "censorship", "age"], **SURVIVAL, covariates="age", merge_groups=True)
+    assert (data.bag_ids.tolist(), data.bags.sizes.tolist()) == (["p1", "p2", "p3", "p4"], [3, 3, 2, 2])
+    np.testing.assert_array_equal(data.bags.covariates.values[:, 0], [61, np.nan, 45.5, 70])
+    frame = milgpu.evaluate(ABMIL(hidden=(2,), epochs=1, sample=2).fit(data.bags, data.labels), data).to_frame(
+        "instance"
+    )
+    slides = dict(list(ROWS.groupby("slide_id")))
+    for row, (slide, index) in enumerate(zip(data.source_bags, data.source_instances, strict=True)):
+        np.testing.assert_allclose(data.bags.x[row], slides[slide][["u", "v"]].iloc[index], rtol=1e-6)
+    assert sorted(zip(frame.source_bag, frame.source_instance, frame.bag_id, strict=True))[5] == ("s3", 0, "p1")
+    if hasattr(data.bags, "cache"):
+        out = torch.empty(2, 2)
+        data.bags.cache.read_into(0, out, np.array([1, 2]))
+        np.testing.assert_array_equal(out, X[[1, 5]])
+
+
+def test_new_data_are_read_like_the_training_data_with_or_without_outcomes(read):
+    data = read(["months", "censorship", "age", "sex"], **SURVIVAL, covariates=["age", "sex"], merge_groups=True)
+    model = MILR().fit(data.bags, data.labels)
+    again = read(["sex", "censorship", "age", "months"], like=model)
+    assert again.labels.tolist() == data.labels.tolist()
+    new = read(["sex", "age"], PATIENTS.assign(sex="F"), like=model)
+    assert new.labels is None
+    np.testing.assert_allclose(model.predict(new.bags)[0], model.predict(data.bags)[0])
+    with pytest.raises(InputError, match="covariates='sex' is not a column"):
+        read(["age"], like=model)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"time": "months"}, "event= if 1 means that the event was seen, or censored="),
+        ({}, SURVIVAL | {"event": "censorship"}, "and one more column"),
+        ({}, SURVIVAL | {"target": "regression"}, "target=survival; leave out the rest"),
+        ({}, {"time": "days", "event": "censorship"}, "'days' is not a column"),
+        ({"censorship": [1, 2, 1, 1, 2]}, SURVIVAL, "values '1', '2'; name the one that means yes with positive="),
+        ({"censorship": ["Dead", "Alive"] * 2 + ["Lost"]}, SURVIVAL | {"positive": "Alive"}, "may have only two"),
+        ({"months": [1, 2, 1, -4, 5]}, SURVIVAL, "a time cannot be negative"),
+        ({"months": ["1", "2", "1", ">60", "5"]}, SURVIVAL, "must hold times, but it has '>60'"),
+        (
+            {"months": ["1", "2", "1", ">60", "5"]},
+            {"label": "months", "target": "regression"},
+            "s4 has the label '>60'",
+        ),
+        ({"months": [1, 2, 3, 4, 5]}, SURVIVAL | {"merge_groups": True}, "group 'p1' disagree on a label"),
+        ({"age": ["61", "90+", "61", "45", "7"]}, SURVIVAL | {"covariates": "age"}, "holds numbers, and also '90\\+'"),
+    ],
+)
+def test_what_is_ambiguous_is_named(read, changes, options, message):
+    with pytest.raises(InputError, match=message):
+        read(["months", "censorship", "age"][: 3 if "age" in changes else 2], PATIENTS.assign(**changes), **options)
+
+
+def test_words_for_the_event_and_marks_for_thousands(tmp_path):
+    (tmp_path / "t.csv").write_text('bag,x,days,status\na,1,"1,250.5",Dead\nb,2,"2,000",alive\nc,3,7,[Not Available]\n')
+    with pytest.warns(DataWarning, match="no label: c"):
+        data = milgpu.read(tmp_path / "t.csv", time="days", event="status", positive="dead", skip_unlabelled=True)
+    assert data.labels.tolist() == [(True, 1250.5), (False, 2000.0)]
+    amounts = milgpu.read(tmp_path / "t.csv", label="days", target="regression", ignore="status")
+    assert amounts.labels.tolist() == [1250.5, 2000, 7]
+
+
+def test_a_feature_that_restates_the_number_is_left_out_or_warned_of():
+    rng = np.random.default_rng(0)
+    pki = np.repeat(rng.uniform(4, 9, 30), 3)
+    table = pd.DataFrame(
+        {"bag": np.arange(90) // 3, "x": rng.normal(size=90), "pKi": pki, "copy": pki, "nM": 10 ** (9 - pki)}
+    )
+    with pytest.warns(DataWarning) as caught:
+        data = milgpu.read(table, label="pKi", target="regression")
+    assert data.feature_names == ["x", "nM"]
+    assert ["'nM' is constant in every bag" in str(warning.message) for warning in caught] == [True, False]
+
+
+def test_several_instance_labels():
+    table = ROWS.merge(PATIENTS[["slide_id", "a", "b"]]).assign(in_a=[1, 0] * 5, in_b=[None, 0, 0, 0, 1] * 2)
+    data = milgpu.read(table, label=["a", "b"], instance_label=["in_a", "in_b"])
+    np.testing.assert_array_equal(data.instance_labels, table[["in_a", "in_b"]].astype(float))
+    assert data.feature_names == ["u", "v"]
+
+
+def test_the_real_survival_tables(public):
+    from milgpu.data.cohorts.cohort import Cohort
+    from milgpu.data.options import Options
+
+    folder = public / "survival-tables"
+    for name, time, censored in [
+        ("survpath_tcga_blca.csv", "survival_months_dss", "censorship_dss"),
+        ("panther_blca_k0_test.csv", "os_survival_days", "os_censorship"),
+    ]:
+        table = pd.read_csv(folder / name).dropna(subset=[time, censored])
+        ids = table.slide_id.str.removesuffix(".svs").tolist()
+        options = Options.of({"labels": folder / name, "time": time, "censored": censored, "format": "slides"})
+        labels = Cohort(ids, ids, options).labels_of(np.arange(len(ids)))
+        np.testing.assert_allclose(labels["time"], table[time])
+        np.testing.assert_array_equal(labels["event"], table[censored] == 0)
