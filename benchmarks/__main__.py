@@ -23,6 +23,7 @@ SUITES = (
     "reading",
     "classical",
     "rare",
+    "labels",
     "baseline",
 )
 

@@ -11,6 +11,7 @@ import milgpu
 from milgpu import InputError
 from milgpu.learners import LEARNERS, SIL, Thresholded
 from milgpu.storage import modelfile
+from tests.fixtures.add_targets import bags_of
 from tests.helpers import NAMES, make, planted
 
 DATA = planted()
@@ -66,6 +67,14 @@ def test_stored_models_still_open(path):
     bags = milgpu.read(FIXTURES / "v1/bags.csv", like=model).bags
     np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), STORED[path], atol=1e-9)
     assert model.classes_.tolist() == ["inert", "binds"]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("targets/*.json")), ids=lambda path: path.stem)
+def test_stored_models_of_other_targets_still_open(path):
+    stored = json.loads(path.read_text())
+    model = milgpu.load(path.with_suffix(".safetensors"))
+    assert f"{type(model).__name__}-{model.target_.name}" == path.stem
+    np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags_of(stored))), stored["scores"], atol=1e-9)
 
 
 def test_a_foreign_estimator_is_refused_and_the_old_file_stays(saved):
