@@ -54,7 +54,12 @@ def test_a_failed_job_keeps_the_others_rows_and_the_deadline_holds(monkeypatch):
 
 
 def test_every_suite_that_uses_a_device_has_a_job():
-    assert {job.title.partition(":")[0] for job in device_jobs.JOBS} == set(SUITES) - {"reading", "rare", "labels", "baseline"}
+    assert {job.title.partition(":")[0] for job in device_jobs.JOBS} == set(SUITES) - {
+        "reading",
+        "rare",
+        "labels",
+        "baseline",
+    }
 
 
 def test_without_pooch_or_data_a_benchmark_gets_generated_bags(monkeypatch):

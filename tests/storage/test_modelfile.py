@@ -74,7 +74,9 @@ def test_stored_models_of_other_targets_still_open(path):
     stored = json.loads(path.read_text())
     model = milgpu.load(path.with_suffix(".safetensors"))
     assert f"{type(model).__name__}-{model.target_.name}" == path.stem
-    np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags_of(stored))), stored["scores"], atol=1e-9)
+    np.testing.assert_allclose(
+        np.concatenate(model.bag_and_instance_scores(bags_of(stored))), stored["scores"], atol=1e-9
+    )
 
 
 def test_a_foreign_estimator_is_refused_and_the_old_file_stays(saved):
