@@ -3,7 +3,7 @@
 The tasks are the 13 bird species, and the 10 digits in random bags. Each seed draws 80% of the bags.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,10 @@ BAG_SIZE = 4  # of digits
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    tasks = {"birds": partial(milgpu.fetch, "birds", species="all"), "digits": _digits}
+    tasks: dict[str, Callable[[], milgpu.Dataset]] = {
+        "birds": partial(milgpu.fetch, "birds", species="all"),
+        "digits": _digits,
+    }
     for task, load in tasks.items():
         if settings.task not in task:
             continue

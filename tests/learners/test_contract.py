@@ -143,7 +143,7 @@ def test_bad_input_is_named(name):
         ([*BAGS[:-1], np.full((1, 3), np.nan)], Y, "bag 29 has NaN"),
         ([*BAGS[:-1], np.empty((0, 3))], Y, "bag 29 is empty"),
         (BAGS, np.ones(30), "all bags have the label"),
-        (BAGS, np.arange(30) / 7, "look like measurements") if name in DEEP else (BAGS, np.arange(30) % 3, "3 classes"),
+        (BAGS, np.arange(30) / 7, "look like measurements"),
         (BAGS, Y[1:], "30 bags need one label each, got 29"),
         (BAGS, np.array(["cat", "dog"])[Y], "name it with positive="),
     ]:
