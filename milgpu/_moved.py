@@ -48,7 +48,7 @@ MOVED: dict[str, list[str]] = {
     ],
     "learners.base": ["core.splits", "core.parameters", "storage.encoding"],
     "learners.citation_knn": ["learners.neighbours.citation_knn"],
-    "learners.deep": ["learners.deep.learner"],
+    "learners.deep": ["learners.deep.learner", "learners.deep.parameters"],
     "learners.diverse_density": ["learners.density.diverse_density", "learners.density.dd", "learners.density.emdd"],
     "learners.diverse_density:HEAT": ["learners.density.diverse_density:STAGE_ITERATIONS"],
     "learners.kernel": ["learners.svm.kernel"],

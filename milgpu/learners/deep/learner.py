@@ -1,7 +1,7 @@
-"""What the deep learners share: their parameters, and the way from a job to a trained network and its scores."""
+"""What the deep learners share: the way from a job to a trained network and its scores."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import field
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,15 +14,13 @@ from torch import nn
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.lazy import LazyBags
 from milgpu.core.moments import Moments
-from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
-from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import KINDS
-from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, parameter, with_parameters
+from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, with_parameters
 from milgpu.learners.base.outliers import sample_rows
 from milgpu.learners.base.scaling import Scaler
-from milgpu.learners.base.survival import SurvivalLearner
-from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
+from milgpu.learners.deep.parameters import AUTO_SHARE, DEVICE_INSTANCES, HOST_INSTANCES, DeepParameters
+from milgpu.learners.deep.parts import made, probe, with_arguments
 from milgpu.learners.deep.stacking import fit_in_stacks
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder
@@ -37,16 +35,8 @@ from milgpu.training.seeding import seed_of, seeded
 from milgpu.training.trainer import Outcome, Plan, Run, Trainer
 
 HOST = torch.device("cpu")
-HOST_INSTANCES = 4096  # in a micro-batch
-DEVICE_INSTANCES = 131_072
-AUTO_SHARE = 0.15  # of validation bags
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
 ROBUST_VALUES = 2**24  # the most that a robust scaler is fitted to
-WIDTHS = Rule(
-    "a list of layer widths",
-    lambda value: isinstance(value, list | tuple) and all(at_least(1).holds(width) for width in value),
-)
-BACK_END = Rule("the name of a back end", lambda name: name in torch.compiler.list_backends(()))
 
 
 class _KeptNetwork(NamedTuple):
@@ -57,7 +47,7 @@ class _KeptNetwork(NamedTuple):
 
 @Learner.register  # it inherits nothing from `Learner`, but programs rely on `isinstance(model, Learner)`
 @with_parameters
-class DeepLearner(LogOddsClassifier, SurvivalLearner):
+class DeepLearner(LogOddsClassifier, DeepParameters):
     """A network over instance embeddings, for any target. A subclass defines `_build`.
 
     Bags stay where they are, unscaled, until a micro-batch of them is needed. With more than two classes, scores have
@@ -75,72 +65,6 @@ class DeepLearner(LogOddsClassifier, SurvivalLearner):
         The epoch whose weights were kept, from 0. With several `members`, an array of shape (members,).
     """
 
-    epochs: int = parameter(default=30, allowed=at_least(1), help="The most passes over the training bags.")
-    batch_size: int = parameter(default=8, allowed=at_least(1), help="The number of bags in a step of Adam.")
-    lr: float = parameter(
-        default=5e-4, allowed=POSITIVE, search=Range(1e-4, 3e-3, log=True), help="The learning rate of Adam."
-    )
-    weight_decay: float = parameter(
-        default=1e-4, allowed=NOT_NEGATIVE, search=Range(1e-5, 1e-2, log=True), help="The L2 penalty on all weights."
-    )
-    hidden: Sequence[int] = parameter(
-        default=(256, 128), allowed=WIDTHS, help="The ReLU layers of the encoder, which embeds each instance."
-    )
-    dropout: float = parameter(
-        default=0.5, allowed=SHARE, search=[0.0, 0.25, 0.5], help="The dropout rate after each of those layers."
-    )
-    encoder: nn.Module | Callable[[int], nn.Module] | None = parameter(
-        default=None,
-        allowed=one_of(None) | MODULE,
-        help="Takes the place of those layers: a module from (instances, features) to (instances, width), which is "
-        "copied with its weights, or a function of the number of features that makes one.",
-    )
-    max_instances: int | None = parameter(
-        default=None,
-        allowed=at_least(1) | one_of(None),
-        help="A batch is cut into micro-batches of at most this many instances, whose gradients are summed. A bag is "
-        f"never cut. None is {HOST_INSTANCES:,} on the CPU and {DEVICE_INSTANCES:,} elsewhere.",
-    )
-    sample: int | None = parameter(
-        default=None,
-        allowed=at_least(1) | one_of(None),
-        help="Train on this many random instances of each larger bag, drawn anew in every epoch. Validation and "
-        "prediction take all.",
-    )
-    validation: float | str = parameter(
-        default="auto",
-        allowed=SHARE | one_of("auto"),
-        help="The share of the training bags that is set aside to stop early and keep the best epoch. With 0, all bags "
-        f'train for all epochs. "auto" is {AUTO_SHARE} if every class has 500 bags, or survival labels have 50 '
-        "events, and else 0, since the validation loss would be mostly noise.",
-    )
-    patience: int = parameter(
-        default=10, allowed=at_least(1), help="Training stops after this many epochs without a lower validation loss."
-    )
-    class_weight: dict[Any, float] | str | None = parameter(
-        default=None, allowed=CLASS_WEIGHT, help='The weight of each class in the loss. "balanced" evens them out.'
-    )
-    precision: str = parameter(
-        default="auto",
-        allowed=one_of("auto", "float32", "float64", "mixed"),
-        help='"mixed" trains in bfloat16 where it is safe. "auto" is "mixed" on a GPU that is fast at it, and else '
-        '"float32". Prediction is never mixed.',
-    )
-    compile: bool | str = parameter(
-        default=False,
-        allowed=BOOLEAN | BACK_END,
-        help="Whether to train under `torch.compile`, or with which back end.",
-    )
-    members: int = parameter(
-        default=1,
-        allowed=at_least(1),
-        help="The number of networks whose logits are averaged. Each has its own first weights, validation bags, "
-        "batches and dropout.",
-    )
-    random_state: int | None = parameter(
-        default=0, allowed=SEED, help="Draws the first weights, the validation bags, the batches and dropout."
-    )
-
     best_epoch_: int | np.ndarray = field(init=False)
     _kept: _KeptNetwork = field(init=False)
 
@@ -148,9 +72,6 @@ class DeepLearner(LogOddsClassifier, SurvivalLearner):
     _takes_covariates = True
     # Whether the networks can be stacked. No class inherits this, since a stack knows nothing of what it changes.
     _stacks = False
-
-    def _idle_parameters(self) -> tuple[str, ...]:
-        return (*super()._idle_parameters(), *self._at_default(members=1, sample=None))
 
     def _build(self, outputs: int) -> MILNetwork:
         """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""
