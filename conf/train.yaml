@@ -29,8 +29,8 @@ hydra:
                  minnd, tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided
       dataset    digits, gaussian, file, slides, musk1, musk2, elephant, fox, tiger, mutagenesis, birds,
                  hockey, sival, sival_bags, uci, uci_mi
-      metric     bag_ or instance_, then auc, accuracy, balanced_accuracy, average_precision, f1, tpr, tnr;
-                 bag_r2, bag_rmse, bag_mae, bag_spearman; bag_c_index
+      metric     bag_ or instance_, then auc, accuracy, balanced_accuracy, average_precision, f1, tpr,
+                 tnr; r2, rmse, mae, spearman; c_index
       search     none, random, grid
       threshold  none, bags, one_sided
 

@@ -43,7 +43,9 @@ def main(config: DictConfig) -> float:
     ):
         metric, metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
     if metric not in metrics:
-        raise InputError(f"{metric} is undefined, since the held-out labels are too alike; choose another metric")
+        raise InputError(
+            f"{metric} is undefined, since the held-out labels are too alike; use fewer folds or another metric"
+        )
     return metrics[metric]
 
 

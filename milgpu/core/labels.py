@@ -1,13 +1,15 @@
 """Users' labels and weights. MIL is not symmetric in its classes, so the alphabet never decides which is positive."""
 
 import re
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _OPPOSITES = (
     ("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("-", "+"),
@@ -98,18 +100,27 @@ def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
     known = ~is_unknown(values)
     distinct, inverse = np.unique(_typed(values[known]), return_inverse=True)
     words = distinct.tolist()
-    for no, yes in (("0", "1"), ("-1", "1"), *_OPPOSITES):
-        if all(same_label(word, no) or same_label(word, yes) for word in words):
-            if not any(same_label(positive, word) for word in (no, yes)):
-                positive = yes
-            break
+    pair = next((pair for pair in (("0", "1"), ("-1", "1"), *_OPPOSITES) if _are_among(words, pair)), None)
+    if as_number(positive) not in (None, -1, 0, 1) and _are_among(words, ["1"]):  # of a column coded 1 and 2, as in R
+        pair = None
+    if pair and not _are_among([positive], pair):
+        positive = pair[1]
     others = {str(word).casefold() for word in words if not same_label(word, positive)}
     if positive is None or len(others) > 1:
-        fix = "it may have only two" if len(words) > 2 else "name the one that means yes with positive="
-        raise InputError(f"{what} has the values {listed(words)}; {fix}")
+        fix = "name the one that means yes with positive=" if positive is None else f"positive={positive!r} is neither"
+        raise InputError(f"{what} has the values {listed(words)}; {'it may have only two' if len(words) > 2 else fix}")
+    if not pair and others and len(words) == 1:
+        message = (
+            f"{what} has only the value {listed(words)}, which is not positive={positive!r}, so it says no throughout"
+        )
+        warnings.warn(message, DataWarning, stacklevel=2)
     flags = np.full(len(values), np.nan)
     flags[known] = np.array([same_label(word, positive) for word in words], bool)[inverse]
     return flags
+
+
+def _are_among(labels: Sequence[Any], choices: Sequence[str]) -> bool:
+    return all(any(same_label(label, choice) for choice in choices) for label in labels)
 
 
 def as_weights(weights: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:

@@ -17,7 +17,6 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy.stats import rankdata
 
 Weights: TypeAlias = np.ndarray | None
 MetricFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, Weights], float]
@@ -159,8 +158,15 @@ def spearman(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> floa
         return math.nan
     if not np.ptp(scores):
         return 0.0
-    covariance = np.cov(rankdata(y), rankdata(scores), aweights=weights, ddof=0)
+    covariance = np.cov(_ranks(y, weights), _ranks(scores, weights), aweights=weights, ddof=0)
     return _ratio(covariance[0, 1], math.sqrt(covariance[0, 0] * covariance[1, 1]))
+
+
+def _ranks(values: np.ndarray, weights: Weights) -> np.ndarray:
+    """The weight of the rows below each value, and half that of the rows that equal it."""
+    level = np.unique(values, return_inverse=True)[1]
+    totals = np.bincount(level, weights)
+    return (np.cumsum(totals) - totals / 2)[level]
 
 
 BINARY_METRICS = {

@@ -114,7 +114,7 @@ class Schema:
                 else:
                     indices[index] = min(their_levels.values())
                     factors[index] = 0.0
-            unseen = [level for level in their_levels if level not in matched]
+            unseen = [level for level in their_levels if level not in matched and level != ""]  # "" is a blank column
             if unseen:
                 warnings.warn(
                     f"column {column!r} has the level {listed(unseen)}, unseen in training; it counts as none of them",

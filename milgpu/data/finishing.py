@@ -14,11 +14,15 @@ def finished(data: Dataset, options: Options) -> Dataset:
         raise InputError(
             f"the covariates {listed(options.covariates)} need a table that has them; name it with labels="
         )
+    outcomes = {options.label, data.bags.schema.options.get("label"), *options.outcome_columns()}
+    if outcomes & set(options.covariates):
+        leaked = listed(name for name in options.covariates if name in outcomes)
+        raise InputError(f"the covariate {leaked} is the label itself, which would give it away; leave it out")
     if options.target == Regression.name and data.labels is not None and data.labels.dtype.kind not in "iuf":
+        where = " in the table of labels" if options.labels else ""
         for bag, label in zip(data.bag_ids.tolist(), data.labels.tolist(), strict=True):
             if as_number(label) is None:
-                raise InputError(
-                    f"bag {bag} has the label {label!r}, which is no number; correct it, or name it under missing="
-                )
+                fault = f"bag {bag} has the label {label!r}{where}, which is no number"
+                raise InputError(f"{fault}; correct it, or name it under missing=")
         data.labels = data.labels.astype(float)
     return merge_groups(data) if options.merge_groups else data

@@ -69,7 +69,9 @@ def outcome_labels(cells: Cells, options: Options) -> np.ndarray:
     (says_yes,) = flag_columns(cells, [column], options).T == 1
     event = says_yes if options.event else ~says_yes
     meaning = "event" if options.event else "censored"
-    log.info("took %r to mean %s: %s events among %s bags", column, meaning, f"{event.sum():,}", f"{len(event):,}")
+    said = next(iter(cells.columns[column][says_yes].tolist()), None)
+    flag = repr(column) if said in (None, "1") else f"{said!r} in {column!r}"
+    log.info("took %s to mean %s: %s events among %s bags", flag, meaning, f"{event.sum():,}", f"{len(event):,}")
     return survival_labels(event, time)
 
 

@@ -217,10 +217,11 @@ def _labels(data: Dataset) -> np.ndarray:
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     """The codes of all the labels at each level."""
     truth = {"bag": target.unknown(len(data)), "instance": target.unknown(data.bags.n_instances)}
+    columns = data.bags.schema.options.get("label_columns")
     if data.labels is not None:
-        truth["bag"] = target.encode(data.labels, "bag label")
+        truth["bag"] = target.encode(target.in_own_order(data.labels, columns), "bag label")
     if data.instance_labels is not None:
-        truth["instance"] = target.encode_instances(data.instance_labels)
+        truth["instance"] = target.encode_instances(target.in_own_order(data.instance_labels, columns))
     return truth
 
 

@@ -27,7 +27,7 @@ class _Panel(NamedTuple):
     title: str
     colormap: str
     low: float  # the ends of the colour scale
-    high: float | None
+    high: float
 
 
 def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
@@ -58,7 +58,11 @@ def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
             bag_id = str(data.bag_ids[bag])
             title = name if name == bag_id else f"{name}, of {bag_id}"
             evidence = result.target.evidence(fold.scores["bag"][bag : bag + 1])
-            save_figure(_heat_map(title, coords, scores, evidence), folder / f"{stem}.png")
+            # A patient's slides share their colour scales.
+            of_bag = slice(data.bags.starts[bag], data.bags.starts[bag] + data.bags.sizes[bag])
+            panels = _panels(instance_scores, evidence, rows, of_bag)
+            figure = _heat_map(f"{title}: predicted {evidence.prediction}", coords, panels)
+            save_figure(figure, folder / f"{stem}.png")
 
 
 def _slides(data: Dataset) -> Iterator[tuple[str, int, slice]]:
@@ -82,28 +86,28 @@ def _file_stem(bag_id: str) -> str:
     return re.sub(r"[/\\]", lambda slash: quote(slash[0], safe=""), bag_id)
 
 
-def _panels(scores: dict[str, np.ndarray], evidence: Evidence) -> list[_Panel]:
-    """The instances' scores that the target chooses to show, and the attention if there is any."""
+def _panels(scores: dict[str, np.ndarray], evidence: Evidence, rows: slice, of_bag: slice) -> list[_Panel]:
+    """For some rows, the scores that the target chooses to show, and any attention, on the scales of their bag."""
     shown = {kind: values if values.ndim == 1 else values[:, evidence.column or 0] for kind, values in scores.items()}
     values = shown["instance"]
     if evidence.neutral is None:
-        low, high = np.quantile(values, [0.01, 0.99]).tolist()
-        panels = [_Panel(values, evidence.caption, "plasma", low, high)]
+        low, high = np.quantile(values[of_bag], [0.01, 0.99]).tolist()
+        panels = [_Panel(values[rows], evidence.caption, "plasma", low, high)]
     else:
-        limit = max(float(np.quantile(np.abs(values), 0.99)), 1e-9)
-        panels = [_Panel(values, evidence.caption, "coolwarm", -limit, limit)]
+        limit = max(float(np.quantile(np.abs(values[of_bag]), 0.99)), 1e-9)
+        panels = [_Panel(values[rows], evidence.caption, "coolwarm", -limit, limit)]
     if "attention" in shown:
-        panels.append(_Panel(shown["attention"], "attention", "viridis", 0.0, None))
+        attention = shown["attention"]
+        panels.append(_Panel(attention[rows], "attention", "viridis", 0.0, float(attention[of_bag].max())))
     return panels
 
 
-def _heat_map(title: str, coords: np.ndarray, scores: dict[str, np.ndarray], evidence: Evidence) -> Figure:
-    panels = _panels(scores, evidence)
+def _heat_map(title: str, coords: np.ndarray, panels: list[_Panel]) -> Figure:
     figure = Figure((5.8 * len(panels), 4.8))
     margin = 0.13 / len(panels)
     # A layout engine would double the time.
     figure.subplots_adjust(left=margin, bottom=0.07, right=1 - margin / 2, top=0.87, wspace=0.2)
-    figure.suptitle(literal(f"{title}: predicted {evidence.prediction}"), fontsize="medium")
+    figure.suptitle(literal(title), fontsize="medium")
     (row_of_axes,) = figure.subplots(1, len(panels), squeeze=False)
     for axes, panel in zip(row_of_axes, panels, strict=True):
         image, extent = raster(coords, panel.values)

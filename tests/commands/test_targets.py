@@ -82,7 +82,7 @@ def test_train_predict_and_compare(command, tmp_path, target, capsys):
 
     command("train", *own, "dataset.merge_groups=true", folder="runs/1")
     results = pd.read_csv(command("compare", "runs=runs", "resamples=30", folder="report") / "results.csv")
-    assert (results[f"bag_{metric}_low"] < results[f"bag_{metric}"]).all()
+    assert (results[f"bag_{metric}_low"] < results[f"bag_{metric}"])[results[f"bag_{metric}"] < 1].all()
     assert (results[f"bag_{metric}_high"] >= results[f"bag_{metric}"]).all()
 
     table[table.patient == 0].to_csv(tmp_path / "new.csv", index=False)

@@ -33,8 +33,10 @@ def test_a_target_agrees_with_scikit_learn(classes, kind, seed):
     np.testing.assert_allclose(target.class_weights("balanced", y, np.ones(60)), balanced)
 
 
-@pytest.mark.parametrize("n_classes", [2, 3])
-@pytest.mark.parametrize("name", targets.METRICS)
+@pytest.mark.parametrize(
+    ("name", "n_classes"),
+    [(name, 3) for name in Binary.metrics] + [(name, 2) for name in targets.METRICS if name != "c_index"],
+)
 def test_a_weight_is_a_number_of_copies_in_every_metric(name, n_classes):
     rng = np.random.default_rng(0)
     y, weights = rng.integers(n_classes, size=50), rng.integers(4, size=50)

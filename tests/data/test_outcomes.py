@@ -173,3 +173,44 @@ def test_the_real_survival_tables(public):
         labels = Cohort(ids, ids, options).labels_of(np.arange(len(ids)))
         np.testing.assert_allclose(labels["time"], table[time])
         np.testing.assert_array_equal(labels["event"], table[censored] == 0)
+
+
+def test_events_coded_one_and_two_when_all_are_censored(read):
+    with pytest.warns(DataWarning, match="only the value '1', which is not positive=2"):
+        data = read(["months", "status"], PATIENTS.assign(status=1), time="months", event="status", positive=2)
+    assert not data.labels["event"].any()
+
+
+def test_an_event_word_that_training_did_not_have_is_warned_of(read):
+    with pytest.warns(DataWarning, match="only the value 'Deceased', which is not positive='Dead'"):
+        read(["months", "status"], PATIENTS.assign(status="Deceased"), time="months", event="status", positive="Dead")
+
+
+def test_several_labels_are_matched_to_a_model_by_name():
+    table = ROWS.merge(PATIENTS[["slide_id"]].assign(a=[1, 0, 1, 0, 0], b=[0, 0, 1, 1, 1]))
+    data = milgpu.read(table, label=["a", "b"])
+    model = MILR().fit(data.bags, data.labels)
+    turned = milgpu.evaluate(model, milgpu.read(table, label=["b", "a"]))
+    assert turned.to_frame().label_a.tolist() == [1, 0, 1, 0, 0]
+    with pytest.raises(InputError, match="the model has the labels 'a', 'b', but these data have 'a', 'c'"):
+        milgpu.evaluate(model, milgpu.read(table.rename(columns={"b": "c"}), label=["a", "c"]))
+
+
+@pytest.mark.parametrize("blank", [[], ["months", "censorship"]])
+def test_new_patients_need_no_outcomes(read, blank):
+    data = read(["months", "censorship"], **SURVIVAL, merge_groups=True)
+    new = read(blank, PATIENTS.assign(months=None, censorship=None), like=data)
+    assert new.labels is None
+    assert new.bag_ids.tolist() == ["p1", "p2", "p3", "p4"]
+
+
+def test_a_patients_outcome_may_stand_on_one_of_their_rows():
+    once = PATIENTS.assign(months=[12.5, 3.0, None, 1040.0, 0.0])[["slide_id", "case_id", "months", "censorship"]]
+    data = milgpu.read(ROWS, labels=once, **SURVIVAL, merge_groups=True)
+    assert data.bags.sizes.tolist() == [3, 3, 2, 2]
+    assert data.labels[0].tolist() == (True, 12.5)
+
+
+def test_an_outcome_is_no_covariate(read):
+    with pytest.raises(InputError, match="the covariate 'months' is the label itself"):
+        read(["months", "censorship"], **SURVIVAL, covariates="months")

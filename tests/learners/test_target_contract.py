@@ -38,7 +38,9 @@ def case(name, target, **settings):
     # A mean over bags of several sizes cannot give one instance's number, nor can the nearest of all instances a class.
     averages = name in ("SIL", "SILLogistic", "SILWrapper", "MIWrapper", "Conjunctive") and target != "classes"
     largest = 1 if name == "CitationKNN" else 2 if averages else 4
-    return make(name, **settings), with_target(target, largest=largest), with_target(target, 40, 1, largest)
+    # On inherited labels a line's slope is small, and 60 bags do not tell it from the noise in the other features.
+    count = 200 if target == "regression" and name in ("SILLogistic", "SILWrapper") else 60
+    return make(name, **settings), with_target(target, count, largest=largest), with_target(target, 40, 1, largest)
 
 
 def short(name):

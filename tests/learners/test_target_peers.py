@@ -98,7 +98,7 @@ def test_the_linear_learners_are_coxs_model_with_ties(learner, C):
 @pytest.mark.parametrize("kind", [Net, SILNet])
 def test_a_linear_network_reaches_coxs_optimum(kind, max_instances):
     settings = {"scorer": "linear", "scale": None, "weight_decay": 0.0, "lr": 0.05, "batch_size": 120, "epochs": 120}
-    model = kind(max_instances=max_instances, **settings).fit(singly(X), OUTCOMES)
+    model = kind(max_instances=max_instances, validation=0.0, **settings).fit(singly(X), OUTCOMES)
     np.testing.assert_allclose(model.weights_["scorer.1.weight"][0], cox(0).coef_, atol=0.02)
 
 

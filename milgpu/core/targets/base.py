@@ -1,7 +1,7 @@
 """The base class of the targets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -85,6 +85,10 @@ class Target(ABC):
     def encode_instances(self, labels: np.ndarray) -> np.ndarray:
         """The codes of instance labels. They are unknown if they say nothing of this target."""
         return self.encode(labels, "instance label")
+
+    def in_own_order(self, labels: np.ndarray, columns: Sequence[str] | None) -> np.ndarray:
+        """Labels that were read from some named `columns`, in the order of the training labels' columns."""
+        return labels
 
     @abstractmethod
     def unknown(self, count: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Several labels for each bag."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -60,6 +60,13 @@ class MultiLabel(Target):
         has = labels.astype(str)[:, None] == self.names.astype(str)
         is_known = ~is_unknown(labels) & has.any()
         return np.where(is_known[:, None], has, np.nan)
+
+    def in_own_order(self, labels: np.ndarray, columns: Sequence[str] | None) -> np.ndarray:
+        if not columns or labels.ndim != 2 or self.names.dtype.kind != "U":
+            return labels
+        if set(columns) != set(self.names.tolist()):
+            raise InputError(f"the model has the labels {listed(self.names)}, but these data have {listed(columns)}")
+        return labels[:, [list(columns).index(name) for name in self.names.tolist()]]
 
     def unknown(self, count: int) -> np.ndarray:
         return np.full((count, len(self.names)), np.nan)

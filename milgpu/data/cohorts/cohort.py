@@ -88,13 +88,21 @@ class Cohort:
             ignore = (*options.ignore, *options.remembered("ignore", ()))
             own = replace(options, decimal=dialect.decimal, ignore=ignore)
             self.table = bag_table(sheet, own, takes_splits=not options.splits)
-            gives_covariates = options.like is not None and bool(self.table.cells.columns)
-            if self.table.labels is None and not gives_covariates:
-                columns = listed(filter(None, sheet.source.columns), 10)
-                raise InputError(f"none of its columns {columns} gives labels; name one with label=")
-            if self.table.labels is not None and not any(self.table.labels):
-                raise InputError(f"its column {self.table.columns.get('label', 'of labels')!r} is empty")
+            _check_labels(self.table, sheet.source.columns, options)
             self.match = self._add(self.table, takes_labels=True)
+        if options.merge_groups:
+            self._share_labels()
+
+    def _share_labels(self) -> None:
+        """Give a bag without a label that of another bag of its group, with which it is to be merged."""
+        if self.labels is None or self.groups is None:
+            return
+        groups = self.groups.tolist()
+        labelled = {groups[bag]: bag for bag in np.flatnonzero((self.labels != "") & (self.groups != "")).tolist()}
+        donors = [bag if self.labels[bag] else labelled.get(group, bag) for bag, group in enumerate(groups)]
+        self.labels = self.labels[donors]
+        for name in self._options.outcome_columns():
+            self._cells[name] = self._cells[name][donors]
 
     def _add(self, table: BagTable, takes_labels: bool) -> Match:
         patients = list(map(barcode_patient, self.ids)) if self.groups is None else list(map(str, self.groups))
@@ -146,6 +154,20 @@ class Cohort:
             first_rows = [self.match.rows[bag][0] for bag in chosen]
             unused = {name: cells[first_rows].tolist() for name, cells in self.table.unused.items()}
             warn_of_missed_patients(unused, self.labels[chosen].tolist())
+
+
+def _check_labels(table: BagTable, columns: Sequence[str], options: Options) -> None:
+    """Refuse a table without labels, unless it gives the covariates or the patients of new data."""
+    if table.labels is not None and any(table.labels):
+        return
+    if options.like is not None and (table.cells.has(options.covariates) or table.groups is not None):
+        table.labels = None
+    elif table.labels is None:
+        raise InputError(f"none of its columns {listed(filter(None, columns), 10)} gives labels; name one with label=")
+    else:
+        raise InputError(
+            f"its column {listed(options.outcome_columns() or [table.columns.get('label', 'label')])} is empty"
+        )
 
 
 def _dialect(options: Options) -> Options:

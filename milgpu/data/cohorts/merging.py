@@ -50,10 +50,13 @@ def merge_groups(data: Dataset) -> Dataset:
     for name in ("labels", "weights", "parts"):
         values = getattr(ordered, name)
         if values is not None:
-            setattr(merged, name, _agreed(values, starts, ids, name.removesuffix("s")))
+            setattr(merged, name, _agreed(values, starts, ids, f"a {name.removesuffix('s')}"))
     covariates = ordered.bags.covariates
     if covariates is not None:
-        merged.bags.covariates = replace(covariates, values=_agreed(covariates.values, starts, ids, "covariate"))
+        names = covariates.schema.names or range(covariates.values.shape[1])
+        columns = zip(names, covariates.values.T, strict=True)
+        agreed = [_agreed(column, starts, ids, f"the covariate {name!r}") for name, column in columns]
+        merged.bags.covariates = replace(covariates, values=np.column_stack(agreed))
     if ordered.source_bags is None:
         sizes = ordered.bags.sizes
         merged.source_bags = np.repeat(ordered.bag_ids.astype(object), sizes)
@@ -73,12 +76,19 @@ def _agreed(values: np.ndarray, starts: np.ndarray, ids: np.ndarray, what: str) 
     disagrees = known & differs(values, agreed[group_of_row])
     if disagrees.any():
         row = disagrees.argmax()
-        both = listed([values[row], agreed[group_of_row[row]]])
+        both = listed(map(_in_words, [values[row], agreed[group_of_row[row]]]))
         raise InputError(
-            f"the bags of group {listed(dict.fromkeys(ids[group_of_row[disagrees]]))} disagree on a {what} ({both}), "
+            f"the bags of group {listed(dict.fromkeys(ids[group_of_row[disagrees]]))} disagree on {what} ({both}), "
             "so they cannot be merged; correct that, or leave out merge_groups"
         )
     return agreed
+
+
+def _in_words(value: Any) -> Any:
+    if not isinstance(value, np.void):
+        return value
+    event, time = value.tolist()
+    return f"{'event' if event else 'censored'} at {time:g}"
 
 
 def _joined(bags: Bags, starts: np.ndarray, ids: np.ndarray) -> Bags:

@@ -6,7 +6,7 @@ leaves the batch when it has nothing to revise, or returns to a state that it ha
 
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,8 +23,10 @@ from milgpu.solvers.kernels import KernelExpansion
 from milgpu.solvers.landmarks import LandmarkGram, LandmarkSVM, solve_landmark_svm
 from milgpu.solvers.svm import matrices_that_fit, solve_svm
 from milgpu.solvers.svm.batch import AnyGram
+from milgpu.solvers.svm.tuning import LEAST_RANGE
 
 SAME_OPTIMUM = 1e-7  # objectives that differ by less than this share are a tie
+ROUNDING = 1e-8  # of scores
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ def alternate(runs: Sequence[Run], tol: float, max_iter: int) -> None:
             active = [run for run in runs if run.gram.base in grams[first : first + at_once]]
             for _ in range(max_iter):
                 before = len(active)
-                active = _revise(active, solve(active, tol, cache))
+                active = _revise(active, [_without_noise(solved, tol) for solved in solve(active, tol, cache)])
                 advance(before - len(active))
                 if not active:
                     break
@@ -171,6 +173,13 @@ def _solve_on_landmarks(runs: list[Run], tol: float, cache: dict[Any, Any]) -> l
         Round(run.gram, svm.beta, svm.expansion.bias, svm.scores, svm.objective, svm)
         for run, svm in zip(runs, svms, strict=True)
     ]
+
+
+def _without_noise(solved: Round, tol: float) -> Round:
+    """Where the optimum is w = 0, all scores are made equal, so that rounding does not choose the next round."""
+    if np.ptp(solved.scores) > max(2 * LEAST_RANGE * tol, ROUNDING):
+        return solved
+    return replace(solved, scores=np.full_like(solved.scores, solved.scores.mean()))
 
 
 def _revise(runs: list[Run], rounds: list[Round]) -> list[Run]:

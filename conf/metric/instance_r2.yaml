@@ -1,0 +1,1 @@
+name: instance_r2
