@@ -214,3 +214,9 @@ def test_a_patients_outcome_may_stand_on_one_of_their_rows():
 def test_an_outcome_is_no_covariate(read):
     with pytest.raises(InputError, match="the covariate 'months' is the label itself"):
         read(["months", "censorship"], **SURVIVAL, covariates="months")
+
+
+def test_the_codes_of_named_classes_fit_as_the_names_do():
+    data = milgpu.read(ROWS.assign(kind=np.repeat(list("xyxyx"), SIZES)), label="kind", positive="x")
+    by_name, by_code = (MILR().fit(data.bags, y).decision_function(data.bags) for y in (data.labels, data.y))
+    np.testing.assert_array_equal(by_name, by_code)
