@@ -4,6 +4,7 @@ defaults:
   - dataset: digits
   - metric: bag_auc
   - search: none
+  - calibration: none
   - threshold: none
   - _self_
 
@@ -24,15 +25,15 @@ hydra:
         python -m milgpu.train learner=net learner/aggregator=max dataset=file dataset.path=bags.csv
         python -m milgpu.train -m learner=sil,milr,abmil dataset=digits,musk1 hydra/launcher=joblib
 
-      learner    sil, mi_svm_instance, mi_svm_bag, mica, ki_svm, mi_smo, sil_logistic, milr, sil_wrapper,
-                 sil_net, net, abmil, conjunctive, dsmil, clam, transmil, citation_knn, dd, mdd, emdd,
-                 minnd, tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided
+      learner    auto, sil, mi_svm_instance, mi_svm_bag, mica, ki_svm, mi_smo, mi_graph, mind, miles,
+                 summary_svm, summary_forest, sil_forest, sil_logistic, milr, sil_wrapper, sil_net,
+                 net, abmil, conjunctive, dsmil, clam, transmil, citation_knn, dd, mdd, emdd, minnd,
+                 tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided
       dataset    digits, gaussian, file, slides, musk1, musk2, elephant, fox, tiger, mutagenesis, birds,
                  hockey, sival, sival_bags, uci, uci_mi
       metric     bag_ or instance_, then auc, accuracy, balanced_accuracy, average_precision, f1, tpr,
                  tnr; r2, rmse, mae, spearman; c_index
-      search     none, random, grid
-      threshold  none, bags, one_sided
+      search     none, random, grid      calibration  none, sigmoid     threshold  none, bags, one_sided
 
       Also: cv.folds, cv.repeats, seed, device (auto, cpu, cuda, cuda:N), hydra.run.dir.
       Add `--cfg job` to see every key, and `--config-dir DIR` for choices of your own.

@@ -149,10 +149,12 @@ def _check_deep(learner: "BagClassifier") -> None:
 
 
 def make_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
-    """The learner of a config, on `device`, inside its search and its threshold if it has those."""
+    """The learner of a config, on `device`, inside its search, its calibration and its threshold if it has those."""
     learner = command.build_learner(settings["learner"], device)
     if settings["search"]:
         learner = _search(learner, settings)
+    if settings.get("calibration"):  # a user's own config may lack the key
+        learner = build(settings["calibration"], estimator=learner)
     if settings["threshold"]:
         learner = build(settings["threshold"], estimator=learner)
     return learner

@@ -3,7 +3,7 @@ import pandas as pd
 
 import milgpu
 from milgpu.core.targets.survival import survival_labels
-from milgpu.learners import C45, LEARNERS, SIL, DeepLearner, SILWrapper, Thresholded
+from milgpu.learners import C45, LEARNERS, SIL, DeepLearner, SILWrapper
 
 DEEP = [name for name, kind in LEARNERS.items() if issubclass(kind, DeepLearner)]
 # In float64 a network meets the same tolerances as every other learner.
@@ -66,8 +66,10 @@ def make(name, **parameters):
     """Any learner, or a search, by name. `parameters` go to the innermost learner."""
     if name == "BagSearchCV":
         return milgpu.BagSearchCV(SIL(**parameters), [{"C": 0.5}, {"C": 2.0}], cv=2)
-    if name == "Thresholded":
-        return Thresholded(SIL(**parameters), cv=2)
+    if name in ("Thresholded", "Calibrated"):
+        return LEARNERS[name](SIL(**parameters), cv=2)
+    if name.endswith("Forest"):
+        parameters = {"trees": 20} | parameters
     if name == "SILWrapper":
         from sklearn.ensemble import ExtraTreesClassifier
 

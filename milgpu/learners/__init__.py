@@ -14,6 +14,7 @@ from milgpu.learners.density.tld import TLD, TLDSimple
 from milgpu.learners.linear.milr import MILR
 from milgpu.learners.linear.one_sided import OneSided
 from milgpu.learners.linear.sil_logistic import SILLogistic
+from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.threshold import Thresholded
 from milgpu.learners.neighbours.citation_knn import CitationKNN
 from milgpu.learners.neighbours.minnd import MINND
@@ -23,10 +24,16 @@ from milgpu.learners.reductions.mi_wrapper import MIWrapper
 from milgpu.learners.reductions.sil_wrapper import SILWrapper
 from milgpu.learners.reductions.simple_mi import SimpleMI
 from milgpu.learners.svm.ki_svm import KISVM
+from milgpu.learners.svm.mi_graph import MIGraph
 from milgpu.learners.svm.mi_smo import MISMO
 from milgpu.learners.svm.mi_svm import MISVMBag, MISVMInstance
 from milgpu.learners.svm.mica import MICA
+from milgpu.learners.svm.miles import MILES
+from milgpu.learners.svm.mind import MInD
 from milgpu.learners.svm.sil import SIL
+from milgpu.learners.svm.summary_svm import SummarySVM
+from milgpu.learners.trees.sil_forest import SILForest
+from milgpu.learners.trees.summary_forest import SummaryForest
 from milgpu.learners.trees.tree import C45, Stump
 from milgpu.storage.registry import register
 
@@ -40,28 +47,35 @@ __all__ = [
     "KISVM",
     "MDD",
     "MICA",
+    "MILES",
     "MILR",
     "MINND",
     "MISMO",
     "SIL",
     "TLD",
     "BagClassifier",
+    "Calibrated",
     "CitationKNN",
     "Conjunctive",
     "DeepLearner",
     "Learner",
     "MIBoost",
+    "MIGraph",
     "MISVMBag",
     "MISVMInstance",
     "MIWrapper",
+    "MInD",
     "Net",
     "OneSided",
     "OptimalBall",
+    "SILForest",
     "SILLogistic",
     "SILNet",
     "SILWrapper",
     "SimpleMI",
     "Stump",
+    "SummaryForest",
+    "SummarySVM",
     "TLDSimple",
     "Thresholded",
     "TransMIL",

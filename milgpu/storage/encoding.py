@@ -15,6 +15,7 @@ import torch
 from milgpu import __version__
 from milgpu.core.parameters import module_arguments, parameters_in_effect
 from milgpu.runtime.errors import InputError
+from milgpu.storage import sklearn_settings
 from milgpu.storage.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
 
 
@@ -70,9 +71,11 @@ def _encode_object(value: Any, path: str, arrays: dict[str, np.ndarray]) -> dict
         return {key: encode(item, f"{path}.{key}", arrays) for key, item in items.items()}
 
     stored = stored_name(type(value))
+    if stored is None and sklearn_settings.is_listed(value) and not sklearn_settings.is_fitted_sklearn(value):
+        return {"sklearn": type(value).__name__, "parameters": each(sklearn_settings.changed_parameters(value))}
     if stored is None:
         raise NotStorableError(
-            f"{path} is a {type(value).__name__}, which is not milgpu's own, and a model file holds no pickle; "
+            f"{path} is a {type(value).__name__}, which milgpu cannot store, and a model file holds no pickle; "
             "register a class of yours with milgpu.register, or store this model with skops or joblib"
         )
     tag, name = stored
@@ -130,6 +133,8 @@ def decode(value: Any, arrays: Mapping[str, np.ndarray], given: Mapping[str, Any
                 f"its {name} is a {kind}, whose code no model file holds; give it again: load(path, {name}=...), "
                 f"or +modules.{name}._target_=..."
             )
+        case {"sklearn": name, "parameters": parameters}:
+            return sklearn_settings.built(name, {key: decode(item, arrays, given) for key, item in parameters.items()})
         case dict():
             return _decode_object(value, arrays, given)
     return value

@@ -102,7 +102,7 @@ def test_a_sweep_over_every_learner_with_its_space(command, table, names, settin
         assert (facts["choices"]["learner"], len(facts["best_params"])) == (name, 2)
         if name not in DEEP and name.startswith(("sil", "mi_s", "mica", "ki_svm", "milr")):
             assert metrics(sweep / str(job))["instance_auc_mean"] > 0.7  # the rest need more than 6 bags to search on
-        assert (sweep / str(job) / "model.safetensors").exists() == (name != "sil_wrapper")
+        assert (sweep / str(job) / "model.safetensors").exists()
 
 
 def test_a_failed_job_does_not_stop_a_sweep(command, table, tmp_path):

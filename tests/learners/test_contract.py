@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 import milgpu
 from milgpu.core.schema import Schema
 from milgpu.core.spaces import random_candidates
-from milgpu.learners import Thresholded
+from milgpu.learners import Calibrated, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime.errors import InputError
 from tests.helpers import DEEP, NAMES, UNWEIGHTED, arrays, make, planted
@@ -161,8 +161,12 @@ def candidates_for(learner):
         return [{"estimator__gamma": 0.1}, {"estimator__gamma": 1.0}, {"metric": "bag_accuracy", "cv": 3}]
     candidates = random_candidates(learner.search_space(), 3, seed=1)
     own = learner.get_params()
-    prefix = "estimator__" if isinstance(learner, Thresholded) else ""
-    if f"{prefix}gamma" in own:  # the default ranges reach models whose scores are all rounding
+    prefix = "estimator__" if isinstance(learner, Thresholded | Calibrated) else ""
+    if "sharpness" in own:
+        candidates = [{"C": 0.3, "gamma": 0.2}, {"C": 30.0, "gamma": 0.2}, {"gamma": 0.05}]
+    elif type(learner).__name__ == "MInD":
+        candidates = [{"C": 0.3}, {"C": 30.0}]
+    elif f"{prefix}gamma" in own:  # the default ranges reach models whose scores are all rounding
         candidates = [{f"{prefix}C": 0.3, f"{prefix}gamma": 0.2}, {f"{prefix}C": 30.0, f"{prefix}kernel": "poly"}]
     elif "C" in own:
         candidates = [{"C": 0.3}, {"C": 1e4}, {"C": 1.0, "max_iter": 1000}]

@@ -17,12 +17,14 @@ from milgpu.runtime.errors import DataWarning, InputError
 from tests.helpers import DEEP, UNWEIGHTED, arrays, make, with_target
 
 KINDS = {"classes": MultiClass, "multilabel": MultiLabel, "regression": Regression, "survival": Survival}
-OWN = [name for name in LEARNERS if name != "Thresholded"]
+OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated")]
 TAKEN = [(name, target) for name in OWN for target, kind in KINDS.items() if kind in LEARNERS[name]._targets]
 CASES = [*TAKEN, *((name, "hazards") for name, target in TAKEN if target == "survival")]
 # One learner for each way to a fit, where all would take too long.
 SOME = [
-    case for case in CASES if case[0] in ("SIL", "MISVMBag", "MISMO", "MILR", "SimpleMI", "ABMIL", "CLAM", "SILNet")
+    case
+    for case in CASES
+    if case[0] in ("SIL", "MISVMBag", "MISMO", "MILR", "SimpleMI", "ABMIL", "CLAM", "SILNet", "MILES")
 ]
 
 
@@ -69,9 +71,8 @@ def test_it_learns_scores_both_levels_and_is_stored(name, target, tmp_path):
         assert abs(whole.mean() - new.labels.mean()) < 4
 
     same(pickle.loads(pickle.dumps(model)).decision_function(new.bags), whole)
-    if not type(getattr(model, "estimator", None)).__module__.startswith("sklearn"):
-        milgpu.save(model, tmp_path / "model")
-        assert milgpu.evaluate(milgpu.load(tmp_path / "model"), new).metrics == pytest.approx(result.metrics)
+    milgpu.save(model, tmp_path / "model")
+    assert milgpu.evaluate(milgpu.load(tmp_path / "model"), new).metrics == pytest.approx(result.metrics)
 
 
 @pytest.mark.parametrize("name", ["MISVMBag", "MILR", "Net", "ABMIL"])

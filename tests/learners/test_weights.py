@@ -14,7 +14,7 @@ from milgpu.storage.fingerprint import fingerprint
 from tests.helpers import DEEP, NAMES, UNWEIGHTED, make, planted
 
 DATA, NEW = planted(40, shift=1.5), planted(seed=1, shift=1.5)
-WEIGHTED = sorted(set(NAMES) - {*UNWEIGHTED, "Thresholded", "BagSearchCV"})
+WEIGHTED = sorted(set(NAMES) - {*UNWEIGHTED, "Thresholded", "Calibrated", "BagSearchCV"})
 COPIES = np.random.default_rng(0).integers(0, 4, 40)
 REPEATED = DATA[np.repeat(np.arange(40), COPIES)]
 SPLITS = [(np.arange(20), np.arange(20, 40)), (np.arange(20, 40), np.arange(20))]

@@ -36,7 +36,7 @@ def saved(tmp_path):
 
 
 def test_every_learner_gives_identical_scores_in_a_new_process(tmp_path):
-    models = {name: make(name, device="cpu").fit(DATA.bags, DATA.labels) for name in NAMES if name != "SILWrapper"}
+    models = {name: make(name, device="cpu").fit(DATA.bags, DATA.labels) for name in NAMES}
     models["both"] = Thresholded(make("BagSearchCV", device="cpu")).fit(DATA.bags, DATA.labels)
     for name, model in models.items():
         milgpu.save(model, tmp_path / f"{name}.safetensors")

@@ -57,6 +57,8 @@ class Target(ABC):
         Whether a fit needs a training bag of each of the `strata`.
     has_baseline : bool
         Whether the loss depends on the other bags' logits, through `with_baseline`.
+    has_probabilities : bool
+        Whether scores can be log odds, for `probabilities`.
     """
 
     name: ClassVar[str]
@@ -66,6 +68,7 @@ class Target(ABC):
     pools_folds: ClassVar[bool] = True
     needs_every_stratum: ClassVar[bool] = False
     has_baseline: ClassVar[bool] = False
+    has_probabilities: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

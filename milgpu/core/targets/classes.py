@@ -31,6 +31,7 @@ class Classes(Target):
     name = "classes"
     default_metric = "bag_auc"
     needs_every_stratum = True
+    has_probabilities = True
 
     def encode(self, labels: np.ndarray, what: str = "label") -> np.ndarray:
         return encode(labels, self.classes, what)

@@ -31,6 +31,7 @@ class MultiLabel(Target):
     name = "multilabel"
     metrics = MULTI_LABEL_METRICS
     default_metric = "bag_auc"
+    has_probabilities = True
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, positive: Any = None, names: Any = None) -> Self:

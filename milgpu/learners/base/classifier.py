@@ -12,7 +12,7 @@ from sklearn.utils import RegressorTags
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import by_bag_id
-from milgpu.core.labels import as_labels, as_weights
+from milgpu.core.labels import as_labels, as_number, as_weights
 from milgpu.core.parameters import declared_space
 from milgpu.core.rules import Rule, one_of
 from milgpu.core.schema import Schema
@@ -37,7 +37,7 @@ ABLE: dict[type[Target], str] = {
     Binary: "use any of milgpu's own learners",
     MultiClass: "use any of milgpu's own learners",
     MultiLabel: "use any of milgpu's own learners",
-    Regression: "use sil, mi_svm_bag, mi_smo, milr, simple_mi or a deep learner such as abmil",
+    Regression: "use auto, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil",
     Survival: "use milr, sil_logistic or a deep learner such as abmil",
 }
 
@@ -203,10 +203,12 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _target_of_labels(self, bags: Bags, labels: np.ndarray) -> Target:
         schema = bags.schema
         positive = getattr(self, "positive", None)
+        if positive is None and not (labels.dtype.kind == "i" and _are_codes(labels, schema.positive)):
+            positive = schema.positive
         name = self._told_target() or schema.target
         one_of(None, *NAMES).check("target", name)
         columns = schema.options.get("label_columns")
-        target = target_of_labels(labels, schema.positive if positive is None else positive, name, columns)
+        target = target_of_labels(labels, positive, name, columns)
         if not isinstance(target, self._targets):
             raise InputError(f"{type(self).__name__} does not take {_in_words(target)}; {ABLE[type(target)]}")
         return target
@@ -249,6 +251,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
         """Warn of a fitted model whose scores on its training bags, `bags[train]`, show it to be useless."""
 
+    def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
+        """The log odds that some results of `decision_function` stand for; None if the model has no such thing."""
+        return None
+
     def _check_params(self) -> None:
         for name, rule in self._rules.items():
             rule.check(name, getattr(self, name))
@@ -283,6 +289,14 @@ class LogOddsClassifier(BagClassifier):
         """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
         scores = self.decision_function(bags)
         return self.target_.probabilities(scores)
+
+    def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
+        return bag_scores if self.target_.has_probabilities else None
+
+
+def _are_codes(labels: np.ndarray, positive: Any) -> bool:
+    """Whether whole numbers are `Dataset.y`, of data whose own labels were others."""
+    return as_number(positive) not in (0, 1) and set(np.unique(labels).tolist()) == {0, 1}
 
 
 def _in_words(target: Target) -> str:

@@ -74,7 +74,7 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
             return
         if not self._takes_covariates:
             raise InputError(
-                f"{type(self).__name__} does not take covariates; leave them out, or use milr, sil_logistic, simple_mi "
+                f"{type(self).__name__} does not take covariates; leave them out, or use milr, summary_forest, auto "
                 "or a deep learner such as abmil"
             )
         self.covariate_scaler_ = CovariateScaler.fit(bags.covariates)

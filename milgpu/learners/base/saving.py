@@ -10,6 +10,8 @@ from milgpu.core.targets import Hazards, MultiLabel, Regression, Survival, targe
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.base.covariates import CovariateScaler
 from milgpu.learners.base.scaling import RobustScaler, Scaler
+from milgpu.learners.reductions.predictor import Layer, Neighbours, Predictor, SupportVectors
+from milgpu.learners.trees.forest import Forest
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 from milgpu.storage.modelfile import read_model, write_model
@@ -26,6 +28,11 @@ for _record in (
     MultiLabel,
     Regression,
     Survival,
+    Forest,
+    Layer,
+    Neighbours,
+    Predictor,
+    SupportVectors,
 ):
     register(_record)
 for _name, _aggregator in AGGREGATORS.items():

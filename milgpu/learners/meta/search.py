@@ -108,6 +108,9 @@ class BagSearchCV(Wrapper):
     def _stored_as(self) -> BagClassifier:
         return self.best_estimator_ if self.__sklearn_is_fitted__() else self.estimator
 
+    def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
+        return self.best_estimator_._log_odds(bag_scores)
+
     @available_if(lambda self: hasattr(self._stored_as(), "predict_proba"))
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
         """The best learner's probabilities, of shape (bags, classes)."""

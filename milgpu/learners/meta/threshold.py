@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import field
 from functools import partial
 from itertools import tee
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.metrics import most_accurate_threshold
@@ -18,10 +18,9 @@ from milgpu.core.rules import FRACTION, SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Binary, Classes, MultiLabel
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
-from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
+from milgpu.learners.meta.calibration import Calibrated
+from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
 from milgpu.runtime.errors import InputError
-
-DEFAULT_FOLDS = 5
 
 
 @with_parameters
@@ -77,26 +76,18 @@ class Thresholded(Wrapper):
         return self.estimator_
 
     def _stored_as(self) -> BagClassifier:
-        """A model file holds no splitter, which prediction does not need, but only its number of folds."""
-        if isinstance(self.cv, Integral | list | tuple):
-            return self
-        stored = copy.copy(self)
-        stored.cv = int(getattr(self.cv, "n_splits", DEFAULT_FOLDS))
-        return stored
+        return without_splitter(self)
 
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        return super().decision_function(bags) - self.threshold_
+    def _adjusted(self, scores: np.ndarray) -> np.ndarray:
+        return scores - self.threshold_
 
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        return super().instance_scores(bags) - self.threshold_
+    def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
+        return bag_scores + self.threshold_ if isinstance(self.estimator_, Calibrated) else None
 
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        bag_scores, instance_scores = super().bag_and_instance_scores(bags)
-        return bag_scores - self.threshold_, instance_scores - self.threshold_
-
-    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        scores = super().all_scores(bags)
-        return scores | {level: scores[level] - self.threshold_ for level in ("bag", "instance")}
+    @available_if(lambda self: isinstance(self.estimator, Calibrated))
+    def predict_proba(self, bags: BagsLike) -> np.ndarray:
+        """Around a `Calibrated` learner, its probabilities, which the threshold does not change."""
+        return self._fitted().predict_proba(bags)
 
 
 class _Thresholding:

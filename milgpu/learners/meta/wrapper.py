@@ -1,7 +1,9 @@
 """The base of the classifiers that fit another one and answer with it."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +15,7 @@ from milgpu.core.targets import Target
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.base.jobs import Fit, Job
 
+DEFAULT_FOLDS = 5
 CV_HELP = "A number of stratified folds, a list of (train, test) bag indices, or a scikit-learn splitter."
 
 
@@ -79,17 +82,32 @@ class Wrapper(BagClassifier):
     def search_space(self) -> dict[str, Any]:
         return {f"estimator__{name}": values for name, values in self.estimator.search_space().items()}
 
+    def _adjusted(self, scores: np.ndarray) -> np.ndarray:
+        """This wrapper's scores, from the fitted learner's at either level."""
+        return scores
+
     def decision_function(self, bags: BagsLike) -> np.ndarray:
-        return self._fitted().decision_function(bags)
+        return self._adjusted(self._fitted().decision_function(bags))
 
     def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        return self._fitted().instance_scores(bags)
+        return self._adjusted(self._fitted().instance_scores(bags))
 
     def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        return self._fitted().bag_and_instance_scores(bags)
+        bag_scores, instance_scores = self._fitted().bag_and_instance_scores(bags)
+        return self._adjusted(bag_scores), self._adjusted(instance_scores)
 
     def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        return self._fitted().all_scores(bags)
+        scores = self._fitted().all_scores(bags)
+        return scores | {level: self._adjusted(scores[level]) for level in ("bag", "instance")}
+
+
+def without_splitter(learner: Any) -> Any:
+    """A learner for a model file, which holds no splitter, since prediction needs none, but its number of folds."""
+    if isinstance(learner.cv, Integral | list | tuple):
+        return learner
+    stored = copy.copy(learner)
+    stored.cv = int(getattr(learner.cv, "n_splits", DEFAULT_FOLDS))
+    return stored
 
 
 def final_job(job: Job, learner: BagClassifier) -> Job:

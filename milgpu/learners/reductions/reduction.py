@@ -1,5 +1,6 @@
 """What the learners share that hand their work to a scikit-learn classifier of single rows, on the host."""
 
+import copy
 from dataclasses import field
 from typing import Any, Self, cast
 
@@ -14,7 +15,9 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.targets import Regression
 from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.reductions.conversion import as_predictor
 from milgpu.runtime.errors import InputError
+from milgpu.storage.sklearn_settings import is_fitted_sklearn
 
 CLASSIFIER = one_of(None) | Rule(
     "a scikit-learn classifier or regressor", lambda value: hasattr(value, "fit") and hasattr(value, "predict")
@@ -49,6 +52,20 @@ class Reduction(Learner):
         if any(key.startswith("estimator__") for key in params) and params.get("estimator", self.estimator) is None:
             params["estimator"] = self._default()
         return super().set_params(**params)
+
+    def _stored_as(self) -> Self:
+        """A model file holds the settings of scikit-learn's estimator, and the function that it has learnt."""
+        own = vars(self)
+        fitted = [own.get("estimator_"), *own.get("estimators_", ())]
+        if not any(map(is_fitted_sklearn, [self.estimator, *fitted])):
+            return self
+        stored = copy.copy(self)
+        stored.estimator = None if self.estimator is None else clone(self.estimator)
+        if "estimator_" in own:
+            stored.estimator_ = _storable(self.estimator_)
+        if "estimators_" in own:
+            stored.__dict__.update(estimators_=list(map(_storable, own["estimators_"])))
+        return stored
 
     def _regressor(self) -> Any:
         from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
@@ -86,6 +103,10 @@ class Reduction(Learner):
         marks = (np.arange(len(y)) + np.random.default_rng(self.random_state).random()) * weights.mean()
         drawn = np.searchsorted(np.cumsum(weights), marks).clip(max=len(y) - 1)
         return estimator.fit(rows[drawn], y[drawn])
+
+
+def _storable(estimator: Any) -> Any:
+    return as_predictor(estimator) if is_fitted_sklearn(estimator) else estimator
 
 
 def probabilities(estimator: Any, x: Tensor) -> Tensor:

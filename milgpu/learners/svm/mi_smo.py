@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
@@ -13,9 +12,10 @@ from milgpu.core.rules import BOOLEAN
 from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.regression import RegressingLearner
+from milgpu.learners.svm.set_kernels import own_set_kernels, root, set_kernels
 from milgpu.runtime.device import memory_budget
 from milgpu.runtime.limits import check_fits
-from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points, tile_side
+from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.landmarks import LandmarkSetGram, solve_landmark_svm
 from milgpu.solvers.svm import SVMSolution, solve_svm
 
@@ -135,9 +135,9 @@ class MISMO(RegressingLearner):
             return {kernels[0]: self._linear_gram(kernels[0], bags)}
         check_fits("the bags' kernel matrix", (len(bags), len(bags)), 8, "try landmarks=500, or the linear kernel")
         grams = {}
-        for kernel, matrix in _set_kernels(kernels, bags).items():
+        for kernel, matrix in set_kernels(kernels, bags).items():
             if self.normalize:
-                norms = _root(matrix.diagonal())
+                norms = root(matrix.diagonal())
                 matrix.div_(norms).div_(norms[:, None])
             grams[kernel] = Gram(Points(matrix), Kernel("precomputed"))
         return grams
@@ -151,19 +151,10 @@ class MISMO(RegressingLearner):
         if not self.normalize:
             return bags.x.new_ones(len(bags))
         if kernel.name == "linear":
-            return _root(bag_sum(bags.x, bags).square().sum(1))
+            return root(bag_sum(bags.x, bags).square().sum(1))
         if len(bags) == len(bags.x):
-            return _root(kernel.paired(bags.x, bags.x) + kernel.lowered)
-        squares = bags.x.new_empty(len(bags))
-        side = tile_side(bags.device)
-        for size in np.unique(bags.sizes).tolist():
-            alike = np.flatnonzero(bags.sizes == size)
-            at_once = max(1, side**2 // (size * max(size, bags.n_features)))
-            for first in range(0, len(alike), at_once):
-                chosen = alike[first : first + at_once]
-                x = bags.x[torch.from_numpy(bags.rows_of(chosen)).to(bags.device)].view(len(chosen), size, -1)
-                squares[torch.from_numpy(chosen).to(bags.device)] = _own_set_kernels(kernel, x)
-        return _root(squares)
+            return root(kernel.paired(bags.x, bags.x) + kernel.lowered)
+        return root(own_set_kernels(kernel, bags))
 
 
 def _signs_and_costs(bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -171,48 +162,3 @@ def _signs_and_costs(bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[
     codes = [task.codes(bags, y) for task in tasks]
     costs = [task.learner._costs(own, task.counts(bags)) for task, own in zip(tasks, codes, strict=True)]
     return [2.0 * own - 1 for own in codes], costs
-
-
-def _own_set_kernels(kernel: Kernel, x: Tensor) -> Tensor:
-    """`K(A, A)`, of shape (bags,), for bags of one size, of shape (bags, size, features)."""
-    size = x.shape[1]
-    if kernel.name == "rbf":  # distances keep more digits near the origin
-        x = x - x[:, :1]
-    if len(x) == 1:  # it may be too large for one tile
-        return kernel.product(x[0], x[0], x.new_ones(size)).sum()[None] + kernel.lowered * size**2
-    pairs = x @ x.mT
-    if kernel.name == "rbf":
-        squares = x.square().sum(2)
-        pairs = (squares[:, :, None] + squares[:, None] - 2 * pairs).clamp_min_(0)
-    return kernel.apply_(pairs).sum((1, 2)) + kernel.lowered * size**2
-
-
-def _root(squares: Tensor) -> Tensor:
-    """Square roots; 1 for a bag that is the origin of feature space, which then stays there."""
-    return squares.masked_fill(squares <= 1e-24, 1.0).sqrt()
-
-
-def _set_kernels(kernels: list[Kernel], bags: Bags) -> dict[Kernel, Tensor]:
-    """The (bags, bags) matrices of kernels of one name, in tiles whose distances or inner products they share."""
-    x = Gram(Points(bags.x), kernels[0]).x
-    side = tile_side(bags.device)
-    bag_of_row = np.repeat(np.arange(len(bags)), bags.sizes)
-    sizes = bags.offsets.diff().double()
-    matrices = {kernel: kernel.lowered * torch.outer(sizes, sizes) for kernel in kernels}
-
-    def tile(start: int) -> tuple[slice, slice, Tensor]:
-        """Some rows, their bags, and the matrix of 0 and 1 that sums the rows into the bags."""
-        rows = slice(start, start + side)
-        own_bags = slice(int(bag_of_row[rows][0]), int(bag_of_row[rows][-1]) + 1)
-        summing = torch.arange(own_bags.start, own_bags.stop, device=x.device)[:, None] == bags.index[rows]
-        return rows, own_bags, summing.double()
-
-    for rows, row_bags, left in map(tile, range(0, len(x), side)):
-        for columns, column_bags, right in map(tile, range(0, rows.stop, side)):
-            pairs = kernels[0].pairs(x[rows], x[columns])
-            for kernel, matrix in matrices.items():
-                summed = left @ kernel.apply_(pairs.clone()) @ right.T
-                matrix[row_bags, column_bags] += summed
-                if rows != columns:
-                    matrix[column_bags, row_bags] += summed.T
-    return matrices

@@ -1,0 +1,4 @@
+_target_: milgpu.learners.Calibrated
+method: sigmoid
+cv: 5
+random_state: ${seed}

@@ -1,0 +1,17 @@
+_target_: milgpu.learners.MILES
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+C: 10.0
+penalty: l1
+max_prototypes: 10000
+random_state: ${seed}
+gamma: scale
+sharpness: 1.0
+class_weight: null
+epsilon: 0.1
+tol: 0.001
+scale: standard
+target: null
+positive: null
+space:
+  C: {low: 0.1, high: 1000.0, log: true}
+  sharpness: {low: 0.0625, high: 16.0, log: true}

@@ -1,0 +1,11 @@
+_target_: milgpu.learners.MInD
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+C: 10.0
+class_weight: null
+epsilon: 0.1
+tol: 0.001
+scale: standard
+target: null
+positive: null
+space:
+  C: {low: 0.1, high: 1000.0, log: true}

@@ -1,0 +1,62 @@
+"""A bag as one row: some quantiles of each of its features."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.parameters import parameter, with_parameters
+from milgpu.core.rules import at_least
+from milgpu.learners.base.dense import Learner
+
+BLOCK_VALUES = 2**23  # of the summaries that are scored at a time
+
+
+def bag_quantiles(bags: Bags, count: int) -> Tensor:
+    """Evenly spaced quantiles of each feature, from its least value to its greatest, as `numpy.quantile` gives them.
+
+    Parameters
+    ----------
+    bags : Bags
+    count : int
+        The number of quantiles. A single one is the median.
+
+    Returns
+    -------
+    tensor of shape (bags, count * features)
+        All the features' first quantile, then their second.
+    """
+    levels = np.linspace(0, 1, count) if count > 1 else np.array([0.5])
+    quantiles = bags.x.new_empty((len(bags), count, bags.n_features))
+    for size in np.unique(bags.sizes).tolist():
+        alike = np.flatnonzero(bags.sizes == size)
+        rows = torch.from_numpy(bags.rows_of(alike)).to(bags.device)
+        ordered = bags.x[rows].view(len(alike), size, -1).sort(1).values
+        ranks = levels * (size - 1)
+        below = torch.from_numpy(np.floor(ranks).astype(np.int64)).to(bags.device)
+        above = torch.from_numpy(np.ceil(ranks).astype(np.int64)).to(bags.device)
+        share = torch.from_numpy(ranks % 1).to(bags.device, bags.x.dtype)[:, None]
+        quantiles[torch.from_numpy(alike).to(bags.device)] = ordered[:, below].lerp(ordered[:, above], share)
+    return quantiles.flatten(1)
+
+
+@with_parameters
+class SummaryLearner(Learner):
+    """A learner on `bag_quantiles`. A subclass defines `_score_summaries`. Covariates join the summary."""
+
+    quantiles: int = parameter(
+        default=7,
+        allowed=at_least(1),
+        help="How many quantiles of each feature stand for a bag, evenly spaced from its least value to its greatest.",
+    )
+
+    _takes_covariates = True
+
+    def _score_summaries(self, summaries: Tensor) -> Tensor:
+        """From shape (bags, quantiles * features) to (bags,)."""
+        raise NotImplementedError
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        at_once = max(1, BLOCK_VALUES // (self.quantiles * bags.n_features))
+        blocks = [bags[first : first + at_once] for first in range(0, len(bags), at_once)]
+        return torch.cat([self._score_summaries(bag_quantiles(block, self.quantiles)) for block in blocks])

@@ -1,0 +1,154 @@
+"""MILES: a bag as its likeness to each training instance."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.rules import SEED, at_least, one_of
+from milgpu.core.segments import bag_max, bag_sum, per_instance
+from milgpu.learners.base import Solution, Task, parameter, with_parameters
+from milgpu.learners.svm.embedding import LinearModel, linear_models
+from milgpu.learners.svm.on_bags import GaussianBagSVM, solved_in_groups
+from milgpu.runtime import monitor
+from milgpu.runtime.limits import check_fits
+from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
+from milgpu.solvers.kernels import Kernel, Points
+from milgpu.solvers.sparse_svm import solve_sparse_svm
+
+
+@with_parameters
+class MILES(GaussianBagSVM):
+    """A linear SVM with a feature for each training instance p: the bag's highest `exp(-gamma |x - p|^2)`.
+
+    The paper's sigma is `gamma ** -0.5`, and its lambda is `1 / C`. An instance scores as a bag of one;
+    `contributions` gives the paper's own instance scores, which depend on the rest of the bag.
+
+    Attributes
+    ----------
+    prototypes_ : ndarray of shape (prototypes, features)
+        The scaled training instances whose weight is not zero.
+    coef_ : ndarray of shape (prototypes,)
+    intercept_, gamma_ : float
+
+    References
+    ----------
+    Chen, Bi and Wang, "MILES: multiple-instance learning via embedded instance selection", IEEE TPAMI 28, 2006.
+    """
+
+    penalty: str = parameter(
+        default="l1",
+        allowed=one_of("l1", "l2"),
+        help='"l1" is the paper\'s, which keeps few prototypes, by a linear program on the CPU. "l2" keeps all, and is '
+        "much faster on many bags.",
+    )
+    max_prototypes: int | None = parameter(
+        default=10_000,
+        allowed=at_least(1) | one_of(None),
+        help="Of more training instances, this many are drawn at random to give the features.",
+    )
+    random_state: int | None = parameter(default=0, allowed=SEED, help="For that draw.")
+    prototypes_: np.ndarray = field(init=False)
+    coef_: np.ndarray = field(init=False)
+    intercept_: float = field(init=False)
+    gamma_: float = field(init=False)
+
+    _labels_vary = True
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        scores = bags.x.new_full((len(bags),), self.intercept_)
+        if len(self.coef_):
+            coef = torch.tensor(self.coef_).to(bags.device)
+            prototypes = torch.tensor(self.prototypes_).to(bags.device)
+            for some, nearest in nearest_in_sets(prototypes, bags.x, bags.index, len(bags)):
+                scores += coef[some] @ nearest.mul_(-self.gamma_).exp_()
+        return scores
+
+    def contributions(self, bags: BagsLike) -> np.ndarray:
+        """How much each instance adds to its bag's score, through the prototypes that it is the nearest to.
+
+        Instances that are equally near share a prototype. A bag's contributions and `intercept_` sum to its score.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+
+        Returns
+        -------
+        ndarray of shape (instances,), or (instances, classes) for more than two classes
+        """
+        if "columns_" in vars(self):
+            nothing = np.zeros(self._matched(bags).n_instances)
+            return np.column_stack(
+                [nothing if isinstance(own, float) else own.contributions(bags) for own in self.columns_]
+            )
+        bags = self._transform(bags)
+        prototypes = torch.tensor(self.prototypes_).to(bags.device)
+        coef = torch.tensor(self.coef_).to(bags.device)
+        centre = bags.x.mean(0)
+        totals = bags.x.new_zeros(len(bags.x))
+        for some in row_blocks(len(coef), len(bags.x), bags.device):
+            squares = Kernel("rbf").pairs(bags.x - centre, prototypes[some] - centre)
+            is_nearest = at_most(squares, -per_instance(bag_max(-squares, bags), bags)).double()
+            shares = is_nearest / per_instance(bag_sum(is_nearest, bags), bags)
+            totals += (shares * (-self.gamma_ * squares).exp()) @ coef[some]
+        return totals.cpu().numpy()
+
+    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        candidates = {task.train.tobytes(): self._candidate_rows(bags, task.train) for task in tasks}
+        used = np.unique(np.concatenate(list(candidates.values())))
+        check_fits("the bags' distances to the prototypes", (len(used), len(bags)), 8, "lower max_prototypes")
+        prototypes = bags.x[torch.from_numpy(used).to(bags.device)]
+        squares = torch.cat([nearest for _, nearest in nearest_in_sets(prototypes, bags.x, bags.index, len(bags))])
+        points = Points(bags.x)
+
+        def key(task: Task) -> Hashable:
+            return task.train.tobytes(), task.counts(bags).tobytes(), task.learner._kernel(points)
+
+        def solve(alike: list[Task]) -> Iterator[Solution]:
+            rows = candidates[alike[0].train.tobytes()]
+            gamma = alike[0].learner._kernel(points).gamma
+            embedding = squares[torch.from_numpy(np.searchsorted(used, rows)).to(bags.device)].mul_(-gamma).exp_().T
+            on_host = embedding.cpu().numpy()
+            if self.penalty == "l2":
+                models = linear_models(bags, alike, embedding, alike[0].counts(bags).repeat(bags.sizes)[rows])
+            else:
+                models = (task.learner._sparse_model(bags, task, on_host) for task in alike)
+            for task, (w, b) in zip(alike, models, strict=True):
+                scores = on_host @ w + b
+                advance(1)
+                yield Solution(scores, partial(task.learner._keep, bags, rows, gamma, (w, b), scores))
+
+        with monitor.progress("MILES", len(tasks)) as advance:
+            return solved_in_groups(tasks, key, solve)
+
+    def _candidate_rows(self, bags: Bags, train: np.ndarray) -> np.ndarray:
+        rows = bags.rows_of(train)
+        if self.max_prototypes is None or len(rows) <= self.max_prototypes:
+            return rows
+        return np.random.default_rng(self.random_state).choice(rows, self.max_prototypes, replace=False)
+
+    def _sparse_model(self, bags: Bags, task: Task, embedding: np.ndarray) -> LinearModel:
+        y, costs = self._problem(bags, task)
+        x = embedding[task.train]
+        y = y[task.train]
+        costs = costs[task.train]
+        if self._has_classes():
+            return solve_sparse_svm(x, y, np.ones(len(y)), costs, self.tol)
+        # A bag has one row against a prediction that is too low, and one against one that is too high.
+        signs = np.repeat([1.0, -1.0], len(y))
+        margins = signs * np.tile(y, 2) - self.epsilon
+        w, b = solve_sparse_svm(np.tile(x, (2, 1)), signs, margins, np.tile(costs, 2), self.tol)
+        mean, deviation = self._units()
+        return w * deviation, b * deviation + mean
+
+    def _keep(self, bags: Bags, rows: np.ndarray, gamma: float, model: LinearModel, scores: np.ndarray) -> None:
+        w, self.intercept_ = model
+        self.prototypes_ = bags.x[torch.from_numpy(rows[w != 0]).to(bags.device)].cpu().numpy()
+        self.coef_ = w[w != 0]
+        self.gamma_ = gamma
+        self._check_collapse(scores)

@@ -1,0 +1,35 @@
+"""Extra trees on a summary of each bag."""
+
+import numpy as np
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.learners.base import with_parameters
+from milgpu.learners.base.summaries import SummaryLearner, bag_quantiles
+from milgpu.learners.trees.extra_trees import ForestLearner
+
+
+@with_parameters
+class SummaryForest(ForestLearner, SummaryLearner):
+    """Extremely randomised trees on some quantiles of each feature in a bag. A score is a probability less 0.5.
+
+    It needs no tuning, and is often the best single learner of bags. An instance scores as a bag of one, which is
+    unlike any training bag; to rank instances, use `SILForest`.
+
+    References
+    ----------
+    Geurts, Ernst and Wehenkel, "Extremely randomized trees", Machine Learning 63, 2006.
+
+    Examples
+    --------
+    >>> import milgpu
+    >>> data = milgpu.fetch("digits")
+    >>> SummaryForest(trees=20).fit(data.bags, data.labels).predict(data.bags[:3]).shape
+    (3,)
+    """
+
+    def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
+        self.forest_ = self._grown(bag_quantiles(bags, self.quantiles), y, sample_weight)
+
+    def _score_summaries(self, summaries: Tensor) -> Tensor:
+        return self._forest_scores(self.forest_, summaries)
