@@ -68,6 +68,8 @@ def make(name, **parameters):
         return milgpu.BagSearchCV(SIL(**parameters), [{"C": 0.5}, {"C": 2.0}], cv=2)
     if name in ("Thresholded", "Calibrated"):
         return LEARNERS[name](SIL(**parameters), cv=2)
+    if name == "Auto":
+        parameters = {"effort": "quick", "cv": 2} | parameters
     if name.endswith("Forest"):
         parameters = {"trees": 20} | parameters
     if name == "SILWrapper":

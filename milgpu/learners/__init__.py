@@ -14,6 +14,7 @@ from milgpu.learners.density.tld import TLD, TLDSimple
 from milgpu.learners.linear.milr import MILR
 from milgpu.learners.linear.one_sided import OneSided
 from milgpu.learners.linear.sil_logistic import SILLogistic
+from milgpu.learners.meta.auto import Auto
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.threshold import Thresholded
 from milgpu.learners.neighbours.citation_knn import CitationKNN
@@ -53,6 +54,7 @@ __all__ = [
     "MISMO",
     "SIL",
     "TLD",
+    "Auto",
     "BagClassifier",
     "Calibrated",
     "CitationKNN",

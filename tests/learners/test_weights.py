@@ -26,13 +26,13 @@ def exact(name):
         return make(name, scale=None, validation=0.0, batch_size=1000, epochs=5)
     if name == "SILWrapper":
         return milgpu.learners.SILWrapper(LogisticRegression(tol=1e-10), scale=None)
-    learner = make(name, scale=None)
+    learner = make(name, scale=None, **({"C": 0.5} if name in ("MILES", "SummarySVM") else {}))  # so that some pay
     settings = {"gamma": 0.2, "tol": 1e-7, "gap": 1e-4, "smoothing": 1e-9, "max_starts": 1000}
     return learner.set_params(**{key: value for key, value in settings.items() if key in learner.get_params()})
 
 
-# Copies change the local searches of the first two. test_classical.py has weights for the last two.
-@pytest.mark.parametrize("name", sorted(set(WEIGHTED) - {"KISVM", "EMDD", "OptimalBall"}))
+# Copies change the local searches of the first two, and a forest's leaves. Other files test their weights.
+@pytest.mark.parametrize("name", sorted(set(WEIGHTED) - {"KISVM", "EMDD", "OptimalBall", "SILForest", "Auto"}))
 def test_a_weight_is_a_number_of_copies(name, monkeypatch):
     for module in (diverse_density, tld):  # these stop early by design
         monkeypatch.setattr(module, "TOL", 1e-7)

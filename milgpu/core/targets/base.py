@@ -109,6 +109,14 @@ class Target(ABC):
         """For a method of two classes: each score column's name, and its labels as 1, 0, or -1 where unknown."""
         return {}
 
+    def signal(self, codes: np.ndarray) -> np.ndarray:
+        """Numbers in the shape of the scores, with which good scores rise; NaN where a label is unknown."""
+        columns = list(self.binary_problems(codes).values())
+        if not columns:
+            return codes.astype(np.float64)
+        labels = np.column_stack(columns)
+        return np.where(labels >= 0, labels, np.nan)
+
     # Networks
 
     @property

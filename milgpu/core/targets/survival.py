@@ -87,6 +87,12 @@ class Survival(Target):
         codes = labels if labels.ndim == 2 else self.encode(labels)
         return codes[:, 0].astype(np.int64)
 
+    def signal(self, codes: np.ndarray) -> np.ndarray:
+        """Martingale residuals: the event, less the hazard that all the rows have gathered by its time."""
+        event = codes[:, 0] == 1
+        log_cumulative, _ = breslow(event, codes[:, 1], np.zeros(len(codes)), np.ones(len(codes)))
+        return event - np.exp(log_cumulative)
+
     @property
     def n_outputs(self) -> int:
         return 1

@@ -27,7 +27,10 @@ class ForestLearner(Learner):
 
     trees: int = parameter(default=300, allowed=at_least(1), help="The number of trees.")
     min_samples_leaf: int = parameter(
-        default=1, allowed=at_least(1), search=[1, 2, 5, 10], help="The fewest training rows in a leaf."
+        default=1,
+        allowed=at_least(1),
+        search=[1, 2, 5, 10],
+        help="The fewest training rows in a leaf. With 1, a leaf is pure, so bag weights only guide the splits.",
     )
     max_features: float | str = parameter(
         default="auto",
@@ -48,11 +51,11 @@ class ForestLearner(Learner):
 
     def _grown(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None) -> Forest:
         """A forest for rows of shape (rows, features), with codes and weights of shape (rows,)."""
-        from sklearn.ensemble import ExtraTreesRegressor
+        from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
         draws_rows = self.max_rows is not None and len(x) > self.max_rows
-        # On codes of 0 and 1, the squared error chooses the splits that the Gini impurity does.
-        grower = ExtraTreesRegressor(
+        kind = ExtraTreesClassifier if self._has_classes() else ExtraTreesRegressor
+        grower = kind(
             self.trees,
             min_samples_leaf=self.min_samples_leaf,
             max_features=self._features_per_split(x.shape[1]),

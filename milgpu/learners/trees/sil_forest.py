@@ -37,6 +37,8 @@ class SILForest(ForestLearner):
         help='A bag scores as the "mean" of its instances, or as their "max", which suits few witnesses in large bags.',
     )
 
+    min_samples_leaf: int = parameter(default=3)
+
     _batched = frozenset({"pooling"})
     _labels_vary = True
 

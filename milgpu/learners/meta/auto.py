@@ -1,0 +1,171 @@
+"""The learner that chooses, weighs and calibrates other learners."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.utils.metaestimators import available_if
+
+from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.parameters import parameter, with_parameters
+from milgpu.core.rules import SEED, Rule, one_of
+from milgpu.core.splits import CV
+from milgpu.core.targets import KINDS, NAMES
+from milgpu.data.matching import in_layout_of
+from milgpu.learners.base import BagClassifier, Fit, Job
+from milgpu.learners.meta.ensembling import Ensembling
+from milgpu.learners.meta.portfolio import EFFORTS
+from milgpu.learners.meta.wrapper import CV_HELP, without_splitter
+
+PORTFOLIO = one_of(None) | Rule(
+    "a list of learners, or a dict of them by name",
+    lambda value: (
+        isinstance(value, list | tuple | Mapping)
+        and len(value) > 0
+        and all(isinstance(one, BagClassifier) for one in (value.values() if isinstance(value, Mapping) else value))
+    ),
+)
+
+
+@with_parameters
+class Auto(BagClassifier):
+    """A weighted average of learners that suit the data, with honest probabilities, for any target.
+
+    All the members are cross-validated on the same inner folds. Their held-out scores give their weights, then the
+    calibration, then the threshold. It sees only its training bags and their labels, so its own cross-validation
+    measures the whole procedure.
+
+    For classes and labels a score is the log odds less `threshold_`.
+
+    Attributes
+    ----------
+    leaderboard_ : list of dict
+        For each member, the best first: its name under "member", the "metric", its held-out "value", its "weight", and
+        under "error" why it failed, or "".
+    members_ : dict from str to BagClassifier
+        Those with a weight, fitted to all the bags.
+    coef_ : ndarray of shape (members,), or (members, columns) where scores have several
+        What each one's scores are multiplied by.
+    intercept_ : float or ndarray of shape (columns,)
+    threshold_ : float or ndarray of shape (labels,)
+        0, unless that would predict a class less than half as often as it occurs.
+
+    Examples
+    --------
+    >>> import milgpu
+    >>> data = milgpu.fetch("digits")[:80]
+    >>> model = Auto(effort="quick").fit(data.bags, data.labels)
+    >>> round(sum(row["weight"] for row in model.leaderboard_), 6)
+    1.0
+    """
+
+    goal: str = parameter(
+        default="bags",
+        kw_only=False,
+        allowed=one_of("bags", "instances"),
+        help='"instances" takes the members that rank instances well, and scores a bag as its best instance. It too '
+        "uses bag labels alone.",
+    )
+    effort: str = parameter(
+        default="normal",
+        kw_only=False,
+        allowed=one_of(*EFFORTS),
+        help="How many members, trees and inner folds. It counts work and not time, so a seed repeats.",
+    )
+    portfolio: Sequence[BagClassifier] | Mapping[str, BagClassifier] | None = parameter(
+        default=None, allowed=PORTFOLIO, help="Your own members, in place of those that suit the data."
+    )
+    cv: "CV | None" = parameter(default=None, help=f"{CV_HELP} None goes by the effort, and by the rarest class.")
+    scale: str | None = parameter(
+        default="auto",
+        allowed=one_of("auto", "standard", "minmax", "robust", None),
+        search=["auto", "minmax", "robust"],
+        help='How every member scales the features. "auto" is "standard", except that sparse features stay sparse for '
+        "the members that measure distances.",
+    )
+    target: str | None = parameter(
+        default=None,
+        allowed=one_of(None, *NAMES),
+        help="The kind of label. None takes the kind that the bags were read with, and else classes.",
+    )
+    positive: Any = parameter(default=None, help="The label of the positive class, where the labels do not say.")
+    device: str | torch.device = parameter(
+        default="auto", help='"auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N".'
+    )
+    random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the inner folds, and seeds the members.")
+    leaderboard_: list[dict[str, Any]] = field(init=False)
+    members_: dict[str, BagClassifier] = field(init=False)
+    coef_: np.ndarray = field(init=False)
+    intercept_: Any = field(init=False)
+    threshold_: Any = field(init=False)
+
+    _targets = KINDS
+    _takes_covariates = True
+
+    def fit(
+        self, bags: BagsLike, y: ArrayLike, groups: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Cross-validate the members on these bags, weigh them, and fit them to all the bags.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+        y : array of shape (bags,)
+        groups : array of shape (bags,), optional
+            Bags of one group stay in one inner fold.
+        sample_weight : array of shape (bags,), optional
+            They weigh the bags in every fit, and in all that is made from the held-out scores.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit_in_place(bags, y, groups=groups, sample_weight=sample_weight)
+
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        for job in jobs:
+            yield Fit.of(bags, Ensembling(bags, job).fitted_model())
+
+    def _stored_as(self) -> BagClassifier:
+        return self if self.cv is None else without_splitter(self)
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        if self.goal == "instances":
+            return self.bag_and_instance_scores(bags)[0]
+        bags = self._matched(bags)
+        return self._combined([member.decision_function(bags) for member in self.members_.values()])
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        bags = self._matched(bags)
+        return self._combined([member.instance_scores(bags) for member in self.members_.values()])
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        bags = self._matched(bags)
+        if self.goal == "instances":
+            instance_scores = self.instance_scores(bags)
+            return np.maximum.reduceat(instance_scores, bags.starts), instance_scores
+        by_member = [member.bag_and_instance_scores(bags) for member in self.members_.values()]
+        of_bags, of_instances = zip(*by_member, strict=True)
+        return self._combined(of_bags), self._combined(of_instances)
+
+    @available_if(lambda self: self.target in (None, "classes", "multilabel"))
+    def predict_proba(self, bags: BagsLike) -> np.ndarray:
+        """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
+        log_odds = self.decision_function(bags) + self.threshold_
+        return self.target_.probabilities(log_odds)
+
+    def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
+        return bag_scores + self.threshold_ if self.target_.has_probabilities else None
+
+    def _matched(self, bags: BagsLike) -> Bags:
+        """New bags in the training bags' layout, once for all the members."""
+        self._check_fitted()
+        return in_layout_of(bags, self.schema_)
+
+    def _combined(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
+        total = sum(coef * scores for coef, scores in zip(self.coef_, by_member, strict=True))
+        return total + self.intercept_ - self.threshold_
