@@ -24,6 +24,7 @@ SUITES = (
     "classical",
     "rare",
     "labels",
+    "auto",
     "baseline",
 )
 

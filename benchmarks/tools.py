@@ -39,7 +39,7 @@ class Settings:
     quick: bool = False  # leave out the peers that take minutes
     limit: float = math.inf  # seconds after which a peer of the `search` suite starts no more fits
     baseline: Path | None = None  # another checkout, for the suite of that name
-    task: str = ""  # the suites `search` and `rare` take the tasks whose names contain this
+    task: str = ""  # the suites `search`, `rare` and `auto` take the tasks whose names contain this
     peer: str = ""  # and likewise the peers, or the learners
 
 

@@ -47,8 +47,16 @@ def nested_search(dataset: str, network: str, seed: int, device: str) -> Work:
     return lambda: milgpu.cross_validate(search, data, 3, random_state=seed).metrics["bag_auc"]
 
 
+def one_fit(dataset: str, name: str, settings: dict[str, Any], seed: int, device: str) -> Work:
+    """A learner, by its class's name, on all the bags. The AUC is that of its training bags."""
+    data = milgpu.fetch(dataset)
+    learner = getattr(milgpu.learners, name)(**settings, device=device, random_state=seed)
+    learner.fit(data.bags[::8], np.asarray(data.labels)[::8])
+    return lambda: milgpu.evaluate(learner.fit(data.bags, data.labels), data).metrics["bag_auc"]
+
+
 WORKLOADS: dict[str, Callable[..., Work]] = {
-    workload.__name__: workload for workload in (milr_search, cross_validation, nested_search)
+    workload.__name__: workload for workload in (milr_search, cross_validation, nested_search, one_fit)
 }
 
 

@@ -1,6 +1,7 @@
 """New bags in the layout of a model's training bags."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
     if schema.names and bags.schema.names and schema.names != bags.schema.names:
         columns, factors = schema.places_in(bags.schema)
         x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
-        bags = bags.with_features(x, bags.schema)
+        bags = bags.with_features(x, replace(bags.schema, names=schema.names, levels=schema.levels))
     return bags
 
 

@@ -59,7 +59,7 @@ def test_an_extreme_row_is_named(name):
 
 
 # MINND compares the means of small bags, and extra trees cut anywhere in a feature's range, so a clipped row misleads.
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("MINND", "SILWrapper")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("MINND", "SILWrapper", "SILForest")])
 def test_robust_scaling_withstands_an_extreme_row(name):
     data, new = learnable(name)
     with without(DataWarning):

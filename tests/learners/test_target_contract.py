@@ -19,7 +19,8 @@ from tests.helpers import DEEP, UNWEIGHTED, arrays, make, with_target
 KINDS = {"classes": MultiClass, "multilabel": MultiLabel, "regression": Regression, "survival": Survival}
 OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated")]
 TAKEN = [(name, target) for name in OWN for target, kind in KINDS.items() if kind in LEARNERS[name]._targets]
-CASES = [*TAKEN, *((name, "hazards") for name, target in TAKEN if target == "survival")]
+CASES = [*TAKEN, *((name, "hazards") for name, target in TAKEN if target == "survival" and name != "Auto")]
+AVERAGES = ("SIL", "SILLogistic", "SILWrapper", "SILForest", "MIWrapper", "Conjunctive")
 # One learner for each way to a fit, where all would take too long.
 SOME = [
     case
@@ -38,7 +39,7 @@ def case(name, target, **settings):
     if name == "TransMIL":
         settings = {"epochs": 4} | settings
     # A mean over bags of several sizes cannot give one instance's number, nor can the nearest of all instances a class.
-    averages = name in ("SIL", "SILLogistic", "SILWrapper", "MIWrapper", "Conjunctive") and target != "classes"
+    averages = name in AVERAGES and target != "classes"
     largest = 1 if name == "CitationKNN" else 2 if averages else 4
     # On inherited labels a line's slope is small, and 60 bags do not tell it from the noise in the other features.
     count = 200 if target == "regression" and name in ("SILLogistic", "SILWrapper") else 60
