@@ -4,7 +4,7 @@ speed          one fit to Elephant at each effort, beside one of ABMIL in the ch
 classic        bag accuracy on the five classic sets, 10 folds by 2
 members        bag AUC beside that of the member that was best in hindsight, on the same 5 folds
 instances      instance AUC with `goal="instances"`, beside every other learner's, on the same 5 folds
-probabilities  log loss on Musk2, in 10 folds that keep the isomers of a molecule together
+probabilities  log loss on Musk2, in 10 folds of whole groups. It has none, so 3 neighbours in its file are one.
 """
 
 import os
@@ -23,6 +23,7 @@ from milgpu.learners.meta.portfolio import choose_portfolio
 
 CLASSIC = ("musk1", "musk2", "fox", "tiger", "elephant")
 SPEED_SEEDS = 3
+GROUP_SIZE = 3
 
 
 def _lung() -> milgpu.Dataset:
@@ -105,7 +106,8 @@ def instances(settings: Settings) -> Iterator[Row]:
 
 
 def probabilities(settings: Settings) -> Iterator[Row]:
-    data = _musk2_by_molecule()
+    data = milgpu.fetch("musk2")
+    data.groups = np.arange(len(data)) // GROUP_SIZE
     share = np.mean(data.y)
     base_rate = -share * np.log(share) - (1 - share) * np.log(1 - share)
     learners = {"MILR": MILR(), "ABMIL": ABMIL()}

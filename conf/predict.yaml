@@ -3,10 +3,12 @@ defaults:
   - dataset: file
   - _self_
 
-model: ???
+model: ??? # a file; or a folder of them, or a list, whose scores are averaged
 modules: {} # a model's own encoder, scorer or aggregator, by _target_
 imports: [] # Python modules that register a learner of your own
 heatmaps: true
+resamples: 1000 # for the bootstrap intervals; 0 leaves them out
+importance: false # of each feature, by shuffling it in these bags
 device: auto
 seed: 0
 
@@ -16,5 +18,6 @@ hydra:
       Score new bags and their instances with a saved model. Where there are labels, give metrics too.
 
         python -m milgpu.predict model=RUN/model.safetensors dataset=file dataset.path=new.csv
+        python -m milgpu.predict model=RUN/fold_models dataset=file dataset.path=new.csv
 
-      Also: device (auto, cpu, cuda, cuda:N). Add `--cfg job` to see every key.
+      Also: importance, resamples, device (auto, cpu, cuda, cuda:N). Add `--cfg job` to see every key.

@@ -11,6 +11,9 @@ defaults:
 cv:
   folds: 10
   repeats: 1
+  keep_models: false # in fold_models/
+resamples: 1000 # for the bootstrap intervals; 0 leaves them out
+importance: false # of each feature, by shuffling it in the held-out bags
 checkpoint_seconds: 30 # the least time between two checkpoints of a network
 device: auto
 seed: 0
@@ -20,9 +23,9 @@ hydra:
     template: |
       Cross-validate a learner, then fit it on all bags and save it.
 
-        python -m milgpu.train learner=sil
+        python -m milgpu.train learner=auto dataset=file dataset.path=bags.csv
         python -m milgpu.train learner=mi_svm_bag dataset=musk1 search=random metric=bag_accuracy
-        python -m milgpu.train learner=net learner/aggregator=max dataset=file dataset.path=bags.csv
+        python -m milgpu.train learner=net learner/aggregator=max
         python -m milgpu.train -m learner=sil,milr,abmil dataset=digits,musk1 hydra/launcher=joblib
 
       learner    auto, sil, mi_svm_instance, mi_svm_bag, mica, ki_svm, mi_smo, mi_graph, mind, miles,
@@ -32,8 +35,8 @@ hydra:
       dataset    digits, gaussian, file, slides, musk1, musk2, elephant, fox, tiger, mutagenesis, birds,
                  hockey, sival, sival_bags, uci, uci_mi
       metric     bag_ or instance_, then auc, accuracy, balanced_accuracy, average_precision, f1, tpr,
-                 tnr; r2, rmse, mae, spearman; c_index
+                 tnr; log_loss, brier; r2, rmse, mae, spearman; c_index
       search     none, random, grid      calibration  none, sigmoid     threshold  none, bags, one_sided
 
-      Also: cv.folds, cv.repeats, seed, device (auto, cpu, cuda, cuda:N), hydra.run.dir.
+      Also: cv.folds, cv.repeats, cv.keep_models, importance, resamples, seed, device, hydra.run.dir.
       Add `--cfg job` to see every key, and `--config-dir DIR` for choices of your own.

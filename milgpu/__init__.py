@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from milgpu.core.dataset import Dataset
     from milgpu.data.public.catalogue import fetch
     from milgpu.data.reading import read
+    from milgpu.evaluation.importance import feature_importance
     from milgpu.evaluation.metrics import scorer
     from milgpu.evaluation.validation import cross_validate, evaluate
     from milgpu.learners.base.saving import load, save
+    from milgpu.learners.meta.average import Averaged
     from milgpu.learners.meta.search import BagSearchCV
     from milgpu.learners.meta.transformer import InstanceTransformer
     from milgpu.runtime.errors import InputError
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Averaged",
     "BagSearchCV",
     "Bags",
     "Dataset",
@@ -30,6 +33,7 @@ __all__ = [
     "InstanceTransformer",
     "cross_validate",
     "evaluate",
+    "feature_importance",
     "fetch",
     "load",
     "read",
@@ -39,6 +43,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Averaged": "learners.meta.average",
     "BagSearchCV": "learners.meta.search",
     "Bags": "core.bags",
     "Dataset": "core.dataset",
@@ -46,6 +51,7 @@ _HOMES = {
     "InstanceTransformer": "learners.meta.transformer",
     "cross_validate": "evaluation.validation",
     "evaluate": "evaluation.validation",
+    "feature_importance": "evaluation.importance",
     "fetch": "data.public.catalogue",
     "load": "learners.base.saving",
     "read": "data.reading",

@@ -1,4 +1,4 @@
-"""`python -m milgpu.compare`: set the runs of `train` side by side, at the level of bags and of instances.
+"""`python -m milgpu.compare`: set the runs of `train` and `predict` side by side, on bags and on instances.
 
 The library is imported inside the functions, so that `--help` and a mistyped key answer without loading torch.
 """
@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 
 from milgpu.cli import command, jobs
 from milgpu.cli.command import log
+from milgpu.report.run_folder import FIGURES
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -21,14 +22,15 @@ if TYPE_CHECKING:
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="compare")
 @jobs.job_of("compare")
 def main(config: DictConfig) -> None:
-    """Compare the runs that `config.runs` holds: print the tables, and write `results.csv` and `report.html`."""
+    """Compare the runs that `config.runs` holds: print the tables, and write them as CSV, HTML and LaTeX."""
     settings = command.plain(config)
 
     from milgpu.core.rules import FRACTION, at_least, one_of
     from milgpu.core.targets import METRICS
-    from milgpu.report.comparison import outputs
+    from milgpu.report.comparison import outputs, paper
     from milgpu.report.comparison.findings import Comparison
-    from milgpu.report.comparison.runs import name_runs
+    from milgpu.report.comparison.names import name_runs
+    from milgpu.report.comparison.pairing import find_reference
 
     measures = _as_list(settings["measures"])
     for measure in measures:
@@ -40,10 +42,15 @@ def main(config: DictConfig) -> None:
     name_runs(runs)
     of_other_targets = [metric.partition("_")[2] for run in runs for metric in run.intervals]
     measures = list(dict.fromkeys([*measures, *of_other_targets]))
-    comparison = Comparison(runs, unfinished, measures, settings["alpha"])
+    reference = find_reference(settings.get("reference"), runs)
+    comparison = Comparison(runs, unfinished, measures, settings["alpha"], reference)
 
     folder = jobs.run_folder()
     outputs.write_results(folder / "results.csv", comparison)
+    if comparison.differences:
+        outputs.write_differences(folder / "differences.csv", comparison)
+    paper.write_latex(folder / "tables.tex", comparison)
+    paper.write_figures(folder / FIGURES, comparison)
     outputs.write_page(folder / "report.html", comparison)
     log.info("%s", outputs.as_terminal_text(comparison))
     log.info("report: %s", folder / "report.html")
@@ -70,7 +77,9 @@ def _read_runs(roots: list[Any], measures: list[str], resamples: int, seed: int)
                 runs.append(run_or_reason)
             advance(1)
     if not runs:
-        message = f"{', '.join(map(str, roots))} holds no finished run of milgpu.train"
+        message = (
+            f"{', '.join(map(str, roots))} holds no finished run of milgpu.train, nor one of milgpu.predict with labels"
+        )
         if unfinished:
             folder, reason = next(iter(unfinished.items()))
             message += f"; {folder}: {reason}"

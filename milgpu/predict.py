@@ -1,6 +1,7 @@
-"""`python -m milgpu.predict`: score new bags and their instances with a saved model."""
+"""`python -m milgpu.predict`: score new bags and their instances with a saved model, or the mean of several."""
 
 import importlib
+import time
 from typing import Any
 
 import hydra
@@ -8,6 +9,7 @@ from omegaconf import DictConfig
 
 from milgpu.cli import command, jobs
 from milgpu.cli.command import log
+from milgpu.report.run_folder import model_files
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -18,37 +20,39 @@ def main(config: DictConfig) -> None:
     """Run one job."""
     settings = command.plain(config)
 
-    from milgpu.evaluation.cautions import cautions
+    from milgpu.cli.reporting import check_reporting, report, report_importance, sets_threshold
     from milgpu.evaluation.validation import evaluate
     from milgpu.report import terminal
-    from milgpu.report.run_files import write_run
 
+    check_reporting(settings)
     device = command.announce_device(settings["device"])
     folder = jobs.run_folder()
     model = _load_model(settings, device)
     with monitor.watch(terminal.Progress()):
         data = _load_data(settings["dataset"], model)
         log.info(terminal.describe(data, model.target_))
+        if settings.get("importance") and data.labels is None:
+            raise InputError("importance=true needs labels, and these bags have none")
+        started = time.perf_counter()
         result = evaluate(model, data)
+        seconds = round(time.perf_counter() - started, 3)
         if data.coords is not None and settings["heatmaps"]:
             from milgpu.report.heatmaps import write_slides
 
             write_slides(folder / "slides", result, overwrite=False)
-    about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
-    write_run(folder, result, about, held_out=False)
-    _, bag_scores = result.pooled("bag")
-    log.info("bags predicted: %s", result.target.summarise(bag_scores))
-    if result.metrics:
-        log.info(terminal.table(result))
-    for line in terminal.notes(result):
-        log.info(line)
-    for caution in cautions(result, is_thresholded=hasattr(model, "threshold_")):
-        log.warning("warning: %s", caution)
+        about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
+        about |= {"settings": settings, "seconds": seconds}
+        _, bag_scores = result.pooled("bag")
+        log.info("bags predicted: %s", result.target.summarise(bag_scores))
+        report(result, settings, about, sets_threshold(model), held_out=False)
+    if settings.get("importance"):
+        report_importance(result, settings)
     log.info("results: %s", folder)
 
 
 def _load_model(settings: dict[str, Any], device: Any) -> Any:
     from milgpu.learners.base.saving import load
+    from milgpu.learners.meta.average import Averaged
 
     imports = settings.get("imports") or []
     for name in imports if isinstance(imports, list) else [imports]:
@@ -56,8 +60,14 @@ def _load_model(settings: dict[str, Any], device: Any) -> Any:
             importlib.import_module(str(name))
         except ImportError as error:
             raise InputError(f"cannot import {name}: {error}; install it, or put its folder on PYTHONPATH") from error
-    modules = {name: command.build(module) for name, module in settings["modules"].items()}
-    return load(str(settings["model"]), device, **modules)
+    models = []
+    for path in model_files(settings["model"]):
+        modules = {name: command.build(module) for name, module in settings["modules"].items()}
+        models.append(load(path, device, **modules))
+    if len(models) == 1:
+        return models[0]
+    log.info("models: the mean of %d", len(models))
+    return Averaged(models)
 
 
 def _load_data(settings: dict[str, Any], model: Any) -> Any:

@@ -3,7 +3,9 @@
 The library is imported inside the functions, so that `--help` and a mistyped key answer without loading torch.
 """
 
+import time
 from contextlib import nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hydra
@@ -11,6 +13,7 @@ from omegaconf import DictConfig
 
 from milgpu.cli import command, jobs
 from milgpu.cli.command import build, log
+from milgpu.report.run_folder import FOLD_MODELS, MODEL
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -53,12 +56,13 @@ def _train(
     learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool
 ) -> tuple[str, dict[str, float]]:
     """The name of the run's metric, and all the metrics. Without `reports`, this process only shares the fits."""
-    from milgpu.evaluation.cautions import cautions
+    from milgpu.cli.reporting import check_reporting, report, report_importance, sets_threshold
     from milgpu.evaluation.validation import fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
-    from milgpu.report.run_files import write_run
+    from milgpu.report.explanations import write_leaderboard
 
+    check_reporting(settings)
     folder = jobs.run_folder()
     with monitor.watch(terminal.Progress()):
         data, test = load_data(settings["dataset"])
@@ -66,7 +70,7 @@ def _train(
     if data.labels is None:
         raise InputError("the training bags have no labels; name their column with dataset.label=")
     target = learner.target_of(data.bags, data.labels)
-    metric = _metric_of(target, settings["metric"]["name"])
+    metric = _metric_of(learner, target, settings["metric"]["name"])
     if not reports:
         model, result = _held_out(learner, data, test, settings)
         if model is None:
@@ -74,43 +78,57 @@ def _train(
         return metric, result.metrics
     log.info(terminal.describe(data, target))
     with Board(folder) as board, monitor.watch(terminal.Progress(board.scalar)):
+        started = time.perf_counter()
         model, result = _held_out(learner, data, test, settings)
+        seconds = round(time.perf_counter() - started, 3)
         about = {"command": "train", "choices": command.choices(), "device": device, "settings": settings}
-        write_run(folder, result, about)
+        report(result, settings, about | {"seconds": seconds}, sets_threshold(learner))
         board.summarise(result, settings, command.choices())
-        log.info(terminal.table(result))
-        for line in terminal.notes(result):
-            log.info(line)
-        for caution in cautions(result, is_thresholded=bool(settings["threshold"])):
-            log.warning("warning: %s", caution)
+        if settings["cv"].get("keep_models") and model is None:
+            _save_folds(result)
         if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
             with monitor.section("final"):
                 model = fit_on(learner, data)
     if getattr(model, "best_params_", None):
         log.info("chosen on all training bags: %s", terminal.parameters(model.best_params_))
-    _save(model)
+    _save(model, folder / MODEL)
+    leaderboard = write_leaderboard(folder, model)
+    if leaderboard:
+        log.info(leaderboard)
+    if settings.get("importance"):
+        report_importance(result, settings, metric)
     log.info("results: %s", folder)
     return metric, result.metrics
 
 
-def _metric_of(target: "Target", name: str) -> str:
+def _metric_of(learner: "BagClassifier", target: "Target", name: str) -> str:
     from milgpu.core.targets import metric_for
+    from milgpu.learners.base.classifier import NO_PROBABILITIES
 
     metric = metric_for(target, name)
-    if metric.partition("_")[2] not in target.metrics:
-        choices = ", ".join(f"bag_{measure}" for measure in target.metrics)
+    measure = metric.partition("_")[2]
+    if measure in target.probability_metrics and not hasattr(learner, "predict_proba"):
+        raise InputError(f"this learner {NO_PROBABILITIES}")
+    if measure not in target.all_metrics:
+        choices = ", ".join(f"bag_{own}" for own in target.all_metrics)
         raise InputError(f"metric={metric} does not suit target={target.name}; choose from {choices}")
     return metric
 
 
-def _save(model: "BagClassifier") -> None:
+def _save_folds(result: "Result") -> None:
+    for number, fold in enumerate(result.folds):
+        assert fold.model is not None
+        _save(fold.model, jobs.run_folder() / FOLD_MODELS / f"fold_{number}.safetensors")
+
+
+def _save(model: "BagClassifier", path: Path) -> None:
     from milgpu.learners.base.saving import save
     from milgpu.storage.encoding import NotStorableError
 
     try:
-        save(model, jobs.run_folder() / "model.safetensors")
+        save(model, path)
     except NotStorableError as error:
-        log.warning("warning: the model was not saved: %s", error)
+        log.warning("warning: %s was not saved: %s", "the model" if path.name == MODEL else path.name, error)
 
 
 def _held_out(
@@ -119,6 +137,7 @@ def _held_out(
     """The held-out results, and with a single test set also the model that was scored on it."""
     from milgpu.evaluation.validation import cross_validate, evaluate, fit_on, given_splits
 
+    keep_models = bool(settings["cv"].get("keep_models") or settings.get("importance"))
     validation = None
     if data.parts is not None and test is not None:  # which then are only training and validation bags
         used = data.parts[:, 0] != ""
@@ -128,7 +147,7 @@ def _held_out(
         splits = given_splits(data)
         log.info("splits: %d from the tables, in place of cv", len(splits))
         if len(splits) > 1:
-            return None, cross_validate(learner, data, "given")
+            return None, cross_validate(learner, data, "given", keep_models=keep_models)
         test = data[splits[0].test]
         data = data[splits[0].train]
         validation = splits[0].validation
@@ -136,7 +155,9 @@ def _held_out(
         cv = settings["cv"]
         if data.groups is None and settings["dataset"]["_target_"] == "milgpu.read":
             log.info("folds: by bags, since no patients are known; if bags share one, name it with dataset.group=")
-        return None, cross_validate(learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"])
+        return None, cross_validate(
+            learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"], keep_models=keep_models
+        )
     model = fit_on(learner, data, validation)
     return model, evaluate(model, test)
 
@@ -174,6 +195,8 @@ def _search(learner: "BagClassifier", settings: dict[str, Any]) -> "BagClassifie
     metric = settings["metric"]["name"]
     if not metric.startswith("bag_"):  # instance labels serve for scoring alone
         metric = Classes.default_metric
+    if settings.get("calibration") and metric.removeprefix("bag_") in Classes.probability_metrics:
+        metric = Classes.default_metric  # the probabilities come after the search
     log.info("search: %d candidates, on %s inner folds", len(candidates), search["folds"])
     return BagSearchCV(learner, candidates, search["folds"], metric, random_state=settings["seed"])
 

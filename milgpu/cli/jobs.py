@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from milgpu.cli.mistakes import one_line
 from milgpu.report import run_folder as folders
 from milgpu.runtime.errors import InputError
-from milgpu.runtime.files import existing_file, replacing
+from milgpu.runtime.files import replacing
 
 Result = TypeVar("Result")
 log = logging.getLogger("milgpu")
@@ -123,9 +123,10 @@ def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None
 
 def _make_room(folder: Path, command: str, config: DictConfig) -> None:
     hydra = HydraConfig.get()
+    settings: Any = OmegaConf.to_container(config, resolve=True)
+    inputs = list(_files_named(settings))
     if command == "predict" and (folder / folders.MODEL).exists():
-        existing_file(str(config.model))  # a mistyped name must not send away the model that was meant
-    inputs = list(_files_named(OmegaConf.to_container(config, resolve=True)))
+        inputs += folders.model_files(settings["model"])  # a mistyped name must not send away the model that was meant
     records = [f"{hydra.job.name}.log"]
     if not folders.is_guest(folder, command):
         # Under a config that is not milgpu's, Hydra has written this run's `.hydra` already.

@@ -12,7 +12,7 @@ The plain functions are for two classes. Each takes
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ import numpy as np
 
 Weights: TypeAlias = np.ndarray | None
 MetricFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, Weights], float]
+LEAST_PROBABILITY = float(np.finfo(np.float64).eps)  # so that one sure mistake has a finite log loss
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class Metric:
     function : callable
         Of the coded labels, the scores, and the rows' weights or None.
     higher_is_better : bool
+    of_probabilities : bool
+        Whether it takes probabilities, in the shape of the scores, in their place.
     """
 
     function: MetricFunction
     higher_is_better: bool = True
+    of_probabilities: bool = False
 
     def __call__(self, y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
         return self.function(y, scores, weights)
@@ -103,6 +107,27 @@ def average_precision(y: np.ndarray, scores: np.ndarray, weights: Weights = None
     retrieved = np.cumsum(positives + negatives)
     precision = np.cumsum(positives) / np.where(retrieved > 0, retrieved, 1)
     return _ratio(positives @ precision, positives.sum())
+
+
+def log_loss(y: np.ndarray, probabilities: np.ndarray, weights: Weights = None) -> float:
+    """The mean of minus the natural logarithm of the true class's probability. With more classes, each has a column."""
+    if probabilities.ndim == 1:
+        of_truth = np.where(y == 1, probabilities, 1 - probabilities)
+    else:
+        of_truth = probabilities[np.arange(len(y)), y]
+    return _mean(-np.log(np.maximum(of_truth, LEAST_PROBABILITY)), weights)
+
+
+def brier(y: np.ndarray, probabilities: np.ndarray, weights: Weights = None) -> float:
+    """The mean squared error of the probabilities. With more classes, it is summed over their columns."""
+    if probabilities.ndim == 1:
+        return _mean((probabilities - y) ** 2, weights)
+    is_true = y[:, None] == np.arange(probabilities.shape[1])
+    return _mean(((probabilities - is_true) ** 2).sum(1), weights)
+
+
+def _mean(values: np.ndarray, weights: Weights) -> float:
+    return _ratio(values.sum(), len(values)) if weights is None else _ratio(values @ weights, weights.sum())
 
 
 # With more classes, y counts from 0 and scores have a column for each class. The highest score predicts.
@@ -188,6 +213,13 @@ MULTI_CLASS_METRICS = {
     "tnr": Metric(partial(_mean_over_predictions, tnr)),
 }
 MULTI_LABEL_METRICS = {name: Metric(partial(_mean_over_labels, metric)) for name, metric in BINARY_METRICS.items()}
+PROBABILITY_METRICS = {
+    "log_loss": Metric(log_loss, higher_is_better=False, of_probabilities=True),
+    "brier": Metric(brier, higher_is_better=False, of_probabilities=True),
+}
+MULTI_LABEL_PROBABILITY_METRICS = {
+    name: replace(metric, function=partial(_mean_over_labels, metric)) for name, metric in PROBABILITY_METRICS.items()
+}
 REGRESSION_METRICS = {
     "r2": Metric(r2),
     "rmse": Metric(rmse, higher_is_better=False),

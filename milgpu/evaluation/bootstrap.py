@@ -1,5 +1,7 @@
 """How much a metric would vary with another sample of test bags. The models are taken as fixed."""
 
+import math
+
 import numpy as np
 
 from milgpu.core.metrics import Metric
@@ -42,21 +44,40 @@ def bootstrap_interval(
     low, high : float
         Over the resamples for which the metric is defined. NaN if there is none.
     """
+    return percentiles(resampled(metric, y, scores, bag, repeat, resamples, seed), confidence)
+
+
+def resampled(
+    metric: Metric,
+    y: np.ndarray,
+    scores: np.ndarray,
+    unit: np.ndarray,
+    repeat: np.ndarray,
+    resamples: int,
+    seed: int | None,
+) -> np.ndarray:
+    """A metric on each resample, or NaN. `unit` is each row's bag or group; see `bootstrap_interval` for the rest.
+
+    The draws depend only on the seed and the number of units, so two models' values on the same units are paired.
+    """
     rng = np.random.default_rng(seed)
-    n_bags = int(bag.max()) + 1
+    n_units = int(unit.max()) + 1
     rows_by_repeat = [np.flatnonzero(repeat == number) for number in np.unique(repeat)]
     affordable = max(FEWEST, MOST_DRAWN_ROWS // len(y))
-    estimates = []
-    for _ in range(min(resamples, affordable)):
-        times_drawn = np.bincount(rng.integers(n_bags, size=n_bags), minlength=n_bags)
-        values = []
-        for rows in rows_by_repeat:
-            resampled = np.repeat(rows, times_drawn[bag[rows]])
-            values.append(metric(y[resampled], scores[resampled]))
-        estimate = float(np.mean(values))
-        if not np.isnan(estimate):
-            estimates.append(estimate)
-    if not estimates:
+    estimates = np.full(min(resamples, affordable), np.nan)
+    for number in range(len(estimates)):
+        times_drawn = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
+        drawn = [np.repeat(rows, times_drawn[unit[rows]]) for rows in rows_by_repeat]
+        values = [metric(y[rows], scores[rows]) for rows in drawn if len(rows)]
+        defined = [value for value in values if not math.isnan(value)]
+        if defined:
+            estimates[number] = sum(defined) / len(defined)
+    return estimates
+
+
+def percentiles(estimates: np.ndarray, confidence: float = 0.95) -> tuple[float, float]:
+    """The ends of the middle share of those estimates that are not NaN; NaN if there is none."""
+    if np.isnan(estimates).all():
         return np.nan, np.nan
-    low, high = np.quantile(estimates, [(1 - confidence) / 2, (1 + confidence) / 2])
+    low, high = np.nanquantile(estimates, [(1 - confidence) / 2, (1 + confidence) / 2])
     return float(low), float(high)

@@ -22,7 +22,7 @@ class Predictions(NamedTuple):
         Into the data's bags or instances; of groups, their ids.
     folds, codes : ndarray
     scores : dict from str to ndarray
-        Under the level's name, and for instances perhaps under "attention".
+        Under the level's name, for instances perhaps under "attention", and for bags under "probability".
     """
 
     indices: np.ndarray
@@ -49,6 +49,8 @@ def join_folds(result: "Result", level: str, repeat: int) -> Predictions:
     scores = {level: own_scores}
     if level == "instance" and "attention" in folds[0].scores:
         scores["attention"] = np.concatenate([fold.scores["attention"] for fold in folds])
+    if level == "bag" and result.has_probabilities:
+        scores["probability"] = np.concatenate([fold.scores["probability"] for fold in folds])
     return Predictions(np.concatenate(indices), np.repeat(numbers, list(map(len, indices))), codes, scores)
 
 
@@ -67,6 +69,10 @@ def table_columns(result: "Result", level: str, predictions: Predictions, bag_id
     columns["fold"] = predictions.folds
     columns |= result.target.label_columns(predictions.codes)
     columns |= score_columns(predictions.scores, level, result.target)
+    if "probability" in predictions.scores:
+        columns |= result.target.output_columns("probability", predictions.scores["probability"])
+    if level == "bag" and data.groups is not None:
+        columns["group"] = data.groups[indices]
     if level == "instance" and data.coords is not None:
         columns |= dict(zip("xy", data.coords[indices].T, strict=False))
     return columns

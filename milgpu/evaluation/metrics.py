@@ -63,6 +63,7 @@ def _score(name: str, learner: Any, bags: BagsLike, y: ArrayLike) -> float:
     bags = as_bags(bags)
     last = learner[-1] if isinstance(learner, Pipeline) else learner
     target = last.target_ if hasattr(last, "target_") else target_of_classes(last.classes_)
-    metric = bag_metric(metric_for(target, name), target.metrics)
+    metric = bag_metric(metric_for(target, name), target.all_metrics)
     codes = target.encode(as_labels(by_bag_id(y, bags), bags.ids))
-    return metric.oriented(metric(codes, learner.decision_function(bags)))
+    scores = learner.decision_function(bags)
+    return metric.oriented(metric(codes, last._for_metric(metric, scores) if metric.of_probabilities else scores))

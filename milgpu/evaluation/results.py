@@ -1,6 +1,7 @@
 """Held-out predictions, and their metrics."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,10 +11,13 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.targets import Target, target_of_classes
 from milgpu.evaluation.frames import as_frame
 from milgpu.evaluation.groups import GroupAnswers
+from milgpu.evaluation.intervals import intervals_of
 from milgpu.evaluation.metrics import LEVELS, measure
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from milgpu.learners.base import BagClassifier
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Fold:
         Their indices.
     scores : dict from str to ndarray
         Under "bag" of shape (test bags, ...), and under "instance" of shape (their instances, ...). Under "attention"
-        too, if the model has that.
+        too, if the model has that, and under "probability" the bags' probabilities, if it gives them.
     truth : dict from str to ndarray
         The labels' codes under "bag" and "instance": for classes, indices into them, and -1 where unknown.
     best_params : dict or None
@@ -34,6 +38,8 @@ class Fold:
     target : Target
     groups : GroupAnswers or None
         Where groups hold several bags with one label.
+    model : BagClassifier or None
+        From `evaluate`, or from `cross_validate` with `keep_models`.
     """
 
     test: np.ndarray
@@ -42,6 +48,7 @@ class Fold:
     best_params: dict[str, Any] | None = None
     target: Target | None = field(default=None, repr=False)
     groups: GroupAnswers | None = field(default=None, repr=False)
+    model: "BagClassifier | None" = field(default=None, repr=False)
 
     def at(self, level: str) -> tuple[np.ndarray, np.ndarray]:
         """The truth and the scores at the level "bag", "instance" or "group"."""
@@ -66,7 +73,8 @@ class Result:
         models whose scores differ in scale, so with several folds `bag_auc_mean` and `bag_auc_std` give the mean and
         the standard deviation over them. A metric that is undefined throughout is left out. The risks of survival
         models cannot be pooled, so `bag_c_index` is that mean. Where groups hold several bags with one label,
-        `group_auc` and the like measure each group by the mean of its bags' scores.
+        `group_auc` and the like measure each group by the mean of its bags' scores. Where the models give
+        probabilities, there are `bag_log_loss` and `bag_brier`.
     fold_metrics : list of dict
         The same names for each fold; NaN where undefined.
     folds : list of Fold
@@ -108,6 +116,33 @@ class Result:
         """The truth and the scores of all folds at the level "bag" or "instance", one fold after another."""
         return _pool(self.folds, level)
 
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether every fold has its bags' probabilities."""
+        return _have_probabilities(self.folds)
+
+    def intervals(
+        self, metrics: Sequence[str] | None = None, resamples: int = 1000, seed: int | None = 0
+    ) -> dict[str, tuple[float, float]]:
+        """95% bootstrap intervals of the pooled metrics. Groups are drawn whole, or bags where there are none.
+
+        They leave out how a model varies with its training data.
+
+        Parameters
+        ----------
+        metrics : sequence of str, optional
+            Such as "bag_auc". By default, all those of bags and of groups, and the instances' AUC or its like.
+        resamples : int
+            Fewer are drawn from a very large test set.
+        seed : int or None
+
+        Returns
+        -------
+        dict from str to (float, float)
+            Without those that are undefined.
+        """
+        return intervals_of(self, metrics, resamples, seed)
+
     def to_frame(self, level: str = "bag") -> "pd.DataFrame":
         """The predictions as a pandas data frame, with the columns of a run's `bags.csv` or `instances.csv`.
 
@@ -142,7 +177,15 @@ def _pooled_metrics(folds: list[Fold]) -> dict[str, float]:
     for level in _levels(folds):
         truth, scores = _pool(folds, level)
         metrics |= measure(level, truth, scores, target)
+    if target is not None and _have_probabilities(folds):
+        probabilities = np.concatenate([fold.scores["probability"] for fold in folds])
+        measured = target.measure(_pool(folds, "bag")[0], probabilities, of_probabilities=True)
+        metrics |= {f"bag_{name}": value for name, value in measured.items()}
     return metrics
+
+
+def _have_probabilities(folds: list[Fold]) -> bool:
+    return all("probability" in fold.scores for fold in folds)
 
 
 def _defined(rows: list[dict[str, float]]) -> dict[str, list[float]]:

@@ -12,6 +12,7 @@ from sklearn.base import clone
 from milgpu.core.dataset import Dataset
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Target
+from milgpu.evaluation.fold_models import packed, unpacked
 from milgpu.evaluation.groups import by_group, in_measured_groups
 from milgpu.evaluation.results import Fold, Result
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
@@ -33,14 +34,20 @@ class OuterSplit(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """A model's `all_scores` on some bags, and what its search chose."""
+    """A model's `all_scores` on some bags, with any probabilities, and what its search chose."""
 
     scores: dict[str, np.ndarray]
     best_params: dict[str, Any] | None
 
 
 def cross_validate(
-    learner: BagClassifier, data: Dataset, cv: CV = 10, *, repeats: int = 1, random_state: int | None = 0
+    learner: BagClassifier,
+    data: Dataset,
+    cv: CV = 10,
+    *,
+    repeats: int = 1,
+    random_state: int | None = 0,
+    keep_models: bool = False,
 ) -> Result:
     """Fit a copy of `learner` on each fold's training bags, and score its test bags and their instances.
 
@@ -58,6 +65,8 @@ def cross_validate(
         How often a number of folds is drawn.
     random_state : int or None
         Draws the folds.
+    keep_models : bool
+        Whether each of the result's `folds` keeps its `model`.
 
     Returns
     -------
@@ -74,8 +83,8 @@ def cross_validate(
         _warn_if_groups_are_parted(data, splits)
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
-        for number, answers in enumerate(_held_out_answers(learner, data, splits)):
-            folds.append(_fold(data, target, truth, splits[number].test, answers))
+        for number, (answers, model) in enumerate(_held_out_answers(learner, data, splits, keep_models)):
+            folds.append(_fold(data, target, truth, splits[number].test, answers, model))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
@@ -92,8 +101,10 @@ def _warn_if_groups_are_parted(data: Dataset, splits: list[OuterSplit]) -> None:
         warnings.warn(f"{message}; give cv a number of folds", DataWarning, stacklevel=3)
 
 
-def _held_out_answers(learner: BagClassifier, data: Dataset, splits: list[OuterSplit]) -> Iterator[Answers]:
-    """Each split's answers in turn: from its checkpoint if it has one, and else from a fit, which then gets one."""
+def _held_out_answers(
+    learner: BagClassifier, data: Dataset, splits: list[OuterSplit], keep_models: bool
+) -> Iterator[tuple[Answers, BagClassifier | None]]:
+    """Each split's answers, and its model if that is kept: from its checkpoint, or from a fit, which then gets one."""
     store = checkpoints.current()
     names = []
     finished = {}
@@ -103,10 +114,14 @@ def _held_out_answers(learner: BagClassifier, data: Dataset, splits: list[OuterS
         for number, name in enumerate(names):
             store.adopt(coarse_names[number], name)
             checkpoint = store.load(name)
-            if checkpoint:
+            if checkpoint is None:
+                continue
+            facts, scores = checkpoint
+            stored = scores.pop("model", None)
+            model = unpacked(stored, learner) if keep_models else None
+            if model is not None or not keep_models:
                 log.info("fold %d was finished before", number)
-                facts, scores = checkpoint
-                finished[number] = Answers(scores, facts["best_params"])
+                finished[number] = Answers(scores, facts["best_params"]), model
 
     whole = _job(learner, data)
     jobs = (
@@ -119,11 +134,13 @@ def _held_out_answers(learner: BagClassifier, data: Dataset, splits: list[OuterS
         if number in finished:
             yield finished[number]
             continue
-        answers = _answers(next(fits).model, data, split.test)
+        model = next(fits).model
+        answers = _answers(model, data, split.test)
         if store:
-            store.save(names[number], {"best_params": answers.best_params}, answers.scores)
+            arrays = answers.scores | (packed(model) if keep_models else {})
+            store.save(names[number], {"best_params": answers.best_params}, arrays)
             store.discard("fit-")
-        yield answers
+        yield answers, model if keep_models else None
 
 
 def _checkpoint_names(
@@ -178,7 +195,7 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     target = model.target_
     truth = _truth(data, target)
     everything = np.arange(len(data))
-    fold = _fold(data, target, truth, everything, _answers(model, data, everything))
+    fold = _fold(data, target, truth, everything, _answers(model, data, everything), model)
     return Result(data, _classes(target), [fold])
 
 
@@ -230,17 +247,27 @@ def _answers(model: BagClassifier, data: Dataset, test: np.ndarray) -> Answers:
     finite = np.isfinite(scores["bag"]).reshape(len(test), -1).all(1)
     if not finite.all():
         raise InputError(f"bag {data.bag_ids[test][finite.argmin()]} has no finite score; look for extreme features")
+    probabilities = model._probabilities(scores["bag"])
+    if probabilities is not None:
+        scores = scores | {"probability": probabilities}
     return Answers(scores, getattr(model, "best_params_", None))
 
 
-def _fold(data: Dataset, target: Target, truth: dict[str, np.ndarray], test: np.ndarray, answers: Answers) -> Fold:
+def _fold(
+    data: Dataset,
+    target: Target,
+    truth: dict[str, np.ndarray],
+    test: np.ndarray,
+    answers: Answers,
+    model: BagClassifier | None,
+) -> Fold:
     held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
     groups = None
     measured = in_measured_groups(data, truth["bag"])
     if measured is not None and data.groups is not None:
         own = measured[test]
         groups = by_group(data.groups[test][own], held_out["bag"][own], answers.scores["bag"][own])
-    return Fold(test, answers.scores, held_out, answers.best_params, target, groups)
+    return Fold(test, answers.scores, held_out, answers.best_params, target, groups, model)
 
 
 def _classes(target: Target) -> np.ndarray:

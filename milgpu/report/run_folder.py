@@ -8,14 +8,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import existing_file
 
 EARLIER = "earlier_runs"  # the subfolder whose numbered subfolders hold earlier runs
 MOVING = "incomplete"  # takes the place of the number until the last file has moved
 MODEL = "model.safetensors"
+FOLD_MODELS = "fold_models"
+FIGURES = "report_figures"
 EVENTS = "events.out.tfevents.*"
 SLIDE_HEADER = b"x,y,score"  # how the tables in `slides` begin, and a user's own files there do not
 
@@ -27,7 +31,7 @@ class Outputs:
     Attributes
     ----------
     results : tuple of str
-        The names of the files that it may write. The one that marks a finished run comes first.
+        The names of the files and folders that it may write. The one that marks a finished run comes first.
     logs : tuple of str
         Glob patterns of the files that tell how the results came about, and move with them.
     """
@@ -44,13 +48,16 @@ _RESULTS = (
     "by_group.csv",
     "kaplan_meier.png",
     "true_and_predicted.png",
+    "reliability.png",
+    "importance.csv",
+    "importance.png",
 )
 _RUN_LOGS = ("train.log", "predict.log", EVENTS)
 _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
 OUTPUTS = {
-    "train": Outputs((*_RESULTS, "folds.csv", MODEL), _RUN_LOGS),
+    "train": Outputs((*_RESULTS, "folds.csv", "leaderboard.csv", FOLD_MODELS, MODEL), _RUN_LOGS),
     "predict": Outputs(_RESULTS, _RUN_LOGS),
-    "compare": Outputs(("report.html", "results.csv"), ("compare.log",)),
+    "compare": Outputs(("report.html", "results.csv", "differences.csv", "tables.tex", FIGURES), ("compare.log",)),
     "study": Outputs(("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS), ("study.log",)),
 }
 
@@ -71,6 +78,18 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def model_files(named: Any) -> list[Path]:
+    """The files that `predict`'s `model` names: a file, a folder of such files, or a list of these."""
+    files = []
+    for name in named if isinstance(named, list) else [named]:
+        folder = Path(str(name)).expanduser()
+        inside = sorted(folder.glob("*.safetensors")) if folder.is_dir() else [existing_file(str(name))]
+        if not inside:
+            raise InputError(f"{folder} is a folder, and holds no model file")
+        files += inside
+    return files
 
 
 def is_guest(folder: Path, command: str) -> bool:
@@ -103,8 +122,9 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
     for name in outputs.results:
         if _is_among(folder / name, inputs):
             raise InputError(f"this run would write over its input {folder / name}; choose another hydra.run.dir")
-    for half_written in [*folder.glob(".*.????????.part"), *folder.glob("slides/.*.????????.part")]:
-        half_written.unlink()
+    for place in (folder, folder / "slides", folder / FOLD_MODELS, folder / FIGURES):
+        for half_written in place.glob(".*.????????.part"):
+            half_written.unlink()
 
     moving = folder / EARLIER / MOVING
     results = _earlier_results(folder, command)
@@ -123,7 +143,10 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
     moving.mkdir(parents=True, exist_ok=True)
     if was_trained_in:  # the model that is about to predict belongs with its held-out results too
         for path in staying:
-            shutil.copy2(path, moving)
+            if path.is_dir():
+                shutil.copytree(path, moving / path.name, dirs_exist_ok=True)
+            else:
+                shutil.copy2(path, moving)
     for path in results + logs:
         if path not in staying:
             destination = moving / path.relative_to(folder)
@@ -154,4 +177,5 @@ def _slide_tables(folder: Path) -> Iterator[Path]:
 
 
 def _is_among(path: Path, files: Collection[Path]) -> bool:
-    return path.exists() and any(path.samefile(file) for file in files)
+    """Whether a path is one of the files, or their folder."""
+    return path.exists() and any(path.samefile(file) or path.samefile(file.parent) for file in files)

@@ -7,12 +7,15 @@ from milgpu.core.survival import kaplan_meier
 from milgpu.core.targets import Regression, Survival
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.risk_groups import risk_groups
+from milgpu.report.probability_plots import reliability_plot
 
 RISKS = (("low risk", False, "tab:blue"), ("high risk", True, "tab:red"))
 
 
 def plots_of(result: Result) -> dict[str, Figure]:
     """A result's plots, by the names of their files without the suffix."""
+    if "bag_log_loss" in result.metrics:
+        return {"reliability": reliability_plot(result)}
     if not result.metrics or result.target.name not in _PLOTS:
         return {}
     name, draw = _PLOTS[result.target.name]

@@ -106,16 +106,19 @@ def parameters(values: Mapping[str, Any]) -> str:
     return ", ".join(pairs)
 
 
-def table(result: Result) -> str:
-    """A text table of each metric at each level that has labels: pooled, and its mean and spread over the folds."""
+def table(result: Result, intervals: Mapping[str, tuple[float, float]] | None = None) -> str:
+    """A text table of each metric at each level with labels: pooled, any interval, and the folds' mean and spread."""
     metrics = result.metrics
-    measures = list(result.target.metrics)
+    intervals = intervals or {}
+    measures = list(result.target.all_metrics if result.has_probabilities else result.target.metrics)
     columns = [["", *measures]]
     for level in result.levels:
         names = [f"{level}_{measure}" for measure in measures]
         if not any(name in metrics for name in names):
             continue
         columns.append([f"{level}s", *(_pooled_cell(metrics, name) for name in names)])
+        if any(name in intervals for name in names):
+            columns.append(["95% interval", *(_interval_cell(intervals, name) for name in names)])
         if len(result.folds) > 1:
             columns.append(["fold mean (sd)", *(_spread_cell(metrics, name) for name in names)])
     return aligned([list(row) for row in zip(*columns, strict=True)])
@@ -135,6 +138,13 @@ def notes(result: Result) -> list[str]:
 
 def _pooled_cell(metrics: Mapping[str, float], name: str) -> str:
     return f"{metrics[name]:.3f}" if name in metrics else "-"
+
+
+def _interval_cell(intervals: Mapping[str, tuple[float, float]], name: str) -> str:
+    if name not in intervals:
+        return ""
+    low, high = intervals[name]
+    return f"{low:.2f} to {high:.2f}"
 
 
 def _spread_cell(metrics: Mapping[str, float], name: str) -> str:

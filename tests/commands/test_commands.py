@@ -122,7 +122,8 @@ def test_configs_agree_with_the_library(command):
     from milgpu.evaluation.metrics import LEVELS
     from milgpu.train import make_learner
 
-    assert choices("metric") == sorted(f"{level}_{name}" for level in LEVELS for name in METRICS)
+    of_scores = [f"{level}_{name}" for level in LEVELS for name in METRICS if not METRICS[name].of_probabilities]
+    assert choices("metric") == sorted([*of_scores, "bag_log_loss", "bag_brier"])
     assert choices("dataset") == sorted([*CATALOGUE, "file", "slides"])
     with initialize_config_dir(str(CONF), version_base="1.3"):
         for name in set(choices("learner")) - {"sil_wrapper"}:

@@ -129,6 +129,16 @@ def test_the_bootstrap_draws_whole_bags():
     assert bootstrap_interval(accuracy, *copies, np.arange(800) % 2) == pytest.approx(theirs, abs=0.02)
 
 
+def test_columns_name_a_learner_only_where_they_vary_on_one_data_set():
+    chosen = [("a", {"ignore": ["id"]}), ("b", {"ignore": ["name"]}), ("b", {"ignore": ["name"], "covariates": "age"})]
+    choices = {"learner": "milr", "dataset": "file"}
+    runs = [
+        Run(Path(), {"choices": choices, "settings": {"dataset": {"path": path} | own}}, {}, "") for path, own in chosen
+    ]
+    name_runs(runs)
+    assert [(run.dataset, run.learner) for run in runs] == [("a", "milr"), ("b", "milr"), ("b", "milr covariates=age")]
+
+
 def test_a_run_from_before_members_is_a_replicate_of_one_with_a_single_member():
     runs = [
         Run(Path(), {"choices": {"learner": "abmil", "dataset": "musk1"}, "settings": {"learner": own}}, {}, "")

@@ -4,3 +4,7 @@ handlers:
   file:
     class: milgpu.cli.jobs.LogFile
     delay: true
+loggers: # these libraries report their routine work
+  fontTools: {level: WARNING}
+  matplotlib: {level: WARNING}
+  numexpr: {level: WARNING}

@@ -129,6 +129,7 @@ def _by_shape(name: str, codes: np.ndarray, scores: np.ndarray, weights: Weights
 # The metrics of every kind of target, for code that has only a name.
 METRICS = {
     **{name: Metric(partial(_by_shape, name)) for name in Binary.metrics},
+    **Binary.probability_metrics,
     **Regression.metrics,
     **Survival.metrics,
 }
@@ -147,7 +148,7 @@ def bag_metric(name: str, among: Mapping[str, Metric] = METRICS) -> Metric:
     name : str
         Such as "bag_auc". An instance metric is refused.
     among : dict from str to Metric
-        A target's `metrics`; by default those of every target.
+        A target's `all_metrics`; by default those of every target.
 
     Returns
     -------

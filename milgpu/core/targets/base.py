@@ -47,6 +47,8 @@ class Target(ABC):
         As `target=` takes it.
     metrics : dict from str to Metric
         By their names without the level, such as "auc".
+    probability_metrics : dict from str to Metric
+        Likewise, those of the bags' probabilities.
     default_metric : str
         By which models are chosen, such as "bag_auc".
     pooling : {"max", "mean", "logsumexp"}
@@ -63,6 +65,7 @@ class Target(ABC):
 
     name: ClassVar[str]
     metrics: ClassVar[Mapping[str, Metric]]
+    probability_metrics: ClassVar[Mapping[str, Metric]] = {}
     default_metric: ClassVar[str]
     pooling: ClassVar[str] = "max"
     pools_folds: ClassVar[bool] = True
@@ -175,14 +178,20 @@ class Target(ABC):
         """Probabilities of shape (rows, classes or labels), from scores that are log odds."""
         raise InputError(f"target={self.name} has no probabilities; use predict")
 
-    def measure(self, codes: np.ndarray, scores: np.ndarray) -> dict[str, float]:
-        """Every metric, over the rows that have a label. Empty if none has."""
+    @property
+    def all_metrics(self) -> dict[str, Metric]:
+        """`metrics` and `probability_metrics`."""
+        return {**self.metrics, **self.probability_metrics}
+
+    def measure(self, codes: np.ndarray, scores: np.ndarray, of_probabilities: bool = False) -> dict[str, float]:
+        """Every metric of scores, or of probabilities, over the rows that have a label. Empty if none has."""
         known = self.is_known(codes)
         if not known.any():
             return {}
         codes = codes[known]
         scores = scores[known]
-        return {name: metric(codes, scores) for name, metric in self.metrics.items()}
+        metrics = self.probability_metrics if of_probabilities else self.metrics
+        return {name: metric(codes, scores) for name, metric in metrics.items()}
 
     @abstractmethod
     def summarise(self, scores: np.ndarray) -> str:
@@ -207,6 +216,12 @@ class Target(ABC):
         if values.ndim == 1:  # one value serves all the outputs
             return {name: values}
         return {f"{name}_{output}": column for output, column in zip(self._outputs(), values.T, strict=True)}
+
+    def outputs_from_columns(self, name: str, table: Mapping[str, Any]) -> np.ndarray:
+        """Undo `output_columns`."""
+        if name in table:
+            return np.asarray(table[name], dtype=np.float64)
+        return np.column_stack([table[f"{name}_{output}"] for output in self._outputs()]).astype(np.float64)
 
     def _outputs(self) -> list[Any]:
         """A name for each column of values that have several."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from milgpu.core.labels import any_classes, binary_classes, encode
-from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS
+from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS, PROBABILITY_METRICS
 from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, or_none, without_nan
 
 
@@ -29,6 +29,7 @@ class Classes(Target):
     classes: np.ndarray
 
     name = "classes"
+    probability_metrics = PROBABILITY_METRICS
     default_metric = "bag_auc"
     needs_every_stratum = True
     has_probabilities = True

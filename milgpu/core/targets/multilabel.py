@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from milgpu.core.labels import as_flags, is_unknown
-from milgpu.core.metrics import MULTI_LABEL_METRICS
+from milgpu.core.metrics import MULTI_LABEL_METRICS, MULTI_LABEL_PROBABILITY_METRICS
 from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, numbers_of_cells, or_none, without_nan
 from milgpu.runtime.errors import InputError, listed
 
@@ -30,6 +30,7 @@ class MultiLabel(Target):
 
     name = "multilabel"
     metrics = MULTI_LABEL_METRICS
+    probability_metrics = MULTI_LABEL_PROBABILITY_METRICS
     default_metric = "bag_auc"
     has_probabilities = True
 

@@ -13,6 +13,7 @@ from sklearn.utils import RegressorTags
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels, as_number, as_weights
+from milgpu.core.metrics import Metric
 from milgpu.core.parameters import declared_space
 from milgpu.core.rules import Rule, one_of
 from milgpu.core.schema import Schema
@@ -40,6 +41,7 @@ ABLE: dict[type[Target], str] = {
     Regression: "use auto, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil",
     Survival: "use milr, sil_logistic or a deep learner such as abmil",
 }
+NO_PROBABILITIES = "gives no probabilities to measure; use calibration=sigmoid, which in Python is Calibrated(learner)"
 
 
 class BagClassifier(ClassifierMixin, BaseEstimator):
@@ -254,6 +256,21 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
         """The log odds that some results of `decision_function` stand for; None if the model has no such thing."""
         return None
+
+    def _probabilities(self, bag_scores: np.ndarray) -> np.ndarray | None:
+        """Likewise the probabilities, in the scores' shape: of two classes, the positive one's."""
+        log_odds = self._log_odds(bag_scores)
+        if log_odds is None:
+            return None
+        probabilities = self.target_.probabilities(log_odds.astype(np.float64))
+        return probabilities[:, 1] if log_odds.ndim == 1 else probabilities
+
+    def _for_metric(self, metric: Metric, bag_scores: np.ndarray) -> np.ndarray:
+        """What a metric takes: these scores, or their probabilities."""
+        values = self._probabilities(bag_scores) if metric.of_probabilities else bag_scores
+        if values is None:
+            raise InputError(f"{type(self).__name__} {NO_PROBABILITIES}")
+        return values
 
     def _check_params(self) -> None:
         for name, rule in self._rules.items():

@@ -16,6 +16,7 @@ from milgpu.core.splits import CV
 from milgpu.core.targets import KINDS, NAMES
 from milgpu.data.matching import in_layout_of
 from milgpu.learners.base import BagClassifier, Fit, Job
+from milgpu.learners.meta.calibration import tempered
 from milgpu.learners.meta.ensembling import Ensembling
 from milgpu.learners.meta.portfolio import EFFORTS
 from milgpu.learners.meta.wrapper import CV_HELP, without_splitter
@@ -50,6 +51,8 @@ class Auto(BagClassifier):
     coef_ : ndarray of shape (members,), or (members, columns) where scores have several
         What each one's scores are multiplied by.
     intercept_ : float or ndarray of shape (columns,)
+    limit_ : float
+        The log odds beyond which they grow only as a logarithm, as in `Calibrated`.
     threshold_ : float or ndarray of shape (labels,)
         0, unless that would predict a class less than half as often as it occurs.
 
@@ -100,6 +103,7 @@ class Auto(BagClassifier):
     members_: dict[str, BagClassifier] = field(init=False)
     coef_: np.ndarray = field(init=False)
     intercept_: Any = field(init=False)
+    limit_: float = field(init=False)
     threshold_: Any = field(init=False)
 
     _targets = KINDS
@@ -167,5 +171,5 @@ class Auto(BagClassifier):
         return in_layout_of(bags, self.schema_)
 
     def _combined(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
-        total = sum(coef * scores for coef, scores in zip(self.coef_, by_member, strict=True))
-        return total + self.intercept_ - self.threshold_
+        total = self.intercept_ + sum(coef * scores for coef, scores in zip(self.coef_, by_member, strict=True))
+        return tempered(total, self.limit_) - self.threshold_ if self.target_.has_probabilities else total

@@ -19,13 +19,16 @@ from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.platt import fit_sigmoid
 
+FEWEST_BAGS = 20  # that `sure_limit` counts, however small the weights
+
 
 @with_parameters
 class Calibrated(Wrapper, LogOddsClassifier):
     """Gives any learner `predict_proba`, by a sigmoid that is fitted to its cross-validated bag scores.
 
     Its scores are the log odds `slope_ * score + intercept_`, so a bag is predicted positive from a probability of one
-    half. No ranking changes. Instances' scores go through the same line, but nothing has checked them as probabilities.
+    half. Beyond `limit_` they grow only as a logarithm, since n bags cannot vouch for odds of more than n to 1. No
+    ranking changes. Instances' scores go through the same curve, but nothing has checked them as probabilities.
 
     Attributes
     ----------
@@ -33,6 +36,7 @@ class Calibrated(Wrapper, LogOddsClassifier):
         The learner, fitted to all the bags.
     slope_, intercept_ : float
         For more than two classes, or several labels, arrays with one for each.
+    limit_ : float
 
     References
     ----------
@@ -55,6 +59,7 @@ class Calibrated(Wrapper, LogOddsClassifier):
     estimator_: BagClassifier = field(init=False)
     slope_: Any = field(init=False)
     intercept_: Any = field(init=False)
+    limit_: float = field(init=False)
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -64,6 +69,7 @@ class Calibrated(Wrapper, LogOddsClassifier):
             model = copy.copy(plan.model)
             model.estimator_ = getattr(final.model, "best_estimator_", final.model)
             model.slope_, model.intercept_ = plan.line(clone(model.estimator_))
+            model.limit_ = sure_limit(len(plan.job.train) if plan.job.weights is None else plan.job.weights.sum())
             model._take_target(final.model.target_)
             if hasattr(final.model, "best_params_"):
                 model.best_params_ = final.model.best_params_
@@ -77,7 +83,7 @@ class Calibrated(Wrapper, LogOddsClassifier):
         return without_splitter(self)
 
     def _adjusted(self, scores: np.ndarray) -> np.ndarray:
-        return self.slope_ * scores + self.intercept_
+        return tempered(self.slope_ * scores + self.intercept_, self.limit_)
 
 
 class _Calibration:
@@ -100,6 +106,17 @@ class _Calibration:
         held_out = np.concatenate(tests)
         codes = self.target.encode(self.job.labels)
         return calibration_line(self.target, codes[held_out], np.concatenate(scores), weights[held_out])
+
+
+def sure_limit(n_bags: float) -> float:
+    """The greatest log odds that some held-out bags can vouch for, by Laplace's rule of succession."""
+    return float(np.log(max(n_bags, FEWEST_BAGS) + 1))
+
+
+def tempered(log_odds: np.ndarray, limit: float) -> np.ndarray:
+    """Log odds that grow as a logarithm beyond `limit`, so that a bag unlike any in training is not taken as sure."""
+    within = np.clip(log_odds, -limit, limit)
+    return within + np.sign(log_odds) * np.log1p(np.abs(log_odds - within))
 
 
 def calibration_line(target: Target, codes: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[Any, Any]:

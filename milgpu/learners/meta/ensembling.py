@@ -9,6 +9,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.splits import Split, splits_for
 from milgpu.core.targets import MultiClass
 from milgpu.learners.base import BagClassifier, Job
+from milgpu.learners.meta.calibration import sure_limit, tempered
 from milgpu.learners.meta.members import Member, fit_members
 from milgpu.learners.meta.portfolio import choose_portfolio, is_streamed
 from milgpu.learners.meta.stacking import centred_by_fold, final_line, moments, stacking_weights, standardised
@@ -100,7 +101,8 @@ class Ensembling:
         model.members_ = {members[index].name: members[index].model() for index in kept}
         model.coef_ = (weights[kept] / deviations[kept].T).T * slope
         model.intercept_ = intercept - (model.coef_ * means[kept]).sum(0)
-        model.threshold_ = self._threshold(slope * combined + intercept)
+        model.limit_ = sure_limit(len(self.job.train) if self.job.weights is None else self.job.weights.sum())
+        model.threshold_ = self._threshold(tempered(slope * combined + intercept, model.limit_))
         model.leaderboard_ = self._leaderboard(everyone, dict(zip(model.members_, weights[kept].tolist(), strict=True)))
         model.n_features_in_ = self.bags.n_features
         model.schema_ = self.bags.schema

@@ -124,7 +124,7 @@ class _Search:
         self.job = job
         self.model: Any = job.learner._copy_for(job)
         target = self.model.target_of(bags, job.labels)
-        self.metric = bag_metric(metric_for(target, self.model.metric), target.metrics)
+        self.metric = bag_metric(metric_for(target, self.model.metric), target.all_metrics)
         self.candidates = self.model._listed_candidates()
         self.truth = target.encode(job.labels)
         model = self.model
@@ -175,4 +175,7 @@ class _Search:
             weights = weights[test]
         if not len(test):
             return np.nan
-        return self.metric(self.truth[test], fit.bag_scores(self.job.train[test]), weights)
+        scores = fit.bag_scores(self.job.train[test])
+        if self.metric.of_probabilities:  # only then is the model put together
+            scores = fit.model._for_metric(self.metric, scores)
+        return self.metric(self.truth[test], scores, weights)

@@ -18,6 +18,7 @@ from milgpu.core.rules import FRACTION, SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Binary, Classes, MultiLabel
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
+from milgpu.learners.meta.auto import Auto
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
 from milgpu.runtime.errors import InputError
@@ -82,11 +83,12 @@ class Thresholded(Wrapper):
         return scores - self.threshold_
 
     def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
-        return bag_scores + self.threshold_ if isinstance(self.estimator_, Calibrated) else None
+        is_calibrated = isinstance(self.estimator_, Calibrated | Auto)
+        return self.estimator_._log_odds(bag_scores + self.threshold_) if is_calibrated else None
 
-    @available_if(lambda self: isinstance(self.estimator, Calibrated))
+    @available_if(lambda self: isinstance(self.estimator, Calibrated | Auto))
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """Around a `Calibrated` learner, its probabilities, which the threshold does not change."""
+        """Around `Calibrated` or `Auto`, their probabilities, which the threshold does not change."""
         return self._fitted().predict_proba(bags)
 
 

@@ -3,7 +3,7 @@
 A measure is a metric's name without the level, such as "auc". A metric's name has both, such as "bag_auc".
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 from milgpu.core.targets import METRICS
 from milgpu.evaluation.agreement import global_ranking
-from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.ranking import compare_ranks
-from milgpu.report.comparison.runs import Run
+from milgpu.report.comparison.pairing import are_paired, paired_difference
+from milgpu.report.comparison.runs import TABLES, Run
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
 
 FEWEST_FOR_RANKS = 3  # data sets that a critical-difference diagram needs
@@ -37,12 +37,15 @@ class Comparison:
         The metrics to compare, without the level, such as "auc". Each says whether higher or lower is better.
     alpha : float
         The significance level of the Friedman and Nemenyi tests.
+    reference : str or None
+        The one of `learners` from which the others' `differences` are taken.
     """
 
     runs: Sequence[Run]
     unfinished: dict[Path, str]
     measures: Sequence[str]
     alpha: float
+    reference: str | None = None
 
     @cached_property
     def learners(self) -> list[str]:
@@ -70,12 +73,49 @@ class Comparison:
         """
         tables = {}
         for measure in self.measures:
-            for level in LEVELS:
+            for level in TABLES:
                 metric = f"{level}_{measure}"
                 table = self._table(metric)
                 if not np.isnan(table).all():
                     tables[metric] = table
         return tables
+
+    @cached_property
+    def differences(self) -> dict[str, np.ndarray]:
+        """Like `tables`, but each value less the `reference`'s. NaN unless both were scored on the same bags."""
+        differences = {}
+        for metric in self.tables:
+            table = np.full((3, len(self.datasets), len(self.learners)), np.nan)
+            for (dataset, learner), runs in self.cells.items():
+                if self.reference not in (None, learner):
+                    theirs = self.cells.get((dataset, str(self.reference)), [])
+                    cell = paired_difference(runs, theirs, metric)
+                    table[:, self.datasets.index(dataset), self.learners.index(learner)] = cell
+            if not np.isnan(table).all():
+                differences[metric] = table
+        return differences
+
+    def difference_rows(self, metric: str) -> list[list[str]]:
+        """One of `differences` as text, like `rows`. A star marks an interval that excludes zero."""
+        table = self.differences[metric]
+        kept = np.flatnonzero(~np.isnan(table[0]).all(1))
+        rows = [[f"{metric}, less that of {self.reference}", *(self.datasets[index] for index in kept)]]
+        for learner, cells in zip(self.learners, table[:, kept].T, strict=True):
+            if learner != self.reference:
+                rows.append([learner, *(_difference_text(*cell) for cell in cells)])
+        return rows
+
+    def protocol_rows(self) -> list[list[str]]:
+        """A header, and for each cell how it was measured and the mean time that this took."""
+        rows = [["learner", "data set", "bags", "held out as", "runs", "device", "seconds"]]
+        for (dataset, learner), runs in self.cells.items():
+            sizes = (f"{run.n_bags:,}" + (f" in {run.n_groups:,} groups" if run.n_groups else "") for run in runs)
+            protocols = (run.protocol for run in runs)
+            devices = (str(run.facts.get("device", "-")) for run in runs)
+            times = [run.facts["seconds"] for run in runs if "seconds" in run.facts]
+            seconds = f"{np.mean(times):,.1f}" if times else "-"
+            rows.append([learner, dataset, _each(sizes), _each(protocols), str(len(runs)), _each(devices), seconds])
+        return rows
 
     def rows(self, metric: str) -> list[list[str]]:
         """One metric's table as text.
@@ -130,6 +170,10 @@ class Comparison:
             if len(groups) > 1:
                 sides = " against ".join(", ".join(learners) for learners in groups)
                 yield f"On {dataset} the runs used different folds ({sides}), so part of a difference is the folds'."
+        for (dataset, learner), runs in self.cells.items():
+            theirs = self.cells.get((dataset, str(self.reference)))
+            if theirs and not are_paired(runs, theirs):
+                yield f"On {dataset}, {learner} and {self.reference} are not paired: bags, labels or groups differ."
         most_runs = max(len(runs) for runs in self.cells.values())
         if most_runs > 1:
             yield (
@@ -213,6 +257,17 @@ def _oriented(metric: str, values: np.ndarray) -> np.ndarray:
 def _highest(values: np.ndarray) -> list[int]:
     """The indices of the highest value, and of those that equal it but for rounding."""
     return np.flatnonzero(values >= np.nanmax(values) - 1e-12).tolist()
+
+
+def _each(texts: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(texts))
+
+
+def _difference_text(value: float, low: float, high: float) -> str:
+    if np.isnan(value):
+        return "-"
+    star = "*" if low > 0 or high < 0 else ""
+    return f"{star}{value:+.3f} ({low:+.3f} to {high:+.3f})"
 
 
 def _cell_text(value: float, low: float, high: float, starred: bool) -> str:

@@ -1,4 +1,4 @@
-"""A comparison for the terminal, as `results.csv`, and as a page that needs no other file."""
+"""A comparison for the terminal, as CSV files, and as a page that needs no other file."""
 
 import base64
 import io
@@ -6,17 +6,24 @@ from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from milgpu.core.targets import METRICS
-from milgpu.report.comparison.findings import FEWEST_FOR_RANKS, Comparison
+from milgpu.report.comparison.findings import Comparison
+from milgpu.report.comparison.interval_plots import interval_plots
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.report.terminal import aligned
 from milgpu.runtime.files import replacing
 
 METHOD = (
-    "Figures are pooled over the held-out folds. In brackets is a 95% bootstrap interval over bags, which leaves out "
-    "how a model varies with its training data. A star marks a data set's highest figure."
+    "Figures are pooled over the held-out folds. In brackets is a 95% bootstrap interval over groups, or over bags "
+    "where there are none, which leaves out how a model varies with its training data. A star marks a data set's "
+    "highest figure."
+)
+PAIRED = (
+    "A difference is paired: both learners are measured on the same resamples. A star marks one whose interval "
+    "excludes zero, with no correction for their number."
 )
 HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -35,14 +42,21 @@ th:first-child, td:first-child { text-align: left } thead th { border-bottom: 2p
 def as_terminal_text(comparison: Comparison) -> str:
     """The tables, how to read them, where bags and instances disagree, and the cautions, as plain text."""
     tables = [aligned(comparison.rows(metric)) for metric in comparison.tables]
-    return "\n".join([*tables, _method(comparison), *comparison.disagreements(), *comparison.cautions()])
+    differences = [aligned(comparison.difference_rows(metric)) for metric in comparison.differences]
+    parts = [aligned(comparison.protocol_rows()), *tables, method(comparison), *differences]
+    parts += [PAIRED] if differences else []
+    return "\n".join([*parts, *comparison.disagreements(), *comparison.cautions()])
 
 
-def _method(comparison: Comparison) -> str:
+def method(comparison: Comparison) -> str:
+    """How to read the tables."""
+    sentences = [METHOD]
     lower_is_better = [measure for measure in comparison.measures if not METRICS[measure].higher_is_better]
-    if not lower_is_better:
-        return METHOD
-    return f"{METHOD} For {', '.join(lower_is_better)}, lower is better, so it marks the lowest."
+    if lower_is_better:
+        sentences.append(f"For {', '.join(lower_is_better)}, lower is better, so it marks the lowest.")
+    if "c_index" in comparison.measures:
+        sentences.append("A c-index is not pooled, but the mean over the folds.")
+    return " ".join(sentences)
 
 
 def write_results(path: Path, comparison: Comparison) -> None:
@@ -51,6 +65,7 @@ def write_results(path: Path, comparison: Comparison) -> None:
     header = ["run", "status", "learner", "dataset", "seed", "folds", *metrics]
     for metric in comparison.tables:
         header += [f"{metric}_low", f"{metric}_high"]
+    header += ["protocol", "bags", "groups", "device", "seconds"]
     rows: list[list[object]] = []
     for run in comparison.runs:
         seed = run.facts.get("settings", {}).get("seed", "")
@@ -59,11 +74,22 @@ def write_results(path: Path, comparison: Comparison) -> None:
         row += [run.metrics.get(name, "") for name in metrics]
         for metric in comparison.tables:
             row += run.intervals.get(metric, ("", ""))
+        row += [run.protocol, run.n_bags, run.n_groups or "", run.facts.get("device"), run.facts.get("seconds")]
         rows.append(row)
     for folder, reason in comparison.unfinished.items():
         empty_cells = [""] * (len(header) - 2)
         rows.append([as_text(folder), as_text(reason), *empty_cells])
     write_csv(path, header, rows)
+
+
+def write_differences(path: Path, comparison: Comparison) -> None:
+    """Write a CSV file with a row for each paired difference."""
+    rows = []
+    for metric, table in comparison.differences.items():
+        for dataset, learner in np.argwhere(~np.isnan(table[0])):
+            names = (comparison.datasets[dataset], comparison.learners[learner], comparison.reference)
+            rows.append([metric, *map(as_text, names), *table[:, dataset, learner].tolist()])
+    write_csv(path, ["metric", "dataset", "learner", "reference", "difference", "low", "high"], rows)
 
 
 def write_page(path: Path, comparison: Comparison) -> None:
@@ -74,12 +100,16 @@ def write_page(path: Path, comparison: Comparison) -> None:
     parts = [HEAD, f"<h1>Comparison</h1><p>{counts}</p>"]
     parts += _html_list("Bags against instances", comparison.disagreements())
     parts += _html_list("Cautions", comparison.cautions())
-    parts.append(f'<h2>Figures</h2><p class="method">{escape(_method(comparison))}</p>')
+    parts.append(f'<h2>Figures</h2><p class="method">{escape(method(comparison))}</p>')
     parts += [_html_table(comparison.rows(metric)) for metric in comparison.tables]
-    parts.append("<h2>Rankings</h2>")
-    parts += [_html_figure(caption, figure) for caption, figure in comparison.figures()]
-    needs = f"two learners, and instance labels or {FEWEST_FOR_RANKS} data sets on which every learner ran"
-    parts.append(f'<p class="method">A ranking needs {needs}.</p></html>')
+    if comparison.differences:
+        parts.append(f'<h2>Differences</h2><p class="method">{PAIRED}</p>')
+        parts += [_html_table(comparison.difference_rows(metric)) for metric in comparison.differences]
+        parts += [_html_figure(caption, figure) for caption, figure in interval_plots(comparison, differences=True)]
+    parts += ["<h2>Protocol</h2>", _html_table(comparison.protocol_rows())]
+    rankings = [_html_figure(caption, figure) for caption, figure in comparison.figures()]
+    parts += ["<h2>Rankings</h2>", *rankings] if rankings else []
+    parts.append("</html>")
     with replacing(path) as temporary:
         temporary.write_text("\n".join(parts) + "\n", encoding="utf-8")
 
@@ -100,7 +130,7 @@ def _html_table(rows: list[list[str]]) -> str:
 
 
 def _html_cell(text: str) -> str:
-    return f'<td class="best">{text}</td>' if text.startswith("*") else f"<td>{text}</td>"
+    return f'<td class="best">{escape(text)}</td>' if text.startswith("*") else f"<td>{escape(text)}</td>"
 
 
 def _html_figure(caption: str, figure: Figure) -> str:

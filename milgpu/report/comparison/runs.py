@@ -1,4 +1,4 @@
-"""Finding the run folders of `train`, reading them, and naming each run by what sets it apart."""
+"""Finding the run folders of `train` and `predict`, and reading them."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -8,25 +8,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from omegaconf import OmegaConf
 
 from milgpu.core.targets import target_of_entries
-from milgpu.evaluation.bootstrap import bootstrap_interval
-from milgpu.evaluation.metrics import LEVELS
+from milgpu.evaluation.bootstrap import percentiles, resampled
+from milgpu.report.comparison.names import IMPLIED, REPLICATING, name_runs
 from milgpu.report.run_files import FORMAT_VERSION, from_text
 from milgpu.report.run_folder import EARLIER
-from milgpu.report.settings import flattened
 from milgpu.runtime.errors import InputError
 from milgpu.storage.fingerprint import fingerprint
 
-# Runs that differ only in these are one cell.
-REPLICATING = ("random_state", "device", "compile", "cache_mb", "copy_to")
-# Settings that a run of an earlier release has, without naming them.
-IMPLIED = {"learner.members": 1, "learner.epsilon": 0.1, "learner.survival_loss": "cox", "learner.intervals": 4}
+__all__ = ["IMPLIED", "REPLICATING", "TABLES", "Run", "find_runs", "name_runs", "read_run"]
+
+TABLES = {"bag": "bags.csv", "group": "by_group.csv", "instance": "instances.csv"}  # by level
 
 
 @dataclass
 class Run:
-    """A finished run of `train`.
+    """A finished run of `train`, or of `predict` on labelled bags.
 
     Attributes
     ----------
@@ -41,6 +40,12 @@ class Run:
         The 95% bootstrap interval of each metric that is compared.
     learner, dataset : str
         The names that `name_runs` gives.
+    estimates : dict from str to ndarray of shape (resamples,)
+        The values that those intervals come from.
+    units : str
+        A fingerprint, the same for runs with the same bags, labels and groups, whose `estimates` are therefore paired.
+    n_bags, n_groups : int
+        Of those that were scored. `n_groups` is 0 if there are none.
     """
 
     folder: Path
@@ -50,10 +55,25 @@ class Run:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     learner: str = ""
     dataset: str = ""
+    estimates: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    units: str = ""
+    n_bags: int = 0
+    n_groups: int = 0
+
+    @property
+    def protocol(self) -> str:
+        """How its bags were held out, in words."""
+        folds = self.facts.get("folds", 1)
+        repeats = self.facts.get("repeats", 1)
+        if folds == 1:
+            return "new data" if self.facts.get("command") == "predict" else "one test set"
+        text = f"{folds} folds" + (f" by {repeats}" if repeats > 1 else "")
+        search = self.facts.get("settings", {}).get("search") or {}
+        return f"{text}, search on {search['folds']} inner folds" if "folds" in search else text
 
 
 def find_runs(places: Iterable[str | Path]) -> list[Path]:
-    """Find the folders in which `train` was started.
+    """Find the folders in which `train` was started, and those in which `predict` measured its model.
 
     Parameters
     ----------
@@ -74,8 +94,9 @@ def find_runs(places: Iterable[str | Path]) -> list[Path]:
         for marker in sorted(markers, key=_numeric_order):
             folder = marker.parent
             only_predicted = (folder / "predict.log").exists() and not (folder / "train.log").exists()
+            had_no_labels = only_predicted and not (folder / "metrics.json").exists()
             was_replaced = EARLIER in folder.relative_to(root).parts
-            if not only_predicted and not was_replaced:
+            if not had_no_labels and not was_replaced:
                 by_real_path.setdefault(folder.resolve(), folder)
     return list(by_real_path.values())
 
@@ -108,19 +129,19 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
         metrics = json.loads((folder / "metrics.json").read_text("utf-8"))
         if facts["format_version"] > FORMAT_VERSION:
             return f"has format version {facts['format_version']}; upgrade milgpu"
-        bags = _read_table(folder / "bags.csv")
-        folds = fingerprint(
-            sorted(zip(bags.bag_id, bags.fold, *(bags[name] for name in _label_names(bags)), strict=True))
-        )
-        run = Run(folder, facts, {name: float(value) for name, value in metrics.items()}, folds)
+        if "settings" not in facts:  # release 0.1.0 gave those of `predict` only in its config
+            facts["settings"] = _saved_config(folder)
+        bags = _read_table(folder / TABLES["bag"])
+        run = _run_of(folder, facts, {name: float(value) for name, value in metrics.items()}, bags)
         if not any(f"bag_{measure}" in metrics for measure in measures):  # they are another target's
             measures = [target_of_entries(facts).default_metric.removeprefix("bag_")]
-        for level in LEVELS:
+        for level, name in TABLES.items():
             available = [measure for measure in measures if f"{level}_{measure}" in metrics]
             if available:
-                table = bags if level == "bag" else _read_table(folder / "instances.csv")
-                for measure, interval in _intervals(table, facts, available, resamples, seed).items():
-                    run.intervals[f"{level}_{measure}"] = interval
+                table = bags if level == "bag" else _read_table(folder / name)
+                for measure, estimates in _estimates(table, bags, facts, available, resamples, seed).items():
+                    run.estimates[f"{level}_{measure}"] = estimates
+                    run.intervals[f"{level}_{measure}"] = percentiles(estimates)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         message = " ".join(str(error).split())
         return f"has a missing or damaged file ({type(error).__name__}: {message})"
@@ -140,94 +161,54 @@ def _why_unfinished(folder: Path) -> str:
     return f"{overrides} {outcome}".strip()
 
 
+def _saved_config(folder: Path) -> Any:
+    path = folder / ".hydra" / "config.yaml"
+    return OmegaConf.to_container(OmegaConf.load(path)) if path.exists() else {}
+
+
+def _run_of(folder: Path, facts: dict[str, Any], metrics: dict[str, float], bags: pd.DataFrame) -> Run:
+    labels = [bags[name] for name in _label_names(bags)]
+    groups = [bags["group"]] if "group" in bags else []
+    run = Run(folder, facts, metrics, fingerprint(sorted(zip(bags.bag_id, bags.fold, *labels, strict=True))))
+    run.units = fingerprint(sorted(set(zip(bags.bag_id, *labels, *groups, strict=True))))
+    run.n_bags = bags.bag_id.nunique()
+    run.n_groups = bags["group"].nunique() if groups else 0
+    return run
+
+
 def _read_table(path: Path) -> pd.DataFrame:
-    texts = ["bag_id", "prediction", *_label_names(pd.read_csv(path, nrows=0))]
-    return pd.read_csv(path, dtype=dict.fromkeys(texts, str), keep_default_na=False)
+    texts = ["bag_id", "group", "prediction", *_label_names(pd.read_csv(path, nrows=0))]
+    table = pd.read_csv(path, dtype=dict.fromkeys(texts, str), keep_default_na=False, float_precision="round_trip")
+    return table if "fold" in table else table.assign(fold=0)
 
 
 def _label_names(table: pd.DataFrame) -> list[str]:
     return [name for name in table.columns if name in ("label", "time", "event") or name.startswith("label_")]
 
 
-def _intervals(
-    table: pd.DataFrame, facts: dict[str, Any], measures: Sequence[str], resamples: int, seed: int
-) -> dict[str, tuple[float, float]]:
-    """The bootstrap interval of each measure, over the rows of a run's table that have a label."""
+def _estimates(
+    table: pd.DataFrame, bags: pd.DataFrame, facts: dict[str, Any], measures: Sequence[str], resamples: int, seed: int
+) -> dict[str, np.ndarray]:
+    """Each measure on the resamples of the labelled rows of a run's table. `bags` gives the groups of instances."""
     target = target_of_entries(facts)
     codes = target.codes_from_columns({name: table[name].map(from_text).tolist() for name in _label_names(table)})
     labelled = table[target.is_known(codes)]
     codes = codes[target.is_known(codes)]
-    scores = target.scores_from_columns(labelled)
-    bag_of_row, _ = pd.factorize(labelled.bag_id, sort=True)
+    if "group" in labelled:
+        units = labelled["group"]
+    elif "group" in bags:
+        units = labelled.bag_id.map(dict(zip(bags.bag_id, bags["group"], strict=True)))
+    else:
+        units = labelled.bag_id
+    unit_of_row, _ = pd.factorize(units.map(from_text), sort=True)
     # A metric is the mean over the repeats, or over the folds where those cannot be pooled.
     repeat_of_row = labelled.fold.to_numpy(np.int64) // (facts["folds"] if target.pools_folds else 1)
-    intervals = {}
+    estimates = {}
     for measure in measures:
-        metric = target.metrics[measure]
-        intervals[measure] = bootstrap_interval(metric, codes, scores, bag_of_row, repeat_of_row, resamples, seed=seed)
-    return intervals
-
-
-def name_runs(runs: Sequence[Run]) -> None:
-    """Set each run's `learner` and `dataset`: the config's name, and the settings in which its namesakes differ."""
-    learners = _distinct_names(
-        [_learner_title(run.facts) for run in runs], [_learner_settings(run.facts) for run in runs], "learner."
-    )
-    datasets = _distinct_names(
-        [_dataset_title(run.facts) for run in runs], [_settings_in(run.facts, "dataset") for run in runs], "dataset."
-    )
-    for run, learner, dataset in zip(runs, learners, datasets, strict=True):
-        run.learner = learner
-        run.dataset = dataset
-
-
-def _distinct_names(titles: list[str], settings: list[dict[str, Any]], prefix: str) -> list[str]:
-    """Each title, followed by the settings that differ among those of that title. Their keys lose `prefix`."""
-    settings_by_title: dict[str, list[dict[str, Any]]] = {}
-    for title, own in zip(titles, settings, strict=True):
-        settings_by_title.setdefault(title, []).append(own)
-    names = []
-    for title, own in zip(titles, settings, strict=True):
-        words = [title]
-        for key, value in own.items():
-            if any(other.get(key) != value for other in settings_by_title[title]):
-                words.append(f"{key.removeprefix(prefix)}={value}")
-        names.append(" ".join(words))
-    return names
-
-
-def _settings_in(facts: dict[str, Any], *groups: str) -> dict[str, Any]:
-    """A run's settings in some config groups, by dotted key, except those that only make a replicate."""
-    settings = {}
-    for key, value in flattened(facts.get("settings", {}), with_space=True):
-        path = key.split(".")
-        if path[0] in groups and path[-1] not in REPLICATING and (key, value) not in IMPLIED.items():
-            settings[key] = value
-    return settings
-
-
-def _learner_settings(facts: dict[str, Any]) -> dict[str, Any]:
-    settings = _settings_in(facts, "learner", "search", "threshold")
-    choices = facts["choices"]
-    if choices.get("search", "none") != "none":  # only a search makes the model depend on the metric
-        settings["metric"] = choices.get("metric")
-    return settings
-
-
-def _learner_title(facts: dict[str, Any]) -> str:
-    choices = facts["choices"]
-    words = []
-    for group, option in sorted(choices.items()):
-        if group.split("/")[0] == "learner" and option != "mlp":  # the default scorer goes without saying
-            words.append(option)
-    for group in ("search", "threshold"):
-        if choices.get(group, "none") != "none":
-            words.append(f"{group}={choices[group]}")
-    return " ".join(words)
-
-
-def _dataset_title(facts: dict[str, Any]) -> str:
-    path = facts.get("settings", {}).get("dataset", {}).get("path")
-    if not path:
-        return facts["choices"]["dataset"]
-    return Path(str(path)).name or str(path)
+        metric = target.all_metrics[measure]
+        if metric.of_probabilities:
+            values = target.outputs_from_columns("probability", labelled)
+        else:
+            values = target.scores_from_columns(labelled)
+        estimates[measure] = resampled(metric, codes, values, unit_of_row, repeat_of_row, resamples, seed)
+    return estimates

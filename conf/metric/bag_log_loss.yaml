@@ -1,0 +1,1 @@
+name: bag_log_loss

@@ -1,0 +1,54 @@
+"""What `train` and `predict` both write and say of a result."""
+
+from typing import Any
+
+from milgpu.cli import jobs
+from milgpu.cli.command import log
+from milgpu.core.rules import at_least, one_of
+from milgpu.core.targets import Classes
+from milgpu.evaluation.cautions import cautions
+from milgpu.evaluation.importance import feature_importance
+from milgpu.evaluation.results import Result
+from milgpu.learners import Auto, Thresholded
+from milgpu.report import terminal
+from milgpu.report.explanations import write_importance
+from milgpu.report.run_files import write_run
+from milgpu.runtime import monitor
+
+RESAMPLES = 1000  # for a user's own config, which may lack the key
+
+
+def check_reporting(settings: dict[str, Any]) -> None:
+    """Refuse wrong settings before any work is done."""
+    at_least(0).check("resamples", settings.get("resamples", RESAMPLES))
+    one_of(True, False).check("importance", settings.get("importance", False))
+    one_of(True, False).check("cv.keep_models", settings.get("cv", {}).get("keep_models", False))
+
+
+def report(
+    result: Result, settings: dict[str, Any], about: dict[str, Any], is_thresholded: bool, held_out: bool = True
+) -> None:
+    """Write a result into the run folder, with its intervals, and log its table and what speaks against it."""
+    resamples = settings.get("resamples", RESAMPLES)
+    intervals = result.intervals(None, resamples, settings["seed"]) if resamples else {}
+    write_run(jobs.run_folder(), result, about | {"intervals": intervals}, held_out)
+    if result.metrics:
+        log.info(terminal.table(result, intervals))
+    for line in terminal.notes(result):
+        log.info(line)
+    for caution in cautions(result, is_thresholded):
+        log.warning("warning: %s", caution)
+
+
+def report_importance(result: Result, settings: dict[str, Any], metric: str = Classes.default_metric) -> None:
+    """Measure the features of a result that kept its models, by the run's metric if that is one of bags."""
+    metric = metric if metric.startswith("bag_") else Classes.default_metric
+    with monitor.watch(terminal.Progress()):
+        table = feature_importance(result, metric=metric, random_state=settings["seed"])
+    log.info(write_importance(jobs.run_folder(), table))
+
+
+def sets_threshold(learner: Any) -> bool:
+    """Whether a learner, or the first of some averaged ones, fits its own threshold."""
+    first = getattr(learner, "models", [learner])[0]
+    return isinstance(first, Auto | Thresholded)

@@ -1,0 +1,163 @@
+"""Which features a model relies on, by shuffling each in held-out bags."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from milgpu.core.bags import Bags
+from milgpu.core.dataset import Dataset
+from milgpu.core.metrics import Metric
+from milgpu.core.rules import at_least
+from milgpu.core.schema import Schema
+from milgpu.core.targets import bag_metric, metric_for
+from milgpu.evaluation.results import Result
+from milgpu.evaluation.validation import evaluate
+from milgpu.learners.base import BagClassifier
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BATCH_VALUES = 2**21  # shuffled copies of the bags are scored together, up to this many values
+
+
+class Feature(NamedTuple):
+    """A column of the user's table: its name, its columns in the bags (several for text), and where those are."""
+
+    name: str
+    columns: list[int]
+    is_covariate: bool
+
+
+def feature_importance(
+    model: BagClassifier | Result,
+    data: Dataset | None = None,
+    metric: str = "bag_auc",
+    shuffles: int = 5,
+    random_state: int | None = 0,
+) -> "pd.DataFrame":
+    """How much a bag metric worsens when one feature's values are shuffled among the instances of all the bags.
+
+    A text column is shuffled whole, and a covariate among the bags. Features that carry the same information stand in
+    for each other, so each may look unimportant. It takes as long as `features * shuffles` predictions.
+
+    Parameters
+    ----------
+    model : BagClassifier or Result
+        A fitted learner. Or the result of `cross_validate(..., keep_models=True)`, each of whose models is measured on
+        its own test bags.
+    data : Dataset, optional
+        For a learner, labelled bags that it was not trained on. On its training bags, memorised noise looks important.
+    metric : str
+        For a target that has no AUC, "bag_auc" stands for its own default.
+    shuffles : int
+        For each feature.
+    random_state : int or None
+
+    Returns
+    -------
+    DataFrame
+        A row for each feature, the most important first: its name as `feature`, the mean worsening as `importance`,
+        and its standard deviation over the shuffles as `sd`.
+
+    References
+    ----------
+    Breiman, "Random forests", Machine Learning 45, 2001.
+
+    Examples
+    --------
+    >>> import milgpu
+    >>> data = milgpu.fetch("digits")
+    >>> model = milgpu.learners.MILR().fit(data.bags[:120], data.labels[:120])
+    >>> feature_importance(model, data[120:]).shape
+    (64, 3)
+    """
+    import pandas as pd
+
+    at_least(1).check("shuffles", shuffles)
+    result = _with_models(model, data)
+    name = metric_for(result.target, metric)
+    measure = bag_metric(name, result.target.all_metrics)
+    features = _features(result.data.bags)
+    rng = np.random.default_rng(random_state)
+    by_fold = []
+    with monitor.progress("shuffles", len(result.folds) * len(features) * shuffles) as advance:
+        for fold in result.folds:
+            assert fold.model is not None
+            bags = result.data.bags.take(fold.test).loaded()
+            values = [fold.model._for_metric(measure, fold.scores["bag"])]
+            for batch in _shuffled(bags, [feature for feature in features for _ in range(shuffles)], rng):
+                scores = fold.model._for_metric(measure, fold.model.decision_function(batch))
+                values += np.split(scores, len(batch) // len(bags))
+                advance(len(batch) // len(bags))
+            by_fold.append(np.stack(values))
+    merits = measure.oriented(_measured(result, measure, by_fold))
+    if np.isnan(merits[0]):
+        raise InputError(
+            f"{name} is undefined on these bags, so no importance can be measured; they need varied labels"
+        )
+    losses = (merits[0] - merits[1:]).reshape(len(features), shuffles)
+    table = pd.DataFrame({"feature": [own.name for own in features], "importance": losses.mean(1), "sd": losses.std(1)})
+    table.attrs["metric"] = name
+    return table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
+
+
+def _with_models(model: BagClassifier | Result, data: Dataset | None) -> Result:
+    if not isinstance(model, Result):
+        if not isinstance(data, Dataset) or data.labels is None:
+            raise InputError("feature_importance needs held-out bags with labels, as a Dataset")
+        return evaluate(model, data)
+    if data is not None:
+        raise InputError("a result has its own held-out bags; leave out data")
+    if any(fold.model is None for fold in model.folds):
+        raise InputError("this result has no models; call cross_validate with keep_models=True")
+    return model
+
+
+def _features(bags: Bags) -> list[Feature]:
+    features = _named(bags.schema, bags.n_features, is_covariate=False)
+    if bags.covariates is not None:
+        features += _named(bags.covariates.schema, bags.covariates.values.shape[1], is_covariate=True)
+    return features
+
+
+def _named(schema: Schema, width: int, is_covariate: bool) -> list[Feature]:
+    if schema.names:
+        return [Feature(name, list(levels.values()), is_covariate) for name, levels in schema.features().items()]
+    kind = "covariate" if is_covariate else "feature"
+    return [Feature(f"{kind} {column}", [column], is_covariate) for column in range(width)]
+
+
+def _shuffled(bags: Bags, features: list[Feature], rng: np.random.Generator) -> Iterator[Bags]:
+    """A copy of the bags for each feature, with that one shuffled; several copies at a time, one after another."""
+    n_bags = len(bags)
+    n_rows = bags.n_instances
+    per_batch = max(1, BATCH_VALUES // bags.x.numel())
+    for start in range(0, len(features), per_batch):
+        chosen = features[start : start + per_batch]
+        batch = bags[np.tile(np.arange(n_bags), len(chosen))]
+        covariates = None if batch.covariates is None else batch.covariates.values
+        for number, feature in enumerate(chosen):
+            if covariates is not None and feature.is_covariate:
+                own = covariates[number * n_bags : (number + 1) * n_bags]
+                own[:, feature.columns] = own[:, feature.columns][rng.permutation(n_bags)]
+            else:
+                rows = batch.x[number * n_rows : (number + 1) * n_rows]
+                rows[:, feature.columns] = rows[:, feature.columns][torch.from_numpy(rng.permutation(n_rows))]
+        yield batch
+
+
+def _measured(result: Result, metric: Metric, by_fold: list[np.ndarray]) -> np.ndarray:
+    """The metric as the result has it, for each variant. Each fold has scores of shape (variants, bags, ...)."""
+    target = result.target
+    size = len(result.folds) // result.repeats if target.pools_folds else 1
+    values = []
+    for start in range(0, len(result.folds), size):
+        codes = np.concatenate([fold.truth["bag"] for fold in result.folds[start : start + size]])
+        known = target.is_known(codes)
+        variants = np.concatenate(by_fold[start : start + size], axis=1)
+        values.append([metric(codes[known], scores[known]) for scores in variants])
+    return np.ma.masked_invalid(values).mean(0).filled(np.nan)

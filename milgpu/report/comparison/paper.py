@@ -1,0 +1,86 @@
+"""A comparison for a paper: LaTeX tables, and vector figures."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from milgpu.report.comparison.findings import Comparison
+from milgpu.report.comparison.interval_plots import interval_plots
+from milgpu.report.comparison.outputs import PAIRED, method
+from milgpu.report.figures import save_figure
+from milgpu.runtime.files import replacing
+
+ESCAPES = str.maketrans(
+    {
+        **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+        **{sign: f"{{{sign}}}" for sign in "[*"},  # after a row's end, they would be its argument
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+
+
+def write_latex(path: Path, comparison: Comparison) -> None:
+    """Write every table for LaTeX's package booktabs, with how to read it as its caption."""
+    tables = [r"% Needs \usepackage{booktabs}."]
+    for metric in comparison.tables:
+        tables.append(_table(_figures(comparison.rows(metric)), method(comparison), metric))
+    for metric in comparison.differences:
+        tables.append(_table(_figures(comparison.difference_rows(metric)), PAIRED, f"{metric}_difference"))
+    protocol = [[cell.translate(ESCAPES) for cell in row] for row in comparison.protocol_rows()]
+    tables.append(_table(protocol, "How each figure was measured, and how long that took.", "protocol"))
+    with replacing(path) as temporary:
+        temporary.write_text("\n\n".join(tables) + "\n", encoding="utf-8")
+
+
+def _figures(rows: list[list[str]]) -> list[list[str]]:
+    header = [cell.translate(ESCAPES) for cell in rows[0]]
+    return [header, *([name.translate(ESCAPES), *map(_figure, cells)] for name, *cells in rows[1:])]
+
+
+def _figure(cell: str) -> str:
+    """A cell such as "*0.912 (0.86 to 0.95)", with bold for its star."""
+    if cell == "-":
+        return "--"
+    value, low, _, high = cell.replace("(", "").replace(")", "").split()
+    shown = rf"\mathbf{{{value[1:]}}}" if value.startswith("*") else value
+    return rf"${shown}$ {{\scriptsize $[{low}, {high}]$}}"
+
+
+def _table(rows: list[list[str]], caption: str, label: str) -> str:
+    header, *body = (" & ".join(row) + r" \\" for row in rows)
+    lines = [
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{caption.replace('A star marks', 'Bold marks').translate(ESCAPES)}}}",
+        rf"\label{{tab:{label}}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines)
+
+
+def write_figures(folder: Path, comparison: Comparison) -> None:
+    """Write every plot as PDF and as SVG, named by the start of its caption."""
+    _write(folder, interval_plots(comparison), "")
+    _write(folder, interval_plots(comparison, differences=True), "_difference")
+    _write(folder, comparison.figures(), "")
+
+
+def _write(folder: Path, figures: Iterable[tuple[str, Figure]], ending: str) -> None:
+    for caption, figure in figures:
+        name = re.split("[,;]", caption)[0].lower().replace(" ", "_") + ending
+        for suffix in ("pdf", "svg"):
+            save_figure(figure, folder / f"{name}.{suffix}")

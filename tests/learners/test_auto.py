@@ -1,0 +1,191 @@
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+from sklearn.metrics import log_loss, roc_auc_score
+
+import milgpu
+from milgpu.core.targets import Binary, Regression
+from milgpu.learners import MILR, SIL, Auto, SummaryForest, SummarySVM, Thresholded
+from milgpu.learners.meta import members, portfolio
+from milgpu.learners.meta.stacking import stacking_weights
+from milgpu.runtime.errors import InputError
+from tests.helpers import needles, planted
+
+DATA = planted(60, shift=2.0)
+NEW = planted(300, seed=1, shift=2.0)
+BINARY = Binary(np.arange(2))
+
+
+def cheap():
+    return {"line": MILR(), "summaries": SummarySVM()}
+
+
+def fitted(data=DATA, **settings):
+    return Auto(**{"portfolio": cheap()} | settings).fit(data.bags, data.labels)
+
+
+class Noise(MILR):
+    """Its scores say nothing of the labels."""
+
+    def fit(self, bags, y):
+        return super().fit(bags, np.random.default_rng(len(y)).permutation(y))
+
+    def decision_function(self, bags):
+        return np.sin(1e4 * super().decision_function(bags))
+
+
+class Broken(MILR):
+    def fit(self, bags, y):
+        raise RuntimeError("no\nluck")
+
+
+def test_the_weights_are_a_generic_solvers():
+    rng = np.random.default_rng(0)
+    signal = rng.normal(size=50)
+    scores = np.array([0.8, 0.5, -0.5, 0.1])[:, None] * signal + rng.normal(size=(4, 50))
+    counts = rng.uniform(0.5, 2, 50)
+    theirs = minimize(lambda w: counts @ (w @ scores - signal) ** 2 + 7 * w @ w, np.ones(4), bounds=[(0, None)] * 4).x
+    np.testing.assert_allclose(stacking_weights(scores, signal, counts, 7.0), theirs / theirs.sum(), atol=1e-4)
+
+
+def test_a_member_at_chance_has_little_say():
+    model = fitted(planted(200, shift=2.0), portfolio=cheap() | {"noise": Noise()})
+    assert model.leaderboard_[-1]["member"] == "noise"
+    assert model.leaderboard_[-1]["weight"] < 0.1
+    assert sum(row["weight"] for row in model.leaderboard_) == pytest.approx(1)
+
+
+def test_a_member_that_fails_is_reported_and_left_out():
+    with pytest.warns(UserWarning, match="Auto leaves out broken, which failed with RuntimeError: no luck"):
+        model = fitted(portfolio={"broken": Broken()} | cheap())
+    assert model.leaderboard_[-1]["error"] == "RuntimeError: no luck"
+    np.testing.assert_array_equal(model.decision_function(NEW.bags), fitted().decision_function(NEW.bags))
+    with pytest.raises(RuntimeError, match="luck"):
+        fitted(portfolio=[Broken()])
+
+
+def test_a_seed_repeats():
+    scores = [fitted(portfolio=None, effort="quick", random_state=seed).instance_scores(NEW.bags) for seed in (3, 3, 4)]
+    np.testing.assert_array_equal(scores[0], scores[1])
+    assert not np.allclose(scores[0], scores[2])
+
+
+def test_all_members_share_inner_folds_of_whole_groups(monkeypatch):
+    seen = []
+    fit_jobs = members.fit_jobs
+    monkeypatch.setattr(members, "fit_jobs", lambda bags, jobs: seen.append(jobs) or fit_jobs(bags, jobs))
+    groups = np.arange(60) // 4
+    Auto(portfolio=cheap()).fit(DATA.bags, DATA.labels, groups)
+    first, second = ([job.train.tolist() for job in jobs] for jobs in seen)
+    assert first == second
+    assert len(first) == 6
+    for train in first:
+        assert set(np.bincount(groups[train])) <= {0, 4}
+
+
+def test_twins_in_one_group_do_not_make_it_sure():
+    """Each bag is there twice, with a random label. Folds that part twins would let the forest recall them."""
+    rng = np.random.default_rng(0)
+    twins = np.arange(60).repeat(2)
+    labels = rng.permutation(DATA.labels)[twins]
+    model = Auto(portfolio=[SummaryForest(trees=30)])
+    sure = np.ptp(model.fit(DATA.bags[twins], labels).predict_proba(NEW.bags)[:, 1])
+    modest = np.ptp(model.fit(DATA.bags[twins], labels, twins).predict_proba(NEW.bags)[:, 1])
+    assert modest < 0.5 < sure
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_positives_with_weak_evidence_are_still_predicted(seed):
+    def rare(seed):
+        data = planted(800, seed=seed, shift=1.2)
+        return data[np.flatnonzero((data.labels == 0) | (np.arange(800) < 42))]
+
+    new = rare(seed + 10)
+    predicted = fitted(rare(seed)).predict(new.bags)
+    assert 0.01 < predicted.mean() < 0.1
+
+
+def test_shuffled_labels_give_chance_and_the_base_rate():
+    labels = np.random.default_rng(0).permutation(NEW.labels)
+    metrics = milgpu.cross_validate(Auto(portfolio=cheap()), milgpu.Dataset(NEW.bags, labels), 3).metrics
+    assert metrics["bag_auc_mean"] == pytest.approx(0.5, abs=0.1)
+    assert metrics["bag_log_loss"] == pytest.approx(np.log(2), abs=0.03)
+
+
+def test_its_probabilities_beat_those_of_an_overconfident_member():
+    train = planted(40, features=40, shift=2.0)
+    new = planted(300, features=40, seed=1, shift=2.0)
+    alone = MILR(100.0).fit(train.bags, train.labels)
+    model = fitted(train, portfolio=[MILR(100.0)])
+    assert (
+        log_loss(new.labels, model.predict_proba(new.bags)) < 0.75 < log_loss(new.labels, alone.predict_proba(new.bags))
+    )
+
+
+def test_a_threshold_around_it_keeps_its_probabilities():
+    model = Thresholded(Auto(portfolio=cheap()), cv=2).fit(DATA.bags, DATA.labels)
+    probabilities = milgpu.evaluate(model, NEW).to_frame()["probability"]
+    np.testing.assert_allclose(probabilities, fitted().predict_proba(NEW.bags)[:, 1], atol=1e-9)
+
+
+def test_for_instances_a_bag_scores_as_its_best_and_no_instance_label_is_used():
+    data = needles(60, 30, size=8)
+    model = Auto("instances", "quick").fit(data.bags, data.labels)
+    new = needles(40, 20, size=8, seed=1)
+    scores = model.instance_scores(new.bags)
+    assert roc_auc_score(new.instance_labels, scores) > 0.99
+    np.testing.assert_array_equal(model.decision_function(new.bags), scores.reshape(40, 8).max(1))
+
+
+def chosen(bags, target=BINARY, effort="normal"):
+    return portfolio.choose_portfolio(bags, target, "bags", effort)
+
+
+def test_more_effort_keeps_the_members_of_less():
+    quick, normal, thorough = (set(chosen(DATA.bags, effort=effort)) for effort in portfolio.EFFORTS)
+    assert quick < normal < thorough
+
+
+def test_many_instances_get_landmarks_and_slides_get_networks(monkeypatch):
+    monkeypatch.setattr(portfolio, "MOST_INSTANCES", 100)
+    members = chosen(DATA.bags)
+    assert {"mi_smo C=10.0 landmarks=500", "mi_svm_bag landmarks=500"} <= set(members)
+    assert not {"mi_graph", "mind"} & set(members)
+    monkeypatch.setattr(portfolio, "MOST_VALUES", 100)
+    assert list(chosen(DATA.bags)) == ["abmil", "net aggregator=max"]
+
+
+def test_slides_are_never_loaded_whole(monkeypatch, tmp_path):
+    for index, bag in enumerate(DATA.bags[:16]):
+        np.save(tmp_path / f"{index:02}.npy", bag.numpy())
+    bags = milgpu.read(tmp_path, cache_mb=0).bags
+    monkeypatch.setattr(portfolio, "MOST_VALUES", 100)
+    monkeypatch.setattr(portfolio, "FOR_STREAMS", [portfolio.Entry(portfolio.ABMIL, "quick", {"epochs": 1})])
+    model = Auto(effort="quick").fit(bags, DATA.labels[:16])
+    assert list(model.members_) == ["abmil epochs=1"]
+    assert model.predict_proba(bags).shape == (16, 2)
+
+
+def test_sparse_features_stay_sparse_for_distances():
+    x = (np.random.default_rng(0).random((200, 50)) < 0.03).astype(float)
+    assert chosen(milgpu.Bags(x, [5] * 40))["mi_graph scale=None"].scale is None
+    assert "mi_graph scale=minmax" in chosen(milgpu.Bags(x * np.logspace(0, 4, 50), [5] * 40))
+
+
+def test_every_member_takes_the_target():
+    target = Regression.from_labels(np.arange(60.0))
+    assert all(isinstance(target, member._targets) for member in chosen(DATA.bags, target).values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"goal": "bag"}, "goal must be"), ({"effort": 3}, "effort must be"), ({"portfolio": [SIL]}, "list of learners")],
+)
+def test_wrong_settings_are_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        fitted(**settings)
+
+
+def test_a_class_of_one_bag_is_refused():
+    with pytest.raises(InputError, match="two bags of every class"):
+        Auto().fit(DATA.bags, np.arange(60) == 0)
