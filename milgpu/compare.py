@@ -3,6 +3,7 @@
 The library is imported inside the functions, so that `--help` and a mistyped key answer without loading torch.
 """
 
+import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,8 @@ def main(config: DictConfig) -> None:
     at_least(1).check("resamples", settings["resamples"])
     FRACTION.check("alpha", settings["alpha"])
 
-    runs, unfinished = _read_runs(_as_list(settings["runs"]), measures, settings["resamples"], settings["seed"])
+    seed = secrets.randbits(32) if settings["seed"] is None else settings["seed"]  # one for all, so that they pair
+    runs, unfinished = _read_runs(_as_list(settings["runs"]), measures, settings["resamples"], seed)
     name_runs(runs)
     of_other_targets = [metric.partition("_")[2] for run in runs for metric in run.intervals]
     measures = list(dict.fromkeys([*measures, *of_other_targets]))

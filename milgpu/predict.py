@@ -2,6 +2,7 @@
 
 import importlib
 import time
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -41,13 +42,17 @@ def main(config: DictConfig) -> None:
 
             write_slides(folder / "slides", result, overwrite=False)
         about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
-        about |= {"settings": settings, "seconds": seconds}
+        about |= {"model_paths": _resolved(settings["model"]), "settings": settings, "seconds": seconds}
         _, bag_scores = result.pooled("bag")
         log.info("bags predicted: %s", result.target.summarise(bag_scores))
         report(result, settings, about, sets_threshold(model), held_out=False)
     if settings.get("importance"):
         report_importance(result, settings)
     log.info("results: %s", folder)
+
+
+def _resolved(named: Any) -> list[str]:
+    return [str(Path(str(name)).expanduser().resolve()) for name in (named if isinstance(named, list) else [named])]
 
 
 def _load_model(settings: dict[str, Any], device: Any) -> Any:

@@ -125,7 +125,7 @@ def _make_room(folder: Path, command: str, config: DictConfig) -> None:
     hydra = HydraConfig.get()
     settings: Any = OmegaConf.to_container(config, resolve=True)
     inputs = list(_files_named(settings))
-    if command == "predict" and (folder / folders.MODEL).exists():
+    if command == "predict" and any((folder / name).exists() for name in (folders.MODEL, folders.FOLD_MODELS)):
         inputs += folders.model_files(settings["model"])  # a mistyped name must not send away the model that was meant
     records = [f"{hydra.job.name}.log"]
     if not folders.is_guest(folder, command):

@@ -58,6 +58,7 @@ def test_fold_models_give_the_held_out_scores_and_predict_averages_them(command,
 
     with pytest.raises(SystemExit, match="fold_modles"):
         command("predict", *FILE, "model=run/fold_modles")
+    (run / "model.safetensors").unlink()  # as if the last fit had been killed
     command("predict", *FILE, "model=run/fold_models", "importance=true")  # into the training folder
     np.testing.assert_allclose(pd.read_csv(run / "bags.csv").score, scores.mean(0), atol=1e-6)
     assert len(list((run / "earlier_runs/1/fold_models").iterdir())) == len(list((run / "fold_models").iterdir())) == 3
@@ -127,6 +128,14 @@ def test_differences_are_a_paired_bootstrap_of_whole_groups(command, tmp_path, c
     assert not drawn.findall(".//{*}image")
     with pytest.raises(SystemExit, match=r"reference must be .* 'milr', 'milr calibration=sigmoid'"):
         command("compare", "runs=runs", "reference=sil")
+
+
+def test_runs_without_probabilities_are_named_and_equal_runs_do_not_differ(command, table, capsys):
+    for folder, *settings in [("a", "learner=milr"), ("b", "learner=milr", "learner.max_iter=999"), ("c",)]:
+        command(*TRAIN, *settings, "resamples=0", folder=f"runs/{folder}")
+    out = command("compare", "runs=runs", "measures=brier", "reference=runs/a", "seed=null", "resamples=20")
+    assert "no probabilities from sil;" in capsys.readouterr().out
+    assert pd.read_csv(out / "differences.csv")[["low", "high"]].to_numpy().tolist() == [[0, 0]]
 
 
 def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, table, capsys):

@@ -54,7 +54,7 @@ class Auto(BagClassifier):
     limit_ : float
         The log odds beyond which they grow only as a logarithm, as in `Calibrated`.
     threshold_ : float or ndarray of shape (labels,)
-        0, unless that would predict a class less than half as often as it occurs.
+        0, unless one of two classes would then be predicted less than half as often as it occurs.
 
     Examples
     --------
@@ -133,6 +133,15 @@ class Auto(BagClassifier):
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         for job in jobs:
             yield Fit.of(bags, Ensembling(bags, job).fitted_model())
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        members = self.portfolio.values() if isinstance(self.portfolio, Mapping) else self.portfolio or ()
+        for member in members:
+            for key, value in member.get_params().items():
+                name = key.rpartition("__")[2]
+                if name in ("positive", "target") and value is not None and value != getattr(self, name):
+                    raise InputError(f"a member has {name}={value!r}; give that to Auto, which tells all its members")
 
     def _stored_as(self) -> BagClassifier:
         return self if self.cv is None else without_splitter(self)

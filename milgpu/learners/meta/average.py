@@ -12,6 +12,7 @@ from milgpu.core.targets import Target
 from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.storage.encoding import NotStorableError
 
 
 class Averaged(BagClassifier):
@@ -35,7 +36,7 @@ class Averaged(BagClassifier):
     """
 
     def __init__(self, models: Sequence[BagClassifier]) -> None:
-        self.models = list(models)
+        self.models = [models] if isinstance(models, BagClassifier) else list(models)
         if not self.models:
             raise InputError("there is no model to average")
         for model in self.models:
@@ -55,6 +56,9 @@ class Averaged(BagClassifier):
     def fit(self, *_: Any, **__: Any) -> Self:
         """Refuse, since the models are fitted already."""
         raise InputError("Averaged holds models that are fitted already; to fit several together, use Auto")
+
+    def _stored_as(self) -> Self:
+        raise NotStorableError("an Averaged is not saved as one file; save each model, and give predict their folder")
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         bags = in_layout_of(bags, self.schema_)

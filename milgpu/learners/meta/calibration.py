@@ -19,8 +19,6 @@ from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.platt import fit_sigmoid
 
-FEWEST_BAGS = 20  # that `sure_limit` counts, however small the weights
-
 
 @with_parameters
 class Calibrated(Wrapper, LogOddsClassifier):
@@ -69,7 +67,7 @@ class Calibrated(Wrapper, LogOddsClassifier):
             model = copy.copy(plan.model)
             model.estimator_ = getattr(final.model, "best_estimator_", final.model)
             model.slope_, model.intercept_ = plan.line(clone(model.estimator_))
-            model.limit_ = sure_limit(len(plan.job.train) if plan.job.weights is None else plan.job.weights.sum())
+            model.limit_ = sure_limit(plan.job)
             model._take_target(final.model.target_)
             if hasattr(final.model, "best_params_"):
                 model.best_params_ = final.model.best_params_
@@ -96,7 +94,10 @@ class _Calibration:
         self.target = self.model.target_of(bags, job.labels)
         if not self.target.has_probabilities:
             raise InputError(f"target={self.target.name} has no probabilities to calibrate; leave calibration out")
-        self.splits = splits_for(self.target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
+        try:
+            self.splits = splits_for(self.target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
+        except InputError as error:
+            raise InputError(f"in calibration.cv, within one fit's training bags: {error}") from error
 
     def line(self, learner: BagClassifier) -> tuple[Any, Any]:
         fits = fit_jobs(self.bags, self.job.inner_jobs([learner], self.splits, "calibration"))
@@ -108,9 +109,10 @@ class _Calibration:
         return calibration_line(self.target, codes[held_out], np.concatenate(scores), weights[held_out])
 
 
-def sure_limit(n_bags: float) -> float:
-    """The greatest log odds that some held-out bags can vouch for, by Laplace's rule of succession."""
-    return float(np.log(max(n_bags, FEWEST_BAGS) + 1))
+def sure_limit(job: Job) -> float:
+    """The greatest log odds that a job's bags can vouch for, by Laplace's rule of succession."""
+    weights = np.ones(len(job.train)) if job.weights is None else job.weights
+    return float(np.log(max(weights.sum(), np.count_nonzero(weights)) + 1))
 
 
 def tempered(log_odds: np.ndarray, limit: float) -> np.ndarray:

@@ -101,7 +101,7 @@ class Ensembling:
         model.members_ = {members[index].name: members[index].model() for index in kept}
         model.coef_ = (weights[kept] / deviations[kept].T).T * slope
         model.intercept_ = intercept - (model.coef_ * means[kept]).sum(0)
-        model.limit_ = sure_limit(len(self.job.train) if self.job.weights is None else self.job.weights.sum())
+        model.limit_ = sure_limit(self.job)
         model.threshold_ = self._threshold(tempered(slope * combined + intercept, model.limit_))
         model.leaderboard_ = self._leaderboard(everyone, dict(zip(model.members_, weights[kept].tolist(), strict=True)))
         model.n_features_in_ = self.bags.n_features

@@ -174,6 +174,10 @@ class Comparison:
             theirs = self.cells.get((dataset, str(self.reference)))
             if theirs and not are_paired(runs, theirs):
                 yield f"On {dataset}, {learner} and {self.reference} are not paired: bags, labels or groups differ."
+        if any(METRICS[measure].of_probabilities for measure in self.measures):
+            lacking = dict.fromkeys(run.learner for run in self.runs if "bag_log_loss" not in run.metrics)
+            if lacking:
+                yield f"There are no probabilities from {', '.join(lacking)}; train with calibration=sigmoid."
         most_runs = max(len(runs) for runs in self.cells.values())
         if most_runs > 1:
             yield (
@@ -193,7 +197,7 @@ class Comparison:
     def _table(self, metric: str) -> np.ndarray:
         table = np.full((3, len(self.datasets), len(self.learners)), np.nan)
         for (dataset, learner), runs in self.cells.items():
-            measured = [(run.metrics[metric], *run.intervals[metric]) for run in runs if metric in run.metrics]
+            measured = [(run.metrics[metric], *run.intervals[metric]) for run in runs if metric in run.intervals]
             if measured:
                 table[:, self.datasets.index(dataset), self.learners.index(learner)] = np.mean(measured, 0)
         return table

@@ -95,7 +95,7 @@ def _learner_titles(all_facts: list[dict[str, Any]]) -> list[str]:
 
 
 def _models(facts: dict[str, Any]) -> list[Path]:
-    named = facts.get("model", [])
+    named = facts.get("model_paths", facts.get("model", []))
     paths = [Path(str(name)) for name in (named if isinstance(named, list) else [named])]
     return [path.parent if path.name == MODEL and path.parent.name else path for path in paths]
 

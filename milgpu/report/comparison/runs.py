@@ -133,8 +133,9 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
             facts["settings"] = _saved_config(folder)
         bags = _read_table(folder / TABLES["bag"])
         run = _run_of(folder, facts, {name: float(value) for name, value in metrics.items()}, bags)
-        if not any(f"bag_{measure}" in metrics for measure in measures):  # they are another target's
-            measures = [target_of_entries(facts).default_metric.removeprefix("bag_")]
+        target = target_of_entries(facts)
+        if not any(measure in target.all_metrics for measure in measures):  # they are another target's
+            measures = [target.default_metric.removeprefix("bag_")]
         for level, name in TABLES.items():
             available = [measure for measure in measures if f"{level}_{measure}" in metrics]
             if available:
