@@ -60,7 +60,7 @@ def _train(
     from milgpu.evaluation.validation import fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
-    from milgpu.report.explanations import write_leaderboard
+    from milgpu.report.explanations import write_leaderboard, write_text
 
     check_reporting(settings)
     folder = jobs.run_folder()
@@ -92,6 +92,9 @@ def _train(
     if getattr(model, "best_params_", None):
         log.info("chosen on all training bags: %s", terminal.parameters(model.best_params_))
     _save(model, folder / MODEL)
+    as_text = write_text(folder, model)
+    if as_text:
+        log.info("the model as text: %s", as_text)
     leaderboard = write_leaderboard(folder, model)
     if leaderboard:
         log.info(leaderboard)

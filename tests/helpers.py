@@ -68,6 +68,8 @@ def make(name, **parameters):
         return milgpu.BagSearchCV(SIL(**parameters), [{"C": 0.5}, {"C": 2.0}], cv=2)
     if name in ("Thresholded", "Calibrated"):
         return LEARNERS[name](SIL(**parameters), cv=2)
+    if name == "MIEnsemble":
+        return LEARNERS[name](SIL(**parameters), members=3)
     if name == "Auto":
         parameters = {"effort": "quick", "cv": 2} | parameters
     if name.endswith("Forest"):
@@ -83,7 +85,7 @@ def make(name, **parameters):
     return LEARNERS[name](**parameters)
 
 
-UNWEIGHTED = ["CitationKNN", "MINND", "OneSided"]  # these have no meaning for bag weights
+UNWEIGHTED = ["APR", "CitationKNN", "MINND", "OneSided"]  # these have no meaning for bag weights
 NAMES = [*LEARNERS, "BagSearchCV"]
 
 

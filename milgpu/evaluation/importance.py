@@ -80,6 +80,8 @@ def feature_importance(
     at_least(1).check("shuffles", shuffles)
     result = _with_models(model, data)
     name = metric_for(result.target, metric)
+    if name.startswith("instance_"):
+        raise InputError(f"features are not ranked by {name}, since instance labels serve for scoring alone")
     measure = bag_metric(name, result.target.all_metrics)
     features = _features(result.data.bags)
     rng = np.random.default_rng(random_state)

@@ -9,12 +9,15 @@ from milgpu.learners.deep.learner import DeepLearner
 from milgpu.learners.deep.net import Net, SILNet
 from milgpu.learners.deep.transmil import TransMIL
 from milgpu.learners.density.dd import DD, MDD
+from milgpu.learners.density.dd_svm import DDSVM
 from milgpu.learners.density.emdd import EMDD
 from milgpu.learners.density.tld import TLD, TLDSimple
+from milgpu.learners.linear.blum_kalai import BlumKalai
 from milgpu.learners.linear.milr import MILR
 from milgpu.learners.linear.one_sided import OneSided
 from milgpu.learners.linear.sil_logistic import SILLogistic
 from milgpu.learners.meta.auto import Auto
+from milgpu.learners.meta.bagging import MIEnsemble
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.threshold import Thresholded
 from milgpu.learners.neighbours.citation_knn import CitationKNN
@@ -24,6 +27,9 @@ from milgpu.learners.reductions.mi_boost import MIBoost
 from milgpu.learners.reductions.mi_wrapper import MIWrapper
 from milgpu.learners.reductions.sil_wrapper import SILWrapper
 from milgpu.learners.reductions.simple_mi import SimpleMI
+from milgpu.learners.rules.apr import APR
+from milgpu.learners.rules.miri import MIRI
+from milgpu.learners.rules.ripper import RIPPERMI
 from milgpu.learners.svm.ki_svm import KISVM
 from milgpu.learners.svm.mi_graph import MIGraph
 from milgpu.learners.svm.mi_smo import MISMO
@@ -32,7 +38,10 @@ from milgpu.learners.svm.mica import MICA
 from milgpu.learners.svm.miles import MILES
 from milgpu.learners.svm.mind import MInD
 from milgpu.learners.svm.sil import SIL
+from milgpu.learners.svm.sparse_bags import SMIL, SbMIL
 from milgpu.learners.svm.summary_svm import SummarySVM
+from milgpu.learners.svm.transductive import MissSVM, StMIL
+from milgpu.learners.trees.mi_trees import ID3MI, MITI
 from milgpu.learners.trees.sil_forest import SILForest
 from milgpu.learners.trees.summary_forest import SummaryForest
 from milgpu.learners.trees.tree import C45, Stump
@@ -40,33 +49,43 @@ from milgpu.storage.registry import register
 
 __all__ = [
     "ABMIL",
+    "APR",
     "C45",
     "CLAM",
     "DD",
+    "DDSVM",
     "DSMIL",
     "EMDD",
+    "ID3MI",
     "KISVM",
     "MDD",
     "MICA",
     "MILES",
     "MILR",
     "MINND",
+    "MIRI",
     "MISMO",
+    "MITI",
+    "RIPPERMI",
     "SIL",
+    "SMIL",
     "TLD",
     "Auto",
     "BagClassifier",
+    "BlumKalai",
     "Calibrated",
     "CitationKNN",
     "Conjunctive",
     "DeepLearner",
     "Learner",
     "MIBoost",
+    "MIEnsemble",
     "MIGraph",
     "MISVMBag",
     "MISVMInstance",
     "MIWrapper",
     "MInD",
+    "MissSVM",
     "Net",
     "OneSided",
     "OptimalBall",
@@ -74,7 +93,9 @@ __all__ = [
     "SILLogistic",
     "SILNet",
     "SILWrapper",
+    "SbMIL",
     "SimpleMI",
+    "StMIL",
     "Stump",
     "SummaryForest",
     "SummarySVM",

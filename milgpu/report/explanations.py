@@ -1,4 +1,4 @@
-"""What a run says of its model beyond the predictions: the importance of features, and `Auto`'s leaderboard."""
+"""What a run says of its model beyond the predictions: its features' importance, its leaderboard, or its text."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from milgpu.learners.base.readable import text_of
 from milgpu.report.figures import literal, save_figure
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.report.terminal import aligned
+from milgpu.runtime.files import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,6 +42,16 @@ def importance_plot(table: "pd.DataFrame") -> Figure:
     if len(top) < len(table):
         axes.set_title(f"the first {len(top)} of {len(table):,} features", size="medium")
     return figure
+
+
+def write_text(folder: Path, model: Any) -> Path | None:
+    """If a model is a tree, a set of rules or a box, or wraps one, write it to `model.txt`, and give that path."""
+    text = text_of(model)
+    if text is None:
+        return None
+    with replacing(folder / "model.txt") as temporary:
+        temporary.write_text(text + "\n", encoding="utf-8")
+    return folder / "model.txt"
 
 
 def write_leaderboard(folder: Path, model: Any) -> str | None:

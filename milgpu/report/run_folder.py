@@ -55,7 +55,7 @@ _RESULTS = (
 _RUN_LOGS = ("train.log", "predict.log", EVENTS)
 _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
 OUTPUTS = {
-    "train": Outputs((*_RESULTS, "folds.csv", "leaderboard.csv", FOLD_MODELS, MODEL), _RUN_LOGS),
+    "train": Outputs((*_RESULTS, "folds.csv", "leaderboard.csv", "model.txt", FOLD_MODELS, MODEL), _RUN_LOGS),
     "predict": Outputs(_RESULTS, _RUN_LOGS),
     "compare": Outputs(("report.html", "results.csv", "differences.csv", "tables.tex", FIGURES), ("compare.log",)),
     "study": Outputs(("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS), ("study.log",)),

@@ -179,7 +179,12 @@ def test_every_member_takes_the_target():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"goal": "bag"}, "goal must be"), ({"effort": 3}, "effort must be"), ({"portfolio": [SIL]}, "list of learners"), ({"portfolio": [MILR(positive=0)]}, "give that to Auto")],
+    [
+        ({"goal": "bag"}, "goal must be"),
+        ({"effort": 3}, "effort must be"),
+        ({"portfolio": [SIL]}, "list of learners"),
+        ({"portfolio": [MILR(positive=0)]}, "give that to Auto"),
+    ],
 )
 def test_wrong_settings_are_named(settings, message):
     with pytest.raises(InputError, match=message):

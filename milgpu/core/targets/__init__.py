@@ -156,7 +156,7 @@ def bag_metric(name: str, among: Mapping[str, Metric] = METRICS) -> Metric:
     """
     level, _, measure = str(name).partition("_")
     if level == "instance" and measure in among:
-        raise InputError(f"a search cannot select by {name}, nor features be ranked by it, since instance labels serve for scoring alone")
+        raise InputError(f"a search cannot select by {name}, since instance labels serve for scoring alone")
     if level != "bag" or measure not in among:
         raise InputError(f"metric must be one of {', '.join(f'bag_{known}' for known in among)}; got {name!r}")
     return among[measure]

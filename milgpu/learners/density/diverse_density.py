@@ -51,6 +51,17 @@ class Likelihood:
     positive: Tensor
     weights: Tensor
 
+    @classmethod
+    def of(cls, bags: Bags, y: np.ndarray, weights: np.ndarray | None) -> "Likelihood":
+        """From scaled bags, and their codes and weights."""
+        weights = np.ones(len(bags)) if weights is None else weights / weights.mean()
+        return cls(
+            bags,
+            terms=powers(bags.x),
+            positive=torch.tensor(y == 1)[:, None].to(bags.device),
+            weights=torch.tensor(weights)[:, None].to(bags.device),
+        )
+
     def distances(self, theta: Tensor) -> Tensor:
         """D, of shape (instances, starts)."""
         c, s = theta.chunk(2, 1)
@@ -114,13 +125,7 @@ class DiverseDensityLearner(LogOddsClassifier, Learner):
         raise NotImplementedError
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
-        weights = np.ones(len(bags)) if sample_weight is None else sample_weight / sample_weight.mean()
-        data = Likelihood(
-            bags,
-            terms=powers(bags.x),
-            positive=torch.tensor(y == 1)[:, None].to(bags.device),
-            weights=torch.tensor(weights)[:, None].to(bags.device),
-        )
+        data = Likelihood.of(bags, y, sample_weight)
         theta, losses = self._search(data, self._starts(bags, y))
         centre, scales = theta[int(losses.argmin())].cpu().numpy().reshape(2, -1)
         self.centre_ = centre.copy()

@@ -20,6 +20,7 @@ from milgpu.learners.meta.calibration import tempered
 from milgpu.learners.meta.ensembling import Ensembling
 from milgpu.learners.meta.portfolio import EFFORTS
 from milgpu.learners.meta.wrapper import CV_HELP, without_splitter
+from milgpu.runtime.errors import InputError
 
 PORTFOLIO = one_of(None) | Rule(
     "a list of learners, or a dict of them by name",

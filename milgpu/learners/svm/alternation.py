@@ -69,6 +69,8 @@ class Run:
     ----------
     start : ndarray of shape (examples,)
         The solver's first guess at `beta`. On landmarks it starts from the last round's w, unless this is all zero.
+    margins : ndarray of shape (examples,) or None
+        As in `solve_svm`. All the runs of a batch have them, or none.
     leeway : float
         A state that differs from the last one in less than this share of its choices is not new.
     last : Round
@@ -77,6 +79,7 @@ class Run:
     """
 
     last: Round
+    margins: np.ndarray | None = None
     leeway = 0.0
     _last_state: np.ndarray | None = None
 
@@ -150,6 +153,7 @@ def _solve_exactly(runs: list[Run], tol: float, cache: dict[Any, Any]) -> list[R
         [run.gram for run in runs],
         [run.y for run in runs],
         [run.costs for run in runs],
+        margins=None if runs[0].margins is None else np.array([run.margins for run in runs]),
         start=[run.start for run in runs],
         tol=tol,
         cache=cache,

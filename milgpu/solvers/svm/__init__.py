@@ -8,6 +8,7 @@ back ends, and `cuda.py` stands in where the latter cannot run. On the CPU, `des
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ def solve_svm(
     y: ArrayLike,
     C: ArrayLike,
     *,
+    margins: ArrayLike | None = None,
     start: ArrayLike | None = None,
     tol: float = 1e-3,
     memory: int | None = None,
@@ -51,6 +53,8 @@ def solve_svm(
         -1 or +1.
     C : array that broadcasts to shape (problems, n)
         The cost of each row's slack. Zero holds a row out.
+    margins : array that broadcasts to shape (problems, n), optional
+        What `y * score` must reach for a row to have no slack; by default 1.
     start : array that broadcasts to shape (problems, n), optional
         A warm start for `beta`, such as the solution of a similar problem. It need not be feasible.
     tol : float, default 1e-3
@@ -74,7 +78,9 @@ def solve_svm(
     if start is not None:
         for problem, guess in enumerate(_broadcast(start, beta.shape, "start")):
             beta[problem] = feasible(guess, batch.lo[problem], batch.hi[problem])
-    merging = find_merging(batch, cache)
+    if margins is not None:
+        batch = replace(batch, y=batch.y * _broadcast(margins, beta.shape, "margins"))
+    merging = find_merging(batch, cache) if margins is None else None
     matrices = None if cache is None else cache.setdefault("matrices", {})
     if merging is None:
         beta, products = solve_batch(batch, beta, tol, memory, matrices)

@@ -31,7 +31,7 @@ class Batch:
     grams : sequence of Gram or MixedGram
         One for each problem. A `Gram` has n points; a `MixedGram` makes its n rows from more.
     y : float64 ndarray of shape (problems, n)
-        -1 or +1; for regression, any numbers.
+        -1 or +1; with other margins, or for regression, any numbers.
     lo, hi : float64 ndarray of shape (problems, n)
         The bounds of `beta`.
     """

@@ -1,0 +1,12 @@
+_target_: milgpu.learners.APR
+# Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
+margin: 1.0
+tau: 0.999
+epsilon: 0.01
+scale: standard
+target: null
+positive: null
+space:
+  margin: {low: 0.1, high: 4.0, log: true}
+  tau: [0.99, 0.999, 0.9999]
+  epsilon: {low: 0.001, high: 0.1, log: true}

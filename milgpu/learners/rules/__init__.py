@@ -1,0 +1,1 @@
+"""The learners of rules and boxes."""

@@ -1,0 +1,145 @@
+"""The iterated-discrimination axis-parallel rectangle."""
+
+from dataclasses import field
+
+import numpy as np
+import torch
+from scipy.special import ndtr, ndtri
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.rules import POSITIVE, Rule
+from milgpu.core.spaces import Range
+from milgpu.learners.base import parameter, with_parameters
+from milgpu.learners.base.readable import ReadableLearner
+
+BETWEEN = Rule("a number between 0 and 1", lambda value: POSITIVE.holds(value) and value < 1)
+LEAST_WIDTH = 1e-6  # of a side, in standard deviations, so that one value alone lies inside it
+LEAST_UNIT = 0.1  # of a score along a narrow side, likewise
+BISECTIONS = 60
+
+
+@with_parameters
+class APR(ReadableLearner):
+    """The box that holds an instance of every positive bag, on few features that shut out the negative instances.
+
+    It grows a box of small total side length, greedily and with backfitting; picks the features that shut out the most
+    negative instances; and repeats both on those features until all are needed. Then each side is widened by a
+    Gaussian density estimate of the positive instances inside. `as_text()` gives the box.
+
+    One wrong positive label stretches the box, and bag weights have no meaning. The paper has the raw features of Musk
+    and a margin of one ångström; here both are in standard deviations. It gives only a class; here a score falls from
+    1 at the centre to 0 at the nearest side. A bag scores as its best instance.
+
+    Attributes
+    ----------
+    features_ : ndarray of shape (sides,)
+        Their indices, the most discriminating first.
+    low_, high_ : ndarray of shape (sides,)
+        For the scaled features.
+    unit_ : ndarray of shape (sides,)
+        The distance along each that lowers a score by 1.
+
+    References
+    ----------
+    Dietterich, Lathrop and Lozano-Pérez, "Solving the multiple instance problem with axis-parallel rectangles",
+    Artificial Intelligence 89, 1997.
+    """
+
+    margin: float = parameter(
+        default=1.0,
+        allowed=POSITIVE,
+        search=Range(0.1, 4.0, log=True),
+        help="A feature shuts out a negative instance that lies this far outside, in mean standard deviations of the "
+        "features, or further than along any other.",
+    )
+    tau: float = parameter(
+        default=0.999,
+        allowed=BETWEEN,
+        search=[0.99, 0.999, 0.9999],
+        help="The density's kernel, if it were at the centre of a side, would have this share of its mass inside.",
+    )
+    epsilon: float = parameter(
+        default=0.01,
+        allowed=BETWEEN,
+        search=Range(1e-3, 0.1, log=True),
+        help="The share of the density that the widened box leaves out along each feature.",
+    )
+    features_: np.ndarray = field(init=False)
+    low_: np.ndarray = field(init=False)
+    high_: np.ndarray = field(init=False)
+    unit_: np.ndarray = field(init=False)
+
+    def _fit(self, bags: Bags, y: np.ndarray) -> None:
+        x = bags.x.cpu().numpy()
+        in_positive_bag = np.repeat(y == 1, bags.sizes)
+        positives = x[in_positive_bag]
+        negatives = x[~in_positive_bag]
+        spread = x.std(0)
+        features = np.arange(bags.n_features)
+        while True:
+            low, high = tight_box(positives[:, features], bags.sizes[y == 1])
+            needed = discriminating(negatives[:, features], low, high, self.margin * spread.mean())
+            if len(needed) in (0, len(features)):
+                break
+            features = features[needed]
+        if len(needed):
+            features, low, high = features[needed], low[needed], high[needed]
+        rows = positives[:, features]
+        low, high = widened(rows[((rows >= low) & (rows <= high)).all(1)], self.tau, self.epsilon)
+        spread = np.where(spread > 0, spread, 1.0)[features]
+        self.features_ = features
+        self.low_ = low - LEAST_WIDTH * spread
+        self.high_ = high + LEAST_WIDTH * spread
+        self.unit_ = np.maximum((self.high_ - self.low_) / 2, LEAST_UNIT * spread)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        values = bags.x.cpu().numpy()[:, self.features_]
+        depths = np.minimum(values - self.low_, self.high_ - values) / self.unit_
+        return torch.from_numpy(depths.min(1)).to(bags.device)
+
+    def _as_text(self, negative: str, positive: str) -> str:
+        sides = map(self._range_as_text, self.features_, self.low_, self.high_)
+        return "\n  ".join([f"A bag is {positive} if one of its instances meets all these conditions.", *sides])
+
+
+def tight_box(x: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The low and the high corner of a small box with an instance of each bag, for their rows and their sizes."""
+    from milgpu.solvers.boxes import grow_box  # loads numba
+
+    offsets = np.append(0, np.cumsum(sizes))
+    # The minimax box: along each feature, every such box reaches up to the first of these, and down to the second.
+    ends = np.sort([np.minimum.reduceat(x, offsets[:-1]).max(0), np.maximum.reduceat(x, offsets[:-1]).min(0)], axis=0)
+    to_minimax = np.abs(x - x.clip(*ends)).sum(1)
+    to_its_centre = np.abs(x - ends.mean(0)).sum(1)
+    seed = np.lexsort([to_its_centre, to_minimax])[0]
+    chosen = x[grow_box(np.ascontiguousarray(x), np.repeat(np.arange(len(sizes)), sizes), offsets, seed)]
+    return chosen.min(0), chosen.max(0)
+
+
+def discriminating(negatives: np.ndarray, low: np.ndarray, high: np.ndarray, margin: float) -> np.ndarray:
+    """The indices of features, taken greedily, that shut out every row that lies outside a box."""
+    outside = np.maximum(low - negatives, negatives - high)
+    shuts_out = (outside > margin) | ((outside > 0) & (outside == outside.max(1, keepdims=True)))
+    chosen = []
+    while shuts_out.any():
+        chosen.append(shuts_out.sum(0).argmax())
+        shuts_out = shuts_out[~shuts_out[:, chosen[-1]]]
+    return np.array(chosen, np.int64)
+
+
+def widened(inside: np.ndarray, tau: float, epsilon: float) -> tuple[np.ndarray, np.ndarray]:
+    """The corners of the box around some rows, moved out until `epsilon / 2` of their density lies beyond each side."""
+    width = np.ptp(inside, axis=0) / 2 / ndtri((1 + tau) / 2)
+    return -_upper_end(-inside, width, epsilon / 2), _upper_end(inside, width, epsilon / 2)
+
+
+def _upper_end(rows: np.ndarray, width: np.ndarray, share: float) -> np.ndarray:
+    low = rows.max(0)
+    high = low - ndtri(share) * width
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        leaves_too_much = ndtr((rows - middle) / np.where(width > 0, width, 1.0)).mean(0) > share
+        low = np.where(leaves_too_much, middle, low)
+        high = np.where(leaves_too_much, high, middle)
+    return high

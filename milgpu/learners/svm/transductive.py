@@ -1,0 +1,122 @@
+"""stMIL and MissSVM, which take the instances of positive bags as unlabelled, and want them outside the margin.
+
+Both have three kinds of example: the instances of negative bags; those of positive bags, each with the sign that the
+last round gave it; and one for each positive bag. So a positive bag's instances are among the points twice.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from milgpu.core.bags import Bags
+from milgpu.core.rules import NOT_NEGATIVE
+from milgpu.learners.base import Task, parameter, with_parameters
+from milgpu.learners.svm.alternation import AlternatingLearner, Round, Run
+from milgpu.learners.svm.examples import Examples
+from milgpu.learners.svm.sparse_bags import sparse_margins
+from milgpu.solvers.kernels import Gram
+from milgpu.solvers.mixtures import MixedGram
+
+
+class _Signing(Run):
+    """The examples are all the instances, then the positive bags. In the first round the unlabelled cost nothing."""
+
+    def __init__(self, gram: Gram, examples: Examples, task: Task) -> None:
+        bags = examples.bags
+        n_positive = len(examples.positive)
+        labelled = examples.costs(task)
+        counts = np.repeat(task.counts(bags), bags.sizes)[examples.rows]
+        self.examples = examples
+        self.unlabelled_costs = task.learner.transduction * labelled[n_positive:].sum() * counts / counts.sum()
+        self.owner = np.append(np.arange(bags.n_instances), bags.n_instances + examples.owner[examples.rows])
+        y = np.append(np.full(bags.n_instances, -1.0), np.ones(n_positive))
+        costs = np.append(np.zeros(bags.n_instances), labelled[:n_positive])
+        costs[examples.negative_rows] = labelled[n_positive:]
+        super().__init__(self._mixed(gram, np.ones(len(examples.rows))), y, costs)
+
+    def _mixed(self, gram: Gram, shares: np.ndarray) -> MixedGram:
+        """Each positive bag is its instances in these shares."""
+        weights = self.examples.weights(shares)[self.examples.rows]
+        return MixedGram(gram, self.owner, np.append(np.ones(self.examples.bags.n_instances), weights))
+
+    def _take_signs(self, solved: Round) -> np.ndarray:
+        """Give the unlabelled instances their costs and the signs of their scores; return the positive ones' mask."""
+        rows = self.examples.rows
+        positive = (solved.scores[rows] > 0) & (self.unlabelled_costs > 0)
+        self.y[rows] = np.where(positive, 1.0, -1.0)
+        self.costs[rows] = self.unlabelled_costs
+        return positive
+
+
+class _WithMeans(_Signing):
+    def __init__(self, gram: Gram, examples: Examples, task: Task) -> None:
+        super().__init__(gram, examples, task)
+        self.margins = np.append(np.ones(examples.bags.n_instances), sparse_margins(examples.sizes))
+
+    def revise(self, solved: Round) -> bool:
+        return self.is_new(self._take_signs(solved))
+
+
+class _WithWitnesses(_Signing):
+    def revise(self, solved: Round) -> bool:
+        examples = self.examples
+        is_witness = np.zeros(len(examples.rows), bool)
+        is_witness[examples.best(solved.scores[examples.rows])] = True
+        self.gram = self._mixed(self.gram.base, is_witness)
+        in_training = self.costs[self.owner[examples.bags.n_instances :]] > 0
+        return self.is_new(np.append(self._take_signs(solved), is_witness & in_training))
+
+
+@with_parameters
+class TransductiveLearner(AlternatingLearner):
+    """The base of `StMIL` and `MissSVM`. A bag scores as its best instance."""
+
+    transduction: float = parameter(
+        default=1.0,
+        allowed=NOT_NEGATIVE,
+        search=[0.01, 0.1, 1.0],
+        help="The total cost of the positive bags' instances, as a multiple of that of the negative bags'.",
+    )
+    class_weight: dict[Any, float] | str | None = parameter(default="balanced")
+
+    _batched = AlternatingLearner._batched | {"transduction"}
+    _run: ClassVar[type[_Signing]]
+
+    def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
+        examples = Examples(bags, y)
+        again = bags.x[torch.from_numpy(examples.rows).to(bags.device)]
+        grams = self._grams(bags, tasks, torch.cat([bags.x, again]))
+        return [[self._run(gram, examples, task)] for gram, task in zip(grams, tasks, strict=True)]
+
+
+@with_parameters
+class StMIL(TransductiveLearner):
+    """Sparse transductive MIL: `SMIL`, in which a positive bag's instances must also leave the margin, on either side.
+
+    It starts from sMIL's solution, and alternates the SVM with their signs until those repeat. With the default
+    `class_weight` and `transduction`, the three kinds of example weigh the same, as in the paper.
+
+    References
+    ----------
+    Bunescu and Mooney, "Multiple instance learning for sparse positive bags", ICML 2007.
+    """
+
+    _run = _WithMeans
+
+
+@with_parameters
+class MissSVM(TransductiveLearner):
+    """A semi-supervised SVM, in which each positive bag's best instance must also be positive.
+
+    An instance of a positive bag pays the lesser of its two hinge losses. The SVM alternates with their signs and the
+    best instances until those repeat. The first round takes each positive bag as its mean. The paper's three costs
+    are set by `C`, `class_weight` and `transduction`.
+
+    References
+    ----------
+    Zhou and Xu, "On the relation between multi-instance learning and semi-supervised learning", ICML 2007.
+    """
+
+    _run = _WithWitnesses
