@@ -3,7 +3,7 @@
 speed          one fit to Elephant at each effort, beside one of ABMIL in the checkout `--baseline`; 3 seeds
 classic        bag accuracy on the five classic sets, 10 folds by 2
 members        bag AUC beside that of the member that was best in hindsight, on the same 5 folds
-instances      instance AUC with `goal="instances"`, beside every other learner's, on the same 5 folds
+instances      instance AUC with `goal="instances"`, beside every other learner's, on the same 3 folds
 probabilities  log loss on Musk2, in 10 folds of whole groups. It has none, so 3 neighbours in its file are one.
 """
 
@@ -20,16 +20,24 @@ from benchmarks.baseline import HERE, measure
 from benchmarks.tools import Row, Settings, timed
 from milgpu.learners import ABMIL, LEARNERS, MILR, Auto, BagClassifier, Calibrated
 from milgpu.learners.meta.portfolio import choose_portfolio
+from milgpu.learners.meta.wrapper import Wrapper
 
 CLASSIC = ("musk1", "musk2", "fox", "tiger", "elephant")
 SPEED_SEEDS = 3
 GROUP_SIZE = 3
+ADULT_BAGS = 1000
 
 
 def _lung() -> milgpu.Dataset:
     folder = Path(os.environ["MILGPU_DATA"], "tcga")
     labels = folder / "tcga_lung_subset.csv.zip"
     return milgpu.read(folder / "features", labels=labels, label="oncotree_code", positive="LUSC")
+
+
+def _adult() -> milgpu.Dataset:
+    """Some of its 6,180 bags, since the slowest learners would take hours on them all."""
+    data = milgpu.fetch("uci_mi", table="adult", positives=2, size=5)
+    return data[np.random.default_rng(0).permutation(len(data))[:ADULT_BAGS]]
 
 
 FOR_MEMBERS: dict[str, Callable[[], milgpu.Dataset]] = {
@@ -42,7 +50,7 @@ FOR_INSTANCES: dict[str, Callable[[], milgpu.Dataset]] = {
     "digits": partial(milgpu.fetch, "digits"),
     "hockey": partial(milgpu.fetch, "hockey"),
     "spam": partial(milgpu.fetch, "uci_mi", table="spam", positives=1, size=10),
-    "adult": partial(milgpu.fetch, "uci_mi", table="adult", positives=2, size=5),
+    "adult": _adult,
     **{species: partial(milgpu.fetch, "birds", species=species) for species in ("BRCR", "WIWR", "PSFL")},
 }
 
@@ -95,11 +103,13 @@ def members(settings: Settings) -> Iterator[Row]:
 
 def instances(settings: Settings) -> Iterator[Row]:
     learners = {"Auto": Auto("instances")}
-    learners |= {name: kind() for name, kind in LEARNERS.items() if name not in ("Auto", "Thresholded", "Calibrated")}
+    learners |= {name: kind() for name, kind in LEARNERS.items() if kind is not Auto and not issubclass(kind, Wrapper)}
     tasks = {name: load() for name, load in FOR_INSTANCES.items()}
     for name, learner in learners.items():
         if settings.peer in name:
-            times, metrics = zip(*(_cross_validated(learner, data, settings) for data in tasks.values()), strict=True)
+            times, metrics = zip(
+                *(_cross_validated(learner, data, settings, 3) for data in tasks.values()), strict=True
+            )
             aucs = [own["instance_auc_mean"] for own in metrics]
             each = ", ".join(f"{task} {auc:.3f}" for task, auc in zip(tasks, aucs, strict=True))
             yield Row("instances", name, sum(times), None, f"mean instance AUC {np.mean(aucs):.3f} ({each})")

@@ -17,7 +17,7 @@ from milgpu.learners import ABMIL, DD, EMDD, LEARNERS, MILR, BagClassifier, MISV
 
 FEATURES = 20
 SEEDS = 5
-EVERY = {name: kind() for name, kind in LEARNERS.items() if name not in ("Thresholded", "Calibrated")}
+EVERY = {name: kind() for name, kind in LEARNERS.items() if name not in ("Thresholded", "Calibrated", "MIEnsemble")}
 FOR_LARGE_BAGS = {
     "Net": Net(),
     "Net, max": Net(aggregator="max"),

@@ -3,6 +3,7 @@ _target_: milgpu.learners.APR
 margin: 1.0
 tau: 0.999
 epsilon: 0.01
+starts: 4
 scale: standard
 target: null
 positive: null

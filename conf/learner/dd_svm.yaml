@@ -6,7 +6,7 @@ max_iter: 15
 distinct: 0.05
 random_state: ${seed}
 gamma: scale
-sharpness: 1.0
+sharpness: 0.0625
 class_weight: null
 epsilon: 0.1
 tol: 0.001
@@ -15,4 +15,4 @@ target: null
 positive: null
 space:
   C: {low: 0.1, high: 1000.0, log: true}
-  sharpness: {low: 0.0625, high: 16.0, log: true}
+  sharpness: {low: 0.015625, high: 4.0, log: true}

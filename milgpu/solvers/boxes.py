@@ -38,13 +38,13 @@ def _is_on_a_side(row: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
 
 
 @compiled()
-def _backfit(x: np.ndarray, bag: np.ndarray, offsets: np.ndarray, chosen: np.ndarray) -> None:
-    """Replace `chosen` rows by others of their bags, in place, for as long as that shrinks the box."""
+def _backfit(x: np.ndarray, bag: np.ndarray, offsets: np.ndarray, chosen: np.ndarray, n_fixed: int) -> None:
+    """Replace `chosen` rows after the first `n_fixed` by others of their bags, in place, while that shrinks the box."""
     low, high = _bounds(x, chosen, -1)
     has_changed = True
     while has_changed:
         has_changed = False
-        for place in range(len(chosen)):
+        for place in range(n_fixed, len(chosen)):
             current = chosen[place]
             if not _is_on_a_side(x[current], low, high):
                 continue
@@ -61,7 +61,7 @@ def _backfit(x: np.ndarray, bag: np.ndarray, offsets: np.ndarray, chosen: np.nda
 
 
 @compiled()
-def grow_box(x: np.ndarray, bag: np.ndarray, offsets: np.ndarray, seed: int) -> np.ndarray:
+def grow_box(x: np.ndarray, bag: np.ndarray, offsets: np.ndarray, seed: int, keeps_seed: bool) -> np.ndarray:
     """Choose an instance of each bag, so that the box around them has a small sum of sides.
 
     From one row, it adds the row of another bag that grows the box least, and then revisits all its choices.
@@ -73,6 +73,8 @@ def grow_box(x: np.ndarray, bag: np.ndarray, offsets: np.ndarray, seed: int) -> 
     offsets : ndarray of shape (bags + 1,)
     seed : int
         The first row.
+    keeps_seed : bool
+        Whether that choice is never revisited.
 
     Returns
     -------
@@ -95,6 +97,6 @@ def grow_box(x: np.ndarray, bag: np.ndarray, offsets: np.ndarray, seed: int) -> 
                         break
         is_covered[bag[chosen[count]]] = True
         if least > 0:
-            _backfit(x, bag, offsets, chosen[: count + 1])
+            _backfit(x, bag, offsets, chosen[: count + 1], int(keeps_seed))
             low, high = _bounds(x, chosen[: count + 1], -1)
     return chosen

@@ -42,7 +42,10 @@ def _between(low: float, high: float) -> float:
 def purest_split(
     columns: np.ndarray, order: np.ndarray, bag: np.ndarray, labels: np.ndarray, weights: np.ndarray, k: float
 ) -> tuple[int, float]:
-    """MITI's feature and threshold: those with the highest `positives / (instances + k)` on either side; or -1."""
+    """MITI's feature and threshold: those with the highest `positives / (instances + k)` on either side; or -1.
+
+    Ties are common. With weights such as a third, the rounding of the running sums breaks them, as it does in Weka.
+    """
     total = 0.0
     positives = 0.0
     for row in order[0]:
@@ -55,13 +58,17 @@ def purest_split(
         values = columns[feature]
         left = 0.0
         left_positives = 0.0
+        right = total
+        right_positives = positives
         for place in range(len(rows) - 1):
             owner = bag[rows[place]]
             left += weights[owner]
             left_positives += weights[owner] * labels[owner]
+            right -= weights[owner]
+            right_positives -= weights[owner] * labels[owner]
             if values[rows[place]] < values[rows[place + 1]]:
-                merit = max(left_positives / (left + k), (positives - left_positives) / (total - left + k))
-                if merit > highest + TIE:
+                merit = max(left_positives / (left + k), right_positives / (right + k))
+                if merit > highest:
                     highest = merit
                     best = (feature, _between(values[rows[place]], values[rows[place + 1]]))
     return best

@@ -11,9 +11,11 @@ import torch
 from matplotlib.figure import Figure
 from scipy.stats import linregress
 
+from milgpu.core.bags import Bags
 from milgpu.core.metrics import accuracy, auc
 from milgpu.core.rules import FRACTION, POSITIVE, at_least
 from milgpu.data.synthetic.gaussian import GaussianMixture
+from milgpu.learners import BlumKalai
 from milgpu.report.figures import save_figure
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
@@ -31,6 +33,8 @@ COLUMNS = {
     "accuracy": "SVM: accuracy",
     "one_sided_auc": "one_sided: AUC",
     "one_sided_accuracy": "one_sided: accuracy",
+    "blum_kalai_auc": "blum_kalai: AUC",
+    "blum_kalai_accuracy": "blum_kalai: accuracy",
 }
 
 
@@ -200,7 +204,7 @@ def training_sets(process: GaussianMixture, trials: int, size: int, seed: int) -
 def _smallest_sample(
     gamma: float, noise: str, trials: int, test_size: int, target: float, C: float, seed: int, device: torch.device
 ) -> dict[str, float]:
-    """One cell: the sample size, and the median test metrics of both learners at that size."""
+    """One cell: the sample size, and the median test metrics of each learner at that size."""
     process = GaussianMixture(gamma, noise)
     x_test = process.draw_marginal(test_size, np.random.default_rng([seed, 0]))
     y_test = process.instance_labels(x_test).astype(int)
@@ -219,12 +223,16 @@ def _smallest_sample(
     x, y = training_sets(process, trials, size, seed)
     one_sided_scores = (_one_sided_scores(x[trial], y[trial], x_test, seed) for trial in range(trials))
     one_sided_aucs, one_sided_accuracies = _aucs_and_accuracies(y_test, one_sided_scores)
+    corrected_scores = (_blum_kalai_scores(x[trial], y[trial], x_test) for trial in range(trials))
+    corrected_aucs, corrected_accuracies = _aucs_and_accuracies(y_test, corrected_scores)
     return {
         "examples": size,
         "auc": float(np.median(svm_aucs)),
         "accuracy": float(np.median(svm_accuracies)),
         "one_sided_auc": float(np.median(one_sided_aucs)),
         "one_sided_accuracy": float(np.median(one_sided_accuracies)),
+        "blum_kalai_auc": float(np.median(corrected_aucs)),
+        "blum_kalai_accuracy": float(np.median(corrected_accuracies)),
     }
 
 
@@ -245,6 +253,14 @@ def _one_sided_scores(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: in
         return np.full(len(x_test), y.mean() - 0.5)
     w, threshold = best_half_space(x[y], x[~y], 0, np.random.default_rng(seed))
     return x_test @ w - threshold
+
+
+def _blum_kalai_scores(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.ndarray:
+    """Fit `BlumKalai` to one training set, and score the test instances. It is not told gamma."""
+    if y.all() or not y.any():
+        return np.full(len(x_test), y.mean() - 0.5)
+    model = BlumKalai(device="cpu").fit(Bags(x, np.ones(len(x), np.int64)), y)
+    return model.instance_scores([x_test])
 
 
 def _aucs_and_accuracies(y_test: np.ndarray, scores_by_trial: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -126,7 +126,7 @@ def test_configs_agree_with_the_library(command):
     assert choices("metric") == sorted([*of_scores, "bag_log_loss", "bag_brier"])
     assert choices("dataset") == sorted([*CATALOGUE, "file", "slides"])
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        for name in set(choices("learner")) - {"sil_wrapper"}:
+        for name in set(choices("learner")) - {"sil_wrapper", "mi_ensemble"}:
             learner = make_learner(plain(compose("train", [f"learner={name}"])), "auto")
             given = learner.get_params() | ({"hidden": tuple(learner.hidden)} if name in DEEP else {})
             given |= (

@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 import milgpu
 from milgpu.core.schema import Schema
 from milgpu.core.spaces import random_candidates
-from milgpu.learners import Calibrated, Thresholded
+from milgpu.learners import Calibrated, MIEnsemble, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime.errors import InputError
 from tests.helpers import DEEP, NAMES, UNWEIGHTED, arrays, make, planted
@@ -31,9 +31,9 @@ def same(a, b, atol=1e-9):
 def learnable(name):
     """Votes and a tree's leaves rank coarsely, and need positive instances that lie close together.
 
-    MINND compares bags' means, so it also needs those instances to be half of a bag.
+    APR's smallest box must be that around them. MINND compares bags' means, so it also needs those instances to be half of a bag.
     """
-    if name not in ("CitationKNN", "MINND", "MIWrapper", "SimpleMI"):
+    if name not in ("APR", "CitationKNN", "ID3MI", "MINND", "MIRI", "MITI", "MIWrapper", "SimpleMI"):
         return DATA, NEW
     largest = 2 if name == "MINND" else 4
     return planted(100, spread=0.1, largest=largest), planted(40, seed=1, spread=0.1, largest=largest)
@@ -161,7 +161,7 @@ def candidates_for(learner):
         return [{"estimator__gamma": 0.1}, {"estimator__gamma": 1.0}, {"metric": "bag_accuracy", "cv": 3}]
     candidates = random_candidates(learner.search_space(), 3, seed=1)
     own = learner.get_params()
-    prefix = "estimator__" if isinstance(learner, Thresholded | Calibrated) else ""
+    prefix = "estimator__" if isinstance(learner, Thresholded | Calibrated | MIEnsemble) else ""
     if "sharpness" in own:
         candidates = [{"C": 0.3, "gamma": 0.2}, {"C": 30.0, "gamma": 0.2}, {"gamma": 0.05}]
     elif type(learner).__name__ == "MInD":

@@ -17,7 +17,7 @@ from milgpu.runtime.errors import DataWarning, InputError
 from tests.helpers import DEEP, UNWEIGHTED, arrays, make, with_target
 
 KINDS = {"classes": MultiClass, "multilabel": MultiLabel, "regression": Regression, "survival": Survival}
-OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated")]
+OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated", "MIEnsemble")]
 TAKEN = [(name, target) for name in OWN for target, kind in KINDS.items() if kind in LEARNERS[name]._targets]
 CASES = [*TAKEN, *((name, "hazards") for name, target in TAKEN if target == "survival" and name != "Auto")]
 AVERAGES = ("SIL", "SILLogistic", "SILWrapper", "SILForest", "MIWrapper", "Conjunctive")
@@ -40,7 +40,8 @@ def case(name, target, **settings):
         settings = {"epochs": 4} | settings
     # A mean over bags of several sizes cannot give one instance's number, nor can the nearest of all instances a class.
     averages = name in AVERAGES and target != "classes"
-    largest = 1 if name == "CitationKNN" else 2 if averages else 4
+    # APR's smallest box is not that of one label's instances, which the other labels spread out.
+    largest = 1 if name == "CitationKNN" or (name, target) == ("APR", "multilabel") else 2 if averages else 4
     # On inherited labels a line's slope is small, and 60 bags do not tell it from the noise in the other features.
     count = 200 if target == "regression" and name in ("SILLogistic", "SILWrapper") else 60
     return make(name, **settings), with_target(target, count, largest=largest), with_target(target, 40, 1, largest)

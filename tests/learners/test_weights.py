@@ -14,7 +14,7 @@ from milgpu.storage.fingerprint import fingerprint
 from tests.helpers import DEEP, NAMES, UNWEIGHTED, make, planted
 
 DATA, NEW = planted(40, shift=1.5), planted(seed=1, shift=1.5)
-WEIGHTED = sorted(set(NAMES) - {*UNWEIGHTED, "Thresholded", "Calibrated", "BagSearchCV"})
+WEIGHTED = sorted(set(NAMES) - {*UNWEIGHTED, "Thresholded", "Calibrated", "MIEnsemble", "BagSearchCV"})
 COPIES = np.random.default_rng(0).integers(0, 4, 40)
 REPEATED = DATA[np.repeat(np.arange(40), COPIES)]
 SPLITS = [(np.arange(20), np.arange(20, 40)), (np.arange(20, 40), np.arange(20))]
@@ -27,12 +27,14 @@ def exact(name):
     if name == "SILWrapper":
         return milgpu.learners.SILWrapper(LogisticRegression(tol=1e-10), scale=None)
     learner = make(name, scale=None, **({"C": 0.5} if name in ("MILES", "SummarySVM") else {}))  # so that some pay
+    if name == "RIPPERMI":  # so that no bags are drawn
+        learner.set_params(prune=False)
     settings = {"gamma": 0.2, "tol": 1e-7, "gap": 1e-4, "smoothing": 1e-9, "max_starts": 1000}
     return learner.set_params(**{key: value for key, value in settings.items() if key in learner.get_params()})
 
 
-# Copies change the local searches of the first two, and a forest's leaves. Other files test their weights.
-@pytest.mark.parametrize("name", sorted(set(WEIGHTED) - {"KISVM", "EMDD", "OptimalBall", "SILForest", "Auto"}))
+# Copies change the local searches of the first three, and a forest's leaves. Other files test their weights.
+@pytest.mark.parametrize("name", sorted(set(WEIGHTED) - {"KISVM", "EMDD", "DDSVM", "OptimalBall", "SILForest", "Auto"}))
 def test_a_weight_is_a_number_of_copies(name, monkeypatch):
     for module in (diverse_density, tld):  # these stop early by design
         monkeypatch.setattr(module, "TOL", 1e-7)

@@ -11,6 +11,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import NOT_NEGATIVE, SEED, at_least
 from milgpu.core.segments import bag_max
+from milgpu.core.spaces import Range
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
 from milgpu.learners.density.dd import DD
 from milgpu.learners.density.diverse_density import Likelihood
@@ -43,6 +44,7 @@ class DDSVM(GaussianBagSVM):
     Chen and Wang, "Image categorization by learning and reasoning with regions", JMLR 5, 2004.
     """
 
+    sharpness: float = parameter(default=0.0625, search=Range(1 / 64, 4.0, log=True))
     max_starts: int = parameter(default=32, allowed=at_least(1), help="For each class, as in `DD`.")
     max_iter: int = parameter(default=15, allowed=at_least(1), help="The most iterations of L-BFGS from each start.")
     distinct: float = parameter(

@@ -8,10 +8,11 @@ from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.rules import POSITIVE, Rule
+from milgpu.core.rules import POSITIVE, Rule, at_least
 from milgpu.core.spaces import Range
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.base.readable import ReadableLearner
+from milgpu.runtime import monitor
 
 BETWEEN = Rule("a number between 0 and 1", lambda value: POSITIVE.holds(value) and value < 1)
 LEAST_WIDTH = 1e-6  # of a side, in standard deviations, so that one value alone lies inside it
@@ -65,6 +66,12 @@ class APR(ReadableLearner):
         search=Range(1e-3, 0.1, log=True),
         help="The share of the density that the widened box leaves out along each feature.",
     )
+    starts: int = parameter(
+        default=4,
+        allowed=at_least(1),
+        help="The first start is the paper's. Growing ignores the negative bags, so if its box holds some, more are "
+        "tried, far from them, and the box that holds the fewest is kept.",
+    )
     features_: np.ndarray = field(init=False)
     low_: np.ndarray = field(init=False)
     high_: np.ndarray = field(init=False)
@@ -76,15 +83,16 @@ class APR(ReadableLearner):
         positives = x[in_positive_bag]
         negatives = x[~in_positive_bag]
         spread = x.std(0)
-        features = np.arange(bags.n_features)
-        while True:
-            low, high = tight_box(positives[:, features], bags.sizes[y == 1])
-            needed = discriminating(negatives[:, features], low, high, self.margin * spread.mean())
-            if len(needed) in (0, len(features)):
+        sizes = bags.sizes[y == 1]
+        bag_of_negative = np.repeat(np.flatnonzero(y == 0), bags.sizes[y == 0])
+        tried = []
+        for seed in monitor.counted("boxes", [None, *_far_seeds(positives, sizes, negatives)[: self.starts - 1]]):
+            features, low, high = iterated_box(positives, sizes, negatives, self.margin * spread.mean(), seed)
+            inside = ((negatives[:, features] >= low) & (negatives[:, features] <= high)).all(1)
+            tried.append((len(np.unique(bag_of_negative[inside])), features, low, high))
+            if not inside.any():
                 break
-            features = features[needed]
-        if len(needed):
-            features, low, high = features[needed], low[needed], high[needed]
+        _, features, low, high = min(tried, key=lambda box: box[0])
         rows = positives[:, features]
         low, high = widened(rows[((rows >= low) & (rows <= high)).all(1)], self.tau, self.epsilon)
         spread = np.where(spread > 0, spread, 1.0)[features]
@@ -103,18 +111,45 @@ class APR(ReadableLearner):
         return "\n  ".join([f"A bag is {positive} if one of its instances meets all these conditions.", *sides])
 
 
-def tight_box(x: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The low and the high corner of a small box with an instance of each bag, for their rows and their sizes."""
+def iterated_box(
+    positives: np.ndarray, sizes: np.ndarray, negatives: np.ndarray, margin: float, seed: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The features, and the low and the high corner, once growing and discriminating leave the features as they are."""
+    features = np.arange(positives.shape[1])
+    while True:
+        low, high = tight_box(positives[:, features], sizes, seed)
+        needed = discriminating(negatives[:, features], low, high, margin)
+        if not len(needed):
+            return features, low, high
+        if len(needed) == len(features):
+            return features[needed], low[needed], high[needed]
+        features = features[needed]
+
+
+def tight_box(x: np.ndarray, sizes: np.ndarray, seed: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The corners of a small box with an instance of each bag, and with the row `seed` if there is one."""
     from milgpu.solvers.boxes import grow_box  # loads numba
 
     offsets = np.append(0, np.cumsum(sizes))
-    # The minimax box: along each feature, every such box reaches up to the first of these, and down to the second.
-    ends = np.sort([np.minimum.reduceat(x, offsets[:-1]).max(0), np.maximum.reduceat(x, offsets[:-1]).min(0)], axis=0)
-    to_minimax = np.abs(x - x.clip(*ends)).sum(1)
-    to_its_centre = np.abs(x - ends.mean(0)).sum(1)
-    seed = np.lexsort([to_its_centre, to_minimax])[0]
-    chosen = x[grow_box(np.ascontiguousarray(x), np.repeat(np.arange(len(sizes)), sizes), offsets, seed)]
+    first = _minimax_seed(x, offsets[:-1]) if seed is None else seed
+    bag = np.repeat(np.arange(len(sizes)), sizes)
+    chosen = x[grow_box(np.ascontiguousarray(x), bag, offsets, first, seed is not None)]
     return chosen.min(0), chosen.max(0)
+
+
+def _minimax_seed(x: np.ndarray, starts: np.ndarray) -> int:
+    """The row nearest to the box between the bags' highest minimum and their lowest maximum."""
+    ends = np.sort([np.minimum.reduceat(x, starts).max(0), np.maximum.reduceat(x, starts).min(0)], axis=0)
+    to_box = np.abs(x - x.clip(*ends)).sum(1)
+    to_centre = np.abs(x - ends.mean(0)).sum(1)
+    return int(np.lexsort([to_centre, to_box])[0])
+
+
+def _far_seeds(positives: np.ndarray, sizes: np.ndarray, negatives: np.ndarray) -> list[int]:
+    """The rows of the smallest positive bag, one of which is positive; the furthest from any negative instance first."""
+    first = sizes[: sizes.argmin()].sum()
+    distances = [np.abs(negatives - row).sum(1).min() for row in positives[first : first + sizes.min()]]
+    return (first + np.argsort(np.negative(distances), kind="stable")).tolist()
 
 
 def discriminating(negatives: np.ndarray, low: np.ndarray, high: np.ndarray, margin: float) -> np.ndarray:

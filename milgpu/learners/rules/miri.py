@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from milgpu.core.rules import NOT_NEGATIVE
+from milgpu.core.rules import POSITIVE
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.rules.rule_set import Condition, Rule, RuleLearner
 from milgpu.learners.trees.growing import BestFirst, Node, Table
@@ -23,7 +23,7 @@ class MIRI(RuleLearner):
     Australasian AI 2011.
     """
 
-    k: float = parameter(default=5.0, kw_only=False, allowed=NOT_NEGATIVE, search=[1.0, 5.0, 20.0, 80.0], help=K_HELP)
+    k: float = parameter(default=5.0, kw_only=False, allowed=POSITIVE, search=[1.0, 5.0, 20.0, 80.0], help=K_HELP)
 
     def _learn(self, table: Table) -> list[Rule]:
         active = np.ones(len(table.labels), bool)

@@ -1,7 +1,7 @@
 """Growing one tree on bags, in which a positive leaf retires every bag that reaches it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -118,17 +118,20 @@ class Growth:
                     node.children.append(Node(rows_where(order, wanted), len(self.nodes), node.depth + 1, node))
                     self.nodes.append(node.children[-1])
                 self.enqueue(node.children)
-            elif labels.any() and (labels.all() or self.is_mostly_positive(rows)):
+            elif labels.all() or (labels.any() and self.is_mostly_positive(rows)):
                 node.is_positive = True
                 self.retire(np.unique(table.bag[rows]))
                 yield node
 
 
 class BestFirst(Growth):
-    """MITI's growth: the next node, and the best split, have the highest `positives / (instances + k)`."""
+    """MITI's growth: the next node, and the best split, have the highest `positives / (instances + k)`.
+
+    An instance counts as its share of its bag.
+    """
 
     def __init__(self, table: Table, active: np.ndarray, k: float) -> None:
-        super().__init__(table, active)
+        super().__init__(replace(table, weights=table.weights / np.bincount(table.bag)), active)
         self.k = k
         self.node_of_row = np.zeros(len(table.bag), np.int64)
         self.counts = np.zeros((2 * len(table.bag), 2))  # of each waiting node's active instances, by label
@@ -141,7 +144,7 @@ class BestFirst(Growth):
 
     def is_mostly_positive(self, rows: np.ndarray) -> bool:
         negatives, positives = self.table.counts(self.table.bag[rows])
-        return bool(positives > negatives)
+        return bool(positives > negatives + 1e-9)
 
     def enqueue(self, children: list[Node]) -> None:
         for child in children:
@@ -159,10 +162,14 @@ class BestFirst(Growth):
         self._sort()
 
     def _sort(self) -> None:
-        """Of equally good nodes, the one that has waited longest is next. One without positives is a leaf."""
+        """Of equally good nodes, the one that has waited longest is next.
+
+        One with only negative rows is a leaf already. One whose rows have all retired becomes a positive leaf.
+        """
         counts = self.counts[[node.number for node in self.waiting]]
-        merits = (counts[:, 1] / (counts.sum(1) + self.k + 1e-300)).round(12)
-        self.waiting = [self.waiting[index] for index in np.argsort(merits, kind="stable") if merits[index] > 0]
+        merits = (counts[:, 1] / (counts.sum(1) + self.k)).round(12)
+        is_open = (merits > 0) | (counts[:, 0] < 1e-12)
+        self.waiting = [self.waiting[index] for index in np.argsort(merits, kind="stable") if is_open[index]]
 
 
 class DepthFirst(Growth):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.rules import NOT_NEGATIVE, at_least, one_of
+from milgpu.core.rules import POSITIVE, at_least, one_of
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.base.readable import ReadableLearner
 from milgpu.learners.trees.forest import LEAF, Forest
@@ -15,7 +15,10 @@ from milgpu.learners.trees.growing import BestFirst, DepthFirst, Growth, Node, T
 from milgpu.runtime import monitor
 
 SMOOTHING = 5.0  # a node's share of positives counts its parent's as this many instances
-K_HELP = "A node or a side of a split is worth `positives / (instances + k)`, so a higher k prefers larger ones."
+K_HELP = (
+    "A node or a side of a split is worth `positives / (instances + k)`, so a higher k prefers larger ones. An "
+    "instance counts as its share of its bag."
+)
 
 
 @with_parameters
@@ -104,7 +107,7 @@ class MITI(TreeLearner):
     """The multi-instance tree inducer: it grows the most positive node first, until that is wholly positive.
 
     The bags that reach such a leaf then retire with all their instances. The tree is not pruned. Where equal rows have
-    both labels, their leaf takes the commoner. `as_text()` gives the tree.
+    both labels, their leaf takes the commoner, and a node whose rows have all retired is positive. `as_text()` gives the tree.
 
     References
     ----------
@@ -119,7 +122,7 @@ class MITI(TreeLearner):
     feature 0 > 6: active (2 active, 0 inactive)
     """
 
-    k: float = parameter(default=5.0, kw_only=False, allowed=NOT_NEGATIVE, search=[1.0, 5.0, 20.0, 80.0], help=K_HELP)
+    k: float = parameter(default=5.0, kw_only=False, allowed=POSITIVE, search=[1.0, 5.0, 20.0, 80.0], help=K_HELP)
 
     def _growth(self, table: Table, active: np.ndarray) -> Growth:
         return BestFirst(table, active, float(self.k))
