@@ -14,6 +14,8 @@ SUITES = (
     "path",
     "growth",
     "alternating",
+    "sparse_svms",
+    "tenfold",
     "large",
     "landmarks",
     "logistic",

@@ -17,5 +17,6 @@ hydra:
         python -m milgpu.study study=bag_vs_instance_quick
         python -m milgpu.study study=sil_vs_mi_labelled study.candidates=20
 
-      Studies: bag_vs_instance, sample_complexity, sil_vs_mi, each also with _quick; sil_vs_mi_labelled.
+      Studies: bag_vs_instance, sample_complexity, sil_vs_mi, each also with _quick;
+               bag_vs_instance_cited, sil_vs_mi_labelled.
       Also: seed, n_jobs, device (auto, cpu, cuda, cuda:N). Add `--cfg job` to see every key.

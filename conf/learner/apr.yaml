@@ -4,10 +4,9 @@ margin: 1.0
 tau: 0.999
 epsilon: 0.01
 starts: 4
-scale: standard
+scale: null
 target: null
 positive: null
 space:
-  margin: {low: 0.1, high: 4.0, log: true}
   tau: [0.99, 0.999, 0.9999]
-  epsilon: {low: 0.001, high: 0.1, log: true}
+  epsilon: {low: 0.002, high: 0.02, log: true}

@@ -33,6 +33,11 @@ def test_the_first_study_keeps_its_cells_and_records_a_failure(command, table, t
     assert summary(run)["mean_rho"] == summary(run)["global_rho"] == pytest.approx(rho)
 
 
+def test_the_cited_learners_join_the_first_study(command, table):
+    run = command("study", "study=bag_vs_instance_cited", "study.tables=[]", OWN, "n_jobs=1")
+    assert (len(pd.read_csv(run / "results.csv")), summary(run)["failed"]) == (30, 0)
+
+
 @pytest.mark.parametrize("source", ["uci", "uci_mi"])
 def test_the_27_configurations(public, tmp_path, source):
     from milgpu.studies.bag_vs_instance import run
@@ -52,6 +57,7 @@ def test_version_1_cells_are_still_taken(tmp_path):
 
 def test_sample_complexity(command):
     run = command("study", "study=sample_complexity_quick", "study.gammas=[0.1,0.003]", "n_jobs=1")
+    assert pd.read_csv(run / "results.csv").blum_kalai_accuracy.between(0.4, 1).all()
     sizes = pd.read_csv(run / "results.csv").pivot(index="gamma", columns="noise", values="examples")
     assert (sizes.loc[0.003] > sizes.loc[0.1]).all()
     assert summary(run)["constant"]["slope"] > summary(run)["varying"]["slope"] > 0

@@ -31,7 +31,8 @@ def same(a, b, atol=1e-9):
 def learnable(name):
     """Votes and a tree's leaves rank coarsely, and need positive instances that lie close together.
 
-    APR's smallest box must be that around them. MINND compares bags' means, so it also needs those instances to be half of a bag.
+    APR's smallest box must be that around them. MINND compares bags' means, so it also needs those instances to be
+    half of a bag.
     """
     if name not in ("APR", "CitationKNN", "ID3MI", "MINND", "MIRI", "MITI", "MIWrapper", "SimpleMI"):
         return DATA, NEW

@@ -22,12 +22,13 @@ class ReadableLearner(Learner):
         """The fitted model, in the features' own names and units. Thresholds have six significant digits."""
         self._check_fitted()
         if "columns_" not in vars(self):
-            negative, positive = self.classes_.tolist()
-            return self._as_text(str(negative), str(positive))
+            return self._as_text(*map(_in_words, self.classes_.tolist()))
         parts = []
         for name, column in zip(self.target_._outputs(), self.columns_, strict=True):
             is_constant = isinstance(column, float)
-            text = "the same for every bag" if is_constant else column._as_text(f"not {name}", str(name))
+            text = (
+                "the same for every bag" if is_constant else column._as_text(f"not {_in_words(name)}", _in_words(name))
+            )
             parts.append(f"{name}:\n{textwrap.indent(text, '  ')}")
         return "\n\n".join(parts)
 
@@ -54,6 +55,11 @@ class ReadableLearner(Learner):
             return (self.schema_.names[feature] if self.schema_.names else f"feature {feature}"), None
         columns = self.schema_.features().items()
         return next((name, level) for name, own in columns for level, index in own.items() if index == feature)
+
+
+def _in_words(label: Any) -> str:
+    """A number would be taken for a count."""
+    return label if isinstance(label, str) else f"class {label}"
 
 
 def text_of(model: Any) -> str | None:

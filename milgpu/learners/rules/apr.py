@@ -1,6 +1,8 @@
 """The iterated-discrimination axis-parallel rectangle."""
 
+from collections.abc import Sequence
 from dataclasses import field
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE, Rule, at_least
 from milgpu.core.spaces import Range
-from milgpu.learners.base import parameter, with_parameters
+from milgpu.learners.base import Solution, Task, parameter, with_parameters
 from milgpu.learners.base.readable import ReadableLearner
 from milgpu.runtime import monitor
 
@@ -28,9 +30,10 @@ class APR(ReadableLearner):
     negative instances; and repeats both on those features until all are needed. Then each side is widened by a
     Gaussian density estimate of the positive instances inside. `as_text()` gives the box.
 
-    One wrong positive label stretches the box, and bag weights have no meaning. The paper has the raw features of Musk
-    and a margin of one ångström; here both are in standard deviations. It gives only a class; here a score falls from
-    1 at the centre to 0 at the nearest side. A bag scores as its best instance.
+    It adds the sides in the features' own units, as the paper does; if those differ, give `scale="standard"`. One
+    wrong positive label stretches the box, and bag weights have no meaning. The paper's margin is one ångström, and
+    here it is relative. The paper gives only a class; here a score falls from 1 at the centre to 0 at the nearest side.
+    A bag scores as its best instance.
 
     Attributes
     ----------
@@ -47,10 +50,10 @@ class APR(ReadableLearner):
     Artificial Intelligence 89, 1997.
     """
 
+    scale: str | None = parameter(default=None)
     margin: float = parameter(
         default=1.0,
         allowed=POSITIVE,
-        search=Range(0.1, 4.0, log=True),
         help="A feature shuts out a negative instance that lies this far outside, in mean standard deviations of the "
         "features, or further than along any other.",
     )
@@ -63,7 +66,7 @@ class APR(ReadableLearner):
     epsilon: float = parameter(
         default=0.01,
         allowed=BETWEEN,
-        search=Range(1e-3, 0.1, log=True),
+        search=Range(2e-3, 0.02, log=True),
         help="The share of the density that the widened box leaves out along each feature.",
     )
     starts: int = parameter(
@@ -77,7 +80,24 @@ class APR(ReadableLearner):
     high_: np.ndarray = field(init=False)
     unit_: np.ndarray = field(init=False)
 
+    _batched = frozenset({"tau", "epsilon"})
+
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
+        self._widen(*self._tight(bags, y))
+
+    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        """The tasks of one fold share their box until it is widened."""
+        by_fold = {task.train.tobytes(): task.train for task in tasks}
+        boxes = {key: self._tight(bags.take(train), y[train]) for key, train in by_fold.items()}
+        solutions = []
+        for task in tasks:
+            task.learner._widen(*boxes[task.train.tobytes()])
+            scores = task.learner._score_bags(bags).cpu().numpy()
+            solutions.append(Solution(scores, partial(task.learner._warn_if_constant, scores, 0.0)))
+        return solutions
+
+    def _tight(self, bags: Bags, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The box's features; along those, the positive bags' instances that lie inside; and their deviations."""
         x = bags.x.cpu().numpy()
         in_positive_bag = np.repeat(y == 1, bags.sizes)
         positives = x[in_positive_bag]
@@ -94,8 +114,10 @@ class APR(ReadableLearner):
                 break
         _, features, low, high = min(tried, key=lambda box: box[0])
         rows = positives[:, features]
-        low, high = widened(rows[((rows >= low) & (rows <= high)).all(1)], self.tau, self.epsilon)
-        spread = np.where(spread > 0, spread, 1.0)[features]
+        return features, rows[((rows >= low) & (rows <= high)).all(1)], np.where(spread > 0, spread, 1.0)[features]
+
+    def _widen(self, features: np.ndarray, inside: np.ndarray, spread: np.ndarray) -> None:
+        low, high = widened(inside, self.tau, self.epsilon)
         self.features_ = features
         self.low_ = low - LEAST_WIDTH * spread
         self.high_ = high + LEAST_WIDTH * spread
@@ -146,7 +168,7 @@ def _minimax_seed(x: np.ndarray, starts: np.ndarray) -> int:
 
 
 def _far_seeds(positives: np.ndarray, sizes: np.ndarray, negatives: np.ndarray) -> list[int]:
-    """The rows of the smallest positive bag, one of which is positive; the furthest from any negative instance first."""
+    """The rows of the smallest positive bag, one of which is positive; the furthest from the negative ones first."""
     first = sizes[: sizes.argmin()].sum()
     distances = [np.abs(negatives - row).sum(1).min() for row in positives[first : first + sizes.min()]]
     return (first + np.argsort(np.negative(distances), kind="stable")).tolist()

@@ -29,6 +29,7 @@ class _Signing(Run):
         labelled = examples.costs(task)
         counts = np.repeat(task.counts(bags), bags.sizes)[examples.rows]
         self.examples = examples
+        self.tol = task.learner.tol
         self.unlabelled_costs = task.learner.transduction * labelled[n_positive:].sum() * counts / counts.sum()
         self.owner = np.append(np.arange(bags.n_instances), bags.n_instances + examples.owner[examples.rows])
         y = np.append(np.full(bags.n_instances, -1.0), np.ones(n_positive))
@@ -62,8 +63,11 @@ class _WithMeans(_Signing):
 class _WithWitnesses(_Signing):
     def revise(self, solved: Round) -> bool:
         examples = self.examples
-        is_witness = np.zeros(len(examples.rows), bool)
-        is_witness[examples.best(solved.scores[examples.rows])] = True
+        scores = solved.scores[examples.rows]
+        # Support vectors tie on the margin, and the solver's noise must not choose among them.
+        is_best = scores >= np.repeat(scores[examples.best(scores)], examples.sizes) - 2 * self.tol
+        is_witness = np.zeros(len(scores), bool)
+        is_witness[examples.best(is_best)] = True
         self.gram = self._mixed(self.gram.base, is_witness)
         in_training = self.costs[self.owner[examples.bags.n_instances :]] > 0
         return self.is_new(np.append(self._take_signs(solved), is_witness & in_training))

@@ -107,7 +107,8 @@ class MITI(TreeLearner):
     """The multi-instance tree inducer: it grows the most positive node first, until that is wholly positive.
 
     The bags that reach such a leaf then retire with all their instances. The tree is not pruned. Where equal rows have
-    both labels, their leaf takes the commoner, and a node whose rows have all retired is positive. `as_text()` gives the tree.
+    both labels, their leaf takes the commoner, and a node whose rows have all retired is positive.
+    `as_text()` gives the tree.
 
     References
     ----------
@@ -135,6 +136,9 @@ class ID3MI(TreeLearner):
     It grows depth first, and the bags that reach a positive leaf retire. The two sides' entropies are averaged with
     weights that sum to 1. Weights over the parent's number of bags, as the paper may intend, sum to as much as 2, and
     then no split beats cutting off one instance. Splits are at thresholds, as in C4.5. `as_text()` gives the tree.
+
+    In large bags, most have an instance on both sides of any split, so it often misses a concept that needs several
+    conditions at once. `MITI` was made to mend that.
 
     References
     ----------
