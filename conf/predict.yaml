@@ -6,7 +6,10 @@ defaults:
 model: ??? # a file; or a folder of them, or a list, whose scores are averaged
 modules: {} # a model's own encoder, scorer or aggregator, by _target_
 imports: [] # Python modules that register a learner of your own
-heatmaps: true
+heatmaps: true # or the most slides that are drawn
+top_tiles: false # a sheet of the tiles that score highest
+geojson: false # each slide's scores, for QuPath
+best_conformers: true # each molecule's, as an SDF
 resamples: 1000 # for the bootstrap intervals; 0 leaves them out
 importance: false # of each feature, by shuffling it in these bags
 device: auto
@@ -20,4 +23,5 @@ hydra:
         python -m milgpu.predict model=RUN/model.safetensors dataset=file dataset.path=new.csv
         python -m milgpu.predict model=RUN/fold_models dataset=file dataset.path=new.csv
 
-      Also: importance, resamples, device (auto, cpu, cuda, cuda:N). Add `--cfg job` to see every key.
+      Also: heatmaps, top_tiles, geojson, best_conformers, importance,
+      resamples, device (auto, cpu, cuda, cuda:N). Add `--cfg job` to see every key.

@@ -14,6 +14,10 @@ cv:
   keep_models: false # in fold_models/
 resamples: 1000 # for the bootstrap intervals; 0 leaves them out
 importance: false # of each feature, by shuffling it in the held-out bags
+heatmaps: 100 # the most held-out slides that are drawn; true draws all
+top_tiles: false # a sheet of the tiles that score highest
+geojson: false # each slide's scores, for QuPath
+best_conformers: false # each molecule's, as an SDF
 checkpoint_seconds: 30 # the least time between two checkpoints of a network
 device: auto
 seed: 0

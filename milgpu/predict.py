@@ -21,7 +21,7 @@ def main(config: DictConfig) -> None:
     """Run one job."""
     settings = command.plain(config)
 
-    from milgpu.cli.reporting import check_reporting, report, report_importance, sets_threshold
+    from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
     from milgpu.evaluation.validation import evaluate
     from milgpu.report import terminal
 
@@ -37,10 +37,7 @@ def main(config: DictConfig) -> None:
         started = time.perf_counter()
         result = evaluate(model, data)
         seconds = round(time.perf_counter() - started, 3)
-        if data.coords is not None and settings["heatmaps"]:
-            from milgpu.report.heatmaps import write_slides
-
-            write_slides(folder / "slides", result, overwrite=False)
+        report_instances(result, settings)
         about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
         about |= {"model_paths": _resolved(settings["model"]), "settings": settings, "seconds": seconds}
         _, bag_scores = result.pooled("bag")

@@ -56,7 +56,7 @@ def _train(
     learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool
 ) -> tuple[str, dict[str, float]]:
     """The name of the run's metric, and all the metrics. Without `reports`, this process only shares the fits."""
-    from milgpu.cli.reporting import check_reporting, report, report_importance, sets_threshold
+    from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
     from milgpu.evaluation.validation import fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
@@ -98,6 +98,11 @@ def _train(
     leaderboard = write_leaderboard(folder, model)
     if leaderboard:
         log.info(leaderboard)
+    try:
+        with monitor.watch(terminal.Progress()):
+            report_instances(result, settings)
+    except InputError as error:  # the model and its results stand
+        log.warning("warning: %s", error)
     if settings.get("importance"):
         report_importance(result, settings, metric)
     log.info("results: %s", folder)

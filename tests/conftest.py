@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-os.environ["MILGPU_OFFLINE"] = "1"
+os.environ["MILGPU_OFFLINE"] = os.environ["HF_HUB_OFFLINE"] = "1"
 if not torch.cuda.is_available():
     from tests import pretend
 
@@ -77,13 +77,15 @@ def reference():
 def command(tmp_path, monkeypatch):
     """Runs a command in this process, in an empty folder, and gives its run folder."""
     pytest.importorskip("hydra")
-    from milgpu import compare, predict, study, train
+    from milgpu import compare, extract, predict, study, train
     from milgpu.cli import command
 
     def run(name, *arguments, folder="run"):
         place = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"] if folder else []
         monkeypatch.setattr(sys, "argv", [name, *arguments, *place])
-        command.run({"train": train, "predict": predict, "compare": compare, "study": study}[name].main)
+        command.run(
+            {"train": train, "predict": predict, "compare": compare, "study": study, "extract": extract}[name].main
+        )
         return tmp_path / (folder or "")
 
     monkeypatch.chdir(tmp_path)

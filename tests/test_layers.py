@@ -5,7 +5,7 @@ from pathlib import Path
 from milgpu._moved import MOVED
 
 PACKAGE = Path(__file__).parents[1] / "milgpu"
-COMMANDS = {"train", "predict", "compare", "study"}
+COMMANDS = {"train", "predict", "compare", "study", "extract"}
 LAYERS = [
     {"runtime"},
     {"core"},

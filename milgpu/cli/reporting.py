@@ -10,9 +10,12 @@ from milgpu.evaluation.cautions import cautions
 from milgpu.evaluation.importance import feature_importance
 from milgpu.evaluation.results import Result
 from milgpu.learners import Auto, Thresholded
-from milgpu.report import terminal
+from milgpu.report import heatmaps, terminal
+from milgpu.report.best_instances import write_best_conformers, write_top_tiles
 from milgpu.report.explanations import write_importance
+from milgpu.report.geojson import write_geojson
 from milgpu.report.run_files import write_run
+from milgpu.report.scored_slides import evenly, scored_slides
 from milgpu.runtime import monitor
 
 RESAMPLES = 1000  # for a user's own config, which may lack the key
@@ -21,7 +24,9 @@ RESAMPLES = 1000  # for a user's own config, which may lack the key
 def check_reporting(settings: dict[str, Any]) -> None:
     """Refuse wrong settings before any work is done."""
     at_least(0).check("resamples", settings.get("resamples", RESAMPLES))
-    one_of(True, False).check("importance", settings.get("importance", False))
+    for key in ("importance", "top_tiles", "geojson", "best_conformers"):
+        one_of(True, False).check(key, settings.get(key, False))
+    (one_of(True, False) | at_least(0)).check("heatmaps", settings.get("heatmaps", False))
     one_of(True, False).check("cv.keep_models", settings.get("cv", {}).get("keep_models", False))
 
 
@@ -46,6 +51,31 @@ def report_importance(result: Result, settings: dict[str, Any], metric: str = Cl
     with monitor.watch(terminal.Progress()):
         table = feature_importance(result, metric=metric, random_state=settings["seed"])
     log.info(write_importance(jobs.run_folder(), table))
+
+
+def report_instances(result: Result, settings: dict[str, Any]) -> None:
+    """Write what the settings ask for of the instances: maps, tiles and GeoJSON of slides, or the best conformers."""
+    folder = jobs.run_folder()
+    if result.data.conformers is not None and settings.get("best_conformers"):
+        write_best_conformers(folder / "best_conformers.sdf", result)
+    wanted = settings.get("heatmaps", False)
+    extras = [key for key in ("top_tiles", "geojson") if settings.get(key)]
+    if result.data.coords is None or not (wanted or extras):
+        if extras:
+            log.warning("warning: %s needs coordinates, and these data have none", extras[0])
+        return
+    slides = scored_slides(result)
+    heatmaps.check_free(folder / "slides", slides)
+    drawn = slides if wanted is True else evenly(slides, int(wanted))
+    if 0 < len(drawn) < len(slides):
+        log.info("heat maps: %d of %d slides; heatmaps=true draws them all", len(drawn), len(slides))
+    heatmaps.write_maps(folder / "slides", drawn)
+    if "geojson" in extras:
+        for slide in monitor.counted("GeoJSON", slides):
+            heatmaps.write_table(folder / "slides", slide)  # by which a later run knows the other files for a run's
+            write_geojson(folder / "slides" / f"{slide.stem}.geojson", slide)
+    if "top_tiles" in extras:
+        write_top_tiles(folder / "top_tiles.png", slides)
 
 
 def sets_threshold(learner: Any) -> bool:

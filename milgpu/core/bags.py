@@ -85,7 +85,8 @@ class Bags:
         Parameters
         ----------
         arrays : iterable of arrays, tensors or data frames of shape (size, features)
-            Data frames must have the same columns, in any order.
+            Data frames must have the same columns, in any order. Raw patches, of shape (size, height, width,
+            channels), become rows, and the schema remembers their `patch_shape`.
         ids : array of shape (bags,), optional
         schema : Schema, optional
 
@@ -99,6 +100,8 @@ class Bags:
         names = np.arange(len(arrays)) if ids is None else np.asarray(ids)
         if len(names) != len(arrays):
             raise InputError(f"got {len(names)} ids for {len(arrays)} bags")
+        if any(getattr(array, "ndim", 0) == 4 for array in arrays):
+            arrays, schema = _as_rows(arrays, names, schema or Schema())
         sparse = [array for array in arrays if scipy.sparse.issparse(array)]
         if sparse:
             check_fits("the bags", (sum(array.shape[0] for array in sparse), sparse[0].shape[-1]), 8)
@@ -394,6 +397,20 @@ def _named(schema: Schema | None, table: Any) -> Schema:
     """`schema`, with the names of a data frame's columns unless it has its own."""
     schema = schema or Schema()
     return schema if schema.names else replace(schema, names=column_names(table))
+
+
+def _as_rows(patches: list[Any], names: np.ndarray, schema: Schema) -> tuple[list[Tensor], Schema]:
+    """Bags of raw patches as float32 matrices, and the schema that remembers their shape."""
+    shape = next(tuple(bag.shape[1:]) for bag in patches if getattr(bag, "ndim", 0) == 4)
+    matrices = []
+    for name, bag in zip(names, patches, strict=True):
+        if tuple(np.shape(bag)[1:]) != shape:
+            raise InputError(f"bag {name} has the shape {tuple(np.shape(bag))}, but another has patches of {shape}")
+        values = bag.float() if isinstance(bag, Tensor) else torch.from_numpy(np.array(bag, np.float32))
+        matrices.append(values.flatten(1))
+    if shape[2] > max(shape[:2]) or (shape[0] in (1, 3) and shape[2] > 4):
+        raise InputError(f"patches must have the shape (height, width, channels), got {shape}; put the channels last")
+    return matrices, schema.with_options(patch_shape=list(shape))
 
 
 def _as_matrix(values: Any, name: str) -> Tensor:

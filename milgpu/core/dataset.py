@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import by_bag_id, by_source_row, column_names
 from milgpu.core.labels import any_classes, as_labels, as_weights, encode, is_positive_alone
+from milgpu.core.origins import Tiling
 from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES, Classes, MultiLabel
 from milgpu.runtime.errors import InputError
@@ -61,6 +63,10 @@ class Dataset:
         The bags' ids in the type that they had in a data frame.
     source_bags, source_instances : ndarray of shape (instances,) or None
         After `merge_groups`, the id of the bag that each instance came from, and its index there.
+    tilings : dict from str to Tiling, or None
+        For each slide whose file says so, the size of its tiles, and its image.
+    conformers : Path or None
+        The SDF that holds the instances, under their `instance_ids`.
     """
 
     # Also for a data set that was pickled without them:
@@ -69,6 +75,8 @@ class Dataset:
     given_ids: np.ndarray | None = None
     source_bags: np.ndarray | None = None
     source_instances: np.ndarray | None = None
+    tilings: dict[str, Tiling] | None = None
+    conformers: Path | None = None
 
     def __init__(
         self,

@@ -46,6 +46,12 @@ class Schema:
         """The kind of target, if the reader was told."""
         return self.options.get("target")
 
+    @property
+    def patch_shape(self) -> tuple[int, ...] | None:
+        """The height, the width and the channels of an instance, if the features are those of raw patches."""
+        shape = self.options.get("patch_shape")
+        return None if shape is None else tuple(shape)
+
     def with_options(self, **options: Any) -> "Schema":
         """This schema with more `options`. Those that are None are left out."""
         return replace(

@@ -1,5 +1,6 @@
 """New bags in the layout of a model's training bags."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import column_names
+from milgpu.core.origins import differences
 from milgpu.core.schema import Schema
 from milgpu.data.options import Options
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _BAG = "(bag)"  # a column that no user's frame has
 
@@ -25,11 +27,21 @@ def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
     if schema.names and schema.options.get("bag") and isinstance(bags, list | tuple) and _are_uncoded(bags, schema):
         bags = _read_frames(bags, schema)
     bags = as_bags(bags)
+    _warn_of_another_extraction(schema, bags.schema)
     if schema.names and bags.schema.names and schema.names != bags.schema.names:
         columns, factors = schema.places_in(bags.schema)
         x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
         bags = bags.with_features(x, replace(bags.schema, names=schema.names, levels=schema.levels))
     return bags
+
+
+def _warn_of_another_extraction(trained_on: Schema, new: Schema) -> None:
+    before = trained_on.options.get("extraction")
+    now = new.options.get("extraction")
+    changes = differences(before, now) if before and now else ""
+    if changes:
+        message = f"the model's training data and these were extracted differently ({changes})"
+        warnings.warn(f"{message}, so the scores may mean little; extract them alike", DataWarning, stacklevel=3)
 
 
 def _are_uncoded(tables: list[Any] | tuple[Any, ...], schema: Schema) -> bool:

@@ -122,6 +122,8 @@ def read(path: Any, **options: Any) -> Dataset:
     source = existing_file(path) if is_path else path
     with _errors_named_after(source):
         format_name = (given.format or _find_format(source, given)) if is_path else "frame"
+        if format_name == "parquet":
+            given = Options.of(_module(format_name).with_stated_options(source, options))
         _check_options_apply(format_name, given)
         data = _module(format_name).read(source, given)
     if given.labels or given.splits:

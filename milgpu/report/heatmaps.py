@@ -1,25 +1,32 @@
 """For each slide, its patches' scores as a table and as a heat map."""
 
-import re
-from collections.abc import Iterator
-from itertools import pairwise
+import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import quote
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from milgpu.core.dataset import Dataset
-from milgpu.core.targets.base import Evidence
+from milgpu.data.raw.pictures import open_picture
 from milgpu.evaluation.frames import score_columns
 from milgpu.evaluation.results import Result
 from milgpu.report.figures import literal, save_figure
 from milgpu.report.run_files import as_cells, coordinate_columns, rows_of_columns, write_csv
+from milgpu.report.scored_slides import MOST_CELLS, ScoredSlide, grid_step, scored_slides
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
 
-MOST_CELLS = 1500  # along a side; beyond it, a cell shows the highest of its patches
+__all__ = ["MOST_CELLS", "check_free", "heat_map", "raster", "write_maps", "write_slides", "write_table"]
+
+log = logging.getLogger(__name__)
+BACKDROP = 800  # pixels along the longer side of the image under a map
+OPACITY = 0.6  # of the tiles over it
+LEAST_SHARE = 1 / 400  # of a map's width that a tile is drawn at, so that none vanishes
+CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
 
 class _Panel(NamedTuple):
@@ -30,6 +37,11 @@ class _Panel(NamedTuple):
     high: float
 
 
+class _Backdrop(NamedTuple):
+    pixels: np.ndarray
+    extent: tuple[float, float, float, float]
+
+
 def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
     """Write `ID.csv` and `ID.png` for each bag whose instances all have coordinates; of merged bags, for each slide.
 
@@ -37,93 +49,115 @@ def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
     ----------
     folder : Path
     result : Result
-        From `evaluate`, on data with coordinates.
+        On data with coordinates. Of a repeated cross-validation, the first repeat is drawn.
     overwrite : bool
         Without it, a file in the way is an `InputError`, and nothing is written.
     """
-    data = result.data
-    assert data.coords is not None
-    slides = list(_slides(data))
+    slides = scored_slides(result)
     if not overwrite:
-        _check_free(folder, [name for name, _, _ in slides])
-    (fold,) = result.folds
-    instance_scores = {kind: values for kind, values in fold.scores.items() if kind != "bag"}
-    for name, bag, rows in monitor.counted("heat maps", slides):
-        coords = data.coords[rows]
-        if np.isfinite(coords).all():
-            scores = {kind: values[rows] for kind, values in instance_scores.items()}
-            stem = _file_stem(name)
-            columns = coordinate_columns(coords) | as_cells(score_columns(scores, "instance", result.target))
-            write_csv(folder / f"{stem}.csv", list(columns), rows_of_columns(columns))
-            bag_id = str(data.bag_ids[bag])
-            title = name if name == bag_id else f"{name}, of {bag_id}"
-            evidence = result.target.evidence(fold.scores["bag"][bag : bag + 1])
-            # A patient's slides share their colour scales.
-            of_bag = slice(data.bags.starts[bag], data.bags.starts[bag] + data.bags.sizes[bag])
-            panels = _panels(instance_scores, evidence, rows, of_bag)
-            figure = _heat_map(f"{title}: predicted {evidence.prediction}", coords, panels)
-            save_figure(figure, folder / f"{stem}.png")
+        check_free(folder, slides)
+    write_maps(folder, slides)
 
 
-def _slides(data: Dataset) -> Iterator[tuple[str, int, slice]]:
-    """Each slide's name, the index of its bag, and its rows. A merged bag has several."""
-    starts = data.bags.starts if data.source_instances is None else np.flatnonzero(data.source_instances == 0)
-    names = data.bag_ids if data.source_bags is None else data.source_bags[starts]
-    bags = np.searchsorted(data.bags.starts, starts, "right") - 1
-    for name, bag, (start, stop) in zip(names, bags.tolist(), pairwise([*starts, data.bags.n_instances]), strict=True):
-        yield str(name), bag, slice(start, stop)
-
-
-def _check_free(folder: Path, bag_ids: list[str]) -> None:
-    names = [_file_stem(bag_id) + suffix for bag_id in bag_ids for suffix in (".csv", ".png")]
+def check_free(folder: Path, slides: Iterable[ScoredSlide]) -> None:
+    """Raise `InputError` if a slide's files would replace any in the folder."""
+    names = [slide.stem + suffix for slide in slides for suffix in (".csv", ".png", ".geojson")]
     taken = [name for name in names if (folder / name).exists()]
     if taken:
         raise InputError(f"heat maps would replace {listed(taken)} in {folder}; choose another hydra.run.dir")
 
 
-def _file_stem(bag_id: str) -> str:
-    """The id with its slashes percent-encoded, so that it cannot name another folder."""
-    return re.sub(r"[/\\]", lambda slash: quote(slash[0], safe=""), bag_id)
+def write_maps(folder: Path, slides: Sequence[ScoredSlide]) -> None:
+    """Write each slide's table and heat map."""
+    for slide in monitor.counted("heat maps", slides):
+        write_table(folder, slide)
+        save_figure(heat_map(slide), folder / f"{slide.stem}.png")
 
 
-def _panels(scores: dict[str, np.ndarray], evidence: Evidence, rows: slice, of_bag: slice) -> list[_Panel]:
-    """For some rows, the scores that the target chooses to show, and any attention, on the scales of their bag."""
-    shown = {kind: values if values.ndim == 1 else values[:, evidence.column or 0] for kind, values in scores.items()}
-    values = shown["instance"]
-    if evidence.neutral is None:
-        low, high = np.quantile(values[of_bag], [0.01, 0.99]).tolist()
-        panels = [_Panel(values[rows], evidence.caption, "plasma", low, high)]
+def write_table(folder: Path, slide: ScoredSlide) -> None:
+    """Write a slide's coordinates and scores."""
+    columns = coordinate_columns(slide.coords) | as_cells(score_columns(slide.scores(), "instance", slide.target))
+    write_csv(folder / f"{slide.stem}.csv", list(columns), rows_of_columns(columns))
+
+
+def heat_map(slide: ScoredSlide) -> Figure:
+    """A slide's scores, and any attention. If its image is known, that comes first, and lies under them."""
+    panels = _panels(slide)
+    backdrop = _backdrop(slide)
+    n_axes = len(panels) + (backdrop is not None)
+    figure = Figure((5.8 * n_axes, 4.8))
+    margin = 0.13 / n_axes
+    # A layout engine would double the time.
+    figure.subplots_adjust(left=margin, bottom=0.07, right=1 - margin / 2, top=0.87, wspace=0.2)
+    figure.suptitle(literal(slide.title), fontsize="medium")
+    (row_of_axes,) = figure.subplots(1, n_axes, squeeze=False)
+    if backdrop is not None:
+        row_of_axes[0].imshow(backdrop.pixels, extent=backdrop.extent)
+    for axes, panel in zip(row_of_axes[-len(panels) :], panels, strict=True):
+        if backdrop is not None:  # in grey, which leaves the colours to the scores
+            axes.imshow(backdrop.pixels.mean(2), "gray", vmin=0, vmax=255, extent=backdrop.extent)
+        figure.colorbar(_drawn(axes, slide, panel, backdrop), ax=axes, shrink=0.8)
+        axes.set_title(literal(panel.title), fontsize="medium")
+    for axes in row_of_axes:
+        axes.locator_params(nbins=4)  # coordinates run to six digits
+    return figure
+
+
+def _backdrop(slide: ScoredSlide) -> _Backdrop | None:
+    if slide.image is None:
+        return None
+    try:
+        with open_picture(slide.image) as picture:
+            return _Backdrop(np.asarray(picture.overview(BACKDROP)), (0, picture.width, picture.height, 0))
+    except InputError as error:
+        log.warning("warning: the map of %s has no image, since %s: %s", slide.name, slide.image, error)
+        return None
+
+
+def _panels(slide: ScoredSlide) -> list[_Panel]:
+    """The scores that the target chooses to show, and any attention. A patient's slides share their scales."""
+    values = slide.shown("instance", of_bag=True)
+    if slide.evidence.neutral is None:
+        colormap = "plasma"
+        low, high = np.quantile(values, [0.01, 0.99]).tolist()
     else:
-        limit = max(float(np.quantile(np.abs(values[of_bag]), 0.99)), 1e-9)
-        panels = [_Panel(values[rows], evidence.caption, "coolwarm", -limit, limit)]
-    if "attention" in shown:
-        attention = shown["attention"]
-        panels.append(_Panel(attention[rows], "attention", "viridis", 0.0, float(attention[of_bag].max())))
+        colormap = "coolwarm"
+        high = max(float(np.quantile(np.abs(values), 0.99)), 1e-9)
+        low = -high
+    panels = [_Panel(slide.shown("instance"), slide.evidence.caption, colormap, low, high)]
+    if "attention" in slide.of_bag:
+        most = float(slide.shown("attention", of_bag=True).max())
+        panels.append(_Panel(slide.shown("attention"), "attention", "viridis", 0.0, most))
     return panels
 
 
-def _heat_map(title: str, coords: np.ndarray, panels: list[_Panel]) -> Figure:
-    figure = Figure((5.8 * len(panels), 4.8))
-    margin = 0.13 / len(panels)
-    # A layout engine would double the time.
-    figure.subplots_adjust(left=margin, bottom=0.07, right=1 - margin / 2, top=0.87, wspace=0.2)
-    figure.suptitle(literal(title), fontsize="medium")
-    (row_of_axes,) = figure.subplots(1, len(panels), squeeze=False)
-    for axes, panel in zip(row_of_axes, panels, strict=True):
-        image, extent = raster(coords, panel.values)
-        drawn = axes.imshow(
-            image, panel.colormap, vmin=panel.low, vmax=panel.high, extent=extent, interpolation="nearest"
-        )
-        axes.set_title(literal(panel.title), fontsize="medium")
-        axes.locator_params(nbins=4)  # coordinates run to six digits
-        figure.colorbar(drawn, shrink=0.8)
-    return figure
+def _drawn(axes: Axes, slide: ScoredSlide, panel: _Panel, backdrop: _Backdrop | None) -> Any:
+    """Tiles at their true size, or else points. Where they overlap, the highest lies on top."""
+    order = np.argsort(panel.values, kind="stable")
+    coords = slide.coords[order].astype(np.float64)
+    span = float(np.ptp(coords, axis=0).max()) or 1.0
+    style: dict[str, Any] = {"cmap": panel.colormap, "norm": Normalize(panel.low, panel.high), "linewidths": 0}
+    style["alpha"] = None if backdrop is None else OPACITY
+    drawn: Any
+    if slide.size is None:
+        area = np.clip(15_000 / len(coords), 1, 40)
+        drawn = axes.scatter(coords[:, 0], coords[:, 1], s=float(area), c=panel.values[order], **style)
+        low, high = coords.min(0) - 0.03 * span, coords.max(0) + 0.03 * span
+    else:
+        side = max(slide.size, LEAST_SHARE * span)
+        drawn = PolyCollection(list(coords[:, None] + side * CORNERS), antialiaseds=False, **style)
+        drawn.set_array(panel.values[order])
+        axes.add_collection(drawn, autolim=False)
+        low, high = coords.min(0), coords.max(0) + side
+    left, right, bottom, top = (low[0], high[0], high[1], low[1]) if backdrop is None else backdrop.extent
+    axes.set(xlim=(left, right), ylim=(bottom, top), aspect="equal")
+    return drawn
 
 
 def raster(coords: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, tuple[float, float, float, float]]:
     """Lay patches' values out as an image.
 
-    A cell is as wide as the median step between neighbouring patches, which also serves where patches overlap.
+    A cell is as wide as the step of the patches' grid. Off a grid, there are `MOST_CELLS` along the longer side.
 
     Parameters
     ----------
@@ -140,23 +174,10 @@ def raster(coords: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, tuple[fl
     """
     coords = coords.astype(np.float64)
     origin = coords.min(0)
-    cell = _cell_width(coords)
+    cell = max(grid_step(coords) or 0.0, np.ptp(coords, axis=0).max() / MOST_CELLS) or 1.0  # one point has no span
     columns, rows = np.floor((coords - origin) / cell + 0.5).astype(np.int64).T
     image = np.full((rows.max() + 1, columns.max() + 1), np.nan)
     np.fmax.at(image, (rows, columns), values)
     left, top = origin
     height, width = image.shape
     return image, (left, left + cell * width, top + cell * height, top)
-
-
-def _cell_width(coords: np.ndarray) -> float:
-    steps = []  # between neighbours in a row, and between neighbours in a column
-    for along, across in ((0, 1), (1, 0)):
-        order = np.lexsort((coords[:, along], coords[:, across]))
-        moves = np.diff(coords[order], axis=0)
-        in_line = (moves[:, across] == 0) & (moves[:, along] > 0)
-        steps += moves[in_line, along].tolist()
-    span = np.ptp(coords, axis=0).max()
-    # Patches that lie on no grid are taken to be spread evenly over a square.
-    usual_step = float(np.median(steps)) if steps else span / len(coords) ** 0.5
-    return max(usual_step, span / MOST_CELLS) or 1.0  # a single point has no span

@@ -51,6 +51,8 @@ _RESULTS = (
     "reliability.png",
     "importance.csv",
     "importance.png",
+    "top_tiles.png",
+    "best_conformers.sdf",
 )
 _RUN_LOGS = ("train.log", "predict.log", EVENTS)
 _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
@@ -165,7 +167,9 @@ def _earlier_results(folder: Path, command: str) -> list[Path]:
     was_run = any((folder / name).exists() for name in ("run.json", "train.log", f"{EARLIER}/{MOVING}"))
     if command in ("train", "predict"):
         names = OUTPUTS["train"].results if was_run else names
-        slides = [path for table in _slide_tables(folder) for path in (table.with_suffix(".png"), table)]
+        slides = [
+            path for table in _slide_tables(folder) for path in (*map(table.with_suffix, (".png", ".geojson")), table)
+        ]
     return [path for path in [*(folder / name for name in names), *slides] if os.path.lexists(path)]
 
 

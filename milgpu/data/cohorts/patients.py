@@ -121,11 +121,12 @@ def warn_of_shared_patients(data: Dataset) -> None:
     """Warn if a given split has a group both in its test bags and in those that a model learns from."""
     if data.parts is None or data.groups is None:
         return
+    kind = "scaffold" if data.bags.schema.options.get("group") == "scaffold" else "patient"
     for number, parts in enumerate(data.parts.T):
         tested = parts == ("test" if "test" in parts else "val")
         shared = np.intersect1d(data.groups[(parts != "") & ~tested], data.groups[tested])
         if len(shared):
-            message = f"split {number} has patient {listed(shared)} in training and in test, which flatters a model"
+            message = f"split {number} has {kind} {listed(shared)} in training and in test, which flatters a model"
             warnings.warn(message, DataWarning, stacklevel=2)
 
 

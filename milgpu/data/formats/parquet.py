@@ -1,7 +1,11 @@
 """Parquet tables."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -14,11 +18,35 @@ from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits
 
 OPTIONS = ("decimal",)
+STATED = "milgpu"  # the key of the metadata that `milgpu.extract` writes
 
 
 def read(path: Path, options: Options) -> Dataset:
     """Read a Parquet file with one row to an instance."""
-    return read_table(source(path, options), options)
+    stated = stated_in(path)
+    data = read_table(replace(source(path, options), stated_features=stated.get("features")), options)
+    data.bags.schema = data.bags.schema.with_options(extraction=stated.get("extraction"))
+    if "conformers" in stated:
+        data.conformers = path.with_name(Path(stated["conformers"]).name)
+    return data
+
+
+def stated_in(path: Path) -> dict[str, Any]:
+    """What a table that `milgpu.extract` wrote says of itself; nothing, for any other."""
+    try:
+        return json.loads((pq.read_schema(path).metadata or {}).get(STATED.encode(), "{}"))
+    except pa.ArrowException as error:
+        raise InputError(f"it cannot be read as Parquet: {error}") from error
+
+
+def with_stated_options(path: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The options of `read`, with those that the table states wherever the user has not chosen otherwise."""
+    stated = stated_in(path).get("options", {})
+    given = {name: value for name, value in given.items() if value is not None}
+    if given.keys() & {"label", "labels", "time", "like"}:
+        stated = {name: value for name, value in stated.items() if name not in ("label", "target")}
+    ignored = np.atleast_1d(given.get("ignore", ())).tolist()
+    return {name: value for name, value in stated.items() if value not in ignored} | given
 
 
 def source(path: Path, options: Options) -> Source:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.core.origins import Tiling
 from milgpu.data.slides.arrays import find_features, naming_faults, opened
 from milgpu.data.slides.extents import Extents, find_extents
-from milgpu.data.slides.sidecars import encoder_of, per_patch
+from milgpu.data.slides.sidecars import encoder_of, extraction_of, per_patch, tiling_of
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.runtime.limits import check_fits
 
@@ -104,6 +105,8 @@ class Survey(NamedTuple):
     coords: np.ndarray | None = None
     instance_labels: np.ndarray | None = None
     encoder: str = ""
+    tiling: Tiling | None = None
+    extraction: dict[str, Any] | None = None
 
 
 def survey(
@@ -132,6 +135,8 @@ def survey(
             per_patch(path, content, "coords", coords, n_patches),
             per_patch(path, content, "instance_label", instance_label, n_patches),
             encoder_of(content, x),
+            tiling_of(path, content),
+            extraction_of(content),
         )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
+from milgpu.core.origins import differences
 from milgpu.core.targets import Classes
 from milgpu.data.assembly import warn_left_out, warn_of_unknown_class
 from milgpu.data.cohorts.cohort import Cohort
@@ -143,6 +144,7 @@ def read_slides(
     schema = options.schema(
         bag=bag, label=options.label, group=group, ignore=list(options.ignore), by_folder=by_folder, **named
     )
+    schema = schema.with_options(extraction=_extraction(surveys))
     chosen = np.flatnonzero(np.isin(list(files), list(surveys)))
     data = Dataset(
         LazyBags(streamed, list(surveys), int(cache_mb * 2**20), schema),
@@ -150,6 +152,7 @@ def read_slides(
         instance_labels=_joined([found.instance_labels for found in surveys.values()], slides, ()),
         coords=_joined([found.coords for found in surveys.values()], slides, (2,)),
     )
+    data.tilings = {name: found.tiling for name, found in surveys.items() if found.tiling} or None
     for role, found in (("coords", data.coords), ("instance_label", data.instance_labels)):
         if role in named and found is None:
             raise InputError(f"{role}={named[role]!r} is neither an array of the slides' files nor a folder of theirs")
@@ -233,6 +236,17 @@ def _check_alike(slides: list[SlideFile], surveys: dict[str, Survey]) -> None:
     if len(slides) > 1 and all(slide.shape[0] == 1 for slide in slides):
         message = "every file holds one vector for its slide, so each bag has one instance"
         warnings.warn(f"{message}; name the folder of the patches' features", DataWarning, stacklevel=2)
+
+
+def _extraction(surveys: dict[str, Survey]) -> dict[str, Any] | None:
+    """The slides' settings of extraction, if they state any. Those that differ from the first are warned of."""
+    stated = {name: found.extraction for name, found in surveys.items() if found.extraction}
+    first = next(iter(stated.values()), None)
+    odd = {name: changes for name, own in stated.items() if (changes := differences(first or {}, own))}
+    if odd:
+        message = f"slide {listed(odd)} was extracted otherwise than the first ({next(iter(odd.values()))})"
+        warnings.warn(f"{message}, so their features do not compare", DataWarning, stacklevel=2)
+    return first
 
 
 def _joined(arrays: list[np.ndarray | None], slides: list[SlideFile], shape: tuple[int, ...]) -> np.ndarray | None:

@@ -1,5 +1,7 @@
-"""What is stored with a slide's features, in their file or beside it: coordinates, instance labels, the encoder."""
+"""What is stored with a slide's features, in their file or beside it: coordinates, instance labels, its making."""
 
+import json
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from milgpu.core.labels import as_number
+from milgpu.core.origins import Tiling
 from milgpu.data.slides.arrays import as_array, find_array, opened
 from milgpu.data.slides.folders import SIDECARS
 from milgpu.runtime.errors import DataWarning, InputError
@@ -15,6 +19,7 @@ USUAL = {
     "coords": ("coords", "coords_patching", "coordinates", "obsm/spatial"),
     "instance_label": ("instance_labels", "instance_label", "patch_labels", "obs/instance_label"),
 }
+EXTRACTION = "milgpu_extraction"  # the attribute that holds the settings of `milgpu.extract`
 _ENCODER = ("extractor", "feature_extractor", "encoder", "patch_encoder", "model", "model_name")
 
 
@@ -75,6 +80,25 @@ def _sidecars(path: Path, role: str, name: str | None) -> Iterator[Path]:
     for folder in filter(Path.is_dir, folders):
         for suffix in (".npy", ".h5", ".npz", ".pt"):
             yield folder / f"{path.stem}{suffix}"
+
+
+def extraction_of(content: Any) -> dict[str, Any] | None:
+    """The settings with which `milgpu.extract` wrote an HDF5 file, if it did."""
+    attributes = getattr(content, "attrs", {})
+    return json.loads(attributes[EXTRACTION]) if EXTRACTION in attributes else None
+
+
+def tiling_of(path: Path, content: Any) -> Tiling | None:
+    """What an HDF5 file of milgpu's, TRIDENT's or CLAM's says of its tiles."""
+    attributes = getattr(find_array(content, ["coords"]), "attrs", {})
+    is_at_full_resolution = attributes.get("patch_level") == 0
+    size = as_number(
+        attributes.get("patch_size_level0", attributes.get("patch_size") if is_at_full_resolution else None)
+    )
+    if not size:
+        return None
+    image = content.attrs.get("image") if EXTRACTION in content.attrs else None
+    return Tiling(size, image and Path(os.path.normpath(path.resolve().parent / image)))
 
 
 def encoder_of(content: Any, features: Any) -> str:

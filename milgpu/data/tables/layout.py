@@ -97,6 +97,11 @@ def find_layout(source: Source, options: Options) -> Layout:
     features = [index for index in others if index not in ids and names[index]]
     if not splits and not options.splits:
         splits = [index for index in features if index in free and is_split_name(names[index])]
+    if source.stated_features is not None:
+        trusted |= source.find_all(source.stated_features)
+        ignored |= {*ids, *features} - trusted - {*splits, *groups}
+        features = [index for index in features if index in trusted]
+        ids = []
     return Layout(
         roles, groups, splits, coords, features, categorical, trusted, sorted(ignored), ids, of_bags, of_instances
     )

@@ -27,6 +27,8 @@ class Source:
     delimiter : str
     index_levels : collection of int or None
         For a user's own data frame, the columns that were its index. They may have a role, and are never features.
+    stated_features : collection of str or None
+        If the file names its features, any other column is one only if the options say so.
     """
 
     columns: Sequence[str]
@@ -34,6 +36,7 @@ class Source:
     first_rows: Sequence[tuple[Any, Sequence[Any]]] = ()
     delimiter: str = ""
     index_levels: Collection[int] | None = None
+    stated_features: Collection[str] | None = None
 
     def __post_init__(self) -> None:
         seen: set[str] = set()

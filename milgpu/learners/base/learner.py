@@ -79,6 +79,14 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
             )
         self.covariate_scaler_ = CovariateScaler.fit(bags.covariates)
 
+    def _check_patches(self, bags: Bags) -> None:
+        """Refuse raw patches, unless the learner has an encoder for them."""
+        if bags.schema.patch_shape and getattr(self, "encoder", None) is None:
+            raise InputError(
+                "bags of raw patches need a deep learner with an encoder=; for any other, make features with "
+                "milgpu.data.from_images, or give each bag the shape (instances, features)"
+            )
+
     def _covariate_scaler(self) -> CovariateScaler | None:
         return vars(self).get("covariate_scaler_")
 
@@ -145,6 +153,9 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
         """New bags with the features of the training bags. Where both name their features, they are matched by name."""
         self._check_fitted()
         bags = in_layout_of(bags, self.schema_)
+        shapes = (bags.schema.patch_shape, self.schema_.patch_shape)
+        if all(shapes) and shapes[0] != shapes[1]:
+            raise InputError(f"these patches have the shape {shapes[0]}, but the model's had {shapes[1]}")
         if bags.n_features != self.n_features_in_:
             raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
         return bags

@@ -131,12 +131,13 @@ class Pool:
             model: Any = job.learner._copy_for(job)
             model.n_features_in_ = self.bags.n_features
             model.schema_ = self.bags.schema
+            model._check_patches(self.bags)
             model._fit_covariate_scaler(self.bags)
             scaling = (model.scale, str(model.device))
             if scaling not in self._scalings:
                 self._scalings[scaling] = model._fit_preprocessing(self.bags)
                 is_unread = model.scale is None and isinstance(self.bags, LazyBags)
-                if model.scale != "robust" and not is_unread:
+                if model.scale != "robust" and not is_unread and not self.bags.schema.patch_shape:
                     warn_of_outliers(self.bags)
             model.scaler_, bags = self._scalings[scaling]
             self._models[key] = model, bags

@@ -21,6 +21,7 @@ from milgpu.learners.base.outliers import sample_rows
 from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.deep.parameters import AUTO_SHARE, DEVICE_INSTANCES, HOST_INSTANCES, DeepParameters
 from milgpu.learners.deep.parts import made, probe, with_arguments
+from milgpu.learners.deep.patches import FEATURES_OF_USUAL, PatchEncoder, by_channel
 from milgpu.learners.deep.stacking import fit_in_stacks
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder
@@ -203,6 +204,8 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
+        if bags.schema.patch_shape and self.scale is not None:
+            return by_channel(bags, self.scale), bags
         if self.scale == "robust":
             rows = sample_rows(bags, ROBUST_VALUES // bags.n_features)
             return Scaler.fit(rows, self.scale, bags.schema.impute), bags
@@ -332,17 +335,27 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         if self.encoder is None:
             width = self.hidden[-1] if self.hidden else self.n_features_in_
             return MLPEncoder(self.n_features_in_, self.hidden, self.dropout), width
-        encoder = made(self.encoder, self.n_features_in_)
+        patch_shape = self._patch_shape()
+        if patch_shape:
+            encoder: nn.Module = PatchEncoder(made(self.encoder, patch_shape[2]), patch_shape)
+        else:
+            encoder = made(self.encoder, self.n_features_in_)
         shape = probe(encoder, self.n_features_in_, "encoder")
         if len(shape) != 1:
             raise InputError(f"the encoder must give (instances, width); it gave an instance the shape {shape}")
         return encoder, shape[0]
 
+    def _patch_shape(self) -> tuple[int, ...] | None:
+        return self.schema_.patch_shape if hasattr(self, "schema_") else None
+
     def _dtype(self) -> torch.dtype:
         return torch.float64 if self.precision == "float64" else torch.float32
 
     def _budget(self) -> int:
-        return self.max_instances or (HOST_INSTANCES if resolve_device(self.device) == HOST else DEVICE_INSTANCES)
+        usual = HOST_INSTANCES if resolve_device(self.device) == HOST else DEVICE_INSTANCES
+        if self._patch_shape():  # a convolution holds many values for each pixel
+            usual = max(1, usual * FEATURES_OF_USUAL // max(self.n_features_in_, FEATURES_OF_USUAL))
+        return self.max_instances or usual
 
     def _feed(self, bags: Bags, reused: bool = False) -> Feed:
         device = resolve_device(self.device)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from omegaconf import OmegaConf
+import yaml
 
 from milgpu.core.targets import target_of_entries
 from milgpu.evaluation.bootstrap import percentiles, resampled
@@ -143,7 +143,7 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
                 for measure, estimates in _estimates(table, bags, facts, available, resamples, seed).items():
                     run.estimates[f"{level}_{measure}"] = estimates
                     run.intervals[f"{level}_{measure}"] = percentiles(estimates)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
         message = " ".join(str(error).split())
         return f"has a missing or damaged file ({type(error).__name__}: {message})"
     return run
@@ -164,7 +164,7 @@ def _why_unfinished(folder: Path) -> str:
 
 def _saved_config(folder: Path) -> Any:
     path = folder / ".hydra" / "config.yaml"
-    return OmegaConf.to_container(OmegaConf.load(path)) if path.exists() else {}
+    return yaml.safe_load(path.read_text("utf-8")) if path.exists() else {}
 
 
 def _run_of(folder: Path, facts: dict[str, Any], metrics: dict[str, float], bags: pd.DataFrame) -> Run:

@@ -1,0 +1,1 @@
+"""Bags from raw things: molecules and images."""

@@ -1,0 +1,273 @@
+"""From molecules to one Parquet table of their conformers' descriptors, and an SDF of those conformers."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from milgpu.core.dataset import Dataset
+from milgpu.core.rules import NOT_NEGATIVE, at_least, one_of
+from milgpu.core.schema import find_name
+from milgpu.core.targets import NAMES
+from milgpu.data.formats.parquet import STATED, stated_in
+from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional
+from milgpu.data.raw.sdf import as_record
+from milgpu.data.reading import read
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.files import replacing
+
+if TYPE_CHECKING:
+    from milgpu.data.raw.conformers import Conformer
+    from milgpu.data.raw.molecule_files import Molecules
+
+Location = str | os.PathLike[str]
+CHUNK = 8  # molecules that one thread takes at a time, and that are kept together for resuming
+GROUP_ROWS = 4096  # of the table that are written at a time
+OWN = ("molecule", "conformer", "energy", "scaffold")
+
+
+def from_molecules(path: Any, out: Location | None = None, **settings: Any) -> Dataset:
+    """Make bags of conformers from molecules: `extract_molecules`, and then `milgpu.read`.
+
+    Parameters
+    ----------
+    path : str, path or data frame
+        A table with SMILES, a `.smi` file, or an SDF.
+    out : str or path, optional
+        The Parquet file to write. Without it, neither the table nor the conformers are kept.
+    **settings
+        Those of `milgpu.data.extract_molecules`, such as `label`, `target` and `conformers`.
+
+    Returns
+    -------
+    Dataset
+        Its groups are the scaffolds.
+    """
+    if out is not None:
+        return read(extract_molecules(path, out, **settings).out)
+    with TemporaryDirectory() as folder:
+        data = from_molecules(path, Path(folder, "molecules.parquet"), **settings)
+    data.conformers = None
+    return data
+
+
+def extract_molecules(
+    path: Any,
+    out: Location,
+    *,
+    smiles: str | None = None,
+    name: str | None = None,
+    label: str | Sequence[str] | None = None,
+    target: str | None = None,
+    conformers: int = 5,
+    energy_window: float = 10.0,
+    rmsd: float = 0.5,
+    descriptors: str | Sequence[str] = ("shape", "usrcat", "autocorr3d", "rdf"),
+    random_state: int = 0,
+) -> Extracted:
+    """Write a table with a row for each conformer, which `milgpu.read` takes unaided. It goes on where it was stopped.
+
+    A molecule that cannot be used is reported by name, and left out.
+
+    Parameters
+    ----------
+    path : str, path or data frame
+        A table with SMILES, a `.smi` file, or an SDF. An SDF's 3D records are taken as they are.
+    out : str or path
+        The Parquet file. The conformers go beside it, into a file that ends in `.conformers.sdf`.
+    smiles, name : str, optional
+        The columns of the SMILES and of the molecules' names, if they have no usual name. In an SDF, `name` is the
+        property that one molecule's records share.
+    label, target : optional
+        As in `milgpu.read`, which the table then tells.
+    conformers : int
+        How many are made for each molecule, before they are pruned.
+    energy_window : float
+        A conformer is dropped if it lies more kcal/mol than this above the lowest.
+    rmsd : float
+        Or if its heavy atoms lie within this many ångströms of a lower one's.
+    descriptors : str or list of str
+        Any of "shape", "usrcat", "autocorr3d", "rdf", "morse" and "whim".
+    random_state : int
+        A molecule's conformers depend on this, and not on the other molecules.
+
+    Returns
+    -------
+    Extracted
+    """
+    from milgpu.data.raw.conformers import DESCRIPTORS
+    from milgpu.data.raw.molecule_files import read_molecules
+
+    kinds = [descriptors] if isinstance(descriptors, str) else list(dict.fromkeys(descriptors))
+    for kind in kinds or [""]:
+        one_of(*DESCRIPTORS).check("each of descriptors", kind)
+    at_least(1).check("conformers", conformers)
+    at_least(0).check("the seed", random_state)
+    NOT_NEGATIVE.check("energy_window", energy_window)
+    NOT_NEGATIVE.check("rmsd", rmsd)
+    one_of(None, *NAMES).check("target", target)
+    settings = {"source": "molecules", "descriptors": kinds, "conformers": conformers}
+    settings |= {"energy_window": energy_window, "rmsd": rmsd}
+    table = Path(out).expanduser()
+    if table.suffix.lower() != ".parquet":
+        raise InputError(f"out must be a file that ends in .parquet, got {out}")
+    with optional("rdkit.rdBase", "molecules").BlockLogs():  # what RDKit would print is in the reasons for failing
+        extraction = _Extraction(read_molecules(path, smiles, name), table, settings, random_state)
+        extraction.check_free(path)
+        return extraction.run({"label": extraction.columns_of(label), "target": target})
+
+
+class _Chunk(NamedTuple):
+    """Some molecules' indices and structures, and the file that keeps their conformers."""
+
+    indices: range
+    structures: list[str | list[str]]
+    path: Path
+
+
+@dataclass
+class _Extraction:
+    molecules: "Molecules"
+    out: Path
+    settings: dict[str, Any]
+    seed: int
+
+    def __post_init__(self) -> None:
+        from milgpu.data.raw.conformers import descriptor_names
+
+        self.features = descriptor_names(self.settings["descriptors"])
+        self.sdf = self.out.with_suffix(".conformers.sdf")
+        self.parts = self.out.with_name(f".{self.out.name}.parts")
+        taken = [*OWN, *self.features]
+        self.renamed = {own: f"input_{own}" if find_name(own, taken) else own for own in self.molecules.columns}
+
+    def columns_of(self, label: str | Sequence[str] | None) -> str | list[str] | None:
+        """The names that the user's columns of labels have in the output."""
+        if isinstance(label, list | tuple):
+            return [str(self.columns_of(own)) for own in label]
+        found = None if label is None else find_name(str(label), self.renamed)
+        if label is not None and found is None:
+            raise InputError(f"label={label!r} is not a column; the columns are {listed(self.renamed, 12)}")
+        return found and self.renamed[found]
+
+    def check_free(self, source: Any) -> None:
+        """Refuse to write over the input, or over a file that is not this extraction's."""
+        for path in (self.out, self.sdf):
+            if isinstance(source, str | os.PathLike) and path.exists() and path.samefile(Path(source).expanduser()):
+                raise InputError(f"this would write over its input {path}; choose another out")
+        if self.out.exists():
+            check_same_settings(self.out, stated_in(self.out).get("extraction"), self.settings)
+        elif self.sdf.exists() and not self.parts.exists():
+            raise InputError(f"{self.sdf} exists, and its table does not; choose another out, or delete it")
+
+    def run(self, options: dict[str, Any]) -> Extracted:
+        """Compute what is not yet kept, write both files, and delete what was kept."""
+        report = Extracted(self.out)
+        roles = {"bag": "molecule", "instance_id": "conformer", "group": "scaffold"}
+        stated = {"options": roles | options, "features": self.features, "extraction": self.settings}
+        with replacing(self.out) as table_file, replacing(self.sdf) as sdf_file:
+            with sdf_file.open("w", encoding="utf-8") as sdf:
+                self._write(self._tables(report, sdf), table_file, stated | {"conformers": self.sdf.name})
+            if not report.done:
+                shutil.rmtree(self.parts)
+                report.check("molecules")
+        shutil.rmtree(self.parts)
+        report.check("molecules")
+        return report
+
+    def _write(self, tables: Iterator[pa.Table], path: Path, stated: dict[str, Any]) -> None:
+        texts = [(name, pa.string()) for name in ("molecule", "conformer", "scaffold", *self.renamed.values())]
+        numbers = [(name, pa.float32()) for name in ("energy", *self.features)]
+        schema = pa.schema([*texts, *numbers], {STATED: json.dumps(stated)})
+        waiting: list[pa.Table] = []
+        with pq.ParquetWriter(path, schema) as writer:
+            for table in tables:
+                waiting.append(table.select(schema.names).cast(schema))
+                if sum(map(len, waiting)) >= GROUP_ROWS:
+                    writer.write_table(pa.concat_tables(waiting))
+                    waiting = []
+            writer.write_table(pa.concat_tables([schema.empty_table(), *waiting]))
+
+    def _tables(self, report: Extracted, sdf: Any) -> Iterator[pa.Table]:
+        """The rows of one chunk after another. Their conformers go to `sdf`."""
+        names = self.molecules.names
+        with monitor.progress("molecules", len(names)) as advance:
+            for chunk, was_kept, results in ahead(self._results, self._chunks(), torch.get_num_threads()):
+                rows = []
+                for index, result in zip(chunk.indices, results, strict=True):
+                    if "error" in result:
+                        report.fail(names[index], result["error"])
+                        continue
+                    report.done += 1
+                    report.reused += was_kept
+                    for number, (energy, values, block) in enumerate(result["conformers"], 1):
+                        conformer = f"{names[index]}_{number}"
+                        sdf.write(as_record(conformer, block, {"molecule": names[index], "energy": f"{energy:.4f}"}))
+                        rows.append((index, conformer, result["scaffold"], energy, values))
+                report.instances += len(rows)
+                advance(len(results))
+                if rows:
+                    yield self._table(*map(list, zip(*rows, strict=True)))
+
+    def _table(
+        self, indices: list[int], conformers: list[str], scaffolds: list[str], energies: list[float], values: list[Any]
+    ) -> pa.Table:
+        columns: dict[str, Any] = {"molecule": [self.molecules.names[index] for index in indices]}
+        columns |= {"conformer": conformers, "scaffold": scaffolds, "energy": np.array(energies, np.float32)}
+        own = self.molecules.columns.iloc[indices]
+        columns |= {new: own[old].tolist() for old, new in self.renamed.items()}
+        return pa.table(columns | dict(zip(self.features, np.array(values, np.float32).T, strict=True)))
+
+    def _chunks(self) -> Iterator[_Chunk]:
+        count = len(self.molecules.names)
+        for start in range(0, count, CHUNK):
+            indices = range(start, min(start + CHUNK, count))
+            structures = list(map(self.molecules.structure, indices))
+            digest = hashlib.sha256(json.dumps([self.settings, self.seed, structures]).encode()).hexdigest()
+            yield _Chunk(indices, structures, self.parts / f"{digest[:32]}.json")
+
+    def _results(self, chunk: _Chunk) -> tuple[_Chunk, bool, list[dict[str, Any]]]:
+        """The chunk, whether its results were kept from before, and those."""
+        if chunk.path.exists():
+            return chunk, True, json.loads(chunk.path.read_text("utf-8"))
+        results = list(map(self._result, chunk.structures))
+        with replacing(chunk.path) as temporary:
+            temporary.write_text(json.dumps(results), encoding="utf-8")
+        return chunk, False, results
+
+    def _result(self, structure: str | list[str]) -> dict[str, Any]:
+        try:
+            scaffold, conformers = self._conformers(structure)
+        except (ValueError, RuntimeError) as error:  # RDKit's own are of these kinds
+            return {"error": str(error)}
+        return {
+            "scaffold": scaffold,
+            "conformers": [(energy, values.tolist(), block) for energy, values, block in conformers],
+        }
+
+    def _conformers(self, structure: str | list[str]) -> tuple[str, list["Conformer"]]:
+        from milgpu.data.raw import conformers
+
+        settings = self.settings
+        if not isinstance(structure, str):
+            mols = [conformers.Chem.MolFromMolBlock(record, removeHs=False) for record in structure]
+            if None in mols:
+                raise InputError("RDKit cannot read its record")
+            if all(mol.GetConformer().Is3D() for mol in mols):
+                return conformers.scaffold_of(mols[0]), conformers.as_given(mols, settings["descriptors"])
+            structure = conformers.Chem.MolToSmiles(mols[0])  # a drawing, which has no conformer
+        mol = conformers.from_smiles(structure)
+        pruning = (settings["energy_window"], settings["rmsd"])
+        made = conformers.generated(mol, settings["descriptors"], settings["conformers"], *pruning, self.seed)
+        return conformers.scaffold_of(mol), made

@@ -1,0 +1,47 @@
+"""`python -m milgpu.extract`: make bags of conformers from molecules, or of tiles from images."""
+
+import shlex
+
+import hydra
+from omegaconf import DictConfig
+
+from milgpu.cli import command, jobs
+from milgpu.cli.command import log
+from milgpu.runtime import monitor
+
+NEXT = {
+    "molecules": ("conformers", "learner=auto dataset=file dataset.path={}"),
+    "images": ("tiles", "learner=abmil dataset=slides dataset.path={} dataset.labels=LABELS.csv"),
+}
+
+
+@hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="extract")
+@jobs.job
+def main(config: DictConfig) -> None:
+    """Run one job."""
+    settings = command.plain(config)
+
+    from milgpu.report.terminal import Progress
+
+    source = command.choices()["source"]
+    options = settings["source"]
+    if "device" in options:
+        options["device"] = str(command.announce_device(options["device"]))
+    with monitor.watch(Progress()):
+        report = command.build(options, path=str(settings["path"]), out=str(settings["out"]))
+    instances, arguments = NEXT.get(source, ("instances", "dataset.path={}"))
+    earlier = f" ({report.reused:,} from an earlier run)" if report.reused else ""
+    log.info(
+        "wrote %s: %s %s%s, with %s %s",
+        report.out,
+        f"{report.done:,}",
+        source,
+        earlier,
+        f"{report.instances:,}",
+        instances,
+    )
+    log.info("next: python -m milgpu.train %s", arguments.format(shlex.quote(str(report.out))))
+
+
+if __name__ == "__main__":
+    command.run(main)
