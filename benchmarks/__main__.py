@@ -27,6 +27,7 @@ SUITES = (
     "rare",
     "labels",
     "auto",
+    "extraction",
     "baseline",
 )
 

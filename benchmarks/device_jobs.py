@@ -110,6 +110,7 @@ JOBS = [
     Job("logistic: MILR, Elephant", partial(_search, MILR, "elephant", _path_of(logistic.COSTS))),
     Job("alternating: mi-SVM, Elephant", partial(_search, MISVMInstance, "elephant", None)),
     Job("alternating: MI-SVM, Elephant", partial(_search, MISVMBag, "elephant", None)),
+    Job("sparse_svms: MissSVM, Elephant", partial(_search, LEARNERS["MissSVM"], "elephant", None)),
     Job("slides: abmil, 3 epochs of 0.8 GB", _slides),
     Job("deep: an epoch of small bags", partial(_epoch, "small", 32)),
     Job("deep: an epoch of large bags", partial(_epoch, "large", 8)),

@@ -59,6 +59,9 @@ def test_every_suite_that_uses_a_device_has_a_job():
         "rare",
         "labels",
         "baseline",
+        "auto",
+        "tenfold",
+        "extraction",
     }
 
 

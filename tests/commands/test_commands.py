@@ -157,7 +157,8 @@ def test_a_search_without_candidates_is_search_random(name, command):
 
     with initialize_config_dir(str(CONF), version_base="1.3"):
         configured = make_learner(plain(compose("train", [f"learner={name}", "search=random"])), "auto")
-    default = milgpu.BagSearchCV(type(configured.estimator)())
+    inner = [milgpu.learners.MITI()] if name == "mi_ensemble" else []
+    default = milgpu.BagSearchCV(type(configured.estimator)(*inner))
     assert (default._listed_candidates(), default.cv) == (configured.candidates, configured.cv)
     assert (
         default.estimator.with_params(configured.candidates[0]).get_params().items() >= configured.candidates[0].items()

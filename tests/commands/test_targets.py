@@ -74,7 +74,7 @@ def test_train_predict_and_compare(command, tmp_path, target, capsys):
     )
     events = EventAccumulator(str(run)).Reload().Tags()
     assert f"evaluation/bag_{metric}" in events["scalars"]
-    plots = {"regression": ["true_and_predicted"], "survival": ["kaplan_meier"]}.get(target, [])
+    plots = {"regression": ["true_and_predicted"], "survival": ["kaplan_meier"]}.get(target, ["reliability"])
     assert events["images"] == [path.stem for path in run.glob("*.png")] == plots
     if target == "survival":
         assert "events among 60 bags" in capsys.readouterr().out
@@ -96,7 +96,7 @@ def test_train_predict_and_compare(command, tmp_path, target, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["learner=dd"], "DD does not take target=regression; use sil, mi_svm_bag"),
+        (["learner=dd"], "DD does not take target=regression; use auto, summary_svm, sil"),
         (["metric=bag_f1"], "metric=bag_f1 does not suit target=regression; choose from bag_r2"),
         (["threshold=bags"], "a threshold separates two classes"),
         (["learner.landmarks=10"], "landmarks are for classes"),

@@ -103,7 +103,7 @@ def test_mi_smo_is_svc_on_the_set_kernel(kernel, normalize, monkeypatch):
         norms = [np.sqrt([between(a, a, kernel).sum() for a in some]) for some in (bags, arrays(train))]
         return sums(bags, arrays(train)) / (np.outer(*norms) if normalize else 1)
 
-    monkeypatch.setattr("milgpu.learners.svm.mi_smo.tile_side", lambda device: 7)  # bags straddle tiles
+    monkeypatch.setattr("milgpu.learners.svm.set_kernels.tile_side", lambda device: 7)  # bags straddle tiles
     train, new = DATA[:16], arrays(NEW[:6])
     peer = SVC(C=0.5, kernel="precomputed", tol=1e-8).fit(gram(arrays(train)), train.labels)
     model = MISMO(0.5, scale=None, normalize=normalize, **kernel).fit(train.bags, train.labels)

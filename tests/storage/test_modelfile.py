@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 
 import milgpu
 from milgpu import InputError
@@ -43,7 +44,8 @@ def test_every_learner_gives_identical_scores_in_a_new_process(tmp_path):
     subprocess.run([sys.executable, "-c", SCORE_ALL, tmp_path], cwd=Path(__file__).parents[2], check=True)
     for name, model in models.items():
         expected = np.concatenate(model.bag_and_instance_scores(planted(seed=1).bags))
-        np.testing.assert_array_equal(np.load(tmp_path / f"{name}.safetensors.npy"), expected)
+        rounding = 1e-12 if name == "SILWrapper" else 0  # it is scikit-learn's code before, and ours after
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.safetensors.npy"), expected, rtol=0, atol=rounding)
 
 
 @pytest.mark.parametrize("coding", [(False, True), (-1, 1), (0.0, 1.0), ("z", "a")])
@@ -81,8 +83,8 @@ def test_stored_models_of_other_targets_still_open(path):
 
 def test_a_foreign_estimator_is_refused_and_the_old_file_stays(saved):
     before = saved.read_bytes()
-    with pytest.raises(InputError, match="estimator is a ExtraTreesClassifier, which is not milgpu's own"):
-        milgpu.save(make("SILWrapper").fit(DATA.bags, DATA.labels), saved)
+    with pytest.raises(InputError, match="QuadraticDiscriminantAnalysis cannot be stored"):
+        milgpu.save(make("SILWrapper", estimator=QuadraticDiscriminantAnalysis()).fit(DATA.bags, DATA.labels), saved)
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
 
 

@@ -6,5 +6,7 @@ handlers:
     delay: true
 loggers: # these libraries report their routine work
   fontTools: {level: WARNING}
+  httpx: {level: WARNING}
+  httpx2: {level: WARNING}
   matplotlib: {level: WARNING}
   numexpr: {level: WARNING}

@@ -57,6 +57,10 @@ class Auto(BagClassifier):
     threshold_ : float or ndarray of shape (labels,)
         0, unless one of two classes would then be predicted less than half as often as it occurs.
 
+    References
+    ----------
+    Breiman, "Stacked regressions", Machine Learning 24, 1996.
+
     Examples
     --------
     >>> import milgpu

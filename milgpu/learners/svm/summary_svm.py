@@ -30,7 +30,7 @@ class SummarySVM(GaussianBagSVM, SummaryLearner):
 
     References
     ----------
-    Gärtner, Flach, Kowalczyk and Smola, "Multi-instance kernels", ICML 2002, whose statistic kernel takes the least
+    Gärtner, Flach, Kowalczyk and Smola, "Multi-instance kernels", ICML 2002. Their statistic kernel takes the least
     and the greatest value.
     """
 

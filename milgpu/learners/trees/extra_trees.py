@@ -13,6 +13,7 @@ from milgpu.learners.base import Learner, parameter, with_parameters
 from milgpu.learners.trees.forest import LEAF, Forest
 
 REGRESSION_FEATURES = 0.1  # the share that "auto" takes, if that is more than the square root
+REGRESSION_FEWEST = 5
 
 
 @with_parameters
@@ -37,7 +38,7 @@ class ForestLearner(Learner):
         allowed=FRACTION | one_of("auto"),
         search=["auto", 0.1, 0.3],
         help='The share of the features from which a split is chosen. "auto" takes the square root of their number, '
-        "and for regression at least a tenth of them.",
+        "and for regression at least a tenth of them, or five.",
     )
     max_rows: int | None = parameter(
         default=20_000,
@@ -71,7 +72,9 @@ class ForestLearner(Learner):
     def _features_per_split(self, n_features: int) -> int:
         if not isinstance(self.max_features, str):
             return max(1, int(self.max_features * n_features))
-        return int(max(n_features**0.5, 0 if self._has_classes() else REGRESSION_FEATURES * n_features))
+        if self._has_classes():
+            return int(n_features**0.5)
+        return int(max(n_features**0.5, REGRESSION_FEATURES * n_features, min(n_features, REGRESSION_FEWEST)))
 
     def _forest_scores(self, forest: Forest, x: Tensor) -> Tensor:
         """The probability less 0.5, or the predicted number, of each row."""

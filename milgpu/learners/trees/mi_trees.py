@@ -116,11 +116,11 @@ class MITI(TreeLearner):
 
     Examples
     --------
-    >>> bags = [[[1.0], [9.0]], [[2.0], [8.0]], [[1.0], [3.0]], [[2.0], [4.0]]]
-    >>> print(MITI().fit(bags, ["active", "active", "inactive", "inactive"]).as_text())
+    >>> bags = [[[1.0], [9.0]], [[2.0], [8.0]], [[1.0], [3.0]], [[2.0], [4.0]]] * 5
+    >>> print(MITI(k=1).fit(bags, ["active", "active", "inactive", "inactive"] * 5).as_text())
     A bag is active if any of its instances is. In brackets are the training bags that reach a leaf.
-    feature 0 <= 6: inactive (2 active, 2 inactive)
-    feature 0 > 6: active (2 active, 0 inactive)
+    feature 0 <= 6: inactive (10 active, 10 inactive)
+    feature 0 > 6: active (10 active, 0 inactive)
     """
 
     k: float = parameter(default=5.0, kw_only=False, allowed=POSITIVE, search=[1.0, 5.0, 20.0, 80.0], help=K_HELP)

@@ -195,6 +195,7 @@ class Descent:
 
     def _next_stage(self) -> None:
         if len(self._widths) == 1:
+            self._centre_bias()
             self.converged = True
             return
         del self._widths[0]
@@ -203,6 +204,18 @@ class Descent:
         self._keeps_last_arms = int((self._arms == 0).sum()) <= max(self._n_training / 2, len(self.weights))
         if not self._keeps_last_arms:
             self._find_arms()
+
+    def _centre_bias(self) -> None:
+        """If no example need be curved, a range of biases is optimal. Take its middle, so that rounding has no say."""
+        has_loss = self._slack > 0
+        edges = self._y * (self._slack - torch.where(has_loss, 1, -1) * self._width / 2)  # the shifts that curve each
+        is_upper = has_loss == (self._y > 0)
+        high = edges.masked_fill(~(is_upper & self._in_training), torch.inf).min()
+        low = edges.masked_fill(~(~is_upper & self._in_training), -torch.inf).max()
+        is_level = ((self._y * self._costs) @ has_loss.double()).abs() < 1e-12 * self._costs.sum()
+        shift = torch.where(is_level & (low < high) & (high - low).isfinite(), (low + high) / 2, 0.0)
+        self.weights = torch.cat([self.weights[:-1], self.weights[-1:] + shift])
+        self._slack.sub_(self._y * shift)
 
     def _line_search(self, direction: Tensor, fall: Tensor) -> float:
         """The length that minimises the objective. Its slope is piecewise linear and rising: Newton finds the root."""

@@ -1,0 +1,104 @@
+"""Extraction, beside the time that RDKit or the encoder takes by itself on the same cores.
+
+molecules  64 of the CHEMBL1862 set for each seed. The peer embeds, minimises and describes every conformer, on
+           threads, and neither prunes nor writes.
+images     the whole slide at two sizes of tile, and 10 colon images. The peer is the model alone, on tiles that are
+           in memory already. Neither time has the loading of the model.
+memory     the peak of a process that extracts a generated slide, at 1 and at 16 times the area, with a tiny encoder.
+
+It needs `MILGPU_DATA`, the extras `molecules` and `images`, and the default encoder.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks.tiled_tiff import write_slide
+from benchmarks.tools import Row, Settings, in_new_process, threads, timed
+from milgpu.data import extract_images, extract_molecules
+from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
+
+MOLECULES = 64
+SEEDS = 2
+BATCH = 32
+SIDES = (8192, 32768)
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    if "MILGPU_DATA" not in os.environ:
+        yield Row("extraction", "", None, None, "not run: it needs MILGPU_DATA")
+        return
+    for part in (molecules, images, memory):
+        if settings.task in part.__name__:
+            with TemporaryDirectory() as scratch:
+                yield from part(Path(os.environ["MILGPU_DATA"]), Path(scratch), settings)
+
+
+def molecules(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
+    table = pd.read_csv(data / "molecules/moleculeace_CHEMBL1862_Ki.csv")
+    for seed in range(settings.seed, settings.seed + SEEDS):
+        some = table.sample(MOLECULES, random_state=seed)
+        title = f"{MOLECULES} molecules, seed {seed}"
+        ours, _ = timed(partial(extract_molecules, some, scratch / f"{seed}.parquet", random_state=seed))
+        yield Row(title, "milgpu", ours, ours)
+        theirs, _ = timed(partial(_rdkit, some.smiles.tolist(), seed))
+        yield Row(title, "RDKit alone", theirs, ours, f"milgpu takes {ours / theirs:.2f} times this")
+
+
+def _rdkit(all_smiles: list[str], seed: int) -> None:
+    from milgpu.data.raw.conformers import DESCRIPTORS, STEPS, AllChem, Chem
+
+    def one(smiles: str) -> None:
+        mol = Chem.AddHs(Chem.MolFromSmiles(smiles))
+        parameters = AllChem.ETKDGv3()
+        parameters.randomSeed = seed + 1
+        numbers = AllChem.EmbedMultipleConfs(mol, 5, parameters)
+        AllChem.MMFFOptimizeMoleculeConfs(mol, maxIters=STEPS)
+        for number in numbers:
+            for kind in ("shape", "usrcat", "autocorr3d", "rdf"):
+                DESCRIPTORS[kind](mol, number)
+
+    with ThreadPoolExecutor(threads()) as pool:
+        list(pool.map(one, all_smiles))
+
+
+def images(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
+    (scratch / "colon").mkdir()
+    for image in sorted(data.glob("colon/images/*"))[:10]:
+        shutil.copy(image, scratch / "colon")
+    for folder, tile in ((data / "wsi", 224), (data / "wsi", 112), (scratch / "colon", 50)):
+        title = f"{folder.name}, tiles of {tile}"
+        encoder = Encoder.of(DEFAULT_ENCODER, tile, None, torch.device(settings.device))
+        tiles = np.random.default_rng(0).integers(256, size=(BATCH, encoder.pixels, encoder.pixels, 3), dtype=np.uint8)
+        encoder(tiles)
+        options = {"encoder": encoder.module, "tile": tile, "pixels": encoder.pixels, "device": settings.device}
+        ours, report = timed(partial(extract_images, folder, scratch / title, **options))
+        yield Row(title, "milgpu", ours, ours, f"{report.instances:,} tiles")
+        theirs, _ = timed(partial(_encode, encoder, tiles, report.instances))
+        yield Row(title, "the encoder alone", theirs, ours, f"milgpu takes {ours / theirs:.2f} times this")
+
+
+def _encode(encoder: Encoder, tiles: np.ndarray, count: int) -> None:
+    for start in range(0, count, BATCH):
+        encoder(tiles[: count - start])
+
+
+def memory(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
+    for side in SIDES:
+        write_slide(scratch / f"{side}.tiff", side, side)
+        (seconds, count), peak = in_new_process(_extract, scratch / f"{side}.tiff")
+        yield Row(f"a slide of {side:,} by {side:,}", "milgpu", seconds, None, f"{count:,} tiles, {peak}")
+
+
+def _extract(path: Path) -> tuple[float, int]:
+    encoder = torch.nn.AdaptiveAvgPool2d(4)
+    seconds, report = timed(partial(extract_images, path, path.with_suffix(""), encoder=encoder, mpp=None, pixels=32))
+    return seconds, report.instances

@@ -1,0 +1,227 @@
+import json
+import os
+import sys
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import milgpu
+from benchmarks import tiled_tiff
+from milgpu.data import extract_images, from_images
+from milgpu.learners import MILR
+from milgpu.runtime.errors import DataWarning, InputError
+
+
+class Colour(torch.nn.Module):
+    """A tile's mean colour, in bytes."""
+
+    def __init__(self, factor=255.0):
+        super().__init__()
+        self.factor = torch.nn.Parameter(torch.tensor(factor))
+
+    def forward(self, x):
+        return self.factor * x.mean((2, 3))
+
+
+def noise(seed, height=40, width=60):
+    return np.random.default_rng(seed).integers(30, 200, (height, width, 3), dtype=np.uint8)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "images").mkdir()
+    for number in range(4):
+        Image.fromarray(noise(number)).save(tmp_path / f"images/{number:03}.png")
+    return tmp_path / "images"
+
+
+def extracted(folder, out="out", **settings):
+    return from_images(folder, folder.parent / out, **{"encoder": Colour(), "tile": 20} | settings)
+
+
+def test_each_tile_is_its_pixels_and_blank_ones_are_left_out(tmp_path):
+    pixels = noise(0, 45, 65)
+    pixels[:20, 20:40] = 245
+    pixels[20:40, :20] = 0
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    data = extracted(tmp_path / "a.png", batch_size=3)
+    assert data.coords.tolist() == [[0, 0], [40, 0], [20, 20], [40, 20]]
+    expected = [pixels[y : y + 20, x : x + 20].mean((0, 1)) for x, y in data.coords.astype(int)]
+    np.testing.assert_allclose(data.bags[0], expected, atol=1e-3)
+    assert extracted(tmp_path / "a.png", "all", min_tissue=0, overlap=0.5).bags.n_instances == 3 * 5
+    with h5py.File(tmp_path / "out/a.h5") as file:
+        assert (file["coords"].attrs["patch_size_level0"], file["features"].attrs["encoder"]) == (20, "Colour")
+
+
+def test_images_as_users_save_them_give_the_same_features(tmp_path):
+    grey = noise(0)[..., 0]
+    upright = Image.fromarray(grey)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    folder = tmp_path / "in"
+    folder.mkdir()
+    upright.convert("RGB").save(folder / "rgb.bmp")
+    upright.save(folder / "grey.TIF")
+    upright.convert("RGBA").save(folder / "alpha v1.2.png")
+    upright.convert("P").save(folder / "palette ü.png")
+    upright.rotate(90, expand=True).save(folder / "turned.png", exif=exif)
+    Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "deep.png")
+    (folder / "._rgb.bmp").write_bytes(b"finder")
+    data = extracted(folder)
+    assert len(data) == 6
+    for bag in data.bags:
+        np.testing.assert_array_equal(bag, data.bags[0])
+
+
+def test_points_give_centred_patches_and_labels(folder):
+    points = pd.DataFrame({"Image": ["000.png", "001", "000.png", "002", "003"], "X": [30, 5, 10, 30, 30], "Y": 20.2})
+    points["kind"] = ["tumour", "NA", "stroma", "stroma", "tumour"]
+    points.to_csv(folder.parent / "points.csv", sep=";", decimal=",", index=False)
+    data = extracted(folder, points=folder.parent / "points.csv", instance_label="kind", positive="tumour")
+    np.testing.assert_array_equal(data.instance_labels, [1, 0, np.nan, 0, 1])
+    np.testing.assert_allclose(data.bags[0][0], noise(0)[10:30, 20:40].mean((0, 1)), atol=1e-3)
+    np.testing.assert_allclose(data.bags[1][0], 0.75 * noise(1)[10:30, :15].mean((0, 1)) + 0.25 * 255, atol=1e-3)
+
+
+@pytest.mark.parametrize(("mpp", "side"), [(0.5, 256), (None, 128), (1.0, 512)])
+def test_a_slide_is_tiled_at_the_chosen_resolution_without_its_glass(tmp_path, mpp, side):
+    pytest.importorskip("openslide")
+    tiled_tiff.write_slide(tmp_path / "slide.svs", 4096, 2560)
+    data = extracted(tmp_path / "slide.svs", tile=128, mpp=mpp, pixels=8, min_tissue=0.9)
+    tissue = tiled_tiff.has_tissue(4096, 2560).repeat(256, 0).repeat(256, 1)
+    whole = tissue.reshape(2560 // side, side, -1, side).all((1, 3))
+    np.testing.assert_array_equal(data.coords, np.argwhere(whole)[:, ::-1] * side)
+    np.testing.assert_allclose(data.bags[0], np.broadcast_to(tiled_tiff.TISSUE, (whole.sum(), 3)), atol=1e-3)
+    assert data.tilings["slide"].size == side
+
+
+def test_no_read_of_a_slide_grows_with_it(tmp_path, monkeypatch):
+    openslide = pytest.importorskip("openslide")
+    read_region = openslide.OpenSlide.read_region
+    sides = []
+    monkeypatch.setattr(openslide.OpenSlide, "read_region", lambda *own: sides.extend(own[3]) or read_region(*own))
+    tiled_tiff.write_slide(tmp_path / "slide.svs", 8192, 1024)
+    extracted(tmp_path / "slide.svs", tile=128, pixels=8)
+    assert max(sides) <= 1025
+
+
+def test_a_bad_file_is_named_and_the_rest_go_on(folder, caplog):
+    (folder / "cut.png").write_bytes((folder / "000.png").read_bytes()[:200])
+    (folder / "text.svs").write_text("no slide")
+    Image.new("RGB", (40, 40), "white").save(folder / "blank.png")
+    Image.fromarray(noise(0, 5, 5)).save(folder / "small.png")
+    Image.fromarray(noise(0)).save(folder / "003.bmp")
+    with pytest.warns(DataWarning, match="5 of 8 images were left out"):
+        report = extract_images(folder, folder.parent / "out", encoder=Colour(), tile=20)
+    assert sorted(report.failed) == ["003", "blank", "cut", "small", "text"]
+    assert all(f"left out {name}: " in caplog.text for name in report.failed)
+    assert sorted(os.listdir(report.out)) == ["000.h5", "001.h5", "002.h5"]
+
+
+def test_it_resumes_and_redoes_only_a_changed_image(folder):
+    extracted(folder)
+    (folder.parent / "out/003.h5").unlink()
+    Image.fromarray(noise(9)).save(folder / "000.png")
+    assert extract_images(folder, folder.parent / "out", encoder=Colour(), tile=20).reused == 2
+    assert extracted(folder).bags.digest() == extracted(folder, "fresh").bags.digest()
+
+
+def test_other_files_are_never_replaced(folder):
+    extracted(folder)
+    with pytest.raises(InputError, match=r"other settings \(tile 20 against 10\)"):
+        extracted(folder, tile=10, pixels=20)
+    with h5py.File(folder.parent / "out/000.h5", "w") as file:
+        file["features"] = np.ones((1, 3))
+    with pytest.raises(InputError, match=r"was not written by milgpu\.extract"):
+        extracted(folder)
+
+
+def test_a_model_warns_of_data_that_were_extracted_another_way(folder, tmp_path, recwarn):
+    milgpu.save(MILR().fit(extracted(folder).bags, [0, 1, 0, 1]), tmp_path / "model")
+    model = milgpu.load(tmp_path / "model")
+    model.predict(extracted(folder, "same", batch_size=1).bags)
+    assert not recwarn
+    for out, settings in {"tile": {"tile": 10}, "weights": {"encoder": Colour(1.0)}}.items():
+        with pytest.warns(DataWarning, match=f"extracted differently .*{out}"):
+            model.predict(extracted(folder, out, **settings).bags)
+
+
+def test_subfolders_stay_classes(folder):
+    for number, name in enumerate(["normal", "tumor"] * 2):
+        (folder / name).mkdir(exist_ok=True)
+        (folder / f"{number:03}.png").rename(folder / name / f"{number:03}.png")
+    assert extracted(folder).labels.tolist() == ["normal", "tumor"] * 2
+
+
+@pytest.fixture(params=["resnet", "vit"])
+def pretrained(request, tmp_path):
+    """A tiny model of transformers in a folder, and its features of some normalised pixels."""
+    transformers = pytest.importorskip("transformers")
+    if request.param == "resnet":
+        model = transformers.ResNetModel(transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1]))
+    else:
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        model = transformers.ViTModel(transformers.ViTConfig(image_size=64, **sizes), add_pooling_layer=False)
+    model.eval().save_pretrained(tmp_path / "tiny")
+    (tmp_path / "tiny/preprocessor_config.json").write_text(
+        json.dumps({"image_mean": [0.5] * 3, "image_std": [0.2] * 3})
+    )
+    if request.param == "resnet":
+        return tmp_path / "tiny", model, lambda x: model(x).pooler_output.flatten(1)
+    return tmp_path / "tiny", model, lambda x: model(x).last_hidden_state[:, 0]
+
+
+def test_a_hugging_face_folder_gives_the_models_own_features_and_never_a_pickle(pretrained, tmp_path):
+    path, model, features = pretrained
+    Image.fromarray(noise(0, 64, 64)).save(tmp_path / "a.png")
+    data = extracted(tmp_path / "a.png", encoder=path, tile=64)
+    x = (torch.tensor(noise(0, 64, 64)).permute(2, 0, 1)[None] / 255 - 0.5) / 0.2
+    np.testing.assert_allclose(data.bags[0], features(x).detach(), atol=1e-5)
+    assert extract_images(tmp_path / "a.png", tmp_path / "out", encoder=path, tile=64).reused == 1
+
+    (path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), path / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"cannot load the encoder .* safetensors"):
+        extracted(tmp_path / "a.png", "pickled", encoder=path, tile=64)
+
+
+def test_a_models_own_code_is_not_run(folder, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (tmp_path / "own/config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    with pytest.raises(InputError, match="no code of its own"):
+        extracted(folder, encoder=tmp_path / "own")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_device_gives_the_cpus_features(folder, accelerator):
+    np.testing.assert_allclose(
+        extracted(folder, "device", device=accelerator).bags[0], extracted(folder).bags[0], atol=1e-3
+    )
+
+
+def test_a_missing_extra_is_one_line(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"needs transformers .* pip install 'milgpu\[images\]'"):
+        extracted(folder, encoder="any/model")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tile": 100}, "none of the images could be used; 000: it is 60 by 40 pixels"),
+        ({"overlap": 1}, "overlap must be"),
+        ({"encoder": torch.nn.Linear(7, 2)}, "the encoder does not take the shape"),
+        ({"points": pd.DataFrame({"image": ["z"], "x": 1, "y": 1})}, "the points name the image 'z'"),
+        ({"points": pd.DataFrame({"image": ["000"], "row": 1})}, "need the columns image, x and y"),
+    ],
+)
+def test_mistakes_are_named(folder, settings, message):
+    with pytest.raises(InputError, match=message):
+        extracted(folder, **settings)

@@ -1,0 +1,182 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import milgpu
+from milgpu.data import extract_molecules, from_molecules
+from milgpu.data.raw import molecules
+from milgpu.learners import MILR
+from milgpu.runtime.errors import DataWarning, InputError
+
+Chem = pytest.importorskip("rdkit.Chem")
+AllChem = pytest.importorskip("rdkit.Chem.AllChem")
+TABLE = pd.DataFrame(
+    {
+        "ID": ["007", "=b", "c c", "d"],
+        "SMILES": ["OCCCCc1ccccc1", "CCCCCCO", "c1ccccc1", "NCCC1CCCCC1"],
+        "active": [1, 0, 1, 0],
+        "IC50": [1.5, 900.0, 2.5, 800.0],
+        "energy": ["a", "b", "a", "b"],
+    }
+)
+
+
+def sdf_of(path):
+    return list(Chem.SDMolSupplier(str(path), removeHs=False))
+
+
+def test_the_table_is_read_unaided_and_the_users_columns_are_no_features(tmp_path):
+    data = from_molecules(TABLE, tmp_path / "out.parquet")
+    assert (data.bag_ids.tolist(), data.labels.tolist()) == (TABLE.ID.tolist(), [1, 0, 1, 0])
+    assert data.groups.tolist() == ["c1ccccc1", "CCCCCCO", "c1ccccc1", "C1CCCCC1"]
+    assert {name.partition("_")[0] for name in data.feature_names} == {"shape", "usrcat", "autocorr3d", "rdf"}
+    frame = pd.read_parquet(tmp_path / "out.parquet").drop_duplicates("molecule")
+    assert (frame.IC50.astype(float).tolist(), frame.input_energy.tolist()) == (TABLE.IC50.tolist(), list("abab"))
+    asked = milgpu.read(tmp_path / "out.parquet", keep="energy", label="IC50", target="regression")
+    assert set(asked.feature_names) - set(data.feature_names) == {"energy"}
+    assert asked.labels.tolist() == TABLE.IC50.tolist()
+    assert sorted(os.listdir(tmp_path)) == ["out.conformers.sdf", "out.parquet"]
+
+
+def test_each_row_describes_its_record_and_the_pruning_holds(tmp_path):
+    data = from_molecules(TABLE, tmp_path / "out.parquet", conformers=12, energy_window=2.0, rmsd=0.6)
+    frame = pd.read_parquet(tmp_path / "out.parquet")
+    records = sdf_of(data.conformers)
+    assert [mol.GetProp("_Name") for mol in records] == data.instance_ids.tolist()
+    radii = [Chem.rdMolDescriptors.CalcRadiusOfGyration(mol) for mol in records]
+    np.testing.assert_allclose(frame.shape_RadiusOfGyration, radii, atol=1e-3)
+    energies = pd.Series(
+        [AllChem.MMFFGetMoleculeForceField(mol, AllChem.MMFFGetMoleculeProperties(mol)).CalcEnergy() for mol in records]
+    )
+    np.testing.assert_allclose(frame.energy, energies - energies.groupby(frame.molecule).transform("min"), atol=0.01)
+    assert frame.energy.max() <= 2
+    assert data.bags.sizes[2] == 1 < data.bags.sizes[0] < 12
+    heavy = [Chem.RemoveHs(mol) for mol in records[: data.bags.sizes[0]]]
+    assert min(AllChem.GetBestRMS(a, b) for n, a in enumerate(heavy) for b in heavy[:n]) > 0.599
+
+
+def test_a_molecule_depends_on_the_seed_and_not_on_its_spelling_its_salt_or_the_others():
+    first = from_molecules(TABLE).bags[3]
+    again = pd.DataFrame({"smiles": ["Cl.C1CCCCC1CCN", "CCO"]})
+    np.testing.assert_array_equal(from_molecules(again).bags[0], first)
+    assert not np.array_equal(from_molecules(again, random_state=1).bags[0], first)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CCCO one 1\nCCCN two 0\n",
+        "\ufeffCCCO,one,1\r\nCCCN,two,0\r\n\r\n",
+        "# made by hand\nSMILES\tName\tcolumn_3\nCCCO\tone\t1\nCCCN\ttwo\t0",
+    ],
+)
+def test_smi_files_as_users_save_them(tmp_path, text):
+    (tmp_path / "in.smi").write_text(text, encoding="utf-8", newline="")
+    data = from_molecules(tmp_path / "in.smi", label="column_3")
+    assert (data.bag_ids.tolist(), data.labels.tolist()) == (["one", "two"], [1, 0])
+    assert data.bags.digest() == from_molecules(pd.DataFrame({"smiles": ["CCCO", "CCCN"]})).bags.digest()
+
+
+@pytest.mark.parametrize("titles", ["shared", "numbered", "blank", "own"])
+def test_an_sdfs_conformers_are_taken_as_they_are(tmp_path, titles):
+    first = from_molecules(TABLE, tmp_path / "first.parquet", descriptors="usrcat")
+    labels = first.labels.repeat(first.bags.sizes)
+    with Chem.SDWriter(str(tmp_path / "in.sdf")) as writer:
+        for mol, label in zip(sdf_of(first.conformers), labels, strict=True):
+            mol.SetProp("active", str(label))
+            if titles != "own":
+                mol.SetProp(
+                    "_Name", {"shared": mol.GetProp("molecule"), "numbered": mol.GetProp("_Name")}.get(titles, "")
+                )
+                mol.ClearProp("molecule")
+            writer.write(mol)
+    data = from_molecules(tmp_path / "in.sdf", descriptors="usrcat")
+    assert (data.bags.sizes.tolist(), data.labels.tolist()) == (first.bags.sizes.tolist(), [1, 0, 1, 0])
+    np.testing.assert_allclose(data.bags[0], first.bags[0], atol=0.02)
+
+
+def test_a_drawing_in_an_sdf_gets_conformers_and_a_bad_record_is_named(tmp_path):
+    blocks = [Chem.MolToMolBlock(Chem.MolFromSmiles(smiles)) for smiles in TABLE.SMILES[:2]]
+    (tmp_path / "in.sdf").write_text(f"a{blocks[0]}$$$$\nbad\n\n\nrubbish\n$$$$\nb{blocks[1]}$$$$\n")
+    with pytest.warns(DataWarning, match="1 of 3 molecules were left out: 'bad'"):
+        data = from_molecules(tmp_path / "in.sdf")
+    assert data.bags.digest() == from_molecules(TABLE[:2]).bags.digest()
+
+
+def test_a_bad_molecule_is_named_and_the_rest_go_on(tmp_path, capfd):
+    table = pd.DataFrame({"name": list("abcde"), "smiles": ["CCCO", "C(C", "CC(C)(C)(C)C", "", "[Na+]"]})
+    with pytest.warns(DataWarning, match="4 of 5 molecules"):
+        report = extract_molecules(table, tmp_path / "out.parquet")
+    assert list(report.failed) == list("bcde")
+    assert "valence" in report.failed["c"]
+    assert "SMILES Parse Error" not in capfd.readouterr().err
+    with pytest.raises(InputError, match="none of the molecules"):
+        extract_molecules(table[1:], tmp_path / "none.parquet")
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_it_resumes(tmp_path, monkeypatch, one_thread):
+    monkeypatch.setattr(molecules, "CHUNK", 1)
+    result = molecules._Extraction._result
+
+    def dying(self, smiles):
+        if smiles == TABLE.SMILES[2]:
+            raise KeyboardInterrupt
+        return result(self, smiles)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(molecules._Extraction, "_result", dying)
+        with pytest.raises(KeyboardInterrupt):
+            extract_molecules(TABLE, tmp_path / "out.parquet")
+    assert not (tmp_path / "out.parquet").exists()
+    assert extract_molecules(TABLE, tmp_path / "out.parquet").reused >= 2
+    assert milgpu.read(tmp_path / "out.parquet").bags.digest() == from_molecules(TABLE).bags.digest()
+
+
+def test_other_files_are_never_replaced(tmp_path):
+    TABLE.to_parquet(tmp_path / "in.parquet")
+    extract_molecules(TABLE, tmp_path / "out.parquet")
+    for source, out, settings, message in [
+        (tmp_path / "in.parquet", "in.parquet", {}, "write over its input"),
+        (TABLE, "in.parquet", {}, "was not written by milgpu"),
+        (TABLE, "out.parquet", {"rmsd": 1.0}, "rmsd 0.5 against 1.0"),
+        (tmp_path / "out.conformers.sdf", "out.parquet", {}, "write over its input"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            extract_molecules(source, tmp_path / out, **settings)
+
+
+def test_a_model_warns_of_molecules_that_were_extracted_another_way():
+    data = from_molecules(TABLE)
+    with pytest.warns(DataWarning, match="conformers 5 against 1"):
+        MILR().fit(data.bags, data.labels).predict(from_molecules(TABLE, conformers=1).bags)
+
+
+@pytest.mark.parametrize(
+    ("table", "settings", "message"),
+    [
+        (TABLE.drop(columns="SMILES"), {}, "name the column of SMILES with smiles="),
+        (TABLE, {"name": "active"}, "must name each molecule once"),
+        (TABLE, {"label": "potency"}, "label='potency' is not a column"),
+        (TABLE, {"descriptors": ["morgan"]}, "each of descriptors must be"),
+    ],
+)
+def test_mistakes_are_named(table, settings, message):
+    with pytest.raises(InputError, match=message):
+        from_molecules(table, **settings)
+
+
+def test_the_extras_are_not_loaded_until_needed_and_a_missing_one_is_one_line(tmp_path):
+    code = (
+        "import sys; sys.modules.update(rdkit=None, transformers=None, openslide=None)\n"
+        "import milgpu.cli.reporting; from milgpu import extract; extract.command.run(extract.main)"
+    )
+    words = ["source=molecules", "path=in.smi", "out=out.parquet", f"hydra.run.dir={tmp_path}"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.endswith("pip install 'milgpu[molecules]'")
