@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -79,7 +80,12 @@ def images(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
         encoder = Encoder.of(DEFAULT_ENCODER, tile, None, torch.device(settings.device))
         tiles = np.random.default_rng(0).integers(256, size=(BATCH, encoder.pixels, encoder.pixels, 3), dtype=np.uint8)
         encoder(tiles)
-        options = {"encoder": encoder.module, "tile": tile, "pixels": encoder.pixels, "device": settings.device}
+        options: dict[str, Any] = {
+            "encoder": encoder.module,
+            "tile": tile,
+            "pixels": encoder.pixels,
+            "device": settings.device,
+        }
         ours, report = timed(partial(extract_images, folder, scratch / title, **options))
         yield Row(title, "milgpu", ours, ours, f"{report.instances:,} tiles")
         theirs, _ = timed(partial(_encode, encoder, tiles, report.instances))

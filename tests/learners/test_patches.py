@@ -26,7 +26,9 @@ def encoder(channels):
 @pytest.mark.parametrize("name", DEEP)
 def test_a_network_learns_from_raw_patches_and_is_saved(name, tmp_path):
     data = patches(40, 0)
-    milgpu.save(make(name, encoder=encoder, validation=0.0).fit(data.bags, data.labels), tmp_path / "model")
+    milgpu.save(
+        make(name, encoder=encoder, validation=0.0, lr=0.005, epochs=20).fit(data.bags, data.labels), tmp_path / "model"
+    )
     assert milgpu.evaluate(milgpu.load(tmp_path / "model", encoder=encoder), patches(40, 1)).metrics["bag_auc"] > 0.95
 
 

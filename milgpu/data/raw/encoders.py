@@ -89,6 +89,8 @@ class _Pretrained(nn.Module):
         if lacking:
             raise InputError(f"the encoder {name} lacks {len(lacking)} of its weights, such as {lacking[0]}")
         self.model = getattr(model, "vision_model", model)
+        if found["missing_keys"]:  # a pooler that was never trained has random weights, and is not used
+            self.model.pooler = None
         arguments = inspect.signature(self.model.forward).parameters
         if "pixel_values" not in arguments:
             raise InputError(f"the encoder {name} does not take images")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,10 @@ def read_molecules(path: Any, smiles: str | None, name: str | None) -> Molecules
     suffix = Path(path).suffix.lower() if isinstance(path, str | Path) else ""
     if suffix in (".sdf", ".sd", ".mol"):
         return _read_sdf(existing_file(path), name)
-    table = _read_smi(existing_file(path)) if suffix in (".smi", ".smiles") else _read_table(path)
+    is_list = suffix in (".smi", ".smiles") or (
+        suffix in (".csv", ".tsv", ".txt") and _is_one_column(existing_file(path))
+    )
+    table = _read_smi(existing_file(path)) if is_list else _read_table(path)
     if table.empty:
         raise InputError("there is no molecule in the table")
     found = [_column(table, smiles, "smiles")] if smiles else [own for own in table if SMILES.fullmatch(plain(own))]
@@ -54,6 +58,11 @@ def read_molecules(path: Any, smiles: str | None, name: str | None) -> Molecules
         raise InputError(f"name the column of SMILES with smiles=, among {listed(found or table.columns, 8)}")
     names = _names(table, name)
     return Molecules(names, table, table[found[0]].str.strip().tolist().__getitem__, found[0])
+
+
+def _is_one_column(path: Path) -> bool:
+    with open_text(path, find_encoding(path, None)) as file:
+        return not any(re.search(r"[\t,; ]", line.strip()) for line in islice(file, 100))
 
 
 def _read_table(table: Any) -> pd.DataFrame:
@@ -66,7 +75,7 @@ def _read_smi(path: Path) -> pd.DataFrame:
     with open_text(path, find_encoding(path, None)) as file:
         lines = [line.strip() for line in file if line.strip() and not line.startswith("#")]
     separator = re.search(r"[\t,;]", lines[0]) if lines else None
-    rows = [[cell.strip() for cell in line.split(separator[0] if separator else None)] for line in lines]
+    rows = [[cell.strip(' "') for cell in line.split(separator[0] if separator else None)] for line in lines]
     header = rows.pop(0) if rows and any(SMILES.fullmatch(plain(cell)) for cell in rows[0]) else ["smiles", "name"]
     table = pd.DataFrame(rows, dtype=object).fillna("").astype(str)
     return table.set_axis([header[n] if n < len(header) else f"column_{n + 1}" for n in range(table.shape[1])], axis=1)
