@@ -20,14 +20,15 @@ def patches(count, seed):
 
 
 def encoder(channels):
-    return nn.Sequential(nn.Conv2d(channels, 8, 3, padding=1), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    return nn.Sequential(nn.Conv2d(channels, 32, 3, padding=1), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten())
 
 
 @pytest.mark.parametrize("name", DEEP)
 def test_a_network_learns_from_raw_patches_and_is_saved(name, tmp_path):
     data = patches(40, 0)
     milgpu.save(
-        make(name, encoder=encoder, validation=0.0, lr=0.005, epochs=20).fit(data.bags, data.labels), tmp_path / "model"
+        make(name, encoder=encoder, validation=0.0, lr=0.002, epochs=8, batch_size=4).fit(data.bags, data.labels),
+        tmp_path / "model",
     )
     assert milgpu.evaluate(milgpu.load(tmp_path / "model", encoder=encoder), patches(40, 1)).metrics["bag_auc"] > 0.95
 
