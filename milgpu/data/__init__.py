@@ -1,13 +1,18 @@
 """Readers, extractors, the catalogue of public data sets, and generators."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from milgpu.data.cohorts.merging import merge_groups
 from milgpu.data.public.catalogue import fetch
-from milgpu.data.raw.images import extract_images, from_images
-from milgpu.data.raw.molecules import extract_molecules, from_molecules
 from milgpu.data.reading import read
 from milgpu.data.synthetic.gaussian import GaussianMixture
 from milgpu.data.synthetic.generative import BagProcess, FiniteProcess, IIDTuples
 from milgpu.data.synthetic.generators import digits, make_bags
+
+if TYPE_CHECKING:
+    from milgpu.data.raw.images import extract_images, from_images
+    from milgpu.data.raw.molecules import extract_molecules, from_molecules
 
 __all__ = [
     "BagProcess",
@@ -24,3 +29,10 @@ __all__ = [
     "merge_groups",
     "read",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The extractors load on first use, since they bring Arrow, h5py and Pillow."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"milgpu.data.raw.{name.partition('_')[2]}"), name)

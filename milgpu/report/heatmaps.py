@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import Normalize
+from matplotlib.colors import Normalize, TwoSlopeNorm
 from matplotlib.figure import Figure
 
 from milgpu.data.raw.pictures import open_picture
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 BACKDROP = 800  # pixels along the longer side of the image under a map
 OPACITY = 0.6  # of the tiles over it
 LEAST_SHARE = 1 / 400  # of a map's width that a tile is drawn at, so that none vanishes
+LEAST_RED = 0.25  # the top of the colour scale is at least this share of its bottom
 CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
 
@@ -33,8 +34,7 @@ class _Panel(NamedTuple):
     values: np.ndarray  # (instances,)
     title: str
     colormap: str
-    low: float  # the ends of the colour scale
-    high: float
+    norm: Normalize
 
 
 class _Backdrop(NamedTuple):
@@ -96,7 +96,7 @@ def heat_map(slide: ScoredSlide) -> Figure:
     for axes, panel in zip(row_of_axes[-len(panels) :], panels, strict=True):
         if backdrop is not None:  # in grey, which leaves the colours to the scores
             axes.imshow(backdrop.pixels.mean(2), "gray", vmin=0, vmax=255, extent=backdrop.extent)
-        figure.colorbar(_drawn(axes, slide, panel, backdrop), ax=axes, shrink=0.8)
+        figure.colorbar(_drawn(axes, slide, panel, backdrop), ax=axes, shrink=0.8).ax.set_yscale("linear")
         axes.set_title(literal(panel.title), fontsize="medium")
     for axes in row_of_axes:
         axes.locator_params(nbins=4)  # coordinates run to six digits
@@ -119,15 +119,16 @@ def _panels(slide: ScoredSlide) -> list[_Panel]:
     values = slide.shown("instance", of_bag=True)
     if slide.evidence.neutral is None:
         colormap = "plasma"
-        low, high = np.quantile(values, [0.01, 0.99]).tolist()
+        norm = Normalize(*np.quantile(values, [0.01, 0.99]).tolist())
     else:
         colormap = "coolwarm"
-        high = max(float(np.quantile(np.abs(values), 0.99)), 1e-9)
-        low = -high
-    panels = [_Panel(slide.shown("instance"), slide.evidence.caption, colormap, low, high)]
+        limit = max(float(np.quantile(np.abs(values), 0.99)), 1e-9)
+        # A few positive tiles must show among many that are far below zero.
+        norm = TwoSlopeNorm(0.0, -limit, float(np.clip(values.max(), LEAST_RED * limit, limit)))
+    panels = [_Panel(slide.shown("instance"), slide.evidence.caption, colormap, norm)]
     if "attention" in slide.of_bag:
         most = float(slide.shown("attention", of_bag=True).max())
-        panels.append(_Panel(slide.shown("attention"), "attention", "viridis", 0.0, most))
+        panels.append(_Panel(slide.shown("attention"), "attention", "viridis", Normalize(0.0, most)))
     return panels
 
 
@@ -136,7 +137,7 @@ def _drawn(axes: Axes, slide: ScoredSlide, panel: _Panel, backdrop: _Backdrop | 
     order = np.argsort(panel.values, kind="stable")
     coords = slide.coords[order].astype(np.float64)
     span = float(np.ptp(coords, axis=0).max()) or 1.0
-    style: dict[str, Any] = {"cmap": panel.colormap, "norm": Normalize(panel.low, panel.high), "linewidths": 0}
+    style: dict[str, Any] = {"cmap": panel.colormap, "norm": panel.norm, "linewidths": 0}
     style["alpha"] = None if backdrop is None else OPACITY
     drawn: Any
     if slide.size is None:
