@@ -3,7 +3,6 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -113,7 +112,10 @@ def _holders(module: str) -> list[ModuleType]:
 
 
 def _add_fallback(module: ModuleType) -> None:
-    vars(module)["__getattr__"] = partial(find, module.__name__)
+    """A module's own `__getattr__` keeps the names in its `__all__`."""
+    own = vars(module).get("__getattr__")
+    exported = vars(module).get("__all__", ())
+    vars(module)["__getattr__"] = lambda name: own(name) if own and name in exported else find(module.__name__, name)
 
 
 class _OldPathLoader:

@@ -225,3 +225,30 @@ def test_a_missing_extra_is_one_line(folder, monkeypatch):
 def test_mistakes_are_named(folder, settings, message):
     with pytest.raises(InputError, match=message):
         extracted(folder, **settings)
+
+
+def test_no_stale_features_pass_for_an_images(folder, tmp_path):
+    extracted(folder)
+    (folder / "000.png").rename(folder / "moved.png")
+    (folder / "001.png").write_bytes(b"broken")
+    with pytest.warns(DataWarning) as caught:
+        assert extracted(folder).bag_ids.tolist() == ["000", "002", "003", "moved"]
+    assert any("still has the features of '000', whose" in str(warning.message) for warning in caught)
+    Image.fromarray(noise(7)).save(tmp_path / "002.png")
+    with pytest.raises(InputError, match="holds the features of"):
+        extracted(tmp_path / "002.png")
+
+
+def test_encoders_without_weights_are_told_apart(folder):
+    extracted(folder, encoder=torch.nn.AdaptiveAvgPool2d(1))
+    with pytest.raises(InputError, match="other settings"):
+        extracted(folder, encoder=torch.nn.AdaptiveMaxPool2d(1))
+
+
+def test_images_of_an_unclear_meaning_are_refused(tmp_path):
+    pytest.importorskip("openslide")
+    Image.fromarray(noise(0)[..., 0].astype(np.uint16) * 16).save(tmp_path / "camera.png")
+    Image.fromarray(noise(0)).save(tmp_path / "stack.tif", save_all=True, append_images=[Image.fromarray(noise(1))])
+    for name, message in [("camera.png", "at most 12 of its 16 bits"), ("stack.tif", "several pages")]:
+        with pytest.raises(InputError, match=message):
+            extracted(tmp_path / name)

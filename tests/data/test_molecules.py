@@ -180,3 +180,34 @@ def test_the_extras_are_not_loaded_until_needed_and_a_missing_one_is_one_line(tm
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     assert line.endswith("pip install 'milgpu[molecules]'")
+
+
+def test_a_counter_ion_that_outweighs_its_drug_is_dropped():
+    table = pd.DataFrame({"smiles": ["CN(C)C(=N)N", "Cc1ccc(cc1)S(=O)(=O)[O-].CN(C)C(=N)N"]})
+    np.testing.assert_array_equal(*from_molecules(table).bags)
+
+
+def test_records_of_one_title_stay_apart_and_a_disputed_property_is_blank(tmp_path):
+    text = ""
+    for title, smiles, y in [("x", "CCCO", 0), ("x", "Nc1ccccc1", 1), ("a", "CCCCl", 0), ("b", "CCCCl", 1)]:
+        block = Chem.MolToMolBlock(Chem.MolFromSmiles(smiles))
+        text += f"{title}{block}>  <y>\n{y}\n\n>  <unit>\nµM über Dosis\n\n$$$$\n"
+    (tmp_path / "in.sdf").write_text(text, encoding="cp1252")
+    extract_molecules(tmp_path / "in.sdf", tmp_path / "out.parquet")
+    frame = pd.read_parquet(tmp_path / "out.parquet").drop_duplicates("molecule")
+    assert frame[["scaffold", "y"]].to_numpy().tolist() == [["CCCO", "0"], ["c1ccccc1", "1"], ["CCCCl", ""]]
+    assert frame.unit[0] == "µM über Dosis"
+
+
+def test_an_edited_table_keeps_its_roles_and_never_gets_other_conformers(tmp_path):
+    TABLE.to_csv(tmp_path / "in.csv", index=False)
+    first = from_molecules(tmp_path / "in.csv", tmp_path / "out.parquet")
+    pd.read_parquet(tmp_path / "out.parquet").query("molecule != 'd'").to_parquet(tmp_path / "some.parquet")
+    some = milgpu.read(tmp_path / "some.parquet")
+    assert (some.feature_names, some.conformers, len(some)) == (first.feature_names, first.conformers, 3)
+    with pytest.raises(InputError, match="holds other molecules"):
+        extract_molecules(TABLE[:2], tmp_path / "out.parquet")
+    TABLE.assign(SMILES=TABLE.SMILES[::-1].tolist()).to_csv(tmp_path / "in.csv", index=False)
+    extract_molecules(tmp_path / "in.csv", tmp_path / "out.parquet")
+    with pytest.warns(DataWarning, match="another table's conformers"):
+        assert milgpu.read(tmp_path / "some.parquet").conformers is None

@@ -121,13 +121,16 @@ def warn_of_shared_patients(data: Dataset) -> None:
     """Warn if a given split has a group both in its test bags and in those that a model learns from."""
     if data.parts is None or data.groups is None:
         return
-    kind = "scaffold" if data.bags.schema.options.get("group") == "scaffold" else "patient"
     for number, parts in enumerate(data.parts.T):
         tested = parts == ("test" if "test" in parts else "val")
         shared = np.intersect1d(data.groups[(parts != "") & ~tested], data.groups[tested])
         if len(shared):
-            message = f"split {number} has {kind} {listed(shared)} in training and in test, which flatters a model"
+            message = f"split {number} has {_kind_of_group(data)} {listed(shared)} in training and in test, which flatters a model"
             warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def _kind_of_group(data: Dataset) -> str:
+    return "scaffold" if data.bags.schema.options.get("group") == "scaffold" else "patient"
 
 
 def warn_of_overlap(training: Dataset, test: Dataset) -> None:
@@ -138,5 +141,5 @@ def warn_of_overlap(training: Dataset, test: Dataset) -> None:
         ours, theirs = ({barcode_patient(str(name)) for name in data.bag_ids} for data in (training, test))
         shared = (ours & theirs) - {""}
     if shared:
-        message = f"patient {listed(sorted(shared))} is in the training and in the test data, which flatters a model"
-        warnings.warn(message, DataWarning, stacklevel=2)
+        message = f"{_kind_of_group(test)} {listed(sorted(shared))} is in the training and in the test data"
+        warnings.warn(f"{message}, which flatters a model", DataWarning, stacklevel=2)

@@ -1,6 +1,7 @@
 """Parquet tables."""
 
 import json
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,15 @@ import pyarrow.parquet as pq
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.options import Options
+from milgpu.data.raw.sdf import records
 from milgpu.data.tables.frames import frame_source, from_arrow
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.runtime.limits import check_fits
 
 OPTIONS = ("decimal",)
-STATED = "milgpu"  # the key of the metadata that `milgpu.extract` writes
+STATED = "PANDAS_ATTRS"  # the metadata in which `milgpu.extract` writes, and which pandas keeps through its edits
 
 
 def read(path: Path, options: Options) -> Dataset:
@@ -27,14 +29,22 @@ def read(path: Path, options: Options) -> Dataset:
     data = read_table(replace(source(path, options), stated_features=stated.get("features")), options)
     data.bags.schema = data.bags.schema.with_options(extraction=stated.get("extraction"))
     if "conformers" in stated:
-        data.conformers = path.with_name(Path(stated["conformers"]).name)
+        data.conformers = _own_sdf(path.with_name(Path(stated["conformers"]).name), stated["mark"])
     return data
+
+
+def _own_sdf(path: Path, mark: str) -> Path | None:
+    """A table's SDF, unless another extraction's has taken its place."""
+    if path.is_file() and mark not in next(records(path), ("", ""))[1]:
+        warnings.warn(f"{path.name} holds another table's conformers, so none is written out", DataWarning, 2)
+        return None
+    return path
 
 
 def stated_in(path: Path) -> dict[str, Any]:
     """What a table that `milgpu.extract` wrote says of itself; nothing, for any other."""
     try:
-        return json.loads((pq.read_schema(path).metadata or {}).get(STATED.encode(), "{}"))
+        return json.loads((pq.read_schema(path).metadata or {}).get(STATED.encode(), "{}")).get("milgpu", {})
     except pa.ArrowException as error:
         raise InputError(f"it cannot be read as Parquet: {error}") from error
 

@@ -8,6 +8,18 @@ import numpy as np
 from milgpu.data.raw.common import optional
 from milgpu.runtime.errors import InputError
 
+# Those that can outweigh a small drug: tosylate, besylate, mesylate, citrate, tartrate, maleate or fumarate, succinate
+# and pamoate.
+COUNTER_IONS = (
+    "Cc1ccc(cc1)S(=O)(=O)O",
+    "c1ccccc1S(=O)(=O)O",
+    "CS(=O)(=O)O",
+    "OC(=O)CC(O)(CC(=O)O)C(=O)O",
+    "OC(=O)C(O)C(O)C(=O)O",
+    "OC(=O)C=CC(=O)O",
+    "OC(=O)CCC(=O)O",
+    "OC(=O)c1cc2ccccc2c(Cc2c(O)c(cc3ccccc23)C(=O)O)c1O",
+)
 Chem = optional("rdkit.Chem", "molecules")
 AllChem = optional("rdkit.Chem.AllChem", "molecules")
 Descriptors = optional("rdkit.Chem.rdMolDescriptors", "molecules")
@@ -40,7 +52,7 @@ def descriptor_names(kinds: Sequence[str]) -> list[str]:
 
 
 def from_smiles(smiles: str) -> Any:
-    """The largest fragment, which drops a salt's other ions, with its atoms in their canonical order."""
+    """The largest fragment that is no usual counter-ion, with its atoms in their canonical order."""
     mol = Chem.MolFromSmiles(smiles, sanitize=False) if smiles else None
     if mol is None or not mol.GetNumAtoms():
         raise InputError(f"{smiles!r} is no SMILES" if smiles else "it has no SMILES")
@@ -51,7 +63,15 @@ def from_smiles(smiles: str) -> Any:
 
 
 def _largest_fragment(mol: Any) -> Any:
-    return max(Chem.GetMolFrags(mol, asMols=True), key=lambda fragment: fragment.GetNumHeavyAtoms())
+    fragments = Chem.GetMolFrags(mol, asMols=True)
+    return max(fragments, key=lambda fragment: (not _is_counter_ion(fragment), fragment.GetNumHeavyAtoms()))
+
+
+def _is_counter_ion(fragment: Any) -> bool:
+    ions = map(Chem.MolFromSmiles, COUNTER_IONS)
+    size = fragment.GetNumHeavyAtoms()
+    has_carbon = any(atom.GetAtomicNum() == 6 for atom in fragment.GetAtoms())
+    return not has_carbon or any(ion.GetNumHeavyAtoms() == size and fragment.HasSubstructMatch(ion) for ion in ions)
 
 
 def scaffold_of(mol: Any) -> str:

@@ -43,8 +43,8 @@ class Encoder:
         return cls(module.to(device).eval(), name, pixels or module.pixels_for(tile), device)
 
     def checksum(self) -> str:
-        """Of its weights."""
-        checksum = 0
+        """Of its weights, and of a user's module's layers, since some have none."""
+        checksum = 0 if isinstance(self.module, _Pretrained) else zlib.crc32(repr(self.module).encode())
         for tensor in self.module.state_dict().values():
             checksum = zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, checksum)
         return f"{checksum:08x}"

@@ -2,8 +2,10 @@
 
 import json
 import os
+import warnings
 import zlib
 from collections import Counter
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -23,10 +25,10 @@ from milgpu.data.raw.pictures import IMAGES, SLIDES, Picture, open_picture
 from milgpu.data.raw.tiles import Points, read_points, tile_side, tissue_grid
 from milgpu.data.reading import read
 from milgpu.data.slides.arrays import opened
-from milgpu.data.slides.sidecars import EXTRACTION, extraction_of
+from milgpu.data.slides.sidecars import EXTRACTION, extraction_of, tiling_of
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import replacing
 
 Location = str | os.PathLike[str]
@@ -138,7 +140,24 @@ def extract_images(
                 raise
             report.fail(name, str(error))
     report.check("images")
+    _warn_of_orphans(folder, files)
     return report
+
+
+def _image_of(path: Path) -> Path | None:
+    with opened(path) as content:
+        tiling = tiling_of(path, content)
+    return tiling.image if tiling else None
+
+
+def _warn_of_orphans(folder: Path, names: Collection[str]) -> None:
+    """Other features may be those of another folder of images, which is fine as long as these exist."""
+    others = {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.h5"))}
+    images = {name: _image_of(path) for name, path in others.items() if name not in names}
+    orphans = [name for name, image in images.items() if image is None or not image.exists()]
+    if orphans:
+        message = f"{folder} still has the features of {listed(orphans)}, whose images have moved or gone"
+        warnings.warn(f"{message}; delete those files, or they count as bags", DataWarning, stacklevel=3)
 
 
 def _find_images(path: Path) -> dict[str, list[Path]]:
@@ -180,7 +199,11 @@ class _Extraction:
         if path.exists():
             with opened(path) as earlier:
                 count = len(earlier["coords"]) if earlier.attrs.get("stamp") == stamp else None
+            other = _image_of(path)
+            if count is None and other is not None and other.exists() and not other.samefile(image):
+                raise InputError(f"{path} holds the features of {other}; rename one image, or choose another out")
         if count is None:
+            path.unlink(missing_ok=True)  # those of the image as it was must not outlive a failure
             count = self._write(image, path, points, stamp)
         else:
             report.reused += 1

@@ -1,5 +1,7 @@
 """The molecules of a table, a `.smi` file or an SDF: their names, their structures, and the user's other columns."""
 
+import codecs
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from milgpu.data.text import find_encoding, open_text
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
 
+log = logging.getLogger(__name__)
 SMILES = re.compile(r"(canonical|isomeric|standard|std|rdkit)?smiles?(string)?|smi|structure")
 NAMES = re.compile(r"(molecule|mol|compound|cmpd|ligand)?(chembl)?(id|name)|molecule|compound|title|cid")
 
@@ -51,6 +54,7 @@ def read_molecules(path: Any, smiles: str | None, name: str | None) -> Molecules
         suffix in (".csv", ".tsv", ".txt") and _is_one_column(existing_file(path))
     )
     table = _read_smi(existing_file(path)) if is_list else _read_table(path)
+    table = table[(table != "").any(axis=1)].reset_index(drop=True)
     if table.empty:
         raise InputError("there is no molecule in the table")
     found = [_column(table, smiles, "smiles")] if smiles else [own for own in table if SMILES.fullmatch(plain(own))]
@@ -74,10 +78,10 @@ def _read_smi(path: Path) -> pd.DataFrame:
     """Without a header, the columns are `smiles`, `name`, `column_3` and so on."""
     with open_text(path, find_encoding(path, None)) as file:
         lines = [line.strip() for line in file if line.strip() and not line.startswith("#")]
-    separator = re.search(r"[\t,;]", lines[0]) if lines else None
-    rows = [[cell.strip(' "') for cell in line.split(separator[0] if separator else None)] for line in lines]
+    after_smiles = re.match(r"[^\s,;]*([\t,;])", lines[0]) if lines else None
+    rows = [[cell.strip(' "') for cell in line.split(after_smiles[1] if after_smiles else None)] for line in lines]
     header = rows.pop(0) if rows and any(SMILES.fullmatch(plain(cell)) for cell in rows[0]) else ["smiles", "name"]
-    table = pd.DataFrame(rows, dtype=object).fillna("").astype(str)
+    table = pd.DataFrame(rows, dtype=str).fillna("")
     return table.set_axis([header[n] if n < len(header) else f"column_{n + 1}" for n in range(table.shape[1])], axis=1)
 
 
@@ -96,8 +100,12 @@ def _names(table: pd.DataFrame, name: str | None) -> list[str]:
             faulty = names[names.duplicated() | (names == "")]
             raise InputError(f"name={name!r} must name each molecule once, but has {listed(faulty)} again or blank")
         return names.tolist()
-    usual = (table[own] for own in table if NAMES.fullmatch(plain(own)) and _names_each_once(table[own]))
-    return next(usual, pd.Series(range(1, len(table) + 1))).astype(str).tolist()
+    for column in table:
+        if NAMES.fullmatch(plain(column)):
+            if _names_each_once(table[column]):
+                return table[column].tolist()
+            log.warning("warning: %r does not name each molecule once, so it is only carried along", column)
+    return [str(number + 1) for number in range(len(table))]
 
 
 def _names_each_once(names: pd.Series) -> bool:
@@ -105,8 +113,8 @@ def _names_each_once(names: pd.Series) -> bool:
 
 
 def _read_sdf(path: Path, name: str | None) -> Molecules:
-    """The records of one molecule share the property `name`; by default their title, or else their structure."""
-    records = Chem.SDMolSupplier(str(path))
+    """One molecule's records share the property `name`. Without one they share their structure, and any repeated title."""
+    records = _records(path)
     titles = []
     structures = []
     properties = []
@@ -116,18 +124,37 @@ def _read_sdf(path: Path, name: str | None) -> Molecules:
         properties.append({} if mol is None else {key: mol.GetProp(key) for key in mol.GetPropNames()})
     if not titles:
         raise InputError(f"{path.name} has no record")
-    table = pd.DataFrame(properties, dtype=object).fillna("").astype(str)
-    if name is None and "molecule" in table:
-        name = "molecule"
+    table = pd.DataFrame(properties, dtype=str).fillna("")
+    name = name or ("molecule" if "molecule" in table else None)
     names = pd.Series(titles if name is None else table[_column(table, name, "name")])
-    titles_group = not names.is_unique and names.nunique() > 1
-    keys = names.where(names != "", pd.Series(structures)) if name or titles_group else pd.Series(structures)
-    rows = list(keys.groupby(keys, sort=False).indices.values())
-    rows.sort(key=lambda own: own[0])
+    if name is not None:
+        keys = names.where(names != "", pd.Series(structures))
+    else:  # a stereocentre that was left open may differ from one conformer to the next
+        flat = pd.Series(structures).str.replace(r"[@/\\]", "", regex=True)
+        keys = (names + " " + flat).where(names.duplicated(keep=False) & (names != ""), pd.Series(structures))
+    rows = sorted(keys.groupby(keys).indices.values(), key=lambda own: own[0])
     firsts = [own[0] for own in rows]
-    first_names = names[firsts] if _names_each_once(names[firsts]) else pd.Series(firsts) + 1
-    return Molecules(
-        first_names.astype(str).tolist(),
-        table.iloc[firsts].reset_index(drop=True),
-        lambda index: [records.GetItemText(row) for row in rows[index].tolist()],
-    )
+    columns = _agreed(table, keys).iloc[firsts].reset_index(drop=True)
+    first_names = names[firsts].tolist() if _names_each_once(names[firsts]) else _names(columns, None)
+    return Molecules(first_names, columns, lambda index: [records.GetItemText(row) for row in rows[index].tolist()])
+
+
+def _records(path: Path) -> Any:
+    """RDKit reads a file one record at a time, but only as UTF-8."""
+    encoding = find_encoding(path, None)
+    if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig", "ascii"):
+        return Chem.SDMolSupplier(str(path))
+    records = Chem.SDMolSupplier()
+    records.SetData(path.read_text(encoding))
+    return records
+
+
+def _agreed(table: pd.DataFrame, keys: pd.Series) -> pd.DataFrame:
+    """The properties, with a blank wherever one molecule's records differ."""
+    differs = {name: table[name].groupby(keys).transform("nunique") > 1 for name in table}
+    disputed = [name for name, rows in differs.items() if rows.any()]
+    if disputed:
+        log.info(
+            "left blank where one molecule's records differ: %s; name= says which belong together", listed(disputed)
+        )
+    return table.assign(**{name: table[name].mask(differs[name], "") for name in disputed})

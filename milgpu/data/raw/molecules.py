@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from milgpu.data.raw.conformers import Conformer
     from milgpu.data.raw.molecule_files import Molecules
 
+log = logging.getLogger(__name__)
 Location = str | os.PathLike[str]
 CHUNK = 8  # molecules that one thread takes at a time, and that are kept together for resuming
 GROUP_ROWS = 4096  # of the table that are written at a time
@@ -122,8 +124,9 @@ def extract_molecules(
     table = Path(out).expanduser()
     if table.suffix.lower() != ".parquet":
         raise InputError(f"out must be a file that ends in .parquet, got {out}")
+    source = Path(path).name if isinstance(path, str | os.PathLike) else ""
     with optional("rdkit.rdBase", "molecules").BlockLogs():  # what RDKit would print is in the reasons for failing
-        extraction = _Extraction(read_molecules(path, smiles, name), table, settings, random_state)
+        extraction = _Extraction(read_molecules(path, smiles, name), table, settings, random_state, source)
         extraction.check_free(path)
         return extraction.run({"label": extraction.columns_of(label), "target": target})
 
@@ -142,6 +145,7 @@ class _Extraction:
     out: Path
     settings: dict[str, Any]
     seed: int
+    source: str  # the input's name. A table is made again when that file has changed.
 
     def __post_init__(self) -> None:
         from milgpu.data.raw.conformers import descriptor_names
@@ -150,7 +154,19 @@ class _Extraction:
         self.sdf = self.out.with_suffix(".conformers.sdf")
         self.parts = self.out.with_name(f".{self.out.name}.parts")
         taken = [*OWN, *self.features]
+        self.mark = self._mark()
         self.renamed = {own: f"input_{own}" if find_name(own, taken) else own for own in self.molecules.columns}
+
+        for old, new in self.renamed.items():
+            if old != new and self.molecules.columns[old].tolist() != self.molecules.names:
+                log.warning("warning: your column %r is named %r in the table", old, new)
+
+    def _mark(self) -> str:
+        """A digest of all that the conformers depend on, which ties the table to its SDF."""
+        digest = hashlib.sha256(json.dumps([self.settings, self.seed, self.molecules.names]).encode())
+        for index in range(len(self.molecules.names)):
+            digest.update(json.dumps(self.molecules.structure(index)).encode())
+        return digest.hexdigest()[:16]
 
     def columns_of(self, label: str | Sequence[str] | None) -> str | list[str] | None:
         """The names that the user's columns of labels have in the output."""
@@ -167,7 +183,10 @@ class _Extraction:
             if isinstance(source, str | os.PathLike) and path.exists() and path.samefile(Path(source).expanduser()):
                 raise InputError(f"this would write over its input {path}; choose another out")
         if self.out.exists():
-            check_same_settings(self.out, stated_in(self.out).get("extraction"), self.settings)
+            stated = stated_in(self.out)
+            check_same_settings(self.out, stated.get("extraction"), self.settings)
+            if stated["mark"] != self.mark and (not self.source or stated["source"] != self.source):
+                raise InputError(f"{self.out} holds other molecules or conformers; choose another out, or delete it")
         elif self.sdf.exists() and not self.parts.exists():
             raise InputError(f"{self.sdf} exists, and its table does not; choose another out, or delete it")
 
@@ -176,6 +195,7 @@ class _Extraction:
         report = Extracted(self.out)
         roles = {"bag": "molecule", "instance_id": "conformer", "group": "scaffold"}
         stated = {"options": roles | options, "features": self.features, "extraction": self.settings}
+        stated |= {"source": self.source, "mark": self.mark}
         with replacing(self.out) as table_file, replacing(self.sdf) as sdf_file:
             with sdf_file.open("w", encoding="utf-8") as sdf:
                 self._write(self._tables(report, sdf), table_file, stated | {"conformers": self.sdf.name})
@@ -189,7 +209,7 @@ class _Extraction:
     def _write(self, tables: Iterator[pa.Table], path: Path, stated: dict[str, Any]) -> None:
         texts = [(name, pa.string()) for name in ("molecule", "conformer", "scaffold", *self.renamed.values())]
         numbers = [(name, pa.float32()) for name in ("energy", *self.features)]
-        schema = pa.schema([*texts, *numbers], {STATED: json.dumps(stated)})
+        schema = pa.schema([*texts, *numbers], {STATED: json.dumps({"milgpu": stated})})
         waiting: list[pa.Table] = []
         with pq.ParquetWriter(path, schema) as writer:
             for table in tables:
@@ -213,7 +233,8 @@ class _Extraction:
                     report.reused += was_kept
                     for number, (energy, values, block) in enumerate(result["conformers"], 1):
                         conformer = f"{names[index]}_{number}"
-                        sdf.write(as_record(conformer, block, {"molecule": names[index], "energy": f"{energy:.4f}"}))
+                        properties = {"molecule": names[index], "energy": f"{energy:.4f}", "extraction": self.mark}
+                        sdf.write(as_record(conformer, block, properties))
                         rows.append((index, conformer, result["scaffold"], energy, values))
                 report.instances += len(rows)
                 advance(len(results))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from milgpu.data.raw.common import optional
 from milgpu.runtime.errors import InputError
@@ -53,6 +53,8 @@ class _Plain(Picture):
 
     def __init__(self, path: Path) -> None:
         with Image.open(path) as file:
+            if file.format == "TIFF" and sum(page.size == file.size for page in _pages(path)) > 1:
+                raise InputError("it is a stack of several pages; save one page, in RGB or in grey")
             self.image = _as_rgb(ImageOps.exif_transpose(file))
         self.width, self.height = self.image.size
 
@@ -94,8 +96,15 @@ class _Slide(Picture):
         return overview
 
 
+def _pages(path: Path) -> Iterator[Image.Image]:
+    with Image.open(path) as file:
+        yield from ImageSequence.Iterator(file)
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # Pillow would clip it at 255
+        if np.asarray(image).max() < 2**12:
+            raise InputError("it uses at most 12 of its 16 bits, so its range is unknown; scale it to 8 or 16")
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise InputError("its pixels have 32 bits, and so no known range; save it with 8 or 16")
