@@ -14,7 +14,7 @@ from milgpu.solvers.kernels import Gram
 class MixedGram:
     """The `(examples, examples)` matrix `A K A'`, where row e of A holds the weights of example e's points.
 
-    It is never formed, so many of them can share one K.
+    It need not be formed, so many of them can share one K.
 
     Parameters
     ----------

@@ -105,3 +105,13 @@ def test_the_objective_falls_once_the_unlabelled_instances_count(learner):
     objectives = learner(kernel="linear", tol=1e-7).fit(data.bags, data.labels).objectives_
     assert len(objectives) > 2
     assert (np.diff(objectives[1:]) < 1e-5).all()
+
+
+@pytest.mark.parametrize("learner", [SMIL, SbMIL])
+def test_folds_that_share_a_formed_matrix_give_their_own_fits(learner):
+    data = planted(60, shift=1.5)
+    splits = [(np.flatnonzero(np.arange(60) % 5 != k), np.flatnonzero(np.arange(60) % 5 == k)) for k in range(5)]
+    (together,) = learner(**SETTINGS).held_out_scores(data.bags, data.labels, [{}], splits)
+    for scores, (train, test) in zip(together, splits, strict=True):
+        alone = learner(**SETTINGS).fit(data.bags[train], data.labels[train])
+        np.testing.assert_allclose(scores, alone.decision_function(data.bags[test]), atol=1e-5)

@@ -125,8 +125,8 @@ def warn_of_shared_patients(data: Dataset) -> None:
         tested = parts == ("test" if "test" in parts else "val")
         shared = np.intersect1d(data.groups[(parts != "") & ~tested], data.groups[tested])
         if len(shared):
-            message = f"split {number} has {_kind_of_group(data)} {listed(shared)} in training and in test, which flatters a model"
-            warnings.warn(message, DataWarning, stacklevel=2)
+            message = f"split {number} has {_kind_of_group(data)} {listed(shared)} in training and in test"
+            warnings.warn(f"{message}, which flatters a model", DataWarning, stacklevel=2)
 
 
 def _kind_of_group(data: Dataset) -> str:

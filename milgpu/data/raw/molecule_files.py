@@ -113,7 +113,7 @@ def _names_each_once(names: pd.Series) -> bool:
 
 
 def _read_sdf(path: Path, name: str | None) -> Molecules:
-    """One molecule's records share the property `name`. Without one they share their structure, and any repeated title."""
+    """One molecule's records share the property `name`, or else their structure and any repeated title."""
     records = _records(path)
     titles = []
     structures = []

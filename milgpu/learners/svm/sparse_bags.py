@@ -56,7 +56,8 @@ class SMIL(KernelLearner):
     ) -> tuple[Sequence[AnyGram], SVMSolution]:
         """The Gram matrices of the tasks' examples, and their SVMs."""
         weights = examples.weights(np.ones(len(examples.rows)))
-        mixed = [MixedGram(gram, examples.owner, weights) for gram in grams]
+        shared = {gram: MixedGram(gram, examples.owner, weights) for gram in grams}
+        mixed = [shared[gram] for gram in grams]
         margins = np.append(sparse_margins(examples.sizes), np.ones(len(examples.negative_rows)))
         costs = [examples.costs(task) for task in tasks]
         return mixed, solve_svm(mixed, 2.0 * examples.labels - 1, costs, margins=margins, tol=self.tol, cache=cache)

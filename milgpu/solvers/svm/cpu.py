@@ -1,6 +1,7 @@
 """The CPU back end: spreads a batch over threads, within a memory budget."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from milgpu.solvers.kernels import Gram, Points
 from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm import vectors
-from milgpu.solvers.svm.batch import Batch
+from milgpu.solvers.svm.batch import AnyGram, Batch
 from milgpu.solvers.svm.descent import Descent
 from milgpu.solvers.svm.host_gram import HostGram, Pairs
 from milgpu.solvers.svm.host_mixture import HostMixture
@@ -20,6 +21,7 @@ SIMILAR_COST = 1.7  # problems whose total costs are within this factor start fr
 SMALL_PAIRS = 2**25  # bytes; larger `Pairs` are stored only for several Gram matrices
 SMALL_MATRIX = 2**29  # bytes; a larger Gram matrix is stored at once only for `MANY_PROBLEMS`, and else when it pays
 MANY_PROBLEMS = 3
+SMALL_MIXTURE = 2**26  # bytes; a mixture's matrix up to this size is formed, if that many problems share it
 MOST_BASES_KEPT = 10  # active-set bases of one Gram matrix that stay in memory until that check
 
 
@@ -136,12 +138,23 @@ def _have_like_signs(batch: Batch, p: int, q: int) -> bool:
     return bool(4 * np.count_nonzero(products < 0) <= np.count_nonzero((batch.hi[p] > 0) & (products > 0)))
 
 
+def _host_matrix(base: HostGram, gram: AnyGram, uses: int) -> HostGram | HostMixture:
+    """The matrix that some problems' descents read."""
+    if not isinstance(gram, MixedGram):
+        return base
+    mixture = HostMixture(base, gram)
+    if base.stored is not None and uses >= MANY_PROBLEMS and 4 * len(gram) ** 2 <= SMALL_MIXTURE:
+        mixture.store()
+    return mixture
+
+
 def _solve_group(
     gram: HostGram, batch: Batch, start: np.ndarray, tol: float, workers: Workers
 ) -> tuple[np.ndarray, np.ndarray]:
     """Solve the problems of one Gram matrix, and go on from the exact residual until each KKT gap is below `tol`."""
     descents: dict[int, Descent] = {}
     sources = _warm_start_sources(batch, start)
+    matrices = {own: _host_matrix(gram, own, uses) for own, uses in Counter(batch.grams).items()}
 
     def for_each(function: Callable[[int], None], problems: list[int]) -> None:
         if gram.stored is None:  # the threads share the kernel rows of one problem instead
@@ -156,9 +169,7 @@ def _solve_group(
             beta = vectors.carried_over(source.beta, source.lo, source.hi, batch.lo[p], batch.hi[p])
         else:
             beta = start[p].copy()
-        own_gram = batch.grams[p]
-        matrix = HostMixture(gram, own_gram) if isinstance(own_gram, MixedGram) else gram
-        descents[p] = Descent(matrix, batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
+        descents[p] = Descent(matrices[batch.grams[p]], batch.y[p], batch.lo[p], batch.hi[p], beta, workers)
         descents[p].run(0.95 * tol)
         if p >= MOST_BASES_KEPT:
             descents[p].drop_basis()

@@ -173,3 +173,20 @@ def add_mixed(
         weight = row_weights[a]
         for b in range(len(columns)):  # indices are unsigned, to skip the test for a negative one
             target[np.uint64(column_places[b])] += weight * column_weights[b] * source[np.uint64(columns[b])]
+
+
+@compiled()
+def mix_whole(out: np.ndarray, matrix: np.ndarray, points: np.ndarray, places: np.ndarray, weights: np.ndarray) -> None:
+    """`add_mixed` for all the examples. Whole rows are mixed first, which reads the points' matrix in order."""
+    order = np.argsort(places)
+    mixed = np.zeros(matrix.shape[1], np.float32)
+    for rank, member in enumerate(order):
+        row = matrix[points[member]]
+        weight = np.float32(weights[member])
+        for column in range(len(mixed)):
+            mixed[column] += weight * row[column]
+        if rank + 1 == len(order) or places[order[rank + 1]] != places[member]:
+            target = out[places[member]]
+            for other in range(len(points)):
+                target[places[other]] += weights[other] * mixed[points[other]]
+            mixed[:] = 0

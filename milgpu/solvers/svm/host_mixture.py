@@ -3,7 +3,7 @@
 import numpy as np
 
 from milgpu.solvers.mixtures import MixedGram
-from milgpu.solvers.svm import host_loops
+from milgpu.solvers.svm import host_loops, smo, vectors
 from milgpu.solvers.svm.host_gram import HostGram
 from milgpu.solvers.workers import Workers
 
@@ -21,17 +21,16 @@ class HostMixture:
 
     Attributes
     ----------
-    stored : None
-        The matrix of the examples is never formed.
+    stored : float32 ndarray of shape (examples, examples) or None
+        The centred matrix of the examples, once `store` has been called.
     kernel : Kernel
     """
-
-    stored = None
 
     def __init__(self, base: HostGram, gram: MixedGram) -> None:
         self.base = base
         self.gram = gram
         self.kernel = base.kernel
+        self.stored: np.ndarray | None = None
 
     @property
     def cheap_rows(self) -> bool:
@@ -52,18 +51,36 @@ class HostMixture:
         self.gram.add_extra(result, rows, columns)
         return result
 
+    def store(self) -> None:
+        """Form the matrix of the examples from the stored one of the points. That pays if several problems share it."""
+        assert self.base.stored is not None
+        examples = np.arange(len(self.gram))
+        members = self.gram.members(examples)
+        self.stored = np.zeros((len(examples), len(examples)), np.float32)
+        host_loops.mix_whole(self.stored, self.base.stored, *members)
+        self.gram.add_extra(self.stored, examples, examples)
+
     def block(self, rows: np.ndarray, workers: Workers) -> np.ndarray:
         """The centred float32 matrix of a working set, of shape `(len(rows), len(rows))`."""
+        if self.stored is not None:
+            return smo.gather(self.stored, rows, rows)
         if self.base.stored is None:
             return self.centred(rows, rows).astype(np.float32)
-        block = np.zeros((len(rows), len(rows)), np.float32)
-        members = self.gram.members(rows)
-        host_loops.add_mixed(block, self.base.stored, *members, *members)
+        points, owners, weights = self.gram.members(rows)
+        if len(points) == len(rows):  # each example is one point
+            in_order = points[np.argsort(owners)]
+            block = smo.gather(self.base.stored, in_order, in_order)
+        else:
+            block = np.zeros((len(rows), len(rows)), np.float32)
+            host_loops.add_mixed(block, self.base.stored, points, owners, weights, points, owners, weights)
         self.gram.add_extra(block, rows, rows)
         return block
 
     def subtract(self, f: np.ndarray, rows: np.ndarray, change: np.ndarray, workers: Workers, exact: bool) -> None:
         """Update the `(examples,)` residual `f` in place for a `change` in `beta[rows]`, like `HostGram.subtract`."""
+        if self.stored is not None and not exact:
+            smo.subtract_rows(f, self.stored, *vectors.nonzero(rows, change))
+            return
         full_change = np.zeros(len(f))
         full_change[rows] = change
         negated_product = np.zeros(self.base.n)
