@@ -20,10 +20,18 @@ from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
 
 
+def _mixed(gram: Gram, examples: Examples, shares: np.ndarray) -> MixedGram:
+    """The matrix of all the instances, then of the positive bags, each as its instances in these shares."""
+    n_instances = examples.bags.n_instances
+    owner = np.append(np.arange(n_instances), n_instances + examples.owner[examples.rows])
+    weights = np.append(np.ones(n_instances), examples.weights(shares)[examples.rows])
+    return MixedGram(gram, owner, weights)
+
+
 class _Signing(Run):
     """The examples are all the instances, then the positive bags. In the first round the unlabelled cost nothing."""
 
-    def __init__(self, gram: Gram, examples: Examples, task: Task) -> None:
+    def __init__(self, gram: MixedGram, examples: Examples, task: Task) -> None:
         bags = examples.bags
         n_positive = len(examples.positive)
         labelled = examples.costs(task)
@@ -31,16 +39,10 @@ class _Signing(Run):
         self.examples = examples
         self.tol = task.learner.tol
         self.unlabelled_costs = task.learner.transduction * labelled[n_positive:].sum() * counts / counts.sum()
-        self.owner = np.append(np.arange(bags.n_instances), bags.n_instances + examples.owner[examples.rows])
         y = np.append(np.full(bags.n_instances, -1.0), np.ones(n_positive))
         costs = np.append(np.zeros(bags.n_instances), labelled[:n_positive])
         costs[examples.negative_rows] = labelled[n_positive:]
-        super().__init__(self._mixed(gram, np.ones(len(examples.rows))), y, costs)
-
-    def _mixed(self, gram: Gram, shares: np.ndarray) -> MixedGram:
-        """Each positive bag is its instances in these shares."""
-        weights = self.examples.weights(shares)[self.examples.rows]
-        return MixedGram(gram, self.owner, np.append(np.ones(self.examples.bags.n_instances), weights))
+        super().__init__(gram, y, costs)
 
     def _take_signs(self, solved: Round) -> np.ndarray:
         """Give the unlabelled instances their costs and the signs of their scores; return the positive ones' mask."""
@@ -52,7 +54,7 @@ class _Signing(Run):
 
 
 class _WithMeans(_Signing):
-    def __init__(self, gram: Gram, examples: Examples, task: Task) -> None:
+    def __init__(self, gram: MixedGram, examples: Examples, task: Task) -> None:
         super().__init__(gram, examples, task)
         self.margins = np.append(np.ones(examples.bags.n_instances), sparse_margins(examples.sizes))
 
@@ -68,8 +70,8 @@ class _WithWitnesses(_Signing):
         is_best = scores >= np.repeat(scores[examples.best(scores)], examples.sizes) - 2 * self.tol
         is_witness = np.zeros(len(scores), bool)
         is_witness[examples.best(is_best)] = True
-        self.gram = self._mixed(self.gram.base, is_witness)
-        in_training = self.costs[self.owner[examples.bags.n_instances :]] > 0
+        self.gram = _mixed(self.gram.base, examples, is_witness)
+        in_training = self.costs[self.gram.owner[examples.bags.n_instances :]] > 0
         return self.is_new(np.append(self._take_signs(solved), is_witness & in_training))
 
 
@@ -92,7 +94,8 @@ class TransductiveLearner(AlternatingLearner):
         examples = Examples(bags, y)
         again = bags.x[torch.from_numpy(examples.rows).to(bags.device)]
         grams = self._grams(bags, tasks, torch.cat([bags.x, again]))
-        return [[self._run(gram, examples, task)] for gram, task in zip(grams, tasks, strict=True)]
+        means = {gram: _mixed(gram, examples, np.ones(len(examples.rows))) for gram in grams}
+        return [[self._run(means[gram], examples, task)] for gram, task in zip(grams, tasks, strict=True)]
 
 
 @with_parameters
