@@ -1,6 +1,6 @@
 """Extraction, beside the time that RDKit or the encoder takes by itself on the same cores.
 
-molecules  64 of the CHEMBL1862 set for each seed. The peer embeds, minimises and describes every conformer, on
+molecules  160 of the CHEMBL1862 set for each seed. The peer embeds, minimises and describes every conformer, on
            threads, and neither prunes nor writes.
 images     the whole slide at two sizes of tile, and 10 colon images. The peer is the model alone, on tiles that are
            in memory already. Neither time has the loading of the model.
@@ -27,7 +27,7 @@ from benchmarks.tools import Row, Settings, in_new_process, threads, timed
 from milgpu.data import extract_images, extract_molecules
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
 
-MOLECULES = 64
+MOLECULES = 160
 SEEDS = 2
 BATCH = 32
 SIDES = (8192, 32768)
