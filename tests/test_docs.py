@@ -20,7 +20,7 @@ def test_the_examples_run(page, command):
         if kind == "python":
             exec(example, names)
             continue
-        for line in example.replace("\\\n", "").splitlines():
+        for line in filter(None, example.replace("\\\n", "").splitlines()):
             python, _, module, *arguments = shlex.split(line, comments=True)
             assert python == "python"
             command(module.removeprefix("milgpu."), *arguments, folder=None)

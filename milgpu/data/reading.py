@@ -30,6 +30,7 @@ _NEEDS_THE_CATALOGUE = {
     **{f"hja_birdsong_{part}.txt": "birds" for part in ("features", "bag_labels", "instance_labels", "class_names")},
     "sival.mat": "sival",
 }
+_OF_ONE_SLIDE = (".h5", ".hdf5", ".h5ad", ".pt")  # suffixes that no format of many bags has
 # A format takes one of these options only if its module lists it in `OPTIONS`.
 _FORMAT_OPTIONS = ("features", "names", "label_options", *DIALECT)
 # The formats without named columns, and the options that they therefore refuse.
@@ -116,7 +117,7 @@ def read(path: Any, **options: Any) -> Dataset:
     Dataset
     """
     is_path = isinstance(path, str | os.PathLike)
-    if is_path and (options.get("format") == "slides" or Path(path).expanduser().is_dir()):
+    if is_path and _holds_slides(Path(path).expanduser(), options.get("format")):
         return _read_slides(path, options)
     given = Options.of(options)
     source = existing_file(path) if is_path else path
@@ -137,14 +138,20 @@ def read(path: Any, **options: Any) -> Dataset:
         return finished(without_label_copies(data, given), given)
 
 
+def _holds_slides(path: Path, format_name: str | None) -> bool:
+    is_one_slide = format_name is None and path.suffix.lower() in _OF_ONE_SLIDE
+    return format_name == "slides" or path.is_dir() or is_one_slide
+
+
 def _read_slides(path: str | os.PathLike[str], options: dict[str, Any]) -> Dataset:
     from milgpu.data.slides.reader import read_slides
 
     given = {name: value for name, value in options.items() if value is not None and name != "format"}
     known = list(inspect.signature(read_slides).parameters)[1:]
+    kind = "a slide" if Path(path).expanduser().is_file() else "a folder of slides"
     for name in given:
         if name not in known:
-            raise InputError(f"{path} is a folder of slides, which takes {', '.join(known)}, and not {name}")
+            raise InputError(f"{path} is {kind}, which takes {', '.join(known)}, and not {name}")
     return read_slides(path, **given)
 
 

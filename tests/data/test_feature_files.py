@@ -71,6 +71,19 @@ def test_features_and_coordinates_come_back(tool, tmp_path):
     np.testing.assert_allclose(streamed.decision_function(data.bags), loaded.decision_function(list(X)), atol=1e-5)
 
 
+@pytest.mark.parametrize("tool", WRITERS)
+def test_one_slides_file_is_read_without_its_neighbours(tool, tmp_path):
+    (tmp_path / "features").mkdir()
+    for number in range(2):
+        WRITERS[tool](tmp_path / "features" / f"s{number}", X[number], COORDS[number])
+    path = next(path for path in (tmp_path / "features").glob("s1.*") if path.stem == "s1")
+    could_be_a_table = path.suffix in (".npy", ".npz", ".csv")
+    data = milgpu.read(path, format="slides" if could_be_a_table else None)
+    assert data.bag_ids.tolist() == ["s1"]
+    np.testing.assert_array_equal(data.bags.x, X[1])
+    np.testing.assert_array_equal(data.coords, COORDS[1])
+
+
 @pytest.mark.parametrize("header", [True, False])
 def test_dsmils_files_in_class_folders(tmp_path, header):
     paths = [f"{number % 2}-class/s{number}.csv" for number in range(4)]

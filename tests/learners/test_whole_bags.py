@@ -142,7 +142,7 @@ def test_miles_draws_its_prototypes_from_the_training_bags():
 
 
 def test_the_forests_are_scikit_learns():
-    peer = ExtraTreesRegressor(20, max_features=4, random_state=0).fit(quantiles(BAGS), VALUES)
+    peer = ExtraTreesRegressor(20, max_features=5, random_state=0).fit(quantiles(BAGS), VALUES)
     same(ours(SummaryForest(trees=20, scale=None), "regression"), peer.predict(quantiles(NEW)), 1e-9)
 
     weights = np.random.default_rng(0).uniform(0.2, 5, 40)

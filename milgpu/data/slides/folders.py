@@ -30,7 +30,7 @@ def find_files(folder: Path, tables: Collection[Path] = ()) -> dict[str, Path]:
         are part of it.
     """
     if not folder.is_dir():
-        raise InputError(f"there is no folder {folder}")
+        raise InputError(f"there is no file or folder {folder}")
     no_slides = {table.resolve() for table in tables}
     for suffixes in (SUFFIXES, *((suffix,) for suffix in RARER_SUFFIXES)):
         for places, are_alternatives in _places(folder):

@@ -67,7 +67,7 @@ def read_slides(
     Parameters
     ----------
     path : str or path
-        The folder.
+        The folder, or one slide's file.
     labels : str, path or data frame, or a list of them, optional
         A table with a row for each slide or patient. Several are joined. `docs/cohorts.md` has the layouts.
     splits : str, path or data frame, or a list of them, optional
@@ -121,13 +121,14 @@ def read_slides(
         raise InputError("weight= names a column of the table of labels; name that table with labels=")
     if split is not None and labels is None and splits is None:
         raise InputError("split= names a column of a table; name that table with labels= or splits=")
-    folder = Path(path).expanduser()
+    place = Path(path).expanduser()
+    folder = place.parent if place.is_file() else place
     tables = [
         Path(one).expanduser()
         for one in (*(options.labels or ()), *options.splits)
         if isinstance(one, str | os.PathLike)
     ]
-    files = find_files(folder, tables)
+    files = {place.stem: place} if place.is_file() else find_files(folder, tables)
     cohort = Cohort(list(files), _names(files, folder), options)
     if options.needs_outcomes() and cohort.labels is None:
         raise InputError(f"{listed(options.outcome_columns())} are columns of a table; name that table with labels=")
