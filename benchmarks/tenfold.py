@@ -1,4 +1,4 @@
-"""How one fit's time and memory grow at ten times the bags, from 200 to 2,000 bags of ten in 30 features.
+"""How one fit's time and memory grow at ten times the bags, mostly from 200 to 2,000 bags of ten in 30 features.
 
 Each fit has default settings and a process of its own. Memory is what the fit adds to the process's peak. The
 positive instances overlap the others, so trees and rule sets grow with the data.
@@ -13,6 +13,7 @@ from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, planted,
 from milgpu import learners
 
 BAGS = (200, 2000)
+FEWER_BAGS = {"stmil": (50, 500), "miss_svm": (50, 500)}  # each of their rounds is a whole SVM
 SIZE = 10
 LEARNERS = {
     "apr": learners.APR(),
@@ -44,6 +45,7 @@ def _fit(name: str, n_bags: int, seed: int) -> tuple[float, float, float]:
 def run(settings: Settings) -> Iterator[Row]:
     for name in LEARNERS:
         if settings.peer in name:
-            fits = [in_new_process(_fit, name, n_bags, settings.seed)[0] for n_bags in BAGS]
-            for n_bags, (seconds, megabytes, auc) in zip(BAGS, fits, strict=True):
+            counts = FEWER_BAGS.get(name, BAGS)
+            fits = [in_new_process(_fit, name, n_bags, settings.seed)[0] for n_bags in counts]
+            for n_bags, (seconds, megabytes, auc) in zip(counts, fits, strict=True):
                 yield Row(name, f"{n_bags:,} bags", seconds, fits[0][0], f"{megabytes:.0f} MB, bag AUC {auc:.2f}")

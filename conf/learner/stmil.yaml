@@ -1,7 +1,7 @@
 defaults: [/kernel_learner@_here_, _self_]
 _target_: milgpu.learners.StMIL
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
-transduction: 1.0
+transduction: 0.1
 max_iter: 200
 class_weight: balanced
 space:

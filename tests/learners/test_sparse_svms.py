@@ -1,11 +1,14 @@
 """sMIL, sbMIL, stMIL and MissSVM against a generic solver of their primal problems, and against loops over SVC."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize
 from sklearn.metrics.pairwise import rbf_kernel
 
-from benchmarks import sparse_svms
+import milgpu
+from benchmarks import sparse_svms, tools
 from milgpu.learners import SMIL, MissSVM, SbMIL, StMIL
 from tests.helpers import needles, planted
 
@@ -78,7 +81,8 @@ class Tiny:
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 @pytest.mark.parametrize(
-    ("learner", "naive"), [(SMIL, Tiny.smil), (SbMIL, Tiny.sbmil), (StMIL, Tiny.stmil), (MissSVM, Tiny.miss_svm)]
+    ("learner", "naive"),
+    [(SMIL, Tiny.smil), (SbMIL, Tiny.sbmil), (partial(StMIL, transduction=1.0), Tiny.stmil), (MissSVM, Tiny.miss_svm)],
 )
 def test_it_agrees_with_a_generic_solver(learner, naive, kernel, seed):
     tiny = Tiny(seed, kernel)
@@ -107,7 +111,13 @@ def test_the_objective_falls_once_the_unlabelled_instances_count(learner):
     assert (np.diff(objectives[1:]) < 1e-5).all()
 
 
-@pytest.mark.parametrize("learner", [SMIL, SbMIL])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_default_stmil_does_not_hold_the_witnesses_negative(seed):
+    data, new = tools.planted(500, size=10, seed=seed), tools.planted(2000, size=10, seed=seed + 1)
+    assert milgpu.evaluate(StMIL().fit(data.bags, data.y), new).metrics["bag_auc"] > 0.9
+
+
+@pytest.mark.parametrize("learner", [SMIL, SbMIL, StMIL, MissSVM])
 def test_folds_that_share_a_formed_matrix_give_their_own_fits(learner):
     data = planted(60, shift=1.5)
     splits = [(np.flatnonzero(np.arange(60) % 5 != k), np.flatnonzero(np.arange(60) % 5 == k)) for k in range(5)]

@@ -102,13 +102,16 @@ class TransductiveLearner(AlternatingLearner):
 class StMIL(TransductiveLearner):
     """Sparse transductive MIL: `SMIL`, in which a positive bag's instances must also leave the margin, on either side.
 
-    It starts from sMIL's solution, and alternates the SVM with their signs until those repeat. With the default
-    `class_weight` and `transduction`, the three kinds of example weigh the same, as in the paper.
+    It starts from sMIL's solution, and alternates the SVM with their signs until those repeat. The paper weighs the
+    three kinds of example the same, which is `transduction=1`. But sMIL often scores every instance as negative, and
+    at that weight the positive ones are then held there; so the default is a tenth of it.
 
     References
     ----------
     Bunescu and Mooney, "Multiple instance learning for sparse positive bags", ICML 2007.
     """
+
+    transduction: float = parameter(default=0.1)
 
     _run = _WithMeans
 
