@@ -25,6 +25,7 @@ AllChem = optional("rdkit.Chem.AllChem", "molecules")
 Descriptors = optional("rdkit.Chem.rdMolDescriptors", "molecules")
 Murcko = optional("rdkit.Chem.Scaffolds.MurckoScaffold", "molecules")
 
+_IONS = [Chem.MolFromSmiles(smiles) for smiles in COUNTER_IONS]
 STEPS = 500  # of a force field's minimiser
 SHAPES = ("PMI1", "PMI2", "PMI3", "NPR1", "NPR2", "RadiusOfGyration", "Asphericity", "Eccentricity", "SpherocityIndex")
 DESCRIPTORS = {
@@ -68,10 +69,10 @@ def _largest_fragment(mol: Any) -> Any:
 
 
 def _is_counter_ion(fragment: Any) -> bool:
-    ions = map(Chem.MolFromSmiles, COUNTER_IONS)
     size = fragment.GetNumHeavyAtoms()
     has_carbon = any(atom.GetAtomicNum() == 6 for atom in fragment.GetAtoms())
-    return not has_carbon or any(ion.GetNumHeavyAtoms() == size and fragment.HasSubstructMatch(ion) for ion in ions)
+    of_its_size = (ion for ion in _IONS if ion.GetNumHeavyAtoms() == size)
+    return not has_carbon or any(fragment.HasSubstructMatch(ion) for ion in of_its_size)
 
 
 def scaffold_of(mol: Any) -> str:

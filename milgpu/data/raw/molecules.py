@@ -139,6 +139,16 @@ class _Chunk(NamedTuple):
     path: Path
 
 
+class _Row(NamedTuple):
+    """One conformer in the table; `molecule` is an index."""
+
+    molecule: int
+    conformer: str
+    scaffold: str
+    energy: float
+    descriptors: list[float]
+
+
 @dataclass
 class _Extraction:
     molecules: "Molecules"
@@ -235,20 +245,24 @@ class _Extraction:
                         conformer = f"{names[index]}_{number}"
                         properties = {"molecule": names[index], "energy": f"{energy:.4f}", "extraction": self.mark}
                         sdf.write(as_record(conformer, block, properties))
-                        rows.append((index, conformer, result["scaffold"], energy, values))
+                        rows.append(_Row(index, conformer, result["scaffold"], energy, values))
                 report.instances += len(rows)
                 advance(len(results))
                 if rows:
-                    yield self._table(*map(list, zip(*rows, strict=True)))
+                    yield self._table(rows)
 
-    def _table(
-        self, indices: list[int], conformers: list[str], scaffolds: list[str], energies: list[float], values: list[Any]
-    ) -> pa.Table:
-        columns: dict[str, Any] = {"molecule": [self.molecules.names[index] for index in indices]}
-        columns |= {"conformer": conformers, "scaffold": scaffolds, "energy": np.array(energies, np.float32)}
-        own = self.molecules.columns.iloc[indices]
-        columns |= {new: own[old].tolist() for old, new in self.renamed.items()}
-        return pa.table(columns | dict(zip(self.features, np.array(values, np.float32).T, strict=True)))
+    def _table(self, rows: list[_Row]) -> pa.Table:
+        own = self.molecules.columns.iloc[[row.molecule for row in rows]]
+        descriptors = np.array([row.descriptors for row in rows], np.float32)
+        columns = {
+            "molecule": [self.molecules.names[row.molecule] for row in rows],
+            "conformer": [row.conformer for row in rows],
+            "scaffold": [row.scaffold for row in rows],
+            "energy": np.array([row.energy for row in rows], np.float32),
+            **{new: own[old].tolist() for old, new in self.renamed.items()},
+            **dict(zip(self.features, descriptors.T, strict=True)),
+        }
+        return pa.table(columns)
 
     def _chunks(self) -> Iterator[_Chunk]:
         count = len(self.molecules.names)
