@@ -5,16 +5,16 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from milgpu.errors import InputError
-from milgpu.learners.alternation import AlternatingLearner, Run
-from milgpu.learners.rules import POSITIVE, at_least
-from milgpu.nn.segments import bag_max, bag_mean
 from sklearn.metrics import roc_auc_score
 
 import milgpu
 from milgpu import nn
+from milgpu.errors import InputError
 from milgpu.learners import SIL, BagClassifier, DeepLearner, Learner, Thresholded
+from milgpu.learners.alternation import AlternatingLearner, Run
 from milgpu.learners.base import with_parameters
+from milgpu.learners.rules import POSITIVE, at_least
+from milgpu.nn.segments import bag_max, bag_mean
 from tests.helpers import SMALL, planted
 
 DATA, NEW = planted(40), planted(40, seed=1)
