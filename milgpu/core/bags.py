@@ -3,7 +3,6 @@
 import copy
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias, overload
 
@@ -14,8 +13,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milgpu.core.covariates import Covariates
-from milgpu.core.frames import by_bag_id, column_names, in_one_order, row_index
+from milgpu.core.frames import by_bag_id, in_one_order, row_index
 from milgpu.core.labels import is_unknown
+from milgpu.core.matrices import as_matrix, patches_as_rows, with_column_names
 from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits
@@ -68,11 +68,11 @@ class Bags:
     covariates: Covariates | None = None
 
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
-        self.x = _as_matrix(x, "x")
+        self.x = as_matrix(x, "x")
         self.sizes = np.asarray(sizes, dtype=np.int64)
         self.ids = np.arange(len(self.sizes)) if ids is None else np.asarray(ids)
         self.has_own_ids = ids is not None
-        self.schema = _named(schema, x)
+        self.schema = with_column_names(schema, x)
         self.source_index = row_index([x])
         self.source_rows: np.ndarray | None = None if self.source_index is None else np.arange(len(self.x))
         self._check_shapes()
@@ -101,18 +101,18 @@ class Bags:
         if len(names) != len(arrays):
             raise InputError(f"got {len(names)} ids for {len(arrays)} bags")
         if any(getattr(array, "ndim", 0) == 4 for array in arrays):
-            arrays, schema = _as_rows(arrays, names, schema or Schema())
+            arrays, schema = patches_as_rows(arrays, names, schema or Schema())
         sparse = [array for array in arrays if scipy.sparse.issparse(array)]
         if sparse:
             check_fits("the bags", (sum(array.shape[0] for array in sparse), sparse[0].shape[-1]), 8)
         arrays = in_one_order(arrays, names)
-        matrices = [_as_matrix(array, f"bag {name}") for name, array in zip(names, arrays, strict=True)]
+        matrices = [as_matrix(array, f"bag {name}") for name, array in zip(names, arrays, strict=True)]
         width = matrices[0].shape[1]
         for name, matrix in zip(names, matrices, strict=True):
             if matrix.shape[1] != width:
                 raise InputError(f"bag {name} has {matrix.shape[1]} features, but bag {names[0]} has {width}")
         x = torch.cat([matrix.to(matrices[0].device) for matrix in matrices])
-        bags = cls(x, [len(matrix) for matrix in matrices], ids=ids, schema=_named(schema, arrays[0]))
+        bags = cls(x, [len(matrix) for matrix in matrices], ids=ids, schema=with_column_names(schema, arrays[0]))
         bags.source_index = row_index(arrays)
         bags.source_rows = None if bags.source_index is None else np.arange(len(x))
         return bags
@@ -133,9 +133,9 @@ class Bags:
         Bags
             In order of first appearance. Each keeps the order of its rows.
         """
-        schema = _named(schema, x)
+        schema = with_column_names(schema, x)
         source_index = row_index([x if hasattr(x, "iloc") else bag_ids])
-        x = _as_matrix(x, "x")
+        x = as_matrix(x, "x")
         ids = np.asarray(bag_ids)
         if ids.shape != (len(x),):
             raise InputError(f"x has {len(x)} rows, but bag_ids has shape {ids.shape}; give one id for each row")
@@ -391,44 +391,3 @@ def micro_batches(chosen: np.ndarray, sizes: np.ndarray, budget: int) -> list[np
         runs.append(chosen[start:stop])
         start = stop
     return runs
-
-
-def _named(schema: Schema | None, table: Any) -> Schema:
-    """`schema`, with the names of a data frame's columns unless it has its own."""
-    schema = schema or Schema()
-    return schema if schema.names else replace(schema, names=column_names(table))
-
-
-def _as_rows(patches: list[Any], names: np.ndarray, schema: Schema) -> tuple[list[Tensor], Schema]:
-    """Bags of raw patches as float32 matrices, and the schema that remembers their shape."""
-    shape = next(tuple(bag.shape[1:]) for bag in patches if getattr(bag, "ndim", 0) == 4)
-    matrices = []
-    for name, bag in zip(names, patches, strict=True):
-        if tuple(np.shape(bag)[1:]) != shape:
-            raise InputError(f"bag {name} has the shape {tuple(np.shape(bag))}, but another has patches of {shape}")
-        values = bag.float() if isinstance(bag, Tensor) else torch.from_numpy(np.array(bag, np.float32))
-        matrices.append(values.flatten(1))
-    if shape[2] > max(shape[:2]) or (shape[0] in (1, 3) and shape[2] > 4):
-        raise InputError(f"patches must have the shape (height, width, channels), got {shape}; put the channels last")
-    return matrices, schema.with_options(patch_shape=list(shape))
-
-
-def _as_matrix(values: Any, name: str) -> Tensor:
-    """A float tensor that shares the memory of `values` where it can."""
-    if scipy.sparse.issparse(values):
-        check_fits(name, values.shape, 8)
-    if not isinstance(values, Tensor):
-        try:
-            array = values.toarray() if scipy.sparse.issparse(values) else np.asarray(values)
-            if array.dtype.kind == "c":
-                raise TypeError("it is complex")
-            dtype = np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
-            values = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
-        except (TypeError, ValueError) as error:
-            advice = "; milgpu.read codes a data frame's text columns" if column_names(values) else ""
-            raise InputError(f"{name} is not a matrix of numbers: {error}{advice}") from error
-    if values.ndim > 0 and len(values) == 0:
-        raise InputError(f"{name} is empty; every bag needs an instance")
-    if values.ndim != 2 or values.shape[1] == 0:
-        raise InputError(f"{name} has shape {tuple(values.shape)}; expected (instances, features)")
-    return values if values.is_floating_point() else values.double()

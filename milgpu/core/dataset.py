@@ -101,9 +101,9 @@ class Dataset:
             self.bags = self.bags.with_covariates(covariates)
         if target is not None:
             one_of(*NAMES).check("target", target)
-            names = column_names(labels) if target == MultiLabel.name else None
             self.bags = copy.copy(self.bags)
-            self.bags.schema = self.bags.schema.with_options(target=target, label_columns=names and list(names))
+            self.bags.schema = self.bags.schema.with_options(target=target)
+        self.bags = with_label_names(self.bags, labels)
         n_bags = len(self.bags)
         self.labels = None if labels is None else as_labels(by_bag_id(labels, self.bags), self.bags.ids)
         self.groups = _one_for_each(by_bag_id(groups, self.bags, "groups"), n_bags, "groups", "bags")
@@ -178,6 +178,16 @@ class Dataset:
                 if values is not None:
                     setattr(part, name, values[indices])
         return part
+
+
+def with_label_names(bags: Bags, labels: Any) -> Bags:
+    """The bags, whose schema names several labels if those come as the columns of a data frame."""
+    names = column_names(labels)
+    if names is None or len(names) < 2 or bags.schema.target not in (None, MultiLabel.name):
+        return bags
+    named = copy.copy(bags)
+    named.schema = bags.schema.with_options(label_columns=list(names))
+    return named
 
 
 def _renamed(bags: Bags, ids: ArrayLike | None, feature_names: Sequence[str] | None) -> Bags:

@@ -7,6 +7,10 @@ class InputError(ValueError):
     """A mistake in the data or the settings. The message is one line: the cause, then the fix."""
 
 
+class WriteError(InputError):
+    """A file could not be written: the fault is the disk's or the folder's, not that of the data."""
+
+
 class DataWarning(UserWarning):
     """The data could be used, but perhaps not as their owner meant."""
 

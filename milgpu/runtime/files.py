@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, WriteError
+
+Location = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: Location) -> Iterator[Path]:
     """Write a file atomically.
 
     Parameters
@@ -35,10 +37,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+        raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def existing_file(path: str | os.PathLike[str]) -> Path:
+def existing_file(path: Location) -> Path:
     """`path` with `~` expanded, if it is a readable file that is not empty. Otherwise raise `InputError`."""
     found = Path(path).expanduser()
     if found.is_dir():

@@ -9,6 +9,7 @@ import pytest
 import milgpu
 from milgpu.data import extract_molecules, from_molecules
 from milgpu.data.raw import molecules
+from milgpu.data.raw.molecule_files import read_molecules
 from milgpu.learners import MILR
 from milgpu.runtime.errors import DataWarning, InputError
 
@@ -64,6 +65,37 @@ def test_a_molecule_depends_on_the_seed_and_not_on_its_spelling_its_salt_or_the_
     again = pd.DataFrame({"smiles": ["Cl.C1CCCCC1CCN", "CCO"]})
     np.testing.assert_array_equal(from_molecules(again).bags[0], first)
     assert not np.array_equal(from_molecules(again, random_state=1).bags[0], first)
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "values"),
+    [
+        ("CCO ethyl alcohol\nCCN ethylamine\n", ["ethyl alcohol", "ethylamine"], None),
+        ("CCO ethyl alcohol 5.2\nCCN ethylamine 1\n", ["ethyl alcohol", "ethylamine"], ["5.2", "1"]),
+        ("CCO compound 12 5.2\nCCN ethylamine 1\n", ["compound 12", "ethylamine"], ["5.2", "1"]),
+        ("CCO ethyl alcohol yes\nCCN ethylamine no\n", ["ethyl alcohol", "ethylamine"], ["yes", "no"]),
+        (
+            "smiles name column_3\nCCO ethyl alcohol 5.2\nCCN ethyl amine 1",
+            ["ethyl alcohol", "ethyl amine"],
+            ["5.2", "1"],
+        ),
+        ("CCO ethanol 5.2\nCCN ethylamine\n", ["ethanol", "ethylamine"], ["5.2", ""]),
+        ("CCO\nCCN\n", ["1", "2"], None),
+    ],
+)
+def test_a_name_in_a_smi_file_may_have_spaces(tmp_path, text, names, values):
+    (tmp_path / "in.smi").write_text(text)
+    found = read_molecules(tmp_path / "in.smi", None, None)
+    assert (found.names, found.structure(1)) == (names, "CCN")
+    assert found.columns.iloc[:, 2:].to_numpy().T.tolist() == ([values] if values else [])
+
+
+def test_a_workbook_may_hold_smiles_alone(tmp_path):
+    TABLE[["SMILES"]].to_excel(tmp_path / "in.xlsx", index=False)
+    found = read_molecules(tmp_path / "in.xlsx", None, None)
+    assert [found.structure(index) for index in range(len(found.names))] == TABLE.SMILES.tolist()
+    with pytest.raises(InputError, match="single column"):
+        milgpu.read(tmp_path / "in.xlsx")
 
 
 @pytest.mark.parametrize(

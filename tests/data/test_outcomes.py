@@ -8,6 +8,7 @@ import torch
 import milgpu
 from milgpu.learners import ABMIL, MILR
 from milgpu.runtime.errors import DataWarning, InputError
+from tests.helpers import with_target
 
 PATIENTS = pd.DataFrame(
     {
@@ -184,6 +185,19 @@ def test_events_coded_one_and_two_when_all_are_censored(read):
 def test_an_event_word_that_training_did_not_have_is_warned_of(read):
     with pytest.warns(DataWarning, match="only the value 'Deceased', which is not positive='Dead'"):
         read(["months", "status"], PATIENTS.assign(status="Deceased"), time="months", event="status", positive="Dead")
+
+
+def test_a_data_frame_names_several_labels():
+    data = with_target("multilabel")
+    bags = [bag.numpy() for bag in data.bags]
+    labels = pd.DataFrame(data.labels, columns=["p", "q", "r"])
+    model = MILR(target="multilabel").fit(bags, labels)
+    assert model.target_.names.tolist() == ["p", "q", "r"]
+    expected = MILR().fit(data.bags, data.labels).score(bags, data.labels)
+    assert model.score(bags, labels[["r", "p", "q"]]) == expected > 0.9
+    result = milgpu.evaluate(model, milgpu.Dataset(bags, labels[["r", "p", "q"]]))
+    assert result.metrics["bag_auc"] == pytest.approx(expected)
+    assert "score_q" in result.to_frame("bag")
 
 
 def test_several_labels_are_matched_to_a_model_by_name():

@@ -105,6 +105,27 @@ def test_rare_positives_with_weak_evidence_are_still_predicted(seed):
     assert 0.01 < predicted.mean() < 0.1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_third_class_with_weak_evidence_is_still_predicted(seed):
+    def drawn(count):
+        labels = rng.choice(3, count, p=[0.47, 0.47, 0.06])
+        return list(rng.normal(size=(count, 2, 3)) + 0.4 * np.eye(3)[labels, None]), labels
+
+    rng = np.random.default_rng(seed)
+    model = Auto(portfolio=[MILR(link="mean")]).fit(*drawn(400))
+    bags, labels = drawn(4000)
+    assert (model.predict_proba(bags).argmax(1) == 2).mean() < 0.01
+    is_predicted = model.predict(bags) == 2
+    assert 0.01 < is_predicted.mean() < 0.08
+    assert (labels[is_predicted] == 2).mean() > 1.5 * (labels == 2).mean()
+    assert model.predict_proba(bags)[:, 2].mean() == pytest.approx(0.06, abs=0.03)
+
+
+def test_a_class_without_weight_is_named():
+    with pytest.raises(InputError, match="class '1' have the weight 0"):
+        Auto(portfolio=cheap()).fit(DATA.bags, DATA.labels, sample_weight=1 - DATA.labels)
+
+
 def test_shuffled_labels_give_chance_and_the_base_rate():
     labels = np.random.default_rng(0).permutation(NEW.labels)
     metrics = milgpu.cross_validate(Auto(portfolio=cheap()), milgpu.Dataset(NEW.bags, labels), 3).metrics

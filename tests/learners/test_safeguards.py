@@ -68,12 +68,20 @@ def test_robust_scaling_withstands_an_extreme_row(name):
     assert auc(model, new) > auc(clean, new) - 0.1
 
 
-def test_an_extreme_row_of_a_slide_is_named(tmp_path):
+def test_constant_scores_on_slides_are_warned_of(tmp_path):
+    for index in range(8):
+        np.save(tmp_path / f"{index}.npy", np.ones((3, 2), np.float32))
+    with pytest.warns(ConstantScoresWarning):
+        make("ABMIL").fit(milgpu.read(tmp_path, cache_mb=0).bags, [0, 1] * 4)
+
+
+@pytest.mark.parametrize("scale", ["standard", None])
+def test_an_extreme_row_of_a_slide_is_named(tmp_path, scale):
     for index, bag in enumerate(spoilt(DATA)):
         np.save(tmp_path / f"{index:02}.npy", bag.numpy())
     bags = milgpu.read(tmp_path, cache_mb=0).bags
     with pytest.warns(DataWarning, match="bag '03' has values far from .* feature '0', '1',"):
-        make("ABMIL").fit(bags, DATA.labels)
+        make("ABMIL", scale=scale).fit(bags, DATA.labels)
     streamed, held = (make("ABMIL", scale="robust").fit(own, DATA.labels) for own in (bags, spoilt(DATA)))
     np.testing.assert_allclose(streamed.decision_function(bags), held.decision_function(spoilt(DATA)), atol=1e-6)
 

@@ -26,7 +26,10 @@ Rows = list[tuple[int, list[Any]]]  # each row's number from 1, and its cells
 
 def read(path: Path, options: Options) -> Dataset:
     """Read a sheet with a header and one row to an instance."""
-    return read_table(source(path, options), options)
+    table = source(path, options)
+    if len(table.columns) == 1:
+        raise InputError("it has a single column; a table needs a bag column and features")
+    return read_table(table, options)
 
 
 def source(path: Path, options: Options) -> Source:
@@ -44,7 +47,9 @@ def source(path: Path, options: Options) -> Source:
             ) from error
     largest = max(sheets, key=lambda title: sum(len(as_text(cell)) + 1 for _, row in sheets[title] for cell in row))
     rows = sheets[largest]
-    first = find_header([(number, list(map(as_text, cells))) for number, cells in rows[:100]])
+    texts = [(number, list(map(as_text, cells))) for number, cells in rows[:100]]
+    is_list = bool(texts) and not any(any(cells[1:]) for _, cells in texts)  # as of SMILES
+    first = 0 if is_list else find_header(texts)
     header = rows[first][1]
     if len(sheets) > 1:
         _say_which(largest, header, sheets)

@@ -28,10 +28,8 @@ from milgpu.data.slides.arrays import opened
 from milgpu.data.slides.sidecars import EXTRACTION, extraction_of, tiling_of
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
-from milgpu.runtime.errors import DataWarning, InputError, listed
-from milgpu.runtime.files import replacing
-
-Location = str | os.PathLike[str]
+from milgpu.runtime.errors import DataWarning, InputError, WriteError, listed
+from milgpu.runtime.files import Location, replacing
 
 
 def from_images(path: Location, out: Location, labels: Any = None, **settings: Any) -> Dataset:
@@ -135,9 +133,9 @@ def extract_images(
             if by_image is not None and name not in by_image:
                 raise InputError("the table has no point in it")
             extraction.one(files[name][0], folder / f"{name}.h5", None if by_image is None else by_image[name], report)
+        except WriteError:  # no image's fault
+            raise
         except InputError as error:
-            if isinstance(error.__cause__, OSError) and str(error).startswith("cannot write"):  # no image's fault
-                raise
             report.fail(name, str(error))
     report.check("images")
     _warn_of_orphans(folder, files)

@@ -13,6 +13,7 @@ import pandas as pd
 
 from milgpu.core.schema import find_name, plain
 from milgpu.data.cohorts.sheets import open_sheet
+from milgpu.data.numbers import parse_number
 from milgpu.data.options import Options
 from milgpu.data.raw.conformers import Chem
 from milgpu.data.text import find_encoding, open_text
@@ -80,9 +81,32 @@ def _read_smi(path: Path) -> pd.DataFrame:
         lines = [line.strip() for line in file if line.strip() and not line.startswith("#")]
     after_smiles = re.match(r"[^\s,;]*([\t,;])", lines[0]) if lines else None
     rows = [[cell.strip(' "') for cell in line.split(after_smiles[1] if after_smiles else None)] for line in lines]
-    header = rows.pop(0) if rows and any(SMILES.fullmatch(plain(cell)) for cell in rows[0]) else ["smiles", "name"]
+    has_header = bool(rows) and any(SMILES.fullmatch(plain(cell)) for cell in rows[0])
+    header = rows.pop(0) if has_header else ["smiles", "name"]
+    if rows and not after_smiles:
+        rows = _with_whole_names(rows, header, len(header) if has_header else _width(rows))
     table = pd.DataFrame(rows, dtype=str).fillna("")
     return table.set_axis([header[n] if n < len(header) else f"column_{n + 1}" for n in range(table.shape[1])], axis=1)
+
+
+def _width(rows: list[list[str]]) -> int:
+    """The number of columns without a header: that of the shortest line, unless it only lacks the others' numbers."""
+    shortest = min((row for row in rows if len(row) > 1), key=len, default=["", ""])
+    ends_in_number = len(shortest) > 2 and parse_number(shortest[-1]) is not None
+    others_add_numbers = all(parse_number(word) is not None for row in rows for word in row[len(shortest) :])
+    return max(map(len, rows)) if others_add_numbers and not ends_in_number else len(shortest)
+
+
+def _with_whole_names(rows: list[list[str]], header: list[str], width: int) -> list[list[str]]:
+    """Where spaces part the columns, a line's surplus words belong to its name, as in "acetic acid"."""
+    first = next((index for index, column in enumerate(header) if NAMES.fullmatch(plain(column))), None)
+    if first is None:
+        return rows
+    whole = []
+    for row in rows:
+        after = first + 1 + max(0, len(row) - width)
+        whole.append([*row[:first], " ".join(row[first:after]), *row[after:]])
+    return whole
 
 
 def _column(table: pd.DataFrame, wanted: str, option: str) -> str:

@@ -26,14 +26,13 @@ from milgpu.data.raw.sdf import as_record
 from milgpu.data.reading import read
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
-from milgpu.runtime.files import replacing
+from milgpu.runtime.files import Location, replacing
 
 if TYPE_CHECKING:
     from milgpu.data.raw.conformers import Conformer
     from milgpu.data.raw.molecule_files import Molecules
 
 log = logging.getLogger(__name__)
-Location = str | os.PathLike[str]
 CHUNK = 8  # molecules that one thread takes at a time, and that are kept together for resuming
 GROUP_ROWS = 4096  # of the table that are written at a time
 OWN = ("molecule", "conformer", "energy", "scaffold")

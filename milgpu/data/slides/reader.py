@@ -25,9 +25,9 @@ from milgpu.data.slides.folders import find_files
 from milgpu.data.slides.streaming import StreamedSlide
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.runtime.files import Location
 
 log = logging.getLogger(__name__)
-Location = str | os.PathLike[str]
 
 
 def read_slides(

@@ -11,7 +11,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import RegressorTags
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.frames import by_bag_id
+from milgpu.core.dataset import with_label_names
+from milgpu.core.frames import by_bag_id, column_names
 from milgpu.core.labels import as_labels, as_number, as_weights
 from milgpu.core.metrics import Metric
 from milgpu.core.parameters import declared_space
@@ -135,7 +136,8 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         bags = as_bags(X)
         metric = self.target_.metrics[self.target_.default_metric.removeprefix("bag_")]
         weights = None if sample_weight is None else as_weights(sample_weight, bags.ids)
-        return metric(self.target_.encode(as_labels(y, bags.ids)), self.decision_function(bags), weights)
+        labels = self.target_.in_own_order(as_labels(y, bags.ids), column_names(y))
+        return metric(self.target_.encode(labels), self.decision_function(bags), weights)
 
     def held_out_scores(
         self, bags: BagsLike, y: ArrayLike, candidates: Sequence[Mapping[str, Any]], splits: Sequence[Split]
@@ -237,7 +239,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
         """`fit` as a batch of one job. If it fails, the learner is left unfitted."""
         self._forget()
-        bags = as_bags(bags)
+        bags = with_label_names(as_bags(bags), y)
         (fit,) = self._fit_jobs(bags, [Job.on_all(self, bags, y, **known)])
         self.__dict__.update(vars(fit.model))
         return self

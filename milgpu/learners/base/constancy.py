@@ -4,8 +4,10 @@ import warnings
 from typing import Any
 
 import numpy as np
+import torch
 
 from milgpu.core.bags import Bags
+from milgpu.core.lazy import LazyBags
 from milgpu.runtime.errors import ConstantScoresWarning
 
 RESOLUTION = 1e-6  # of scores, relative to their size
@@ -16,8 +18,11 @@ def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
     """Warn if a model's bag scores, or its instance scores, are the same throughout `bags[train]`.
 
     A few bags are enough to clear a sound model, so more are scored only for as long as the scores stay the same.
+    Bags on disk are read only if their means, which the fit has taken already, do not clear the model.
     """
     order = np.random.default_rng(0).permutation(train)
+    if isinstance(bags, LazyBags) and not _is_constant(model.decision_function(_means(bags, order[:FIRST_BAGS]))):
+        return
     count = FIRST_BAGS
     while True:
         bag_scores, instance_scores = model.bag_and_instance_scores(bags.take(order[:count]))
@@ -34,6 +39,14 @@ def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
         ConstantScoresWarning,
         stacklevel=2,
     )
+
+
+def _means(bags: LazyBags, chosen: np.ndarray) -> Bags:
+    """Each chosen bag's mean, as a bag of one."""
+    x = torch.stack([bags.cache.moments(number).mean for number in bags.numbers[chosen].tolist()])
+    means = Bags(x, np.ones(len(chosen), np.int64), schema=bags.schema)
+    means.covariates = bags.covariates and bags.covariates[chosen]
+    return means
 
 
 def _is_constant(scores: np.ndarray) -> bool:

@@ -20,7 +20,7 @@ from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels, as_weights
 from milgpu.core.splits import Split, as_groups
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, listed
 
 if TYPE_CHECKING:
     from milgpu.learners.base.classifier import BagClassifier
@@ -106,6 +106,17 @@ class Job:
         """This job on some of its training bags, `train[chosen]`, with any other fields changed."""
         known = {name: getattr(self, name)[chosen] for name in ("train", *_PER_BAG) if getattr(self, name) is not None}
         return replace(self, **(known | changes))
+
+    def without_weightless(self, bags: Bags) -> "Job":
+        """This job without its bags of weight 0. Raise `InputError` if they are all that a class has."""
+        if self.weights is None or self.weights.all():
+            return self
+        target = self.learner.target_of(bags, self.labels)
+        strata = target.strata(self.labels)
+        emptied = np.setdiff1d(strata, strata[self.weights > 0])
+        if len(emptied) and target.needs_every_stratum:
+            raise InputError(f"all training bags of class {listed(emptied)} have the weight 0; give some of them more")
+        return self.subset(np.flatnonzero(self.weights))
 
     def inner_jobs(
         self, learners: Sequence["BagClassifier"], splits: Sequence[Split], name: str = "inner", pooled: bool = True

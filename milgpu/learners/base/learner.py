@@ -21,7 +21,7 @@ from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import InputError
 
 
 @with_parameters
@@ -140,14 +140,7 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
             return job
         if not cls._fit_takes("sample_weight"):
             refuse_weights(job.learner)
-        if job.weights.all():
-            return job
-        target = job.learner.target_of(bags, job.labels)
-        strata = target.strata(job.labels)
-        emptied = np.setdiff1d(strata, strata[job.weights > 0])
-        if len(emptied) and target.needs_every_stratum:
-            raise InputError(f"all training bags of class {listed(emptied)} have the weight 0; give some of them more")
-        return job.subset(np.flatnonzero(job.weights))
+        return job.without_weightless(bags)
 
     def _matched(self, bags: BagsLike) -> Bags:
         """New bags with the features of the training bags. Where both name their features, they are matched by name."""

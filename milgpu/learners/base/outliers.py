@@ -76,7 +76,7 @@ def _usual_distance(rows: np.ndarray, median: np.ndarray) -> np.ndarray:
 
 def _in_moments(bags: LazyBags) -> np.ndarray:
     """A mask of shape (bags, features). The median and the spread are those of a typical bag."""
-    moments = [bags.cache.moments(number) for number in bags.numbers.tolist()]
+    moments = list(bags.for_each(bags.cache.moments, "extreme values"))
     median = torch.stack([own.mean for own in moments]).median(0).values
     within = torch.stack([own.variance for own in moments]).median(0).values.sqrt()
     between = torch.stack([(own.mean - median).abs() for own in moments]).median(0).values

@@ -9,7 +9,6 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.labels import as_labels
-from milgpu.core.lazy import LazyBags
 from milgpu.core.targets import Target
 from milgpu.learners.base.jobs import Job
 from milgpu.learners.base.outliers import warn_of_outliers
@@ -136,8 +135,7 @@ class Pool:
             scaling = (model.scale, str(model.device))
             if scaling not in self._scalings:
                 self._scalings[scaling] = model._fit_preprocessing(self.bags)
-                is_unread = model.scale is None and isinstance(self.bags, LazyBags)
-                if model.scale != "robust" and not is_unread and not self.bags.schema.patch_shape:
+                if model.scale != "robust" and not self.bags.schema.patch_shape:
                     warn_of_outliers(self.bags)
             model.scaler_, bags = self._scalings[scaling]
             self._models[key] = model, bags

@@ -190,10 +190,9 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         return self._kept.network
 
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
-        """Bags on disk are not read again for this, and a model that is never used leaves nothing on the device."""
-        if not isinstance(bags, LazyBags):
-            super()._check_scores(bags, train)
-            self.__dict__.pop("_kept", None)
+        """A model that is never used leaves nothing on the device."""
+        super()._check_scores(bags, train)
+        self.__dict__.pop("_kept", None)
 
     def _forget(self) -> None:
         super()._forget()

@@ -54,8 +54,8 @@ class Auto(BagClassifier):
     intercept_ : float or ndarray of shape (columns,)
     limit_ : float
         The log odds beyond which they grow only as a logarithm, as in `Calibrated`.
-    threshold_ : float or ndarray of shape (labels,)
-        0, unless one of two classes would then be predicted less than half as often as it occurs.
+    threshold_ : float or ndarray of shape (columns,)
+        0, unless a class would then be predicted less than half as often as it occurs.
 
     References
     ----------

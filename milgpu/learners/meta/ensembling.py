@@ -7,10 +7,10 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.splits import Split, splits_for
-from milgpu.core.targets import MultiClass
 from milgpu.learners.base import BagClassifier, Job
 from milgpu.learners.meta.calibration import sure_limit, tempered
 from milgpu.learners.meta.members import Member, fit_members
+from milgpu.learners.meta.neglect import thresholds
 from milgpu.learners.meta.portfolio import choose_portfolio, is_streamed
 from milgpu.learners.meta.stacking import centred_by_fold, final_line, moments, stacking_weights, standardised
 from milgpu.runtime.errors import InputError
@@ -21,7 +21,6 @@ PENALTY = 30.0  # on the weights. It is worth about as many bags.
 # However many bag labels there are, they do not show which member ranks instances best.
 INSTANCE_PENALTY = 0.25  # more for each bag
 LEAST_WEIGHT = 0.02  # a member with less is not worth its time and space
-LEAST_PREDICTED = 0.5  # a class is predicted at least this share of the times that it occurs
 
 
 class Ensembling:
@@ -36,7 +35,7 @@ class Ensembling:
 
     def __init__(self, bags: Bags, job: Job) -> None:
         self.bags = bags
-        self.job = job if job.weights is None else job.subset(np.flatnonzero(job.weights))
+        self.job = job.without_weightless(bags)
         self.model: Any = job.learner._copy_for(job)
         self.training = bags.take(self.job.train)
         self.target = self.model.target_of(self.training, self.job.labels)
@@ -102,7 +101,8 @@ class Ensembling:
         model.coef_ = (weights[kept] / deviations[kept].T).T * slope
         model.intercept_ = intercept - (model.coef_ * means[kept]).sum(0)
         model.limit_ = sure_limit(self.job)
-        model.threshold_ = self._threshold(tempered(slope * combined + intercept, model.limit_))
+        log_odds = tempered(slope * combined + intercept, model.limit_)
+        model.threshold_ = thresholds(self.target, log_odds, self.codes, self.counts)
         model.leaderboard_ = self._leaderboard(everyone, dict(zip(model.members_, weights[kept].tolist(), strict=True)))
         model.n_features_in_ = self.bags.n_features
         model.schema_ = self.bags.schema
@@ -143,15 +143,6 @@ class Ensembling:
         combined = np.einsum("rm,mr...->r...", weights_by_fold[self.fold.repeat(sizes)], standard)
         return np.maximum.reduceat(combined, np.cumsum(sizes) - sizes)
 
-    def _threshold(self, log_odds: np.ndarray) -> Any:
-        if not self.target.has_probabilities or isinstance(self.target, MultiClass):
-            return 0.0
-        if log_odds.ndim == 1:
-            return _threshold(log_odds, self.codes, self.counts)
-        return np.array(
-            [_threshold(own, codes, self.counts) for own, codes in zip(log_odds.T, self.codes.T, strict=True)]
-        )
-
     def _leaderboard(self, members: list[Member], weights: dict[str, float]) -> list[dict[str, Any]]:
         name = self.target.default_metric
         metric = self.target.metrics[name.removeprefix("bag_")]
@@ -169,16 +160,3 @@ class Ensembling:
                 {"member": member.name, "metric": name, "value": value, "weight": weight, "error": member.reason()}
             )
         return sorted(rows, key=lambda row: np.nan_to_num(-metric.oriented(row["value"]), nan=np.inf))
-
-
-def _threshold(log_odds: np.ndarray, codes: np.ndarray, counts: np.ndarray) -> float:
-    """The threshold nearest to 0 at which neither class is neglected."""
-    known = ~np.isnan(codes)
-    if len(np.unique(codes[known])) < 2:
-        return 0.0
-    order = np.flatnonzero(known)[np.argsort(log_odds[known])]
-    shares = counts[order] / counts[order].sum()
-    positive = shares @ codes[order]
-    below = [LEAST_PREDICTED * (1 - positive), 1 - LEAST_PREDICTED * positive]
-    lowest, highest = np.interp(below, np.cumsum(shares) - shares / 2, log_odds[order])
-    return float(np.clip(0.0, lowest, highest))
