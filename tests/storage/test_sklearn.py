@@ -11,7 +11,7 @@ from sklearn.ensemble import BaggingClassifier, GradientBoostingClassifier, Hist
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler
+from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
@@ -72,6 +72,32 @@ def test_every_wrapper_with_other_settings(wrapper, estimator, tmp_path):
     check_round_trip(wrapper(estimator), DATA, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        KNeighborsClassifier(3, metric="seuclidean", metric_params={"V": np.array([1.0, 2.0, 3.0])}),
+        make_pipeline("passthrough", LogisticRegression()),
+        make_pipeline(StandardScaler(with_mean=False), RobustScaler(with_scaling=False), SVC()),
+        make_pipeline(StandardScaler(with_std=False), RobustScaler(with_centering=False), MaxAbsScaler(), SVC()),
+    ],
+)
+def test_unusual_settings(estimator, tmp_path):
+    check_round_trip(SILWrapper(estimator), DATA, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "first", [StandardScaler(), MinMaxScaler(), RobustScaler(), PCA(whiten=True, svd_solver="full")]
+)
+def test_features_far_from_zero(first, tmp_path):
+    """One is a time in milliseconds since 1970."""
+    bags = [bag.numpy() * [1e7, 1, 1] + [1.7e12, 0, 0] for bag in DATA.bags]
+    model = SILWrapper(make_pipeline(first, SVC())).fit(bags, DATA.labels)
+    milgpu.save(model, tmp_path / "model")
+    np.testing.assert_allclose(
+        milgpu.load(tmp_path / "model").instance_scores(bags), model.instance_scores(bags), atol=1e-6
+    )
+
+
 def test_a_loaded_model_of_more_classes_is_saved_and_fitted_again(tmp_path):
     data = with_target("classes")
     loaded = check_round_trip(SILWrapper(small("RandomForestClassifier")), data, tmp_path)
@@ -93,7 +119,7 @@ def test_an_estimator_that_was_fitted_before_is_stored_as_its_settings(tmp_path)
         (BaggingClassifier(), "a BaggingClassifier cannot be stored"),
         (SVC(kernel="sigmoid"), "a SVC with these settings"),
         (HistGradientBoostingRegressor(loss="poisson"), "with these settings"),
-        (make_pipeline(MinMaxScaler(clip=True), LogisticRegression()), "a Pipeline with these settings"),
+        (make_pipeline(MinMaxScaler(clip=True), LogisticRegression()), r"a MinMaxScaler with these settings \(clip\)"),
     ],
 )
 def test_what_cannot_be_stored_exactly_is_refused(estimator, message):

@@ -12,13 +12,16 @@ from milgpu.learners.trees.extra_trees import forest_of_tree
 from milgpu.learners.trees.forest import LEAF, Forest
 from milgpu.solvers.kernels import KERNELS, Kernel, KernelExpansion
 from milgpu.storage.encoding import NotStorableError
-from milgpu.storage.sklearn_settings import MODULE_OF, is_listed
+from milgpu.storage.sklearn_settings import MODULE_OF, changed_parameters, is_listed
 
 PROBES = 64  # random rows on which a predictor must agree with its estimator
 
 
-def as_predictor(estimator: Any) -> Predictor:
-    """Convert a fitted regressor, or a classifier of 0 and 1, or raise a `NotStorableError` that says why not."""
+def as_predictor(estimator: Any, rows: np.ndarray | None = None) -> Predictor:
+    """Convert a fitted regressor, or a classifier of 0 and 1, or raise a `NotStorableError` that says why not.
+
+    `rows`, of shape (rows, features), are some that it was fitted to. The result is checked among them too.
+    """
     steps = _steps(estimator)
     if not is_classifier(estimator):
         predictor = Predictor(steps, "value")
@@ -29,14 +32,23 @@ def as_predictor(estimator: Any) -> Predictor:
         predictor = Predictor(steps, "decision", 2.0 if getattr(last, "loss", None) == "exponential" else 1.0)
     else:
         predictor = Predictor(steps, "decision")
-    _check_agreement(estimator, predictor)
+    _check_agreement(estimator, predictor, _probes(estimator, rows))
     return predictor
 
 
-def _check_agreement(estimator: Any, predictor: Predictor) -> None:
-    """Some settings, such as a link function or clipping, change what an estimator computes."""
+def _probes(estimator: Any, rows: np.ndarray | None) -> np.ndarray:
+    """Rows of many sizes around the origin, and rows between the training rows."""
     rng = np.random.default_rng(0)
-    rows = rng.normal(size=(PROBES, estimator.n_features_in_)) * 10 ** rng.uniform(-1, 1, (PROBES, 1))
+    width = estimator.n_features_in_ if rows is None else rows.shape[1]
+    around_origin = rng.normal(size=(PROBES, width)) * 10 ** rng.uniform(-1, 1, (PROBES, 1))
+    if rows is None:
+        return around_origin
+    first, second = rng.choice(rows, (2, PROBES))
+    return np.vstack([around_origin, first + rng.random((PROBES, 1)) * (second - first)])
+
+
+def _check_agreement(estimator: Any, predictor: Predictor, rows: np.ndarray) -> None:
+    """Some settings, such as a link function, change what an estimator computes."""
     methods = [name for name in ("decision_function", "predict_proba") if hasattr(predictor, name)]
     for method in methods or ["predict"]:
         if not np.allclose(getattr(predictor, method)(rows), getattr(estimator, method)(rows), rtol=1e-6, atol=1e-7):
@@ -44,10 +56,11 @@ def _check_agreement(estimator: Any, predictor: Predictor) -> None:
 
 
 def _refusal(estimator: Any) -> NotStorableError:
-    settings = " with these settings" if is_listed(estimator) else ""
+    settings = f" with these settings ({', '.join(changed_parameters(estimator))})" if is_listed(estimator) else ""
+    remedy = "change them" if settings else "use one of scikit-learn's forests, boosters, SVMs or linear models"
     return NotStorableError(
         f"a {type(estimator).__name__}{settings} cannot be stored as plain arrays, and a model file holds no pickle; "
-        "use one of scikit-learn's forests, boosters, SVMs or linear models, or store this model with skops or joblib"
+        f"{remedy}, or store this model with skops or joblib"
     )
 
 
@@ -65,14 +78,27 @@ def _pipeline(pipeline: Any) -> list[Step]:
 
 
 def _scaler(scaler: Any) -> list[Step]:
-    at_zero, at_one = np.asarray(scaler.transform(np.outer([0.0, 1.0], np.ones(scaler.n_features_in_))))
-    return [Layer(at_one - at_zero, at_zero)]
+    """By its own figures. A slope from two probes would lose its digits where the data lie far from zero."""
+    if getattr(scaler, "clip", False):
+        raise _refusal(scaler)
+    ones = np.ones(scaler.n_features_in_)
+    if hasattr(scaler, "min_"):
+        return [Layer(scaler.scale_, scaler.min_)]
+    centre = scaler.mean_ if getattr(scaler, "with_mean", False) else getattr(scaler, "center_", None)
+    centring = [] if centre is None else [Layer(ones, -centre)]
+    return [*centring, Layer(ones if scaler.scale_ is None else 1 / scaler.scale_, 0 * ones)]
+
+
+def _principal_components(pca: Any) -> list[Step]:
+    deviations = np.sqrt(pca.explained_variance_).clip(np.finfo(float).eps) if pca.whiten else 1.0
+    rotation = Layer(pca.components_.T / deviations, np.zeros(pca.n_components_))
+    return [Layer(np.ones(pca.n_features_in_), -pca.mean_), rotation]
 
 
 def _projection(transformer: Any) -> list[Step]:
-    width = transformer.n_features_in_
-    images = np.asarray(transformer.transform(np.eye(width + 1, width)))  # of the axes, and of the origin
-    return [Layer(images[:-1] - images[-1], images[-1])]
+    """Of one that keeps the origin where it is."""
+    images = np.asarray(transformer.transform(np.eye(transformer.n_features_in_)))
+    return [Layer(images, np.zeros(images.shape[1]))]
 
 
 def _linear(model: Any) -> list[Step]:
@@ -96,7 +122,8 @@ def _naive_bayes(model: Any) -> list[Step]:
 
 
 def _neighbours(model: Any) -> list[Step]:
-    settings = {name: getattr(model, name) for name in ("n_neighbors", "weights", "metric", "p", "algorithm")}
+    names = ("n_neighbors", "weights", "metric", "metric_params", "p", "algorithm")
+    settings = {name: getattr(model, name) for name in names}
     return [Neighbours(model._fit_X, model._y.astype(np.float64), settings)]
 
 
@@ -155,6 +182,7 @@ _BY_PREFIX: dict[str, Callable[[Any], list[Step]]] = {
     "GradientBoosting": _gradient_boosting,
     "HistGradientBoosting": _histogram_boosting,
     "Linear": _linear,
+    "PCA": _principal_components,
     "sklearn.decomposition": _projection,
     "sklearn.ensemble": _forest,
     "sklearn.feature_selection": _projection,

@@ -15,7 +15,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.targets import Regression
 from milgpu.learners.base import Learner, parameter, with_parameters
-from milgpu.learners.reductions.conversion import as_predictor
+from milgpu.learners.reductions.conversion import PROBES, as_predictor
 from milgpu.runtime.errors import InputError
 from milgpu.storage.sklearn_settings import is_fitted_sklearn
 
@@ -62,10 +62,13 @@ class Reduction(Learner):
         stored = copy.copy(self)
         stored.estimator = None if self.estimator is None else clone(self.estimator)
         if "estimator_" in own:
-            stored.estimator_ = _storable(self.estimator_)
+            stored.estimator_ = self._storable(self.estimator_)
         if "estimators_" in own:
-            stored.__dict__.update(estimators_=list(map(_storable, own["estimators_"])))
+            stored.__dict__.update(estimators_=list(map(self._storable, own["estimators_"])))
         return stored
+
+    def _storable(self, estimator: Any) -> Any:
+        return as_predictor(estimator, vars(self).get("_probe_rows")) if is_fitted_sklearn(estimator) else estimator
 
     def _regressor(self) -> Any:
         from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
@@ -95,6 +98,7 @@ class Reduction(Learner):
             if name.split("__")[-1] == "random_state" and value is None:
                 estimator.set_params(**{name: self.random_state})
         rows = x.cpu().numpy()
+        self._probe_rows = rows[:: max(1, len(rows) // PROBES)].copy()  # which no model file holds
         if weights is None or np.abs(weights - 1).max() < 1e-12:
             return estimator.fit(rows, y)
         if has_fit_parameter(estimator, "sample_weight"):
@@ -103,10 +107,6 @@ class Reduction(Learner):
         marks = (np.arange(len(y)) + np.random.default_rng(self.random_state).random()) * weights.mean()
         drawn = np.searchsorted(np.cumsum(weights), marks).clip(max=len(y) - 1)
         return estimator.fit(rows[drawn], y[drawn])
-
-
-def _storable(estimator: Any) -> Any:
-    return as_predictor(estimator) if is_fitted_sklearn(estimator) else estimator
 
 
 def probabilities(estimator: Any, x: Tensor) -> Tensor:
