@@ -1,5 +1,7 @@
 """Attention pooling, and its conjunctive form."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -110,6 +112,9 @@ class ConjunctiveNetwork(ABMILNetwork):
 
     `explain` gives `a_j head(h_j)` as an instance's logits, and `a` as the attention, of shape (instances,).
 
+    `shift` adds a constant `offset` to the logits at both levels. In the head's bias it would be multiplied by a, so
+    that attending to an instance would count against a rare class.
+
     Parameters
     ----------
     encoder : Module
@@ -124,15 +129,31 @@ class ConjunctiveNetwork(ABMILNetwork):
         Whether that layer has a sigmoid gate.
     """
 
+    offset: Tensor | None
+
+    def __init__(
+        self, encoder: nn.Module, width: int, outputs: int = 1, attention_width: int = 128, gated: bool = True
+    ) -> None:
+        super().__init__(encoder, width, outputs, attention_width, gated)
+        self.register_buffer("offset", None)
+
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_bags(bags)
         attention_logits, logits = self._logits(bags.x)
         a = attention_logits.sigmoid()
         evidence = weighted(a, logits)
+        if self.offset is not None:
+            evidence = evidence + self.offset
         return Explanation(bag_mean(evidence, bags), evidence, a)
 
     def shift(self, logits: Tensor) -> None:
-        super().shift(2 * logits)  # a starts near one half
+        self.offset = logits.round()  # so that the folds of a data set have the same, and can share a stack
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """A network has an offset if the one whose state it takes had one."""
+        offset = state_dict.get(f"{prefix}offset")
+        self.offset = None if offset is None else torch.empty_like(self.head.bias)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 def weighted(weights: Tensor, logits: Tensor) -> Tensor:

@@ -58,6 +58,7 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
     for run in runs:
         run.trainer.resume(run.name)
         run.trainer.update_baseline(run.train, run.validation)
+    shapes = [(shape, _buffers(run)) for run, shape in zip(runs, shapes, strict=True)]
     stacks: list[Stack] = []
     unsaved: set[Run] = set()
     with monitor.progress("epochs", sum(run.trainer.plan.epochs for run in runs)) as advance:
@@ -78,6 +79,11 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
                     run.trainer.save(run.name)
     for run in runs:
         run.trainer.restore_best()
+
+
+def _buffers(run: Run) -> str:
+    """A stack computes with its first network's buffers, so the others must have the same."""
+    return repr([buffer.tolist() for buffer in run.trainer.network.buffers()])
 
 
 def _deal(runs: Sequence[Run], shapes: Sequence[Hashable], threads: int, most: int) -> list[list[Run]]:
