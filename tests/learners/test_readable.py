@@ -9,11 +9,13 @@ import pytest
 from scipy import stats
 
 import milgpu
-from milgpu.learners import APR, ID3MI, MIRI, MITI, RIPPERMI
+from milgpu.learners import APR, ID3MI, MIRI, MITI, RIPPERMI, Calibrated, Thresholded
+from milgpu.learners.base.readable import text_of
 from milgpu.learners.rules import apr
 from milgpu.learners.rules.ripper import Ripper, _precision
 from milgpu.learners.rules.rule_set import Condition
 from milgpu.learners.trees.growing import Table
+from milgpu.runtime.errors import ConstantScoresWarning
 from milgpu.solvers import splits
 from tests.helpers import planted, with_target
 
@@ -205,3 +207,55 @@ def test_train_writes_the_text_of_the_model_that_a_search_chose(command):
     run = command("train", "learner=ripper_mi", "dataset=file", "dataset.path=molecules.csv", *search)
     assert (run / "model.txt").read_text() == milgpu.load(run / "model.safetensors").as_text() + "\n"
     assert "kind is ring" in (run / "model.txt").read_text()
+
+
+def test_a_class_without_a_rule_is_the_default():
+    def drawn(seed):
+        x = np.random.default_rng(seed).normal(size=(150, 5, 3))
+        x[1::3, 0, 0] += 6
+        x[2::3, 0, 1] += 6
+        return list(x), np.tile(["well", "mild", "severe"], 50)
+
+    with pytest.warns(ConstantScoresWarning):
+        model = RIPPERMI().fit(*drawn(0))
+    assert model.score(*drawn(1)) > 0.95
+
+
+def one_column(positive, negative):
+    """Bags of four. A positive one has one of the `positive` values, and all other values are `negative` ones."""
+    values = np.resize(np.array(negative, object), (60, 4))
+    values[1::2, 0] = np.resize(np.array(positive, object), 30)
+    return pd.DataFrame({"bag": np.arange(240) // 4, "x": values.ravel().tolist(), "label": np.arange(240) // 4 % 2})
+
+
+@pytest.mark.parametrize(
+    ("learner", "positive", "negative", "options", "condition"),
+    [
+        (APR(), [2], [1, 3, 9], {}, "x = 2"),
+        (APR(scale="standard"), [0], [-5, 3, 9], {}, "x = 0"),
+        (MIRI(), [43045020], [43045000, 43045050, 43045090], {}, "43045010 < x <= 43045035"),
+        (APR(scale="robust"), [900, 1000], [*range(9)], {}, "x > "),
+        (MIRI(), [None], [1, 2, 8, 9, 1], {"impute": "mean"}, " or missing"),
+    ],
+)
+def test_conditions_can_be_met_and_say_what_the_model_does(learner, positive, negative, options, condition):
+    data = milgpu.read(one_column(positive, negative), dtype="float64", **options)
+    model = learner.fit(data.bags, data.labels)
+    assert model.score(data.bags, data.labels) == 1
+    assert condition in model.as_text()
+
+
+@pytest.mark.parametrize("wrapper", [Calibrated, Thresholded])
+def test_the_text_says_when_a_wrapper_has_moved_the_cut(wrapper):
+    data = planted()
+    model = wrapper(MITI(), cv=2).fit(data.bags, data.labels)
+    note, _, rest = text_of(model).partition("\n")
+    assert note.startswith(f"{wrapper.__name__} has moved the cut")
+    assert rest == model.estimator_.as_text()
+
+
+@pytest.mark.parametrize("learner", [MITI, MIRI, ID3MI, RIPPERMI])
+def test_weights_that_are_shares_count_as_bags(learner):
+    data = planted(32)
+    weighted = learner().fit(data.bags, data.labels, sample_weight=np.full(32, 1 / 32))
+    assert weighted.as_text() == learner().fit(data.bags, data.labels).as_text()

@@ -1,6 +1,7 @@
 """What the learners share whose models can be read: trees, rules and boxes."""
 
 import textwrap
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from milgpu.core.parameters import with_parameters
 from milgpu.learners.base.dense import Learner
 
-DIGITS = 6  # of a threshold
+DIGITS = 6  # of a threshold, after any that all the values of its feature share, as positions in a genome do
+POINT = 2e-6  # a range of less than this share of a feature's span holds one value
 
 
 @with_parameters
@@ -16,10 +18,21 @@ class ReadableLearner(Learner):
     """A learner whose model can be given as text. It is fitted on the CPU, whatever the device.
 
     A subclass defines `_as_text`.
+
+    Attributes
+    ----------
+    span_ : ndarray of shape (features,)
+        The range of each feature in training, in its own units. It decides how many digits a threshold is given.
     """
 
+    span_: np.ndarray = field(init=False)
+
+    def _note_spans(self, x: np.ndarray) -> None:
+        """Set `span_` from the scaled training rows, of shape (rows, features)."""
+        self.span_ = np.ptp(x, axis=0) * self.scaler_.scale
+
     def as_text(self) -> str:
-        """The fitted model, in the features' own names and units. Thresholds have six significant digits."""
+        """The fitted model, in the features' own names and units. Thresholds are rounded to six digits or more."""
         self._check_fitted()
         if "columns_" not in vars(self):
             return self._as_text(*map(_in_words, self.classes_.tolist()))
@@ -38,16 +51,22 @@ class ReadableLearner(Learner):
 
     def _range_as_text(self, feature: int, low: float, high: float) -> str:
         """The condition `low < x <= high` on a scaled feature, as the user would say it. Either may be infinite."""
-        low, high = np.array([low, high]) * self.scaler_.scale[feature] + self.scaler_.shift[feature]
+        scaler = self.scaler_
+        limit = getattr(scaler, "limit", np.inf)  # where a robust scaler clips, so that all beyond it lies there
+        ends = np.array([-np.inf if low < -limit else low, np.inf if high >= limit else high])
+        low, high = ends * scaler.scale[feature] + scaler.shift[feature]
         name, level = self._source_of(feature)
-        if level is not None and (low < 0 <= high) != (low < 1 <= high):
-            return f"{name} is {level}" if low < 1 <= high else f"{name} is not {level}"
-        name = name if level is None else f"[{name} is {level}]"
-        if np.isinf(low):
-            return f"{name} <= {high:.{DIGITS}g}"
-        if np.isinf(high):
-            return f"{name} > {low:.{DIGITS}g}"
-        return f"{low:.{DIGITS}g} < {name} <= {high:.{DIGITS}g}"
+        takes_gaps = scaler.fill is not None and low < scaler.fill[feature] <= high
+        if level is None:
+            span = self.span_[feature] if "span_" in vars(self) else 0.0
+            return _interval(name, low, high, span) + " or missing" * bool(takes_gaps)
+        takes_level = low < 1 <= high
+        takes_others = low < 0 <= high
+        if takes_level and takes_others:
+            return f"any {name}"
+        if not takes_level and not takes_others:
+            return f"{name} is missing"
+        return f"{name} is {'' if takes_level else 'not '}{level}" + ", or is missing" * bool(takes_gaps)
 
     def _source_of(self, feature: int) -> tuple[str, str | None]:
         """The name of a feature's column, and its level if that is text."""
@@ -57,6 +76,22 @@ class ReadableLearner(Learner):
         return next((name, level) for name, own in columns for level, index in own.items() if index == feature)
 
 
+def _interval(name: str, low: float, high: float, span: float) -> str:
+    if np.isinf(low):
+        return f"any {name}" if np.isinf(high) else f"{name} <= {_number(high, span)}"
+    if np.isinf(high):
+        return f"{name} > {_number(low, span)}"
+    if high - low < POINT * span:
+        middle = (low + high) / 2
+        return f"{name} = {_number(0.0 if abs(middle) < high - low else middle, span)}"
+    return f"{_number(low, span)} < {name} <= {_number(high, span)}"
+
+
+def _number(value: float, span: float) -> str:
+    shared_digits = int(np.log10(abs(value) / span)) if 0 < span < abs(value) else 0
+    return f"{value:.{DIGITS + shared_digits}g}"
+
+
 def _in_words(label: Any) -> str:
     """A number would be taken for a count."""
     return label if isinstance(label, str) else f"class {label}"
@@ -64,6 +99,12 @@ def _in_words(label: Any) -> str:
 
 def text_of(model: Any) -> str | None:
     """`as_text()` of a fitted model, or of the one inside its wrappers; None if that cannot be read."""
+    lines = []
     while model is not None and not isinstance(model, ReadableLearner):
+        if getattr(model, "_moves_cut", False):
+            lines.append(
+                f"{type(model).__name__} has moved the cut between the classes. The model ranks as the text below "
+                "says, but its predictions can differ."
+            )
         model = getattr(model, "_inner", None)
-    return None if model is None else model.as_text()
+    return None if model is None else "\n".join([*lines, model.as_text()])

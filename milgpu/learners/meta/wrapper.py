@@ -82,6 +82,11 @@ class Wrapper(BagClassifier):
     def search_space(self) -> dict[str, Any]:
         return {f"estimator__{name}": values for name, values in self.estimator.search_space().items()}
 
+    @property
+    def _moves_cut(self) -> bool:
+        """Whether its predictions can differ from the fitted learner's."""
+        return type(self)._adjusted is not Wrapper._adjusted
+
     def _adjusted(self, scores: np.ndarray) -> np.ndarray:
         """This wrapper's scores, from the fitted learner's at either level."""
         return scores

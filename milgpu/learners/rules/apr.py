@@ -84,6 +84,7 @@ class APR(ReadableLearner):
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         self._widen(*self._tight(bags, y))
+        self._note_spans(bags.x.cpu().numpy())
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         """The tasks of one fold share their box until it is widened."""
@@ -92,6 +93,7 @@ class APR(ReadableLearner):
         solutions = []
         for task in tasks:
             task.learner._widen(*boxes[task.train.tobytes()])
+            task.learner._note_spans(bags.take(task.train).x.cpu().numpy())
             scores = task.learner._score_bags(bags).cpu().numpy()
             solutions.append(Solution(scores, partial(task.learner._warn_if_constant, scores, 0.0)))
         return solutions

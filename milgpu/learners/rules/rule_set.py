@@ -13,6 +13,8 @@ from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.base.readable import ReadableLearner
 from milgpu.learners.trees.growing import Table
 
+JUST_BELOW = -1e-9  # zero
+
 
 class Condition(NamedTuple):
     """That a feature lies above a threshold, or else at most at it."""
@@ -48,7 +50,8 @@ class RuleLearner(ReadableLearner):
 
     An instance that meets some rules scores as the best one's share of positive training bags, by Laplace's rule. Any
     other scores from 0 to -1, by how narrowly it misses the nearest rule. The papers give only the class. A bag scores
-    as its best instance.
+    as its best instance. With no rule at all, every score is just below 0. So among more classes, the commonest one
+    without a rule is the default, as in RIPPER.
 
     Attributes
     ----------
@@ -58,6 +61,8 @@ class RuleLearner(ReadableLearner):
         The negative and the positive training bags that each rule covers.
     spread_ : ndarray of shape (features,)
         The standard deviations in which a miss is measured.
+    share_ : float
+        Of the training bags that are positive.
     """
 
     scale: str | None = parameter(default=None)
@@ -67,12 +72,15 @@ class RuleLearner(ReadableLearner):
     high_: np.ndarray = field(init=False)
     bag_counts_: np.ndarray = field(init=False)
     spread_: np.ndarray = field(init=False)
+    share_: float = field(init=False)
 
     def _learn(self, table: Table) -> Sequence[Rule]:
         raise NotImplementedError
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         table = Table.of(bags, y, sample_weight)
+        self._note_spans(table.columns.T)
+        self.share_ = float(np.average(y, weights=table.weights))
         rules = self._learn(table)
         ranges: dict[tuple[int, int], list[float]] = {}
         for number, rule in enumerate(rules):
@@ -91,7 +99,7 @@ class RuleLearner(ReadableLearner):
 
     def _score_instances(self, bags: Bags) -> Tensor:
         x = bags.x.cpu().numpy()
-        scores = np.full(len(x), -1.0)
+        scores = np.full(len(x), -1.0 if len(self.bag_counts_) else JUST_BELOW * (1 - self.share_))
         for number, (negatives, positives) in enumerate(self.bag_counts_):
             own = self.rule_ == number
             values = x[:, self.feature_[own]]

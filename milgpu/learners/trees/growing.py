@@ -26,7 +26,9 @@ class Table:
         columns = np.ascontiguousarray(bags.x.cpu().numpy().T)
         order = np.argsort(columns, axis=1, kind="stable").astype(np.int32)
         bag = np.repeat(np.arange(len(bags)), bags.sizes)
-        return cls(columns, order, bag, y.astype(np.int64), np.ones(len(y)) if weights is None else weights * 1.0)
+        # A weight is a number of copies, so those whose mean is below 1 can only be shares.
+        counts = np.ones(len(y)) if weights is None else weights / min(1.0, weights.mean())
+        return cls(columns, order, bag, y.astype(np.int64), counts)
 
     def search(self, function: Callable[..., tuple], order: np.ndarray, *more: float) -> tuple:
         """Call a function of `solvers/splits.py` on some of the rows."""
