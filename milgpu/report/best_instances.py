@@ -43,8 +43,14 @@ def write_top_tiles(path: Path, slides: Sequence[ScoredSlide]) -> None:
     for number, own in groupby(sorted(tiles, key=lambda tile: tile.slide), lambda tile: tile.slide):
         slide = slides[number]
         assert slide.image is not None
-        with open_picture(slide.image) as picture:
-            pixels |= {tile: picture.square(tile.x, tile.y, round(slide.size or 1), PIXELS) for tile in own}
+        try:
+            with open_picture(slide.image) as picture:
+                pixels |= {tile: picture.square(tile.x, tile.y, round(slide.size or 1), PIXELS) for tile in own}
+        except InputError as error:
+            log.warning("warning: top_tiles leaves out %s, since %s", slide.name, error)
+    tiles = [tile for tile in tiles if tile in pixels]
+    if not tiles:
+        return
     n_rows = math.ceil(len(tiles) / COLUMNS)
     figure = Figure((1.5 * COLUMNS, 1.8 * n_rows))
     figure.subplots_adjust(0.01, 0.01, 0.99, 1 - 0.2 / n_rows, 0.06, 0.3)

@@ -19,6 +19,8 @@ from milgpu.evaluation.results import Result
 Item = TypeVar("Item")
 MOST_CELLS = 1500  # along a side of a grid
 ON_GRID = 0.1  # the least share of the instances that have a neighbour one step along, if they lie on a grid
+FEWEST_STEPS = 12  # which do not share a divisor by chance
+NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -140,15 +142,30 @@ def evenly(items: Sequence[Item], most: int) -> list[Item]:
 def grid_step(coords: np.ndarray) -> float | None:
     """The step of the grid that some coordinates lie on, however few of its places they take; None if there is none."""
     offsets = coords.astype(np.float64) - coords.min(0)
+    steps = _steps_in_lines(offsets)
     if (offsets == offsets.round()).all():
-        divisor = np.gcd.reduce(offsets.astype(np.int64), axis=None)
+        # Each piece of tissue may have a grid of its own, so steps within a line say more than the positions do.
+        divisor = _common_divisor(steps.astype(np.int64)) or np.gcd.reduce(offsets.astype(np.int64), axis=None)
         if divisor > max(1, offsets.max() / MOST_CELLS) and len(coords) > 2:
             return float(divisor)
-    # Each piece of tissue may have a grid of its own, and coordinates may count tiles.
-    steps = []
-    for along, across in ((0, 1), (1, 0)):
-        moves = np.diff(offsets[np.lexsort((offsets[:, along], offsets[:, across]))], axis=0)
-        steps.append(moves[(moves[:, across] == 0) & (moves[:, along] > 0), along])
-    values, counts = np.unique(np.concatenate(steps).round(3), return_counts=True)
+    # Coordinates may count tiles, or be rounded.
+    values, counts = np.unique(steps.round(3), return_counts=True)
     is_grid = len(counts) and counts.max() >= ON_GRID * len(coords) and values[counts.argmax()] > 0
     return float(values[counts.argmax()]) if is_grid else None
+
+
+def _steps_in_lines(coords: np.ndarray) -> np.ndarray:
+    """The distance from each instance to the next one in its row, and in its column."""
+    steps = []
+    for along, across in ((0, 1), (1, 0)):
+        moves = np.diff(coords[np.lexsort((coords[:, along], coords[:, across]))], axis=0)
+        steps.append(moves[(moves[:, across] == 0) & (moves[:, along] > 0), along])
+    return np.concatenate(steps)
+
+
+def _common_divisor(steps: np.ndarray) -> int:
+    """The largest number that divides nearly all the steps, as far as a few can be tried; 0 if they are too few."""
+    if len(steps) < FEWEST_STEPS:
+        return 0
+    candidates = [np.gcd.reduce(steps), *np.unique(steps)[:FEWEST_STEPS]]
+    return max(int(number) for number in candidates if np.mean(steps % number == 0) >= NEARLY_ALL)

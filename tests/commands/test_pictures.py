@@ -23,6 +23,9 @@ LAYOUTS = {
     "a grid": (GRID, 256),
     "a sample of a grid": (GRID[RNG.permutation(1200)[:40]], 256),
     "two grids": (np.concatenate([GRID[:300], GRID[600:] + 13]), 256),
+    "two grids that start at multiples of 32": (np.concatenate([GRID[:300], GRID[600:] + 32]), 256),
+    "two grids in the same rows": (np.concatenate([GRID[:600], GRID[630:] + np.array([32, 0])]), 256),
+    "a sample of two grids": (np.concatenate([GRID[:600:17], GRID[600::19] + 13]), 256),
     "tiles by their numbers": ((GRID - GRID[0]) / 256, 1),
     "points": (RNG.uniform(0, 500, (200, 2)).round(1), None),
     "points at whole pixels": (RNG.uniform(0, 500, (200, 2)).round(), None),
@@ -103,6 +106,11 @@ def test_two_commands_lead_from_images_to_maps_tiles_and_geojson(command, tmp_pa
     command(*train, "heatmaps=1", "resamples=0")
     assert sorted(os.listdir(run / "slides")) == ["im0.csv", "im0.png"]
     assert "the map of im0 has no image" in capsys.readouterr().out
+
+    (tmp_path / "images/im1.png").write_bytes(b"broken")
+    command(*train, "heatmaps=false", "top_tiles=true", "resamples=0")
+    assert "top_tiles leaves out im1" in capsys.readouterr().out
+    assert len(sheets) == 2
 
 
 def test_a_map_lies_over_its_image(tmp_path):

@@ -1,6 +1,8 @@
 import json
 import os
+import struct
 import sys
+import zlib
 
 import h5py
 import numpy as np
@@ -252,3 +254,78 @@ def test_images_of_an_unclear_meaning_are_refused(tmp_path):
     for name, message in [("camera.png", "at most 12 of its 16 bits"), ("stack.tif", "several pages")]:
         with pytest.raises(InputError, match=message):
             extracted(tmp_path / name)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, factor, noise=0.0):
+        super().__init__()
+        self.factor = factor
+        self.noise = noise
+
+    def forward(self, x):
+        return self.factor * x.mean((2, 3)) + self.noise * torch.randn(len(x), 1)
+
+
+def test_an_encoders_plain_settings_count_and_a_random_one_is_refused(folder):
+    extracted(folder, encoder=Scaled(1))
+    with pytest.raises(InputError, match="other settings"):
+        extracted(folder, encoder=Scaled(255))
+    with pytest.raises(InputError, match="other features each time"):
+        extracted(folder, "random", encoder=Scaled(1, noise=1.0))
+
+
+def test_a_masked_autoencoder_sees_the_whole_tile_and_damaged_weights_are_named(folder, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.ViTMAEConfig(image_size=64, initializer_range=1.0, **sizes)
+    transformers.ViTMAEModel(config).save_pretrained(tmp_path / "mae")
+    first, second = (extracted(folder, out, encoder=tmp_path / "mae").bags[0] for out in "ab")
+    np.testing.assert_allclose(first, second, atol=1e-3)
+    weights = tmp_path / "mae/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(InputError, match="cannot load the encoder"):
+        extracted(folder, "c", encoder=tmp_path / "mae")
+
+
+def test_a_linked_folder_counts_and_a_loop_ends(folder, tmp_path):
+    (tmp_path / "all/normal").mkdir(parents=True)
+    Image.fromarray(noise(9)).save(tmp_path / "all/normal/a.png")
+    (tmp_path / "all/tumor").symlink_to(folder)
+    (tmp_path / "all/normal/up").symlink_to(tmp_path / "all")
+    assert extracted(tmp_path / "all").labels.tolist().count("tumor") == 4
+
+
+def test_features_of_an_image_that_is_now_left_out_are_warned_of(folder):
+    points = pd.DataFrame({"image": ["000", "001", "002", "003"], "x": 20, "y": 20})
+    extracted(folder, points=points)
+    with pytest.warns(DataWarning) as caught:
+        extracted(folder, points=points[1:])
+    assert any("still has the features of '000'" in str(warning.message) for warning in caught)
+
+
+def test_extracting_again_finds_images_that_have_moved(folder, tmp_path):
+    before = extracted(folder).bags.x
+    moved = folder.rename(tmp_path / "moved")
+    assert extract_images(moved, tmp_path / "out", encoder=Colour(), tile=20).reused == 4
+    data = milgpu.read(tmp_path / "out")
+    assert data.tilings["000"].image.samefile(moved / "000.png")
+    assert torch.equal(data.bags.x, before)
+
+
+def test_twelve_bits_of_colour_and_a_stack_that_is_cut_short_are_left_out(folder):
+    pytest.importorskip("openslide")
+
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    rows = b"".join(b"\0" + row.tobytes() for row in (16 * noise(0).astype(int)).astype(">u2"))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 60, 40, 16, 2, 0, 0, 0))
+    content = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    (folder / "camera.png").write_bytes(content)
+    Image.fromarray(noise(0)).save(folder / "cut.tif", save_all=True, append_images=[Image.fromarray(noise(1))])
+    (folder / "cut.tif").write_bytes((folder / "cut.tif").read_bytes()[:5000])
+    with pytest.warns(UserWarning, match="were left out|EXIF"):
+        report = extract_images(folder, folder.parent / "out", encoder=Colour(), tile=20, min_tissue=0)
+    assert "at most 12 of its 16 bits" in report.failed["camera"]
+    assert "cannot be read as an image" in report.failed["cut"]
+    assert report.done == 4

@@ -9,12 +9,13 @@ import pytest
 import milgpu
 from milgpu.data import extract_molecules, from_molecules
 from milgpu.data.raw import molecules
-from milgpu.data.raw.molecule_files import read_molecules
 from milgpu.learners import MILR
 from milgpu.runtime.errors import DataWarning, InputError
 
 Chem = pytest.importorskip("rdkit.Chem")
 AllChem = pytest.importorskip("rdkit.Chem.AllChem")
+conformers = pytest.importorskip("milgpu.data.raw.conformers")
+read_molecules = pytest.importorskip("milgpu.data.raw.molecule_files").read_molecules
 TABLE = pd.DataFrame(
     {
         "ID": ["007", "=b", "c c", "d"],
@@ -243,3 +244,70 @@ def test_an_edited_table_keeps_its_roles_and_never_gets_other_conformers(tmp_pat
     extract_molecules(tmp_path / "in.csv", tmp_path / "out.parquet")
     with pytest.warns(DataWarning, match="another table's conformers"):
         assert milgpu.read(tmp_path / "some.parquet").conformers is None
+
+
+def write_sdf(path, records):
+    """From titles, SMILES, and whether each has a conformer. Each record's `ID` is its number."""
+    with Chem.SDWriter(str(path)) as writer:
+        for number, (title, smiles, is_solid) in enumerate(records):
+            mol = Chem.AddHs(Chem.MolFromSmiles(smiles))
+            if is_solid:
+                AllChem.EmbedMolecule(mol, randomSeed=number + 1)
+            mol.SetProp("_Name", title)
+            mol.SetProp("ID", f"id{number}")
+            writer.write(mol)
+    return path
+
+
+def test_an_sdfs_molecules_are_not_joined_without_a_word(tmp_path):
+    right, left = "C[C@H](N)CO", "C[C@@H](N)CO"
+    generic = write_sdf(tmp_path / "a.sdf", [("mol", smiles, True) for smiles in (right, left, "CCCO")])
+    assert read_molecules(generic, None, None).names == ["id0", "id1", "id2"]
+    with pytest.warns(DataWarning, match="'mol' differ in stereochemistry"):
+        read_molecules(write_sdf(tmp_path / "b.sdf", [("mol", right, True), ("mol", left, True)]), None, None)
+    twins = write_sdf(tmp_path / "c.sdf", [("A", right, True), ("B", right, True)])
+    with pytest.warns(DataWarning, match="'A', 'B' differ in title"):
+        read_molecules(twins, None, None)
+    assert read_molecules(twins, None, "title").names == ["A", "B"]
+
+
+def test_a_bad_record_costs_no_other_its_name(tmp_path):
+    path = write_sdf(tmp_path / "in.sdf", [("A", "CCCO", True), ("B", "CCCS", True), ("C", "CCCN", True)])
+    path.write_text(path.read_text().replace(" S   0", " Qq  0"))
+    assert read_molecules(path, None, "ID").names == ["id0", "record 2", "id2"]
+
+
+def test_a_drawing_costs_no_conformer_and_a_salt_has_its_bases_scaffold(tmp_path):
+    base = "NCCc1ccsc1"
+    records = [("A", base, False), ("A", base, True), ("B", f"{base}.Cc1ccc(cc1)S(=O)(=O)O", True)]
+    data = from_molecules(write_sdf(tmp_path / "in.sdf", records))
+    assert (data.bags.sizes.tolist(), data.groups.tolist()) == ([1, 1], ["c1ccsc1"] * 2)
+
+
+@pytest.mark.parametrize("kind", ["frame", "parquet", "csv"])
+def test_a_merged_table_still_has_only_its_descriptors_as_features(tmp_path, kind):
+    first = from_molecules(
+        TABLE.drop(columns="active"), tmp_path / "out.parquet", descriptors=list(conformers.DESCRIPTORS)
+    )
+    labels = pd.DataFrame({"molecule": TABLE.ID, "active": TABLE.active})
+    merged = pd.read_parquet(tmp_path / "out.parquet").merge(labels)
+    if kind != "frame":
+        getattr(merged, f"to_{kind}")(tmp_path / f"merged.{kind}", index=False)
+    data = milgpu.read(merged if kind == "frame" else tmp_path / f"merged.{kind}", label="active")
+    assert (data.feature_names, data.groups.tolist()) == (first.feature_names, first.groups.tolist())
+
+
+def test_an_input_of_the_same_name_in_another_folder_replaces_nothing(tmp_path):
+    for folder, rows in (("train", TABLE[:2]), ("test", TABLE[2:])):
+        (tmp_path / folder).mkdir()
+        rows.to_csv(tmp_path / folder / "in.csv", index=False)
+    extract_molecules(tmp_path / "train/in.csv", tmp_path / "out.parquet")
+    with pytest.raises(InputError, match="holds other molecules"):
+        extract_molecules(tmp_path / "test/in.csv", tmp_path / "out.parquet")
+
+
+def test_any_seed_and_any_names_of_columns_are_taken(tmp_path):
+    table = pd.DataFrame({"smiles": ["CCCO"], "energy": ["a"], "input_energy": ["b"]})
+    extract_molecules(table, tmp_path / "out.parquet", random_state=2**31)
+    row = pd.read_parquet(tmp_path / "out.parquet").iloc[0]
+    assert (row.energy, row.input_input_energy, row.input_energy) == (0, "a", "b")

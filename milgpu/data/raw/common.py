@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -40,6 +41,11 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def way_to(source: Path, output: Path) -> str:
+    """The path of an input from its output's folder, which holds when both are moved together."""
+    return os.path.relpath(source.resolve(), output.resolve().parent)
 
 
 def check_same_settings(path: Path, stored: Mapping[str, Any] | None, settings: Mapping[str, Any]) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from milgpu.data.raw.common import optional
 from milgpu.runtime.errors import InputError
 
-# Those that can outweigh a small drug: tosylate, besylate, mesylate, citrate, tartrate, maleate or fumarate, succinate
-# and pamoate.
+# Those that can outweigh a small drug: tosylate, besylate, mesylate, citrate, tartrate, maleate or fumarate, succinate,
+# pamoate, trifluoroacetate and oxalate.
 COUNTER_IONS = (
     "Cc1ccc(cc1)S(=O)(=O)O",
     "c1ccccc1S(=O)(=O)O",
@@ -19,6 +19,8 @@ COUNTER_IONS = (
     "OC(=O)C=CC(=O)O",
     "OC(=O)CCC(=O)O",
     "OC(=O)c1cc2ccccc2c(Cc2c(O)c(cc3ccccc23)C(=O)O)c1O",
+    "OC(=O)C(F)(F)F",
+    "OC(=O)C(=O)O",
 )
 Chem = optional("rdkit.Chem", "molecules")
 AllChem = optional("rdkit.Chem.AllChem", "molecules")
@@ -77,7 +79,7 @@ def _is_counter_ion(fragment: Any) -> bool:
 
 def scaffold_of(mol: Any) -> str:
     """The SMILES of its Murcko scaffold; of the molecule itself if it has no ring. Stereoisomers share one."""
-    mol = Chem.RemoveHs(mol)
+    mol = Chem.RemoveHs(_largest_fragment(mol))
     return Murcko.MurckoScaffoldSmiles(mol=mol) or Chem.MolToSmiles(mol, isomericSmiles=False)
 
 
@@ -85,7 +87,7 @@ def embedded(mol: Any, count: int, seed: int) -> tuple[Any, np.ndarray]:
     """A copy with hydrogens and up to `count` conformers from ETKDG, each minimised; and their energies."""
     mol = Chem.AddHs(mol)
     parameters = AllChem.ETKDGv3()
-    parameters.randomSeed = seed + 1  # from 0, all conformers would be the same
+    parameters.randomSeed = seed % (2**31 - 1) + 1  # from 0, all conformers would be the same
     if not AllChem.EmbedMultipleConfs(mol, count, parameters):
         parameters.useRandomCoords = True  # which large and flexible molecules need
         if not AllChem.EmbedMultipleConfs(mol, count, parameters):

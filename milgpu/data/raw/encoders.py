@@ -5,12 +5,14 @@ import inspect
 import json
 import os
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from milgpu.data.raw.common import optional
@@ -18,6 +20,7 @@ from milgpu.runtime.errors import InputError
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 LEAST_PIXELS = 64  # along the side of a Hugging Face model's input, by default
+REPEATABLE = 1e-2  # the most by which two passes may differ, over the largest feature; half precision needs much
 IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
@@ -43,11 +46,19 @@ class Encoder:
         return cls(module.to(device).eval(), name, pixels or module.pixels_for(tile), device)
 
     def checksum(self) -> str:
-        """Of its weights, and of a user's module's layers, since some have none."""
-        checksum = 0 if isinstance(self.module, _Pretrained) else zlib.crc32(repr(self.module).encode())
+        """Of its weights, and of a user's module's layers and settings, since some have no weights."""
+        layout = "" if isinstance(self.module, _Pretrained) else repr(self.module) + "".join(_settings(self.module))
+        checksum = zlib.crc32(layout.encode())
         for tensor in self.module.state_dict().values():
             checksum = zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, checksum)
         return f"{checksum:08x}"
+
+    def check(self) -> None:
+        """Try it on noise, so that its faults are not blamed on an image."""
+        noise = np.random.default_rng(0).integers(256, size=(2, self.pixels, self.pixels, 3), dtype=np.uint8)
+        first = self(noise)
+        if np.abs(self(noise) - first).max() > REPEATABLE * np.abs(first).max():
+            raise InputError("the encoder gives a tile other features each time; turn off its masking or its dropout")
 
     @torch.inference_mode()
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
@@ -65,6 +76,20 @@ class Encoder:
         return features.flatten(1).float().cpu().numpy()
 
 
+def _settings(module: nn.Module) -> Iterator[str]:
+    """The plain attributes of those of its parts that are not torch's own, whose `repr` shows theirs."""
+    for part in module.modules():
+        if not type(part).__module__.startswith("torch."):
+            plain = {name: value for name, value in vars(part).items() if name != "training" and _is_plain(value)}
+            yield from map(repr, sorted(plain.items()))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float)
+
+
 class _Pretrained(nn.Module):
     """A model of `transformers`. It gives its class token if it has one, and else the mean over its last layer."""
 
@@ -79,7 +104,7 @@ class _Pretrained(nn.Module):
                 name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
             )
             preprocessing = _preprocessing(transformers, name)
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"cannot load the encoder {name} ({reason}); it must be a model of transformers, with safetensors "
@@ -89,6 +114,8 @@ class _Pretrained(nn.Module):
         if lacking:
             raise InputError(f"the encoder {name} lacks {len(lacking)} of its weights, such as {lacking[0]}")
         self.model = getattr(model, "vision_model", model)
+        if hasattr(self.model.config, "mask_ratio"):  # a masked autoencoder hides patches even when it is not training
+            self.model.config.mask_ratio = 0.0
         if found["missing_keys"]:  # a pooler that was never trained has random weights, and is not used
             self.model.pooler = None
         arguments = inspect.signature(self.model.forward).parameters

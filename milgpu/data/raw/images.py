@@ -1,11 +1,11 @@
 """From a folder of images or whole slides to a folder of features, one `.h5` for each."""
 
 import json
-import os
+import shutil
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ import torch
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
 from milgpu.data.assembly import warn_left_out
-from milgpu.data.raw.common import Extracted, ahead, check_same_settings
+from milgpu.data.raw.common import Extracted, ahead, check_same_settings, way_to
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
 from milgpu.data.raw.pictures import IMAGES, SLIDES, Picture, open_picture
 from milgpu.data.raw.tiles import Points, read_points, tile_side, tissue_grid
@@ -117,8 +117,8 @@ def extract_images(
     files = _find_images(Path(path).expanduser())
     by_image = None if points is None else _points_by_image(read_points(points, instance_label, positive), files)
     model = Encoder.of(encoder, tile, pixels, resolve_device(device))
-    model(np.zeros((2, model.pixels, model.pixels, 3), np.uint8))  # so that its faults are not blamed on an image
     settings = {"source": "images", "encoder": model.name, "weights": model.checksum(), "pixels": model.pixels}
+    model.check()  # after the checksum, since a call may change a module's attributes
     placing = {"overlap": overlap, "min_tissue": min_tissue} if by_image is None else {"points": True}
     extraction = _Extraction(model, settings | {"tile": tile, "mpp": mpp} | placing, batch_size)
     for earlier in sorted(folder.rglob("*.h5")):
@@ -138,7 +138,7 @@ def extract_images(
         except InputError as error:
             report.fail(name, str(error))
     report.check("images")
-    _warn_of_orphans(folder, files)
+    _warn_of_orphans(folder, files, report.failed)
     return report
 
 
@@ -148,13 +148,16 @@ def _image_of(path: Path) -> Path | None:
     return tiling.image if tiling else None
 
 
-def _warn_of_orphans(folder: Path, names: Collection[str]) -> None:
+def _warn_of_orphans(folder: Path, names: Collection[str], failed: Collection[str]) -> None:
     """Other features may be those of another folder of images, which is fine as long as these exist."""
     others = {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.h5"))}
     images = {name: _image_of(path) for name, path in others.items() if name not in names}
     orphans = [name for name, image in images.items() if image is None or not image.exists()]
+    orphans += [name for name in failed if name in others]
     if orphans:
-        message = f"{folder} still has the features of {listed(orphans)}, whose images have moved or gone"
+        message = (
+            f"{folder} still has the features of {listed(orphans)}, whose images have moved, gone or been left out"
+        )
         warnings.warn(f"{message}; delete those files, or they count as bags", DataWarning, stacklevel=3)
 
 
@@ -163,7 +166,7 @@ def _find_images(path: Path) -> dict[str, list[Path]]:
     if not path.exists():
         raise InputError(f"there is no folder or file {path}")
     found: dict[str, list[Path]] = {}
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+    for file in sorted(_files_below(path)) if path.is_dir() else [path]:
         below = file.relative_to(path if path.is_dir() else path.parent)
         is_hidden = any(part.startswith((".", "__MACOSX")) for part in below.parts)
         if file.suffix.lower() in (*IMAGES, *SLIDES) and file.is_file() and not is_hidden:
@@ -171,6 +174,13 @@ def _find_images(path: Path) -> dict[str, list[Path]]:
     if not found:
         raise InputError(f"{path} has no file of the kinds {', '.join((*IMAGES, *SLIDES))}")
     return found
+
+
+def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links to folders are followed, unless they lead back up."""
+    if folder.resolve() not in above:
+        for path in folder.iterdir():
+            yield from _files_below(path, (*above, folder.resolve())) if path.is_dir() else [path]
 
 
 def _points_by_image(points: dict[str, Points], files: dict[str, list[Path]]) -> dict[str, Points]:
@@ -200,6 +210,8 @@ class _Extraction:
             other = _image_of(path)
             if count is None and other is not None and other.exists() and not other.samefile(image):
                 raise InputError(f"{path} holds the features of {other}; rename one image, or choose another out")
+            if count is not None and other is not None and not other.exists():
+                _point_to(image, path)
         if count is None:
             path.unlink(missing_ok=True)  # those of the image as it was must not outlive a failure
             count = self._write(image, path, points, stamp)
@@ -224,7 +236,7 @@ class _Extraction:
                 if points is not None and points.labels is not None:
                     file["instance_labels"] = points.labels
                 file.attrs[EXTRACTION] = json.dumps(self.settings)
-                file.attrs.update(stamp=stamp, image=os.path.relpath(image.resolve(), path.resolve().parent))
+                file.attrs.update(stamp=stamp, image=way_to(image, path))
         return len(corners)
 
     def _encode(self, picture: Picture, corners: np.ndarray, side: int, file: h5py.File) -> None:
@@ -242,6 +254,12 @@ class _Extraction:
 
     def _tiles(self, picture: Picture, side: int, corners: np.ndarray) -> np.ndarray:
         return np.stack([np.asarray(picture.square(x, y, side, self.encoder.pixels)) for x, y in corners.tolist()])
+
+
+def _point_to(image: Path, path: Path) -> None:
+    """Tell a file of features where its image has moved."""
+    with replacing(path) as temporary, h5py.File(shutil.copyfile(path, temporary), "r+") as file:
+        file.attrs["image"] = way_to(image, path)
 
 
 def _stamp(image: Path, points: Points | None) -> str:

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -17,7 +18,7 @@ from milgpu.data.numbers import parse_number
 from milgpu.data.options import Options
 from milgpu.data.raw.conformers import Chem
 from milgpu.data.text import find_encoding, open_text
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
 
 log = logging.getLogger(__name__)
@@ -150,17 +151,31 @@ def _read_sdf(path: Path, name: str | None) -> Molecules:
         raise InputError(f"{path.name} has no record")
     table = pd.DataFrame(properties, dtype=str).fillna("")
     name = name or ("molecule" if "molecule" in table else None)
-    names = pd.Series(titles if name is None else table[_column(table, name, "name")])
-    if name is not None:
-        keys = names.where(names != "", pd.Series(structures))
-    else:  # a stereocentre that was left open may differ from one conformer to the next
-        flat = pd.Series(structures).str.replace(r"[@/\\]", "", regex=True)
-        keys = (names + " " + flat).where(names.duplicated(keep=False) & (names != ""), pd.Series(structures))
+    by_title = name is None or (name == "title" and name not in table)
+    names = pd.Series(titles if by_title else table[_column(table, str(name), "name")])
+    names = names.mask((names == "") & pd.Series(structures).str.startswith("record "), pd.Series(structures))
+    keys = _by_structure(names, pd.Series(structures)) if name is None else names.where(names != "", structures)
     rows = sorted(keys.groupby(keys).indices.values(), key=lambda own: own[0])
     firsts = [own[0] for own in rows]
     columns = _agreed(table, keys).iloc[firsts].reset_index(drop=True)
     first_names = names[firsts].tolist() if _names_each_once(names[firsts]) else _names(columns, None)
     return Molecules(first_names, columns, lambda index: [records.GetItemText(row) for row in rows[index].tolist()])
+
+
+def _by_structure(titles: pd.Series, structures: pd.Series) -> pd.Series:
+    """A key for each record of an SDF. Those of one key are one molecule, which is warned of where it is doubtful."""
+    flat = structures.str.replace(r"[@/\\]", "", regex=True)
+    # A stereocentre that was left open may differ from one conformer to the next. But a title that several
+    # structures share, such as a program's name, says nothing.
+    names_one = titles.duplicated(keep=False) & (titles != "") & (flat.groupby(titles).transform("nunique") == 1)
+    keys = (titles + " " + flat).where(names_one, structures)
+    stems = titles.str.replace(r"(?i)[\W_]+(conf(ormer)?|pose)?[\W_]*\d+$", "", regex=True)  # less a conformer's number
+    for values, what in ((structures, "stereochemistry"), (stems, "title")):
+        doubtful = titles[values.groupby(keys).transform("nunique") > 1].unique()
+        if len(doubtful):
+            message = f"the records {listed(doubtful)} differ in {what}, yet count as one molecule's conformers"
+            warnings.warn(f"{message}; name= gives a property, or title, that tells molecules apart", DataWarning, 2)
+    return keys
 
 
 def _records(path: Path) -> Any:

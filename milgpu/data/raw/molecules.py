@@ -21,9 +21,10 @@ from milgpu.core.rules import NOT_NEGATIVE, at_least, one_of
 from milgpu.core.schema import find_name
 from milgpu.core.targets import NAMES
 from milgpu.data.formats.parquet import STATED, stated_in
-from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional
+from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional, way_to
 from milgpu.data.raw.sdf import as_record
 from milgpu.data.reading import read
+from milgpu.data.tables.conformers import ROLES
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import Location, replacing
@@ -123,7 +124,7 @@ def extract_molecules(
     table = Path(out).expanduser()
     if table.suffix.lower() != ".parquet":
         raise InputError(f"out must be a file that ends in .parquet, got {out}")
-    source = Path(path).name if isinstance(path, str | os.PathLike) else ""
+    source = way_to(Path(path).expanduser(), table) if isinstance(path, str | os.PathLike) else ""
     with optional("rdkit.rdBase", "molecules").BlockLogs():  # what RDKit would print is in the reasons for failing
         extraction = _Extraction(read_molecules(path, smiles, name), table, settings, random_state, source)
         extraction.check_free(path)
@@ -154,7 +155,7 @@ class _Extraction:
     out: Path
     settings: dict[str, Any]
     seed: int
-    source: str  # the input's name. A table is made again when that file has changed.
+    source: str  # the way to the input. A table is made again when that file has changed.
 
     def __post_init__(self) -> None:
         from milgpu.data.raw.conformers import descriptor_names
@@ -164,7 +165,11 @@ class _Extraction:
         self.parts = self.out.with_name(f".{self.out.name}.parts")
         taken = [*OWN, *self.features]
         self.mark = self._mark()
-        self.renamed = {own: f"input_{own}" if find_name(own, taken) else own for own in self.molecules.columns}
+        self.renamed = {own: own for own in self.molecules.columns}
+        for own in self.molecules.columns:
+            if find_name(own, taken):
+                while self.renamed[own] in self.molecules.columns:
+                    self.renamed[own] = f"input_{self.renamed[own]}"
 
         for old, new in self.renamed.items():
             if old != new and self.molecules.columns[old].tolist() != self.molecules.names:
@@ -202,8 +207,7 @@ class _Extraction:
     def run(self, options: dict[str, Any]) -> Extracted:
         """Compute what is not yet kept, write both files, and delete what was kept."""
         report = Extracted(self.out)
-        roles = {"bag": "molecule", "instance_id": "conformer", "group": "scaffold"}
-        stated = {"options": roles | options, "features": self.features, "extraction": self.settings}
+        stated = {"options": ROLES | options, "features": self.features, "extraction": self.settings}
         stated |= {"source": self.source, "mark": self.mark}
         with replacing(self.out) as table_file, replacing(self.sdf) as sdf_file:
             with sdf_file.open("w", encoding="utf-8") as sdf:
@@ -298,8 +302,9 @@ class _Extraction:
             mols = [conformers.Chem.MolFromMolBlock(record, removeHs=False) for record in structure]
             if None in mols:
                 raise InputError("RDKit cannot read its record")
-            if all(mol.GetConformer().Is3D() for mol in mols):
-                return conformers.scaffold_of(mols[0]), conformers.as_given(mols, settings["descriptors"])
+            solid = [mol for mol in mols if mol.GetConformer().Is3D()]
+            if solid:
+                return conformers.scaffold_of(solid[0]), conformers.as_given(solid, settings["descriptors"])
             structure = conformers.Chem.MolToSmiles(mols[0])  # a drawing, which has no conformer
         mol = conformers.from_smiles(structure)
         pruning = (settings["energy_window"], settings["rmsd"])

@@ -55,7 +55,10 @@ class _Plain(Picture):
         with Image.open(path) as file:
             if file.format == "TIFF" and sum(page.size == file.size for page in _pages(path)) > 1:
                 raise InputError("it is a stack of several pages; save one page, in RGB or in grey")
+            had_16_bits = ";16" in str([file.mode, file.tile])  # of which the upper 8 are kept
             self.image = _as_rgb(ImageOps.exif_transpose(file))
+        if had_16_bits and np.asarray(self.image).max() < 2**4:
+            raise InputError("it uses at most 12 of its 16 bits, so its range is unknown; scale it to 8 or 16")
         self.width, self.height = self.image.size
 
     def square(self, x: int, y: int, side: int, pixels: int) -> Image.Image:
@@ -103,8 +106,6 @@ def _pages(path: Path) -> Iterator[Image.Image]:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # Pillow would clip it at 255
-        if np.asarray(image).max() < 2**12:
-            raise InputError("it uses at most 12 of its 16 bits, so its range is unknown; scale it to 8 or 16")
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise InputError("its pixels have 32 bits, and so no known range; save it with 8 or 16")
@@ -119,7 +120,9 @@ def open_picture(path: Path) -> Iterator[Picture]:
     if not _is_slide(path):
         try:
             plain = _Plain(path)
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        except InputError:
+            raise
+        except (OSError, SyntaxError, TypeError, ValueError, EOFError, Image.DecompressionBombError) as error:
             raise InputError(f"it cannot be read as an image ({error})") from error
         yield plain
         return

@@ -14,6 +14,7 @@ from milgpu.data.numbers import MISSING
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, flag_columns, is_labelled, outcome_labels, with_covariates
 from milgpu.data.tables.columns import Texts, as_feature
+from milgpu.data.tables.conformers import as_extracted
 from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates
 from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.rows import Rows
@@ -40,6 +41,7 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
     -------
     Dataset
     """
+    source, options = as_extracted(source, options)
     layout = find_layout(source, options)
     if "bag" not in layout.roles and not _is_one_new_bag(source, layout, options):
         raise InputError(
