@@ -143,7 +143,7 @@ def _held_out(
     learner: "BagClassifier", data: "Dataset", test: "Dataset | None", settings: dict[str, Any]
 ) -> tuple["BagClassifier | None", "Result"]:
     """The held-out results, and with a single test set also the model that was scored on it."""
-    from milgpu.evaluation.validation import cross_validate, evaluate, fit_on, given_splits
+    from milgpu.evaluation.validation import check_test_labels, cross_validate, evaluate, fit_on, given_splits
 
     keep_models = bool(settings["cv"].get("keep_models") or settings.get("importance"))
     validation = None
@@ -166,6 +166,7 @@ def _held_out(
         return None, cross_validate(
             learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"], keep_models=keep_models
         )
+    check_test_labels(learner, data, test)
     model = fit_on(learner, data, validation)
     return model, evaluate(model, test)
 

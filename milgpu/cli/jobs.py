@@ -110,6 +110,10 @@ def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None
         return
     with folders.locked(folder):
         if command is not None:
+            if error_file.exists() and not (folder / ".hydra").exists() and not any(folder.glob("*.log")):
+                raise InputError(
+                    f"this run would delete {error_file}, which no run wrote; choose another hydra.run.dir"
+                )
             _make_room(folder, command, config)
             if folders.is_guest(folder, command):
                 yield None

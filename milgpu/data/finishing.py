@@ -2,8 +2,10 @@
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import as_number
+from milgpu.core.schema import find_name
 from milgpu.core.targets import Regression
 from milgpu.data.cohorts.merging import merge_groups
+from milgpu.data.leaks import warn_of_telling_covariates
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 
@@ -15,9 +17,9 @@ def finished(data: Dataset, options: Options) -> Dataset:
             f"the covariates {listed(options.covariates)} need a table that has them; name it with labels="
         )
     outcomes = {options.label, data.bags.schema.options.get("label"), *options.outcome_columns()}
-    if outcomes & set(options.covariates):
-        leaked = listed(name for name in options.covariates if name in outcomes)
-        raise InputError(f"the covariate {leaked} is the label itself, which would give it away; leave it out")
+    leaked = [name for name in options.covariates if any(find_name(name, [own]) for own in outcomes if own)]
+    if leaked:
+        raise InputError(f"the covariate {listed(leaked)} is the label itself, which would give it away; leave it out")
     if options.target == Regression.name and data.labels is not None and data.labels.dtype.kind not in "iuf":
         where = " in the table of labels" if options.labels else ""
         for bag, label in zip(data.bag_ids.tolist(), data.labels.tolist(), strict=True):
@@ -25,4 +27,6 @@ def finished(data: Dataset, options: Options) -> Dataset:
                 fault = f"bag {bag} has the label {label!r}{where}, which is no number"
                 raise InputError(f"{fault}; correct it, or name it under missing=")
         data.labels = data.labels.astype(float)
+    if options.like is None:
+        warn_of_telling_covariates(data)
     return merge_groups(data) if options.merge_groups else data

@@ -1,4 +1,4 @@
-"""Features that give the label away."""
+"""Features and covariates that give the label away."""
 
 import warnings
 from dataclasses import replace
@@ -15,6 +15,7 @@ from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 MOST_CHANGES = 0.4  # of the label along a feature that gives it away, as a share of those in a random order
+MOST_FOR_COVARIATE = 0.15  # likewise; the user chose it, and may well know that it predicts
 SAME_RANKS = 0.99  # Spearman's correlation
 
 
@@ -58,16 +59,46 @@ def without_label_copies(data: Dataset, options: Options) -> Dataset:
     return data
 
 
+def warn_of_telling_covariates(data: Dataset) -> None:
+    """Warn of covariates that restate a label, as a time in days does one in months."""
+    covariates = data.bags.covariates
+    if covariates is None or data.labels is None:
+        return
+    telling = []
+    for name, indices in covariates.schema.features().items():
+        values = covariates.values[:, list(indices.values())]
+        for labels in _columns_of(data.labels):
+            known = ~np.isnan(values).any(1) & ~is_unknown(labels)
+            column = values[known, 0] if len(indices) == 1 else values[known].argmax(1)
+            if known.sum() >= FEWEST_TO_JUDGE and _tells(column, labels[known], data, MOST_FOR_COVARIATE):
+                telling.append(name)
+    if telling:
+        message = f"the covariate {listed(dict.fromkeys(telling))} nearly gives the label away"
+        warnings.warn(f"{message}; leave it out, unless it is known before the outcome", DataWarning, stacklevel=2)
+
+
+def _columns_of(labels: np.ndarray) -> list[np.ndarray]:
+    if labels.dtype.names:
+        return [labels[name] for name in labels.dtype.names]
+    return list(labels.reshape(len(labels), -1).T)
+
+
+def _tells(values: np.ndarray, labels: np.ndarray, data: Dataset, most_changes: float) -> bool:
+    """Whether a value for each bag nearly gives its label away."""
+    codes = label_codes(labels)
+    n_classes = codes.max() + 1
+    are_classes = (data.bags.schema.target or Classes.name) == Classes.name or labels.dtype.kind == "U"
+    if n_classes > 2 and not are_classes:
+        return _ranks_alike(values, labels)
+    return bool(n_classes <= len(codes) / 2 and _nearly_gives(values, codes, most_changes))
+
+
 def _label_copies(data: Dataset, columns: dict[str, dict[str | None, int]]) -> list[str]:
     """The names of those `columns`, given as by `Schema.features`, that recode the bag label."""
     if data.labels is None or len(data.bags.x) < FEWEST_TO_JUDGE:
         return []
-    if data.labels.dtype.names:
-        parts = [data.labels[name] for name in data.labels.dtype.names]
-    else:
-        parts = list(data.labels.reshape(len(data), -1).T)
     constant = _constant_in_bags(data.bags)
-    copies = [name for labels in parts for name in _copies_of(labels, data, columns, constant)]
+    copies = [name for labels in _columns_of(data.labels) for name in _copies_of(labels, data, columns, constant)]
     return list(dict.fromkeys(copies))
 
 
@@ -79,9 +110,6 @@ def _copies_of(
     codes = label_codes(labels)
     row_codes = np.repeat(codes, data.bags.sizes)
     n_classes = codes.max() + 1
-    are_amounts = (
-        n_classes > 2 and (data.bags.schema.target or Classes.name) != Classes.name and labels.dtype.kind != "U"
-    )
     labels_repeat = n_classes <= len(codes) / 2  # else any column with a value for each bag recodes them
     instance_codes = None
     of_instances = data.instance_labels
@@ -102,9 +130,7 @@ def _copies_of(
             # It stays, since instance labels must not choose features.
             message = f"column {name!r} equals the instance labels; name it under ignore="
             warnings.warn(message, DataWarning, stacklevel=2)
-        elif is_constant and (
-            _ranks_alike(by_bag, labels) if are_amounts else labels_repeat and _nearly_gives(by_bag, codes)
-        ):
+        elif is_constant and _tells(by_bag, labels, data, MOST_CHANGES):
             telling.append(name)
     if telling:
         message = f"column {listed(telling)} is constant in every bag and nearly gives the label away"
@@ -133,11 +159,11 @@ def _constant_in_bags(bags: Bags) -> np.ndarray:
     return constant
 
 
-def _nearly_gives(values: np.ndarray, codes: np.ndarray) -> bool:
+def _nearly_gives(values: np.ndarray, codes: np.ndarray, most_changes: float) -> bool:
     """Whether the bags' labels seldom change along the sorted `values`, by Wald and Wolfowitz's count of runs."""
     shuffled = np.random.default_rng(0).permutation(len(codes))  # a file may be sorted by its labels
     in_order = codes[shuffled[np.argsort(values[shuffled], kind="stable")]]
     changes = np.count_nonzero(np.diff(in_order))
     by_chance = len(codes) - np.square(np.bincount(codes)).sum() / len(codes)
     spread = by_chance / np.sqrt(len(codes))
-    return bool(changes <= MOST_CHANGES * by_chance and by_chance - changes > 4 * spread)
+    return bool(changes <= most_changes * by_chance and by_chance - changes > 4 * spread)

@@ -12,7 +12,7 @@ from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema
 from milgpu.core.targets import NAMES, MultiLabel, Survival
 from milgpu.data.dates import ORDERS
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, listed
 
 ROLES = ("bag", "label", "instance_label", "group")
 DIALECT = ("delimiter", "decimal", "encoding", "sheet")  # the options that say how a table is written
@@ -85,6 +85,8 @@ class Options:
         for role in ("label", "instance_label"):
             if isinstance(given.get(role), list | tuple):
                 columns = given.pop(role)
+                if len({str(name).casefold() for name in columns}) < len(columns):
+                    raise InputError(f"{role}= names a column twice, among {listed(columns)}")
                 given |= {role: columns[0]} if len(columns) == 1 else {f"{role}_columns": columns}
         options = {name: _normalised(name, value) for name, value in given.items()}
         if "like" in options:

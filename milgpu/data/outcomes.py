@@ -4,6 +4,7 @@ Every reader hands over the cells of `Options.outcome_columns` and `Options.cova
 """
 
 import logging
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from milgpu.core.targets.survival import survival_labels
 from milgpu.data.assembly import is_missing_label
 from milgpu.data.numbers import folded, looks_like_quantity, parse_number
 from milgpu.data.options import Options
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,8 @@ def with_covariates(bags: Bags, cells: Cells, options: Options) -> Bags:
     for name in options.covariates:
         texts = cells.columns[name]
         distinct = sorted(set(texts.tolist()) - {""})
+        if not distinct:
+            warnings.warn(f"the covariate {name!r} is blank for every bag", DataWarning, stacklevel=2)
         words = [text for text in distinct if parse_number(text) is None]
         if name not in (*options.categorical, *texts_in_training):
             if not words:

@@ -76,7 +76,7 @@ def _one_class(result: Result, is_thresholded: bool) -> str | None:
     if predicted[usual] < NEARLY_ALL or (predicted >= NEGLECTED * true).all():
         return None
     if n_classes > 2:
-        remedy = "train with learner.class_weight=balanced, or search=random"
+        remedy = "train with search=random, with learner=auto, or with learner.class_weight=balanced if it has that"
     elif is_thresholded:
         remedy = "judge the ranking by AUC, or train with search=random or another learner"
     else:

@@ -42,8 +42,6 @@ def _interval(result: "Result", name: str, resamples: int, seed: int | None) -> 
     folds = np.concatenate([own.folds for own in by_repeat])
     known = target.is_known(codes)
     units = _units(result, level, np.concatenate([own.indices for own in by_repeat])[known])
-    if not units.any():  # one unit shows no variation
-        return np.nan, np.nan
     # A metric is the mean over the repeats, or over the folds where those cannot be pooled.
     parts = folds // (len(result.folds) // result.repeats) if target.pools_folds else folds
     return percentiles(resampled(metric, codes[known], values[known], units, parts[known], resamples, seed))

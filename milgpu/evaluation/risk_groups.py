@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from milgpu.core.survival import LogRank, log_rank
+from milgpu.evaluation.frames import join_folds
 from milgpu.evaluation.results import Result
 
 
@@ -23,7 +24,8 @@ class RiskGroups(NamedTuple):
 def risk_groups(result: Result) -> RiskGroups:
     """Part each fold of the first repeat at the median of its own held-out risks, since those of two models differ.
 
-    Where a patient has several bags, the patients are parted, so that none counts twice.
+    Where a patient has several bags, the patients are parted, so that none counts twice. For the same reason, one
+    that several test sets hold counts only in the first.
 
     Parameters
     ----------
@@ -34,12 +36,13 @@ def risk_groups(result: Result) -> RiskGroups:
     -------
     RiskGroups
     """
-    all_codes = []
-    is_high = []
-    for fold in result.folds[: len(result.folds) // result.repeats]:
-        codes, risks = fold.at("bag" if fold.groups is None else "group")
-        if len(risks):
-            all_codes.append(codes)
-            is_high.append(risks > np.median(risks))
-    event, time = np.concatenate(all_codes).T
-    return RiskGroups(event == 1, time, np.concatenate(is_high))
+    level = "group" if "group" in result.levels else "bag"
+    held_out = join_folds(result, level, repeat=0)
+    risks = held_out.scores[level]
+    is_high = np.zeros(len(risks), bool)
+    for fold in np.unique(held_out.folds):
+        own = held_out.folds == fold
+        is_high[own] = risks[own] > np.median(risks[own])
+    first = np.sort(np.unique(held_out.indices, return_index=True)[1])
+    event, time = held_out.codes[first].T
+    return RiskGroups(event == 1, time, is_high[first])

@@ -231,13 +231,23 @@ def _labels(data: Dataset) -> np.ndarray:
     return data.labels
 
 
+def check_test_labels(learner: BagClassifier, data: Dataset, test: Dataset) -> None:
+    """Raise `InputError` now, if a fit to `data` could not be measured on `test`."""
+    _truth(test, learner.target_of(data.bags, _labels(data)))
+
+
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     """The codes of all the labels at each level."""
     truth = {"bag": target.unknown(len(data)), "instance": target.unknown(data.bags.n_instances)}
     columns = data.bags.schema.options.get("label_columns")
     if data.labels is not None:
         truth["bag"] = target.encode(target.in_own_order(data.labels, columns), "bag label")
-    if data.instance_labels is not None:
+    if data.instance_labels is None:
+        return truth
+    if data.labels is not None and target.are_marks(data.instance_labels, data.labels.repeat(data.bags.sizes, 0)):
+        message = "the instance labels are 0 and 1, so they name no class of the bags, and instances are not measured"
+        warnings.warn(f"{message}; give each instance its class", DataWarning, stacklevel=3)
+    else:
         truth["instance"] = target.encode_instances(target.in_own_order(data.instance_labels, columns))
     return truth
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from milgpu.learners.base.readable import text_of
 from milgpu.report.figures import literal, save_figure
+from milgpu.report.numbers import as_figure
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.report.terminal import aligned
 from milgpu.runtime.files import replacing
@@ -24,8 +25,9 @@ def write_importance(folder: Path, table: "pd.DataFrame") -> str:
     rows = list(table.itertuples(index=False))
     write_csv(folder / "importance.csv", list(table), [(as_text(name), *values) for name, *values in rows])
     save_figure(importance_plot(table), folder / "importance.png")
-    header = ["shuffled feature", f"worsens {table.attrs['metric']} by", "sd"]
-    return aligned([header, *([name, f"{mean:.4f}", f"{sd:.4f}"] for name, mean, sd in rows[:PRINTED])])
+    metric = table.attrs["metric"]
+    lines = [[name, as_figure(mean, metric, 4), as_figure(sd, metric, 4)] for name, mean, sd in rows[:PRINTED]]
+    return aligned([["shuffled feature", f"worsens {metric} by", "sd"], *lines])
 
 
 def importance_plot(table: "pd.DataFrame") -> Figure:

@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
-from milgpu.core.targets import Target, target_of_classes
+from milgpu.core.targets import Binary, Target, target_of_classes
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.risk_groups import risk_groups
+from milgpu.report.numbers import as_figure
 from milgpu.runtime.monitor import Advance, Monitor
 
 
@@ -130,21 +131,35 @@ def notes(result: Result) -> list[str]:
     if "group" in result.levels:
         n_groups = len(result.pooled("group")[0]) // result.repeats
         lines.append(f"groups: {n_groups:,} with one label each, scored by the mean of their bags")
+    if "bag_auc" in result.metrics and result.target.n_outputs > 1:
+        lines.append(_by_label(result))
     if "bag_c_index" in result.metrics:
         test = risk_groups(result).test()
         lines.append(f"high against low risk: log-rank chi-squared {test.statistic:.3g}, p = {test.p_value:.2g}")
     return lines
 
 
+def _by_label(result: Result) -> str:
+    """The AUC of each class or label, of which `bag_auc` is the mean."""
+    codes, scores = result.pooled("bag")
+    rows = [["", "positive bags", "auc"]]
+    for (name, labels), column in zip(result.target.binary_problems(codes).items(), scores.T, strict=True):
+        known = labels >= 0
+        value = Binary.metrics["auc"](labels[known], column[known]) if known.any() else np.nan
+        n_positive = np.count_nonzero(labels == 1) // result.repeats
+        rows.append([str(name), f"{n_positive:,}", "-" if np.isnan(value) else as_figure(value, "bag_auc")])
+    return aligned(rows)
+
+
 def _pooled_cell(metrics: Mapping[str, float], name: str) -> str:
-    return f"{metrics[name]:.3f}" if name in metrics else "-"
+    return as_figure(metrics[name], name) if name in metrics else "-"
 
 
 def _interval_cell(intervals: Mapping[str, tuple[float, float]], name: str) -> str:
     if name not in intervals:
         return ""
     low, high = intervals[name]
-    return f"{low:.2f} to {high:.2f}"
+    return f"{as_figure(low, name, 2)} to {as_figure(high, name, 2)}"
 
 
 def _spread_cell(metrics: Mapping[str, float], name: str) -> str:
@@ -152,7 +167,7 @@ def _spread_cell(metrics: Mapping[str, float], name: str) -> str:
         return "-"
     mean = metrics[f"{name}_mean"]
     deviation = metrics[f"{name}_std"]
-    return f"{mean:.3f} ({deviation:.3f})"
+    return f"{as_figure(mean, name)} ({as_figure(deviation, name)})"
 
 
 def aligned(rows: list[list[str]]) -> str:

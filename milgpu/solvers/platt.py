@@ -16,7 +16,7 @@ def fit_sigmoid(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray
     Parameters
     ----------
     scores, is_positive, weights : ndarray of shape (rows,)
-        A weight is a number of copies. Weights whose mean is below 1 are taken as shares of the rows.
+        Only the ratios of the weights matter: a heavy row is no more evidence than a light one.
 
     Returns
     -------
@@ -26,7 +26,7 @@ def fit_sigmoid(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray
     ----------
     Platt, "Probabilistic outputs for support vector machines", Advances in Large Margin Classifiers, 1999.
     """
-    weights = weights / min(1.0, weights.mean())
+    weights = weights / weights[weights > 0].mean()
     shares = weights / weights.sum()
     n_positive = weights @ is_positive
     n_negative = weights.sum() - n_positive

@@ -1,6 +1,7 @@
 """What a user's function or class does, as far as its code and the values that it refers to can tell."""
 
 import copyreg
+import dis
 import functools
 import inspect
 import pickle
@@ -97,10 +98,27 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
     names = sorted(set(_names_in(function.__code__)))
     referred = [function.__globals__[name] for name in names if name in function.__globals__]
     referred += [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
-    for value in referred:
+    referred += _imported(function.__code__, function.__globals__)
+    opened = set()
+    for value in referred:  # which grows
         yield value
-        if isinstance(value, ModuleType) and is_users(value):  # as in `settings.WIDTH`
-            yield from (vars(value)[name] for name in names if name in vars(value))
+        if isinstance(value, ModuleType) and is_users(value) and value not in opened:  # as in `mine.settings.WIDTH`
+            opened.add(value)
+            referred += [vars(value)[name] for name in names if name in vars(value)]
+
+
+def _imported(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
+    """The user's modules that some code imports when it runs; of one that is not there, its name."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (level.argval or step.argval.partition(".")[0] not in LIBRARIES):
+            try:
+                yield __import__(step.argval, namespace, None, names.argval or (), level.argval)
+            except ImportError as error:  # the code may do without it
+                yield str(error.name)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imported(constant, namespace)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

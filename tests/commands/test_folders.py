@@ -241,3 +241,10 @@ def test_a_disk_without_locks_is_warned_of(command, table, monkeypatch, capsys):
     monkeypatch.setattr(run_folder.FileLock, "acquire", refuse)
     assert (command("train", *TRAIN) / "model.safetensors").exists()
     assert "cannot be locked" in capsys.readouterr().err
+
+
+def test_a_users_own_error_file_is_not_deleted(command, table, tmp_path):
+    (tmp_path / "error.txt").write_text("mine")
+    with pytest.raises(SystemExit, match=r"would delete .*error\.txt"):
+        command("train", "cv.folds=2", folder=".")
+    assert (tmp_path / "error.txt").read_text() == "mine"

@@ -1,6 +1,7 @@
 """Probabilities, intervals, fold models, importance, and a comparison for a paper, through the commands."""
 
 import json
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -147,8 +148,8 @@ def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, tab
     out = command("compare", "runs=new", "reference='model=sil'", "resamples=20", "measures=auc")
     results = pd.read_csv(out / "results.csv")
     assert results[["learner", "dataset", "protocol"]].to_numpy().tolist() == [
-        ["model=sil", "bags.csv", "new data"],
-        ["model=milr", "bags.csv", "new data"],
+        ["model=sil", "bags.csv", "given to predict"],
+        ["model=milr", "bags.csv", "given to predict"],
     ]
     assert pd.read_csv(out / "differences.csv").difference[0] == pytest.approx(np.diff(results.bag_auc)[0])
 
@@ -157,3 +158,26 @@ def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, tab
     out = command("compare", "runs=new", "reference=new/sil", "resamples=20", "measures=auc")
     assert "are not paired" in capsys.readouterr().out
     assert not (out / "differences.csv").exists()
+
+
+def test_one_group_gives_no_interval_and_no_significant_difference(command, table, capsys):
+    table.assign(site="elsewhere").to_csv("site.csv", index=False)
+    for learner in ("sil", "mi_smo"):
+        command(*TRAIN, f"learner={learner}", "resamples=0", folder=learner)
+        words = ("dataset.path=site.csv", "dataset.group=site", f"model={learner}/model.safetensors")
+        command("predict", *words, folder=f"new/{learner}")
+    capsys.readouterr()
+    out = command("compare", "runs=new", "reference=new/sil", "resamples=20", "measures=auc")
+    said = capsys.readouterr().out
+    assert "of one group, so there is no interval" in said
+    assert not re.search(r"\d to [-+\d]|\*[-+]", said)
+    assert pd.read_csv(out / "differences.csv").difference.notna().all()
+
+
+def test_errors_in_small_units_keep_their_digits(command, table, capsys):
+    table.assign(bag_label=1e-9 * table.groupby("bag").p.transform("max")).to_csv("bags.csv", index=False)
+    run = command(*TRAIN, "learner=milr", "dataset.target=regression", "resamples=20", folder="molar")
+    rmse = json.loads((run / "metrics.json").read_text())["bag_rmse"]
+    assert f" {rmse:.3g} " in capsys.readouterr().out
+    command("compare", "runs=molar", "resamples=20", "measures=rmse")
+    assert f" {rmse:.3g} (" in capsys.readouterr().out

@@ -161,3 +161,19 @@ def test_two_ranks_match_one_process(tmp_path):
     assert done.returncode == 0, done.stderr
     for rank in range(2):
         np.testing.assert_allclose(np.load(tmp_path / f"{rank}.npy"), scores_of_every_target(), atol=1e-6)
+
+
+def test_each_label_has_its_own_auc_printed(command, tmp_path, capsys):
+    write("multilabel", tmp_path / "bags.csv")
+    run = command("train", *FILE, *OPTIONS["multilabel"], "learner=milr", "cv.folds=3", "resamples=0")
+    own = pd.read_csv(run / "bags.csv")[["label_y1", "score_y1"]].dropna()
+    expected = ["y1", f"{own.label_y1.sum():g}", f"{roc_auc_score(own.label_y1, own.score_y1):.3f}"]
+    assert expected in [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_test_file_with_a_new_class_is_refused_before_the_fit(command, tmp_path, monkeypatch):
+    write("classes", tmp_path / "bags.csv")
+    pd.read_csv("bags.csv").replace({"y": {"c": "d"}}).to_csv("test.csv", index=False)
+    monkeypatch.setattr("milgpu.evaluation.validation.fit_on", lambda *_: pytest.fail("it was fitted"))
+    with pytest.raises(SystemExit, match="the bag label 'd' is not one of the classes"):
+        command("train", *FILE, *OPTIONS["classes"], "dataset.test_path=test.csv")

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import milgpu
+from milgpu.core.targets import MultiLabel
+from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.learners import ABMIL, MILR
 from milgpu.runtime.errors import DataWarning, InputError
 from tests.helpers import with_target
@@ -225,9 +227,77 @@ def test_a_patients_outcome_may_stand_on_one_of_their_rows():
     assert data.labels[0].tolist() == (True, 12.5)
 
 
-def test_an_outcome_is_no_covariate(read):
-    with pytest.raises(InputError, match="the covariate 'months' is the label itself"):
-        read(["months", "censorship"], **SURVIVAL, covariates="months")
+@pytest.mark.parametrize("name", ["months", "Months"])
+def test_an_outcome_is_no_covariate(read, name):
+    with pytest.raises(InputError, match=f"the covariate '{name}' is the label itself"):
+        read(["months", "censorship"], **SURVIVAL, covariates=name)
+
+
+def cohort(count=80):
+    """Instances, and a table of their bags. Age says something of the outcome, and the instances nothing."""
+    rng = np.random.default_rng(0)
+    ids = np.array([f"p{number}" for number in range(count)])
+    age = rng.uniform(40, 80, count)
+    months = np.exp(rng.normal(-age / 20, 0.5))
+    patients = pd.DataFrame({"bag": ids, "age": age, "months": months, "died": rng.random(count) < 0.7})
+    patients["ill"] = months < np.median(months)
+    return pd.DataFrame({"bag": ids.repeat(2), "u": rng.normal(size=2 * count)}), patients
+
+
+@pytest.mark.parametrize("outcome", [{"time": "months", "event": "died"}, {"label": "ill"}])
+def test_a_covariate_that_restates_the_outcome_is_warned_of(outcome):
+    rows, patients = cohort()
+    with pytest.warns(DataWarning, match="the covariate 'days' nearly gives the label away"):
+        milgpu.read(rows, labels=patients.assign(days=30 * patients.months), covariates=["age", "days"], **outcome)
+
+
+def test_an_extreme_covariate_is_named_and_robust_scaling_withstands_it():
+    rows, patients = cohort()
+    clean = milgpu.read(rows, labels=patients, label="ill", covariates="age")
+    patients.loc[patients.ill.idxmax(), "age"] = -9999
+    data = milgpu.read(rows, labels=patients, label="ill", covariates="age")
+    with pytest.warns(DataWarning, match="far from all the others in covariate 'age'.*missing="):
+        MILR().fit(data.bags, data.labels)
+    assert MILR(scale="robust").fit(data.bags, data.labels).score(clean.bags, clean.labels) > 0.7
+
+
+def test_new_bags_that_the_table_of_covariates_lacks_are_named():
+    rows, patients = cohort()
+    data = milgpu.read(rows, labels=patients, label="ill", covariates="age")
+    new = patients[["bag", "age"]]
+    with pytest.raises(InputError, match=r"none of its ids \('xp0'"):
+        milgpu.read(rows, labels=new.assign(bag="x" + new.bag), like=data)
+    with pytest.warns(DataWarning, match="no row for bag 'p0', whose covariates"):
+        milgpu.read(rows, labels=new[1:], like=data)
+    with pytest.warns(DataWarning, match="the covariate 'age' is blank for every bag"):
+        milgpu.read(rows, labels=new.assign(age=None), like=data)
+
+
+def test_a_label_named_twice_is_refused():
+    with pytest.raises(InputError, match="label= names a column twice"):
+        milgpu.read(ROWS.merge(PATIENTS), label=["a", "A"])
+
+
+@pytest.mark.parametrize("classes", [[0, 1, 2], ["low", "middle", "high"]])
+def test_a_mask_of_instances_is_not_taken_for_two_of_three_classes(classes):
+    data = with_target("classes")
+    masked = milgpu.Dataset(data.bags, np.resize(classes, len(data)), instance_labels=data.instance_ids)
+    with pytest.warns(DataWarning, match="the instance labels are 0 and 1"):
+        result = milgpu.cross_validate(MILR(), masked, 2)
+    assert "instance_auc" not in result.metrics
+
+
+def test_an_instance_names_its_label_in_any_letter_case():
+    target = MultiLabel(np.array(["necrosis", "invasion"]))
+    assert target.encode_instances(np.array(["Necrosis", "none", "invasion"])).tolist() == [[1, 0], [0, 0], [0, 1]]
+
+
+def test_a_bag_in_several_test_sets_counts_once_in_the_log_rank_test():
+    data = with_target("survival")
+    split = (np.arange(30), np.arange(30, 60))
+    once, thrice = (risk_groups(milgpu.cross_validate(MILR(), data, [split] * times)) for times in (1, 3))
+    assert len(thrice.time) == 30
+    assert thrice.test() == once.test()
 
 
 def test_the_codes_of_named_classes_fit_as_the_names_do():

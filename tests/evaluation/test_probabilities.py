@@ -34,8 +34,9 @@ def test_a_bag_unlike_any_in_training_is_not_taken_as_sure():
     assert 1e-6 < probabilities.min() < probabilities.max() < 1 - 1e-6
 
 
-def test_weights_that_sum_to_one_give_the_same_probabilities():
-    weighted = Calibrated(MILR(60.0)).fit(DATA.bags, DATA.labels, sample_weight=np.full(60, 1 / 60))
+@pytest.mark.parametrize("weight", [1 / 60, 1000])
+def test_the_scale_of_the_weights_changes_no_probability(weight):
+    weighted = Calibrated(MILR(1 / weight)).fit(DATA.bags, DATA.labels, sample_weight=np.full(60, weight))
     plain = Calibrated(MILR()).fit(DATA.bags, DATA.labels)
     np.testing.assert_allclose(weighted.predict_proba(NEW.bags), plain.predict_proba(NEW.bags), atol=1e-3)
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import minimize
 from sklearn.metrics import log_loss, roc_auc_score
@@ -215,3 +216,10 @@ def test_wrong_settings_are_named(settings, message):
 def test_a_class_of_one_bag_is_refused():
     with pytest.raises(InputError, match="two bags of every class"):
         Auto().fit(DATA.bags, np.arange(60) == 0)
+
+
+def test_a_text_column_of_many_levels_does_not_hide_a_feature_in_large_units():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"bag": np.arange(600) // 5, "income": rng.normal(5e4, 1e4, 600), "dose": rng.random(600)})
+    bags = milgpu.read(table.assign(town=[f"t{number}" for number in rng.integers(60, size=600)])).bags
+    assert portfolio.choose_portfolio(bags, BINARY, "bags", "quick")["summary_svm scale=minmax"].scale == "minmax"

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import LeaveOneGroupOut, StratifiedKFold
 from sklearn.preprocessing import RobustScaler
@@ -15,9 +16,10 @@ from sklearn.preprocessing import RobustScaler
 import milgpu
 from milgpu.core.schema import Schema
 from milgpu.learners import ABMIL, LEARNERS, SIL, Net, Thresholded
+from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import ConstantScoresWarning, DataWarning
-from tests.helpers import DEEP, NAMES, make, needles, planted
+from tests.helpers import DEEP, NAMES, make, needles, planted, with_target
 from tests.learners.test_contract import learnable
 
 DATA = planted()
@@ -113,9 +115,19 @@ def test_robust_scaling_is_scikit_learns_but_clipped_and_is_saved(name, tmp_path
 @pytest.mark.parametrize("name", [name for name in DEEP if name != "TransMIL"])
 def test_a_network_learns_from_one_positive_bag_in_a_hundred(name):
     data = needles(500, 5, size=10)
-    class_weight = "balanced" if name == "Conjunctive" else None  # as the manual advises
-    model = LEARNERS[name](hidden=(32, 32), epochs=15, lr=1e-3, class_weight=class_weight).fit(data.bags, data.labels)
+    model = LEARNERS[name](hidden=(32, 32), epochs=15, lr=1e-3).fit(data.bags, data.labels)
     assert auc(model, needles(100, 50, size=10, seed=1)) > 0.9
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_conjunctive_networks_keep_their_own_offsets_in_a_stack_and_in_a_file(members, tmp_path):
+    data = needles(120, 0, size=3)
+    learner = make("Conjunctive", epochs=2, validation=0.0, members=members)
+    jobs = [Job(learner, np.arange(120), np.arange(120) < positives) for positives in (2, 10, 60)]
+    for job, fit in zip(jobs, fit_jobs(data.bags, jobs), strict=True):
+        milgpu.save(fit.model, tmp_path / "model")
+        alone = clone(learner).fit(data.bags, job.labels).decision_function(data.bags)
+        np.testing.assert_allclose(milgpu.load(tmp_path / "model").decision_function(data.bags), alone, atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -226,3 +238,10 @@ def test_a_threshold_from_a_splitter_is_saved(cv, stored, tmp_path):
     loaded = milgpu.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.decision_function(DATA.bags), model.decision_function(DATA.bags))
     assert (model.cv, loaded.cv) == (cv, stored)
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(1.7e9, 1.0), (0.0, 1e-15)])
+def test_numbers_in_any_units_are_not_taken_for_constant(offset, unit):
+    data = with_target("regression")
+    with without(ConstantScoresWarning):
+        make("ABMIL").fit(data.bags, offset + unit * data.labels)

@@ -1,3 +1,4 @@
+import importlib
 import os
 import subprocess
 import sys
@@ -183,3 +184,29 @@ def test_a_slide_that_changes_during_a_run_is_noticed(tmp_path, name, cache_mb):
     noticed = pytest.warns if cache_mb else pytest.raises
     with noticed(DataWarning if cache_mb else milgpu.InputError, match=r"2.npy has changed"):
         model.predict(used)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import mine.parts\ndef build(n): return mine.parts.layer(n)",
+        "def build(n):\n    from mine.parts import layer\n    return layer(n)",
+        "def build(n):\n    from . import parts\n    return parts.layer(n)",
+        "def build(n):\n    import mine.parts\n    if not n: import absent\n    return mine.parts.layer(n)",
+    ],
+)
+def test_code_in_a_submodule_counts_wherever_it_is_imported(source, tmp_path, monkeypatch):
+    def with_width(width, folder):
+        package = tmp_path / folder / "mine"
+        package.mkdir(parents=True)
+        (package / "main.py").write_text(source)
+        (package / "parts.py").write_text(f"import torch\ndef layer(n): return torch.nn.Linear(n, {width})")
+        monkeypatch.syspath_prepend(package.parent)
+        (package / "__init__.py").touch()
+        try:
+            return fingerprint(ABMIL(encoder=importlib.import_module("mine.main").build))
+        finally:
+            for name in ("mine", "mine.main", "mine.parts"):
+                sys.modules.pop(name, None)
+
+    assert with_width(4, "first") == with_width(4, "same") != with_width(5, "other")

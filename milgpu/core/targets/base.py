@@ -92,6 +92,10 @@ class Target(ABC):
         """The codes of instance labels. They are unknown if they say nothing of this target."""
         return self.encode(labels, "instance label")
 
+    def are_marks(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
+        """Whether instance labels only mark some instances, as a mask of tumour does. Each has its bag's label too."""
+        return False
+
     def in_own_order(self, labels: np.ndarray, columns: Sequence[str] | None) -> np.ndarray:
         """Labels that were read from some named `columns`, in the order of the training labels' columns."""
         return labels

@@ -12,7 +12,7 @@ from scipy.special import expit, log_expit, softmax
 from torch import Tensor
 from torch.nn import functional
 
-from milgpu.core.labels import any_classes, binary_classes, encode
+from milgpu.core.labels import any_classes, binary_classes, encode, is_unknown
 from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS, PROBABILITY_METRICS
 from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, or_none, without_nan
 
@@ -175,6 +175,13 @@ class MultiClass(Classes):
     @property
     def n_outputs(self) -> int:
         return len(self.classes)
+
+    def are_marks(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
+        """They are if they are 0 and 1, and 1 occurs in bags of a class that is neither."""
+        known = labels[~is_unknown(labels)].tolist()
+        if labels.ndim > 1 or not set(known) <= {0, 1}:
+            return False
+        return not set(bag_labels[labels == 1].tolist()) <= {0, 1}
 
     def binary_problems(self, codes: np.ndarray) -> dict[Any, np.ndarray]:
         return {label: (codes == code).astype(np.int64) for code, label in enumerate(self._outputs())}

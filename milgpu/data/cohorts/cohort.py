@@ -118,7 +118,8 @@ class Cohort:
         if table.groups is not None and self.groups is None:
             groups = match.per_bag(table.groups, "patients")
             self.groups = groups if table is self.table or all(groups) else None
-        if table.splits and not any(match.rows) and table is not self.table:
+        has_no_labels = table is self.table and table.labels is None  # else the lack of those is reported
+        if not any(match.rows) and (has_no_labels or (table.splits and table is not self.table)):
             raise InputError(
                 f"none of its ids ({listed(filter(None, table.ids), 2)}) is a bag's ({listed(self.ids, 2)})"
             )
@@ -138,6 +139,10 @@ class Cohort:
         cells = Cells(self._cells)[chosen]
         if cells.has(self._options.covariates):
             data.bags = with_covariates(data.bags, cells, self._options)
+            unlisted = [self.ids[bag] for bag in chosen if not self.match.rows[bag]] if self.labels is None else []
+            if unlisted:
+                message = f"{self.name} has no row for bag {listed(unlisted)}, whose covariates are taken as missing"
+                warnings.warn(message, DataWarning, stacklevel=2)
         if self.groups is not None:
             data.groups = self.groups[chosen]
             lacking = data.bag_ids[data.groups == ""]

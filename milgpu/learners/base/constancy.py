@@ -8,6 +8,7 @@ import torch
 
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
+from milgpu.core.targets import Regression
 from milgpu.runtime.errors import ConstantScoresWarning
 
 RESOLUTION = 1e-6  # of scores, relative to their size
@@ -21,13 +22,14 @@ def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
     Bags on disk are read only if their means, which the fit has taken already, do not clear the model.
     """
     order = np.random.default_rng(0).permutation(train)
-    if isinstance(bags, LazyBags) and not _is_constant(model.decision_function(_means(bags, order[:FIRST_BAGS]))):
+    first = order[:FIRST_BAGS]
+    if isinstance(bags, LazyBags) and not _is_constant(model, model.decision_function(_means(bags, first))):
         return
     count = FIRST_BAGS
     while True:
         bag_scores, instance_scores = model.bag_and_instance_scores(bags.take(order[:count]))
         levels = {"bags": bag_scores, "instances": instance_scores}
-        constant = [level for level, scores in levels.items() if _is_constant(scores)]
+        constant = [level for level, scores in levels.items() if _is_constant(model, scores)]
         if not constant:
             return
         if count >= len(train):
@@ -49,5 +51,7 @@ def _means(bags: LazyBags, chosen: np.ndarray) -> Bags:
     return means
 
 
-def _is_constant(scores: np.ndarray) -> bool:
+def _is_constant(model: Any, scores: np.ndarray) -> bool:
+    if isinstance(model.target_, Regression):  # whose units may be tiny, or far from zero
+        scores = model.target_.standardised(scores)
     return bool(np.ptp(scores, axis=0).max() <= RESOLUTION * np.abs(scores).max() + 1e-12)

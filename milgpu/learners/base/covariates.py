@@ -27,9 +27,10 @@ class CovariateScaler:
     scaler: Scaler
 
     @classmethod
-    def fit(cls, covariates: Covariates) -> "CovariateScaler":
-        """Fit to the covariates of the training bags."""
-        return cls(covariates.schema, Scaler.fit(torch.tensor(covariates.values), "standard", "mean"))
+    def fit(cls, covariates: Covariates, robust: bool = False) -> "CovariateScaler":
+        """Fit to the covariates of the training bags. `robust` takes their medians and interquartile ranges."""
+        kind, impute = ("robust", "median") if robust else ("standard", "mean")
+        return cls(covariates.schema, Scaler.fit(torch.tensor(covariates.values), kind, impute))
 
     @property
     def width(self) -> int:

@@ -77,7 +77,7 @@ class BaseLearner(BagClassifier, metaclass=ABCMeta):
                 f"{type(self).__name__} does not take covariates; leave them out, or use milr, summary_forest, auto "
                 "or a deep learner such as abmil"
             )
-        self.covariate_scaler_ = CovariateScaler.fit(bags.covariates)
+        self.covariate_scaler_ = CovariateScaler.fit(bags.covariates, robust=self.scale == "robust")
 
     def _check_patches(self, bags: Bags) -> None:
         """Refuse raw patches, unless the learner has an encoder for them."""

@@ -1,6 +1,7 @@
 """Values so far from the rest that a scaler, a kernel or a gradient would see little else."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -33,20 +34,28 @@ def sample_rows(bags: Bags, most: int) -> Tensor:
 
 
 def warn_of_outliers(bags: Bags) -> None:
-    """Name the bags and the features that have extreme values, such as -9999 for a missing one.
+    """Name the bags, and the features or covariates, that have extreme values, such as -9999 for a missing one.
 
     Bags on disk are judged by their moments.
     """
     is_extreme = _in_moments(bags) if isinstance(bags, LazyBags) else _in_rows(bags)
+    _warn(is_extreme, bags, "feature", "leave them blank and use impute=")
+    if bags.covariates is not None:
+        schema = replace(bags.covariates.schema, impute="mean")
+        rows = Bags(bags.covariates.values, np.ones(len(bags), np.int64), ids=bags.ids, schema=schema)
+        _warn(_in_rows(rows), rows, "covariate", "leave them blank or name them under missing=")
+
+
+def _warn(is_extreme: np.ndarray, bags: Bags, kind: str, remedy: str) -> None:
     if not is_extreme.any():
         return
     names = bags.schema.names or range(bags.n_features)
-    features = [names[index] for index in np.flatnonzero(is_extreme.any(0))]
+    columns = [names[index] for index in np.flatnonzero(is_extreme.any(0))]
     warnings.warn(
-        f"bag {listed(bags.ids[is_extreme.any(1)])} has values far from all the others in feature {listed(features)}, "
-        "which can spoil a fit; if they stand for gaps, leave them blank and use impute=, and else use scale='robust'",
+        f"bag {listed(bags.ids[is_extreme.any(1)])} has values far from all the others in {kind} {listed(columns)}, "
+        f"which can spoil a fit; if they stand for gaps, {remedy}, and else use scale='robust'",
         DataWarning,
-        stacklevel=2,
+        stacklevel=3,
     )
 
 

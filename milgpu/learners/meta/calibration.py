@@ -15,6 +15,7 @@ from milgpu.core.rules import SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Target
 from milgpu.learners.base import BagClassifier, Fit, Job, LogOddsClassifier, fit_jobs
+from milgpu.learners.meta.search import BagSearchCV
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.platt import fit_sigmoid
@@ -94,8 +95,11 @@ class _Calibration:
         self.target = self.model.target_of(bags, job.labels)
         if not self.target.has_probabilities:
             raise InputError(f"target={self.target.name} has no probabilities to calibrate; leave calibration out")
+        seed = self.model.random_state
+        if seed is not None and isinstance(self.model.estimator, BagSearchCV):
+            seed += 1  # its winner would shine on the very folds that chose it
         try:
-            self.splits = splits_for(self.target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
+            self.splits = splits_for(self.target, self.model.cv, job.labels, job.groups, 1, seed)
         except InputError as error:
             raise InputError(f"in calibration.cv, within one fit's training bags: {error}") from error
 
@@ -111,8 +115,8 @@ class _Calibration:
 
 def sure_limit(job: Job) -> float:
     """The greatest log odds that a job's bags can vouch for, by Laplace's rule of succession."""
-    weights = np.ones(len(job.train)) if job.weights is None else job.weights
-    return float(np.log(max(weights.sum(), np.count_nonzero(weights)) + 1))
+    n_bags = len(job.train) if job.weights is None else np.count_nonzero(job.weights)
+    return float(np.log(n_bags + 1))
 
 
 def tempered(log_odds: np.ndarray, limit: float) -> np.ndarray:

@@ -173,5 +173,8 @@ def _scale_if_sparse(bags: Bags) -> dict[str, Any]:
     ranges = np.abs(np.nan_to_num(rows)).max(0)
     if (rows == 0).mean() < SPARSE or not ranges.any():
         return {}
-    narrow, wide = np.quantile(ranges[ranges > 0], [0.1, 0.9])
+    # A text column counts once, however many levels it has.
+    columns = [list(indices.values()) for indices in bags.schema.features().values()]
+    by_column = np.array([ranges[indices].max() for indices in columns]) if columns else ranges
+    narrow, wide = np.quantile(by_column[by_column > 0], [0.1, 0.9])
     return {"scale": None if wide < ONE_UNIT * narrow else "minmax"}

@@ -16,6 +16,7 @@ from milgpu.evaluation.agreement import global_ranking
 from milgpu.evaluation.ranking import compare_ranks
 from milgpu.report.comparison.pairing import are_paired, paired_difference
 from milgpu.report.comparison.runs import TABLES, Run
+from milgpu.report.numbers import as_figure
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
 
 FEWEST_FOR_RANKS = 3  # data sets that a critical-difference diagram needs
@@ -102,7 +103,7 @@ class Comparison:
         rows = [[f"{metric}, less that of {self.reference}", *(self.datasets[index] for index in kept)]]
         for learner, cells in zip(self.learners, table[:, kept].T, strict=True):
             if learner != self.reference:
-                rows.append([learner, *(_difference_text(*cell) for cell in cells)])
+                rows.append([learner, *(_difference_text(metric, *cell) for cell in cells)])
         return rows
 
     def protocol_rows(self) -> list[list[str]]:
@@ -139,7 +140,7 @@ class Comparison:
             header.append(dataset)
             starred = _highest(_oriented(metric, values)) if len(self.learners) > 1 else []
             for index, row in enumerate(body):
-                row.append(_cell_text(values[index], lows[index], highs[index], index in starred))
+                row.append(_cell_text(metric, values[index], lows[index], highs[index], index in starred))
         return [header, *body]
 
     def disagreements(self) -> Iterator[str]:
@@ -174,6 +175,8 @@ class Comparison:
             theirs = self.cells.get((dataset, str(self.reference)))
             if theirs and not are_paired(runs, theirs):
                 yield f"On {dataset}, {learner} and {self.reference} are not paired: bags, labels or groups differ."
+        for dataset in dict.fromkeys(run.dataset for run in self.runs if run.n_groups == 1):
+            yield f"All the bags of {dataset} are of one group, so there is no interval."
         if any(METRICS[measure].of_probabilities for measure in self.measures):
             lacking = dict.fromkeys(run.learner for run in self.runs if "bag_log_loss" not in run.metrics)
             if lacking:
@@ -260,22 +263,24 @@ def _oriented(metric: str, values: np.ndarray) -> np.ndarray:
 
 def _highest(values: np.ndarray) -> list[int]:
     """The indices of the highest value, and of those that equal it but for rounding."""
-    return np.flatnonzero(values >= np.nanmax(values) - 1e-12).tolist()
+    return np.flatnonzero(np.isclose(values, np.nanmax(values), rtol=1e-11, atol=0)).tolist()
 
 
 def _each(texts: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(texts))
 
 
-def _difference_text(value: float, low: float, high: float) -> str:
+def _difference_text(metric: str, value: float, low: float, high: float) -> str:
     if np.isnan(value):
         return "-"
     star = "*" if low > 0 or high < 0 else ""
-    return f"{star}{value:+.3f} ({low:+.3f} to {high:+.3f})"
+    middle, *ends = (as_figure(number, metric, signed=True) for number in (value, low, high))
+    return middle if np.isnan(low) else f"{star}{middle} ({' to '.join(ends)})"
 
 
-def _cell_text(value: float, low: float, high: float, starred: bool) -> str:
+def _cell_text(metric: str, value: float, low: float, high: float, starred: bool) -> str:
     if np.isnan(value):
         return "-"
     star = "*" if starred else ""
-    return f"{star}{value:.3f} ({low:.2f} to {high:.2f})"
+    interval = "" if np.isnan(low) else f" ({as_figure(low, metric, 2)} to {as_figure(high, metric, 2)})"
+    return f"{star}{as_figure(value, metric)}{interval}"

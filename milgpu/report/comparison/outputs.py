@@ -51,10 +51,11 @@ def as_terminal_text(comparison: Comparison) -> str:
 def method(comparison: Comparison) -> str:
     """How to read the tables."""
     sentences = [METHOD]
-    lower_is_better = [measure for measure in comparison.measures if not METRICS[measure].higher_is_better]
+    shown = dict.fromkeys(metric.partition("_")[2] for metric in comparison.tables)
+    lower_is_better = [measure for measure in shown if not METRICS[measure].higher_is_better]
     if lower_is_better:
         sentences.append(f"For {', '.join(lower_is_better)}, lower is better, so it marks the lowest.")
-    if "c_index" in comparison.measures:
+    if "c_index" in shown:
         sentences.append("A c-index is not pooled, but the mean over the folds.")
     return " ".join(sentences)
 

@@ -48,9 +48,10 @@ def _figure(cell: str) -> str:
     """A cell such as "*0.912 (0.86 to 0.95)", with bold for its star."""
     if cell == "-":
         return "--"
-    value, low, _, high = cell.replace("(", "").replace(")", "").split()
-    shown = rf"\mathbf{{{value[1:]}}}" if value.startswith("*") else value
-    return rf"${shown}$ {{\scriptsize $[{low}, {high}]$}}"
+    in_math = re.sub(r"e([-+]\d+)", lambda power: rf"{{\times}}10^{{{int(power[1])}}}", cell)
+    value, *ends = in_math.replace("(", "").replace(")", "").replace(" to ", " ").split()
+    shown = rf"$\mathbf{{{value[1:]}}}$" if value.startswith("*") else f"${value}$"
+    return rf"{shown} {{\scriptsize $[{', '.join(ends)}]$}}" if ends else shown
 
 
 def _table(rows: list[list[str]], caption: str, label: str) -> str:

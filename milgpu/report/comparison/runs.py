@@ -66,7 +66,7 @@ class Run:
         folds = self.facts.get("folds", 1)
         repeats = self.facts.get("repeats", 1)
         if folds == 1:
-            return "new data" if self.facts.get("command") == "predict" else "one test set"
+            return "given to predict" if self.facts.get("command") == "predict" else "one test set"
         text = f"{folds} folds" + (f" by {repeats}" if repeats > 1 else "")
         search = self.facts.get("settings", {}).get("search") or {}
         return f"{text}, search on {search['folds']} inner folds" if "folds" in search else text
