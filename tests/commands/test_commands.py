@@ -92,7 +92,11 @@ def test_predict_with_and_without_labels(command, table, tmp_path):
 @pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
 @pytest.mark.parametrize(
     ("names", "settings"),
-    [(sorted(set(choices("learner")) - set(DEEP)), ()), (DEEP, ("learner.epochs=8", "learner.hidden=[32]"))],
+    [
+        (sorted(set(choices("learner")) - {*DEEP, "auto"}), ()),
+        (DEEP, ("learner.epochs=8", "learner.hidden=[32]")),
+        (["auto"], ("learner.effort=quick", "learner.cv=2")),
+    ],
 )
 def test_a_sweep_over_every_learner_with_its_space(command, table, names, settings):
     search = ("search=random", "search.candidates=2", "search.folds=2", "metric=instance_auc")

@@ -12,6 +12,7 @@ from milgpu.report.comparison.outputs import PAIRED, method
 from milgpu.report.figures import save_figure
 from milgpu.runtime.files import replacing
 
+SIDE_BY_SIDE = 2  # the most data sets for which a line has room for each interval beside its figure
 ESCAPES = str.maketrans(
     {
         **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -27,8 +28,8 @@ ESCAPES = str.maketrans(
 
 
 def write_latex(path: Path, comparison: Comparison) -> None:
-    """Write every table for LaTeX's package booktabs, with how to read it as its caption."""
-    tables = [r"% Needs \usepackage{booktabs}."]
+    """Write every table for LaTeX's packages booktabs and graphicx, with how to read it as its caption."""
+    tables = [r"% Needs \usepackage{booktabs,graphicx}."]
     for metric in comparison.tables:
         tables.append(_table(_figures(comparison.rows(metric)), method(comparison), metric))
     for metric in comparison.differences:
@@ -41,17 +42,24 @@ def write_latex(path: Path, comparison: Comparison) -> None:
 
 def _figures(rows: list[list[str]]) -> list[list[str]]:
     header = [cell.translate(ESCAPES) for cell in rows[0]]
-    return [header, *([name.translate(ESCAPES), *map(_figure, cells)] for name, *cells in rows[1:])]
+    stacked = len(header) - 1 > SIDE_BY_SIDE
+    body = [[name.translate(ESCAPES), *(_figure(cell, stacked) for cell in cells)] for name, *cells in rows[1:]]
+    return [header, *body]
 
 
-def _figure(cell: str) -> str:
-    """A cell such as "*0.912 (0.86 to 0.95)", with bold for its star."""
+def _figure(cell: str, stacked: bool) -> str:
+    """A cell such as "*0.912 (0.86 to 0.95)", with bold for its star. If `stacked`, the interval lies below."""
     if cell == "-":
         return "--"
     in_math = re.sub(r"e([-+]\d+)", lambda power: rf"{{\times}}10^{{{int(power[1])}}}", cell)
     value, *ends = in_math.replace("(", "").replace(")", "").replace(" to ", " ").split()
     shown = rf"$\mathbf{{{value[1:]}}}$" if value.startswith("*") else f"${value}$"
-    return rf"{shown} {{\scriptsize $[{', '.join(ends)}]$}}" if ends else shown
+    if not ends:
+        return shown
+    interval = rf"{{\scriptsize $[{', '.join(ends)}]$}}"
+    return (
+        rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{shown}\\{interval}\end{{tabular}}" if stacked else f"{shown} {interval}"
+    )
 
 
 def _table(rows: list[list[str]], caption: str, label: str) -> str:
@@ -61,13 +69,14 @@ def _table(rows: list[list[str]], caption: str, label: str) -> str:
         r"\centering\small",
         rf"\caption{{{caption.replace('A star marks', 'Bold marks').translate(ESCAPES)}}}",
         rf"\label{{tab:{label}}}",
+        r"\smallskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",  # shrinks a wide one
         rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
         r"\toprule",
         header,
         r"\midrule",
         *body,
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines)
