@@ -178,15 +178,23 @@ def add_mixed(
 @compiled()
 def mix_whole(out: np.ndarray, matrix: np.ndarray, points: np.ndarray, places: np.ndarray, weights: np.ndarray) -> None:
     """`add_mixed` for all the examples. Whole rows are mixed first, which reads the points' matrix in order."""
-    order = np.argsort(places)
-    mixed = np.zeros(matrix.shape[1], np.float32)
-    for rank, member in enumerate(order):
-        row = matrix[points[member]]
-        weight = np.float32(weights[member])
-        for column in range(len(mixed)):
-            mixed[column] += weight * row[column]
-        if rank + 1 == len(order) or places[order[rank + 1]] != places[member]:
-            target = out[places[member]]
-            for other in range(len(points)):
-                target[places[other]] += weights[other] * mixed[points[other]]
-            mixed[:] = 0
+    order = np.argsort(places, kind="mergesort")
+    # The members of one example after another. Unsigned indices spare the check for negative ones.
+    members = points[order].astype(np.uint32)
+    shares = weights[order].astype(np.float32)
+    starts = np.searchsorted(places[order], np.arange(len(out) + 1)).astype(np.uint32)
+    mixed = np.empty(matrix.shape[1], np.float32)
+    for example in range(len(out)):
+        mixed[:] = 0
+        for member in range(starts[example], starts[example + 1]):
+            row = matrix[members[member]]
+            for column in range(len(mixed)):
+                mixed[column] += shares[member] * row[column]
+        for other in range(len(out)):
+            first = starts[other]
+            end = starts[other + 1]
+            if end - first == 1:  # as most are
+                out[example, other] = shares[first] * mixed[members[first]]
+            else:
+                for member in range(first, end):
+                    out[example, other] += shares[member] * mixed[members[member]]
