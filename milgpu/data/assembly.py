@@ -18,6 +18,7 @@ from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
 FEWEST_TO_JUDGE = 20  # rows; with fewer, a column may look like an id or a label by chance
+FOR_UNLABELLED = "skip_unlabelled=true leaves such bags out; or to score them all, ignore= the label's columns"
 # A minus sign can be a label, as can `Na` and `Null`. TCGA's clinical tables have the marks in brackets, GDC's `'--`.
 _NO_LABEL = {*MISSING, "--", "'--", "n.a.", "N.A.", "N/a", "Nan", "#VALUE!", "#REF!", "#DIV/0!"} - {"-"}
 _NO_LABEL_PHRASE = re.compile(
@@ -104,7 +105,7 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float
     if len(present) < len(bags):
         lacking = np.delete(bags.ids, present)
         others = f", nor have {len(lacking) - 1} more" if len(lacking) > 1 else ""
-        fix = "; skip_unlabelled=true leaves such bags out" if what == "label" else ""
+        fix = f"; {FOR_UNLABELLED}" if what == "label" else ""
         raise InputError(f"bag {lacking[0]} has no {what}{others}{fix}")
     result = known[first]
     expected = result[bag_index]

@@ -9,7 +9,7 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import one_of
-from milgpu.core.schema import Schema
+from milgpu.core.schema import Schema, find_name
 from milgpu.core.targets import NAMES, MultiLabel, Survival
 from milgpu.data.dates import ORDERS
 from milgpu.runtime.errors import InputError, listed
@@ -154,10 +154,12 @@ class Options:
 
 
 def _take_outcomes_of(like: Schema, options: dict[str, Any]) -> None:
-    """Add what training was told of the target, unless the options name other columns."""
+    """Add what training was told of the target, unless the options name other columns, or ignore these."""
     names_own = any(name in options for name in ("label", *_OUTCOMES))
+    columns = [column for name in _OUTCOMES for column in np.atleast_1d(like.options.get(name, ())).tolist()]
+    are_ignored = any(find_name(name, columns) for name in options.get("ignore", ()))
     for name in _OF_TARGET:
-        if name in like.options and not (names_own and name in _OUTCOMES):
+        if name in like.options and not ((names_own or are_ignored) and name in _OUTCOMES):
             options.setdefault(name, _normalised(name, like.options[name]))
     in_training = tuple(like.options.get("label_columns", ()))
     if in_training and set(options.get("label_columns", ())) == set(in_training):

@@ -220,6 +220,16 @@ def test_new_patients_need_no_outcomes(read, blank):
     assert new.bag_ids.tolist() == ["p1", "p2", "p3", "p4"]
 
 
+@pytest.mark.parametrize(
+    ("columns", "options"), [(["months", "censorship"], SURVIVAL), (["a", "b"], {"label": ["a", "b"]})]
+)
+def test_new_patients_are_all_scored_if_their_partial_outcomes_are_ignored(read, columns, options):
+    data = read(columns, PATIENTS.fillna({"a": 0, "b": "no"}), **options)
+    partial = PATIENTS.assign(**{name: PATIENTS[name].where(PATIENTS.index < 2) for name in columns})
+    new = read(columns, partial, like=data, ignore=columns)
+    assert (new.labels, len(new), new.bags.n_features) == (None, 5, 2)
+
+
 def test_a_patients_outcome_may_stand_on_one_of_their_rows():
     once = PATIENTS.assign(months=[12.5, 3.0, None, 1040.0, 0.0])[["slide_id", "case_id", "months", "censorship"]]
     data = milgpu.read(ROWS, labels=once, **SURVIVAL, merge_groups=True)

@@ -1,6 +1,7 @@
 """From a folder of images or whole slides to a folder of features, one `.h5` for each."""
 
 import json
+import os
 import shutil
 import warnings
 import zlib
@@ -178,7 +179,9 @@ def _find_images(path: Path) -> dict[str, list[Path]]:
 
 def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Links to folders are followed, unless they lead back up."""
-    if folder.resolve() not in above:
+    if not os.access(folder, os.R_OK | os.X_OK):
+        warnings.warn(f"{folder} may not be read, so any images in it are left out", DataWarning, stacklevel=2)
+    elif folder.resolve() not in above:
         for path in folder.iterdir():
             yield from _files_below(path, (*above, folder.resolve())) if path.is_dir() else [path]
 

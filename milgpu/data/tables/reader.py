@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from milgpu.core.dataset import Dataset
-from milgpu.data.assembly import assemble, from_row_labels, per_bag
+from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag
 from milgpu.data.cohorts.in_rows import bag_cells, find_groups, find_splits
 from milgpu.data.dates import are_dates, find_order
 from milgpu.data.numbers import MISSING
@@ -117,9 +117,7 @@ def _with_outcomes(rows: Rows, cells: Cells, groups: np.ndarray | None) -> Datas
         instance_labels = flag_columns(by_row, options.instance_label_columns, options)
     labelled = is_labelled(cells, options) if cells.has(options.outcome_columns()) else np.zeros(1, bool)
     if labelled.any() and not labelled.all():
-        raise InputError(
-            f"bag {listed(rows.bags.ids[~labelled])} has no label; skip_unlabelled=true leaves such bags out"
-        )
+        raise InputError(f"bag {listed(rows.bags.ids[~labelled])} has no label; {FOR_UNLABELLED}")
     labels = outcome_labels(cells, options) if labelled.any() else None
     return Dataset(rows.bags, labels, instance_labels=instance_labels, groups=groups)
 
