@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from milgpu.cli.jobs import folder_refusal, is_of_disk
+from milgpu.cli.jobs import StartAgain, folder_refusal, is_of_disk
 from milgpu.cli.mistakes import one_line, unknown
 from milgpu.runtime.errors import InputError
 
@@ -31,7 +32,7 @@ def run(main: Callable[[], Any]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra passes errors on
     sys.argv[1:] = _with_sweeper_direction(_with_swept_keys_added(sys.argv[1:]))
     try:
-        main()
+        _in_free_folder(main)
     except (InputError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {one_line(error)}")
     except OSError as error:  # Hydra makes the folder
@@ -41,6 +42,15 @@ def run(main: Callable[[], Any]) -> None:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+
+
+def _in_free_folder(main: Callable[[], Any]) -> None:
+    while True:
+        try:
+            main()
+            return
+        except StartAgain:
+            time.sleep(1)
 
 
 def _with_swept_keys_added(words: list[str]) -> list[str]:

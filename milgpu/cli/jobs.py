@@ -4,6 +4,7 @@ import errno
 import functools
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -23,6 +24,10 @@ from milgpu.runtime.files import replacing
 
 Result = TypeVar("Result")
 log = logging.getLogger("milgpu")
+
+
+class StartAgain(Exception):
+    """A run that began in the same second has this one's folder. A second later it would get one of its own."""
 
 
 class LogFile(logging.FileHandler):
@@ -79,6 +84,8 @@ def job(main: Callable[[DictConfig], Result], command: str | None = None) -> Cal
             try:
                 error_file = stack.enter_context(_own_folder(command, config))
             except (InputError, OSError) as error:  # the folder is not this job's, so not even the log is written
+                if isinstance(error, folders.FolderInUseError) and command is not None and _gets_another_folder():
+                    raise StartAgain from error
                 refusal = folder_refusal(error) if isinstance(error, OSError) else str(error)
                 if HydraConfig.get().mode != RunMode.MULTIRUN:
                     sys.exit(f"error: {refusal}")
@@ -92,6 +99,13 @@ def job(main: Callable[[DictConfig], Result], command: str | None = None) -> Cal
                 raise
 
     return guarded
+
+
+def _gets_another_folder() -> bool:
+    """Whether this is a lone run whose folder is named by the second in which it starts, as by default."""
+    hydra = HydraConfig.get()
+    is_alone = hydra.mode != RunMode.MULTIRUN and int(os.environ.get("WORLD_SIZE", "1")) == 1
+    return is_alone and bool(re.search(r"\$\{now:[^}]*%S", str(OmegaConf.to_container(hydra.run))))
 
 
 def folder_refusal(error: OSError) -> str:

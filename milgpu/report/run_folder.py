@@ -24,6 +24,10 @@ EVENTS = "events.out.tfevents.*"
 SLIDE_HEADER = b"x,y,score"  # how the tables in `slides` begin, and a user's own files there do not
 
 
+class FolderInUseError(InputError):
+    """A live run has the folder."""
+
+
 @dataclass(frozen=True)
 class Outputs:
     """What a command leaves in its folder.
@@ -71,7 +75,9 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout as error:
-        raise InputError(f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir") from error
+        raise FolderInUseError(
+            f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir"
+        ) from error
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # as on some network disks
             raise

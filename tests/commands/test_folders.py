@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -241,6 +242,22 @@ def test_a_disk_without_locks_is_warned_of(command, table, monkeypatch, capsys):
     monkeypatch.setattr(run_folder.FileLock, "acquire", refuse)
     assert (command("train", *TRAIN) / "model.safetensors").exists()
     assert "cannot be locked" in capsys.readouterr().err
+
+
+def test_a_run_that_starts_in_the_same_second_as_another_gets_its_own_folder(command, table, tmp_path, monkeypatch):
+    taken = []
+    locked = run_folder.locked
+
+    @contextmanager
+    def with_a_rival(folder):
+        taken.append(folder)
+        with locked(taken[0]), locked(folder):
+            yield
+
+    monkeypatch.setattr(run_folder, "locked", with_a_rival)
+    command("train", "dataset=file", "dataset.path=bags.csv", "cv.folds=2", "resamples=0", folder=None)
+    assert [path.parent for path in tmp_path.glob("outputs/*/*/metrics.json")] == taken[1:]
+    assert os.listdir(taken[0]) in ([], [".lock"])
 
 
 def test_a_users_own_error_file_is_not_deleted(command, table, tmp_path):
