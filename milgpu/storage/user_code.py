@@ -5,8 +5,10 @@ import dis
 import functools
 import inspect
 import pickle
+import re
 import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from operator import methodcaller
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -108,17 +110,28 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
 
 
 def _imported(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
-    """The user's modules that some code imports when it runs; of one that is not there, its name."""
+    """The user's own modules that some code imports when it runs; of one that fails, the kind of its error."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME" and (level.argval or step.argval.partition(".")[0] not in LIBRARIES):
+        if step.opname == "IMPORT_NAME" and (level.argval or _is_own(step.argval, namespace)):
             try:
                 yield __import__(step.argval, namespace, None, names.argval or (), level.argval)
-            except ImportError as error:  # the code may do without it
-                yield str(error.name)
+            except (Exception, SystemExit) as error:  # noqa: BLE001  (the code itself raises it, if it ever gets there)
+                yield type(error).__name__
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _imported(constant, namespace)
+
+
+def _is_own(module: str, namespace: dict[str, Any]) -> bool:
+    """Whether a module is in the package of the code with these globals, or else is not an installed one."""
+    package = module.partition(".")[0]
+    if package in LIBRARIES or package == "__main__":
+        return False
+    if package == namespace.get("__name__", "").partition(".")[0]:
+        return True
+    spec = PathFinder.find_spec(package)
+    return spec is not None and not re.search("(site|dist)-packages", str(spec))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

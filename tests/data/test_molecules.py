@@ -73,7 +73,8 @@ def test_a_molecule_depends_on_the_seed_and_not_on_its_spelling_its_salt_or_the_
     [
         ("CCO ethyl alcohol\nCCN ethylamine\n", ["ethyl alcohol", "ethylamine"], None),
         ("CCO ethyl alcohol 5.2\nCCN ethylamine 1\n", ["ethyl alcohol", "ethylamine"], ["5.2", "1"]),
-        ("CCO compound 12 5.2\nCCN ethylamine 1\n", ["compound 12", "ethylamine"], ["5.2", "1"]),
+        ("smiles name\nCCO ethanol 5.2\nCCN ethylamine 1\n", ["ethanol", "ethylamine"], ["5.2", "1"]),
+        ("CCO a yes\nCCN b\nCCC c no\n", ["a", "b", "c"], ["yes", "", "no"]),
         ("CCO ethyl alcohol yes\nCCN ethylamine no\n", ["ethyl alcohol", "ethylamine"], ["yes", "no"]),
         (
             "smiles name column_3\nCCO ethyl alcohol 5.2\nCCN ethyl amine 1",
@@ -84,11 +85,12 @@ def test_a_molecule_depends_on_the_seed_and_not_on_its_spelling_its_salt_or_the_
         ("CCO\nCCN\n", ["1", "2"], None),
     ],
 )
-def test_a_name_in_a_smi_file_may_have_spaces(tmp_path, text, names, values):
+def test_a_name_in_a_smi_file_may_have_spaces(tmp_path, text, names, values, recwarn):
     (tmp_path / "in.smi").write_text(text)
     found = read_molecules(tmp_path / "in.smi", None, None)
     assert (found.names, found.structure(1)) == (names, "CCN")
     assert found.columns.iloc[:, 2:].to_numpy().T.tolist() == ([values] if values else [])
+    assert any("part columns by tabs" in str(warning.message) for warning in recwarn) == ("ethyl" in text)
 
 
 def test_a_workbook_may_hold_smiles_alone(tmp_path):
@@ -293,8 +295,15 @@ def test_a_merged_table_still_has_only_its_descriptors_as_features(tmp_path, kin
     merged = pd.read_parquet(tmp_path / "out.parquet").merge(labels)
     if kind != "frame":
         getattr(merged, f"to_{kind}")(tmp_path / f"merged.{kind}", index=False)
-    data = milgpu.read(merged if kind == "frame" else tmp_path / f"merged.{kind}", label="active")
+    with pytest.warns(DataWarning, match="'IC50'.* is no feature"):
+        data = milgpu.read(merged if kind == "frame" else tmp_path / f"merged.{kind}", label="active")
     assert (data.feature_names, data.groups.tolist()) == (first.feature_names, first.groups.tolist())
+
+
+def test_a_users_own_table_of_conformers_keeps_its_features():
+    features = pd.DataFrame(np.random.default_rng(0).normal(size=(8, 3)), columns=["energy", "logp", "whim_1"])
+    table = features.assign(molecule=list("aabbccdd"), conformer=range(8), scaffold="x", label=[0, 0, 1, 1] * 2)
+    assert milgpu.read(table, ignore=["conformer", "scaffold"]).feature_names == list(features)
 
 
 def test_an_input_of_the_same_name_in_another_folder_replaces_nothing(tmp_path):

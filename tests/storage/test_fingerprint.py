@@ -192,13 +192,15 @@ def test_a_slide_that_changes_during_a_run_is_noticed(tmp_path, name, cache_mb):
         "import mine.parts\ndef build(n): return mine.parts.layer(n)",
         "def build(n):\n    from mine.parts import layer\n    return layer(n)",
         "def build(n):\n    from . import parts\n    return parts.layer(n)",
-        "def build(n):\n    import mine.parts\n    if not n: import absent\n    return mine.parts.layer(n)",
+        "def build(n):\n    import mine.parts\n    if not n: import absent, mine.failing\n"
+        "    return mine.parts.layer(n)",
     ],
 )
 def test_code_in_a_submodule_counts_wherever_it_is_imported(source, tmp_path, monkeypatch):
     def with_width(width, folder):
         package = tmp_path / folder / "mine"
         package.mkdir(parents=True)
+        (package / "failing.py").write_text("raise RuntimeError('no toolkit')")
         (package / "main.py").write_text(source)
         (package / "parts.py").write_text(f"import torch\ndef layer(n): return torch.nn.Linear(n, {width})")
         monkeypatch.syspath_prepend(package.parent)

@@ -98,6 +98,15 @@ def test_features_far_from_zero(first, tmp_path):
     )
 
 
+@pytest.mark.parametrize("first", [StandardScaler(), RobustScaler(), MaxAbsScaler(), MinMaxScaler(), PCA(4)])
+@pytest.mark.parametrize("seed", range(3))
+def test_neighbours_that_tie_are_the_same_after_loading(first, seed, tmp_path):
+    bags = list(np.random.default_rng(seed).poisson(1.0, (40, 5, 4)).astype(float))
+    model = SILWrapper(make_pipeline(first, KNeighborsClassifier())).fit(bags, np.arange(40) % 2)
+    milgpu.save(model, tmp_path / "model")
+    np.testing.assert_allclose(milgpu.load(tmp_path / "model").instance_scores(bags), model.instance_scores(bags))
+
+
 def test_a_loaded_model_of_more_classes_is_saved_and_fitted_again(tmp_path):
     data = with_target("classes")
     loaded = check_round_trip(SILWrapper(small("RandomForestClassifier")), data, tmp_path)

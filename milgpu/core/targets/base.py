@@ -92,8 +92,8 @@ class Target(ABC):
         """The codes of instance labels. They are unknown if they say nothing of this target."""
         return self.encode(labels, "instance label")
 
-    def are_marks(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
-        """Whether instance labels only mark some instances, as a mask of tumour does. Each has its bag's label too."""
+    def may_be_marks(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
+        """Whether instance labels may be a mask, as of tumour. `bag_labels` has each instance's bag's label."""
         return False
 
     def in_own_order(self, labels: np.ndarray, columns: Sequence[str] | None) -> np.ndarray:

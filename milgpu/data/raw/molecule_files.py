@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import multimode
 from typing import Any
 
 import pandas as pd
@@ -85,28 +86,29 @@ def _read_smi(path: Path) -> pd.DataFrame:
     has_header = bool(rows) and any(SMILES.fullmatch(plain(cell)) for cell in rows[0])
     header = rows.pop(0) if has_header else ["smiles", "name"]
     if rows and not after_smiles:
-        rows = _with_whole_names(rows, header, len(header) if has_header else _width(rows))
+        usual = min(multimode(max(2, len(row)) for row in rows))
+        rows = _with_whole_names(rows, header, len(header) if has_header else usual)
     table = pd.DataFrame(rows, dtype=str).fillna("")
     return table.set_axis([header[n] if n < len(header) else f"column_{n + 1}" for n in range(table.shape[1])], axis=1)
 
 
-def _width(rows: list[list[str]]) -> int:
-    """The number of columns without a header: that of the shortest line, unless it only lacks the others' numbers."""
-    shortest = min((row for row in rows if len(row) > 1), key=len, default=["", ""])
-    ends_in_number = len(shortest) > 2 and parse_number(shortest[-1]) is not None
-    others_add_numbers = all(parse_number(word) is not None for row in rows for word in row[len(shortest) :])
-    return max(map(len, rows)) if others_add_numbers and not ends_in_number else len(shortest)
-
-
 def _with_whole_names(rows: list[list[str]], header: list[str], width: int) -> list[list[str]]:
-    """Where spaces part the columns, a line's surplus words belong to its name, as in "acetic acid"."""
-    first = next((index for index, column in enumerate(header) if NAMES.fullmatch(plain(column))), None)
-    if first is None:
-        return rows
-    whole = []
-    for row in rows:
-        after = first + 1 + max(0, len(row) - width)
-        whole.append([*row[:first], " ".join(row[first:after]), *row[after:]])
+    """Where spaces part the columns, a line's surplus words belong to its name, unless a number follows that.
+
+    Either reading may be wrong, so such lines are warned of.
+    """
+    name = next((index for index, column in enumerate(header) if NAMES.fullmatch(plain(column))), None)
+    whole = list(rows)
+    too_long = [index for index, row in enumerate(rows) if len(row) > width]
+    for index in too_long:
+        row = rows[index]
+        if name is not None and parse_number(row[name + 1]) is None:
+            after = name + 1 + len(row) - width
+            whole[index] = [*row[:name], " ".join(row[name:after]), *row[after:]]
+    if too_long:
+        count = f"{len(too_long):,} of the lines have more than {width} words"
+        message = f"{count}; the first was read as {listed(whole[too_long[0]])}. If that is wrong, part columns by tabs"
+        warnings.warn(message, DataWarning, stacklevel=2)
     return whole
 
 

@@ -10,7 +10,7 @@ from milgpu.core.targets import Hazards, MultiLabel, Regression, Survival, targe
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.base.covariates import CovariateScaler
 from milgpu.learners.base.scaling import RobustScaler, Scaler
-from milgpu.learners.reductions.predictor import Layer, Neighbours, Predictor, SupportVectors
+from milgpu.learners.reductions.predictor import Division, Layer, Neighbours, Predictor, SupportVectors
 from milgpu.learners.trees.forest import Forest
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.solvers.kernels import Kernel, KernelExpansion
@@ -29,6 +29,7 @@ for _record in (
     Regression,
     Survival,
     Forest,
+    Division,
     Layer,
     Neighbours,
     Predictor,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from milgpu.learners.reductions.predictor import Layer, Neighbours, Predictor, Step, SupportVectors
+from milgpu.learners.reductions.predictor import Division, Layer, Neighbours, Predictor, Step, SupportVectors
 from milgpu.learners.trees.extra_trees import forest_of_tree
 from milgpu.learners.trees.forest import LEAF, Forest
 from milgpu.solvers.kernels import KERNELS, Kernel, KernelExpansion
@@ -56,7 +56,10 @@ def _check_agreement(estimator: Any, predictor: Predictor, rows: np.ndarray) -> 
 
 
 def _refusal(estimator: Any) -> NotStorableError:
-    settings = f" with these settings ({', '.join(changed_parameters(estimator))})" if is_listed(estimator) else ""
+    parts = [name for name, _ in getattr(estimator, "steps", ())]
+    settings = (
+        f" with these settings ({', '.join(parts or changed_parameters(estimator))})" if is_listed(estimator) else ""
+    )
     remedy = "change them" if settings else "use one of scikit-learn's forests, boosters, SVMs or linear models"
     return NotStorableError(
         f"a {type(estimator).__name__}{settings} cannot be stored as plain arrays, and a model file holds no pickle; "
@@ -86,13 +89,15 @@ def _scaler(scaler: Any) -> list[Step]:
         return [Layer(scaler.scale_, scaler.min_)]
     centre = scaler.mean_ if getattr(scaler, "with_mean", False) else getattr(scaler, "center_", None)
     centring = [] if centre is None else [Layer(ones, -centre)]
-    return [*centring, Layer(ones if scaler.scale_ is None else 1 / scaler.scale_, 0 * ones)]
+    return [*centring, Division(ones if scaler.scale_ is None else scaler.scale_)]
 
 
 def _principal_components(pca: Any) -> list[Step]:
-    deviations = np.sqrt(pca.explained_variance_).clip(np.finfo(float).eps) if pca.whiten else 1.0
-    rotation = Layer(pca.components_.T / deviations, np.zeros(pca.n_components_))
-    return [Layer(np.ones(pca.n_features_in_), -pca.mean_), rotation]
+    """In scikit-learn's own order of operations."""
+    rotation = Layer(pca.components_.T, -(pca.mean_[None] @ pca.components_.T)[0])
+    return (
+        [rotation, Division(np.sqrt(pca.explained_variance_).clip(np.finfo(float).eps))] if pca.whiten else [rotation]
+    )
 
 
 def _projection(transformer: Any) -> list[Step]:

@@ -37,6 +37,16 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
+class Division:
+    """`x / divisors`. Multiplying by their inverses rounds otherwise, which breaks ties between neighbours."""
+
+    divisors: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return x / self.divisors
+
+
+@dataclass(frozen=True, eq=False)
 class SupportVectors:
     """A `KernelExpansion` of NumPy's rows."""
 
