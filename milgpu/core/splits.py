@@ -134,9 +134,19 @@ def _stratified(folds: int, labels: np.ndarray, groups: np.ndarray | None, repea
     if count < folds:
         fix = f"use at most {count} folds" if count > 1 else f"it needs more {unit_name}"
         raise InputError(f"{folds} folds are more than the {count} {unit_name} of class {rarest!r}; {fix}")
-    kind = StratifiedKFold if groups is None else StratifiedGroupKFold
-    splitter = kind(folds, shuffle=True, random_state=np.random.RandomState(seed))
-    return [split for _ in range(repeats) for split in splitter.split(labels, labels, groups)]
+    rng = np.random.RandomState(seed)
+    return [split for _ in range(repeats) for split in _shuffled_folds(folds, labels, groups, rng)]
+
+
+def _shuffled_folds(
+    folds: int, labels: np.ndarray, groups: np.ndarray | None, rng: np.random.RandomState
+) -> Iterable[Split]:
+    if groups is None:
+        return StratifiedKFold(folds, shuffle=True, random_state=rng).split(labels, labels)
+    # The groups are shuffled here, since scikit-learn 1.6 loses the stratification if it shuffles them itself.
+    names, group_of_bag = np.unique(groups, return_inverse=True)
+    place_of_group = np.argsort(rng.permutation(len(names)))
+    return StratifiedGroupKFold(folds).split(labels, labels, place_of_group[group_of_bag])
 
 
 def _checked(fold: int, split: Any, labels: np.ndarray) -> Split:

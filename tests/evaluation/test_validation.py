@@ -32,6 +32,13 @@ def test_folds_are_stratified_grouped_and_repeated():
     assert len(make_splits(GroupKFold(3), labels, groups)) == 3
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_grouped_folds_share_a_rare_class_evenly(seed):
+    patients = np.arange(80) // 2
+    labels = np.isin(patients, np.random.default_rng(seed).choice(40, 5, replace=False))
+    assert [labels[test].sum() for _, test in make_splits(5, labels, patients, 2, seed)] == [2] * 10
+
+
 @pytest.mark.parametrize(
     ("cv", "groups", "message"),
     [
