@@ -65,7 +65,8 @@ def test_the_metrics_of_more_classes_and_of_several_labels_are_scikit_learns():
     result = milgpu.evaluate(model, data)
     probabilities = model.predict_proba(data.bags)
     assert result.metrics["bag_log_loss"] == pytest.approx(theirs.log_loss(data.labels, probabilities))
-    assert result.metrics["bag_brier"] == pytest.approx(theirs.brier_score_loss(data.labels, probabilities))
+    each = [theirs.brier_score_loss(data.labels == name, probabilities[:, k]) for k, name in enumerate(model.classes_)]
+    assert result.metrics["bag_brier"] == pytest.approx(sum(each))
     np.testing.assert_allclose(result.to_frame().filter(like="probability_"), probabilities)
 
     data = with_target("multilabel")

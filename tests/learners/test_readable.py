@@ -24,7 +24,8 @@ READABLE = [APR, MITI, MIRI, ID3MI, RIPPERMI]
 
 @pytest.mark.parametrize("learner", [MITI, MIRI])
 def test_wekas_labels_on_nine_sets(learner, reference):
-    stored = pd.read_csv(reference / "trees.csv.gz").query("learner == @learner.__name__").sort_values("index")
+    stored = pd.read_csv(reference / "trees.csv.gz")
+    stored = stored[stored.learner == learner.__name__].sort_values("index")
     accuracies = []
     for name, rows in stored.groupby("dataset"):
         train, test = (milgpu.read(reference / f"{name}.{part}.csv.gz", dtype="float64") for part in ("train", "test"))

@@ -137,8 +137,12 @@ def test_a_path_is_scikit_learns_with_collinear_constant_and_unscaled_features(f
     jobs = [job.subset(every[part]) for job in jobs for part in (slice(30), slice(10, 40))]
     for job, fit in zip(jobs, list(fit_jobs(bags, jobs)), strict=True):
         rows = bags.rows_of(job.train)
-        peer = LogisticRegression(C=job.learner.C, class_weight=job.learner.class_weight, solver="newton-cg", tol=1e-10)
-        peer.fit(x[rows], y[rows], np.repeat(weights, bags.sizes)[rows])
+        row_weights = np.repeat(weights, bags.sizes)[rows]
+        class_weight = job.learner.class_weight
+        if class_weight == "balanced":  # spelled out, since scikit-learn 1.6 balances counts and not weights
+            class_weight = dict(enumerate(row_weights.sum() / (2 * np.bincount(y[rows], row_weights))))
+        peer = LogisticRegression(C=job.learner.C, class_weight=class_weight, solver="newton-cg", tol=1e-10)
+        peer.fit(x[rows], y[rows], row_weights)
         np.testing.assert_allclose(fit.model.instance_scores(bags), peer.decision_function(x), atol=1e-3)
         assert fit.model.coef_[-1] == 0
 
