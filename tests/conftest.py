@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -11,6 +12,12 @@ if not torch.cuda.is_available():
     from tests import pretend
 
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads on import
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector its walks through the imported modules, which take a twentieth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.cuda)])

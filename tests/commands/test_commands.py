@@ -100,7 +100,7 @@ def test_predict_with_and_without_labels(command, table, tmp_path):
 )
 def test_a_sweep_over_every_learner_with_its_space(command, table, names, settings):
     search = ("search=random", "search.candidates=2", "search.folds=2", "metric=instance_auc")
-    sweep = command("train", "-m", *FILE, f"learner={','.join(names)}", *search, *settings)
+    sweep = command("train", "-m", *FILE, f"learner={','.join(names)}", "resamples=30", *search, *settings)
     for job, name in enumerate(names):
         facts = json.loads((sweep / str(job) / "run.json").read_text())
         assert (facts["choices"]["learner"], len(facts["best_params"])) == (name, 2)

@@ -18,8 +18,8 @@ import milgpu
 from milgpu.report import run_folder
 
 FILE = ("dataset=file", "dataset.path=bags.csv")
-TRAIN = (*FILE, "learner=sil_logistic", "cv.folds=2")
-PREDICT = (*FILE, "model=run/model.safetensors")
+TRAIN = (*FILE, "learner=sil_logistic", "cv.folds=2", "resamples=30")
+PREDICT = (*FILE, "model=run/model.safetensors", "resamples=30")
 
 
 def files(folder):

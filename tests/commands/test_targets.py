@@ -62,7 +62,7 @@ def by_hand(target, table):
 def test_train_predict_and_compare(command, tmp_path, target, capsys):
     table = write(target, tmp_path / "bags.csv")
     own = (*FILE, *OPTIONS[target], "dataset.covariates=age", "dataset.coords=[u,v]", "cv.folds=3", "learner=milr")
-    own += ("heatmaps=2",)
+    own += ("heatmaps=2", "resamples=30")
     run = command("train", *own, "search=random", "search.candidates=2", "search.folds=2", folder="runs/0")
     metric = {"regression": "r2", "survival": "c_index"}.get(target, "auc")
     metrics = json.loads((run / "metrics.json").read_text())
