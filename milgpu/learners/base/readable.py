@@ -27,9 +27,9 @@ class ReadableLearner(Learner):
 
     span_: np.ndarray = field(init=False)
 
-    def _note_spans(self, x: np.ndarray) -> None:
-        """Set `span_` from the scaled training rows, of shape (rows, features)."""
-        self.span_ = np.ptp(x, axis=0) * self.scaler_.scale
+    def _note_spans(self, ranges: np.ndarray) -> None:
+        """Set `span_` from the ranges of the scaled training features, of shape (features,)."""
+        self.span_ = ranges * self.scaler_.scale
 
     def as_text(self) -> str:
         """The fitted model, in the features' own names and units. Thresholds are rounded to six digits or more."""
@@ -59,14 +59,16 @@ class ReadableLearner(Learner):
         takes_gaps = scaler.fill is not None and low < scaler.fill[feature] <= high
         if level is None:
             span = self.span_[feature] if "span_" in vars(self) else 0.0
-            return _interval(name, low, high, span) + " or missing" * bool(takes_gaps)
+            condition = _interval(name, low, high, span)
+            return f"{condition} or missing" if takes_gaps else condition
         takes_level = low < 1 <= high
         takes_others = low < 0 <= high
         if takes_level and takes_others:
             return f"any {name}"
         if not takes_level and not takes_others:
             return f"{name} is missing"
-        return f"{name} is {'' if takes_level else 'not '}{level}" + ", or is missing" * bool(takes_gaps)
+        condition = f"{name} is {level}" if takes_level else f"{name} is not {level}"
+        return f"{condition}, or is missing" if takes_gaps else condition
 
     def _source_of(self, feature: int) -> tuple[str, str | None]:
         """The name of a feature's column, and its level if that is text."""

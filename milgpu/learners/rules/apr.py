@@ -84,16 +84,18 @@ class APR(ReadableLearner):
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         self._widen(*self._tight(bags, y))
-        self._note_spans(bags.x.cpu().numpy())
+        self._note_spans(np.ptp(bags.x.cpu().numpy(), axis=0))
 
     def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         """The tasks of one fold share their box until it is widened."""
         by_fold = {task.train.tobytes(): task.train for task in tasks}
         boxes = {key: self._tight(bags.take(train), y[train]) for key, train in by_fold.items()}
+        ranges = {key: np.ptp(bags.take(train).x.cpu().numpy(), axis=0) for key, train in by_fold.items()}
         solutions = []
         for task in tasks:
-            task.learner._widen(*boxes[task.train.tobytes()])
-            task.learner._note_spans(bags.take(task.train).x.cpu().numpy())
+            fold = task.train.tobytes()
+            task.learner._widen(*boxes[fold])
+            task.learner._note_spans(ranges[fold])
             scores = task.learner._score_bags(bags).cpu().numpy()
             solutions.append(Solution(scores, partial(task.learner._warn_if_constant, scores, 0.0)))
         return solutions

@@ -13,7 +13,7 @@ from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.base.readable import ReadableLearner
 from milgpu.learners.trees.growing import Table
 
-JUST_BELOW = -1e-9  # zero
+JUST_BELOW_ZERO = -1e-9  # the scale of the scores of a model without a rule
 
 
 class Condition(NamedTuple):
@@ -79,7 +79,7 @@ class RuleLearner(ReadableLearner):
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         table = Table.of(bags, y, sample_weight)
-        self._note_spans(table.columns.T)
+        self._note_spans(np.ptp(table.columns, axis=1))
         self.share_ = float(np.average(y, weights=table.weights))
         rules = self._learn(table)
         ranges: dict[tuple[int, int], list[float]] = {}
@@ -99,7 +99,9 @@ class RuleLearner(ReadableLearner):
 
     def _score_instances(self, bags: Bags) -> Tensor:
         x = bags.x.cpu().numpy()
-        scores = np.full(len(x), -1.0 if len(self.bag_counts_) else JUST_BELOW * (1 - self.share_))
+        has_rules = len(self.bag_counts_) > 0
+        lowest = -1.0 if has_rules else JUST_BELOW_ZERO * (1 - self.share_)
+        scores = np.full(len(x), lowest)
         for number, (negatives, positives) in enumerate(self.bag_counts_):
             own = self.rule_ == number
             values = x[:, self.feature_[own]]

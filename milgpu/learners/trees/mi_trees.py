@@ -45,7 +45,7 @@ class TreeLearner(ReadableLearner):
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         table = Table.of(bags, y, sample_weight)
-        self._note_spans(table.columns.T)
+        self._note_spans(np.ptp(table.columns, axis=1))
         growth = self._growth(table, np.ones(len(y), bool))
         with monitor.progress("positive leaves", int(y.sum())) as advance:
             for _ in growth.positive_leaves():
