@@ -104,8 +104,13 @@ def job(main: Callable[[DictConfig], Result], command: str | None = None) -> Cal
 def _gets_another_folder() -> bool:
     """Whether this is a lone run whose folder is named by the second in which it starts, as by default."""
     hydra = HydraConfig.get()
-    is_alone = hydra.mode != RunMode.MULTIRUN and int(os.environ.get("WORLD_SIZE", "1")) == 1
+    is_alone = hydra.mode != RunMode.MULTIRUN and _world_size() == 1
     return is_alone and bool(re.search(r"\$\{now:[^}]*%S", str(OmegaConf.to_container(hydra.run))))
+
+
+def _world_size() -> int:
+    """The number of processes that `torchrun` started. `runtime.processes` knows it too, but loads torch."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def folder_refusal(error: OSError) -> str:
@@ -119,7 +124,7 @@ def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None
     """Take the run folder. The context gives the file for this job's error, if it has one."""
     folder = run_folder()
     error_file = folder / "error.txt"
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and int(os.environ.get("RANK", "0")) > 0:
+    if _world_size() > 1 and int(os.environ.get("RANK", "0")) > 0:
         yield error_file  # the first process of `torchrun` takes the folder for all
         return
     with folders.locked(folder):

@@ -65,7 +65,9 @@ def resampled(
     rows_by_repeat = [np.flatnonzero(repeat == number) for number in np.unique(repeat)]
     affordable = max(FEWEST, MOST_DRAWN_ROWS // len(y))
     estimates = np.full(min(resamples, affordable), np.nan)
-    for number in range(len(estimates) if n_units > 1 else 0):  # one unit shows no variation
+    if n_units == 1:  # which shows no variation
+        return estimates
+    for number in range(len(estimates)):
         times_drawn = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
         drawn = [np.repeat(rows, times_drawn[unit[rows]]) for rows in rows_by_repeat]
         values = [metric(y[rows], scores[rows]) for rows in drawn if len(rows)]

@@ -244,9 +244,10 @@ def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
         truth["bag"] = target.encode(target.in_own_order(data.labels, columns), "bag label")
     if data.instance_labels is None:
         return truth
-    if data.labels is not None and target.may_be_marks(data.instance_labels, data.labels.repeat(data.bags.sizes, 0)):
+    if data.labels is not None and target.may_be_mask(data.instance_labels, data.labels.repeat(data.bags.sizes, 0)):
         message = "the instance labels are only 0 and 1, though the bags have other classes"
-        warnings.warn(f"{message}; if they are a mask, leave them out: they must name classes", DataWarning, 3)
+        remedy = "if they are a mask, leave them out: they must name classes"
+        warnings.warn(f"{message}; {remedy}", DataWarning, stacklevel=3)
     truth["instance"] = target.encode_instances(target.in_own_order(data.instance_labels, columns))
     return truth
 

@@ -92,7 +92,7 @@ class Target(ABC):
         """The codes of instance labels. They are unknown if they say nothing of this target."""
         return self.encode(labels, "instance label")
 
-    def may_be_marks(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
+    def may_be_mask(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
         """Whether instance labels may be a mask, as of tumour. `bag_labels` has each instance's bag's label."""
         return False
 

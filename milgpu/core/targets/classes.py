@@ -176,7 +176,7 @@ class MultiClass(Classes):
     def n_outputs(self) -> int:
         return len(self.classes)
 
-    def may_be_marks(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
+    def may_be_mask(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
         """They may if they are 0 and 1, and 1 occurs in bags of a class that is neither."""
         known = labels[~is_unknown(labels)].tolist()
         if labels.ndim > 1 or not set(known) <= {0, 1}:

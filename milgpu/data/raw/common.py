@@ -43,7 +43,7 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -
         pool.shutdown(cancel_futures=True)
 
 
-def way_to(source: Path, output: Path) -> str:
+def relative_path(source: Path, output: Path) -> str:
     """The path of an input from its output's folder, which holds when both are moved together."""
     return os.path.relpath(source.resolve(), output.resolve().parent)
 

@@ -20,7 +20,7 @@ import torch
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
 from milgpu.data.assembly import warn_left_out
-from milgpu.data.raw.common import Extracted, ahead, check_same_settings, way_to
+from milgpu.data.raw.common import Extracted, ahead, check_same_settings, relative_path
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
 from milgpu.data.raw.pictures import IMAGES, SLIDES, Picture, open_picture
 from milgpu.data.raw.tiles import Points, read_points, tile_side, tissue_grid
@@ -239,7 +239,7 @@ class _Extraction:
                 if points is not None and points.labels is not None:
                     file["instance_labels"] = points.labels
                 file.attrs[EXTRACTION] = json.dumps(self.settings)
-                file.attrs.update(stamp=stamp, image=way_to(image, path))
+                file.attrs.update(stamp=stamp, image=relative_path(image, path))
         return len(corners)
 
     def _encode(self, picture: Picture, corners: np.ndarray, side: int, file: h5py.File) -> None:
@@ -262,7 +262,7 @@ class _Extraction:
 def _point_to(image: Path, path: Path) -> None:
     """Tell a file of features where its image has moved."""
     with replacing(path) as temporary, h5py.File(shutil.copyfile(path, temporary), "r+") as file:
-        file.attrs["image"] = way_to(image, path)
+        file.attrs["image"] = relative_path(image, path)
 
 
 def _stamp(image: Path, points: Points | None) -> str:

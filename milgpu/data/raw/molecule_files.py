@@ -140,7 +140,7 @@ def _names_each_once(names: pd.Series) -> bool:
 
 
 def _read_sdf(path: Path, name: str | None) -> Molecules:
-    """One molecule's records share the property `name`, or else their structure and any repeated title."""
+    """One molecule's records share the property `name`, or else the key that `_by_structure` gives."""
     records = _records(path)
     titles = []
     structures = []
@@ -155,8 +155,10 @@ def _read_sdf(path: Path, name: str | None) -> Molecules:
     name = name or ("molecule" if "molecule" in table else None)
     by_title = name is None or (name == "title" and name not in table)
     names = pd.Series(titles if by_title else table[_column(table, str(name), "name")])
-    names = names.mask((names == "") & pd.Series(structures).str.startswith("record "), pd.Series(structures))
-    keys = _by_structure(names, pd.Series(structures)) if name is None else names.where(names != "", structures)
+    structure = pd.Series(structures)
+    is_unreadable = structure.str.startswith("record ")
+    names = names.mask((names == "") & is_unreadable, structure)
+    keys = _by_structure(names, structure) if name is None else names.where(names != "", structure)
     rows = sorted(keys.groupby(keys).indices.values(), key=lambda own: own[0])
     firsts = [own[0] for own in rows]
     columns = _agreed(table, keys).iloc[firsts].reset_index(drop=True)
@@ -176,7 +178,8 @@ def _by_structure(titles: pd.Series, structures: pd.Series) -> pd.Series:
         doubtful = titles[values.groupby(keys).transform("nunique") > 1].unique()
         if len(doubtful):
             message = f"the records {listed(doubtful)} differ in {what}, yet count as one molecule's conformers"
-            warnings.warn(f"{message}; name= gives a property, or title, that tells molecules apart", DataWarning, 2)
+            remedy = "name= gives a property, or title, that tells molecules apart"
+            warnings.warn(f"{message}; {remedy}", DataWarning, stacklevel=2)
     return keys
 
 

@@ -21,7 +21,7 @@ from milgpu.core.rules import NOT_NEGATIVE, at_least, one_of
 from milgpu.core.schema import find_name
 from milgpu.core.targets import NAMES
 from milgpu.data.formats.parquet import STATED, stated_in
-from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional, way_to
+from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional, relative_path
 from milgpu.data.raw.sdf import as_record
 from milgpu.data.reading import read
 from milgpu.data.tables.conformers import ROLES
@@ -124,7 +124,7 @@ def extract_molecules(
     table = Path(out).expanduser()
     if table.suffix.lower() != ".parquet":
         raise InputError(f"out must be a file that ends in .parquet, got {out}")
-    source = way_to(Path(path).expanduser(), table) if isinstance(path, str | os.PathLike) else ""
+    source = relative_path(Path(path).expanduser(), table) if isinstance(path, str | os.PathLike) else ""
     with optional("rdkit.rdBase", "molecules").BlockLogs():  # what RDKit would print is in the reasons for failing
         extraction = _Extraction(read_molecules(path, smiles, name), table, settings, random_state, source)
         extraction.check_free(path)
@@ -155,7 +155,7 @@ class _Extraction:
     out: Path
     settings: dict[str, Any]
     seed: int
-    source: str  # the way to the input. A table is made again when that file has changed.
+    source: str  # the relative path of the input. A table is made again when that file has changed.
 
     def __post_init__(self) -> None:
         from milgpu.data.raw.conformers import descriptor_names
@@ -165,11 +165,7 @@ class _Extraction:
         self.parts = self.out.with_name(f".{self.out.name}.parts")
         taken = [*OWN, *self.features]
         self.mark = self._mark()
-        self.renamed = {own: own for own in self.molecules.columns}
-        for own in self.molecules.columns:
-            if find_name(own, taken):
-                while self.renamed[own] in self.molecules.columns:
-                    self.renamed[own] = f"input_{self.renamed[own]}"
+        self.renamed = {own: self._free_name(own) if find_name(own, taken) else own for own in self.molecules.columns}
 
         for old, new in self.renamed.items():
             if old != new and self.molecules.columns[old].tolist() != self.molecules.names:
@@ -203,6 +199,12 @@ class _Extraction:
                 raise InputError(f"{self.out} holds other molecules or conformers; choose another out, or delete it")
         elif self.sdf.exists() and not self.parts.exists():
             raise InputError(f"{self.sdf} exists, and its table does not; choose another out, or delete it")
+
+    def _free_name(self, column: str) -> str:
+        """A column's name with `input_` in front, as often as it takes to differ from the user's other columns."""
+        while column in self.molecules.columns:
+            column = f"input_{column}"
+        return column
 
     def run(self, options: dict[str, Any]) -> Extracted:
         """Compute what is not yet kept, write both files, and delete what was kept."""

@@ -56,11 +56,13 @@ def _check_agreement(estimator: Any, predictor: Predictor, rows: np.ndarray) -> 
 
 
 def _refusal(estimator: Any) -> NotStorableError:
-    parts = [name for name, _ in getattr(estimator, "steps", ())]
-    settings = (
-        f" with these settings ({', '.join(parts or changed_parameters(estimator))})" if is_listed(estimator) else ""
-    )
-    remedy = "change them" if settings else "use one of scikit-learn's forests, boosters, SVMs or linear models"
+    if is_listed(estimator):
+        steps = [name for name, _ in getattr(estimator, "steps", ())]
+        settings = f" with these settings ({', '.join(steps or changed_parameters(estimator))})"
+        remedy = "change them"
+    else:
+        settings = ""
+        remedy = "use one of scikit-learn's forests, boosters, SVMs or linear models"
     return NotStorableError(
         f"a {type(estimator).__name__}{settings} cannot be stored as plain arrays, and a model file holds no pickle; "
         f"{remedy}, or store this model with skops or joblib"
@@ -95,9 +97,10 @@ def _scaler(scaler: Any) -> list[Step]:
 def _principal_components(pca: Any) -> list[Step]:
     """In scikit-learn's own order of operations."""
     rotation = Layer(pca.components_.T, -(pca.mean_[None] @ pca.components_.T)[0])
-    return (
-        [rotation, Division(np.sqrt(pca.explained_variance_).clip(np.finfo(float).eps))] if pca.whiten else [rotation]
-    )
+    if not pca.whiten:
+        return [rotation]
+    deviations = np.sqrt(pca.explained_variance_).clip(np.finfo(float).eps)
+    return [rotation, Division(deviations)]
 
 
 def _projection(transformer: Any) -> list[Step]:

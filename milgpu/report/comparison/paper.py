@@ -57,9 +57,9 @@ def _figure(cell: str, stacked: bool) -> str:
     if not ends:
         return shown
     interval = rf"{{\scriptsize $[{', '.join(ends)}]$}}"
-    return (
-        rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{shown}\\{interval}\end{{tabular}}" if stacked else f"{shown} {interval}"
-    )
+    if stacked:
+        return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{shown}\\{interval}\end{{tabular}}"
+    return f"{shown} {interval}"
 
 
 def _table(rows: list[list[str]], caption: str, label: str) -> str:
