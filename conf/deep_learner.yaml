@@ -20,6 +20,7 @@ intervals: 4
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   lr: {low: 0.0001, high: 0.003, log: true}
   weight_decay: {low: 1.0e-05, high: 0.01, log: true}

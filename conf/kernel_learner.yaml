@@ -9,6 +9,7 @@ tol: 0.001
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   gamma: {low: 1.0e-06, high: 10.0, log: true}
   C: {low: 0.01, high: 100000.0, log: true}

@@ -8,5 +8,6 @@ intervals: 4
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.001, high: 100.0, log: true}

@@ -185,8 +185,10 @@ def make_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
         learner = _search(learner, settings)
     if settings.get("calibration"):  # a user's own config may lack the key
         learner = build(settings["calibration"], estimator=learner)
-    if settings["threshold"]:
-        learner = build(settings["threshold"], estimator=learner)
+    if not settings["threshold"]:
+        return learner.without_cuts()
+    if "_target_" in settings["threshold"]:
+        return build(settings["threshold"], estimator=learner)
     return learner
 
 

@@ -7,6 +7,7 @@ starts: 4
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   tau: [0.99, 0.999, 0.9999]
   epsilon: {low: 0.002, high: 0.02, log: true}

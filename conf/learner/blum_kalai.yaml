@@ -7,6 +7,7 @@ max_iter: 2000
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.0001, high: 10.0, log: true}
   noise: [sizes, fitted]

@@ -6,5 +6,6 @@ random_state: ${seed}
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   max_iter: [10, 30, 100]

@@ -13,6 +13,7 @@ tol: 0.001
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.1, high: 1000.0, log: true}
   sharpness: {low: 0.015625, high: 4.0, log: true}

@@ -5,6 +5,7 @@ max_depth: null
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   min_bags: [1, 2, 5, 10]
   max_depth: [4, 8, 16, null]

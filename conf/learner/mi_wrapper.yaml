@@ -6,5 +6,6 @@ random_state: ${seed}
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   pooling: [mean, geometric, max]

@@ -12,6 +12,7 @@ tol: 0.001
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.1, high: 1000.0, log: true}
   sharpness: {low: 0.0625, high: 16.0, log: true}

@@ -7,5 +7,6 @@ tol: 0.001
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.1, high: 1000.0, log: true}

@@ -5,5 +5,6 @@ smoothing: 1.0
 scale: minmax
 target: null
 positive: null
+threshold: auto
 space:
   k: [1, 3, 5, 7]

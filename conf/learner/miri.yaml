@@ -4,5 +4,6 @@ k: 5.0
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   k: [1.0, 5.0, 20.0, 80.0]

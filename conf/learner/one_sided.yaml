@@ -5,5 +5,6 @@ random_state: ${seed}
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   planes: [0, 10, 100]

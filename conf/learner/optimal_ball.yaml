@@ -3,5 +3,6 @@ _target_: milgpu.learners.OptimalBall
 scale: minmax
 target: null
 positive: null
+threshold: auto
 space:
   scale: [minmax, standard]

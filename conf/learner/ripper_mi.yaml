@@ -7,6 +7,7 @@ random_state: ${seed}
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   optimisations: [0, 2, 5]
   folds: [2, 3, 5]

@@ -9,6 +9,7 @@ random_state: ${seed}
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   min_samples_leaf: [1, 2, 5, 10]
   max_features: [auto, 0.1, 0.3]

@@ -6,5 +6,6 @@ random_state: ${seed}
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   estimator__min_samples_leaf: [1, 2, 5, 10]

@@ -6,5 +6,6 @@ random_state: ${seed}
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   summary: [mean, midrange, minmax]

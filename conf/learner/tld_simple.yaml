@@ -4,5 +4,6 @@ smoothing: 0.05
 scale: standard
 target: null
 positive: null
+threshold: auto
 space:
   smoothing: {low: 0.001, high: 1.0, log: true}

@@ -175,6 +175,12 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
             known = listed(self.get_params(), most=12)
             raise InputError(f"{type(self).__name__} does not take {listed(params)}; it takes {known}") from error
 
+    def without_cuts(self) -> Self:
+        """An unfitted copy with `threshold=None`, as have all the learners inside it; itself, if none fits cuts."""
+        thresholds = {key: value for key, value in self.get_params().items() if key.split("__")[-1] == "threshold"}
+        changes = {key: None for key, value in thresholds.items() if isinstance(value, str) and value == "auto"}
+        return self.with_params(changes) if changes else self
+
     def search_space(self) -> dict[str, Any]:
         """What a search tries by default: for each searched parameter a list of values, or `{low, high, log}`."""
         return declared_space(type(self))
@@ -255,6 +261,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
         """Warn of a fitted model whose scores on its training bags, `bags[train]`, show it to be useless."""
 
+    def _before_cut(self, bag_scores: np.ndarray) -> np.ndarray:
+        """Some results of `decision_function`, as they were before any cut was taken from them."""
+        return bag_scores
+
     def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
         """The log odds that some results of `decision_function` stand for; None if the model has no such thing."""
         return None
@@ -306,11 +316,11 @@ class LogOddsClassifier(BagClassifier):
 
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
         """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
-        scores = self.decision_function(bags)
+        scores = self._before_cut(self.decision_function(bags))
         return self.target_.probabilities(scores)
 
     def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
-        return bag_scores if self.target_.has_probabilities else None
+        return self._before_cut(bag_scores) if self.target_.has_probabilities else None
 
 
 def _are_codes(labels: np.ndarray, positive: Any) -> bool:

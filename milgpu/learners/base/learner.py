@@ -14,9 +14,9 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES
 from milgpu.data.matching import in_layout_of
-from milgpu.learners.base.classifier import BagClassifier
 from milgpu.learners.base.constancy import warn_if_constant
 from milgpu.learners.base.covariates import CovariateScaler
+from milgpu.learners.base.cutting import CutClassifier
 from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.scaling import Scaler
@@ -25,7 +25,7 @@ from milgpu.runtime.errors import InputError
 
 
 @with_parameters
-class BaseLearner(BagClassifier, metaclass=ABCMeta):
+class BaseLearner(CutClassifier, metaclass=ABCMeta):
     """The parent of `Learner`, which holds all its bags in memory, and of `DeepLearner`, which streams them.
 
     A learner takes bag weights if its `_fit` has an argument `sample_weight`, and groups if it has `groups`.

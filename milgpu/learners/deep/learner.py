@@ -12,16 +12,14 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from milgpu.core.bags import Bags, BagsLike
-from milgpu.core.lazy import LazyBags
-from milgpu.core.moments import Moments
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import KINDS
 from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, with_parameters
-from milgpu.learners.base.outliers import sample_rows
 from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.deep.parameters import AUTO_SHARE, DEVICE_INSTANCES, HOST_INSTANCES, DeepParameters
 from milgpu.learners.deep.parts import made, probe, with_arguments
-from milgpu.learners.deep.patches import FEATURES_OF_USUAL, PatchEncoder, by_channel
+from milgpu.learners.deep.patches import FEATURES_OF_USUAL, PatchEncoder
+from milgpu.learners.deep.scaling import streaming_scaler
 from milgpu.learners.deep.stacking import fit_in_stacks
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder
@@ -37,7 +35,6 @@ from milgpu.training.trainer import Outcome, Plan, Run, Trainer
 
 HOST = torch.device("cpu")
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
-ROBUST_VALUES = 2**24  # the most that a robust scaler is fitted to
 
 
 class _KeptNetwork(NamedTuple):
@@ -203,17 +200,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
-        if bags.schema.patch_shape and self.scale is not None:
-            return by_channel(bags, self.scale), bags
-        if self.scale == "robust":
-            rows = sample_rows(bags, ROBUST_VALUES // bags.n_features)
-            return Scaler.fit(rows, self.scale, bags.schema.impute), bags
-        if bags.schema.impute:
-            return Scaler.fit(bags.x.detach(), self.scale, bags.schema.impute), bags
-        if self.scale is None:
-            return Scaler.identity(bags.n_features), bags
-        moments = bags.moments() if isinstance(bags, LazyBags) else Moments.of(bags.x.detach())
-        return Scaler.of_moments(moments, self.scale), bags
+        return streaming_scaler(bags, self.scale), bags
 
     def _fit(
         self,

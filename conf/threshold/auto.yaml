@@ -1,0 +1,1 @@
+method: auto # the learner fits its own cuts, one for bags and one for instances
