@@ -80,6 +80,8 @@ class Cache:
         Of all the bags, if there is a `dtype`.
     on_devices : dict from torch.device to object
         Where feeds keep the copy that they share on a device.
+    row_digests : dict from int to int
+        Where the search for copies keeps a hash of each bag that it has read.
     """
 
     def __init__(self, bags: Sequence[Stored], capacity: int) -> None:
@@ -90,6 +92,7 @@ class Cache:
         self.dtype = dtypes.pop() if len(dtypes) == 1 else None
         self.n_bytes = sum(math.prod(bag.shape) for bag in bags) * (self.dtype.itemsize if self.dtype else 0)
         self.on_devices: dict[torch.device, Any] = {}
+        self.row_digests: dict[int, int] = {}
         self._moments: dict[int, Moments] = {}
         self._checksums: dict[int, int] = {}
         self._is_watched = [isinstance(bag, Watched) for bag in bags]
@@ -128,19 +131,20 @@ class Cache:
     def moments(self, index: int) -> Moments:
         """A bag's moments. They are computed once, for all the folds that train on it."""
         if index not in self._moments:
-            self._moments[index] = Moments.of(self._whole(index))
+            self._moments[index] = Moments.of(self.whole(index))
         return self._moments[index]
 
     def checksum(self, index: int) -> int:
         """The CRC-32 of all a bag's rows, computed once. The same reading gives its moments, for the fit to come."""
         if index not in self._checksums:
-            x = self._whole(index)
+            x = self.whole(index)
             self._checksums[index] = zlib.crc32(x.contiguous().view(torch.uint8).numpy().data)
             if index not in self._moments:
                 self._moments[index] = Moments.of(x)
         return self._checksums[index]
 
-    def _whole(self, index: int) -> Tensor:
+    def whole(self, index: int) -> Tensor:
+        """All a bag's rows, which pass the cache by as in `read_into`."""
         if self.dtype is None:
             return self[index]
         x = torch.empty(self.bags[index].shape, dtype=self.dtype)

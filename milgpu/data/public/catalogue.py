@@ -33,7 +33,10 @@ def _musk1() -> Dataset:
 def _mutagenesis(representation: str = "atoms") -> Dataset:
     if representation not in ("atoms", "bonds", "chains"):
         raise InputError(f"representation must be atoms, bonds or chains; got {representation!r}")
-    return _file(f"mutagenesis/mutagenesis-{representation}.arff")
+    data = _file(f"mutagenesis/mutagenesis-{representation}.arff")
+    # Isomers have equal bags, but are different molecules, which the published folds part.
+    data.bags.schema = data.bags.schema.with_options(without_copies=True)
+    return data
 
 
 def _uci_mi(table: str = "diabetes", positives: int = 1, size: int = 2) -> Dataset:
