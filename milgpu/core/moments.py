@@ -1,6 +1,6 @@
 """Each feature's range, mean and variance, in a form that adds up over blocks of rows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -29,11 +29,11 @@ class Moments:
     variance: Tensor
 
     @classmethod
-    def of(cls, x: Tensor) -> "Moments":
-        """Those of a tensor of shape (rows, features), which has no NaN."""
+    def of(cls, x: Tensor, prepare: Callable[[Tensor], Tensor] = Tensor.double) -> "Moments":
+        """Those of a tensor of shape (rows, features), as `prepare` leaves each block of its rows: without NaN."""
         block = HOST_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
         rows = max(1, block // x.shape[1])
-        return cls.joined(map(cls._of_block, x.split(rows)))
+        return cls.joined(cls._of_block(prepare(block)) for block in x.split(rows))
 
     @classmethod
     def joined(cls, parts: Iterable["Moments"]) -> "Moments":

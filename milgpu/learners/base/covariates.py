@@ -1,7 +1,8 @@
 """Filling and scaling the bags' covariates, from the training bags alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,9 +28,13 @@ class CovariateScaler:
     scaler: Scaler
 
     @classmethod
-    def fit(cls, covariates: Covariates, robust: bool = False) -> "CovariateScaler":
-        """Fit to the covariates of the training bags. `robust` takes their medians and interquartile ranges."""
-        kind, impute = ("robust", "median") if robust else ("standard", "mean")
+    def fit(cls, covariates: Covariates, scale: str | None = "standard") -> "CovariateScaler":
+        """Fit to the covariates of the training bags, for a learner with this `scale`.
+
+        Covariates come in any units, so they are scaled even where the features are not.
+        """
+        kind = {None: "auto", "auto_minmax": "auto", "minmax": "standard"}.get(scale, scale)
+        impute = "median" if kind == "robust" else "mean"
         return cls(covariates.schema, Scaler.fit(torch.tensor(covariates.values), kind, impute))
 
     @property
@@ -49,3 +54,10 @@ class CovariateScaler:
         """Scaled bags in memory, with each bag's scaled covariates after the features of all its instances."""
         by_instance = self(bags).to(bags.device).index_select(0, bags.index)
         return bags.with_features(torch.cat([bags.x, by_instance], 1))
+
+
+def covariates_as_bags(bags: Bags) -> Bags:
+    """Each bag's covariates as the features of a bag of one."""
+    assert bags.covariates is not None
+    schema = replace(bags.covariates.schema, impute="mean")
+    return Bags(bags.covariates.values, np.ones(len(bags), np.int64), ids=bags.ids, schema=schema)

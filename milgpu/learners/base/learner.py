@@ -44,9 +44,11 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
     """
 
     scale: str | None = parameter(
-        default="standard",
-        allowed=one_of("standard", "minmax", "robust", None),
+        default="auto",
+        allowed=one_of("auto", "auto_minmax", "standard", "minmax", "robust", None),
         help="How the features are scaled. The scaler is fitted to the training instances, and kept with the model. "
+        '"auto" standardises them, but first tames heavy tails and stray values such as -9999, and leaves sparse '
+        'weights alone. "auto_minmax" is "minmax" without the stray values. '
         '"robust" takes the median and the interquartile range, and clips extreme values.',
     )
     target: str | None = parameter(
@@ -77,7 +79,7 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
                 f"{type(self).__name__} does not take covariates; leave them out, or use milr, summary_forest, auto "
                 "or a deep learner such as abmil"
             )
-        self.covariate_scaler_ = CovariateScaler.fit(bags.covariates, robust=self.scale == "robust")
+        self.covariate_scaler_ = CovariateScaler.fit(bags.covariates, self.scale)
 
     def _check_patches(self, bags: Bags) -> None:
         """Refuse raw patches, unless the learner has an encoder for them."""

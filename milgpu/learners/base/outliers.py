@@ -1,7 +1,12 @@
-"""Values so far from the rest that a scaler, a kernel or a gradient would see little else."""
+"""Where each feature's ordinary values lie, and which values are so far out that a fit would see little else.
+
+A *sentinel* is a code for a missing value, such as -9999, far outside its feature's range. A *stray* is any other
+value that lies far out and beyond a wide gap. A *heavy tail* reaches far out without such a gap.
+"""
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +16,196 @@ from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
 from milgpu.runtime.errors import DataWarning, listed
 
-FAR = 30  # a value is extreme this many spreads from the median; a spread holds the middle 80% of the values
-GAP = 10  # if it is also this many times as far out as every nearer value, which is not so in a long tail
-SPREAD_IN_DEVIATIONS = 2.56  # for a normal distribution
-SPARSE_SPREAD = 30  # usual distances, of a feature that mostly has one value; its others may be of any size
-JUDGED_ROWS = 500  # from which the median and the spread are taken
+# The magnitudes that stand for a missing value: rows of nines, and the limits of integers. They are compared in
+# float32. Stored models rely on this list, so a change to it takes a migration.
+CODES = np.array(
+    [*(10**digits - 1 for digits in range(3, 10)), 999.9, 999.99, 9999.9, 9999.99, 2**15 - 1, 2**15, 2**16 - 1, 2**31],
+    np.float32,
+)
+TAIL = 4  # a tail is heavy if it reaches this many spreads from the median
+TAIL_SHARE = 0.001  # with at least this share of the values
+FAR = 30  # a stray lies this many spreads from the median
+GAP = 10  # and this many times as far out as every nearer value
+SPARSE_FAR = 30 * FAR  # in a feature that mostly has one value, whose other values may be of any size
+SAMPLE_VALUES = 2**18  # from which the medians and the spreads are taken
+FEWEST_ROWS = 500  # of that sample, however many features there are
+BLOCK_VALUES = 2**24  # of the columns that are copied to the host at a time
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    """What the training instances say of each feature. Every attribute has the shape (features,).
+
+    Attributes
+    ----------
+    median : ndarray
+    spread : ndarray
+        The range of the middle 80% of the values. If those are all the same, the usual distance of the others.
+    low, high : ndarray
+        The least and the greatest value that is neither a sentinel nor a stray.
+    floor, ceiling : ndarray
+        One of the `CODES` is a sentinel if it lies beyond these.
+    zeros, gaps : ndarray
+        The shares of the values that are 0, and that are missing.
+    is_sparse : bool ndarray
+        Whether the middle 80% of the values are all the same.
+    is_heavy, has_strays, has_sentinels : bool ndarray
+    """
+
+    median: np.ndarray
+    spread: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    floor: np.ndarray
+    ceiling: np.ndarray
+    zeros: np.ndarray
+    gaps: np.ndarray
+    is_sparse: np.ndarray
+    is_heavy: np.ndarray
+    has_strays: np.ndarray
+    has_sentinels: np.ndarray
+
+    @classmethod
+    def of(cls, bags: Bags) -> "Ranges":
+        """Those of some bags. Bags on disk are judged by a sample of their rows, and by each bag's extremes."""
+        if not isinstance(bags, LazyBags):
+            return cls.of_rows(bags.x.detach())
+        sample = sample_rows(bags, sample_size(bags.n_features)).double()
+        return cls._of_evidence(sample, torch.cat([sample, _extremes_of_each(bags)]), n_drawn=len(sample))
+
+    @classmethod
+    def of_rows(cls, x: Tensor) -> "Ranges":
+        """Those of a tensor of shape (rows, features), which may have NaN."""
+        sample = x[torch.from_numpy(_drawn(len(x), sample_size(x.shape[1]))).to(x.device)]
+        return cls._of_evidence(sample, x, n_drawn=len(x))
+
+    @classmethod
+    def _of_evidence(cls, sample: Tensor, x: Tensor, n_drawn: int) -> "Ranges":
+        """The sample and the extremes of `x` clear most features; each of the others is read in full.
+
+        The first `n_drawn` rows of `x` are a fair sample, and any others only show its extremes.
+        """
+        low, high = column_extremes(x)
+        ends_in_code = is_code(low) | is_code(high)
+        columns = sample.double().cpu().numpy().T.copy()
+        zeros = (columns == 0).mean(1)
+        gaps = np.isnan(columns).mean(1)
+        columns[ends_in_code] = np.where(is_code(columns[ends_in_code]), np.nan, columns[ends_in_code])
+        median, spread, is_sparse = medians_and_spreads(columns)
+        low = np.nan_to_num(low)  # a feature with no value at all
+        high = np.nan_to_num(high)
+        floor, ceiling = _fences(median, spread, low, high)
+        is_heavy, has_strays, has_sentinels = np.zeros((3, len(median)), bool)
+
+        reach = np.maximum(high - median, median - low)
+        suspects = np.flatnonzero(ends_in_code | ((spread > 0) & (reach > TAIL * spread)))
+        at_once = max(1, BLOCK_VALUES // len(x))
+        for first in range(0, len(suspects), at_once):
+            features = suspects[first : first + at_once]
+            for k, values in zip(features, _on_host(x, features), strict=True):
+                own = _examine(values, n_drawn, median[k], spread[k], SPARSE_FAR if is_sparse[k] else FAR)
+                low[k], high[k], floor[k], ceiling[k], is_heavy[k], has_strays[k], has_sentinels[k] = own
+        return cls(
+            median, spread, low, high, floor, ceiling, zeros, gaps, is_sparse, is_heavy, has_strays, has_sentinels
+        )
+
+
+class _Findings(NamedTuple):
+    """One feature's entries in `Ranges`."""
+
+    low: float
+    high: float
+    floor: float
+    ceiling: float
+    is_heavy: bool
+    has_strays: bool
+    has_sentinels: bool
+
+
+def _examine(values: np.ndarray, n_drawn: int, median: float, spread: float, far: float) -> _Findings:
+    """Tell one feature's sentinels, strays and ordinary values apart."""
+    coded = is_code(values)
+    distances = np.abs(values - median)
+    distances[coded] = np.nan
+    least_stray = _least_beyond_gap(distances, far * spread) if spread > 0 else np.inf
+    is_ordinary = distances < least_stray
+    low = values.min(where=is_ordinary, initial=median)
+    high = values.max(where=is_ordinary, initial=median)
+
+    is_a_level = low == high and coded.sum() > 0.1 * np.count_nonzero(~np.isnan(values))  # as in a column of 0 and 999
+    floor, ceiling = (-np.inf, np.inf) if is_a_level else _fences(median, spread, low, high)
+    codes = values[coded]
+    is_sentinel = (codes < floor) | (codes > ceiling)
+    low = codes.min(where=~is_sentinel, initial=low)
+    high = codes.max(where=~is_sentinel, initial=high)
+
+    in_tail = (is_ordinary & (distances > TAIL * spread))[:n_drawn]
+    is_heavy = spread > 0 and in_tail.mean() >= TAIL_SHARE
+    return _Findings(low, high, floor, ceiling, is_heavy, least_stray < np.inf, is_sentinel.any())
+
+
+def _least_beyond_gap(distances: np.ndarray, far: float) -> float:
+    """The least of some distances that is over `far`, and `GAP` times every smaller one. Infinite if there is none."""
+    ordered = np.sort(np.append(distances[distances > far / GAP], 0.0))
+    ends_gap = (ordered[1:] > far) & (ordered[1:] > GAP * ordered[:-1])
+    return ordered[1:][ends_gap].min(initial=np.inf)
+
+
+def _fences(median: Any, spread: Any, low: Any, high: Any) -> tuple[Any, Any]:
+    """`floor` and `ceiling`. Each side has its own, so that -999 stands out among amounts that reach a million."""
+    return median - GAP * np.maximum(median - low, spread), median + GAP * np.maximum(high - median, spread)
+
+
+def is_code(values: np.ndarray) -> np.ndarray:
+    """A mask of the values that are one of the `CODES`, with either sign."""
+    magnitudes = np.abs(values)
+    mask = (magnitudes >= CODES.min()) & (magnitudes <= CODES.max())
+    mask[mask] = np.isin(magnitudes[mask].astype(np.float32), CODES)
+    return mask
+
+
+def medians_and_spreads(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`median`, `spread` and `is_sparse`, as in `Ranges`, of an array of shape (features, rows). NaN is left out."""
+    ordered = np.sort(columns)  # NaN comes last
+    last = np.maximum(np.count_nonzero(~np.isnan(ordered), 1) - 1, 0)
+    positions = (last[:, None] * np.array([0.1, 0.5, 0.9])).round().astype(np.intp)
+    lower, median, upper = np.nan_to_num(np.take_along_axis(ordered, positions, 1)).T.copy()
+    spread = upper - lower
+    is_sparse = spread == 0
+    distances = np.sort(np.nan_to_num(np.abs(ordered[is_sparse] - median[is_sparse, None])))
+    middle_of_others = columns.shape[1] - 1 - np.count_nonzero(distances, 1) // 2
+    spread[is_sparse] = np.take_along_axis(distances, middle_of_others[:, None], 1)[:, 0]
+    return median, spread, is_sparse
+
+
+def column_extremes(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value of each column, in float64. They are NaN only if all its values are."""
+    if x.device.type != "cpu" or x.dtype not in (torch.float32, torch.float64):
+        is_gap = x.isnan()
+        ends = torch.stack([x.masked_fill(is_gap, torch.inf).amin(0), x.masked_fill(is_gap, -torch.inf).amax(0)])
+        low, high = ends.masked_fill(ends.isinf(), torch.nan).double().cpu().numpy()
+        return low, high
+    # A tall, narrow matrix is slow to reduce along its rows, so many rows are laid side by side first.
+    rows = x.numpy()
+    n_rows, n_features = rows.shape
+    abreast = min(n_rows, max(1, 1024 // n_features))
+    n_even = n_rows - n_rows % abreast
+    wide = rows[:n_even].reshape(-1, abreast * n_features)
+    low, high = (
+        extreme.reduce(np.vstack([extreme.reduce(wide).reshape(abreast, n_features), rows[n_even:]]))
+        for extreme in (np.fmin, np.fmax)
+    )
+    return low.astype(np.float64), high.astype(np.float64)
+
+
+def sample_size(n_features: int) -> int:
+    """How many rows are enough for the medians and the spreads."""
+    return max(FEWEST_ROWS, SAMPLE_VALUES // max(n_features, 64))
 
 
 def sample_rows(bags: Bags, most: int) -> Tensor:
     """At most `most` rows, of shape (rows, features), drawn the same way every time. No other row is kept in memory."""
-    n_rows = bags.n_instances
-    rows = np.arange(n_rows) if n_rows <= most else np.sort(np.random.default_rng(0).choice(n_rows, most, False))
+    rows = _drawn(bags.n_instances, most)
     if not isinstance(bags, LazyBags):
         return bags.x.detach()[torch.from_numpy(rows).to(bags.device)]
     parts = []
@@ -33,72 +217,54 @@ def sample_rows(bags: Bags, most: int) -> Tensor:
     return torch.cat(parts)
 
 
-def warn_of_outliers(bags: Bags) -> None:
-    """Name the bags, and the features or covariates, that have extreme values, such as -9999 for a missing one.
+def _drawn(n_rows: int, most: int) -> np.ndarray:
+    return np.arange(n_rows) if n_rows <= most else np.sort(np.random.default_rng(0).choice(n_rows, most, False))
 
-    Bags on disk are judged by their moments.
+
+def _extremes_of_each(bags: LazyBags) -> Tensor:
+    """Two rows for each bag: the least and the greatest value of each feature."""
+    moments = bags.for_each(bags.cache.moments, "extreme values")
+    return torch.stack([end for own in moments for end in (own.low, own.high)])
+
+
+def _on_host(x: Tensor, features: np.ndarray) -> np.ndarray:
+    """Some columns of `x`, as a float64 array of shape (features, rows)."""
+    return x.index_select(1, torch.from_numpy(features).to(x.device)).T.contiguous().double().cpu().numpy()
+
+
+def warn_of_outliers(bags: Bags, ranges: Ranges, is_tamed: bool, kind: str = "feature") -> None:
+    """Name the bags and the features that have sentinels or strays.
+
+    Parameters
+    ----------
+    bags : Bags
+    ranges : Ranges
+        Those of the bags.
+    is_tamed : bool
+        Whether the scaler disarms such values.
+    kind : {"feature", "covariate"}
+        What the message calls a column.
     """
-    is_extreme = _in_moments(bags) if isinstance(bags, LazyBags) else _in_rows(bags)
-    _warn(is_extreme, bags, "feature", "leave them blank and use impute=")
-    if bags.covariates is not None:
-        schema = replace(bags.covariates.schema, impute="mean")
-        rows = Bags(bags.covariates.values, np.ones(len(bags), np.int64), ids=bags.ids, schema=schema)
-        _warn(_in_rows(rows), rows, "covariate", "leave them blank or name them under missing=")
-
-
-def _warn(is_extreme: np.ndarray, bags: Bags, kind: str, remedy: str) -> None:
-    if not is_extreme.any():
+    features = np.flatnonzero(ranges.has_sentinels | ranges.has_strays)
+    if not len(features):
         return
+    if isinstance(bags, LazyBags):
+        x, starts = _extremes_of_each(bags), 2 * np.arange(len(bags))
+    else:
+        x, starts = bags.x.detach(), bags.starts
+    values = _on_host(x, features)
+    is_extreme = (values < ranges.low[features, None]) | (values > ranges.high[features, None])
+    ids = bags.ids[np.logical_or.reduceat(is_extreme.any(0), starts)]
     names = bags.schema.names or range(bags.n_features)
-    columns = [names[index] for index in np.flatnonzero(is_extreme.any(0))]
+    outcome = (
+        "a code such as -9999 counts as missing, and any other is clipped (scale='standard' keeps them as they are)"
+        if is_tamed
+        else "they can spoil a fit, which scale='auto' prevents"
+    )
+    remedy = " and use impute=" if kind == "feature" else " or name them under missing="
     warnings.warn(
-        f"bag {listed(bags.ids[is_extreme.any(1)])} has values far from all the others in {kind} {listed(columns)}, "
-        f"which can spoil a fit; if they stand for gaps, {remedy}, and else use scale='robust'",
+        f"bag {listed(ids)} has values far from all the others in {kind} {listed([names[k] for k in features])}; "
+        f"{outcome}. If they stand for gaps, leave them blank{remedy}",
         DataWarning,
         stacklevel=3,
     )
-
-
-def _in_rows(bags: Bags) -> np.ndarray:
-    """A mask of shape (bags, features)."""
-    ordered = np.sort(sample_rows(bags, JUDGED_ROWS).double().cpu().numpy(), 0)  # NaN comes last
-    last = np.maximum((~np.isnan(ordered)).sum(0) - 1, 0)
-    positions = (np.array([[0.1], [0.5], [0.9]]) * last).round().astype(np.intp)
-    low, median, high = np.take_along_axis(ordered, positions, 0)
-    spread = np.where(high > low, high - low, SPARSE_SPREAD * _usual_distance(ordered, median))
-    x = bags.x.detach()
-    farthest = np.maximum(x.amax(0).double().cpu().numpy() - median, median - x.amin(0).double().cpu().numpy())
-    is_extreme = np.zeros((len(bags), bags.n_features), bool)
-    for feature in np.flatnonzero((spread > 0) & ~(farthest <= FAR * spread)).tolist():  # those with NaN too
-        distances = np.abs(x[:, feature].double().cpu().numpy() - median[feature])
-        is_extreme[:, feature] = np.logical_or.reduceat(_are_extreme(distances, spread[feature]), bags.starts)
-    return is_extreme
-
-
-def _usual_distance(rows: np.ndarray, median: np.ndarray) -> np.ndarray:
-    """For each feature, the median distance of the values that are not its median. 0 if there are none."""
-    distances = np.sort(np.abs(np.nan_to_num(rows - median)), 0)
-    n_others = np.count_nonzero(distances, 0)
-    middle = len(rows) - 1 - n_others // 2
-    return np.take_along_axis(distances, middle[None], 0)[0]
-
-
-def _in_moments(bags: LazyBags) -> np.ndarray:
-    """A mask of shape (bags, features). The median and the spread are those of a typical bag."""
-    moments = list(bags.for_each(bags.cache.moments, "extreme values"))
-    median = torch.stack([own.mean for own in moments]).median(0).values
-    within = torch.stack([own.variance for own in moments]).median(0).values.sqrt()
-    between = torch.stack([(own.mean - median).abs() for own in moments]).median(0).values
-    spread = SPREAD_IN_DEVIATIONS * (within + between)
-    distances = torch.stack([torch.maximum(own.high - median, median - own.low) for own in moments])
-    is_extreme = np.zeros(distances.shape, bool)
-    for feature in ((spread > 0) & (distances.amax(0) > FAR * spread)).nonzero()[:, 0].tolist():
-        is_extreme[:, feature] = _are_extreme(distances[:, feature].numpy(), float(spread[feature]))
-    return is_extreme
-
-
-def _are_extreme(distances: np.ndarray, spread: float) -> np.ndarray:
-    """A mask of one feature's distances from its median: those that are far, and lie beyond a gap."""
-    ordered = np.sort(distances)
-    ends_gap = (ordered[1:] > FAR * spread) & (ordered[1:] > GAP * ordered[:-1])
-    return distances >= ordered[1:][ends_gap].min(initial=np.inf)

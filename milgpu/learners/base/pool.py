@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.labels import as_labels
 from milgpu.core.targets import Target
+from milgpu.learners.base.covariates import covariates_as_bags
 from milgpu.learners.base.jobs import Job
-from milgpu.learners.base.outliers import warn_of_outliers
-from milgpu.learners.base.scaling import Scaler
+from milgpu.learners.base.outliers import Ranges, warn_of_outliers
+from milgpu.learners.base.scaling import AutoScaler, Scaler
 from milgpu.runtime.errors import InputError
 
 _OF_CODING = ("positive", "target", "survival_loss", "intervals")  # the parameters that a target depends on
@@ -134,12 +135,25 @@ class Pool:
             model._fit_covariate_scaler(self.bags)
             scaling = (model.scale, str(model.device))
             if scaling not in self._scalings:
-                self._scalings[scaling] = model._fit_preprocessing(self.bags)
-                if model.scale != "robust" and not self.bags.schema.patch_shape:
-                    warn_of_outliers(self.bags)
+                self._scalings[scaling] = self._scaled(model)
             model.scaler_, bags = self._scalings[scaling]
             self._models[key] = model, bags
         return self._models[key]
+
+    def _scaled(self, model: Any) -> tuple[Scaler, Bags]:
+        """The model's scaler, which has the features' ranges, and the pool as the model takes bags."""
+        scaler, bags = model._fit_preprocessing(self.bags)
+        if self.bags.schema.patch_shape:
+            return scaler, bags
+        if scaler.ranges is None:
+            scaler = replace(scaler, ranges=Ranges.of(self.bags))
+        if model.scale != "robust":
+            warn_of_outliers(self.bags, scaler.ranges, isinstance(scaler, AutoScaler))
+            if self.bags.covariates is not None:
+                rows = covariates_as_bags(self.bags)
+                is_tamed = isinstance(model.covariate_scaler_.scaler, AutoScaler)
+                warn_of_outliers(rows, Ranges.of(rows), is_tamed, "covariate")
+        return scaler, bags
 
 
 def by_pool(jobs: Iterable[Job]) -> Iterator[list[Job]]:

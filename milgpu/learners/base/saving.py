@@ -9,7 +9,8 @@ from milgpu.core.schema import Schema
 from milgpu.core.targets import Hazards, MultiLabel, Regression, Survival, target_entries
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.base.covariates import CovariateScaler
-from milgpu.learners.base.scaling import RobustScaler, Scaler
+from milgpu.learners.base.outliers import Ranges
+from milgpu.learners.base.scaling import AutoScaler, RobustScaler, Scaler
 from milgpu.learners.reductions.predictor import Division, Layer, Neighbours, Predictor, SupportVectors
 from milgpu.learners.trees.forest import Forest
 from milgpu.nn.aggregators import AGGREGATORS
@@ -20,6 +21,8 @@ from milgpu.storage.registry import register
 for _record in (
     Kernel,
     KernelExpansion,
+    AutoScaler,
+    Ranges,
     RobustScaler,
     Scaler,
     Schema,

@@ -1,7 +1,7 @@
 """Imputing and scaling features, from training instances alone."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,9 +9,15 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.moments import Moments
+from milgpu.learners.base.outliers import CODES, Ranges
 from milgpu.runtime.errors import InputError
 
 ROBUST_LIMIT = 10.0  # interquartile ranges
+AUTO_KINDS = {"auto": "standard", "auto_minmax": "minmax"}  # and what each is on ordinary data
+WIDTH = 0.25  # spreads from the median, within which a feature with a heavy tail stays about linear
+SPARSE = 0.9  # the share of zeros from which data are sparse
+LARGER_UNIT = 30.0  # a sparse feature has another unit than the rest if it is this many times as large
+SMALLER_UNIT = 1000.0  # or as small, which must allow for the weight of a rare word
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +30,14 @@ class Scaler:
     ----------
     shift, scale : ndarray of shape (features,)
     fill : ndarray of shape (features,) or None
+    ranges : Ranges or None
+        Where the training values lay. New bags are compared with it.
     """
 
     shift: np.ndarray
     scale: np.ndarray
     fill: np.ndarray | None = None
+    ranges: Ranges | None = field(default=None, kw_only=True)
 
     @classmethod
     def fit(cls, x: Tensor, kind: str | None, impute: str | None = None) -> "Scaler":
@@ -37,7 +46,7 @@ class Scaler:
         Parameters
         ----------
         x : tensor of shape (instances, features)
-        kind : "standard", "minmax", "robust" or None
+        kind : "auto", "auto_minmax", "standard", "minmax", "robust" or None
         impute : "mean", "median" or None
             What takes the place of NaN.
 
@@ -45,13 +54,14 @@ class Scaler:
         -------
         Scaler
         """
+        if kind in AUTO_KINDS:
+            return AutoScaler.of_rows(x, kind, impute)
         x = x.double()
         if impute is None and kind == "robust":
             return RobustScaler.of_rows(x)
         if impute is None:
             return cls.identity(x.shape[1]) if kind is None else cls.fit_blocks([x], kind)
-        fill = x.nanmean(0) if impute == "mean" else _nanmedian(x)
-        fill = fill.nan_to_num(0.0)  # a feature with no value at all becomes a constant
+        fill = _fill(x, impute)
         return replace(cls.fit(torch.where(x.isnan(), fill, x), kind), fill=fill.cpu().numpy())
 
     @classmethod
@@ -121,6 +131,17 @@ class Scaler:
 
         return scaled
 
+    def for_training(self) -> "Scaler":
+        """A scaler that gives the same on the rows that this one was fitted to, and may be quicker."""
+        return self
+
+    def unscaled(self, feature: int, values: np.ndarray) -> np.ndarray:
+        """Thresholds on one scaled feature, in its own units: `scaled <= value` where `x <= unscaled(value)`.
+
+        A threshold beyond the point at which the feature is clipped is infinite.
+        """
+        return np.asarray(values, np.float64) * self.scale[feature] + self.shift[feature]
+
 
 @dataclass(frozen=True, eq=False)
 class RobustScaler(Scaler):
@@ -146,6 +167,158 @@ class RobustScaler(Scaler):
         scaled = super().on(device, dtype, overwrite)
         clip = torch.clamp_ if overwrite else torch.clamp
         return lambda x: clip(scaled(x), -self.limit, self.limit)
+
+    def unscaled(self, feature: int, values: np.ndarray) -> np.ndarray:
+        return super().unscaled(feature, _opened(values, -self.limit, self.limit))
+
+
+@dataclass(frozen=True, eq=False)
+class AutoScaler(Scaler):
+    """The standard scaler or the one to [0, 1], after each feature has had the treatment that its `ranges` call for.
+
+    - A sentinel counts as missing, in new rows too. It takes the place of `fill`, or without one of the median.
+    - A feature with strays is clipped, one spread beyond its ordinary values.
+    - A feature with a heavy tail becomes `width * asinh((x - median) / width)`, which is linear near the median and
+      logarithmic far from it.
+    - In sparse data, the sparse features are neither shifted nor scaled.
+
+    Attributes
+    ----------
+    width : ndarray of shape (features,)
+        0 for a feature whose tails stay as they are.
+    """
+
+    ranges: Ranges = field(kw_only=True)
+    width: np.ndarray = field(kw_only=True)
+
+    @classmethod
+    def of_rows(cls, x: Tensor, kind: str, impute: str | None = None) -> "AutoScaler":
+        """The scaler of one of the `AUTO_KINDS` for rows of shape (rows, features)."""
+        taming = cls.taming(Ranges.of_rows(x), kind)
+        if impute is not None:
+            blanking = replace(taming, fill=np.full(x.shape[1], np.nan), width=np.zeros(x.shape[1]))
+            fill = _fill(blanking.on(x.device, torch.float64)(x), impute)
+            taming = replace(taming, fill=fill.cpu().numpy())
+        return taming.finished(Moments.of(x, taming.for_training().on(x.device, torch.float64)), kind)
+
+    @classmethod
+    def taming(cls, ranges: Ranges, kind: str) -> "AutoScaler":
+        """The scaler that only treats sentinels, strays and tails. `finished` adds the shift and the scale."""
+        is_bent = ranges.is_heavy & ~ranges.is_sparse & ~_are_weights(ranges) & (kind == "auto")
+        width = np.where(is_bent, WIDTH * ranges.spread, 0.0)
+        return cls(np.zeros(len(width)), np.ones(len(width)), ranges=ranges, width=width)
+
+    def finished(self, moments: Moments, kind: str) -> "AutoScaler":
+        """The whole scaler, given the moments of the training rows as `taming` leaves them."""
+        usual = Scaler.of_moments(moments, AUTO_KINDS[kind])
+        are_weights = _are_weights(self.ranges) & (kind == "auto")
+        sizes = torch.maximum(moments.high, -moments.low).cpu().numpy()
+        scale = usual.scale.copy()
+        scale[are_weights] = _units(sizes[are_weights])
+        return replace(self, shift=np.where(are_weights, 0.0, usual.shift), scale=scale)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the training rows had nothing to tame."""
+        return not (self.width.any() or self.ranges.has_strays.any() or self.ranges.has_sentinels.any())
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the data were sparse, so that some features are not standardised."""
+        return bool(_are_weights(self.ranges).any())
+
+    def for_training(self) -> Scaler:
+        return Scaler(self.shift, self.scale, self.fill) if self.is_plain else self
+
+    def on(self, device: torch.device, dtype: torch.dtype, overwrite: bool = False) -> Callable[[Tensor], Tensor]:
+        scaled = Scaler(self.shift, self.scale).on(device, dtype, overwrite)
+        filled = self._filling(device)
+        tamed = self._clipping_and_bending(device, overwrite)
+        return lambda x: scaled(tamed(filled(x.to(torch.promote_types(x.dtype, dtype))))).to(dtype)
+
+    def _filling(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """The map that replaces gaps and sentinels."""
+        fill = self.ranges.median if self.fill is None else self.fill
+        constants = torch.tensor(np.stack([fill, self.ranges.floor, self.ranges.ceiling])).to(device)
+        codes = torch.tensor(CODES).to(device)
+
+        def filled(x: Tensor) -> Tensor:
+            fill, floor, ceiling = constants.to(x.dtype)
+            if self.fill is not None:
+                x = torch.where(x.isnan(), fill, x)
+            if x.device.type == "cpu" and not _may_have_codes(x):  # to ask an accelerator would be to wait for it
+                return x
+            is_outside = (x < floor) | (x > ceiling)
+            if x.device.type == "cpu" and not is_outside.any():
+                return x
+            return torch.where(is_outside & torch.isin(x.abs().float(), codes), fill, x)
+
+        return filled
+
+    def _clipping_and_bending(self, device: torch.device, overwrite: bool) -> Callable[[Tensor], Tensor]:
+        """The map that treats strays and heavy tails. It touches only the features that have them."""
+        features = np.flatnonzero(self.ranges.has_strays | (self.width > 0))
+        if not len(features):
+            return lambda x: x
+        index = torch.from_numpy(features).to(device)
+        is_bent = torch.from_numpy(self.width[features] > 0).to(device)
+        constants = torch.tensor(np.stack([*self._limits(), self.ranges.median, self.width])[:, features]).to(device)
+
+        def tamed(x: Tensor) -> Tensor:
+            lowest, highest, median, width = constants.to(x.dtype)
+            columns = x.index_select(1, index).clamp_(lowest, highest)
+            columns = torch.where(is_bent, (columns - median).div_(width).asinh_().mul_(width), columns)
+            return x.index_copy_(1, index, columns) if overwrite else x.index_copy(1, index, columns)
+
+        return tamed
+
+    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each feature is clipped, below and above."""
+        margin = np.where(self.ranges.has_strays, self.ranges.spread, np.inf)
+        return self.ranges.low - margin, self.ranges.high + margin
+
+    def unscaled(self, feature: int, values: np.ndarray) -> np.ndarray:
+        if self.ranges.has_strays[feature]:
+            limits = torch.tensor(np.stack(self._limits()))
+            values = _opened(values, *self.on(limits.device, torch.float64)(limits)[:, feature].tolist())
+        tamed = super().unscaled(feature, values)
+        width = self.width[feature]
+        return self.ranges.median[feature] + width * np.sinh(tamed / width) if width else tamed
+
+
+def _are_weights(ranges: Ranges) -> np.ndarray:
+    """A mask of the features that are mostly zero, in data that are nearly all zero, as the weights of words are.
+
+    Standardising such a feature would let its few other values rule every distance.
+    """
+    return (ranges.zeros >= 0.5) & (ranges.zeros.mean() >= SPARSE)
+
+
+def _units(sizes: np.ndarray) -> np.ndarray:
+    """What to divide sparse features by, given the greatest magnitude of each: 1, unless their units are unusual."""
+    if not sizes.any():
+        return np.ones(len(sizes))
+    usual = np.median(sizes[sizes > 0])
+    shared = 1.0 if 1 / LARGER_UNIT < usual < LARGER_UNIT else usual
+    has_own = (sizes > LARGER_UNIT * usual) | ((sizes > 0) & (sizes < usual / SMALLER_UNIT))
+    return shared * np.where(has_own, sizes / usual, 1.0)
+
+
+def _may_have_codes(x: Tensor) -> bool:
+    """A quick look at rows on the host, on one thread, so that each of a feed's readers can take it."""
+    rows = x.detach().numpy()
+    return not -CODES.min() < rows.min() <= rows.max() < CODES.min()
+
+
+def _opened(thresholds: np.ndarray, lowest: float, highest: float) -> np.ndarray:
+    """Thresholds on a feature that is clipped at these limits, as they act on it before the clipping."""
+    thresholds = np.asarray(thresholds, np.float64)
+    return np.where(thresholds < lowest, -np.inf, np.where(thresholds >= highest, np.inf, thresholds))
+
+
+def _fill(x: Tensor, impute: str) -> Tensor:
+    """The "mean" or the "median" of each column's known values. A feature with no value at all becomes a constant."""
+    return (x.nanmean(0) if impute == "mean" else _nanmedian(x)).nan_to_num(0.0)
 
 
 def _scale_in_place(x: Tensor, shift: Tensor, scale: Tensor) -> None:

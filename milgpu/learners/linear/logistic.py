@@ -15,6 +15,8 @@ from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least
 from milgpu.core.spaces import Range
 from milgpu.core.targets import Regression, Survival
 from milgpu.learners.base import Learner, LogOddsClassifier, Solution, Task, parameter, with_parameters
+from milgpu.learners.base.moments import feature_variance
+from milgpu.learners.base.scaling import AutoScaler
 from milgpu.learners.base.survival import SurvivalLearner
 from milgpu.learners.linear.values import fit_values
 from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
@@ -29,6 +31,8 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
     The examples' logits come from the instance logits `w.x + b`. A subclass says what the examples are. For
     regression the loss is half the squared error, which makes it `Ridge(alpha=1 / C)`. For survival it is Cox's, or
     that of discrete-time hazards with an intercept for each interval, and a score is the risk `w.x + b`.
+
+    Where `scale="auto"` leaves sparse weights alone, the penalty is on w as it would be for standardised features.
 
     Attributes
     ----------
@@ -67,16 +71,28 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
     def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         at_once = batch_size(bags.x)
         pool = None if self._on_instances else partial(self._bag_values, bags=bags)
+        penalised, deviations = self._as_penalised(bags)
         solutions = []
         for first in range(0, len(tasks), at_once):
             some = tasks[first : first + at_once]
-            w, b, result = fit_values(bags, some, pool, self.tol, self.max_iter)
+            w, b, result = fit_values(penalised, some, pool, self.tol, self.max_iter)
             self._warn_unless_converged(result.converged.cpu().numpy(), result.gradient_norm.cpu().numpy())
-            for task, own_w, own_b in zip(some, w, b, strict=True):
+            for task, own_w, own_b in zip(some, w / deviations, b, strict=True):
                 model = task.learner
                 model._keep_values(own_w, own_b)
                 solutions.append(Solution(model._score_bags(bags).cpu().numpy(), partial(model._check_coef, bags)))
         return solutions
+
+    def _as_penalised(self, bags: Bags) -> tuple[Bags, Tensor | float]:
+        """The bags with the features whose weights the penalty is on, and what each feature was divided by.
+
+        The weights of words are small, so a penalty in their own unit would leave a bag's score to its size.
+        """
+        scaler = vars(self).get("scaler_")
+        if self.scale != "auto" or not isinstance(scaler, AutoScaler) or not scaler.has_weights:
+            return bags, 1.0
+        deviations = feature_variance(bags).sqrt()
+        return bags.with_features(bags.x / deviations), deviations
 
     def _keep_values(self, w: Tensor, b: Tensor) -> None:
         """The coefficients are kept in the labels' own units."""
@@ -139,10 +155,12 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
 
     def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[Tensor, Tensor]:
         """Each task's w and b, of shapes (tasks, features) and (tasks,)."""
-        design = Design(bags.x)
+        penalised, deviations = self._as_penalised(bags)
+        design = Design(penalised.x)
         result = solve_logistic(self._problems(bags, y, tasks, design), self.tol, self.max_iter)
         self._warn_unless_converged(result.converged, result.gradient_norm)
-        return design.coefficients(result.theta)
+        w, b = design.coefficients(result.theta)
+        return w / deviations, b
 
     def _problems(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], design: Design) -> Problems:
         """Each task's objective, over the total weight of its examples."""

@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from milgpu.core.bags import Bags
 from milgpu.core.targets import Target
 from milgpu.learners.base import BagClassifier, BaseLearner
-from milgpu.learners.base.outliers import sample_rows
 from milgpu.learners.deep.abmil import ABMIL
 from milgpu.learners.deep.clam import CLAM
 from milgpu.learners.deep.dsmil import DSMIL
@@ -34,9 +31,6 @@ MOST_SUMMARIES = 20_000  # for the exact SVM on them
 LANDMARKS = 500
 PROTOTYPES = 2_000
 TREE_ROWS = 10_000
-SPARSE = 0.9  # the share of zeros from which features are sparse
-SAMPLE_VALUES = 2**20  # from which that share is estimated
-ONE_UNIT = 30.0  # features have one unit if the ranges of the middle 80% of them differ by less than this factor
 
 NAMES: dict[type[BaseLearner], str] = {
     ABMIL: "abmil",
@@ -122,13 +116,12 @@ def choose_portfolio(
     bags: Bags, target: Target, goal: str, effort: str, picks_scale: bool = True
 ) -> dict[str, BagClassifier]:
     """The unfitted learners that suit some training bags, by names such as "mi_smo C=10.0"."""
-    sparse_scale = _scale_if_sparse(bags) if picks_scale and not is_streamed(bags) else {}
     portfolio: dict[str, BagClassifier] = {}
     for entry in _entries(bags, target, goal, effort):
         limits = _limits(entry.kind, bags, target)
         if limits is None:
             continue
-        settings = entry.settings | limits | (sparse_scale if entry.kind in _BY_DISTANCES else {})
+        settings = entry.settings | limits
         name = " ".join([NAMES[entry.kind], *(f"{key}={value}" for key, value in settings.items())])
         if entry.kind in (SILForest, SummaryForest):
             settings |= {"trees": TREES[effort], "max_rows": TREE_ROWS}
@@ -165,16 +158,3 @@ def _limits(kind: type[BaseLearner], bags: Bags, target: Target) -> dict[str, An
     if kind is MILES:
         return {"max_prototypes": PROTOTYPES}
     return {"landmarks": LANDMARKS} if kind in (MISMO, MISVMBag) and target.has_probabilities else None
-
-
-def _scale_if_sparse(bags: Bags) -> dict[str, Any]:
-    """Standardising a feature that is nearly always zero would let its few other values rule every distance."""
-    rows = sample_rows(bags, max(1, SAMPLE_VALUES // bags.n_features)).cpu().numpy()
-    ranges = np.abs(np.nan_to_num(rows)).max(0)
-    if (rows == 0).mean() < SPARSE or not ranges.any():
-        return {}
-    # A text column counts once, however many levels it has.
-    columns = [list(indices.values()) for indices in bags.schema.features().values()]
-    by_column = np.array([ranges[indices].max() for indices in columns]) if columns else ranges
-    narrow, wide = np.quantile(by_column[by_column > 0], [0.1, 0.9])
-    return {"scale": None if wide < ONE_UNIT * narrow else "minmax"}

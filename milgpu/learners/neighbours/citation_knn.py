@@ -40,7 +40,7 @@ class CitationKNN(Learner):
     citers: int | None = parameter(
         default=None, allowed=at_least(0) | one_of(None), help="How many bags each training bag cites; None is `k`."
     )
-    scale: str | None = parameter(default="minmax")
+    scale: str | None = parameter(default="auto_minmax")
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         self.instances_ = bags.x.cpu().numpy().copy()

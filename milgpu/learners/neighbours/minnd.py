@@ -64,7 +64,7 @@ class MINND(Learner):
         help="This share of a feature's overall variance is added to its variance in every bag. Without it, a bag of "
         "one, or one in which a feature is constant, would be infinitely far from everything.",
     )
-    scale: str | None = parameter(default="minmax")
+    scale: str | None = parameter(default="auto_minmax")
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         positive = torch.tensor(y == 1).to(bags.device)

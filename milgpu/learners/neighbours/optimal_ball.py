@@ -28,7 +28,7 @@ class OptimalBall(Learner):
     Auer and Ortner, "A boosting approach to multiple instance learning", ECML 2004.
     """
 
-    scale: str | None = parameter(default="minmax", search=["minmax", "standard"])
+    scale: str | None = parameter(default="auto_minmax", search=["auto_minmax", "auto"])
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         weights = np.ones(len(bags)) if sample_weight is None else sample_weight

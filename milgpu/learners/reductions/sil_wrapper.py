@@ -31,7 +31,7 @@ class SILWrapper(Reduction):
     """
 
     estimator: Any = parameter(default=None, kw_only=False, search={"min_samples_leaf": [1, 2, 5, 10]})
-    scale: str | None = parameter(default="standard")
+    scale: str | None = parameter(default="auto")
 
     _targets = (*Reduction._targets, Regression)
 
