@@ -31,9 +31,7 @@ class Moments:
     @classmethod
     def of(cls, x: Tensor, prepare: Callable[[Tensor], Tensor] = Tensor.double) -> "Moments":
         """Those of a tensor of shape (rows, features), as `prepare` leaves each block of its rows: without NaN."""
-        block = HOST_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
-        rows = max(1, block // x.shape[1])
-        return cls.joined(cls._of_block(prepare(block)) for block in x.split(rows))
+        return cls.joined(cls._of_block(prepare(block)) for block in blocks_of(x))
 
     @classmethod
     def joined(cls, parts: Iterable["Moments"]) -> "Moments":
@@ -54,3 +52,9 @@ class Moments:
         mean = self.mean + share * step
         variance = (1 - share) * (self.variance + share * step**2) + share * other.variance
         return Moments(count, self.low.minimum(other.low), self.high.maximum(other.high), mean, variance)
+
+
+def blocks_of(x: Tensor) -> tuple[Tensor, ...]:
+    """The rows of a matrix, in blocks of the size that suits its device."""
+    block = HOST_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
+    return x.split(max(1, block // x.shape[1]))

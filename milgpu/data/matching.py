@@ -1,9 +1,11 @@
 """New bags in the layout of a model's training bags."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,6 +18,9 @@ from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _BAG = "(bag)"  # a column that no user's frame has
+# The results of `in_layout_of`, and whether a learner has compared each with its training bags. Each is a copy that
+# lasts for one call of a scoring method, in which an ensemble hands it to all its members.
+_IS_COMPARED: WeakKeyDictionary[Bags, bool] = WeakKeyDictionary()
 
 
 def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
@@ -32,6 +37,24 @@ def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
         columns, factors = schema.places_in(bags.schema)
         x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
         bags = bags.with_features(x, replace(bags.schema, names=schema.names, levels=schema.levels))
+    return bags if bags in _IS_COMPARED else _noted(bags, is_compared=False)
+
+
+def is_first_look(bags: Bags) -> bool:
+    """Whether no learner has yet compared a result of `in_layout_of` with its training bags. True only once."""
+    is_compared = _IS_COMPARED[bags]
+    _IS_COMPARED[bags] = True
+    return not is_compared
+
+
+def as_familiar(bags: Bags) -> Bags:
+    """The same bags, which no learner will compare with its training bags. It is for scoring within a fit."""
+    return _noted(bags, is_compared=True)
+
+
+def _noted(bags: Bags, is_compared: bool) -> Bags:
+    bags = copy.copy(bags)
+    _IS_COMPARED[bags] = is_compared
     return bags
 
 

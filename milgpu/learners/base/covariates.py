@@ -9,6 +9,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.covariates import Covariates
 from milgpu.core.schema import Schema
+from milgpu.learners.base.outliers import Ranges
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime.errors import InputError, listed
 
@@ -35,7 +36,9 @@ class CovariateScaler:
         """
         kind = {None: "auto", "auto_minmax": "auto", "minmax": "standard"}.get(scale, scale)
         impute = "median" if kind == "robust" else "mean"
-        return cls(covariates.schema, Scaler.fit(torch.tensor(covariates.values), kind, impute))
+        values = torch.tensor(covariates.values)
+        scaler = Scaler.fit(values, kind, impute)
+        return cls(covariates.schema, replace(scaler, ranges=scaler.ranges or Ranges.of_rows(values)))
 
     @property
     def width(self) -> int:
@@ -44,20 +47,18 @@ class CovariateScaler:
 
     def __call__(self, bags: Bags) -> Tensor:
         """The bags' scaled covariates, in float64 on the host, of shape (bags, width)."""
+        values = self.as_bags(bags).x
+        return self.scaler.on(values.device, torch.float64)(values)
+
+    def as_bags(self, bags: Bags) -> Bags:
+        """Each bag's unscaled covariates, in the training bags' layout, as the features of a bag of one."""
         if bags.covariates is None:
             names = listed(self.schema.features() or range(self.width))
             raise InputError(f"the model needs the covariates {names}; read the data with like=model, or give them")
         values = torch.tensor(bags.covariates.in_layout_of(self.schema, self.width))
-        return self.scaler.on(values.device, torch.float64)(values)
+        return Bags(values, np.ones(len(bags), np.int64), ids=bags.ids, schema=replace(self.schema, impute="mean"))
 
     def appended(self, bags: Bags) -> Bags:
         """Scaled bags in memory, with each bag's scaled covariates after the features of all its instances."""
         by_instance = self(bags).to(bags.device).index_select(0, bags.index)
         return bags.with_features(torch.cat([bags.x, by_instance], 1))
-
-
-def covariates_as_bags(bags: Bags) -> Bags:
-    """Each bag's covariates as the features of a bag of one."""
-    assert bags.covariates is not None
-    schema = replace(bags.covariates.schema, impute="mean")
-    return Bags(bags.covariates.values, np.ones(len(bags), np.int64), ids=bags.ids, schema=schema)

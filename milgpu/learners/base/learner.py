@@ -13,10 +13,11 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES
-from milgpu.data.matching import in_layout_of
+from milgpu.data.matching import in_layout_of, is_first_look
 from milgpu.learners.base.constancy import warn_if_constant
 from milgpu.learners.base.covariates import CovariateScaler
 from milgpu.learners.base.cutting import CutClassifier
+from milgpu.learners.base.drift import TrainingBags, warn_if_strange
 from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.scaling import Scaler
@@ -41,6 +42,8 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
         What was known of the training bags' features, such as their names.
     covariate_scaler_ : CovariateScaler
         Only if the training bags had covariates.
+    training_bags_ : TrainingBags
+        Their sizes, and a hash of each. New bags are compared with them.
     """
 
     scale: str | None = parameter(
@@ -64,6 +67,7 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
     n_features_in_: int = field(init=False)
     scaler_: Scaler = field(init=False)
     covariate_scaler_: CovariateScaler = field(init=False)
+    training_bags_: TrainingBags = field(init=False)
 
     _takes_covariates: ClassVar[bool] = False
 
@@ -145,7 +149,10 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
         return job.without_weightless(bags)
 
     def _matched(self, bags: BagsLike) -> Bags:
-        """New bags with the features of the training bags. Where both name their features, they are matched by name."""
+        """New bags with the features of the training bags. Where both name their features, they are matched by name.
+
+        It warns if they are far unlike the training bags.
+        """
         self._check_fitted()
         bags = in_layout_of(bags, self.schema_)
         shapes = (bags.schema.patch_shape, self.schema_.patch_shape)
@@ -153,4 +160,6 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
             raise InputError(f"these patches have the shape {shapes[0]}, but the model's had {shapes[1]}")
         if bags.n_features != self.n_features_in_:
             raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
+        if is_first_look(bags):
+            warn_if_strange(self, bags)
         return bags

@@ -45,6 +45,10 @@ class Ranges:
         The least and the greatest value that is neither a sentinel nor a stray.
     floor, ceiling : ndarray
         One of the `CODES` is a sentinel if it lies beyond these.
+    reach : ndarray
+        95% of the values are no farther than this from the median.
+    small : ndarray
+        A quarter of the values are no farther than this from zero.
     zeros, gaps : ndarray
         The shares of the values that are 0, and that are missing.
     is_sparse : bool ndarray
@@ -58,6 +62,8 @@ class Ranges:
     high: np.ndarray
     floor: np.ndarray
     ceiling: np.ndarray
+    reach: np.ndarray
+    small: np.ndarray
     zeros: np.ndarray
     gaps: np.ndarray
     is_sparse: np.ndarray
@@ -91,23 +97,24 @@ class Ranges:
         zeros = (columns == 0).mean(1)
         gaps = np.isnan(columns).mean(1)
         columns[ends_in_code] = np.where(is_code(columns[ends_in_code]), np.nan, columns[ends_in_code])
-        median, spread, is_sparse = medians_and_spreads(columns)
+        median, spread, is_sparse = _medians_and_spreads(columns)
+        (reach,) = _quantiles(np.abs(columns - median[:, None]), [0.95])
+        (small,) = _quantiles(np.abs(columns), [0.25])
         low = np.nan_to_num(low)  # a feature with no value at all
         high = np.nan_to_num(high)
         floor, ceiling = _fences(median, spread, low, high)
         is_heavy, has_strays, has_sentinels = np.zeros((3, len(median)), bool)
 
-        reach = np.maximum(high - median, median - low)
-        suspects = np.flatnonzero(ends_in_code | ((spread > 0) & (reach > TAIL * spread)))
+        farthest = np.maximum(high - median, median - low)
+        suspects = np.flatnonzero(ends_in_code | ((spread > 0) & (farthest > TAIL * spread)))
         at_once = max(1, BLOCK_VALUES // len(x))
         for first in range(0, len(suspects), at_once):
             features = suspects[first : first + at_once]
             for k, values in zip(features, _on_host(x, features), strict=True):
                 own = _examine(values, n_drawn, median[k], spread[k], SPARSE_FAR if is_sparse[k] else FAR)
                 low[k], high[k], floor[k], ceiling[k], is_heavy[k], has_strays[k], has_sentinels[k] = own
-        return cls(
-            median, spread, low, high, floor, ceiling, zeros, gaps, is_sparse, is_heavy, has_strays, has_sentinels
-        )
+        flags = (is_sparse, is_heavy, has_strays, has_sentinels)
+        return cls(median, spread, low, high, floor, ceiling, reach, small, zeros, gaps, *flags)
 
 
 class _Findings(NamedTuple):
@@ -164,17 +171,21 @@ def is_code(values: np.ndarray) -> np.ndarray:
     return mask
 
 
-def medians_and_spreads(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`median`, `spread` and `is_sparse`, as in `Ranges`, of an array of shape (features, rows). NaN is left out."""
+def _quantiles(columns: np.ndarray, levels: list[float]) -> np.ndarray:
+    """From shape (features, rows) to (levels, features). NaN is left out, and a feature with no value has 0."""
     ordered = np.sort(columns)  # NaN comes last
     last = np.maximum(np.count_nonzero(~np.isnan(ordered), 1) - 1, 0)
-    positions = (last[:, None] * np.array([0.1, 0.5, 0.9])).round().astype(np.intp)
-    lower, median, upper = np.nan_to_num(np.take_along_axis(ordered, positions, 1)).T.copy()
+    positions = np.outer(last, levels).round().astype(np.intp)
+    return np.nan_to_num(np.take_along_axis(ordered, positions, 1)).T.copy()
+
+
+def _medians_and_spreads(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`median`, `spread` and `is_sparse`, as in `Ranges`, of an array of shape (features, rows)."""
+    lower, median, upper = _quantiles(columns, [0.1, 0.5, 0.9])
     spread = upper - lower
     is_sparse = spread == 0
-    distances = np.sort(np.nan_to_num(np.abs(ordered[is_sparse] - median[is_sparse, None])))
-    middle_of_others = columns.shape[1] - 1 - np.count_nonzero(distances, 1) // 2
-    spread[is_sparse] = np.take_along_axis(distances, middle_of_others[:, None], 1)[:, 0]
+    distances = np.abs(columns[is_sparse] - median[is_sparse, None])
+    (spread[is_sparse],) = _quantiles(np.where(distances > 0, distances, np.nan), [0.5])
     return median, spread, is_sparse
 
 
@@ -205,7 +216,11 @@ def sample_size(n_features: int) -> int:
 
 def sample_rows(bags: Bags, most: int) -> Tensor:
     """At most `most` rows, of shape (rows, features), drawn the same way every time. No other row is kept in memory."""
-    rows = _drawn(bags.n_instances, most)
+    return rows_at(bags, _drawn(bags.n_instances, most))
+
+
+def rows_at(bags: Bags, rows: np.ndarray) -> Tensor:
+    """`bags.x[rows]` for ascending indices. Of bags on disk, only those that have one of the rows are read."""
     if not isinstance(bags, LazyBags):
         return bags.x.detach()[torch.from_numpy(rows).to(bags.device)]
     parts = []

@@ -10,10 +10,10 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.labels import as_labels
 from milgpu.core.targets import Target
-from milgpu.learners.base.covariates import covariates_as_bags
+from milgpu.learners.base.drift import TrainingBags
 from milgpu.learners.base.jobs import Job
 from milgpu.learners.base.outliers import Ranges, warn_of_outliers
-from milgpu.learners.base.scaling import AutoScaler, Scaler
+from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime.errors import InputError
 
 _OF_CODING = ("positive", "target", "survival_loss", "intervals")  # the parameters that a target depends on
@@ -98,6 +98,7 @@ class Pool:
         self.bags = source.take(indices)
         self.position = np.full(len(source), -1)
         self.position[indices] = np.arange(len(indices))
+        self._record = TrainingBags.of(self.bags)
         self._scalings: dict[tuple[Any, str], tuple[Scaler, Bags]] = {}
         # In a search, a candidate's folds share one learner, and a fold's candidates one array of labels. Each is
         # worked on once, and known by its id, which stays its own because the jobs outlive the pool.
@@ -131,6 +132,7 @@ class Pool:
             model: Any = job.learner._copy_for(job)
             model.n_features_in_ = self.bags.n_features
             model.schema_ = self.bags.schema
+            model.training_bags_ = self._record
             model._check_patches(self.bags)
             model._fit_covariate_scaler(self.bags)
             scaling = (model.scale, str(model.device))
@@ -141,19 +143,17 @@ class Pool:
         return self._models[key]
 
     def _scaled(self, model: Any) -> tuple[Scaler, Bags]:
-        """The model's scaler, which has the features' ranges, and the pool as the model takes bags."""
+        """The model's scaler, with the features' ranges, and the pool as the model takes bags."""
         scaler, bags = model._fit_preprocessing(self.bags)
-        if self.bags.schema.patch_shape:
+        if self.bags.schema.patch_shape:  # a single pixel's range says nothing
             return scaler, bags
-        if scaler.ranges is None:
-            scaler = replace(scaler, ranges=Ranges.of(self.bags))
+        ranges = scaler.ranges or Ranges.of(self.bags)
         if model.scale != "robust":
-            warn_of_outliers(self.bags, scaler.ranges, isinstance(scaler, AutoScaler))
-            if self.bags.covariates is not None:
-                rows = covariates_as_bags(self.bags)
-                is_tamed = isinstance(model.covariate_scaler_.scaler, AutoScaler)
-                warn_of_outliers(rows, Ranges.of(rows), is_tamed, "covariate")
-        return scaler, bags
+            warn_of_outliers(self.bags, ranges, scaler.tames)
+            if covariates := model._covariate_scaler():
+                own = covariates.scaler
+                warn_of_outliers(covariates.as_bags(self.bags), own.ranges, own.tames, "covariate")
+        return replace(scaler, ranges=ranges), bags
 
 
 def by_pool(jobs: Iterable[Job]) -> Iterator[list[Job]]:

@@ -9,6 +9,7 @@ from milgpu.core.schema import Schema
 from milgpu.core.targets import Hazards, MultiLabel, Regression, Survival, target_entries
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.base.covariates import CovariateScaler
+from milgpu.learners.base.drift import TrainingBags
 from milgpu.learners.base.outliers import Ranges
 from milgpu.learners.base.scaling import AutoScaler, RobustScaler, Scaler
 from milgpu.learners.reductions.predictor import Division, Layer, Neighbours, Predictor, SupportVectors
@@ -27,6 +28,7 @@ for _record in (
     Scaler,
     Schema,
     CovariateScaler,
+    TrainingBags,
     Hazards,
     MultiLabel,
     Regression,

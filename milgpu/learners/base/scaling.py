@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -38,6 +39,8 @@ class Scaler:
     scale: np.ndarray
     fill: np.ndarray | None = None
     ranges: Ranges | None = field(default=None, kw_only=True)
+
+    tames: ClassVar[bool] = False  # whether sentinels count as missing, and strays are clipped
 
     @classmethod
     def fit(cls, x: Tensor, kind: str | None, impute: str | None = None) -> "Scaler":
@@ -190,6 +193,8 @@ class AutoScaler(Scaler):
 
     ranges: Ranges = field(kw_only=True)
     width: np.ndarray = field(kw_only=True)
+
+    tames: ClassVar[bool] = True
 
     @classmethod
     def of_rows(cls, x: Tensor, kind: str, impute: str | None = None) -> "AutoScaler":

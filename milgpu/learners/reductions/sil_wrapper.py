@@ -10,6 +10,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.targets import Regression
+from milgpu.data.matching import in_layout_of
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.reductions.reduction import Reduction, probabilities
 
@@ -62,6 +63,8 @@ class SILWrapper(Reduction):
         return np.column_stack([1 - positive, positive])
 
     def _probabilities_by_column(self, bags: BagsLike) -> np.ndarray:
+        self._check_fitted()
+        bags = in_layout_of(bags, self.schema_)  # once for all the columns
         log_odds = self.decision_function(bags)
         for index, column in enumerate(vars(self).get("columns_", ())):
             if not isinstance(column, float):
