@@ -14,12 +14,13 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
+from milgpu.core.moments import blocks_of
 from milgpu.runtime.errors import DataWarning, listed
 
 # The magnitudes that stand for a missing value: rows of nines, and the limits of integers. They are compared in
 # float32. Stored models rely on this list, so a change to it takes a migration.
 CODES = np.array(
-    [*(10**digits - 1 for digits in range(3, 10)), 999.9, 999.99, 9999.9, 9999.99, 2**15 - 1, 2**15, 2**16 - 1, 2**31],
+    [*(10**digits - 1 for digits in range(3, 8)), 999.9, 999.99, 9999.9, 9999.99, 2**15 - 1, 2**15, 2**16 - 1, 2**31],
     np.float32,
 )
 TAIL = 4  # a tail is heavy if it reaches this many spreads from the median
@@ -167,7 +168,8 @@ def is_code(values: np.ndarray) -> np.ndarray:
     """A mask of the values that are one of the `CODES`, with either sign."""
     magnitudes = np.abs(values)
     mask = (magnitudes >= CODES.min()) & (magnitudes <= CODES.max())
-    mask[mask] = np.isin(magnitudes[mask].astype(np.float32), CODES)
+    if mask.any():
+        mask[mask] = np.isin(magnitudes[mask].astype(np.float32), CODES)
     return mask
 
 
@@ -244,7 +246,8 @@ def _extremes_of_each(bags: LazyBags) -> Tensor:
 
 def _on_host(x: Tensor, features: np.ndarray) -> np.ndarray:
     """Some columns of `x`, as a float64 array of shape (features, rows)."""
-    return x.index_select(1, torch.from_numpy(features).to(x.device)).T.contiguous().double().cpu().numpy()
+    index = torch.from_numpy(features).to(x.device)
+    return torch.cat([block.index_select(1, index).T for block in blocks_of(x)], 1).double().cpu().numpy()
 
 
 def warn_of_outliers(bags: Bags, ranges: Ranges, is_tamed: bool, kind: str = "feature") -> None:

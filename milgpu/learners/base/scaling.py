@@ -239,7 +239,14 @@ class AutoScaler(Scaler):
         scaled = Scaler(self.shift, self.scale).on(device, dtype, overwrite)
         filled = self._filling(device)
         tamed = self._clipping_and_bending(device, overwrite)
-        return lambda x: scaled(tamed(filled(x.to(torch.promote_types(x.dtype, dtype))))).to(dtype)
+        is_plain = self.is_plain and self.fill is None
+
+        def treated(x: Tensor) -> Tensor:
+            if is_plain and not _may_have_codes(x):
+                return scaled(x)
+            return scaled(tamed(filled(x.to(torch.promote_types(x.dtype, dtype)))))
+
+        return treated
 
     def _filling(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """The map that replaces gaps and sentinels."""
@@ -251,7 +258,7 @@ class AutoScaler(Scaler):
             fill, floor, ceiling = constants.to(x.dtype)
             if self.fill is not None:
                 x = torch.where(x.isnan(), fill, x)
-            if x.device.type == "cpu" and not _may_have_codes(x):  # to ask an accelerator would be to wait for it
+            if not _may_have_codes(x):
                 return x
             is_outside = (x < floor) | (x > ceiling)
             if x.device.type == "cpu" and not is_outside.any():
@@ -271,9 +278,10 @@ class AutoScaler(Scaler):
 
         def tamed(x: Tensor) -> Tensor:
             lowest, highest, median, width = constants.to(x.dtype)
-            columns = x.index_select(1, index).clamp_(lowest, highest)
-            columns = torch.where(is_bent, (columns - median).div_(width).asinh_().mul_(width), columns)
-            return x.index_copy_(1, index, columns) if overwrite else x.index_copy(1, index, columns)
+            places = index.expand(len(x), -1)
+            columns = x.gather(1, places).clamp_(lowest, highest)
+            columns = torch.where(is_bent, _asinh((columns - median).div_(width)).mul_(width), columns)
+            return x.scatter_(1, places, columns) if overwrite else x.scatter(1, places, columns)
 
         return tamed
 
@@ -309,9 +317,16 @@ def _units(sizes: np.ndarray) -> np.ndarray:
     return shared * np.where(has_own, sizes / usual, 1.0)
 
 
+def _asinh(z: Tensor) -> Tensor:
+    """On a CPU this takes a quarter of the time of torch's own, which is not vectorised."""
+    return z.hypot(z.new_ones(())).add_(z.abs()).log_().copysign_(z)
+
+
 def _may_have_codes(x: Tensor) -> bool:
-    """A quick look at rows on the host, on one thread, so that each of a feed's readers can take it."""
-    rows = x.detach().numpy()
+    """A quick look, on one thread so that each of a feed's readers can take it. An accelerator is not waited for."""
+    if x.device.type != "cpu":
+        return True
+    rows = x.detach().to(torch.promote_types(x.dtype, torch.float32)).numpy()
     return not -CODES.min() < rows.min() <= rows.max() < CODES.min()
 
 

@@ -1,7 +1,7 @@
 """What the learners share that hand their work to a scikit-learn classifier of single rows, on the host."""
 
 import copy
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -15,10 +15,13 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.targets import Regression
 from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base.outliers import Ranges
+from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.reductions.conversion import PROBES, as_predictor
 from milgpu.runtime.errors import InputError
 from milgpu.storage.sklearn_settings import is_fitted_sklearn
 
+LARGE_OFFSET = 1e5  # spreads from zero, at which float32 has only about a hundred values within one
 CLASSIFIER = one_of(None) | Rule(
     "a scikit-learn classifier or regressor", lambda value: hasattr(value, "fit") and hasattr(value, "predict")
 )
@@ -46,6 +49,16 @@ class Reduction(Learner):
 
     def _default(self) -> Any:
         raise NotImplementedError
+
+    def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
+        """scikit-learn's trees work in float32, so even unscaled features lose an offset that would swamp them."""
+        scaler, scaled = super()._fit_preprocessing(bags)
+        if self.scale is not None:
+            return scaler, scaled
+        ranges = Ranges.of(bags)
+        is_swamped = (ranges.spread > 0) & (np.abs(ranges.median) > LARGE_OFFSET * ranges.spread)
+        scaler = replace(scaler, shift=np.where(is_swamped, ranges.low, 0.0), ranges=ranges)
+        return scaler, self._with_covariates(scaler(self._on_device(bags))) if is_swamped.any() else scaled
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. `estimator__NAME` also reaches the default estimator."""
