@@ -1,7 +1,8 @@
 """Each feature's range, mean and variance, in a form that adds up over blocks of rows."""
 
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 # The values that are converted to float64 at a time: few enough for a CPU's cache, or enough to keep a GPU busy.
 HOST_BLOCK = 2**18
 DEVICE_BLOCK = 2**24
+KEPT_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +22,8 @@ class Moments:
     count : int
         The number of rows.
     low, high, mean, variance : float64 tensor of shape (features,)
+    some_rows : tensor of shape (at most `KEPT_ROWS`, features), or None
+        Evenly spaced, so that a bag on disk can be sampled without reading it again. Joined moments have none.
     """
 
     count: int
@@ -27,11 +31,13 @@ class Moments:
     high: Tensor
     mean: Tensor
     variance: Tensor
+    some_rows: Tensor | None = None
 
     @classmethod
     def of(cls, x: Tensor, prepare: Callable[[Tensor], Tensor] = Tensor.double) -> "Moments":
         """Those of a tensor of shape (rows, features), as `prepare` leaves each block of its rows: without NaN."""
-        return cls.joined(cls._of_block(prepare(block)) for block in blocks_of(x))
+        moments = cls.joined(cls._of_block(prepare(block)) for block in blocks_of(x))
+        return replace(moments, some_rows=x[:: math.ceil(len(x) / KEPT_ROWS)].clone())
 
     @classmethod
     def joined(cls, parts: Iterable["Moments"]) -> "Moments":

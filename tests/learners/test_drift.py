@@ -150,6 +150,7 @@ def test_slides_on_disk_are_known_and_judged(tmp_path):
         np.save(tmp_path / f"{index:02}.npy", rng.normal(size=(8, 3)) * ([1, 1, 1] if index < 20 else [1, 1000, 1]))
     slides = milgpu.read(tmp_path, cache_mb=0).bags
     model = make("ABMIL", threshold=None, epochs=1).fit(slides[:12], LABELS[:12])
+    slides = milgpu.read(tmp_path, cache_mb=0).bags
     model.predict(slides[12:20])
     with pytest.warns(DataWarning, match="feature '1' has values far outside"):
         model.predict(slides[20:])

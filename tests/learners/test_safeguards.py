@@ -55,7 +55,7 @@ def spoilt(data, value=-9999.0):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_extreme_row_is_named(name):
     data, _ = learnable(name)
-    message = "bag '3' has values far from .* feature 'p', 'q', .*impute="
+    message = "bag '3' has values far from .* feature 'p', 'q', .*scale='robust'"
     with without(DataWarning), pytest.raises(DataWarning, match=message):
         make(name).fit(spoilt(data), data.labels)
 

@@ -132,6 +132,7 @@ def test_sparse_weights_are_left_alone_but_other_columns_beside_them_are_not():
     np.testing.assert_allclose(result[:, 60:61], StandardScaler().fit_transform(ages))
     assert result[:, 61].max() < weights.max()
     assert 0.1 < scaled(1e-6 * weights).max() < 10
+    np.testing.assert_allclose(scaled(weights * np.logspace(0, 6, 60)), weights / weights.max(0))
 
 
 def test_a_sentinel_among_sparse_weights_is_zero():
@@ -211,7 +212,7 @@ def test_extreme_rows_leave_the_fit_sound_and_are_named(name, rows, value):
 
 def test_the_papers_forms_keep_an_extreme_row_and_say_how_not_to():
     bags = with_values(DATA.bags, [9], -9999.0)
-    with pytest.warns(DataWarning, match="scale='auto' prevents"):
+    with pytest.warns(DataWarning, match="can spoil a fit; .* use scale='auto'"):
         model = make("CitationKNN", threshold=None, scale="minmax").fit(bags, DATA.labels)
     np.testing.assert_allclose(model.scaler_(bags).x, MinMaxScaler().fit_transform(bags.x))
 

@@ -77,7 +77,9 @@ def warn_if_strange(model: Any, bags: Bags) -> None:
     if record is None:
         return
     findings = record.strange_sizes(bags.sizes)
-    if model.scaler_.ranges is not None:
+    # Slides from the very cohort that was trained on, as a fold's are, are not worth another reading.
+    is_same_cohort = isinstance(bags, LazyBags) and bags.schema is model.schema_
+    if model.scaler_.ranges is not None and not is_same_cohort:
         findings += _strange_features(model.scaler_, bags, model.schema_.names, "feature")
     covariates = model._covariate_scaler()
     if covariates is not None and bags.covariates is not None:

@@ -6,7 +6,7 @@ value that lies far out and beyond a wide gap. A *heavy tail* reaches far out wi
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
-from milgpu.core.moments import blocks_of
+from milgpu.core.moments import KEPT_ROWS, blocks_of
 from milgpu.runtime.errors import DataWarning, listed
 
 # The magnitudes that stand for a missing value: rows of nines, and the limits of integers. They are compared in
@@ -74,16 +74,29 @@ class Ranges:
 
     @classmethod
     def of(cls, bags: Bags) -> "Ranges":
-        """Those of some bags. Bags on disk are judged by a sample of their rows, and by each bag's extremes."""
+        """Those of some bags.
+
+        Bags on disk are judged by their extremes and a few rows of each, which are known from their moments. Only if
+        these show something to tame is a fair sample read.
+        """
         if not isinstance(bags, LazyBags):
             return cls.of_rows(bags.x.detach())
-        sample = sample_rows(bags, sample_size(bags.n_features)).double()
-        return cls._of_evidence(sample, torch.cat([sample, _extremes_of_each(bags)]), n_drawn=len(sample))
+        extremes = _extremes_of_each(bags)
+        most = _sample_size(bags.n_features)
+
+        def judged_by(sample: Tensor) -> Ranges:
+            return cls._of_evidence(sample, torch.cat([sample, extremes]), n_drawn=len(sample))
+
+        chosen = bags.numbers[_drawn(len(bags), most // KEPT_ROWS)].tolist()
+        ranges = judged_by(torch.cat([cast(Tensor, bags.cache.moments(number).some_rows) for number in chosen]))
+        farthest = np.maximum(ranges.high - ranges.median, ranges.median - ranges.low)
+        is_suspect = ranges.has_strays | ranges.has_sentinels | (farthest > TAIL * ranges.spread)
+        return judged_by(sample_rows(bags, most)) if is_suspect.any() else ranges
 
     @classmethod
     def of_rows(cls, x: Tensor) -> "Ranges":
         """Those of a tensor of shape (rows, features), which may have NaN."""
-        sample = x[torch.from_numpy(_drawn(len(x), sample_size(x.shape[1]))).to(x.device)]
+        sample = x[torch.from_numpy(_drawn(len(x), _sample_size(x.shape[1]))).to(x.device)]
         return cls._of_evidence(sample, x, n_drawn=len(x))
 
     @classmethod
@@ -211,7 +224,7 @@ def column_extremes(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return low.astype(np.float64), high.astype(np.float64)
 
 
-def sample_size(n_features: int) -> int:
+def _sample_size(n_features: int) -> int:
     """How many rows are enough for the medians and the spreads."""
     return max(FEWEST_ROWS, SAMPLE_VALUES // max(n_features, 64))
 
@@ -274,15 +287,16 @@ def warn_of_outliers(bags: Bags, ranges: Ranges, is_tamed: bool, kind: str = "fe
     is_extreme = (values < ranges.low[features, None]) | (values > ranges.high[features, None])
     ids = bags.ids[np.logical_or.reduceat(is_extreme.any(0), starts)]
     names = bags.schema.names or range(bags.n_features)
-    outcome = (
-        "a code such as -9999 counts as missing, and any other is clipped (scale='standard' keeps them as they are)"
-        if is_tamed
-        else "they can spoil a fit, which scale='auto' prevents"
-    )
-    remedy = " and use impute=" if kind == "feature" else " or name them under missing="
+    blank = "leave them blank " + ("and use impute=" if kind == "feature" else "or name them under missing=")
+    if is_tamed:
+        outcome = "so a code such as -9999 counts as missing, and any other is clipped"
+        otherwise = "if a code is a true value, use scale='robust'"
+    else:
+        outcome = "which can spoil a fit"
+        otherwise = "else use scale='auto' or scale='robust'"
     warnings.warn(
-        f"bag {listed(ids)} has values far from all the others in {kind} {listed([names[k] for k in features])}; "
-        f"{outcome}. If they stand for gaps, leave them blank{remedy}",
+        f"bag {listed(ids)} has values far from all the others in {kind} {listed([names[k] for k in features])}, "
+        f"{outcome}; if they stand for gaps, {blank}, and {otherwise}",
         DataWarning,
         stacklevel=3,
     )

@@ -311,7 +311,9 @@ def _units(sizes: np.ndarray) -> np.ndarray:
     """What to divide sparse features by, given the greatest magnitude of each: 1, unless their units are unusual."""
     if not sizes.any():
         return np.ones(len(sizes))
-    usual = np.median(sizes[sizes > 0])
+    narrow, usual, wide = np.quantile(sizes[sizes > 0], [0.1, 0.5, 0.9])
+    if wide >= LARGER_UNIT * narrow:  # they have no unit in common
+        return np.where(sizes > 0, sizes, 1.0)
     shared = 1.0 if 1 / LARGER_UNIT < usual < LARGER_UNIT else usual
     has_own = (sizes > LARGER_UNIT * usual) | ((sizes > 0) & (sizes < usual / SMALLER_UNIT))
     return shared * np.where(has_own, sizes / usual, 1.0)
