@@ -13,6 +13,7 @@ from torch.utils import _python_dispatch, backend_registration
 
 backend_registration._setup_privateuseone_for_python_backend("pretend")
 DEVICE = torch.device("pretend", 0)
+torch.pretend.get_amp_supported_dtype = lambda: [torch.float16]  # `torch.utils.checkpoint` asks any back end for it
 aten = torch.ops.aten
 MAY_MIX = (aten.copy_.default, aten._to_copy.default)
 TAKE_HOST_INDICES = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)

@@ -53,6 +53,8 @@ class MLPEncoder(nn.Sequential):
         The probability that a unit is dropped in training.
     """
 
+    generator: torch.Generator | None = None  # of the fused layers' dropout; a learner sets it while it trains
+
     def __init__(self, in_features: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> None:
         super().__init__()
         self._arguments: dict[str, Any] = {"in_features": in_features, "hidden": hidden, "dropout": dropout}
@@ -66,7 +68,7 @@ class MLPEncoder(nn.Sequential):
         from milgpu.nn.fused.layer import Layer
 
         for linear, dropout in zip(modules[::3], modules[2::3], strict=True):
-            input = Layer.apply(input, linear.weight, linear.bias, dropout.p)
+            input = Layer.apply(input, linear.weight, linear.bias, dropout.p, self.generator)
         return input
 
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +13,13 @@ from torch.nn.functional import adaptive_avg_pool2d, conv2d, pad, scaled_dot_pro
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.nn.network import Explanation, MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer
+from milgpu.runtime.caller import ProcessSetting
 from milgpu.runtime.errors import InputError
 
 SKIP_REACH = 16  # tokens on either side, in the convolution that carries values past the attention
 # Not cuDNN, which some cards prefer: it plans anew for each shape, and every bag has another.
 BACK_ENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+WITHOUT_CUDNN = ProcessSetting(partial(sdpa_kernel, BACK_ENDS))
 INVERSE_STEPS = 6  # of the iteration for the pseudo-inverse
 BLOCK = 4096  # instances that are scored, or given their sort key, at a time
 
@@ -276,5 +279,7 @@ def _pseudo_inverse(a: Tensor) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with nullcontext() if q.device.type == "cpu" else sdpa_kernel(BACK_ENDS):
+    if q.device.type == "cpu":
+        return scaled_dot_product_attention(q, k, v)
+    with sdpa_kernel(BACK_ENDS) if torch.compiler.is_compiling() else WITHOUT_CUDNN:  # a lock cannot be compiled
         return scaled_dot_product_attention(q, k, v)

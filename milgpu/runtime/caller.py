@@ -1,8 +1,9 @@
-"""Keeping the settings of the caller's thread out of a fit or a prediction."""
+"""Keeping the caller's settings out of a fit or a prediction, and leaving them as they were."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -39,3 +40,34 @@ def isolated_steps(items: Iterable[Item]) -> Iterator[Item]:
                 return
         yield item
         del item  # which may be large, while the next is computed
+
+
+class ProcessSetting:
+    """A context that changes a setting of the whole process, and in which several threads may be at once.
+
+    The first thread in makes the change, and the last one out undoes it. If each thread put back the value that it had
+    found, the last could leave another's change behind.
+
+    Parameters
+    ----------
+    change : callable
+        Makes the context that changes the setting.
+    """
+
+    def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._change = change
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._stack = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._stack.enter_context(self._change())
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._stack.close()

@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
+
+from milgpu.runtime.caller import ProcessSetting
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -160,28 +162,41 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-class _BlasLimit:
-    """The limit holds for the whole process, so the first thread in sets it and the last one out lifts it."""
-
-    lock = threading.Lock()
-    holders = 0
-    stack = ExitStack()
-
-
 @contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    """Keep BLAS from starting threads of its own under each worker."""
-    with _BlasLimit.lock:
-        if not _BlasLimit.holders:
-            _BlasLimit.stack.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _BlasLimit.holders += 1
+def _blas_limit() -> Iterator[None]:
+    counts = {library: library.get_num_threads() for library in _controller().select(user_api="blas").lib_controllers}
+    for library in counts:
+        _set_threads(library, 1)
     try:
         yield
     finally:
-        with _BlasLimit.lock:
-            _BlasLimit.holders -= 1
-            if not _BlasLimit.holders:
-                _BlasLimit.stack.close()
+        for library, count in counts.items():
+            if library.get_num_threads() == 1:  # or else another thread has chosen a count since
+                _set_threads(library, count)
+
+
+def _set_threads(library: Any, count: int) -> None:
+    # threadpoolctl 3.8 ignores all threads but the one that set OpenBLAS's count first, which may not be the last out.
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+
+
+_BLAS_LIMIT = ProcessSetting(_blas_limit)
+
+
+def single_threaded_blas() -> AbstractContextManager[None]:
+    """Keep BLAS from starting threads of its own under each worker.
+
+    OpenBLAS has one count for the whole process, so other threads' products use one thread meanwhile.
+    """
+    return _BLAS_LIMIT
+
+
+@contextmanager
+def single_threaded_torch() -> Iterator[None]:
+    """Keep torch's operations in this thread. `torch.set_num_threads` would also reach every thread that starts."""
+    torch.get_num_threads()  # a thread's first call sets its count, which would undo the limit
+    with _controller().select(user_api="openmp").limit(limits=1):
+        yield
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Scoring bags with a trained network, a micro-batch at a time."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from milgpu.runtime import monitor
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.budget import Budget
 from milgpu.training.feed import Feed
+from milgpu.training.seeding import has_unknown_parts, seeded
 
 ROUNDING = 1e-5  # how far apart the scores of two copies of a bag may be
 
@@ -38,7 +41,8 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
     """
     bags = feed.bags
     limit = Budget(budget)
-    scores = limit.retry(lambda: _score_in_turn(network, feed, target, limit.instances, bags_only), bags.sizes)
+    with seeded(feed.device, 0) if has_unknown_parts(network) else nullcontext():
+        scores = limit.retry(lambda: _score_in_turn(network, feed, target, limit.instances, bags_only), bags.sizes)
     first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
     return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
 

@@ -18,13 +18,16 @@ from milgpu.nn.aggregators import Aggregator
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import monitor, processes
 from milgpu.runtime.errors import InputError
+from milgpu.runtime.randomness import Stream
 from milgpu.storage import checkpoints
 from milgpu.training.budget import Budget
 from milgpu.training.feed import Feed
 from milgpu.training.sampling import Sample
-from milgpu.training.seeding import seeded
+from milgpu.training.seeding import drawing_from, has_unknown_parts
 
 log = logging.getLogger(__name__)
+
+DIVERGED = "lower lr, or scale the features"
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,8 @@ class Trainer:
             self.losses = DistributedDataParallel(self.losses)
         self.history: list[tuple[float, float]] = []
         self.best: dict[str, Tensor] = {}
+        # Whether the backward pass draws random numbers; None until the first one has shown it.
+        self._backward_draws: bool | None = None if has_unknown_parts(network) else False
 
     def fit(self, train: np.ndarray, validation: np.ndarray, name: str | None = None) -> None:
         """Train until the epochs or the patience run out.
@@ -157,7 +162,7 @@ class Trainer:
             while not self.finished:
                 training_loss = self.epoch(train, len(self.history))
                 self.update_baseline(train, validation)
-                self.record(training_loss, self._validation_loss(validation))
+                self.record(training_loss, self._validation_loss(validation), len(validation) > 0)
                 if store and store.due():
                     self.save(name)
                 advance(1)
@@ -196,12 +201,21 @@ class Trainer:
         sample = None if self.plan.sample is None else Sample(self.plan.sample, self.plan.seed, number)
         total = self.weights.new_zeros(())
         self.network.train()
-        with seeded(self.device, self.plan.seed, number, processes.rank()):
+        # `torch.utils.checkpoint` draws a mask again in the backward pass, by winding back the global generators.
+        # Only from those does it get the same mask.
+        needs_global = bool(self._backward_draws)
+        stream = Stream(self.plan.seed, number, processes.rank())
+        with stream.lent(self.device) if needs_global else drawing_from(stream, self.network):
             for loss in self._gradients_within_memory(self.batches(train, number), sample):
+                if self._backward_draws and not needs_global:
+                    break
                 total += loss
                 self.optimizer.step()
                 self.optimizer.zero_grad()
-        return float(processes.total(total)) / len(train)
+            else:
+                return float(processes.total(total)) / len(train)
+        self.optimizer.zero_grad()  # the first batch has shown that need, and no step has been taken
+        return self.epoch(train, number)
 
     @property
     def has_baseline(self) -> bool:
@@ -226,8 +240,9 @@ class Trainer:
         """Those of some bags, of shape (bags,). Every process scores its share, and gets them all."""
         self.network.eval()
         logits = self.weights.new_zeros(len(self.y))
-        for bags, own in self.feed(self._own_micro_batches(indices, self.feed.bags.sizes)):
-            logits.index_copy_(0, own, self.network(bags).to(logits.dtype))
+        with drawing_from(Stream(self.plan.seed), self.network):
+            for bags, own in self.feed(self._own_micro_batches(indices, self.feed.bags.sizes)):
+                logits.index_copy_(0, own, self.network(bags).to(logits.dtype))
         return processes.total(logits).double().cpu().numpy()[indices]
 
     def batches(self, train: np.ndarray, epoch: int) -> list[np.ndarray]:
@@ -237,15 +252,20 @@ class Trainer:
 
     def precision(self) -> AbstractContextManager[Any]:
         """The context of a forward pass."""
-        return torch.autocast(self.device.type, torch.bfloat16) if self.plan.mixed else nullcontext()
+        if not self.plan.mixed:
+            return nullcontext()
+        # Inside a caller's autocast, even one that is disabled, cached weights would outlive the optimizer's step.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
-    def record(self, training_loss: float, validation_loss: float) -> None:
+    def record(self, training_loss: float, validation_loss: float, has_validation: bool) -> None:
         """Note the losses of the epoch that has just ended, and keep its weights if they are the best so far."""
         epoch = len(self.history)
         if not math.isfinite(training_loss):
-            raise InputError(f"the loss was {training_loss} in epoch {epoch + 1}; lower lr, or scale the features")
+            raise InputError(f"the loss was {training_loss} in epoch {epoch + 1}; {DIVERGED}")
+        if has_validation and not math.isfinite(validation_loss):
+            raise InputError(f"the validation loss was {validation_loss} in epoch {epoch + 1}; {DIVERGED}")
         self.history.append((training_loss, validation_loss))
-        if not math.isnan(validation_loss) and self.best_epoch == epoch:
+        if has_validation and self.best_epoch == epoch:
             self.best = {key: value.clone() for key, value in self.network.state_dict().items()}
         monitor.scalar("loss/training", training_loss, epoch)
         monitor.scalar("loss/validation", validation_loss, epoch)
@@ -256,7 +276,12 @@ class Trainer:
             self.network.load_state_dict(self.best)
 
     def outcome(self) -> Outcome:
-        """What the fit has given, on the host."""
+        """What the fit has given, on the host. Raise `InputError` if it has overflowed."""
+        # No loss follows the last step. And a weight whose squared gradient was infinite has not moved since.
+        squares = [state["exp_avg_sq"] for state in self.optimizer.state.values()]
+        finite = [values.isfinite().all() for values in (*self.optimizer.param_groups[0]["params"], *squares)]
+        if not torch.stack(finite).all():
+            raise InputError(f"the network's gradients overflowed; {DIVERGED}")
         weights = {key: value.cpu().numpy() for key, value in self.network.state_dict().items()}
         return Outcome(weights, np.array(self.history), self.best_epoch)
 
@@ -283,12 +308,21 @@ class Trainer:
             defer_exchange = processes.count() > 1 and not micro_batch.ends_batch
             with self.losses.no_sync() if defer_exchange else nullcontext():
                 loss = self._summed_loss(self.losses, bags, indices)
-                (micro_batch.scale * loss).backward()
+                self._backward(micro_batch.scale * loss)
             loss = loss.detach() if micro_batch.scale else torch.zeros_like(loss)
             total = loss if total is None else total + loss
             if micro_batch.ends_batch:
                 yield total
                 total = None
+
+    def _backward(self, loss: Tensor) -> None:
+        if self._backward_draws is not None:
+            loss.backward()
+            return
+        watcher = Stream(self.plan.seed)
+        with watcher.redirected():
+            loss.backward()
+        self._backward_draws = watcher.n_redirected > 0
 
     def _training_sizes(self) -> np.ndarray:
         return self.feed.bags.sizes.clip(0, self.plan.sample)
@@ -327,8 +361,9 @@ class Trainer:
     def _mean_loss(self, validation: np.ndarray) -> float:
         self.network.eval()
         total = self.weights.new_zeros(())
-        for bags, indices in self.feed(self._own_micro_batches(validation, self.feed.bags.sizes)):
-            total += self._summed_loss(self.network.losses, bags, indices)
+        with drawing_from(Stream(self.plan.seed), self.network):
+            for bags, indices in self.feed(self._own_micro_batches(validation, self.feed.bags.sizes)):
+                total += self._summed_loss(self.network.losses, bags, indices)
         return float(processes.total(total)) / len(validation)
 
     def save(self, name: str | None) -> None:

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import threadpoolctl
@@ -68,10 +69,11 @@ def test_a_team_inside_a_team_is_the_same_one(monkeypatch):
     assert inner(0) is not outer
 
 
-def test_blas_gets_its_threads_back_whichever_holder_leaves_first():
-    def blas_threads():
-        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
 
+
+def test_blas_gets_its_threads_back_whichever_holder_leaves_first():
     with single_threaded_blas():  # loads the libraries
         first = single_threaded_blas()
         second = single_threaded_blas()
@@ -83,3 +85,15 @@ def test_blas_gets_its_threads_back_whichever_holder_leaves_first():
         assert blas_threads() == {1}
         second.__exit__(None, None, None)
         assert blas_threads() == before
+
+
+def test_so_it_does_when_they_are_in_different_threads():
+    limit = single_threaded_blas()
+    with limit:  # loads the libraries
+        pass
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as other:
+        with limit:
+            other.submit(limit.__enter__).result()
+        assert blas_threads() == {1}
+        other.submit(limit.__exit__, None, None, None).result()
+        assert blas_threads() == {2}

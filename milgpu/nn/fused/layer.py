@@ -16,11 +16,13 @@ SEEDS = 2**62
 
 
 class Layer(torch.autograd.Function):
-    """`Layer.apply(x, weight, bias, rate)`: `dropout(relu(x weight' + bias), rate)`."""
+    """`Layer.apply(x, weight, bias, rate, generator)`: `dropout(relu(x weight' + bias), rate)`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rate: float) -> Tensor:
-        """Compute the layer. The seed of the dropout mask is drawn from torch's generator.
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rate: float, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Compute the layer.
 
         Parameters
         ----------
@@ -30,6 +32,8 @@ class Layer(torch.autograd.Function):
         bias : tensor of shape (width,)
         rate : float
             Of the dropout; below 1.
+        generator : torch.Generator, optional
+            Draws the seed of the dropout mask. The default is torch's global one.
 
         Returns
         -------
@@ -39,7 +43,7 @@ class Layer(torch.autograd.Function):
         threshold = int(rate * LEVELS)  # a unit is dropped if its draw is lower
         ctx.scale = LEVELS / (LEVELS - threshold)
         if threshold:
-            draws = random_levels(int(torch.randint(SEEDS, ())), h.shape)
+            draws = random_levels(int(torch.randint(SEEDS, (), generator=generator)), h.shape)
         else:  # one row of zeros serves every instance
             draws = np.zeros((1, len(bias)), np.uint16)
         _activate(h.numpy(), bias.detach().numpy(), draws, threshold, ctx.scale)
@@ -49,7 +53,7 @@ class Layer(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_h: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradients of `x`, `weight` and `bias`, each in its own shape; and None for `rate`."""
+        """The gradients of `x`, `weight` and `bias`, each in its own shape; and None for the rest."""
         x, weight, h = ctx.saved_tensors
         grad_x = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight)
@@ -63,7 +67,7 @@ class Layer(torch.autograd.Function):
             grad_weight.addmm_(grad_z.T, x[rows])
             if grad_x is not None:
                 torch.mm(grad_z, weight, out=grad_x[rows])
-        return grad_x, grad_weight, grad_bias, None
+        return grad_x, grad_weight, grad_bias, None, None
 
 
 def random_levels(seed: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -11,7 +11,7 @@ from milgpu.core.bags import micro_batches
 from milgpu.nn.stacked.layout import Layout
 from milgpu.nn.stacked.modules import stacked
 from milgpu.nn.stacked.padded import PaddedLayout
-from milgpu.training.seeding import seed_of
+from milgpu.runtime.randomness import seed_of
 from milgpu.training.stacked.adam import StackedAdam, shaped_like
 from milgpu.training.stacked.steps import Steps
 from milgpu.training.trainer import Run

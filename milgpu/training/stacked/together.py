@@ -1,14 +1,17 @@
 """The loop over epochs for many networks: dealing them into stacks and threads, early stopping and checkpoints."""
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 
 import numpy as np
 import torch
 
 from milgpu.runtime import monitor
-from milgpu.solvers.workers import Workers, single_threaded_blas
+from milgpu.solvers.workers import single_threaded_blas, single_threaded_torch
 from milgpu.storage import checkpoints
 from milgpu.training.stacked.stack import Stack
 from milgpu.training.trainer import Run
@@ -70,7 +73,7 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
             for stack, losses in zip(stacks, run_epochs(stacks), strict=True):
                 for run, (training_loss, validation_loss) in zip(stack.runs, losses, strict=True):
                     with monitor.section(run.section):
-                        run.trainer.record(training_loss, validation_loss)
+                        run.trainer.record(training_loss, validation_loss, len(run.validation) > 0)
                 unsaved.update(stack.runs)
                 advance(len(stack.runs))
             if store and store.due():
@@ -103,19 +106,27 @@ def _deal(runs: Sequence[Run], shapes: Sequence[Hashable], threads: int, most: i
 def _on_threads(threads: int) -> Iterator[Epochs]:
     """A context that gives the function which runs an epoch of each stack on the CPU.
 
-    A stack's operations are too small to share among threads, so each thread takes whole stacks.
+    A stack's operations are too small to share among threads, so each thread takes whole stacks. The caller's thread
+    only waits: the others have floating-point settings of their own, which end with them.
     """
+    stopped = threading.Event()
+
+    def check() -> None:
+        if stopped.is_set():
+            raise CancelledError
 
     def epoch(stack: Stack) -> list[tuple[float, float]]:
-        # The moments and weights of dead units decay into subnormal numbers, on which some CPUs are very slow. The
-        # setting belongs to the worker's thread, and ends with it.
+        # The moments and weights of dead units decay into subnormal numbers, on which some CPUs are very slow.
         torch.set_flush_denormal(True)
-        return stack.epoch(workers.check)
+        with single_threaded_torch():
+            return stack.epoch(check)
 
-    own_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with single_threaded_blas(), Workers(threads) as workers:
-            yield lambda stacks: workers.map(epoch, stacks)
-    finally:
-        torch.set_num_threads(own_threads)
+    def run_epochs(stacks: list[Stack]) -> list[list[tuple[float, float]]]:
+        epochs = [pool.submit(copy_context().run, epoch, stack) for stack in stacks]
+        return [own.result() for own in epochs]
+
+    with single_threaded_blas(), single_threaded_torch(), ThreadPoolExecutor(threads, "milgpu-stack") as pool:
+        try:
+            yield run_epochs
+        finally:
+            stopped.set()
