@@ -1,6 +1,7 @@
 """What the forest learners share: extremely randomised trees, grown by scikit-learn and kept as plain arrays."""
 
-from dataclasses import field
+import warnings
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,12 @@ from milgpu.core.rules import FRACTION, SEED, at_least, one_of
 from milgpu.core.targets import Regression
 from milgpu.learners.base import Learner, parameter, with_parameters
 from milgpu.learners.trees.forest import LEAF, Forest
+from milgpu.runtime.caller import ProcessSetting
 
 REGRESSION_FEATURES = 0.1  # the share that "auto" takes, if that is more than the square root
 REGRESSION_FEWEST = 5
+# Each of scikit-learn's threads empties the warning filters and puts back what it found, which may be the empty list.
+KEEPING_FILTERS = ProcessSetting(warnings.catch_warnings)
 
 
 @with_parameters
@@ -52,9 +56,24 @@ class ForestLearner(Learner):
 
     def _grown(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None) -> Forest:
         """A forest for rows of shape (rows, features), with codes and weights of shape (rows,)."""
+        if self._has_classes():
+            return Forest.joined(self._trees(x, y, weights), 1 / self.trees)
+        # scikit-learn takes a variance below 2e-16 for none, and loses the variance of labels with a large offset.
+        # Rounding decides between splits that tie, so the standard labels are cut to digits that all units share.
+        standard = _standardised(y).astype(np.float32)
+        levels, firsts = np.unique(standard, return_index=True)
+        trees = []
+        for tree in self._trees(x, standard, weights):
+            means = np.interp(tree.value, levels, y[firsts])  # so that a pure leaf gives its label, with all its digits
+            trees.append(replace(tree, value=np.where(tree.feature == LEAF, means, tree.value)))
+        return Forest.joined(trees, 1 / self.trees)
+
+    def _trees(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None) -> list[Forest]:
         from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
         draws_rows = self.max_rows is not None and len(x) > self.max_rows
+        # Given None, scikit-learn would draw from NumPy's global generator.
+        seed = np.random.default_rng().integers(2**32) if self.random_state is None else self.random_state
         kind = ExtraTreesClassifier if self._has_classes() else ExtraTreesRegressor
         grower = kind(
             self.trees,
@@ -63,11 +82,12 @@ class ForestLearner(Learner):
             bootstrap=draws_rows,
             max_samples=self.max_rows if draws_rows else None,
             n_jobs=torch.get_num_threads(),
-            random_state=self.random_state,
+            random_state=seed,
         )
-        # A split reads one feature of many rows.
-        grower.fit(np.asfortranarray(x.cpu().numpy(), np.float32), y, weights)
-        return Forest.joined([forest_of_tree(tree) for tree in grower.estimators_], 1 / self.trees)
+        with KEEPING_FILTERS:
+            # A split reads one feature of many rows.
+            grower.fit(np.asfortranarray(x.cpu().numpy(), np.float32), y, weights)
+        return [forest_of_tree(tree) for tree in grower.estimators_]
 
     def _features_per_split(self, n_features: int) -> int:
         if not isinstance(self.max_features, str):
@@ -82,6 +102,12 @@ class ForestLearner(Learner):
         if self._has_classes():
             values = (values - 0.5).round(12)  # an even vote is negative, however it was summed
         return torch.from_numpy(values).to(x.device)
+
+
+def _standardised(y: np.ndarray) -> np.ndarray:
+    """Labels less their median, over their usual distance from it. One wild label moves neither of those."""
+    centred = y - np.median(y)
+    return centred / np.median(np.abs(centred[centred != 0])) if centred.any() else centred
 
 
 def forest_of_tree(estimator: Any) -> Forest:

@@ -21,8 +21,8 @@ POOLINGS = {"mean": bag_mean, "max": bag_max}
 class SILForest(ForestLearner):
     """Extremely randomised trees on instances that take their bags' labels. A score is a probability less 0.5.
 
-    It ranks instances well without tuning. As with any learner on inherited labels, its threshold suits neither
-    level; `Thresholded` fixes that.
+    It ranks instances well without tuning. As with any learner on inherited labels, a probability of one half suits
+    neither level as a cut, so by default the fitted cuts are taken from the scores: see `threshold`.
 
     References
     ----------
