@@ -95,7 +95,7 @@ def test_a_users_module_is_copied_and_its_weights_are_saved(tmp_path):
 
 def test_it_is_a_plain_loop_of_adam_whatever_the_instance_budget():
     settings = {"scale": None, "validation": 0.0, "epochs": 3, "batch_size": 7, "class_weight": {0: 1.0, 1: 3.0}}
-    model = make("ABMIL", **settings, max_instances=9).fit(DATA.bags, DATA.labels)
+    model = make("ABMIL", **settings, max_instances=9, threshold=None).fit(DATA.bags, DATA.labels)
     network, y = model._new_network(0), torch.tensor(DATA.labels).double()
     optimizer = torch.optim.Adam(network.parameters(), SMALL["lr"], weight_decay=1e-4)
     for epoch in range(3):
@@ -109,7 +109,7 @@ def test_it_is_a_plain_loop_of_adam_whatever_the_instance_budget():
 
 def test_early_stopping_keeps_the_best_epoch():
     noise, aside = np.random.default_rng(0).permutation(DATA.labels), np.arange(30) < 10
-    model = make("ABMIL", epochs=200, patience=3).fit(DATA.bags, noise, validation=aside)
+    model = make("ABMIL", epochs=200, patience=3, threshold=None).fit(DATA.bags, noise, validation=aside)
     assert len(model.history_) == model.best_epoch_ + 4 < 200
     held_out = metrics.log_loss(noise[aside], model.predict_proba(DATA.bags[aside]))
     assert held_out == pytest.approx(model.history_[:, 1].min())
@@ -136,7 +136,7 @@ def test_dropout_is_seeded_and_off_in_prediction_and_the_callers_stream_is_left_
 
 
 def test_attention_is_not_evidence():
-    model = make("ABMIL").fit(DATA.bags, DATA.labels)
+    model = make("ABMIL", threshold=None).fit(DATA.bags, DATA.labels)
     weights, evidence = model.attention(NEW.bags), model.instance_scores(NEW.bags)
     np.testing.assert_allclose(np.add.reduceat(weights, NEW.bags.starts), 1)
     np.testing.assert_allclose(np.add.reduceat(weights * evidence, NEW.bags.starts), model.decision_function(NEW.bags))
@@ -145,13 +145,13 @@ def test_attention_is_not_evidence():
 @pytest.mark.parametrize("name", DEEP)
 def test_mixed_precision_learns(name):
     extra = {"landmarks": 2} if name == "TransMIL" else {}
-    model = make(name, precision="mixed", **extra).fit(DATA.bags, DATA.labels)
+    model = make(name, precision="mixed", threshold=None, **extra).fit(DATA.bags, DATA.labels)
     assert milgpu.evaluate(model, NEW).metrics["bag_auc"] > 0.9
 
 
 def test_compiling_changes_no_score():
     scores = [
-        make("ABMIL", compile=backend, epochs=2).fit(DATA.bags, DATA.labels).decision_function(NEW.bags)
+        make("ABMIL", compile=backend, epochs=2, threshold=None).fit(DATA.bags, DATA.labels).decision_function(NEW.bags)
         for backend in (False, "eager")
     ]
     np.testing.assert_allclose(*scores, atol=1e-9)

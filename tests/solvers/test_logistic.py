@@ -34,7 +34,8 @@ LOSSES = {
     "softmax": (SoftmaxLoss(BAGS, POSITIVE, 3.5), SoftmaxAggregator(3.5, probabilities=True)),
     "sharp softmax": (SoftmaxLoss(BAGS, POSITIVE, 500.0), SoftmaxAggregator(500.0, probabilities=True)),
 }
-LEARNERS = [SILLogistic(), MILR(), MILR(link="softmax"), MILR(link="mean")]
+PLAIN = {"scale": "standard", "threshold": None}  # so that the solver alone is tested
+LEARNERS = [SILLogistic(**PLAIN), MILR(**PLAIN), MILR(link="softmax", **PLAIN), MILR(link="mean", **PLAIN)]
 COSTS = [{"C": C} for C in np.logspace(-3, 2, 6)]
 
 
@@ -133,7 +134,10 @@ def test_a_path_is_scikit_learns_with_collinear_constant_and_unscaled_features(f
     weights = np.random.default_rng(0).uniform(0.5, 2, 40)
     every = np.arange(40)
     settings = [{"C": 0.01}, {"C": 1.0, "class_weight": {1: 3.0}}, {"C": 30.0, "class_weight": "balanced"}]
-    jobs = [Job(SILLogistic(tol=1e-9, scale=None, **own), every, data.labels, weights, pool=every) for own in settings]
+    jobs = [
+        Job(SILLogistic(tol=1e-9, scale=None, threshold=None, **own), every, data.labels, weights, pool=every)
+        for own in settings
+    ]
     jobs = [job.subset(every[part]) for job in jobs for part in (slice(30), slice(10, 40))]
     for job, fit in zip(jobs, list(fit_jobs(bags, jobs)), strict=True):
         rows = bags.rows_of(job.train)

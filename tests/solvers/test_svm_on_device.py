@@ -65,10 +65,10 @@ def test_between_certificates_a_fit_touches_no_float64_matrix(memory, pretend_de
 
 def test_a_nested_search_reaches_the_device_as_one_batch(accelerator, monkeypatch):
     made = spy(monkeypatch, schedule, "StoredRounds")
-    search = milgpu.BagSearchCV(SIL(device=accelerator), CANDIDATES, 3)
+    search = milgpu.BagSearchCV(SIL(device=accelerator, threshold=None), CANDIDATES, 3)
     found = milgpu.cross_validate(search, DATA, 4)
     assert [sum(map(len, parts)) for (parts,) in made] == [4 * 3 * 3, 4]  # then the refits
-    expected = milgpu.cross_validate(milgpu.BagSearchCV(SIL(device="cpu"), CANDIDATES, 3), DATA, 4)
+    expected = milgpu.cross_validate(milgpu.BagSearchCV(SIL(device="cpu", threshold=None), CANDIDATES, 3), DATA, 4)
     for own, theirs in zip(found.folds, expected.folds, strict=True):
         np.testing.assert_allclose(own.scores["bag"], theirs.scores["bag"], atol=0.01)
 
@@ -135,10 +135,10 @@ def test_where_triton_cannot_launch_there_is_one_warning_and_the_same_model(faul
     monkeypatch.setattr(rounds, "load_kernels", fail if is_missing else lambda: SimpleNamespace(run_stored=fail))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        models = [SIL(device=accelerator).fit(DATA.bags, DATA.labels) for _ in range(2)]
+        models = [SIL(device=accelerator, threshold=None).fit(DATA.bags, DATA.labels) for _ in range(2)]
     (message,) = [str(warning.message) for warning in caught]
     assert message.startswith(f"Triton cannot run here ({fault!r})")
-    expected = SIL(device="cpu").fit(DATA.bags, DATA.labels).decision_function(DATA.bags)
+    expected = SIL(device="cpu", threshold=None).fit(DATA.bags, DATA.labels).decision_function(DATA.bags)
     for model in models:
         np.testing.assert_allclose(model.decision_function(DATA.bags), expected, atol=0.01)
 
@@ -155,7 +155,7 @@ def test_out_of_memory_a_search_goes_on_in_smaller_batches(accelerator, monkeypa
 
     monkeypatch.setattr(schedule, "StoredRounds", limited)
     found, expected = (
-        milgpu.cross_validate(milgpu.BagSearchCV(SIL(device=device), CANDIDATES, 3), DATA, 3)
+        milgpu.cross_validate(milgpu.BagSearchCV(SIL(device=device, threshold=None), CANDIDATES, 3), DATA, 3)
         for device in (accelerator, "cpu")
     )
     assert sizes[0] == 27
@@ -170,4 +170,4 @@ def test_without_any_memory_the_error_is_raised(accelerator, monkeypatch):
 
     monkeypatch.setattr(schedule, "StoredRounds", fail)
     with pytest.raises(torch.OutOfMemoryError, match="full"):
-        milgpu.cross_validate(SIL(device=accelerator), DATA, 3)
+        milgpu.cross_validate(SIL(device=accelerator, threshold=None), DATA, 3)

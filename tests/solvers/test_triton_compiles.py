@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.solvers.triton_device import ON_CARD
+from tests.solvers.triton_device import ON_CARD, slow_but_first
 
 pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.skipif(ON_CARD, reason="the other tests compile for the card")
-@pytest.mark.parametrize("architecture", ["80", "89", "90"])
+@pytest.mark.parametrize("architecture", slow_but_first(["90", "80", "89"]))
 def test_every_kernel_compiles_without_a_stack(architecture, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.solvers.compile_kernels", architecture]

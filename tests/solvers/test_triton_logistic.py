@@ -13,7 +13,7 @@ from milgpu.solvers.logistic.descent import Descent, Goal
 from milgpu.solvers.logistic.hessians import inverse_hessians
 from milgpu.solvers.logistic.losses import InstanceLoss, MeanLoss, NoisyOrLoss, SoftmaxLoss
 from tests.helpers import planted
-from tests.solvers.triton_device import DEVICE, marks
+from tests.solvers.triton_device import DEVICE, marks, slow_but_first
 
 pytest.importorskip("triton")
 from milgpu.solvers.logistic import triton_kernels
@@ -25,7 +25,8 @@ LOSSES = {
     "softmax": lambda bags, positive: SoftmaxLoss(bags, positive, 3.3),
     "sharp softmax": lambda bags, positive: SoftmaxLoss(bags, positive, 900.0),
 }
-LEARNERS = [SILLogistic(), MILR(), MILR(link="softmax"), MILR(link="mean")]
+PLAIN = {"scale": "standard", "threshold": None}  # so that the solver is all that there is to count
+LEARNERS = [SILLogistic(**PLAIN), MILR(**PLAIN), MILR(link="softmax", **PLAIN), MILR(link="mean", **PLAIN)]
 
 
 def problems_of(name, features=4, strengths=(0.1, 0.003)):
@@ -78,7 +79,7 @@ def test_a_fused_step_is_torchs_and_a_row_stops_at_its_goal(features):
 
 
 @marks
-@pytest.mark.parametrize("name", list(LOSSES)[:4])
+@pytest.mark.parametrize("name", slow_but_first(list(LOSSES)[:4]))
 def test_whole_fits_take_the_steps_that_torch_takes(name, monkeypatch):
     problems = problems_of(name)
     results = []
@@ -109,6 +110,6 @@ def test_where_triton_cannot_launch_torch_takes_the_steps(accelerator, monkeypat
     monkeypatch.setattr(fused, "load_kernels", fail)
     data = planted()
     with pytest.warns(UserWarning, match="Triton cannot run here.*no C compiler") as caught:
-        model = MILR(device=accelerator).fit(data.bags, data.labels)
+        model = MILR(device=accelerator, **PLAIN).fit(data.bags, data.labels)
     assert len(caught) == 1
-    np.testing.assert_allclose(model.coef_, MILR(device="cpu").fit(data.bags, data.labels).coef_, atol=1e-7)
+    np.testing.assert_allclose(model.coef_, MILR(device="cpu", **PLAIN).fit(data.bags, data.labels).coef_, atol=1e-7)

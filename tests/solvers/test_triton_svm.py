@@ -10,7 +10,7 @@ from milgpu.solvers.svm.fused import rounds, solve_requests
 from milgpu.solvers.svm.fused.state import State
 from tests.solvers import naive_kernels
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, whole_part
-from tests.solvers.triton_device import DEVICE, ON_CARD, marks
+from tests.solvers.triton_device import DEVICE, ON_CARD, marks, slow_but_first
 
 pytest.importorskip("triton")
 from milgpu.solvers.svm import triton_smo
@@ -141,7 +141,7 @@ def check_whole_fits(kernels, costs, n, streamed, monkeypatch):
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["stored", "streamed"])
-@pytest.mark.parametrize("gamma", GAMMAS)
+@pytest.mark.parametrize("gamma", slow_but_first(GAMMAS))
 @marks
 def test_whole_fits_pass_the_certificate(gamma, streamed, monkeypatch):
     """C makes up for a small gamma, so that the kernel's last digits matter. The interpreter gets a small problem."""

@@ -11,3 +11,8 @@ def marks(test):
     """For a test that runs a kernel. It must not pass by the way around a failed launch."""
     test = pytest.mark.usefixtures("no_failed_launch")(test)
     return pytest.mark.cuda(test) if ON_CARD else test
+
+
+def slow_but_first(cases):
+    """A test's parameters. Without a card, all but the first are left out of the quick suite."""
+    return cases if ON_CARD else [cases[0], *(pytest.param(case, marks=pytest.mark.slow) for case in cases[1:])]

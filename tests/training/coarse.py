@@ -5,6 +5,8 @@ import torch
 
 import milgpu
 
+AS_THEN = {"scale": "standard", "threshold": None, "device": "cpu"}  # the settings of the stored checkpoints
+
 
 def encoder(features):
     return torch.nn.Linear(features, 2)
@@ -16,4 +18,4 @@ def work(folder):
     for index, label in enumerate(y):
         np.save(folder / f"{index:03}.npy", (np.arange(6, dtype=np.float32).reshape(3, 2) * index % 7 + label))
     data = milgpu.Dataset(milgpu.read(folder, format="slides").bags, y)
-    return milgpu.learners.ABMIL(encoder=encoder, attention_width=2, epochs=3, batch_size=100, device="cpu"), data
+    return milgpu.learners.ABMIL(encoder=encoder, attention_width=2, epochs=3, batch_size=100, **AS_THEN), data

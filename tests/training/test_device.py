@@ -63,7 +63,8 @@ def test_pieces_keep_to_the_budget():
 @pytest.mark.parametrize("name", DEEP)
 def test_the_default_precision_learns_on_a_device(name, accelerator):
     """On CUDA that is mixed precision and fused Adam."""
-    model = make(name, device=accelerator, precision="auto", epochs=4, batch_size=30).fit(DATA.bags, DATA.labels)
+    learner = make(name, device=accelerator, precision="auto", epochs=4, batch_size=30, threshold=None)
+    model = learner.fit(DATA.bags, DATA.labels)
     assert model.history_[-1, 0] < model.history_[0, 0]
 
 
@@ -74,7 +75,8 @@ def test_slides_are_streamed_to_a_device_and_a_fit_there_resumes(accelerator, tm
 
     def scores(device):
         with checkpoints.keeping(tmp_path / "checkpoints", every=0):
-            return make("ABMIL", device=device, epochs=3).fit(bags, DATA.labels).instance_scores(bags)
+            model = make("ABMIL", device=device, epochs=3, threshold=None).fit(bags, DATA.labels)
+        return model.instance_scores(bags)
 
     monkeypatch.setattr(Trainer, "epoch", lambda self, train, n: epoch(self, train, n) if n < 2 else sys.exit())
     with pytest.raises(SystemExit):

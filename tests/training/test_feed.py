@@ -87,7 +87,9 @@ def test_a_learner_trains_on_samples_and_validates_and_scores_on_all():
             return super().forward(x)
 
     arrays = list(np.random.default_rng(0).normal(size=(8, 30, 3)))
-    learner = ABMIL(encoder=Encoder(3, 4), sample=7, epochs=2, batch_size=4, max_instances=14, device="cpu")
+    learner = ABMIL(
+        encoder=Encoder(3, 4), sample=7, epochs=2, batch_size=4, max_instances=14, device="cpu"
+    ).without_cuts()
     learner.fit(arrays, [0, 1] * 4, validation=np.arange(8) >= 6)
     assert max(seen[True]) == 14  # the budget counts the sampled instances
     assert 30 in seen[False]
@@ -99,7 +101,7 @@ def test_a_sample_changes_a_model_only_if_a_bag_is_larger(name):
     data = planted(12)
     largest = int(data.bags.sizes.max())
     whole, same, other = (
-        make(name, epochs=1, sample=sample).fit(data.bags, data.labels).decision_function(data.bags)
+        make(name, epochs=1, sample=sample, threshold=None).fit(data.bags, data.labels).decision_function(data.bags)
         for sample in (None, largest, 2)
     )
     np.testing.assert_array_equal(same, whole)

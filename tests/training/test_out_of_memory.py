@@ -30,7 +30,8 @@ def cramped_net(device, **changes):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         encoder = Cramped(DATA.bags.n_features, 5)
-    return make("Net", encoder=encoder, epochs=3, batch_size=9, validation=0.25, device=device, **changes)
+    settings = {"epochs": 3, "batch_size": 9, "validation": 0.25, "threshold": None}
+    return make("Net", encoder=encoder, device=device, **settings, **changes)
 
 
 @pytest.mark.parametrize("after", range(0, 12, 2))

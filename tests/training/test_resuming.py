@@ -20,7 +20,7 @@ from tests.training import coarse
 
 ROOT = Path(__file__).parents[2]
 DATA = planted()
-SETTINGS = {"dropout": 0.3, "epochs": 4, "batch_size": 8, "precision": "float32", "device": "cpu"}
+SETTINGS = {"dropout": 0.3, "epochs": 4, "batch_size": 8, "precision": "float32", "device": "cpu", "threshold": None}
 SETTINGS |= {"max_instances": 20}  # batches that are cut take the loop; test_stacks.py kills stacks
 KILLED = f"""
 import os, signal, sys, torch, milgpu
@@ -47,6 +47,7 @@ def scores(folder, data=DATA, **changes):
         return milgpu.cross_validate(make("ABMIL", **SETTINGS | changes), data, 3).pooled("instance")[1]
 
 
+@pytest.mark.slow
 def test_a_run_killed_mid_epoch_ends_as_an_unbroken_one(tmp_path, epochs):
     folder = tmp_path / "checkpoints"
     assert subprocess.run([sys.executable, "-c", KILLED, folder], cwd=ROOT).returncode == -signal.SIGKILL
@@ -65,7 +66,7 @@ def test_a_run_killed_mid_epoch_ends_as_an_unbroken_one(tmp_path, epochs):
 def test_version_1_checkpoints_still_resume(tmp_path, epochs):
     fixtures = ROOT / "tests/fixtures/v1"
     data = milgpu.read(fixtures / "bags.csv", label="effect", positive="binds", impute="median")
-    learner = milgpu.learners.ABMIL(hidden=(2,), attention_width=2, epochs=3, validation=0.0, device="cpu")
+    learner = milgpu.learners.ABMIL(hidden=(2,), attention_width=2, epochs=3, validation=0.0, **coarse.AS_THEN)
     folder = shutil.copytree(fixtures / "checkpoints", tmp_path / "old")
     with checkpoints.keeping(folder):
         resumed = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
@@ -90,6 +91,7 @@ def test_version_1_work_on_slides_with_a_users_function_still_resumes(tmp_path, 
     assert caplog.text.count("which an earlier release wrote") == 3
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process(tmp_path):
     """13 training bags in batches of 3: the ranks' shares differ, and in the last batch one rank has no bag."""
     pytest.importorskip("hydra")

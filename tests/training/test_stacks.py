@@ -32,9 +32,8 @@ EVERY = np.arange(36)
 
 def small(name, **changes):
     own = {} if name.endswith("Net") else {"attention_width": 5}
-    return make(
-        name, **{"hidden": (9, 6), "epochs": 3, "batch_size": 7, "dropout": 0.3, "device": "cpu"} | own | changes
-    )
+    shared = {"hidden": (9, 6), "epochs": 3, "batch_size": 7, "dropout": 0.3, "device": "cpu", "threshold": None}
+    return make(name, **shared | own | changes)
 
 
 def unlike_jobs(learner, labels=DATA.labels, pool=None):
@@ -70,7 +69,6 @@ def stacks(monkeypatch):
     sizes = []
     make_stack = Stack.__init__
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr(Stack, "__init__", lambda self, runs: sizes.append(len(runs)) or make_stack(self, runs))
     return sizes
 
@@ -192,7 +190,9 @@ def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the
     assert counts[0][0] == 1
 
 
-@pytest.mark.parametrize("name", STACKED)
+@pytest.mark.parametrize(
+    "name", ["ABMIL", *(pytest.param(name, marks=pytest.mark.slow) for name in STACKED if name != "ABMIL")]
+)
 def test_fifty_networks_take_the_launches_of_five_and_upload_once_an_epoch(name, pretend_device, counting, monkeypatch):
     tallies = []
     epoch = Stack.epoch
