@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from milgpu.core.coding import Coding
 from milgpu.core.covariates import Covariates
 from milgpu.core.frames import by_bag_id, in_one_order, row_index
 from milgpu.core.labels import is_unknown
@@ -53,6 +54,10 @@ class Bags:
         The index of that table.
     has_own_ids : bool
         False if the ids are only the bags' positions. A pandas Series is then never matched to them.
+    has_given_order : bool
+        For bags with `source_rows`, whether the user put them in order. If not, they were gathered from a table.
+    coding : Coding or None
+        For the bags of a `Dataset` of classes, what tells its `y` from its `labels`.
     covariates : Covariates or None
         Values that belong to the bags themselves. See `with_covariates`.
 
@@ -65,6 +70,8 @@ class Bags:
 
     source_index: Any = None
     has_own_ids = True
+    has_given_order = False
+    coding: Coding | None = None
     covariates: Covariates | None = None
 
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
@@ -74,6 +81,7 @@ class Bags:
         self.has_own_ids = ids is not None
         self.schema = with_column_names(schema, x)
         self.source_index = row_index([x])
+        self.has_given_order = self.source_index is not None
         self.source_rows: np.ndarray | None = None if self.source_index is None else np.arange(len(self.x))
         self._check_shapes()
         self._check_values()
@@ -113,6 +121,7 @@ class Bags:
                 raise InputError(f"bag {name} has {matrix.shape[1]} features, but bag {names[0]} has {width}")
         x = torch.cat([matrix.to(matrices[0].device) for matrix in matrices])
         bags = cls(x, [len(matrix) for matrix in matrices], ids=ids, schema=with_column_names(schema, arrays[0]))
+        bags.has_given_order = True
         bags.source_index = row_index(arrays)
         bags.source_rows = None if bags.source_index is None else np.arange(len(x))
         return bags
@@ -131,7 +140,8 @@ class Bags:
         Returns
         -------
         Bags
-            In order of first appearance. Each keeps the order of its rows.
+            In order of first appearance, which is that of `ids`, and not the sorted order of `groupby`. Each keeps
+            the order of its rows. Their labels may be a Series whose index has the ids, or one for each row.
         """
         schema = with_column_names(schema, x)
         source_index = row_index([x if hasattr(x, "iloc") else bag_ids])
@@ -199,7 +209,11 @@ class Bags:
         """A bag's instances for an integer; `Bags` for a slice, indices or a mask."""
         if isinstance(key, tuple) and key[1:] == (...,):  # as scikit-learn asks
             key = key[0]
-        return self._select(key.cpu().numpy() if isinstance(key, Tensor) else key)
+        key = key.cpu().numpy() if isinstance(key, Tensor) else key
+        part = self._select(key)
+        if isinstance(part, Bags) and self.coding is not None:
+            part.coding = self.coding[key]
+        return part
 
     def _select(self, key: Any) -> "Tensor | Bags":
         sizes = self.sizes[key]
@@ -210,6 +224,7 @@ class Bags:
         part.source_rows = None if self.source_rows is None else self.source_rows[rows]
         part.source_index = self.source_index
         part.has_own_ids = self.has_own_ids
+        part.has_given_order = self.has_given_order
         part.covariates = self.covariates and self.covariates[key]
         return part
 
@@ -337,6 +352,7 @@ class Bags:
         other.ids = ids
         other.schema = self.schema
         other.source_rows = None
+        other.coding = self.coding if ids is self.ids else None
         return other
 
 

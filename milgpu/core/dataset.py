@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.coding import Coding, refuse_doubtful
 from milgpu.core.frames import by_bag_id, by_source_row, column_names
-from milgpu.core.labels import any_classes, as_labels, as_weights, encode, is_positive_alone
+from milgpu.core.labels import as_labels, as_weights, encode, find_labels, is_positive_alone, is_unknown
 from milgpu.core.origins import Tiling
+from milgpu.core.row_order import refuse_table_order
 from milgpu.core.rules import one_of
-from milgpu.core.targets import NAMES, Classes, MultiLabel
+from milgpu.core.targets import NAMES, Classes, MultiLabel, Target
 from milgpu.runtime.errors import InputError
 
 _PER_BAG = ("labels", "groups", "parts", "weights", "given_ids")
@@ -26,8 +29,9 @@ class Dataset:
     """Bags with their labels, and whatever else is known. A slice, a list of indices or a mask gives a `Dataset`.
 
     A pandas Series goes to the bags by its index if they have ids of their own, and to the instances by its index if
-    they came from a data frame. Give scikit-learn's tools `y` and not `labels`: they take the label that sorts last
-    for the positive one, which of `active` and `inactive` is wrong.
+    they came from a data frame. Labels, groups and weights may also have a value for each row. Give scikit-learn's
+    tools `y` and not `labels`: they take the label that sorts last for the positive one, which of `active` and
+    `inactive` is wrong. milgpu takes either, since `bags` can tell one from the other.
 
     Parameters
     ----------
@@ -54,6 +58,8 @@ class Dataset:
         The kind of the labels, which then travels with the bags. By default they are classes.
     covariates : array or data frame of shape (bags, covariates), optional
         As in `Bags.with_covariates`.
+    positive : optional
+        The label of the positive class, where the labels do not say. It travels with the bags.
 
     Attributes
     ----------
@@ -93,6 +99,7 @@ class Dataset:
         *,
         target: str | None = None,
         covariates: Any = None,
+        positive: Any = None,
     ) -> None:
         if bag_ids is not None and isinstance(bags, list | tuple):
             bags = Bags.from_list(bags, ids=bag_ids)  # so that its errors name the bags
@@ -103,39 +110,109 @@ class Dataset:
             one_of(*NAMES).check("target", target)
             self.bags = copy.copy(self.bags)
             self.bags.schema = self.bags.schema.with_options(target=target)
-        self.bags = with_label_names(self.bags, labels)
+        if positive is not None:
+            self.bags = without_coding(self.bags)
+            self.bags.schema = replace(self.bags.schema, positive=positive)
+        self.bags = _with_column_names(self.bags, labels)
         n_bags = len(self.bags)
         self.labels = None if labels is None else as_labels(by_bag_id(labels, self.bags), self.bags.ids)
         self.groups = _one_for_each(by_bag_id(groups, self.bags, "groups"), n_bags, "groups", "bags")
         self.parts = _one_for_each(by_bag_id(parts, self.bags, "parts"), n_bags, "parts", "bags")
         self.weights = None if weights is None else as_weights(by_bag_id(weights, self.bags, "weights"), self.bags.ids)
-        self.instance_labels = self._per_instance(_joined(instance_labels), "instance_labels")
+        self.instance_labels = self._instance_labels(instance_labels)
         self.instance_ids = self._per_instance(_joined(instance_ids), "instance_ids")
         self.coords = self._per_instance(coords, "coords")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keep the bags' `coding` true to the labels, whichever of the two is replaced."""
+        super().__setattr__(name, value)
+        if name in ("bags", "labels") and "labels" in vars(self):
+            super().__setattr__("bags", self._coded_bags())
+
+    def _coded_bags(self) -> Bags:
+        if not self._has_classes():
+            return self.bags
+        labels = np.asarray(self.labels)
+        if len(labels) != len(self.bags) or labels.dtype.kind not in "biufU":
+            return self.bags
+        bags = _with_class_names(self.bags, labels)
+        if bags.coding is not None:
+            return bags
+        bags = copy.copy(bags)
+        with suppress(InputError):  # the labels may be amounts, and else `y` or a fit will say what they lack
+            bags.coding = Coding.of(labels, bags.schema)
+        return _with_class_names(bags, labels)
+
     def _per_instance(self, values: ArrayLike | None, name: str) -> np.ndarray | None:
         return _one_for_each(by_source_row(values, self.bags), self.bags.n_instances, name, "instances")
+
+    def _instance_labels(self, given: Any) -> np.ndarray | None:
+        labels = self._per_instance(_joined(given), "instance_labels")
+        if labels is None:
+            return None
+        coding = self.bags.coding
+        if coding is not None and len(coding.classes) == 2 and labels.ndim == 1:
+            refuse_table_order(labels, self.bags, coding.codes == 0)
+        names = self.bags.schema.options.get("label_columns", ())
+        columns = column_names(given) or ()
+        return labels[:, [columns.index(name) for name in names]] if names and set(names) == set(columns) else labels
 
     @property
     def y(self) -> np.ndarray:
         """The labels as scikit-learn's tools take them.
 
-        That is 1 for a positive bag and 0 for a negative one, and of more classes their ranks. The labels of any
-        other target stay as they are.
+        That is 1 for a positive bag and 0 for a negative one, and of more classes their ranks. A part of a data set
+        keeps the codes of the whole. The labels of any other target stay as they are.
         """
         if self.labels is None:
             raise InputError("the bags have no labels; name their column with label=, or a table of them with labels=")
         if not self._has_classes():
             return self.labels
-        positive = self.bags.schema.positive
+        coding = self._coded_bags().coding
+        if coding is not None:
+            return coding.codes.copy()
         if len(np.unique(self.labels)) > 1:
-            return encode(self.labels, any_classes(self.labels, positive))
-        return np.full(len(self), int(is_positive_alone(self.labels[0].item(), positive)))
+            return Coding.of(self.labels, self.bags.schema).codes
+        return np.full(len(self), int(is_positive_alone(self.labels[0].item(), self.bags.schema.positive)))
 
     def _has_classes(self) -> bool:
-        if self.labels is None or self.labels.ndim > 1 or self.labels.dtype.names:
+        if self.labels is None or np.ndim(self.labels) != 1 or np.asarray(self.labels).dtype.names:
             return False
         return self.bags.schema.target in (None, Classes.name)
+
+    def in_terms_of(self, target: Target) -> "Dataset":
+        """These data, with the labels of both levels as a model of this target has them: as classes, or as codes."""
+        coding = self.bags.coding
+        if coding is None or coding.is_plain or self.labels is None or not isinstance(target, Classes):
+            return self
+        restated = copy.copy(self)
+        labels = coding.in_terms_of(target, self.labels)
+        vars(restated)["labels"] = labels
+        is_changed = not np.array_equal(labels, self.labels)
+        codes = self._instance_codes(coding) if is_changed or coding.is_reversed else None
+        if codes is not None:
+            names = np.arange(len(coding.classes)) if coding.are_codes(labels) else target.as_trained(coding.classes)
+            restated.instance_labels = np.where(codes >= 0, names[codes], "" if names.dtype.kind == "U" else np.nan)
+        return restated
+
+    def _instance_codes(self, coding: Coding) -> np.ndarray | None:
+        """The instance labels as indices into `coding.classes`, or -1 where unknown. None if they name no classes."""
+        labels = self.instance_labels
+        if labels is None or labels.ndim > 1:
+            return None
+        values = list(set(labels[~is_unknown(labels)].tolist()))
+        ranks = np.arange(len(coding.classes))
+        may_be_labels = -1 not in find_labels(values, coding.classes.tolist())
+        may_be_codes = -1 not in find_labels(values, ranks.tolist())
+        are_codes = self.bags.schema.coded_classes is not None
+        if may_be_codes and coding.is_reversed:
+            # They are coded like the labels, or 1 is positive. The instances of negative bags are negative either way.
+            codes = encode(labels, ranks)
+            in_negative_bags = codes[np.repeat(coding.codes == 0, self.bags.sizes) & (codes >= 0)]
+            are_codes = in_negative_bags.mean() < 0.5 if len(in_negative_bags) else are_codes
+        if may_be_codes and are_codes:
+            return encode(labels, ranks)
+        return encode(labels, coding.classes) if may_be_labels else None
 
     @property
     def bag_ids(self) -> np.ndarray:
@@ -157,12 +234,10 @@ class Dataset:
 
     def _advice(self) -> str:
         """For the user of a notebook, where the positive label sorts first."""
-        if self.labels is None or not self._has_classes() or len(np.unique(self.labels)) != 2:
+        coding = self.bags.coding
+        if coding is None or len(coding.classes) > 2 or self.bags.schema.coded_classes:
             return ""
-        try:
-            negative, positive = any_classes(self.labels, self.bags.schema.positive).tolist()
-        except InputError:  # a fit will ask which is positive
-            return ""
+        negative, positive = coding.classes.tolist()
         if negative < positive:
             return ""
         return f"; {positive!r} is positive but sorts first, so give scikit-learn's tools .y"
@@ -171,23 +246,69 @@ class Dataset:
         """Some of the bags, with all that is known about them."""
         chosen = np.atleast_1d(np.arange(len(self))[key])
         part = copy.copy(self)
-        part.bags = self.bags[chosen]
+        vars(part)["bags"] = self.bags[chosen]  # with their part of the coding, which `__setattr__` need not find
         for names, indices in ((_PER_BAG, chosen), (_PER_INSTANCE, self.bags.rows_of(chosen))):
             for name in names:
                 values = getattr(self, name)
                 if values is not None:
-                    setattr(part, name, values[indices])
+                    vars(part)[name] = values[indices]
         return part
 
 
 def with_label_names(bags: Bags, labels: Any) -> Bags:
-    """The bags, whose schema names several labels if those come as the columns of a data frame."""
+    """The bags of a fit, whose schema tells the model what its labels stand for.
+
+    That is the names of several labels, if those are the columns of a data frame; and for the bags of a `Dataset`, its
+    classes, and whether these labels are its `y`.
+    """
+    if bags.coding is not None:
+        bags = _with_class_names(bags, as_labels(by_bag_id(labels, bags), bags.ids))
+    elif "classes" in bags.schema.options and not bags.schema.coded_classes:  # they were made anew from a data set's
+        refuse_doubtful(as_labels(by_bag_id(labels, bags), bags.ids), bags.schema.options["classes"])
+    return _with_column_names(bags, labels)
+
+
+def _with_column_names(bags: Bags, labels: Any) -> Bags:
     names = column_names(labels)
     if names is None or len(names) < 2 or bags.schema.target not in (None, MultiLabel.name):
         return bags
     named = copy.copy(bags)
     named.schema = bags.schema.with_options(label_columns=list(names))
     return named
+
+
+def _with_class_names(bags: Bags, labels: np.ndarray) -> Bags:
+    coding = bags.coding
+    if coding is None:
+        return bags
+    are_codes = coding.are_codes(labels)
+    if not are_codes and not coding.are_labels(labels):
+        refuse_doubtful(labels, coding.classes.tolist())
+        return without_coding(bags)
+    if coding.is_plain and len(coding.classes) == 2:
+        return bags
+    named = copy.copy(bags)
+    schema = bags.schema.without_options("labels_are_codes")
+    named.schema = schema.with_options(classes=coding.classes.tolist(), labels_are_codes=are_codes or None)
+    return named
+
+
+def without_coding(bags: Bags) -> Bags:
+    """The bags, ready for other labels than those of their data set."""
+    plain = copy.copy(bags)
+    plain.coding = None
+    plain.schema = bags.schema.without_options("classes", "labels_are_codes")
+    return plain
+
+
+def labels_for(target: Target, bags: Bags, y: ArrayLike) -> np.ndarray:
+    """A user's labels for some bags, in the bags' order, and as a model of this target has them."""
+    labels = as_labels(by_bag_id(y, bags), bags.ids)
+    if not isinstance(target, Classes):
+        return target.in_own_order(labels, column_names(y) or bags.schema.options.get("label_columns"))
+    if labels.ndim > 1:
+        raise InputError(f"{len(bags)} bags need one label each, got labels of shape {labels.shape}")
+    return labels if bags.coding is None else bags.coding.in_terms_of(target, labels)
 
 
 def _renamed(bags: Bags, ids: ArrayLike | None, feature_names: Sequence[str] | None) -> Bags:
@@ -198,6 +319,8 @@ def _renamed(bags: Bags, ids: ArrayLike | None, feature_names: Sequence[str] | N
     renamed.source_rows = bags.source_rows
     renamed.source_index = bags.source_index
     renamed.covariates = bags.covariates
+    renamed.coding = bags.coding
+    renamed.has_given_order = bags.has_given_order or ids is not None
     renamed.has_own_ids = bags.has_own_ids or ids is not None
     return renamed
 

@@ -1,15 +1,19 @@
 """What data frames and series know beyond their values: the names of columns, and an index. None is imported."""
 
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import Tensor
 
-from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.core.labels import differs, is_unknown
+from milgpu.core.row_order import are_gathered_unsorted, places_in_table, ranks_of_ids, refuse_sorted_order
+from milgpu.runtime.errors import InputError, listed
 
 if TYPE_CHECKING:
     from milgpu.core.bags import Bags
+
+_IF_IN_ORDER = "or if they are in the order of bags.ids, pass .to_numpy()"
 
 
 def column_names(table: Any) -> tuple[str, ...] | None:
@@ -44,9 +48,10 @@ def row_index(tables: Sequence[Any]) -> Any:
 
 
 def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
-    """A pandas Series in the order of the bags, if its index has their ids. Anything else is left as it is.
+    """One value for each bag, in the bags' order. Where the order of the values is in doubt, raise `InputError`.
 
-    An index counts as ids if it has a name or holds text, or if it is the bags' ids and cannot be positions.
+    A pandas Series goes by its index, which counts as ids if it has a name or holds text, or if it is the bags' ids and
+    cannot be positions. Values for each row must agree within a bag. Anything else goes by position.
 
     Parameters
     ----------
@@ -57,35 +62,145 @@ def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
 
     Returns
     -------
-    The same type as `values`
+    A Series or a frame if `values` is one, and else `values` or an array
     """
-    if not hasattr(values, "iloc") or not bags.has_own_ids:
+    shape = getattr(values, "shape", None)
+    if not (shape or isinstance(values, list | tuple)):
         return values
+    if len(values) != len(bags) and (found := _rows_of_bags(values, bags)):
+        return _one_for_each_bag(values, *found, bags.ids, what)
+    if not bags.has_own_ids:
+        return values
+    if hasattr(values, "iloc"):
+        return _by_index(values, bags, what)
+    if what == "labels" and len(values) == len(bags) and not _are_own_labels(_as_array(values), bags):
+        refuse_sorted_order(_as_array(values), bags)
+    return values
+
+
+def _by_index(values: Any, bags: "Bags", what: str) -> Any:
+    """`by_bag_id` for a Series or a frame that has no value for each row."""
     ids = _as_keys(bags.ids.tolist())
     levels = [values.index.get_level_values(level) for level in range(values.index.nlevels)]
     index = max(levels, key=lambda level: (level.is_unique, len(set(ids).intersection(_as_keys(level.tolist())))))
     keys = _as_keys(index.tolist())
-    if keys == ids or (not index.is_unique and len(keys) != len(ids)):  # the latter is refused for its length
+    if keys == ids and not (_may_be_positions(index) and bags.ids.dtype == object):  # "10" sorts before "2"
+        return values
+    if not index.is_unique and len(keys) != len(ids):  # it is refused for its length
         return values
     places = {key: place for place, key in enumerate(keys)}
     lacking = [bag for bag in ids if bag not in places]
-    if index.dtype.kind in "iu" and index.name is None:
-        is_all_positions = set(index) == set(range(len(ids)))
-        is_nearly_ids = len(lacking) <= min(2, len(ids) / 10) and not is_all_positions and not _are_shifted(keys, ids)
-        if len(keys) != len(ids) or (lacking and not is_nearly_ids):
+    by_id = None if lacking else values.iloc[[places[bag] for bag in ids]]
+    if _may_be_positions(index):
+        if len(keys) != len(ids):
             return values
-        if lacking or is_all_positions:
-            _warn_of_positions(f"the index of the {what} could be positions or the bags' ids", "name the index")
+        if lacking or _are_all_positions(index):
+            _check_positions(_as_array(values), index, by_id, len(lacking), bags, what)
             return values
-    if not lacking:
-        return values.iloc[[places[bag] for bag in ids]]
+    if by_id is not None:
+        return by_id
     if len(keys) == len(ids) and (len(lacking) == len(ids) or _are_shifted(keys, ids)):
-        _warn_of_positions(f"the index of the {what} lacks the bags' ids ({listed(lacking, 2)})", "index them by those")
-        return values
+        raise InputError(
+            f"the index of the {what} lacks the bags' ids ({listed(lacking, 2)}); index them by those, {_IF_IN_ORDER}"
+        )
     raise InputError(
         f"the index of the {what} lacks bag {listed(lacking)}. scikit-learn's tools cut a Series by position, "
         "so give them the array Dataset(bags, series).labels"
     )
+
+
+def _check_positions(values: np.ndarray, index: Any, by_id: Any, n_lacking: int, bags: "Bags", what: str) -> None:
+    """Raise `InputError` if values whose index is numbers without a name may not be in the bags' order.
+
+    `by_id` has them as they would go if the index were ids, unless that lacks `n_lacking` of the bags.
+    """
+    if _are_own_labels(values, bags) or _has_a_row_of_each_bag(index, bags):
+        return
+    ranks = ranks_of_ids(bags.ids)
+    is_whole = _are_all_positions(index)  # and not a part that scikit-learn has cut
+    if are_gathered_unsorted(bags) and (not is_whole or differs(values, values[ranks]).any()):
+        raise InputError(
+            f"the {what} would go by position, but the bags are in the order of their first rows "
+            f"({listed(bags.ids, 3)}), not sorted as by groupby; give the {what} a named index of ids, by set_index "
+            f"or by groupby without as_index=False, or give one for each row of the table, {_IF_IN_ORDER}"
+        )
+    if by_id is not None:
+        is_doubtful = bool(differs(values, _as_array(by_id)).any())
+    else:
+        is_nearly_ids = n_lacking <= min(2, len(bags) / 10) and not is_whole
+        is_doubtful = is_nearly_ids and not np.array_equal(ranks, ranks_of_ids(index.to_numpy()))
+    if is_doubtful:
+        raise InputError(
+            f"the index of the {what} could be positions or the bags' ids; to match by id name the index, as "
+            f".rename_axis('id') does, {_IF_IN_ORDER}"
+        )
+
+
+def _may_be_positions(index: Any) -> bool:
+    return index.dtype.kind in "iu" and index.name is None
+
+
+def _are_all_positions(index: Any) -> bool:
+    return set(index) == set(range(len(index)))
+
+
+def _are_own_labels(values: np.ndarray, bags: "Bags") -> bool:
+    """Whether some values are the `labels` or the `y` of the data set that the bags belong to."""
+    if bags.coding is None or values.ndim != 1 or is_unknown(values).any():
+        return False
+    values = np.array(values.tolist()) if values.dtype == object else values
+    return bags.coding.are_labels(values) or bags.coding.are_codes(values)
+
+
+def _has_a_row_of_each_bag(index: Any, bags: "Bags") -> bool:
+    """Whether an index has one of the table's rows for each bag in turn, as `drop_duplicates` leaves it."""
+    if bags.source_index is None or not bags.source_index.is_unique or _are_all_positions(index):
+        return False
+    instances = bags.source_index[bags.source_rows].get_indexer(index)
+    return bool(((instances >= bags.starts) & (instances < bags.starts + bags.sizes)).all())
+
+
+def _rows_of_bags(values: Any, bags: "Bags") -> tuple[np.ndarray, np.ndarray] | None:
+    """If there is a value for each row: the indices of the values, bag by bag, and how many each bag has."""
+    if hasattr(values, "iloc"):
+        index = values.index
+        if bags.source_rows is not None and bags.source_index is not None and index.equals(bags.source_index):
+            return bags.source_rows, bags.sizes
+        for level in map(index.get_level_values, range(index.nlevels) if bags.has_own_ids else ()):
+            if found := _rows_by_id(level, bags):
+                return None if level.is_unique else found  # a unique one has a value for each of more bags
+        if (places := _places_of_rows(index, bags)) is not None and len(values) >= len(bags.source_index):
+            return places, bags.sizes
+    return (places_in_table(bags), bags.sizes) if len(values) == bags.n_instances else None
+
+
+def _rows_by_id(level: Any, bags: "Bags") -> tuple[np.ndarray, np.ndarray] | None:
+    """`_rows_of_bags` by a level of an index; None unless that has every bag's id."""
+    if _may_be_positions(level):
+        return None
+    places = {key: place for place, key in enumerate(_as_keys(bags.ids.tolist()))}
+    codes, distinct = level.factorize(use_na_sentinel=False)
+    bag_of_row = np.array([places.get(key, -1) for key in _as_keys(distinct.tolist())], np.int64)[codes]
+    rows = np.flatnonzero(bag_of_row >= 0)
+    counts = np.bincount(bag_of_row[rows], minlength=len(bags))
+    return (rows[np.argsort(bag_of_row[rows], kind="stable")], counts) if counts.all() else None
+
+
+def _one_for_each_bag(values: Any, rows: np.ndarray, counts: np.ndarray, bag_ids: np.ndarray, what: str) -> Any:
+    """The value that each bag's rows share, given the result of `_rows_of_bags`. A row may leave it blank."""
+    array = _as_array(values)
+    in_order = array[rows]
+    starts = np.cumsum(counts) - counts
+    is_known = ~is_unknown(in_order)
+    chosen = np.maximum(np.maximum.reduceat(np.where(is_known, np.arange(len(rows)), -1), starts), starts)
+    bag_of_known = np.repeat(np.arange(len(counts)), counts)[is_known]
+    disagrees = differs(in_order[is_known], in_order[chosen[bag_of_known]])
+    if disagrees.any():
+        raise InputError(
+            f"the {what} have a value for each row, but the rows of bag {bag_ids[bag_of_known[disagrees][0]]} "
+            "disagree; give one for each bag, as table.groupby(ids)[column].max() does"
+        )
+    return values.iloc[rows[chosen]] if hasattr(values, "iloc") else array[rows[chosen]]
 
 
 def by_source_row(values: Any, bags: "Bags") -> Any:
@@ -94,16 +209,28 @@ def by_source_row(values: Any, bags: "Bags") -> Any:
         return values
     if values.index.equals(bags.source_index):
         return values.iloc[bags.source_rows]
-    if not (values.index.is_unique and bags.source_index.is_unique):
+    places = _places_of_rows(values.index, bags)
+    if places is None:
         return values
-    places = values.index.get_indexer(bags.source_index[bags.source_rows])
-    if (places < 0).any() or np.array_equal(places, range(len(values))):
-        return values
-    if values.index.equals(values.reset_index(drop=True).index):
-        message = "an index of 0, 1, 2, ... could be positions or the table's rows, so its values go by position"
-        warnings.warn(f"{message}; pass the table's own column, or .to_numpy()", DataWarning, stacklevel=4)
-        return values
+    may_be_positions = len(places) == len(values) and values.index.equals(values.reset_index(drop=True).index)
+    if may_be_positions and differs(_as_array(values), _as_array(values.iloc[places])).any():
+        raise InputError(
+            "an index of 0, 1, 2, ... could be positions or the table's rows; pass the table's own column, or if the "
+            "values are in the order of bags.x, pass .to_numpy()"
+        )
     return values.iloc[places]
+
+
+def _places_of_rows(index: Any, bags: "Bags") -> np.ndarray | None:
+    """Where an index has each instance's row of the table; None unless it has them all, once."""
+    if bags.source_index is None or not (index.is_unique and bags.source_index.is_unique):
+        return None
+    places = index.get_indexer(bags.source_index[bags.source_rows])
+    return None if (places < 0).any() else places
+
+
+def _as_array(values: Any) -> np.ndarray:
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
 
 
 def _as_keys(ids: list[Any]) -> list[str]:
@@ -120,8 +247,3 @@ def _are_shifted(keys: list[str], ids: list[str]) -> bool:
         and len(keys) == len(ids)
         and len({int(key) - int(bag) for key, bag in zip(keys, ids, strict=True)}) == 1
     )
-
-
-def _warn_of_positions(doubt: str, fix: str) -> None:
-    message = f"{doubt}, so they go to the bags by position; to match by id {fix}, and else pass .to_numpy()"
-    warnings.warn(message, DataWarning, stacklevel=4)

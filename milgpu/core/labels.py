@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ _OPPOSITES = (
     ("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("-", "+"),
     ("inactive", "active"), ("absent", "present"),
 )  # fmt: skip
+_YES_OR_NO = {word for pair in _OPPOSITES for word in pair}
+_WHOLE = re.compile(r"[-+]?\d{1,15}(\.0*|,00?)?")  # of so few digits that a float holds them all
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -40,11 +42,11 @@ def is_unknown(values: np.ndarray) -> np.ndarray:
 def differs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A mask of the rows in which two arrays of labels, of one shape (rows, ...), differ. NaN equals NaN."""
     unequal = (a != b) & ((a == a) | (b == b))
-    return unequal.reshape(len(a), -1).any(1)
+    return unequal.any(tuple(range(1, unequal.ndim)))
 
 
 def as_labels(y: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
-    """Check that there is one known label for each bag.
+    """Check that there is one known label for each bag. `Yes` and `yes` beside `no` get one spelling.
 
     Parameters
     ----------
@@ -67,7 +69,13 @@ def as_labels(y: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
     unknown = is_unknown(labels)
     if unknown.any():
         raise InputError(f"bag {bag_ids[unknown.argmax()]} has no label")
-    return _typed(labels) if labels.ndim == 1 else labels
+    if labels.ndim == 2:
+        return labels
+    labels = _typed(labels)
+    if labels.dtype.kind != "U":
+        return labels
+    spelling = usual_spellings(labels.tolist(), str.casefold)
+    return np.array([spelling[text] for text in labels.tolist()])
 
 
 def as_numbers(values: np.ndarray, fault: str) -> np.ndarray:
@@ -105,8 +113,11 @@ def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
         pair = None
     if pair and not _are_among([positive], pair):
         positive = pair[1]
-    others = {str(word).casefold() for word in words if not same_label(word, positive)}
-    if positive is None or len(others) > 1:
+    named = None if positive is None or pair else find_named(positive, words)
+    yes = positive if named is None else words[named]
+    says_yes = [(are_alike if pair else same_label)(word, yes) for word in words]
+    others = [word for word, is_yes in zip(words, says_yes, strict=True) if not is_yes]
+    if positive is None or not (pair or all(same_label(word, others[0]) for word in others)):
         fix = "name the one that means yes with positive=" if positive is None else f"positive={positive!r} is neither"
         raise InputError(f"{what} has the values {listed(words)}; {'it may have only two' if len(words) > 2 else fix}")
     if not pair and others and len(words) == 1:
@@ -115,12 +126,12 @@ def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
         )
         warnings.warn(message, DataWarning, stacklevel=2)
     flags = np.full(len(values), np.nan)
-    flags[known] = np.array([same_label(word, positive) for word in words], bool)[inverse]
+    flags[known] = np.array(says_yes, bool)[inverse]
     return flags
 
 
 def _are_among(labels: Sequence[Any], choices: Sequence[str]) -> bool:
-    return all(any(same_label(label, choice) for choice in choices) for label in labels)
+    return all(any(are_alike(label, choice) for choice in choices) for label in labels)
 
 
 def as_weights(weights: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
@@ -170,10 +181,7 @@ def binary_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
     if len(classes) > 2:
         raise InputError(f"the labels have {len(classes)} classes ({listed(classes)}), but this learner takes two")
     if positive is not None:
-        matches = [same_label(label, positive) for label in classes.tolist()]
-        if sum(matches) != 1:
-            raise InputError(f"positive={positive!r} is not one of the labels {listed(classes)}")
-        return classes if matches[1] else classes[::-1].copy()
+        return classes if index_of_positive(positive, classes) == 1 else classes[::-1].copy()
     if classes.dtype.kind in "biuf":
         return classes
     first, second = (str(label).strip().casefold() for label in classes)
@@ -182,6 +190,27 @@ def binary_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
     if _is_negative_of(second, first):
         return classes[::-1].copy()
     raise InputError(f"the labels {listed(classes)} do not say which class is positive; name it with positive=")
+
+
+def index_of_positive(positive: Any, classes: np.ndarray) -> int:
+    """The index of the class that `positive=` names, which must be there."""
+    index = find_named(positive, classes.tolist())
+    if index is None:
+        raise InputError(f"positive={positive!r} is not one of the labels {listed(classes)}")
+    return index
+
+
+def find_named(positive: Any, labels: Sequence[Any]) -> int | None:
+    """The index of the label that `positive=` names: the one spelt so, or else the only one that is alike."""
+    if positive in labels:
+        return labels.index(positive)
+    alike = [label for label in labels if are_alike(label, positive)]
+    if not all(same_label(label, alike[0]) for label in alike):
+        raise InputError(
+            f"positive={positive!r} could be any of the labels {listed(alike)}; spell it as the label is, and as "
+            f"text, which on a command line is \"dataset.positive='{alike[-1]}'\""
+        )
+    return labels.index(alike[0]) if alike else None
 
 
 def any_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
@@ -201,10 +230,10 @@ def any_classes(labels: np.ndarray, positive: Any = None) -> np.ndarray:
 def is_positive_alone(label: Any, positive: Any = None) -> bool:
     """Whether a label is the positive one, where the other class is not there to compare it with."""
     if positive is not None:
-        return same_label(label, positive)
+        return are_alike(label, positive)
     for pair in (("0", "1"), ("-1", "1"), *_OPPOSITES):
-        if any(same_label(label, word) for word in pair):
-            return same_label(label, pair[1])
+        if _are_among([label], pair):
+            return are_alike(label, pair[1])
     raise InputError(f"the only label, {label!r}, does not say whether it is positive; name that class with positive=")
 
 
@@ -224,15 +253,101 @@ def as_number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float | np.number | np.bool_) else None
 
 
+def are_alike(a: Any, b: Any) -> bool:
+    """Whether two labels may be one: they are the same number, or differ only in letter case."""
+    return not _keys(a).isdisjoint(_keys(b))
+
+
+def _keys(label: Any) -> set[Any]:
+    """What a label shares with those that are alike."""
+    return {as_number(label), str(label).strip().casefold()} - {None}
+
+
 def same_label(a: Any, b: Any) -> bool:
-    """Whether two labels are one, however they are typed: `1` and `"1.0"`, `"Yes"` and `"yes"`."""
-    number = as_number(a)
-    if number is not None and number == as_number(b):
+    """Whether two labels from different places, such as two files, are one.
+
+    `1` and `"1.0"` are, and so are `"Yes"` and `"yes"`, or `"Tumor"` and `"tumor"`. In a symbol or a code every
+    character counts, so `"Co"` and `"CO"` are not, nor `"1.1"` and `"1.10"`.
+    """
+    if not are_alike(a, b):
+        return False
+    if not (isinstance(a, str) and isinstance(b, str)):
         return True
-    return str(a).strip().casefold() == str(b).strip().casefold()
+    texts = {a.strip(), b.strip()}
+    return len(texts) == 1 or all(map(_WHOLE.fullmatch, texts)) or all(map(_is_word, texts))
 
 
-def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label") -> np.ndarray:
+def _is_word(text: str) -> bool:
+    """Whether a text is an ordinary word, with capitals only where words have them, unlike `AaBb` or `CO`."""
+    n_letters = len({letter for letter in text.casefold() if letter.isalpha()})
+    has_usual_case = text in (text.lower(), text.upper(), text.capitalize(), text.title())
+    return has_usual_case and (n_letters >= 3 or text.casefold() in _YES_OR_NO)
+
+
+def usual_spellings(texts: Iterable[str], key: Callable[[str], Any]) -> dict[str, str]:
+    """Find the labels of one column that are beyond doubt one class, typed in several ways.
+
+    Those are whole numbers, such as `1` and `1.0`, and words whose opposite is there too, such as `Yes` and `yes`
+    beside `no`.
+
+    Parameters
+    ----------
+    texts : iterable of str
+    key : callable
+        What the texts share that may be one class: a number, or a text without capitals.
+
+    Returns
+    -------
+    dict from str to str
+        For each text, the first spelling of its class.
+    """
+    alike: dict[Any, list[str]] = {}
+    for text in dict.fromkeys(texts):
+        alike.setdefault(key(text), []).append(text)
+    spelling: dict[str, str] = {}
+    for shared, spellings in alike.items():
+        are_one = len(spellings) > 1 and _are_one_class(spellings, shared, list(alike))
+        spelling |= {text: spellings[0] if are_one else text for text in spellings}
+    return spelling
+
+
+def _are_one_class(spellings: list[str], shared: Any, keys: list[Any]) -> bool:
+    """`shared` is the key of these spellings, and `keys` are those of the whole column."""
+    if not isinstance(shared, str):
+        are_whole = all(map(_WHOLE.fullmatch, spellings)) and all(key.is_integer() for key in keys)
+        return are_whole and (len(keys) == 2 or not any(map(has_leading_zero, spellings)))
+    if len(keys) == 1:  # as new data may have
+        return len(shared) > 1 and shared in _YES_OR_NO
+    has_opposite = any(_is_negative_of(shared, other) or _is_negative_of(other, shared) for other in keys)
+    return has_opposite and as_number(shared) is None and (len(shared) > 1 or len(keys) == 2)
+
+
+def has_leading_zero(text: str) -> bool:
+    """Whether a number is written as a code is, such as `01`."""
+    return bool(re.match(r"0\d", text))
+
+
+def find_labels(values: Sequence[Any], classes: Sequence[Any]) -> list[int]:
+    """The index in `classes` of each of some distinct labels, and -1 for one that is none of them.
+
+    A label that is spelt as no class is may be the `same_label` as one, and only one.
+    """
+    places = {name: index for index, name in enumerate(classes)}
+    if all(value in places for value in values):
+        return [places[value] for value in values]
+    by_key: dict[Any, list[Any]] = {}
+    for name in places:
+        for key in _keys(name):
+            by_key.setdefault(key, []).append(name)
+    indices = []
+    for value in values:
+        alike = {name for key in _keys(value) for name in by_key.get(key, ())}
+        same = [places[name] for name in alike if same_label(value, name)]
+        indices.append(places.get(value, same[0] if len(same) == 1 else -1))
+    return indices
+
+
+def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label", may_be_new: bool = False) -> np.ndarray:
     """Each label's index in `classes`, and -1 for an unknown one. Labels that are 0 and 1 fit any two classes.
 
     Parameters
@@ -241,6 +356,8 @@ def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label") -> np.n
     classes : ndarray of shape (classes,)
     what : str
         Names the labels in a message.
+    may_be_new : bool, default=False
+        Whether some of the labels, though not all, may be of other classes. They get -1.
 
     Returns
     -------
@@ -249,11 +366,17 @@ def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label") -> np.n
     known = ~is_unknown(labels)
     distinct, inverse = np.unique(_typed(labels[known]), return_inverse=True)
     values = distinct.tolist()
-    indices = [_index(value, classes.tolist()) for value in values]
+    indices = find_labels(values, classes.tolist())
     strange = [value for value, index in zip(values, indices, strict=True) if index < 0]
-    if strange and len(classes) == 2:
-        indices = [_index(value, [0, 1]) for value in values]
-    if -1 in indices:
+    alike = [name for name in classes.tolist() if any(are_alike(name, value) for value in strange[:5])]
+    if alike:
+        raise InputError(
+            f"the {what} {listed(strange)} is not one of the classes, though it is like {listed(alike)}; "
+            "if it is that class, spell it so, and else leave it out"
+        )
+    if strange and len(classes) == 2 and -1 not in find_labels(values, [0, 1]):
+        indices = find_labels(values, [0, 1])
+    if -1 in indices and not (may_be_new and max(indices) >= 0):
         raise InputError(f"the {what} {listed(strange)} is not one of the classes {listed(classes)}")
     codes = np.full(len(labels), -1, dtype=np.int64)
     codes[known] = np.array(indices, dtype=np.int64)[inverse]
@@ -263,9 +386,3 @@ def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label") -> np.n
 def _typed(labels: np.ndarray) -> np.ndarray:
     """An array of Python objects as one of numbers or of text."""
     return np.array(labels.tolist()) if labels.dtype == object else labels
-
-
-def _index(value: Any, names: list[Any]) -> int:
-    if value in names:
-        return names.index(value)
-    return next((index for index, name in enumerate(names) if same_label(value, name)), -1)

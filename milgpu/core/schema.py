@@ -47,6 +47,11 @@ class Schema:
         return self.options.get("target")
 
     @property
+    def coded_classes(self) -> list[Any] | None:
+        """If the labels that came with the bags are `Dataset.y`, the classes that its 0, 1, ... stand for."""
+        return self.options["classes"] if self.options.get("labels_are_codes") else None
+
+    @property
     def patch_shape(self) -> tuple[int, ...] | None:
         """The height, the width and the channels of an instance, if the features are those of raw patches."""
         shape = self.options.get("patch_shape")
@@ -57,6 +62,10 @@ class Schema:
         return replace(
             self, options=self.options | {name: value for name, value in options.items() if value is not None}
         )
+
+    def without_options(self, *names: str) -> "Schema":
+        """This schema without some of its `options`."""
+        return replace(self, options={name: value for name, value in self.options.items() if name not in names})
 
     def features(self) -> dict[str, dict[str | None, int]]:
         """Group the features by the column that they came from.

@@ -3,14 +3,23 @@
 import logging
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from milgpu.core.bags import Bags
-from milgpu.core.dataset import Dataset
-from milgpu.core.labels import as_number, binary_classes, encode, is_unknown, same_label
+from milgpu.core.dataset import Dataset, without_coding
+from milgpu.core.labels import (
+    are_alike,
+    as_number,
+    binary_classes,
+    encode,
+    has_leading_zero,
+    is_unknown,
+    same_label,
+    usual_spellings,
+)
 from milgpu.core.schema import Schema
 from milgpu.core.targets import Classes
 from milgpu.data.numbers import MISSING, folded
@@ -35,7 +44,8 @@ def is_missing_label(text: str, missing: Collection[str] = ()) -> bool:
 def typed_labels(texts: list[str | None]) -> np.ndarray:
     """Convert labels from a file to numbers or booleans, if all are such.
 
-    `1` and `1.0` become one label, as do `Yes` and `yes`. If one has a leading zero, as `01`, all stay text.
+    `1` and `1.0` become one label, as do `Yes` and `yes` beside `no`. Any other labels that differ stay apart. So
+    all stay text if two are the same number, as `1.1` and `1.10` are, or if one has a leading zero, as `01`.
 
     Parameters
     ----------
@@ -47,20 +57,57 @@ def typed_labels(texts: list[str | None]) -> np.ndarray:
     ndarray of shape (len(texts),)
         A missing label is NaN among numbers and None elsewhere.
     """
-    known = [text for text in texts if text is not None]
-    numbers = {text: as_number(text.replace(",", ".").replace("\u2212", "-")) for text in known}
-    are_numbers = None not in numbers.values()
-    if are_numbers and not any(re.match(r"0\d", text) for text in numbers):
+    known = list(dict.fromkeys(text for text in texts if text is not None))
+    key = _likeness(known)
+    spelling: dict[str, Any] = usual_spellings(known, key)
+    keys = {key(text) for text in known}
+    is_one_to_one = len(keys) == len(set(spelling.values()))
+    if key is _as_number and is_one_to_one and not any(map(has_leading_zero, known)):
+        numbers = {text: key(text) for text in known}
         values = np.array([np.nan if text is None else numbers[text] for text in texts], dtype=np.float64)
         return whole_if_possible(values)
-    keys = numbers if are_numbers else {text: folded(text) for text in known}
-    spelling: dict[Any, Any] = {}
-    for text in known:
-        spelling.setdefault(keys[text], text)
-    if set(spelling) <= {"true", "false"}:
-        spelling = {"true": True, "false": False}
-    labels = [None if text is None else spelling[keys[text]] for text in texts]
+    if keys <= {"true", "false"}:
+        spelling = {text: key(text) == "true" for text in known}
+    labels = [None if text is None else spelling[text] for text in texts]
     return np.array(labels, dtype=object if None in labels else None)
+
+
+def _likeness(texts: list[str]) -> Callable[[str], Any]:
+    """The function that gives one value for those of a column's labels that may be one class."""
+    return _as_number if all(_as_number(text) is not None for text in texts) else folded
+
+
+def _as_number(text: str) -> float | None:
+    return as_number(text.replace(",", ".").replace("\u2212", "-"))
+
+
+def check_spellings(labels: np.ndarray | None, schema: Schema) -> None:
+    """Stop and ask where two of a file's labels may be one class. `target=classes` says that they are not.
+
+    Labels that are all alike, as `AA`, `Aa` and `aa` are, cannot be one class, since there would be no other.
+    """
+    if labels is None or labels.ndim > 1 or labels.dtype.kind != "U" or schema.target is not None:
+        return
+    classes = np.unique(labels).tolist()
+    if set(classes) <= set(schema.options.get("classes", ())):  # a model knows them
+        return
+    for mark in schema.options.get("missing", ()):
+        if marks := [name for name in classes if are_alike(name, mark)]:
+            raise InputError(
+                f"the label {listed(marks)} is like missing={mark!r}; if it means no label too, add it there, "
+                "and if it is a class, say target=classes"
+            )
+    key = _likeness(classes)
+    alike: dict[Any, list[str]] = {}
+    for name in classes:
+        alike.setdefault(key(name), []).append(name)
+    doubtful = max(alike.values(), key=len)
+    if len(alike) > 1 and len(doubtful) > 1:
+        for_amounts = ", or target=regression if they are amounts" if key is _as_number else ""
+        raise InputError(
+            f"the labels {listed(doubtful)} may be one class, typed in several ways; if so, give them one spelling, "
+            f"and else say target=classes{for_amounts}"
+        )
 
 
 def whole_if_possible(values: np.ndarray) -> np.ndarray:
@@ -176,6 +223,9 @@ def assemble(
     -------
     Dataset
     """
+    if bags.coding is not None:  # it is that of the labels which these replace
+        vars(bags).update(vars(without_coding(bags)))
+    check_spellings(labels, bags.schema)
     if instance_labels is None or is_unknown(instance_labels).all():
         return Dataset(bags, labels, groups=groups)
     if bags.schema.target not in (None, Classes.name):  # the instances' labels then do not settle the bags'
@@ -191,6 +241,7 @@ def assemble(
 
 def _labels_from_instances(bags: Bags, instance_labels: np.ndarray) -> np.ndarray:
     known = np.array(instance_labels[~is_unknown(instance_labels)].tolist())
+    check_spellings(known, bags.schema)
     if len(np.unique(known)) == 1:
         return per_bag(instance_labels, bags, "label", "give the bags labels of their own")
     classes = binary_classes(whole_if_possible(known), bags.schema.positive)

@@ -12,7 +12,7 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.covariates import Covariates
-from milgpu.core.labels import as_flags, as_numbers
+from milgpu.core.labels import are_alike, as_flags, as_numbers, same_label
 from milgpu.core.schema import Schema
 from milgpu.core.targets.survival import survival_labels
 from milgpu.data.assembly import is_missing_label
@@ -45,7 +45,7 @@ class Cells:
 
 def tidy_cell(cell: object, text: str, decimal: str, options: Options) -> str:
     """A cell and its `as_text` in the form that `Cells` holds, so that one number has one spelling."""
-    if is_missing_label(text, options.missing):
+    if is_missing_label(text) or any(are_alike(text, mark) for mark in options.missing):
         return ""
     number = parse_number(text, decimal if isinstance(cell, str) else ".")
     if number is None or text.isalpha():  # such as "true"
@@ -101,14 +101,25 @@ def with_covariates(bags: Bags, cells: Cells, options: Options) -> Bags:
                     f"the covariate {name!r} holds numbers, and also {listed(words)}; correct that, or name it "
                     "under missing=, or the column under categorical="
                 )
-        spellings = {folded(text): text for text in reversed(distinct)}
-        keys = np.array(list(map(folded, texts.tolist())))
-        levels[name] = tuple(sorted(spellings.values())) or ("",)
+        level_of_text = {text: text for text in distinct} if name in options.categorical else _levels(distinct)
+        level_of_bag = np.array([level_of_text.get(text, "") for text in texts.tolist()])
+        levels[name] = tuple(sorted(set(level_of_text.values()))) or ("",)
         for level in levels[name]:
-            columns[f"{name}={level}"] = np.where(texts == "", np.nan, keys == folded(level))
+            columns[f"{name}={level}"] = np.where(texts == "", np.nan, level_of_bag == level)
     bags = bags.with_covariates(Covariates(np.column_stack(list(columns.values())), Schema(tuple(columns), levels)))
     bags.schema = bags.schema.with_options(text_covariates=list(levels) or None)
     return bags
+
+
+def _levels(texts: list[str]) -> dict[str, str]:
+    """Each text's level. `Male` and `male` are one, as are `M` and `m`, but symbols such as `AA` and `Aa` are not."""
+    first: dict[str, str] = {}
+    levels = {}
+    for text in texts:
+        level = first.setdefault(folded(text), text)
+        is_symbol = are_alike(text, level) and not same_label(text, level) and len(text) > 1
+        levels[text] = text if is_symbol else level
+    return levels
 
 
 def _numbers(texts: np.ndarray, name: str) -> np.ndarray:

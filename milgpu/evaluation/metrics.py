@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.pipeline import Pipeline
 
 from milgpu.core.bags import BagsLike, as_bags
-from milgpu.core.frames import by_bag_id
-from milgpu.core.labels import as_labels
+from milgpu.core.dataset import labels_for
 from milgpu.core.targets import Target, bag_metric, metric_for, target_of_classes, target_of_scores
 
 LEVELS = ("bag", "instance")
@@ -42,7 +41,8 @@ def scorer(name: str = "bag_auc") -> Callable[[Any, BagsLike, ArrayLike], float]
     """A bag metric for scikit-learn's `scoring=`.
 
     scikit-learn's own "roc_auc" takes the label that sorts last for positive, so it turns "active" against
-    "inactive" upside down. This one asks the learner.
+    "inactive" upside down. This one asks the learner. It takes `Dataset.labels` or `Dataset.y`, whichever the learner
+    was fitted to, and matches several labels by their columns' names.
 
     Parameters
     ----------
@@ -61,9 +61,17 @@ def scorer(name: str = "bag_auc") -> Callable[[Any, BagsLike, ArrayLike], float]
 
 def _score(name: str, learner: Any, bags: BagsLike, y: ArrayLike) -> float:
     bags = as_bags(bags)
-    last = learner[-1] if isinstance(learner, Pipeline) else learner
+    last = _last_step(learner)
     target = last.target_ if hasattr(last, "target_") else target_of_classes(last.classes_)
     metric = bag_metric(metric_for(target, name), target.all_metrics)
-    codes = target.encode(as_labels(by_bag_id(y, bags), bags.ids))
+    codes = target.encode(labels_for(target, bags, y))
     scores = learner.decision_function(bags)
     return metric.oriented(metric(codes, last._for_metric(metric, scores) if metric.of_probabilities else scores))
+
+
+def _last_step(learner: Any) -> Any:
+    """The learner inside scikit-learn's pipelines and searches."""
+    if isinstance(learner, Pipeline):
+        return _last_step(learner[-1])
+    is_search = not hasattr(learner, "target_") and hasattr(learner, "best_estimator_")
+    return _last_step(learner.best_estimator_) if is_search else learner

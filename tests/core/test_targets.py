@@ -52,7 +52,9 @@ def test_searches_scorers_and_sweeps_follow_a_metrics_direction(monkeypatch):
     monkeypatch.setitem(targets.METRICS, "error", error)
     data = planted()
     by_auc, by_error = (
-        milgpu.BagSearchCV(SIL(), [{"gamma": 100.0}, {"gamma": 0.1}], 3, metric).fit(data.bags, data.labels)
+        milgpu.BagSearchCV(SIL(threshold=None), [{"gamma": 100.0}, {"gamma": 0.1}], 3, metric).fit(
+            data.bags, data.labels
+        )
         for metric in ("bag_auc", "bag_error")
     )
     assert by_error.best_index_ == by_auc.best_index_ == 1

@@ -20,7 +20,7 @@ import milgpu
 from milgpu import Bags, Dataset, InputError
 from milgpu.learners import MILR, SILLogistic, Thresholded
 from milgpu.runtime.errors import DataWarning
-from tests.helpers import make
+from tests.helpers import make, needles, with_target
 
 pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
 FEATURES = ["a", "b", "c"]
@@ -161,13 +161,118 @@ def test_positions_stay_where_the_index_is_not_the_ids():
     labels = pd.Series(np.arange(40) % 2)
     unnamed = Bags.from_list([np.ones((1, 1))] * 40)
     assert Dataset(unnamed, labels[::-1].rename_axis("id")).labels.tolist() == labels[::-1].tolist()
+    frame = frame.sort_values("id")
     bags, _, some, _ = train_test_split(Bags.from_rows(frame[FEATURES], frame.id + 1), labels, random_state=0)
     assert Dataset(bags, some).labels.tolist() == some.tolist()
+    chosen = Bags.from_list([rows[FEATURES] for _, rows in frame.groupby("id")], ids=np.arange(140, 100, -1))
+    assert Dataset(chosen, labels).labels.tolist() == labels.tolist()
+    with pytest.raises(InputError, match="lacks the bags' ids"):
+        Dataset(chosen, labels.add_prefix("patient "))
+    with pytest.raises(InputError, match="could be positions or the bags' ids"):
+        Dataset(Bags.from_list([np.ones((1, 1))] * 40, ids=np.arange(40)[::-1]), labels)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [table(), table(np.arange(40) * 3 + 100), table().sort_values("id").assign(id=lambda f: "m" + f.id.astype(str))],
+    ids=["ids from 0", "other numbers", "m9 before m10"],
+)
+def test_sorted_values_without_ids_are_refused_and_each_way_out_works(frame):
     bags = Bags.from_rows(frame[FEATURES], frame.id)
-    with pytest.warns(DataWarning, match="could be positions or the bags' ids"):
+    by_bag = frame.groupby("id", as_index=False).label.max()
+    expected = [frame.label[frame.id == bag].max() for bag in bags.ids]
+    model = MILR(threshold=None).fit(bags, expected)
+    for use in (
+        lambda: MILR().fit(bags, by_bag.label),
+        lambda: MILR().fit(bags, expected, sample_weight=by_bag.label + 1),
+        lambda: Dataset(bags, expected, groups=by_bag.id),
+        lambda: Dataset(milgpu.read(frame[["id", *FEATURES]]).bags, by_bag.label),
+        lambda: bags.with_covariates(by_bag[["label"]]),
+        lambda: model.score(bags, by_bag.label),
+        lambda: milgpu.scorer()(model, bags, by_bag.label),
+        lambda: cross_val_score(MILR(), bags, by_bag.label, cv=KFold(2), error_score="raise"),
+    ):
+        with pytest.raises(InputError, match=r"would go by position.*without as_index=False"):
+            use()
+    in_order = frame.groupby("id", sort=False, as_index=False).label.max().label.to_numpy()
+    for labels in (by_bag.set_index("id").label, frame.label, in_order, frame.drop_duplicates("id").label):
+        assert Dataset(bags, labels).labels.tolist() == expected
+    data = Dataset(bags, expected, weights=pd.Series(np.ones(40)))
+    assert model.score(data.bags, pd.Series(data.y)) == 1
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda frame, name: frame[name],
+        lambda frame, name: frame[name].to_numpy(),
+        lambda frame, name: frame[name].tolist(),
+        lambda frame, name: pl.from_pandas(frame)[name],
+        lambda frame, name: frame[name].sort_index(),
+        lambda frame, name: frame.set_index("id")[name].sort_index(),
+        lambda frame, name: frame[name].mask(frame.duplicated("id")),
+    ],
+    ids=["series", "array", "list", "polars", "reordered", "by id", "on the first row"],
+)
+def test_labels_groups_and_weights_may_have_a_value_for_each_row(column):
+    frame = table().assign(patient=lambda f: f.id // 2, weight=lambda f: 1 + f.id % 4)
+    bags = Bags.from_rows(frame[FEATURES], frame.id)
+    labels, groups, weights = (column(frame, name) for name in ("label", "patient", "weight"))
+    expected = frame.groupby("id").first().loc[bags.ids]
+    data = Dataset(bags, labels, groups=groups, weights=weights)
+    for found, name in ((data.labels, "label"), (data.groups, "patient"), (data.weights, "weight")):
+        assert found.tolist() == expected[name].tolist()
+    model = MILR(threshold=None).fit(bags, labels, sample_weight=weights)
+    by_bag = MILR(threshold=None).fit(bags, expected.label.to_numpy(), sample_weight=expected.weight.to_numpy())
+    np.testing.assert_array_equal(model.coef_, by_bag.coef_)
+    assert model.score(bags, labels, weights) == milgpu.scorer()(model, bags, labels) == 1
+
+
+def test_ids_of_digits_that_are_text_are_sorted_as_text():
+    frame = table().sort_values("id").astype({"id": str})
+    with pytest.raises(InputError, match="would go by position"):
+        Dataset(Bags.from_rows(frame[FEATURES], frame.id), frame.groupby("id", as_index=False).label.max().label)
+
+
+def test_rows_that_disagree_are_no_bag_labels():
+    frame = table()
+    bags = Bags.from_rows(frame[FEATURES], frame.id)
+    with pytest.raises(InputError, match=r"the rows of bag \d+ disagree; .*groupby"):
+        MILR().fit(bags, frame.instance_label)
+    assert Dataset(bags[:7], frame.label).labels.tolist() == (bags.ids[:7] % 3 == 0).tolist()
+
+
+def test_an_array_in_another_order_is_refused_where_its_values_show_it():
+    source = needles(120, 60, 4, features=6)
+    frame = pd.DataFrame(source.bags.x.numpy()).assign(id=np.arange(480) // 4, truth=source.instance_labels)
+    frame = frame.sample(frac=1, random_state=0)
+    bags = Bags.from_rows(frame[list(range(6))], frame.id)
+    by_id = frame.groupby("id").truth.max()
+    with pytest.raises(InputError, match="seem to follow the sorted ids"):
+        MILR().fit(bags, by_id.to_numpy())
+    rng = np.random.default_rng(0)
+    for labels in (by_id[bags.ids].to_numpy(), *(rng.permutation(by_id) for _ in range(50))):
         assert Dataset(bags, labels).labels.tolist() == labels.tolist()
-    with pytest.warns(DataWarning, match="lacks the bags' ids"):
-        assert Dataset(bags, labels.add_prefix("patient ")).labels.tolist() == labels.tolist()
+    with pytest.raises(InputError, match=r"pass instance_labels\[bags.source_rows\]"):
+        Dataset(bags, by_id, instance_labels=frame.truth.to_numpy())
+    data = Dataset(bags, by_id, instance_labels=frame.truth.to_numpy()[bags.source_rows])
+    assert roc_auc_score(data.instance_labels, bags.x.sum(1)) > 0.99
+
+
+def test_several_labels_are_scored_by_their_names():
+    source = with_target("multilabel")
+    labels = pd.DataFrame(np.nan_to_num(source.labels), columns=["p", "q", "r"])
+    model = MILR(threshold=None).fit(source.bags, labels)
+    expected = roc_auc_score(labels, model.decision_function(source.bags))
+    other = Dataset(source.bags, labels[["r", "p", "q"]])
+    for bags, y in ((source.bags, labels[["r", "p", "q"]]), (other.bags, other.y)):
+        assert milgpu.scorer()(model, bags, y) == pytest.approx(expected)
+        assert model.score(bags, y) == pytest.approx(expected)
+    with pytest.raises(InputError, match="but these data have 'p', 'q', 's'"):
+        milgpu.scorer()(model, source.bags, labels.rename(columns={"r": "s"}))
+    by_instance = labels.loc[labels.index.repeat(source.bags.sizes)]
+    data = Dataset(source.bags, labels, instance_labels=by_instance[["q", "r", "p"]])
+    np.testing.assert_array_equal(data.instance_labels, by_instance)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -229,10 +334,10 @@ def test_an_index_of_several_levels_or_with_a_slip_is_never_silently_positional(
     assert Dataset(bags, frame.groupby(["patient", "id"]).label.max()).labels.tolist() == by_id[bags.ids].tolist()
     with pytest.raises(InputError, match="lacks bag '100'"):
         Dataset(bags, by_id.rename({100: 101}))
-    with pytest.warns(DataWarning, match="could be positions"):
+    with pytest.raises(InputError, match="would go by position"):
         Dataset(bags, by_id.rename({100: 1000}).rename_axis(None))
     frame = frame.reset_index(drop=True).sample(frac=1, random_state=1)
-    with pytest.warns(DataWarning, match="could be positions or the table's rows"):
+    with pytest.raises(InputError, match="could be positions or the table's rows"):
         Dataset(Bags.from_rows(frame[FEATURES], frame.id), instance_labels=frame.instance_label.sort_index())
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from milgpu.core.metrics import Metric, Weights
+from milgpu.core.schema import Schema
 from milgpu.core.targets.base import Target
 from milgpu.core.targets.classes import Binary, Classes, MultiClass
 from milgpu.core.targets.multilabel import MultiLabel
@@ -107,9 +108,10 @@ def target_of_entries(entries: Mapping[str, Any]) -> Target:
     return kind(**{name: np.array(value) if isinstance(value, list) else value for name, value in values.items()})
 
 
-def target_of_classes(classes: np.ndarray) -> Classes:
-    """The target of a fitted model or of a run folder, from the classes that it has stored."""
-    return Binary(classes) if len(classes) == 2 else MultiClass(classes)
+def target_of_classes(classes: np.ndarray, schema: Schema | None = None) -> Classes:
+    """The target of a fitted model or of a run folder, from the classes that it has stored, and its bags' schema."""
+    coded_classes = np.array(schema.coded_classes) if schema and schema.coded_classes else None
+    return (Binary if len(classes) == 2 else MultiClass)(classes, coded_classes)
 
 
 def target_of_scores(scores: np.ndarray | Tensor) -> Classes:

@@ -24,9 +24,12 @@ class Classes(Target):
     Attributes
     ----------
     classes : ndarray of shape (classes,)
+    coded_classes : ndarray or None
+        For a model that was fitted to `Dataset.y`, the data set's own classes, into which `classes` are indices.
     """
 
     classes: np.ndarray
+    coded_classes: np.ndarray | None = None
 
     name = "classes"
     probability_metrics = PROBABILITY_METRICS
@@ -36,6 +39,10 @@ class Classes(Target):
 
     def encode(self, labels: np.ndarray, what: str = "label") -> np.ndarray:
         return encode(labels, self.classes, what)
+
+    def as_trained(self, labels: np.ndarray) -> np.ndarray:
+        """A data set's own labels, of shape (rows,), as the training labels were given."""
+        return labels if self.coded_classes is None else encode(labels, self.coded_classes)
 
     def unknown(self, count: int) -> np.ndarray:
         return np.full(count, -1)

@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 from torch import Tensor
 from torch.nn import functional
 
-from milgpu.core.labels import as_flags, is_unknown, same_label
+from milgpu.core.labels import as_flags, find_labels, is_unknown
 from milgpu.core.metrics import MULTI_LABEL_METRICS, MULTI_LABEL_PROBABILITY_METRICS
 from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, numbers_of_cells, or_none, without_nan
 from milgpu.runtime.errors import InputError, listed
@@ -60,8 +60,8 @@ class MultiLabel(Target):
         if labels.ndim == 2:
             return super().encode_instances(labels)
         values, inverse = np.unique(labels.astype(str), return_inverse=True)
-        matches = [[same_label(value, name) for name in self.names.tolist()] for value in values.tolist()]
-        has = np.array(matches)[inverse]
+        columns = np.array(find_labels(values.tolist(), self.names.tolist()))
+        has = columns[inverse, None] == np.arange(len(self.names))
         is_known = ~is_unknown(labels) & has.any()
         return np.where(is_known[:, None], has, np.nan)
 

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
-from milgpu.core.labels import as_labels, binary_classes, same_label
+from milgpu.core.labels import as_labels, binary_classes, index_of_positive, same_label
 from milgpu.core.schema import Schema
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import InputError
 
 
 def make_bags(
@@ -66,6 +66,7 @@ def make_bags(
     schema = Schema(None if feature_names is None else tuple(feature_names))
     bags = Bags(features[rows.ravel()], np.full(n_bags, size), ids=np.arange(n_bags).astype(str), schema=schema)
     bags.source_rows = rows.ravel()
+    bags.has_given_order = True
     instance_labels = is_positive[rows].astype(np.int64)  # (bags, size)
     return Dataset(bags, instance_labels.max(1), instance_labels=instance_labels.ravel())
 
@@ -74,10 +75,8 @@ def _positive_mask(labels: np.ndarray, positive: Any) -> np.ndarray:
     if positive is None:
         return np.isin(labels, binary_classes(labels)[1:].tolist())
     classes = np.unique(labels)
-    matching = [label for label in classes.tolist() if same_label(label, positive)]
-    if not matching:
-        raise InputError(f"positive={positive!r} is not one of the labels {listed(classes)}")
-    return np.isin(labels, matching)
+    positive = classes[index_of_positive(positive, classes)]
+    return np.isin(labels, [label for label in classes if same_label(label, positive)])
 
 
 def _checked_bag_count(is_positive: np.ndarray, positives: int, size: int, n_bags: int | None) -> int:

@@ -11,9 +11,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import RegressorTags
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.dataset import with_label_names
-from milgpu.core.frames import by_bag_id, column_names
-from milgpu.core.labels import as_labels, as_number, as_weights
+from milgpu.core.coding import positive_code, told_positive
+from milgpu.core.dataset import labels_for, with_label_names
+from milgpu.core.frames import by_bag_id
+from milgpu.core.labels import are_alike, as_weights, encode
 from milgpu.core.metrics import Metric
 from milgpu.core.parameters import declared_space
 from milgpu.core.rules import Rule, one_of
@@ -127,17 +128,18 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The share of the bags `X` whose label is predicted rightly; for another target, its default metric."""
-        if isinstance(X, Bags):
-            y = by_bag_id(y, X)
-            sample_weight = by_bag_id(sample_weight, X, "weights")
         self._check_fitted()
-        if isinstance(self.target_, Classes):
-            return super().score(X, y, sample_weight)
-        bags = as_bags(X)
-        metric = self.target_.metrics[self.target_.default_metric.removeprefix("bag_")]
-        weights = None if sample_weight is None else as_weights(sample_weight, bags.ids)
-        labels = self.target_.in_own_order(as_labels(y, bags.ids), column_names(y))
-        return metric(self.target_.encode(labels), self.decision_function(bags), weights)
+        target = self.target_
+        X = list(X) if isinstance(X, Iterator) else X
+        answers = self.predict(X) if isinstance(target, Classes) else self.decision_function(X)
+        bags = X if isinstance(X, Bags) else _without_features(X)
+        labels = labels_for(target, bags, y)
+        weights = None if sample_weight is None else as_weights(by_bag_id(sample_weight, bags, "weights"), bags.ids)
+        if isinstance(target, Classes):
+            is_right = encode(labels, target.classes, may_be_new=True) == target.encode(answers)
+            return float(np.average(is_right, weights=weights))
+        metric = target.metrics[target.default_metric.removeprefix("bag_")]
+        return metric(target.encode(labels), answers, weights)
 
     def held_out_scores(
         self, bags: BagsLike, y: ArrayLike, candidates: Sequence[Mapping[str, Any]], splits: Sequence[Split]
@@ -159,7 +161,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         list of list of ndarray
             For each candidate and each split, the test bags' scores.
         """
-        bags = as_bags(bags)
+        bags = with_label_names(as_bags(bags), y)
         variants = [self.with_params(candidate) for candidate in candidates]
         fits = fit_jobs(bags, Job.on_all(self, bags, y).inner_jobs(variants, splits))
         indices = np.arange(len(bags))
@@ -195,16 +197,20 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     @property
     def target_(self) -> Target:
         """The `Target` of the fit, which codes its labels and reads its scores."""
-        return self.coding_ if "coding_" in vars(self) else target_of_classes(self.classes_)
+        if "coding_" in vars(self):
+            return self.coding_
+        return target_of_classes(self.classes_, getattr(self, "schema_", None))
 
     def target_of(self, bags: Bags, labels: np.ndarray) -> Target:
         """The `target_` that a fit to these bags and their labels, of shape (bags, ...), would have."""
         if type(self).classes_of is not BagClassifier.classes_of:  # a subclass has its own rule
-            return target_of_classes(self.classes_of(bags, labels))
+            return target_of_classes(self.classes_of(bags, labels), bags.schema)
         return self._target_of_labels(bags, labels)
 
     def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
         """The `classes_` that a fit to these bags and their labels, of shape (bags,), would have."""
+        if len(labels) == len(bags):  # as a subclass's own `fit` gives them
+            bags = with_label_names(bags, labels)
         target = self._target_of_labels(bags, labels)
         if not isinstance(target, Classes):
             raise InputError(f"target={target.name} has no classes")
@@ -212,16 +218,27 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
 
     def _target_of_labels(self, bags: Bags, labels: np.ndarray) -> Target:
         schema = bags.schema
-        positive = getattr(self, "positive", None)
-        if positive is None and not (labels.dtype.kind == "i" and _are_codes(labels, schema.positive)):
-            positive = schema.positive
         name = self._told_target() or schema.target
         one_of(None, *NAMES).check("target", name)
         columns = schema.options.get("label_columns")
-        target = target_of_labels(labels, positive, name, columns)
+        target = target_of_labels(labels, self._positive_for(labels, schema, name), name, columns)
         if not isinstance(target, self._targets):
             raise InputError(f"{type(self).__name__} does not take {_in_words(target)}; {ABLE[type(target)]}")
-        return target
+        return target_of_classes(target.classes, schema) if isinstance(target, Classes) else target
+
+    def _positive_for(self, labels: np.ndarray, schema: Schema, target_name: str | None) -> Any:
+        """The positive one among some training labels: the learner's own `positive`, or else that of the bags."""
+        positive = getattr(self, "positive", None)
+        if schema.coded_classes:
+            return positive_code(positive, schema)
+        if positive is None:
+            return told_positive(labels, schema)
+        if target_name == MultiLabel.name and not any(are_alike(positive, yes) for yes in (1, "yes", schema.positive)):
+            raise InputError(
+                f"a learner's positive={positive!r} does not apply to several labels; code them with 1 for yes, or "
+                "give positive= to read"
+            )
+        return positive
 
     def _told_target(self) -> str | None:
         """The learner's own parameter `target`, if it declares one."""
@@ -323,9 +340,10 @@ class LogOddsClassifier(BagClassifier):
         return self._before_cut(bag_scores) if self.target_.has_probabilities else None
 
 
-def _are_codes(labels: np.ndarray, positive: Any) -> bool:
-    """Whether whole numbers are `Dataset.y`, of data whose own labels were others."""
-    return as_number(positive) not in (0, 1) and set(np.unique(labels).tolist()) == {0, 1}
+def _without_features(bags: Iterable[Any]) -> Bags:
+    """Bags of the same sizes, to match labels to. Frames with text are no `Bags` until a model has coded them."""
+    sizes = [np.shape(bag)[0] for bag in bags]
+    return Bags(np.zeros((sum(sizes), 1)), sizes)
 
 
 def _in_words(target: Target) -> str:

@@ -52,7 +52,8 @@ class InstanceTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         bags = in_layout_of(bags, self.schema_)
         schema = Schema(impute=bags.schema.impute, positive=bags.schema.positive)
-        schema = schema.with_options(target=bags.schema.target, label_columns=bags.schema.options.get("label_columns"))
+        of_labels = ("target", "label_columns", "classes", "labels_are_codes")
+        schema = schema.with_options(**{name: bags.schema.options.get(name) for name in of_labels})
         checked = Bags(
             self.transformer_.transform(_instances(bags, self.schema_)), bags.sizes, ids=bags.ids, schema=schema
         )
