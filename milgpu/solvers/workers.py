@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
@@ -100,6 +100,26 @@ class Workers:
         while task := self._next_task(own):
             self._run(*task)
         return own.results
+
+    def map_aside(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """`map`, with a new thread in the caller's place. So `function` may change the settings of its thread."""
+        results: Future[list[Result]] = Future()
+
+        def stand_in() -> None:
+            try:
+                results.set_result(self.map(function, items))
+            except BaseException as error:  # noqa: BLE001  (the caller's thread raises it)
+                results.set_exception(error)
+
+        thread = threading.Thread(target=copy_context().run, args=[stand_in], name="milgpu")
+        thread.start()
+        try:
+            return results.result()
+        except BaseException:  # Ctrl-C, for one
+            self.stopped.set()
+            raise
+        finally:
+            thread.join()
 
     def over(self, n: int, step: int, function: Callable[[slice], Any]) -> None:
         """Call `function` on consecutive slices of `range(n)`, each of at most `step` indices, in parallel."""

@@ -97,3 +97,11 @@ def test_so_it_does_when_they_are_in_different_threads():
         assert blas_threads() == {1}
         other.submit(limit.__exit__, None, None, None).result()
         assert blas_threads() == {2}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_work_aside_leaves_out_the_callers_thread_and_gives_it_the_error(count):
+    with Workers(count) as workers:
+        assert threading.get_ident() not in workers.map_aside(lambda _: threading.get_ident(), range(5))
+    with pytest.raises(ZeroDivisionError), Workers(count) as workers:
+        workers.map_aside(lambda number: 1 / number, [1, 0, 2])

@@ -1,17 +1,14 @@
 """The loop over epochs for many networks: dealing them into stacks and threads, early stopping and checkpoints."""
 
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
 
 import numpy as np
 import torch
 
 from milgpu.runtime import monitor
-from milgpu.solvers.workers import single_threaded_blas, single_threaded_torch
+from milgpu.solvers.workers import Workers, single_threaded_blas, single_threaded_torch
 from milgpu.storage import checkpoints
 from milgpu.training.stacked.stack import Stack
 from milgpu.training.trainer import Run
@@ -109,24 +106,12 @@ def _on_threads(threads: int) -> Iterator[Epochs]:
     A stack's operations are too small to share among threads, so each thread takes whole stacks. The caller's thread
     only waits: the others have floating-point settings of their own, which end with them.
     """
-    stopped = threading.Event()
-
-    def check() -> None:
-        if stopped.is_set():
-            raise CancelledError
 
     def epoch(stack: Stack) -> list[tuple[float, float]]:
         # The moments and weights of dead units decay into subnormal numbers, on which some CPUs are very slow.
         torch.set_flush_denormal(True)
         with single_threaded_torch():
-            return stack.epoch(check)
+            return stack.epoch(workers.check)
 
-    def run_epochs(stacks: list[Stack]) -> list[list[tuple[float, float]]]:
-        epochs = [pool.submit(copy_context().run, epoch, stack) for stack in stacks]
-        return [own.result() for own in epochs]
-
-    with single_threaded_blas(), single_threaded_torch(), ThreadPoolExecutor(threads, "milgpu-stack") as pool:
-        try:
-            yield run_epochs
-        finally:
-            stopped.set()
+    with single_threaded_blas(), single_threaded_torch(), Workers(threads) as workers:
+        yield lambda stacks: workers.map_aside(epoch, stacks)
