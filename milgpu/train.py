@@ -152,13 +152,14 @@ def _held_out(
         validation = data.parts[used, 0] == "val" if (data.parts[:, 0] == "val").any() else None
         data = data[used]
     elif data.parts is not None:
-        splits = given_splits(data)
-        log.info("splits: %d from the tables, in place of cv", len(splits))
-        if len(splits) > 1:
+        n_splits = data.parts.size // len(data)
+        log.info("splits: %d from the tables, in place of cv", n_splits)
+        if n_splits > 1:
             return None, cross_validate(learner, data, "given", keep_models=keep_models)
-        test = data[splits[0].test]
-        data = data[splits[0].train]
-        validation = splits[0].validation
+        (split,) = given_splits(data)
+        test = data[split.test]
+        data = data[split.train]
+        validation = split.validation
     if test is None:
         cv = settings["cv"]
         if data.groups is None and settings["dataset"]["_target_"] == "milgpu.read":
@@ -214,7 +215,7 @@ def _search(learner: "BagClassifier", settings: dict[str, Any]) -> "BagClassifie
 
 def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
     """From the `dataset` of a config, the training data, and the test data if there is a `test_path`."""
-    from milgpu.data.cohorts.patients import warn_of_overlap
+    from milgpu.evaluation.validation import apart_from
 
     options = dict(settings)
     test_path = options.pop("test_path", None)
@@ -229,8 +230,7 @@ def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
     for name in ("ignore", "instance_label", "instance_id", "coords", "group", "weight", "split", "splits"):
         options.pop(name, None)  # `like` carries these over to the columns that the test file has
     test = build(options, like=data.bags.schema)
-    warn_of_overlap(data, test)
-    return data, test
+    return apart_from(data, test), test
 
 
 def _check_measurable(metric: str, data: "Dataset") -> None:

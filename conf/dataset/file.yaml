@@ -17,6 +17,7 @@ instance_id: null
 coords: null
 split: null
 splits: null
+allow_overlap: null
 features: null
 labels: null
 label_options: null

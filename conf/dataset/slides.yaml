@@ -5,6 +5,7 @@ test_path: null
 test_labels: null
 labels: null
 splits: null
+allow_overlap: null
 bag: null
 label: null
 target: null
@@ -15,6 +16,7 @@ covariates: null
 group: null
 merge_groups: null
 categorical: null
+keep: null
 weight: null
 split: null
 ignore: null

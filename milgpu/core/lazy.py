@@ -131,20 +131,24 @@ class Cache:
     def moments(self, index: int) -> Moments:
         """A bag's moments. They are computed once, for all the folds that train on it."""
         if index not in self._moments:
-            self._moments[index] = Moments.of(self.whole(index))
+            self._moments[index] = Moments.of(self._whole(index))
         return self._moments[index]
 
     def checksum(self, index: int) -> int:
-        """The CRC-32 of all a bag's rows, computed once. The same reading gives its moments, for the fit to come."""
+        """The CRC-32 of all a bag's rows, computed once."""
         if index not in self._checksums:
-            x = self.whole(index)
-            self._checksums[index] = zlib.crc32(x.contiguous().view(torch.uint8).numpy().data)
-            if index not in self._moments:
-                self._moments[index] = Moments.of(x)
+            self.first_reading(index)
         return self._checksums[index]
 
-    def whole(self, index: int) -> Tensor:
-        """All a bag's rows, which pass the cache by as in `read_into`."""
+    def first_reading(self, index: int) -> Tensor:
+        """All a bag's rows. The same reading gives its checksum and its moments, for the fit to come."""
+        x = self._whole(index)
+        self._checksums[index] = zlib.crc32(x.contiguous().view(torch.uint8).numpy().data)
+        if index not in self._moments:
+            self._moments[index] = Moments.of(x)
+        return x
+
+    def _whole(self, index: int) -> Tensor:
         if self.dtype is None:
             return self[index]
         x = torch.empty(self.bags[index].shape, dtype=self.dtype)

@@ -1,17 +1,18 @@
 """Folds of bags: stratified, grouped and repeated."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+from sklearn.model_selection import StratifiedKFold
 
 from milgpu.core.labels import is_unknown
 from milgpu.core.rules import SEED, at_least
 from milgpu.core.targets import Target
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]  # the indices of the training bags and of the test bags
 CV: TypeAlias = "int | Iterable[tuple[ArrayLike, ArrayLike]] | Any"
@@ -24,6 +25,7 @@ def make_splits(
     repeats: int = 1,
     random_state: int | None = 0,
     are_classes: bool = True,
+    ties: Sequence[np.ndarray] | None = None,
 ) -> list[Split]:
     """Draw folds, or check the ones that are given.
 
@@ -40,6 +42,8 @@ def make_splits(
     random_state : int or None
     are_classes : bool
         Whether every value of `labels` must be among each fold's training bags. If not, rare values are merged.
+    ties : sequence of arrays of shape (bags,), optional
+        As in `without_overlap`, for folds that ignore them. By default, the groups.
 
     Returns
     -------
@@ -63,14 +67,74 @@ def make_splits(
     if not splits:
         raise InputError("cv holds no splits")
     classes = labels if are_classes else np.zeros(len(labels))
-    return [_checked(fold, split, classes) for fold, split in enumerate(splits)]
+    splits = [_checked(fold, split, classes) for fold, split in enumerate(splits)]
+    if ties is None:
+        ties = [] if groups is None or isinstance(cv, Integral) else [groups]
+    return without_overlap(splits, ties, classes)
+
+
+def without_overlap(splits: list[Split], ties: Sequence[np.ndarray], classes: np.ndarray) -> list[Split]:
+    """Leave out of each split, with a warning, the training bags that are tied to one of its test bags.
+
+    Parameters
+    ----------
+    splits : list of (ndarray, ndarray)
+    ties : sequence of arrays of shape (bags,)
+        Two bags are tied if one of these gives them the same name.
+    classes : ndarray of shape (bags,)
+        Each must keep a training bag.
+
+    Returns
+    -------
+    list of (ndarray, ndarray)
+    """
+    if not ties:
+        return splits
+    coded = [np.unique(names.astype(str), return_inverse=True) for names in ties]
+    kept = []
+    shared: dict[str, None] = {}
+    for train, test in splits:
+        overlaps = np.zeros(len(train), bool)
+        for names, codes in coded:
+            own = np.isin(codes[train], codes[test]) & ~overlaps
+            shared |= dict.fromkeys(names[np.unique(codes[train[own]])].tolist())
+            overlaps |= own
+        if len(np.setdiff1d(classes[train], classes[train[~overlaps]])):
+            raise InputError(
+                f"the split puts {listed(shared)} in training and in test, and too few training bags are left without "
+                "them; use a number of folds instead, or say allow_overlap=true"
+            )
+        kept.append((train[~overlaps], test))
+    if shared:
+        count = max(len(before) - len(after) for (before, _), (after, _) in zip(splits, kept, strict=True))
+        fault = "the split ignores" if len(splits) == 1 else "these folds ignore"
+        extent = f"{count:,}" if len(splits) == 1 else f"up to {count:,} in a fold"
+        message = f"{fault} the groups or copies of bags: {listed(shared)} is in training and in test"
+        warnings.warn(
+            f"{message}, so those training bags are left out ({extent}); allow_overlap=true keeps them",
+            DataWarning,
+            stacklevel=2,
+        )
+    return kept
 
 
 def splits_for(
-    target: Target, cv: CV, labels: np.ndarray, groups: ArrayLike | None, repeats: int, random_state: int | None
+    target: Target,
+    cv: CV,
+    labels: np.ndarray,
+    groups: ArrayLike | None,
+    repeats: int,
+    random_state: int | None,
+    ties: Sequence[np.ndarray] | None = None,
 ) -> list[Split]:
     """`make_splits`, stratified as suits the target of some labels."""
-    return make_splits(cv, target.strata(labels), groups, repeats, random_state, target.needs_every_stratum)
+    return make_splits(cv, target.strata(labels), groups, repeats, random_state, target.needs_every_stratum, ties)
+
+
+def most_folds(target: Target, labels: np.ndarray, groups: np.ndarray) -> int:
+    """The largest number of folds that some groups, of shape (bags,), allow."""
+    strata = target.strata(labels) if target.needs_every_stratum else np.zeros(len(labels))
+    return min(len(set(groups[strata == value].tolist())) for value in np.unique(strata))
 
 
 def hold_out(labels: np.ndarray, share: float, groups: ArrayLike | None, rng: np.random.Generator) -> np.ndarray:
@@ -90,9 +154,7 @@ def hold_out(labels: np.ndarray, share: float, groups: ArrayLike | None, rng: np
     """
     groups = np.arange(len(labels)) if groups is None else as_groups(groups, len(labels))
     group_of_bag = np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1]
-    class_of_bag = np.unique(labels, return_inverse=True)[1]
-    counts = np.zeros((group_of_bag.max() + 1, class_of_bag.max() + 1))  # (groups, classes)
-    np.add.at(counts, (group_of_bag, class_of_bag), 1)
+    counts = _class_counts(group_of_bag, labels)
     total = counts.sum(0)
     taken = np.zeros_like(total)
     chosen = np.zeros(len(counts), bool)
@@ -103,6 +165,18 @@ def hold_out(labels: np.ndarray, share: float, groups: ArrayLike | None, rng: np
             taken += counts[group]
             chosen[group] = True
     return chosen[group_of_bag]
+
+
+def in_whole_groups(validation: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """A mask of validation bags, which the other bags of their groups have joined, since none of them may train."""
+    if groups is None or validation.dtype != bool or validation.shape != groups.shape:
+        return validation
+    whole = np.isin(groups, groups[validation])
+    if (whole != validation).any():
+        shared = listed(dict.fromkeys(groups[whole & ~validation].tolist()))
+        message = f"group {shared} has training and validation bags, so all of them count as validation bags"
+        warnings.warn(message, DataWarning, stacklevel=2)
+    return whole
 
 
 def as_groups(groups: ArrayLike, n_bags: int) -> np.ndarray:
@@ -143,10 +217,42 @@ def _shuffled_folds(
 ) -> Iterable[Split]:
     if groups is None:
         return StratifiedKFold(folds, shuffle=True, random_state=rng).split(labels, labels)
-    # The groups are shuffled here, since scikit-learn 1.6 loses the stratification if it shuffles them itself.
     names, group_of_bag = np.unique(groups, return_inverse=True)
-    place_of_group = np.argsort(rng.permutation(len(names)))
-    return StratifiedGroupKFold(folds).split(labels, labels, place_of_group[group_of_bag])
+    place_of_bag = np.argsort(rng.permutation(len(names)))[group_of_bag]
+    fold_of_bag = _folds_of_groups(_class_counts(place_of_bag, labels), folds)[place_of_bag]
+    return [(np.flatnonzero(fold_of_bag != fold), np.flatnonzero(fold_of_bag == fold)) for fold in range(folds)]
+
+
+def _class_counts(group_of_bag: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How many bags each group has of each class, of shape (groups, classes)."""
+    class_of_bag = np.unique(labels, return_inverse=True)[1]
+    counts = np.zeros((group_of_bag.max() + 1, class_of_bag.max() + 1))
+    np.add.at(counts, (group_of_bag, class_of_bag), 1)
+    return counts
+
+
+def _folds_of_groups(counts: np.ndarray, folds: int) -> np.ndarray:
+    """Put each group, the most lopsided first, in the fold where it spreads the classes most evenly.
+
+    These are the folds of scikit-learn's `StratifiedGroupKFold`, which tries them one by one, in ten times the time.
+    """
+    totals = counts.sum(0)
+    in_folds = np.zeros((folds, len(totals)))
+    sizes = [0.0] * folds
+    each_fold = np.eye(folds)[:, :, None]
+    chosen = np.empty(len(counts), np.int64)
+    for group in np.argsort(-counts.std(1), kind="stable").tolist():
+        shares = (in_folds + each_fold * counts[group]) / totals  # (fold that is tried, folds, classes)
+        spreads = shares.std(1).mean(1).tolist()
+        best = 0
+        for fold in range(1, folds):
+            is_tie = abs(spreads[fold] - spreads[best]) <= 1e-8 + 1e-5 * spreads[best]
+            if spreads[fold] < spreads[best] or (is_tie and sizes[fold] < sizes[best]):
+                best = fold
+        chosen[group] = best
+        in_folds[best] += counts[group]
+        sizes[best] += float(counts[group].sum())
+    return chosen
 
 
 def _checked(fold: int, split: Any, labels: np.ndarray) -> Split:

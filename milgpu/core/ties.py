@@ -51,7 +51,7 @@ def joined_groups(bags: Bags, groups: np.ndarray | None, same: np.ndarray | None
             return None
         are_names = len(set(bags.ids.tolist())) == len(bags)
         return bags.ids[same] if are_names else same
-    first = same_names(groups)
+    first = same_groups(bags, groups)
     if same is not None:
         joined = connected([first, same])
         counts = np.bincount(joined)
@@ -65,9 +65,19 @@ def same_bags(bags: Bags) -> np.ndarray | None:
     first = np.arange(len(bags)) if bags.schema.options.get("without_copies") else copies([bags])
     if bags.has_own_ids:
         namesakes = same_names(bags.ids)
-        if namesakes.any() and (namesakes != np.arange(len(bags))).any():  # one id for all the bags names none
+        if _are_enough(namesakes) and (namesakes != np.arange(len(bags))).any():
             first = connected([first, namesakes])
     return None if (first == np.arange(len(bags))).all() else first
+
+
+def _are_enough(first: np.ndarray) -> bool:
+    """Whether some sets of equal bags are too many to be mere kinds of bag."""
+    return int(np.count_nonzero(first == np.arange(len(first)))) >= min(FEWEST_GROUPS, len(first) / 4)
+
+
+def same_groups(bags: Bags, groups: np.ndarray) -> np.ndarray:
+    """`same_names` for the groups of some bags. A scaffold is a SMILES, which means another molecule in capitals."""
+    return first_equal(groups.astype(str)) if bags.schema.options.get("group") == "scaffold" else same_names(groups)
 
 
 def same_names(names: np.ndarray) -> np.ndarray:
@@ -79,7 +89,7 @@ def same_names(names: np.ndarray) -> np.ndarray:
     array([0, 1, 0, 1, 1, 5])
     """
     if names.dtype.kind in "biuf":
-        return _first_equal(names)
+        return first_equal(names)
     text = "\n".join(str(name).strip().replace("\n", " ") for name in names.tolist())
     keys = _SPELLING.sub("", unicodedata.normalize("NFKC", text).casefold()).split("\n")
     first: dict[str, int] = {}
@@ -90,12 +100,13 @@ def connected(columns: Sequence[np.ndarray]) -> np.ndarray:
     """For each bag, the index of the first that a chain of equal values in some columns, each (bags,), leads to."""
     n_bags = len(columns[0])
     sources = np.tile(np.arange(n_bags), len(columns))
-    targets = np.concatenate([_first_equal(column) for column in columns])
+    targets = np.concatenate([first_equal(column) for column in columns])
     graph = scipy.sparse.coo_array((np.ones(len(sources), bool), (sources, targets)), (n_bags, n_bags))
-    return _first_equal(connected_components(graph, directed=False)[1])
+    return first_equal(connected_components(graph, directed=False)[1])
 
 
-def _first_equal(values: np.ndarray) -> np.ndarray:
+def first_equal(values: np.ndarray) -> np.ndarray:
+    """For each value, the index of the first that equals it."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return first[inverse]
 
@@ -155,7 +166,7 @@ def _exact_copies(counts: scipy.sparse.csr_array, sample: Tensor, needed: float)
     starts = counts.indptr[:-1]
     alone = np.arange(len(starts))
     entries = counts.indices * (counts.data.max() + 1) + counts.data  # a row, and how often the bag holds it
-    first = _first_equal(np.add.reduceat(_mixed(entries.astype(np.uint64)), starts))
+    first = first_equal(np.add.reduceat(_mixed(entries.astype(np.uint64)), starts))
     is_first = first == alone
     if is_first.all():
         return alone
@@ -222,10 +233,10 @@ def _copies_on_disk(sets: Sequence[LazyBags]) -> np.ndarray:
         if shapes[bag.shape] > 1 and (budget > 0 or ends[bag.shape, bag.checksum] > 1):
             own_cache, number = places[index]
             if number not in own_cache.row_digests:
-                own_cache.row_digests[number] = int(_mixed(_row_hashes(own_cache.whole(number))).sum())
+                own_cache.row_digests[number] = int(_mixed(_row_hashes(own_cache.first_reading(number))).sum())
             first[index] = seen.setdefault(own_cache.row_digests[number], index)
             budget += 4 * math.prod(bag.shape) * (-1 if first[index] == index else 1)
-    return first
+    return first if _are_enough(first) else np.arange(len(stored))
 
 
 def _row_hashes(x: Tensor, rows: np.ndarray | None = None) -> np.ndarray:

@@ -5,13 +5,15 @@ from milgpu.core.labels import as_number
 from milgpu.core.schema import find_name
 from milgpu.core.targets import Regression
 from milgpu.data.cohorts.merging import merge_groups
-from milgpu.data.leaks import warn_of_telling_covariates
+from milgpu.data.cohorts.other_ties import join_other_ties
+from milgpu.data.cohorts.patients import with_barcode_patients
+from milgpu.data.leaks import check_covariates
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 
 
 def finished(data: Dataset, options: Options) -> Dataset:
-    """Check that the data have what the target and the covariates need, and merge their groups if that is asked."""
+    """Check that the data have what the target and the covariates need, and settle their groups."""
     if options.covariates and data.bags.covariates is None:
         raise InputError(
             f"the covariates {listed(options.covariates)} need a table that has them; name it with labels="
@@ -28,5 +30,9 @@ def finished(data: Dataset, options: Options) -> Dataset:
                 raise InputError(f"{fault}; correct it, or name it under missing=")
         data.labels = data.labels.astype(float)
     if options.like is None:
-        warn_of_telling_covariates(data)
-    return merge_groups(data) if options.merge_groups else data
+        check_covariates(data, options)
+    with_barcode_patients(data, options)
+    if options.merge_groups:
+        data = merge_groups(data)
+    join_other_ties(data, options)
+    return data

@@ -9,18 +9,25 @@ from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.core.metrics import spearman
+from milgpu.core.schema import find_name
 from milgpu.core.targets import Classes
 from milgpu.data.assembly import FEWEST_TO_JUDGE, is_copy, label_codes
+from milgpu.data.cohorts.other_ties import behaves_like_patients, with_bag_columns
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 MOST_CHANGES = 0.4  # of the label along a feature that gives it away, as a share of those in a random order
 MOST_FOR_COVARIATE = 0.15  # likewise; the user chose it, and may well know that it predicts
 SAME_RANKS = 0.99  # Spearman's correlation
+# Why a column is left out:
+COPY = "repeats the label"
+TELLING = "is constant in every bag and nearly gives the label away,"
+INSTANCE_COPY = "equals the instance labels"
+PATIENT = "behaves like a patient's id, with one label for each of its values,"
 
 
 def without_label_copies(data: Dataset, options: Options) -> Dataset:
-    """Leave out each column that is the bag label under another name, and warn of others that give a label away.
+    """Leave out each column that is a label under another name, or that is constant in every bag and gives one away.
 
     Parameters
     ----------
@@ -37,17 +44,23 @@ def without_label_copies(data: Dataset, options: Options) -> Dataset:
     columns = schema.features() or {str(index): {None: index} for index in range(data.bags.n_features)}
     if options.like is None:
         candidates = {name: features for name, features in columns.items() if name not in options.keep}
-        copies = _label_copies(data, candidates)
+        reasons = _leaking_columns(data, candidates)
     elif schema.names:  # a model matches named columns itself
-        copies = []
+        reasons = {}
     else:  # as in training, so that the remaining features keep their indices
-        copies = [name for name in options.remembered("ignore", ()) if name in columns]
-    if not copies:
+        reasons = {name: "was not trained on" for name in options.remembered("ignore", ()) if name in columns}
+    if not reasons:
         return data
+    copies = list(reasons)
     if len(copies) == len(columns):
-        raise InputError(f"the only feature column, {listed(copies)}, repeats the label; name it under keep= to use it")
-    message = f"column {listed(copies)} repeats the label and is left out; keep= keeps it"
-    warnings.warn(message, DataWarning, stacklevel=2)
+        reason = reasons[copies[0]].removesuffix(",")
+        raise InputError(f"the only feature column, {listed(copies)}, {reason}; name it under keep= to use it")
+    warn_of_columns_left_out(reasons)
+    patients = [name for name in copies if reasons[name] == PATIENT]
+    first_rows = data.bags.x.numpy()[data.bags.starts] if patients else np.empty(0)
+    values = {name: _column(first_rows, columns[name]).astype(str) for name in patients}
+    with_bag_columns(data, values, data.bag_ids)
+    schema = data.bags.schema
     kept = sorted(index for name in columns if name not in copies for index in columns[name].values())
     schema = replace(
         schema,
@@ -59,13 +72,22 @@ def without_label_copies(data: Dataset, options: Options) -> Dataset:
     return data
 
 
-def warn_of_telling_covariates(data: Dataset) -> None:
-    """Warn of covariates that restate a label, as a time in days does one in months."""
+def warn_of_columns_left_out(reasons: dict[str, str]) -> None:
+    """Give one warning for each reason, from the reason for each column that is left out."""
+    for reason in dict.fromkeys(reasons.values()):
+        names = listed(name for name in reasons if reasons[name] == reason)
+        warnings.warn(f"column {names} {reason} and is left out; keep= keeps it", DataWarning, stacklevel=2)
+
+
+def check_covariates(data: Dataset, options: Options) -> None:
+    """Refuse covariates that restate a label, as a time in days does one in months, unless they are in `keep`."""
     covariates = data.bags.covariates
     if covariates is None or data.labels is None:
         return
     telling = []
     for name, indices in covariates.schema.features().items():
+        if find_name(name, options.keep):
+            continue
         values = covariates.values[:, list(indices.values())]
         for labels in _columns_of(data.labels):
             known = ~np.isnan(values).any(1) & ~is_unknown(labels)
@@ -74,7 +96,7 @@ def warn_of_telling_covariates(data: Dataset) -> None:
                 telling.append(name)
     if telling:
         message = f"the covariate {listed(dict.fromkeys(telling))} nearly gives the label away"
-        warnings.warn(f"{message}; leave it out, unless it is known before the outcome", DataWarning, stacklevel=2)
+        raise InputError(f"{message}; leave it out, or name it under keep= if it is known before the outcome")
 
 
 def _columns_of(labels: np.ndarray) -> list[np.ndarray]:
@@ -93,48 +115,58 @@ def _tells(values: np.ndarray, labels: np.ndarray, data: Dataset, most_changes: 
     return bool(n_classes <= len(codes) / 2 and _nearly_gives(values, codes, most_changes))
 
 
-def _label_copies(data: Dataset, columns: dict[str, dict[str | None, int]]) -> list[str]:
-    """The names of those `columns`, given as by `Schema.features`, that recode the bag label."""
+def _leaking_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -> dict[str, str]:
+    """The reason for each of those `columns`, given as by `Schema.features`, that is to be left out."""
     if data.labels is None or len(data.bags.x) < FEWEST_TO_JUDGE:
-        return []
+        return {}
+    x = data.bags.x.numpy()
     constant = _constant_in_bags(data.bags)
-    copies = [name for labels in _columns_of(data.labels) for name in _copies_of(labels, data, columns, constant)]
-    return list(dict.fromkeys(copies))
+    reasons: dict[str, str] = {}
+    for labels in [] if data.instance_labels is None else _columns_of(data.instance_labels):
+        known = np.flatnonzero(~is_unknown(labels))
+        if len(known) >= FEWEST_TO_JUDGE:
+            reasons |= dict.fromkeys(_copies_of(labels[known], x, known, columns), INSTANCE_COPY)
+    first_rows = x[data.bags.starts] if constant.any() else x[:0]
+    of_bags = {name: _column(first_rows, own) for name, own in columns.items() if constant[list(own.values())].all()}
+    for labels in _columns_of(data.labels):
+        known = ~is_unknown(labels)
+        if known.any():
+            telling = [name for name in of_bags if _tells(of_bags[name][known], labels[known], data, MOST_CHANGES)]
+            reasons |= dict.fromkeys(telling, TELLING)
+            rows = data.bags.rows_of(known)
+            copies = _copies_of(labels[known], x, rows, columns, data.bags.sizes[known])
+            reasons |= dict.fromkeys(copies, COPY)
+    for name, values in of_bags.items() if data.groups is None else ():
+        if reasons.get(name) != COPY and (values == values.round()).all() and behaves_like_patients(values, data):
+            reasons[name] = PATIENT
+    return {name: reasons[name] for name in columns if name in reasons}
+
+
+def _column(x: np.ndarray, features: dict[str | None, int]) -> np.ndarray:
+    """A column's values, from its features. One-hot coding is undone."""
+    indices = list(features.values())
+    return x[:, indices[0]] if len(indices) == 1 else x[:, indices].argmax(1)
 
 
 def _copies_of(
-    labels: np.ndarray, data: Dataset, columns: dict[str, dict[str | None, int]], constant: np.ndarray
+    labels: np.ndarray,
+    x: np.ndarray,
+    rows: np.ndarray,
+    columns: dict[str, dict[str | None, int]],
+    sizes: np.ndarray | int = 1,
 ) -> list[str]:
-    """`_label_copies` for one column of labels, given a mask of the features that are constant in every bag."""
-    x = data.bags.x.numpy()
+    """The columns that recode some labels in some `rows` of `x`. Each label stands for as many rows as `sizes` says."""
     codes = label_codes(labels)
-    row_codes = np.repeat(codes, data.bags.sizes)
+    row_codes = np.repeat(codes, sizes)
     n_classes = codes.max() + 1
-    labels_repeat = n_classes <= len(codes) / 2  # else any column with a value for each bag recodes them
-    instance_codes = None
-    of_instances = data.instance_labels
-    if of_instances is not None and of_instances.ndim == 1 and not is_unknown(of_instances).any():
-        instance_codes = label_codes(of_instances)
+    labels_repeat = n_classes <= len(codes) / 2  # else any column with a value for each of them recodes them
     copies = []
-    telling = []
     for name, features in columns.items():
-        indices = list(features.values())
-        is_constant = constant[indices].all()
-        if len(indices) > n_classes and not is_constant:
+        if len(features) > n_classes:
             continue
-        column = x[:, indices[0]] if len(indices) == 1 else x[:, indices].argmax(1)  # undoes one-hot coding
-        by_bag = column[data.bags.starts]
-        if is_copy(column, row_codes) and (labels_repeat or _are_equal(by_bag, labels)):
+        column = _column(x, features) if len(rows) == len(x) else _column(x, features)[rows]
+        if is_copy(column, row_codes) and (labels_repeat or _are_equal(column, np.repeat(labels, sizes))):
             copies.append(name)
-        elif instance_codes is not None and is_copy(column, instance_codes):
-            # It stays, since instance labels must not choose features.
-            message = f"column {name!r} equals the instance labels; name it under ignore="
-            warnings.warn(message, DataWarning, stacklevel=2)
-        elif is_constant and _tells(by_bag, labels, data, MOST_CHANGES):
-            telling.append(name)
-    if telling:
-        message = f"column {listed(telling)} is constant in every bag and nearly gives the label away"
-        warnings.warn(f"{message}; name it under ignore=, or under keep= if it is fair", DataWarning, stacklevel=2)
     return copies
 
 

@@ -12,6 +12,7 @@ from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema, find_name
 from milgpu.core.targets import NAMES, MultiLabel, Survival
 from milgpu.data.dates import ORDERS
+from milgpu.data.digits import AUTO
 from milgpu.runtime.errors import InputError, listed
 
 ROLES = ("bag", "label", "instance_label", "group")
@@ -43,7 +44,7 @@ class Options:
     encoding: str | None = None
     sheet: str | None = None
     names: str | os.PathLike[str] | None = None
-    dtype: str = "float32"
+    dtype: str = AUTO
     like: Schema | None = None
     weight: str | None = None
     instance_id: str | None = None
@@ -60,6 +61,7 @@ class Options:
     censored: str | None = None
     covariates: Sequence[str] = ()
     merge_groups: bool = False
+    allow_overlap: bool = False
     # `label` and `instance_label`, where they name several columns:
     label_columns: Sequence[str] = ()
     instance_label_columns: Sequence[str] = ()
@@ -94,13 +96,15 @@ class Options:
             options.setdefault("impute", like.impute)
             options.setdefault("positive", like.positive)
             options.setdefault("missing", tuple(like.options.get("missing", ())))
-            options.setdefault("dtype", like.options.get("dtype", "float32"))
+            if options.get("dtype", AUTO) == AUTO:  # a few new rows cannot show which digits the model needs
+                options["dtype"] = like.options.get("dtype", "float64")
             _take_outcomes_of(like, options)
         options["target"] = _target(options)
-        if not isinstance(options.get("merge_groups", False), bool | np.bool_):
-            raise InputError(f"merge_groups must be true or false, got {options['merge_groups']!r}")
-        if options.get("dtype", "float32") not in ("float32", "float64"):
-            raise InputError(f"dtype must be float32 or float64, got {options['dtype']!r}")
+        for name in ("merge_groups", "allow_overlap"):
+            if not isinstance(options.get(name, False), bool | np.bool_):
+                raise InputError(f"{name} must be true or false, got {options[name]!r}")
+        if options.get("dtype", AUTO) not in (AUTO, "float32", "float64"):
+            raise InputError(f"dtype must be auto, float32 or float64, got {options['dtype']!r}")
         if options.get("decimal", ".") not in (".", ","):
             raise InputError(f"decimal must be dot or comma, got {options['decimal']!r}")
         if options.get("dates", ORDERS[0]) not in ORDERS:
@@ -148,8 +152,9 @@ class Options:
         -------
         Schema
         """
-        remembered = {"weight": self.weight, "missing": list(self.missing)} | self.of_target() | remembered
-        options = {"dtype": self.dtype} | {name: value for name, value in remembered.items() if value}
+        own = {"dtype": self.dtype != AUTO and self.dtype, "weight": self.weight, "missing": list(self.missing)}
+        remembered = own | {"allow_overlap": bool(self.allow_overlap)} | self.of_target() | remembered
+        options = {name: value for name, value in remembered.items() if value}
         return Schema(None if names is None else tuple(names), levels or {}, self.impute, self.positive, options)
 
 

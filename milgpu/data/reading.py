@@ -13,7 +13,6 @@ from typing import Any
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import warn_of_unknown_class
-from milgpu.data.cohorts.patients import mind_barcodes, warn_of_shared_patients
 from milgpu.data.files import content_suffix, errors_named, table_format
 from milgpu.data.finishing import finished
 from milgpu.data.formats import FORMATS
@@ -66,6 +65,8 @@ def read(path: Any, **options: Any) -> Dataset:
         The columns, in the data or in `labels`, of values that belong to the bag, such as an age. Text becomes one-hot.
     merge_groups : bool, default=False
         Make one bag of each group's bags.
+    allow_overlap : bool, default=False
+        Let a given split keep the training bags that share a patient with a test bag, or are copies of one.
     instance_id : str, optional
         The column of the instances' own ids, which come back beside their scores.
     coords : list of two str, optional
@@ -87,7 +88,7 @@ def read(path: Any, **options: Any) -> Dataset:
     ignore : str or list of str, optional
         Columns to leave out.
     keep : str or list of str, optional
-        Columns to keep although they look like ids or labels.
+        Columns to keep although they look like ids, or give a label away.
     categorical : str or list of str, optional
         Columns to code one-hot although they hold numbers.
     impute : {"mean", "median"}, optional
@@ -109,8 +110,8 @@ def read(path: Any, **options: Any) -> Dataset:
         C4.5's `.names` file. The default is the one beside the data.
     features : str, optional
         The variable of a `.mat` or `.npz` file that holds the features.
-    dtype : {"float32", "float64"}, default="float32"
-        The type of the features.
+    dtype : {"auto", "float32", "float64"}, default="auto"
+        The type of the features. "auto" is float32, unless that would lose a feature's digits, as of a time stamp.
 
     Returns
     -------
@@ -131,8 +132,6 @@ def read(path: Any, **options: Any) -> Dataset:
         from milgpu.data.cohorts.cohort import with_tables
 
         data = with_tables(data, given, _module(format_name).OPTIONS)
-    mind_barcodes(data, given)
-    warn_of_shared_patients(data)
     warn_of_unknown_class(data.labels)
     with _errors_named_after(source):
         return finished(without_label_copies(data, given), given)

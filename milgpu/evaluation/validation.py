@@ -1,24 +1,30 @@
 """Cross-validation, and scoring a test set. This is the only place where instance labels are read."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.splits import CV, splits_for
-from milgpu.core.targets import Target
+from milgpu.core.labels import is_unknown
+from milgpu.core.splits import CV, as_groups, in_whole_groups, most_folds, splits_for, without_overlap
+from milgpu.core.targets import Regression, Target
+from milgpu.core.ties import copies, joined_groups, same_bags, same_groups, tied_groups
+from milgpu.data.cohorts.patients import barcode_patient
+from milgpu.data.matching import in_layout_of
 from milgpu.evaluation.fold_models import packed, unpacked
 from milgpu.evaluation.groups import by_group, in_measured_groups
 from milgpu.evaluation.results import Fold, Result
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 
@@ -48,6 +54,7 @@ def cross_validate(
     repeats: int = 1,
     random_state: int | None = 0,
     keep_models: bool = False,
+    allow_overlap: bool = False,
 ) -> Result:
     """Fit a copy of `learner` on each fold's training bags, and score its test bags and their instances.
 
@@ -58,7 +65,7 @@ def cross_validate(
     learner : BagClassifier
         A `BagSearchCV` makes this a nested search.
     data : Dataset
-        Its groups stay together, in inner folds too, and its weights reach every fit.
+        Its groups stay together, in inner folds too, as do copies of a bag. Its weights reach every fit.
     cv : int, list of (train, test) bag indices, scikit-learn splitter, or "given"
         A number gives stratified folds, and "given" takes the splits in `data.parts`.
     repeats : int
@@ -67,38 +74,73 @@ def cross_validate(
         Draws the folds.
     keep_models : bool
         Whether each of the result's `folds` keeps its `model`.
+    allow_overlap : bool
+        Whether folds that you give keep the training bags that share a group with a test bag, or are copies of one.
+        By default those are left out, with a warning.
 
     Returns
     -------
     Result
+        Its `data.groups` are those that the folds kept whole.
     """
     labels = _labels(data)
     target = check_classifier(learner).target_of(data.bags, labels)
+    has_groups = data.groups is not None
+    data, ties = _tied(_without_mask(data, target))
     truth = _truth(data, target)
+    ties = ties if _forbids_overlap(data, allow_overlap) else []
     if isinstance(cv, str) and cv == "given":
-        splits = given_splits(data)
-        splits_for(target, [split[:2] for split in splits], labels, data.groups, repeats, None)  # checks them
+        splits = _given_splits(data, ties)
+        splits_for(target, [split[:2] for split in splits], labels, None, repeats, None)  # checks them
     else:
-        splits = [OuterSplit(*split) for split in splits_for(target, cv, labels, data.groups, repeats, random_state)]
-        _warn_if_groups_are_parted(data, splits)
+        if isinstance(cv, Integral) and (not has_groups or data.bags.schema.options.get("inferred_groups")):
+            cv = _feasible_folds(int(cv), data, target)
+        folds_of_cv = splits_for(target, cv, labels, data.groups, repeats, random_state, ties)
+        splits = [OuterSplit(*split) for split in folds_of_cv]
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
         for number, (answers, model) in enumerate(_held_out_answers(learner, data, splits, keep_models)):
-            folds.append(_fold(data, target, truth, splits[number].test, answers, model))
+            folds.append(_fold(data, target, truth, splits[number].test, answers, model, has_groups))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
     return Result(data, _classes(target), folds, repeats)
 
 
-def _warn_if_groups_are_parted(data: Dataset, splits: list[OuterSplit]) -> None:
+def _tied(data: Dataset, says_so: bool = True) -> tuple[Dataset, list[np.ndarray]]:
+    """The data with their `tied_groups`, and all that ties their bags, as `without_overlap` takes it."""
+    given = None if data.groups is None else as_groups(data.groups, len(data))
+    same = same_bags(data.bags)
+    groups = joined_groups(data.bags, given, same)
+    if groups is not given:
+        data = copy.copy(data)
+        data.groups = groups
+    if same is not None and says_so:
+        count = np.count_nonzero(same != np.arange(len(data)))
+        log.info("%s bags repeat the rows or the id of another, and are never parted from it", f"{count:,}")
+    ties = (groups, joined_groups(data.bags, None, same))  # copies do not join large groups
+    return data, [names for names in ties if names is not None]
+
+
+def _feasible_folds(folds: int, data: Dataset, target: Target) -> int:
+    """Fewer folds, where groups that the user did not name would otherwise make cross-validation impossible."""
     if data.groups is None:
-        return
-    groups = data.groups.astype(str)
-    parted = {group for split in splits for group in np.intersect1d(groups[split.train], groups[split.test]).tolist()}
-    if parted:
-        message = f"these folds ignore the groups: {listed(sorted(parted))} is on both sides, which flatters a model"
-        warnings.warn(f"{message}; give cv a number of folds", DataWarning, stacklevel=3)
+        return folds
+    most = most_folds(target, _labels(data), data.groups)
+    if not 2 <= most < folds <= most_folds(target, _labels(data), np.arange(len(data))):
+        return folds
+    warnings.warn(f"the groups of tied bags allow only {most} folds, not {folds}", DataWarning, stacklevel=3)
+    return most
+
+
+def _forbids_overlap(data: Dataset, allow_overlap: bool = False) -> bool:
+    return not (allow_overlap or data.bags.schema.options.get("allow_overlap"))
+
+
+def _classes_to_keep(data: Dataset) -> np.ndarray:
+    """For `without_overlap`: the labels if they are two classes, and else one class. A fit checks the rest."""
+    labels = data.labels
+    return labels if labels is not None and labels.ndim == 1 and len(np.unique(labels)) == 2 else np.zeros(len(data))
 
 
 def _held_out_answers(
@@ -153,7 +195,8 @@ def _checkpoint_names(
 def given_splits(data: Dataset) -> list[OuterSplit]:
     """The splits that came with the data.
 
-    Where a split has no test bags, its validation bags take their place, and so never reach the fit.
+    Where a split has no test bags, its validation bags take their place, and so never reach the fit. Training bags
+    that are tied to a test bag are left out, unless the data were read with `allow_overlap`.
 
     Parameters
     ----------
@@ -164,17 +207,51 @@ def given_splits(data: Dataset) -> list[OuterSplit]:
     -------
     list of OuterSplit
     """
+    data, ties = _tied(data, says_so=False)
+    return _given_splits(data, ties if _forbids_overlap(data) else [])
+
+
+def _given_splits(data: Dataset, ties: list[np.ndarray]) -> list[OuterSplit]:
     if data.parts is None:
         raise InputError("cv='given' needs data that came with splits")
-    splits = []
-    for number, parts in enumerate(data.parts.reshape(len(data), -1).T):
+    columns = data.parts.reshape(len(data), -1).T
+    pairs = []
+    for number, parts in enumerate(columns):
         test = parts == ("test" if "test" in parts else "val")
         train = np.isin(parts, ("train", "val")) & ~test
         if "train" not in parts or not test.any():
             raise InputError(f"split {number} needs training bags, and test or validation bags")
+        pairs.append((np.flatnonzero(train), np.flatnonzero(test)))
+    splits = []
+    for parts, (train, test) in zip(columns, without_overlap(pairs, ties, _classes_to_keep(data)), strict=True):
         validation = parts[train] == "val"
-        splits.append(OuterSplit(np.flatnonzero(train), np.flatnonzero(test), validation if validation.any() else None))
+        if ties and data.groups is not None:
+            validation = in_whole_groups(validation, data.groups[train])
+        splits.append(OuterSplit(train, test, validation if validation.any() else None))
     return splits
+
+
+def apart_from(data: Dataset, test: Dataset) -> Dataset:
+    """Training data without the bags that share a patient with a separate test set, or have a copy in it.
+
+    There is a warning if any are left out. Data that were read with `allow_overlap` stay whole.
+    """
+    if not _forbids_overlap(data):
+        return data
+    ids = np.concatenate([data.bag_ids.astype(str), test.bag_ids.astype(str)])
+    ties = []
+    if data.groups is not None and test.groups is not None:
+        groups = np.concatenate([data.groups.astype(str), test.groups.astype(str)])
+        ties.append(groups[same_groups(data.bags, groups)])
+    # Each set may number its bags from 1, so equal ids alone tie nothing.
+    own_names = np.concatenate([ids[: len(data)], np.char.add("test bag ", ids[len(data) :])])
+    ties.append(np.array([barcode_patient(bag) or name for bag, name in zip(ids, own_names, strict=True)]))
+    test_bags = in_layout_of(test.bags, data.bags.schema)
+    if test_bags.n_features == data.bags.n_features:  # else the model will say what is wrong
+        ties.append(own_names[copies([data.bags, test_bags])])
+    split = np.arange(len(data)), np.arange(len(data), len(ids))
+    ((train, _),) = without_overlap([split], ties, _classes_to_keep(data))
+    return data if len(train) == len(data) else data[train]
 
 
 def evaluate(model: BagClassifier, data: Dataset) -> Result:
@@ -193,9 +270,14 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     """
     check_classifier(model)._check_fitted()
     target = model.target_
+    has_groups = data.groups is not None
+    data = _without_mask(data, target)
+    if data.labels is not None and not (data.groups is not None and is_unknown(data.groups).any()):
+        # Intervals are to count a bag and its copy once.
+        data, _ = _tied(data, says_so=False)
     truth = _truth(data, target)
     everything = np.arange(len(data))
-    fold = _fold(data, target, truth, everything, _answers(model, data, everything), model)
+    fold = _fold(data, target, truth, everything, _answers(model, data, everything), model, has_groups)
     return Result(data, _classes(target), [fold])
 
 
@@ -207,14 +289,17 @@ def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None 
     learner : BagClassifier
     data : Dataset
     validation : bool ndarray of shape (bags,), optional
-        The bags that a network sets aside to stop early.
+        The bags that a network sets aside to stop early, with the others of their groups.
 
     Returns
     -------
     BagClassifier
     """
-    job = replace(_job(clone(learner), data), validation=validation)
-    (fit,) = fit_jobs(data.bags, [job])
+    job = _job(clone(learner), data)
+    groups = tied_groups(data.bags, job.groups)
+    if validation is not None and _forbids_overlap(data):
+        validation = in_whole_groups(np.asarray(validation), groups)
+    (fit,) = fit_jobs(data.bags, [replace(job, groups=groups, validation=validation)])
     return fit.model
 
 
@@ -233,7 +318,36 @@ def _labels(data: Dataset) -> np.ndarray:
 
 def check_test_labels(learner: BagClassifier, data: Dataset, test: Dataset) -> None:
     """Raise `InputError` now, if a fit to `data` could not be measured on `test`."""
-    _truth(test, learner.target_of(data.bags, _labels(data)))
+    target = learner.target_of(data.bags, _labels(data))
+    _truth(_without_mask(test, target), target)
+
+
+def _without_mask(data: Dataset, target: Target) -> Dataset:
+    """The data without their instance labels, if those only mark some instances and say nothing of the target."""
+    marks = data.instance_labels
+    if marks is None or data.labels is None:
+        return data
+    if target.name == Regression.name:
+        is_mask = _is_mask_beside_amounts(marks, data)
+    else:
+        is_mask = target.may_be_mask(marks, data.labels.repeat(data.bags.sizes, 0))
+    if not is_mask:
+        return data
+    message = "the instance labels are only 0 and 1, though the bags have other labels, so instances are not measured"
+    warnings.warn(f"{message}; label them as the bags are labelled", DataWarning, stacklevel=3)
+    unmarked = copy.copy(data)
+    unmarked.instance_labels = None
+    return unmarked
+
+
+def _is_mask_beside_amounts(marks: np.ndarray, data: Dataset) -> bool:
+    """Marks of 0 and 1 are amounts themselves only if the bags' labels are their shares or their counts."""
+    if marks.ndim > 1 or marks.dtype.kind not in "biuf" or not np.isin(marks[~is_unknown(marks)], (0, 1)).all():
+        return False
+    amounts = np.asarray(data.labels, float)
+    are_shares = ((amounts >= 0) & (amounts <= 1)).all()
+    counts = np.add.reduceat(marks.astype(float), data.bags.starts)
+    return not (are_shares or (np.isnan(counts) | (counts == amounts)).all())
 
 
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
@@ -242,13 +356,8 @@ def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     columns = data.bags.schema.options.get("label_columns")
     if data.labels is not None:
         truth["bag"] = target.encode(target.in_own_order(data.labels, columns), "bag label")
-    if data.instance_labels is None:
-        return truth
-    if data.labels is not None and target.may_be_mask(data.instance_labels, data.labels.repeat(data.bags.sizes, 0)):
-        message = "the instance labels are only 0 and 1, though the bags have other classes"
-        remedy = "if they are a mask, leave them out: they must name classes"
-        warnings.warn(f"{message}; {remedy}", DataWarning, stacklevel=3)
-    truth["instance"] = target.encode_instances(target.in_own_order(data.instance_labels, columns))
+    if data.instance_labels is not None:
+        truth["instance"] = target.encode_instances(target.in_own_order(data.instance_labels, columns))
     return truth
 
 
@@ -270,10 +379,11 @@ def _fold(
     test: np.ndarray,
     answers: Answers,
     model: BagClassifier | None,
+    measures_groups: bool,
 ) -> Fold:
     held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
     groups = None
-    measured = in_measured_groups(data, truth["bag"])
+    measured = in_measured_groups(data, truth["bag"]) if measures_groups else None
     if measured is not None and data.groups is not None:
         own = measured[test]
         groups = by_group(data.groups[test][own], held_out["bag"][own], answers.scores["bag"][own])

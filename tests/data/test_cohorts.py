@@ -147,12 +147,12 @@ def test_columns_of_groups_compete_unless_they_agree(read):
     assert len(set(read({"case_id": PATIENTS, "patient": np.arange(12) // 2}).groups)) == 6
 
 
-def test_a_column_that_behaves_like_patients_is_warned_of(read):
+def test_a_column_that_behaves_like_patients_groups_the_bags(read):
     ids = [f"s{number:02}" for number in range(40)]
     columns = {"label": np.arange(40) // 2 % 2, "age": np.arange(40) % 13}
     assert read(columns, ids).groups is None
-    with pytest.warns(DataWarning, match="column 'Pat-Nr' may be the patient"):
-        read(columns | {"Pat-Nr": np.arange(40) // 2}, ids)
+    assert read(columns | {"subtype": np.arange(40) // 2 % 6}, ids).groups is None
+    assert read(columns | {"Pat-Nr": np.arange(40) // 2}, ids).groups.tolist() == [str(n // 2) for n in range(40)]
 
 
 def test_a_barcode_gives_the_patient_and_may_lack_its_uuid(read):
@@ -163,8 +163,9 @@ def test_a_barcode_gives_the_patient_and_may_lack_its_uuid(read):
         assert (data.labels.tolist(), data.groups.tolist()) == (LABELS, patients)
     by_patient = pd.DataFrame({"case_id": patients, "label": LABELS}).drop_duplicates()
     assert read(None, files, labels=by_patient).labels.tolist() == LABELS
-    with pytest.warns(DataWarning, match="the barcodes put patient 'TCGA-ZZ-0000'.* and 1 more in several groups"):
-        read({"group": list("AB") * 6}, files)
+    for unrelated in (list("AB") * 6, list("AABB") * 3, list("ABCD") * 3):
+        assert read({"group": unrelated}, files).groups.tolist() == patients
+    assert read({"group": list("AABBCCDDEFFF")}, files).groups.tolist() == list("AABBCCDDEEEE")
 
 
 def test_ids_match_where_the_match_is_unique():
@@ -226,14 +227,38 @@ def test_one_test_file_serves_every_split(read, tmp_path):
 def test_what_only_sounds_like_a_patient_or_a_missing_label_is_neither(read):
     data = read({"donor": ["living", "deceased"] * 6, "label": ["Na", "Null", "K"] * 4})
     assert (data.groups, data.labels.tolist()) == (None, ["Na", "Null", "K"] * 4)
-    with pytest.warns(DataWarning, match="'donor_id' may be the patient, but has blanks"):
-        assert read({"donor_id": ["", *PATIENTS[1:]]}).groups is None
+
+
+@pytest.mark.parametrize("mark", ["", "NA", "unknown", "Unknown", "[Not Available]"])
+def test_a_placeholder_is_no_patient(read, mark):
+    patients = [mark, *PATIENTS[1:-1], mark]
+    with pytest.warns(DataWarning, match="bag 's00', 's11' has no patient or group in 'donor_id'"):
+        groups = read({"donor_id": patients}).groups
+    assert (groups[1:-1].tolist(), len(set(groups))) == (PATIENTS[1:-1], 8)
+    with pytest.raises(InputError, match=r"bag 's00', 's11' has no patient.*could leak"):
+        read({"patient": patients})
+    for name in ("patient", "donor_id"):
+        with pytest.raises(InputError, match=r"bag 's00', 's11' has no patient.*cannot be merged"):
+            read({name: patients}, merge_groups=True)
+    rows = pd.DataFrame({"bag": IDS, "label": LABELS, "a": 0.5, "patient": patients})
+    with pytest.raises(InputError, match="cannot be merged"):
+        milgpu.read(rows, merge_groups=True)
+    trained_on = milgpu.read(rows.assign(patient=PATIENTS))
+    assert len(set(milgpu.read(rows, like=trained_on).groups)) == 8
+
+
+def test_one_patient_in_two_spellings_is_one_group(read):
+    patients = ["D7", "d7", "7", "7.0", "008", "8", "P-01", "p1", "1-11", "11-1", "70", "D70"]
+    assert read({"patient": patients}).groups.tolist() == [*np.repeat(patients[:8:2], 2), *patients[8:]]
 
 
 def test_a_split_tables_patients_count_and_labels_may_be_a_series(read):
     splits = pd.DataFrame({"slide_id": IDS, "case_id": PATIENTS, "split": ["train", "test"] * 6})
-    with pytest.warns(DataWarning, match="in training and in test"):
-        assert read(labels=pd.Series(LABELS, IDS)[::-1], splits=splits).labels.tolist() == LABELS
+    data = read(labels=pd.Series(LABELS, IDS)[::-1], splits=splits)
+    assert (data.labels.tolist(), data.groups.tolist()) == (LABELS, PATIENTS)
+    with pytest.warns(DataWarning, match="bag 's00' has no patient"):
+        data = read({}, splits=splits.assign(case_id=["", *PATIENTS[1:]]))
+    assert data.groups[1:].tolist() == PATIENTS[1:]
 
 
 def test_tables_are_joined_whatever_their_keys_case_and_extension(read):
@@ -254,7 +279,7 @@ def test_a_table_of_patients_is_joined_with_one_of_slides(read):
     data = read(sheet="final", delimiter="semicolon", encoding="cp1251", **options)
     assert (data.labels.tolist(), data.groups.tolist()) == (LABELS, PATIENTS)
     assert read(labels=[slides, clinical], like=data.bags.schema).labels.tolist() == LABELS
-    with pytest.warns(DataWarning, match="took the largest sheet, 'old'"):
+    with pytest.raises(InputError, match="the sheets 'old', 'final' have the same columns; name one with sheet="):
         read(**options)
     with pytest.raises(InputError, match="disagree on the 'isMSIH'"):
         read(labels=[slides.assign(isMSIH=0), clinical], label="isMSIH")
@@ -275,7 +300,7 @@ def test_arrays_take_their_groups_from_the_table_of_labels(tmp_path):
     assert milgpu.read(tmp_path / "a.npz", labels=labels, group="site").groups.tolist() == ["v", "u"]
 
 
-def test_slides_take_a_test_folder_and_a_shared_patient_is_warned_of(command, tmp_path):
+def test_slides_take_a_test_folder_and_a_shared_patient_is_left_out(command, tmp_path):
     for folder, chosen in (("f", slice(0, 9)), ("g", slice(9, 12))):
         (tmp_path / folder).mkdir()
         for name in IDS[chosen]:
@@ -284,10 +309,12 @@ def test_slides_take_a_test_folder_and_a_shared_patient_is_warned_of(command, tm
     tables = ["dataset.path=f", "dataset.labels=f.csv", "dataset.test_path=g", "dataset.test_labels=g.csv"]
     warnings.simplefilter("always", DataWarning)
     run = command("train", "learner=sil_logistic", "dataset=slides", *tables)
-    assert "patient 'p4' is in the training and in the test data" in (run / "train.log").read_text()
+    assert "'p4' is in training and in test" in (run / "train.log").read_text()
+    assert "data: 8 bags" in (run / "train.log").read_text()
     assert pd.read_csv(run / "bags.csv").bag_id.tolist() == IDS[9:]
 
 
+@pytest.mark.slow
 def test_the_lung_cohort_trains_from_its_table_as_it_is(command, public):
     table = public / "tcga" / "tcga_lung_subset.csv.zip"
     options = {"path": public / "tcga" / "features", "labels": table, "label": "oncotree_code", "positive": "LUSC"}

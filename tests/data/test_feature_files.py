@@ -138,7 +138,7 @@ def test_slides_without_a_file_of_instance_labels_have_unknown_ones(tmp_path):
 def test_mixed_encoders_and_single_vectors_are_warned_of(tmp_path):
     for number, encoder in enumerate(["uni", "uni", "conch"]):
         hdf5(tmp_path / f"s{number}.h5", {"extractor": encoder}, feats=X[number])
-    with pytest.warns(DataWarning, match="different encoders.*not from 'uni': slide 's2'"):
+    with pytest.raises(InputError, match=r"different encoders.*not from 'uni': slide 's2'"):
         milgpu.read(tmp_path)
     for number in range(3):
         hdf5(tmp_path / f"s{number}.h5", feats=X[number, :1])

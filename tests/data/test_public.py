@@ -52,6 +52,7 @@ def test_hockey_birds_and_trains(public):
     assert counts(milgpu.read(public / "eastwest/eastWest.arff")) == (20, 10, 213, 24)
 
 
+@pytest.mark.slow
 def test_the_27_sets(public):
     for table, features in zip(UCI_MI_BAGS, (14, 8, 57, 9, 4), strict=True):
         for (x, y), bags in zip(CONFIGURATIONS[table], UCI_MI_BAGS[table], strict=True):

@@ -91,8 +91,7 @@ def test_split_tables(slides, tmp_path):
     pd.DataFrame({"slide_id": IDS, "Split": parts}).to_csv(tmp_path / "long.csv", index=False)
     pd.DataFrame(paired).to_csv(tmp_path / "paired.csv", index=False)
     for name in ("splits/splits_10.csv", "splits/splits_10_bool.csv", "long.csv", "paired.csv", "splits"):
-        with pytest.warns(DataWarning, match="has patient .*'p[0-4]'.* in training and in test"):
-            data = slides(splits=tmp_path / name)
+        data = slides(splits=tmp_path / name, allow_overlap=True)
         assert data.parts[:, -1].tolist() == parts.tolist()
     (_, first, _), (train, test, validation) = given_splits(data)
     assert (first.tolist(), test.tolist(), train[validation].tolist()) == ([6, 7], [8, 9, 10], [6, 7])
@@ -176,6 +175,7 @@ def test_a_pt_file_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_real_tables_and_a_real_coordinates_file(public, tmp_path):
     with pytest.raises(InputError, match="holds only patch coordinates"):
         milgpu.read(public / "slides")

@@ -209,7 +209,7 @@ def test_a_folds_scaler_is_that_of_its_own_slides(cohort, scale, peer):
 
 
 def test_five_folds_read_a_file_once_for_its_moments(cohort, reads):
-    milgpu.cross_validate(make("ABMIL", epochs=2, device="cpu"), cohort[0], 5)
+    milgpu.cross_validate(make("ABMIL", epochs=2, device="cpu", threshold=None), cohort[0], 5)
     assert list(reads.values()) == [1 + 4 * 2 + 1] * 20  # its moments, the epochs of four folds, and its scores
 
 
@@ -219,7 +219,7 @@ def test_folds_share_one_copy_on_a_device_where_it_fits(cohort, reads, sample, a
 
     def scores(data, device):
         learner = make("ABMIL", epochs=2, device=device, sample=sample, max_instances=12, dropout=0.0)
-        return milgpu.cross_validate(learner, data, 2).pooled("instance")[1]
+        return milgpu.cross_validate(learner.set_params(threshold=None), data, 2).pooled("instance")[1]
 
     lazy = milgpu.Dataset(lazy.bags, data.labels, instance_labels=data.instance_labels)
     expected = scores(data, "cpu")

@@ -204,7 +204,7 @@ def test_ids_and_label_copies_are_left_out_unless_kept(read, name, values, reaso
     assert read(content, keep=name).feature_names[1].startswith(name)
 
 
-def test_a_feature_that_nearly_gives_the_label_away_is_warned_of(read):
+def test_a_feature_that_nearly_gives_the_label_away_is_left_out(read):
     rng = np.random.default_rng(0)
     bag = np.arange(240) // 3
     potency = rng.normal(size=80)
@@ -214,7 +214,8 @@ def test_a_feature_that_nearly_gives_the_label_away_is_warned_of(read):
     leaks = {"pKi": potency[bag], "verdict": np.where(potency > 0, "hit", "miss")[bag]}
     frame = pd.DataFrame({"bag": bag, "label": labels[bag] * 1} | honest | leaks).sort_values("label")
     with pytest.warns(DataWarning, match="column 'pKi', 'verdict' is constant in every bag and nearly gives"):
-        assert "pKi" in read(frame.to_csv(index=False)).feature_names
+        data = read(frame.to_csv(index=False))
+    assert data.feature_names == read(frame.to_csv(index=False), like=data).feature_names == list(honest)
     assert "pKi" in read(frame.to_csv(index=False), keep=list(leaks)).feature_names
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import GridSearchCV, GroupKFold, ParameterGrid
+from sklearn.model_selection import GridSearchCV, GroupKFold, ParameterGrid, StratifiedGroupKFold
 from sklearn.svm import SVC
 
 import milgpu
@@ -30,6 +30,16 @@ def test_folds_are_stratified_grouped_and_repeated():
         assert sorted(first) == sorted(second) == list(range(60))
         assert first != second
     assert len(make_splits(GroupKFold(3), labels, groups)) == 3
+
+
+@pytest.mark.parametrize("n_classes", [1, 2, 3, 9])
+@pytest.mark.parametrize("folds", [2, 10])
+def test_grouped_folds_are_scikit_learns(n_classes, folds):
+    rng = np.random.default_rng(0)
+    labels, groups = rng.integers(n_classes, size=300), rng.permutation(300) % 120
+    shuffled = np.argsort(np.random.RandomState(0).permutation(120))[groups]
+    expected = [test.tolist() for _, test in StratifiedGroupKFold(folds).split(labels, labels, shuffled)]
+    assert [test.tolist() for _, test in make_splits(folds, labels, groups)] == expected
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -9,7 +9,8 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name
 from milgpu.data.assembly import assemble, typed_labels, warn_left_out
-from milgpu.data.cohorts.patients import barcode_patient, warn_of_missed_patients
+from milgpu.data.cohorts.other_ties import with_bag_columns
+from milgpu.data.cohorts.patients import Grouping, barcode_patient, completed
 from milgpu.data.cohorts.sheets import joined, open_sheet, options_of
 from milgpu.data.cohorts.split_files import split_tables
 from milgpu.data.cohorts.tables import BagTable, Match, bag_table
@@ -64,6 +65,7 @@ class Cohort:
         self._are_files = options.format == "slides"
         self.labels: np.ndarray | None = None
         self.groups = groups
+        self._group_column = ""
         self.absent: set[str] = set()
         self.name = ""
         self.table: BagTable | None = None
@@ -117,7 +119,8 @@ class Cohort:
             self._cells[name] = np.where(own != "", own, self._cells.get(name, ""))
         if table.groups is not None and self.groups is None:
             groups = match.per_bag(table.groups, "patients")
-            self.groups = groups if table is self.table or all(groups) else None
+            self.groups = groups if table is self.table or any(groups) else None
+            self._group_column = table.columns["group"] if table is self.table else ""
         has_no_labels = table is self.table and table.labels is None  # else the lack of those is reported
         if not any(match.rows) and (has_no_labels or (table.splits and table is not self.table)):
             raise InputError(
@@ -144,10 +147,7 @@ class Cohort:
                 message = f"{self.name} has no row for bag {listed(unlisted)}, whose covariates are taken as missing"
                 warnings.warn(message, DataWarning, stacklevel=2)
         if self.groups is not None:
-            data.groups = self.groups[chosen]
-            lacking = data.bag_ids[data.groups == ""]
-            if len(lacking):
-                raise InputError(f"{listed(lacking)} has no patient, so its folds could leak; fill that column")
+            data.groups = completed(Grouping(self._group_column, self.groups[chosen]), data.bag_ids, self._options)
         if self.parts is not None:
             data.parts = self.parts[chosen]
         if self.table is None or self.labels is None:
@@ -155,10 +155,11 @@ class Cohort:
         if self.table.weights is not None:
             with errors_named(self.name):
                 data.weights = self.match.weights(self.table, chosen)
-        if data.groups is None and not any(map(barcode_patient, self.ids)):
-            first_rows = [self.match.rows[bag][0] for bag in chosen]
-            unused = {name: cells[first_rows].tolist() for name, cells in self.table.unused.items()}
-            warn_of_missed_patients(unused, self.labels[chosen].tolist())
+        if self._options.like is None:
+            listed_bags = [bag for bag in chosen if self.match.rows[bag]]
+            first_rows = [self.match.rows[bag][0] for bag in listed_bags]
+            unused = {name: cells[first_rows] for name, cells in self.table.unused.items()}
+            with_bag_columns(data, unused, np.array(self.ids)[listed_bags])
 
 
 def _check_labels(table: BagTable, columns: Sequence[str], options: Options) -> None:

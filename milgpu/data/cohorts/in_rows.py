@@ -3,11 +3,11 @@
 import numpy as np
 
 from milgpu.data.assembly import per_bag
-from milgpu.data.cohorts.patients import Grouping, is_group_name, one_grouping
+from milgpu.data.cohorts.patients import Grouping, completed, is_group_name, one_grouping, without_placeholders
 from milgpu.data.cohorts.splits import PARTS, Splits, holds_parts, read_splits
 from milgpu.data.numbers import as_text
 from milgpu.data.outcomes import Cells
-from milgpu.data.tables.columns import distinct
+from milgpu.data.tables.columns import as_texts, distinct
 from milgpu.data.tables.features import as_levels
 from milgpu.data.tables.layout import Layout
 from milgpu.data.tables.rows import Rows
@@ -19,15 +19,32 @@ def find_groups(rows: Rows, layout: Layout) -> tuple[Grouping, list[str]]:
     columns = {}
     for index in layout.groups:
         name = rows.names[index]
-        cells = as_levels(rows.texts(index), name, rows.options, is_declared=True).by_row()[rows.order]
+        texts = as_levels(rows.texts(index), name, rows.options, is_declared=True)
+        if index != layout.roles.get("bag"):
+            texts = texts.renamed(without_placeholders(np.array(texts.values, str)).tolist())
+        cells = texts.by_row()[rows.order]
         if rows.options.group or is_group_name(name) or _is_constant(cells, rows):
             columns[name] = _per_bag(cells, rows, "group", f"name another column with group=, or {name!r} under keep=")
     grouping = one_grouping(columns, rows.options)
     if grouping.groups is None:
         return grouping, []
-    if "" in grouping.groups:
-        raise InputError(f"bag {rows.bags.ids[(grouping.groups == '').argmax()]} has no group; fill that column")
-    return grouping, list(columns)
+    return Grouping(grouping.column, completed(grouping, rows.bags.ids, rows.options)), list(columns)
+
+
+def repeated_ids(rows: Rows, layout: Layout, used: list[str]) -> dict[str, np.ndarray]:
+    """The columns that are named like ids, are constant in every bag and repeat over bags, with each bag's text."""
+    columns = {}
+    starts = rows.bags.starts[rows.bags.sizes > 1][:20]  # they rule out the instances' own ids cheaply
+    for index in layout.ids:
+        name = rows.names[index]
+        pairs = rows.frame[index].iloc[rows.order[np.concatenate([starts, starts + 1])]]
+        first, second = np.split(without_placeholders(as_texts(pairs, name).by_row()), 2)
+        if name in used or ((first != second) & (first != "") & (second != "")).any():
+            continue
+        cells = without_placeholders(rows.texts(index).by_row()[rows.order])
+        if _is_constant(cells, rows):
+            columns[name] = _per_bag(cells, rows, repr(name), "give a bag one value")
+    return {name: cells for name, cells in columns.items() if len(np.unique(cells)) < len(cells)}
 
 
 def find_splits(rows: Rows, layout: Layout) -> Splits:

@@ -3,13 +3,15 @@
 import logging
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name, plain
+from milgpu.core.ties import connected
+from milgpu.data.assembly import is_missing_label
 from milgpu.data.cohorts.splits import holds_parts
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -23,6 +25,8 @@ _PATIENT_IN_BAG_TABLE = re.compile(r"case|participant|donor|pid")  # beside feat
 # The start of a slide's name that is its patient: in TCGA, CPTAC and CAMELYON17.
 _BARCODE = re.compile(r"(TCGA-[A-Z0-9]{2}-[A-Z0-9]{4}|C3[LN]-\d{5}|patient_\d{3}(?=_node))(?![a-z0-9])", re.IGNORECASE)
 _BARCODE_STARTS = ("TCGA-", "C3", "PATIENT_")
+_NOBODY = {"", "na", "n/a", "nan", "null", "none", "unknown", "unk", "missing", "notknown", "unspecified"}
+FEW = 3  # a column with no more values than this holds a study's arms, or a sex, and no patients
 
 
 class Grouping(NamedTuple):
@@ -68,10 +72,29 @@ def _may_be_groups(name: str, cells: np.ndarray) -> bool:
         return False
     if is_group_name(name):
         return True
-    if "" in values and len(values) > 3:
-        message = f"column {name!r} may be the patient, but has blanks, so the folds ignore it"
-        warnings.warn(f"{message}; fill it, or name it under ignore=", DataWarning, stacklevel=2)
-    return "" not in values and len(values) > 3
+    return len(values - {""}) > FEW
+
+
+def without_placeholders(cells: np.ndarray) -> np.ndarray:
+    """A column of patients, with a blank for each text such as `NA` or `unknown`, which names nobody."""
+    nobody = [text for text in set(cells.tolist()) if is_missing_label(text) or plain(text) in _NOBODY]
+    return np.where(np.isin(cells, nobody), "", cells)
+
+
+def completed(grouping: Grouping, ids: np.ndarray, options: Options) -> np.ndarray:
+    """The groups, in which a bag without one stands alone. That is an error if the column is surely the patient's."""
+    assert grouping.groups is not None
+    is_blank = grouping.groups == ""
+    if not is_blank.any():
+        return grouping.groups
+    fault = f"bag {listed(ids[is_blank])} has no patient or group in {grouping.column or 'its split table'!r}"
+    if options.merge_groups:
+        raise InputError(f"{fault}, so it cannot be merged; fill that column")
+    if options.like is None and (options.group or is_group_name(grouping.column)):
+        raise InputError(f"{fault}, so its folds could leak; fill that column")
+    if options.like is None:
+        warnings.warn(f"{fault}, and counts as a patient of its own", DataWarning, stacklevel=2)
+    return np.where(is_blank, np.char.add("patient of ", ids.astype(str)), grouping.groups)
 
 
 def barcode_patient(name: str) -> str:
@@ -80,66 +103,28 @@ def barcode_patient(name: str) -> str:
     return match[0].upper() if match else ""
 
 
-def mind_barcodes(data: Dataset, options: Options) -> None:
-    """Where the ids of several bags show one patient, make those the groups, or warn if other groups part them."""
+def with_barcode_patients(data: Dataset, options: Options) -> None:
+    """Make the patients that the bags' ids show the groups, or join them with the groups that a column gave."""
     names = list(map(str, data.bag_ids.tolist()))
     all_names = " ".join(names).upper()  # one search, where most tables have no barcode
     if options.group is not None or not any(start in all_names for start in _BARCODE_STARTS):
         return
-    patients = [barcode_patient(name) or name for name in names]
-    if len(set(patients)) == len(patients):
-        return
+    patients = np.array([barcode_patient(name) or name for name in names])
+    n_patients = len(set(patients.tolist()))
     if data.groups is None:
-        log.info("took the patients from the barcodes in the ids; group= names a column instead")
-        data.groups = np.array(patients)
+        if n_patients < len(names):
+            log.info("took the patients from the barcodes in the ids; group= names a column instead")
+            data.groups = patients
         return
-    first_group: dict[str, str] = {}
-    pairs = zip(patients, data.groups.tolist(), strict=True)
-    parted = sorted({patient for patient, group in pairs if first_group.setdefault(patient, group) != group})
-    if parted:
-        message = f"the barcodes put patient {listed(parted)} in several groups, so folds may part a patient's slides"
-        warnings.warn(f"{message}; name the patients with group=", DataWarning, stacklevel=2)
-
-
-def warn_of_missed_patients(columns: Mapping[str, Sequence[str]], labels: Sequence[str]) -> None:
-    """Warn of unused columns that look like patients: many values, some on several bags, which then share a label."""
-    suspects = []
-    for name, cells in columns.items():
-        n_values = len(set(cells))
-        if "" in cells or not max(len(cells) / 20, 2 * len(set(labels)), 4) < n_values < len(cells):
-            continue
-        is_named_so = re.search("patient|subject|donor|participant|individual", plain(name))
-        share_labels = len(set(zip(cells, labels, strict=True))) == n_values
-        if share_labels and (is_named_so or len(cells) - n_values >= 8):  # fewer repeats may agree by chance
-            suspects.append(name)
-    if suspects:
-        message = f"column {listed(suspects)} may be the patient, whom the folds ignore; if so, name it with group="
-        warnings.warn(message, DataWarning, stacklevel=2)
-
-
-def warn_of_shared_patients(data: Dataset) -> None:
-    """Warn if a given split has a group both in its test bags and in those that a model learns from."""
-    if data.parts is None or data.groups is None:
-        return
-    for number, parts in enumerate(data.parts.T):
-        tested = parts == ("test" if "test" in parts else "val")
-        shared = np.intersect1d(data.groups[(parts != "") & ~tested], data.groups[tested])
-        if len(shared):
-            message = f"split {number} has {_kind_of_group(data)} {listed(shared)} in training and in test"
-            warnings.warn(f"{message}, which flatters a model", DataWarning, stacklevel=2)
-
-
-def _kind_of_group(data: Dataset) -> str:
-    return "scaffold" if data.bags.schema.options.get("group") == "scaffold" else "patient"
-
-
-def warn_of_overlap(training: Dataset, test: Dataset) -> None:
-    """Warn if a test set has patients of the training data: by their groups, or else by their barcodes."""
-    if training.groups is not None and test.groups is not None:
-        shared = set(map(str, training.groups)) & set(map(str, test.groups))
-    else:
-        ours, theirs = ({barcode_patient(str(name)) for name in data.bag_ids} for data in (training, test))
-        shared = (ours & theirs) - {""}
-    if shared:
-        message = f"{_kind_of_group(test)} {listed(sorted(shared))} is in the training and in the test data"
-        warnings.warn(f"{message}, which flatters a model", DataWarning, stacklevel=2)
+    first = connected([data.groups, patients])
+    n_joined = len(set(first.tolist()))
+    are_parted = n_joined < len(set(data.groups.tolist()))
+    is_an_arm = n_joined <= FEW < n_patients and all(map(barcode_patient, names))
+    if is_an_arm or (
+        are_parted and (options.merge_groups or n_joined <= FEW or 2 * np.bincount(first).max() > len(names))
+    ):
+        log.info("took the patients from the barcodes in the ids, and not from a column; group= names the column")
+        data.groups = patients
+    elif are_parted:
+        log.info("joined the groups that share a patient, as the barcodes in the ids show")
+        data.groups = data.groups[first]

@@ -14,7 +14,7 @@ from milgpu.core.schema import plain
 from milgpu.core.targets import Regression
 from milgpu.data.assembly import is_missing_label
 from milgpu.data.cohorts.ids import match_ids
-from milgpu.data.cohorts.patients import group_columns, one_grouping
+from milgpu.data.cohorts.patients import group_columns, one_grouping, without_placeholders
 from milgpu.data.cohorts.sheets import FILE_COLUMN, Sheet
 from milgpu.data.cohorts.splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.options import Options
@@ -188,7 +188,11 @@ def _from_rows(sheet: Sheet, options: Options, is_split_table: bool, takes_split
         table.labels = sheet.texts(roles["label"])
     _read_cells(table, sheet, roles, options, is_split_table)
     if not is_split_table or len(groups) == 1:
-        table.columns["group"], table.groups = one_grouping(texts(groups), options)
+        patients = {
+            name: cells if name == table.columns["bag"] else without_placeholders(cells)
+            for name, cells in texts(groups).items()
+        }
+        table.columns["group"], table.groups = one_grouping(patients, options)
     if "weight" in roles:
         table.weights = sheet.frame[roles["weight"]]
         table.decimal = options.decimal or source.find_decimal([roles["weight"]])

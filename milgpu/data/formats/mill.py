@@ -6,6 +6,7 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import from_row_labels, group_rows, typed_labels
+from milgpu.data.digits import AUTO, dtype_for, sample_blocks
 from milgpu.data.options import Options
 from milgpu.data.text import find_encoding, open_text
 from milgpu.runtime.errors import InputError
@@ -31,7 +32,7 @@ def read(path: Path, options: Options) -> Dataset:
             labels.append(None if label in ("", "?") else label)
             rows.append(_sparse_row(number, pairs))
     x = _dense_matrix(rows, options)
-    bags = group_rows(x, np.array(bag_ids), options.schema(width=x.shape[1]))
+    bags = group_rows(x, np.array(bag_ids), options.schema(width=x.shape[1], dtype=x.dtype.name))
     return from_row_labels(bags, typed_labels(labels)[bags.source_rows])
 
 
@@ -55,8 +56,16 @@ def _dense_matrix(rows: list[tuple[np.ndarray, np.ndarray]], options: Options) -
     highest_index = max((int(indices.max(initial=0)) for indices, _ in rows), default=0)
     # Trailing features that are zero throughout leave no trace, so new data take the training data's width.
     width = max(options.remembered("width", 0), highest_index)
-    check_fits("the features", (len(rows), width), np.dtype(options.dtype).itemsize)
-    x = np.zeros((len(rows), width), options.dtype)
+    dtype = options.dtype
+    if dtype == AUTO:
+        sample = [row for block in sample_blocks(len(rows)) for row in rows[block]]
+        dtype = dtype_for(_filled(sample, width, "float64"))
+    return _filled(rows, width, dtype)
+
+
+def _filled(rows: list[tuple[np.ndarray, np.ndarray]], width: int, dtype: str) -> np.ndarray:
+    check_fits("the features", (len(rows), width), np.dtype(dtype).itemsize)
+    x = np.zeros((len(rows), width), dtype)
     with np.errstate(over="ignore"):  # `Bags` reports what becomes infinite
         for row, (indices, values) in zip(x, rows, strict=True):
             row[indices - 1] = values

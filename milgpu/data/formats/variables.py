@@ -19,6 +19,8 @@ from milgpu.data.assembly import (
     per_bag,
     whole_if_possible,
 )
+from milgpu.data.cohorts.patients import Grouping, completed, without_placeholders
+from milgpu.data.digits import dtype_for
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
@@ -95,14 +97,16 @@ def from_variables(variables: dict[str, Any], options: Options, export: str) -> 
 
     if x.dtype.kind not in "biuf":
         raise InputError(f"the features are not numbers; {export}")
+    # A file may have a column for each instance.
+    is_transposed = sizes is None and ids is not None and len(x) != len(ids) and x.shape[-1] == len(ids)
+    x = x.T if is_transposed else x
     with np.errstate(over="ignore"):  # `Bags` reports what becomes infinite
-        x = x.astype(options.dtype, copy=False)
+        x = x.astype(dtype_for(x, options.dtype), copy=False)
+    schema = schema.with_options(dtype=x.dtype.name)
     if sizes is not None:
         bags = Bags(x, sizes, ids=_text_ids(ids, len(sizes)), schema=schema)
         return _with_rest(_with_labels(bags, vectors, None), vectors, coords, options)
     assert ids is not None
-    if len(x) != len(ids) and x.shape[-1] == len(ids):  # a column for each instance
-        x = x.T
     bags = group_rows(x, ids, schema)
     assert bags.source_rows is not None
     first_rows = bags.source_rows[bags.starts]
@@ -110,7 +114,9 @@ def from_variables(variables: dict[str, Any], options: Options, export: str) -> 
 
 
 def _with_rest(data: Dataset, vectors: dict[str, np.ndarray], coords: np.ndarray | None, options: Options) -> Dataset:
-    """Add the instances' ids and coordinates. Those that were only guessed are left out if they do not fit."""
+    """Check the groups, and add the instances' ids and coordinates. Guessed ones that do not fit are left out."""
+    if data.groups is not None and data.groups.dtype.kind == "U" and not np.array_equal(data.groups, data.bag_ids):
+        data.groups = completed(Grouping("group", without_placeholders(data.groups)), data.bag_ids, options)
     n_instances = data.bags.n_instances
     order = np.arange(n_instances) if data.bags.source_rows is None else data.bags.source_rows
     if coords is not None and coords.dtype == object:  # a cell for each bag

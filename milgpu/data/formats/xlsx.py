@@ -60,8 +60,12 @@ def source(path: Path, options: Options) -> Source:
 
 
 def _say_which(title: str, header: list[Any], sheets: dict[str, Rows]) -> None:
-    """It is a warning if another sheet has two of the same columns, since that may be the one that was meant."""
+    """Stop if another sheet may be another version of this one, and warn if one has two of the same columns."""
     names = set(header) - {""}
+    for other, rows in sheets.items():
+        headers = (set(cells) - {""} for _, cells in rows[:10])
+        if other != title and any(len(own) > 1 and own <= names and 2 * len(own) > len(names) for own in headers):
+            raise InputError(f"the sheets {listed([title, other])} have the same columns; name one with sheet=")
     alike = [other for other, rows in sheets.items() if any(len(names & set(cells)) > 1 for _, cells in rows[:10])]
     message = f"took the largest sheet, {title!r}, of {listed(sheets)}; sheet= names another"
     if len(alike) > 1:

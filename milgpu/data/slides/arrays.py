@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.labels import as_number
+from milgpu.data.digits import dtype_for
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
@@ -85,7 +86,8 @@ def _load_table(path: Path) -> dict[str, np.ndarray]:
     text = list(table.select_dtypes(exclude=["number", "bool"])) if len(table) else []
     if text:
         raise InputError(f"{path.name} is taken for a slide, but its column {listed(text)} is not numbers")
-    return arrays | {"features": table.to_numpy(np.float32)}
+    features = table.to_numpy(np.float64)
+    return arrays | {"features": features.astype(dtype_for(features), copy=False)}
 
 
 def find_array(content: Any, names: Sequence[str]) -> Any:

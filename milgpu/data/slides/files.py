@@ -14,6 +14,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.origins import Tiling
+from milgpu.data.digits import EXACT
 from milgpu.data.slides.arrays import find_features, naming_faults, opened
 from milgpu.data.slides.extents import Extents, find_extents
 from milgpu.data.slides.sidecars import encoder_of, extraction_of, per_patch, tiling_of
@@ -49,15 +50,17 @@ class SlideFile:
     def read(self) -> Tensor:
         """Read the features, as a float tensor of shape (patches, features)."""
         with self._features() as features:
-            x = _rows(features, slice(None))
+            x = _rows(features, slice(None), self.dtype)
         self.check_values(x)
         return x
 
     def decode_into(self, out: Tensor, rows: np.ndarray | None) -> None:
         """Fill `out` with all the rows, or with some, through the file's own library. No value is checked."""
         with self._features() as features:
-            # A tensor is mapped into memory, so only the rows that are copied are read.
-            x = features.detach().reshape(self.shape) if isinstance(features, Tensor) else _rows(features, slice(None))
+            if isinstance(features, Tensor):  # it is mapped into memory, so only the rows that are copied are read
+                x = features.detach().reshape(self.shape)
+            else:
+                x = _rows(features, slice(None), self.dtype)
             out.copy_(x if rows is None else x[rows])
 
     def extents(self) -> Extents | None:
@@ -127,8 +130,10 @@ def survey(
             raise InputError(f"{path.name} holds an array of shape {shape}; expected (patches, features)")
         check_fits(path.name, shape, 4)
         n_patches, n_features = shape
-        first = _rows(x, slice(0, 1))
-        last = _rows(x, slice(n_patches - 1, None))
+        ends = [slice(0, 1), slice(n_patches - 1, None)]
+        first, last = (_rows(x, rows) for rows in ends)
+        if torch.cat([first, last]).double().abs().max() >= EXACT:
+            first, last = (_rows(x, rows, torch.float64) for rows in ends)
         checksum = checksum_of_ends(first, last)
         return Survey(
             SlideFile(path, (n_patches, n_features), checksum, first.dtype, array=features, surveyed=stamp),
@@ -151,11 +156,14 @@ def checksum_of_ends(first: Tensor, last: Tensor) -> int:
     return zlib.crc32(torch.cat([first, last]).double().numpy().tobytes())
 
 
-def _rows(features: Any, rows: slice) -> Tensor:
-    """Some rows as a float tensor that owns its memory, and so outlives the file's memory map."""
+def _rows(features: Any, rows: slice, of_integers: torch.dtype = torch.float32) -> Tensor:
+    """Some rows as a float tensor that owns its memory, and so outlives the file's memory map.
+
+    Floats keep their type, and integers take the type `of_integers`.
+    """
     part = features[0, rows] if len(features.shape) == 3 else features[rows]
     if isinstance(part, Tensor):
-        dtype = part.dtype if part.is_floating_point() else torch.float32
+        dtype = part.dtype if part.is_floating_point() else of_integers
         return part.detach().to(dtype, copy=True)
-    native = part.dtype.newbyteorder("=") if part.dtype.kind == "f" else np.float32
+    native = part.dtype.newbyteorder("=") if part.dtype.kind == "f" else f"f{of_integers.itemsize}"
     return torch.from_numpy(np.require(part, native, ["C_CONTIGUOUS", "WRITEABLE", "OWNDATA", "ENSUREARRAY"]))

@@ -13,10 +13,10 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
 from milgpu.core.origins import differences
+from milgpu.core.schema import plain
 from milgpu.core.targets import Classes
 from milgpu.data.assembly import warn_left_out, warn_of_unknown_class
 from milgpu.data.cohorts.cohort import Cohort
-from milgpu.data.cohorts.patients import mind_barcodes, warn_of_shared_patients
 from milgpu.data.cohorts.splits import part_named
 from milgpu.data.finishing import finished
 from milgpu.data.options import Options
@@ -61,6 +61,8 @@ def read_slides(
     covariates: str | Sequence[str] | None = None,
     categorical: str | Sequence[str] | None = None,
     merge_groups: bool | None = None,
+    keep: str | Sequence[str] | None = None,
+    allow_overlap: bool | None = None,
 ) -> Dataset:
     """Read a folder with one file of features for each slide. `docs/slides.md` describes the layouts.
 
@@ -99,10 +101,10 @@ def read_slides(
         The array in each file, if it has no usual name.
     coords, instance_label : str or path, optional
         Likewise an array, or else a folder with a file for each slide.
-    target, time, event, censored, covariates, merge_groups : optional
+    target, time, event, censored, covariates, merge_groups, allow_overlap : optional
         As in `milgpu.read`. For several labels, `label` is a list of columns.
-    categorical : str or list of str, optional
-        Covariates to code one-hot although they hold numbers.
+    categorical, keep : str or list of str, optional
+        Covariates to code one-hot although they hold numbers, and those to keep although they give the label away.
 
     Returns
     -------
@@ -115,7 +117,8 @@ def read_slides(
     dialect = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding, "sheet": sheet}
     others = {"labels": labels, "splits": splits, "positive": positive, "missing": missing, "like": like}
     outcomes = {"target": target, "time": time, "event": event, "censored": censored}
-    of_bags = {"covariates": covariates, "categorical": categorical, "merge_groups": merge_groups}
+    of_bags = {"covariates": covariates, "categorical": categorical, "merge_groups": merge_groups, "keep": keep}
+    of_bags |= {"allow_overlap": allow_overlap}
     options = Options.of(columns | dialect | others | outcomes | of_bags | {"format": "slides"})
     if weight is not None and labels is None:
         raise InputError("weight= names a column of the table of labels; name that table with labels=")
@@ -145,7 +148,8 @@ def read_slides(
     schema = options.schema(
         bag=bag, label=options.label, group=group, ignore=list(options.ignore), by_folder=by_folder, **named
     )
-    schema = schema.with_options(extraction=_extraction(surveys))
+    dtype = "float64" if any(slide.dtype.itemsize == 8 for slide in slides) else "float32"
+    schema = schema.with_options(dtype=dtype, extraction=_extraction(surveys))
     chosen = np.flatnonzero(np.isin(list(files), list(surveys)))
     data = Dataset(
         LazyBags(streamed, list(surveys), int(cache_mb * 2**20), schema),
@@ -158,8 +162,6 @@ def read_slides(
         if role in named and found is None:
             raise InputError(f"{role}={named[role]!r} is neither an array of the slides' files nor a folder of theirs")
     cohort.fill(data, chosen)
-    mind_barcodes(data, options)
-    warn_of_shared_patients(data)
     warn_of_unknown_class(data.labels)
     return finished(data, options)
 
@@ -221,32 +223,38 @@ def _survey_all(files: dict[str, Path], arrays: dict[str, str], skip_empty: bool
 
 
 def _check_alike(slides: list[SlideFile], surveys: dict[str, Survey]) -> None:
-    """Refuse features of two widths, and warn of two encoders, and of slides that are no bags."""
+    """Refuse features of two widths or of two encoders, and warn of slides that are no bags."""
     first = slides[0]
     for slide in slides:
         if slide.shape[1] != first.shape[1]:
             raise InputError(
                 f"{slide.path.name} has {slide.shape[1]} features, but {first.path.name} has {first.shape[1]}"
             )
-    encoders = Counter(found.encoder for found in surveys.values() if found.encoder)
+    # Files of milgpu's own know their encoder by its weights, which `_extraction` compares.
+    named = {name: plain(found.encoder) for name, found in surveys.items() if found.encoder and not found.extraction}
+    encoders = Counter(named.values())
     if len(encoders) > 1:
         usual, _ = encoders.most_common(1)[0]
-        odd = [name for name, found in surveys.items() if found.encoder not in ("", usual)]
-        message = f"the files' attributes name different encoders ({listed(encoders)}), whose features do not compare"
-        warnings.warn(f"{message}; not from {usual!r}: slide {listed(odd)}", DataWarning, stacklevel=2)
+        odd = [name for name, encoder in named.items() if encoder != usual]
+        raise InputError(
+            f"the files' attributes name different encoders ({listed(encoders)}), whose features do not compare; "
+            f"remove or extract again what is not from {usual!r}: slide {listed(odd)}"
+        )
     if len(slides) > 1 and all(slide.shape[0] == 1 for slide in slides):
         message = "every file holds one vector for its slide, so each bag has one instance"
         warnings.warn(f"{message}; name the folder of the patches' features", DataWarning, stacklevel=2)
 
 
 def _extraction(surveys: dict[str, Survey]) -> dict[str, Any] | None:
-    """The slides' settings of extraction, if they state any. Those that differ from the first are warned of."""
+    """The slides' settings of extraction, if they state any. Another encoder than the first's is an error."""
     stated = {name: found.extraction for name, found in surveys.items() if found.extraction}
     first = next(iter(stated.values()), None)
     odd = {name: changes for name, own in stated.items() if (changes := differences(first or {}, own))}
     if odd:
         message = f"slide {listed(odd)} was extracted otherwise than the first ({next(iter(odd.values()))})"
-        warnings.warn(f"{message}, so their features do not compare", DataWarning, stacklevel=2)
+        if len({own.get("weights") for own in stated.values()}) > 1:
+            raise InputError(f"{message}, so their features do not compare; extract them alike")
+        warnings.warn(f"{message}, so their features may not compare", DataWarning, stacklevel=2)
     return first
 
 

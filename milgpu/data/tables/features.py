@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from milgpu.data import dates
+from milgpu.data.digits import AUTO, dtype_for, sample_of_table
 from milgpu.data.numbers import as_text, folded
 from milgpu.data.options import Options
 from milgpu.data.tables.columns import Texts
@@ -89,11 +90,12 @@ def build_features(
         raise InputError("it has no feature columns")
     if len(set(names)) < len(names):
         raise InputError("a column has the name of a one-hot feature, `column=level`; rename it")
-    check_fits("the features", (len(order), len(names)), np.dtype(options.dtype).itemsize)
+    numbers = pa.table({name: column for name, column in columns.items() if name not in levels})
+    dtype = dtype_for(sample_of_table(numbers)) if options.dtype == AUTO else options.dtype
+    check_fits("the features", (len(order), len(names)), np.dtype(dtype).itemsize)
 
     pa.default_memory_pool().release_unused()  # what parsing has left, before the largest array comes
-    x = np.zeros((len(order), len(names)), options.dtype)
-    numbers = pa.table({name: column for name, column in columns.items() if name not in levels})
+    x = np.zeros((len(order), len(names)), dtype)
     _copy_numbers(numbers, x, order, [starts[name] for name in numbers.column_names], rows, options)
     for name, own in levels.items():
         texts = columns[name]

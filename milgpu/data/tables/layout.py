@@ -74,7 +74,8 @@ def find_layout(source: Source, options: Options) -> Layout:
         source.require(name, "categorical") for name in options.categorical if name not in options.covariates
     }
     categorical |= source.find_all(name for name, levels in trained_on.items() if None not in levels)
-    trusted = {source.require(name, "keep") for name in options.keep} | categorical | source.find_all(trained_on)
+    trusted = {source.require(name, "keep") for name in options.keep if name not in options.covariates}
+    trusted |= categorical | source.find_all(trained_on)
     sure_groups = [index for index in groups if index not in free or is_group_name(names[index])]
     of_bags = find_columns(source, options.covariates, "covariates", is_needed=options.labels is None)
     if options.labels is None:

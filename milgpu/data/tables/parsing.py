@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from milgpu.data.digits import AUTO, may_have_lost_digits, sample_of_table
 from milgpu.data.numbers import MISSING
 from milgpu.data.text import is_compressed, open_bytes, open_text
 from milgpu.runtime.errors import InputError
@@ -23,6 +24,7 @@ BLOCK_BYTES = 2**19  # so that a block stays in the cache
 LEAST_STRETCH = 2**22  # bytes that are worth a thread
 # A "-" begins half of all numbers, so looking for it as a missing value would slow Arrow down.
 _NULLS = [mark for mark in MISSING if mark not in ("-", ".")]
+_TINY = re.compile(r"[eE]-0*(3[89]|[4-9]\d|[1-9]\d\d)\b")  # the exponent of a number that float32 takes for zero
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,10 @@ class Delimited:
             return None
         plain = re.compile(rf" *([-+]?[\d{decimal}]+([eE][-+]?\d+)?|{'|'.join(map(re.escape, _NULLS))})", re.ASCII)
         text = text | {index for row in self.first_rows for index, cell in enumerate(row) if not plain.fullmatch(cell)}
-        types = {str(index): "string" if index in text else dtype for index in range(self.width)}
+        if dtype == AUTO and any(_TINY.search(" ".join(row)) for row in self.first_rows[:20]):
+            dtype = "float64"
+        kind = "float32" if dtype == AUTO else dtype
+        types = {str(index): "string" if index in text else kind for index in range(self.width)}
         convert = pyarrow.csv.ConvertOptions(column_types=types, null_values=_NULLS, decimal_point=decimal)
         try:
             with ThreadPoolExecutor() as threads:  # they are a third faster than Arrow's own
@@ -78,6 +83,10 @@ class Delimited:
         texts = b"".join(chunk.buffers()[-1] for chunk in chunks if len(chunk))
         if any(mark in texts for mark in (b' "', b"\n", b"\r")):
             return None
+        numbers = [index for index in range(self.width) if index not in text]
+        if dtype == AUTO and may_have_lost_digits(sample_of_table(table.select(numbers))):
+            del table, chunks
+            return self._by_arrow(text, decimal, "float64")
         return table.to_pandas(types_mapper=pd.ArrowDtype).set_axis(range(self.width), axis=1)
 
     @property

@@ -8,8 +8,10 @@ import torch
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag
-from milgpu.data.cohorts.in_rows import bag_cells, find_groups, find_splits
+from milgpu.data.cohorts.in_rows import bag_cells, find_groups, find_splits, repeated_ids
+from milgpu.data.cohorts.other_ties import with_bag_columns
 from milgpu.data.dates import are_dates, find_order
+from milgpu.data.leaks import warn_of_columns_left_out
 from milgpu.data.numbers import MISSING
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, flag_columns, is_labelled, outcome_labels, with_covariates
@@ -19,7 +21,7 @@ from milgpu.data.tables.features import as_levels, build_features, warn_of_seria
 from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.rows import Rows
 from milgpu.data.tables.source import Source
-from milgpu.data.tables.suspects import warn_of_columns_left_out, why_not_a_feature
+from milgpu.data.tables.suspects import why_not_a_feature
 from milgpu.data.tables.weights import bag_weights
 from milgpu.runtime.errors import InputError, listed
 
@@ -83,6 +85,8 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         data.coords = np.stack([_coordinate(rows, index, decimal) for index in layout.coords], 1)
 
     used = [*splits.columns, *group_columns]
+    ids = repeated_ids(rows, layout, used) if rows.options.like is None and rows.options.group is None else {}
+    used += ids
     columns, left_out = _feature_columns(rows, layout, decimal, used)
     orders = [find_order(own.values) for own in columns.values() if isinstance(own, Texts) and are_dates(own.values)]
     for index in layout.features:
@@ -97,6 +101,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         names,
         levels,
         **taken,
+        dtype=x.dtype.name,
         ignore=[name for name in ignore if name not in taken.values()],
         coords=[rows.names[index] for index in layout.coords],
         dates=rows.options.dates or next(filter(None, orders), None),
@@ -104,6 +109,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
     log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
     data.bags = rows.bags.with_features(torch.from_numpy(x), schema)
+    with_bag_columns(data, ids, rows.bags.ids)
     if cells.has(rows.options.covariates):
         data.bags = with_covariates(data.bags, cells, rows.options)
     return data

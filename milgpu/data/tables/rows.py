@@ -122,4 +122,4 @@ def _warn_of_letter_case(bag_ids: list[str]) -> None:
     spellings = {bag.casefold(): bag for bag in reversed(bag_ids)}
     other = next(bag for bag in bag_ids if spellings[bag.casefold()] != bag)
     message = f"the bag ids {spellings[other.casefold()]!r} and {other!r} differ only in letter case"
-    warnings.warn(f"{message}; they count as two bags", DataWarning, stacklevel=2)
+    warnings.warn(f"{message}; they count as two bags, which share a fold", DataWarning, stacklevel=2)

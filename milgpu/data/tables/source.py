@@ -22,6 +22,7 @@ class Source:
     load : callable
         `load(text, decimal, dtype)` gives a data frame whose columns count from 0, and whose index is what the user
         calls the rows. The columns in the set `text` are as typed or stored; the others may be parsed as `dtype`.
+        If that is "auto", they keep the digits that they need.
     first_rows : sequence of (row, cells)
         From which the decimal mark is judged.
     delimiter : str

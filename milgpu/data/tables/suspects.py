@@ -1,7 +1,6 @@
 """Columns that are no features: empty ones, and ids by their name or by their values."""
 
 import re
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +8,6 @@ import pyarrow.compute as pc
 
 from milgpu.data.assembly import FEWEST_TO_JUDGE
 from milgpu.data.tables.columns import Texts
-from milgpu.runtime.errors import DataWarning, listed
 
 _ID_WORDS = r"id|uuid|index|idx|row|row number|name|instance|inst|conformer|conformation|unnamed: \d+"
 _ID_NAME = re.compile(
@@ -18,16 +16,9 @@ _ID_NAME = re.compile(
 
 
 def is_id_name(name: str) -> bool:
-    """Whether a column's name, such as `conformer_id` or `Unnamed: 0`, says that it holds ids."""
-    words = re.split(r"[-_\s]+", name.casefold())
+    """Whether a column's name, such as `conformer_id`, `MachineID` or `Unnamed: 0`, says that it holds ids."""
+    words = re.split(r"[-_\s]+", re.sub(r"(?<=[a-z]{2})I[Dd]$", " id", name).casefold())
     return bool(_ID_NAME.fullmatch(" ".join(words)))
-
-
-def warn_of_columns_left_out(reasons: dict[str, str]) -> None:
-    """Give one warning for each reason, from the reason for each column that is left out."""
-    for reason in dict.fromkeys(reasons.values()):
-        names = listed(name for name in reasons if reasons[name] == reason)
-        warnings.warn(f"column {names} {reason} and is left out; keep= keeps it", DataWarning, stacklevel=2)
 
 
 def why_not_a_feature(column: pa.ChunkedArray | Texts, order: np.ndarray, sizes: np.ndarray) -> str | None:
