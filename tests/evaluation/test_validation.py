@@ -17,7 +17,7 @@ SPACE = {"gamma": {"low": 1e-6, "high": 10, "log": True}, "C": {"low": 1e-2, "hi
 
 
 def nested():
-    return Thresholded(BagSearchCV(SIL(), random_candidates(SPACE, 6), cv=3), cv=3)
+    return Thresholded(BagSearchCV(SIL(threshold=None), random_candidates(SPACE, 6), cv=3), cv=3)
 
 
 def test_folds_are_stratified_grouped_and_repeated():
@@ -68,7 +68,7 @@ def test_bad_folds(cv, groups, message):
 
 def test_the_search_agrees_with_grid_search_cv():
     grid, splits = {"C": [0.1, 10.0], "gamma": [0.05, 2.0], "kernel": ["rbf", "linear"]}, make_splits(3, DATA.labels)
-    learner = SIL(scale=None, tol=1e-6)
+    learner = SIL(scale=None, tol=1e-6, threshold=None)
     ours = BagSearchCV(learner, iter(ParameterGrid(grid)), splits).fit(DATA.bags, DATA.labels)
     theirs = GridSearchCV(learner, grid, cv=splits, scoring="roc_auc").fit(DATA.bags, DATA.labels)
     for key in ("mean_test_score", "std_test_score", "split1_test_score"):
@@ -80,7 +80,9 @@ def test_the_search_agrees_with_grid_search_cv():
 def test_candidates_may_differ_in_what_cannot_be_batched():
     candidates = [{"scale": None, "C": 0.01}, {"scale": "minmax", "C": 0.01}, {"scale": None, "C": 9.0}]
     together, *alone = (
-        BagSearchCV(SILLogistic(), some, 3, "bag_accuracy").fit(DATA.bags, DATA.labels).cv_results_["mean_test_score"]
+        BagSearchCV(SILLogistic(threshold=None), some, 3, "bag_accuracy")
+        .fit(DATA.bags, DATA.labels)
+        .cv_results_["mean_test_score"]
         for some in (candidates, *([candidate] for candidate in candidates))
     )
     assert together.tolist() == np.ravel(alone).tolist()
@@ -89,7 +91,7 @@ def test_candidates_may_differ_in_what_cannot_be_batched():
 def test_a_nested_search_is_one_batch_and_one_refit_for_each_outer_fold(monkeypatch, one_thread):
     sizes, solve = [], sil.solve_svm
     monkeypatch.setattr(sil, "solve_svm", lambda grams, *a, **k: sizes.append(len(grams)) or solve(grams, *a, **k))
-    cross_validate(BagSearchCV(SIL(), [{"C": 1.0}, {"C": 5.0}], cv=3), DATA, 2)
+    cross_validate(BagSearchCV(SIL(threshold=None), [{"C": 1.0}, {"C": 5.0}], cv=3), DATA, 2)
     assert sizes == [6, 1, 6, 1]
 
 
@@ -114,20 +116,22 @@ def test_results_are_those_of_a_loop_by_hand():
     data = Dataset(DATA.bags, DATA.labels, instance_labels=np.where(known, DATA.instance_labels, np.nan))
     bags, instances, by_fold = np.zeros(40), np.zeros(len(known)), []
     for train, test in make_splits(4, data.labels):
-        model = SIL().fit(data.bags[train], data.labels[train])
+        model = SIL(threshold=None).fit(data.bags[train], data.labels[train])
         bags[test], instances[data.bags.rows_of(test)] = model.bag_and_instance_scores(data.bags[test])
         by_fold.append(roc_auc_score(data.labels[test], bags[test]))
-    metrics = cross_validate(SIL(), data, 4).metrics
+    metrics = cross_validate(SIL(threshold=None), data, 4).metrics
     assert metrics["bag_auc"] == pytest.approx(roc_auc_score(data.labels, bags))
     assert metrics["instance_auc"] == pytest.approx(roc_auc_score(DATA.instance_labels[known], instances[known]))
     assert (metrics["bag_auc_mean"], metrics["bag_auc_std"]) == pytest.approx((np.mean(by_fold), np.std(by_fold)))
-    assert not any("instance" in name for name in cross_validate(SIL(), Dataset(DATA.bags, DATA.labels), 2).metrics)
+    assert not any(
+        "instance" in name for name in cross_validate(SIL(threshold=None), Dataset(DATA.bags, DATA.labels), 2).metrics
+    )
 
 
 def test_repeats_are_pooled_one_by_one():
-    result = cross_validate(SIL(), DATA, 2, repeats=2)
+    result = cross_validate(SIL(threshold=None), DATA, 2, repeats=2)
     splits = make_splits(2, DATA.labels, repeats=2)
-    each = [cross_validate(SIL(), DATA, part).metrics["bag_auc"] for part in (splits[:2], splits[2:])]
+    each = [cross_validate(SIL(threshold=None), DATA, part).metrics["bag_auc"] for part in (splits[:2], splits[2:])]
     assert result.metrics["bag_auc"] == pytest.approx(np.mean(each))
 
 
@@ -154,7 +158,11 @@ def test_a_test_bag_does_not_reach_the_model():
 
 @pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
 def test_shuffled_bag_labels_give_chance_under_a_nested_search():
-    data, rng, search = planted(100), np.random.default_rng(0), BagSearchCV(SIL(), random_candidates(SPACE, 10), cv=3)
+    data, rng, search = (
+        planted(100),
+        np.random.default_rng(0),
+        BagSearchCV(SIL(threshold=None), random_candidates(SPACE, 10), cv=3),
+    )
     aucs = [cross_validate(search, Dataset(data.bags, rng.permutation(data.labels)), 3).metrics for _ in range(4)]
     assert np.mean([m["bag_auc_mean"] for m in aucs]) == pytest.approx(0.5, abs=0.09)  # 3 standard errors
 
