@@ -35,6 +35,12 @@ def test_a_forest_keeps_the_digits_of_ordinary_labels_beside_a_wild_one():
     np.testing.assert_allclose(model.predict(DATA.bags), labels, rtol=1e-6)
 
 
+def test_a_forest_takes_labels_that_span_hundreds_of_decades():
+    p_values = 10.0 ** (5 * (100 - DATA.labels) + 50)
+    model = make("SummaryForest", target="regression").fit(DATA.bags, p_values)
+    assert r2_score(p_values, model.predict(DATA.bags)) > 0.999
+
+
 def test_a_forest_predicts_an_amount_of_zero_exactly():
     amounts = np.maximum(DATA.labels - 120.3, 0.0) * 7.7
     assert make("SummaryForest", target="regression").fit(DATA.bags, amounts).predict(DATA.bags).min() == 0

@@ -47,7 +47,7 @@ def process_state():
         "flushed": flushed_share(),
         "torch's threads": (torch.get_num_threads(), in_a_new_thread(torch.get_num_threads)),
         "other threads": {pool["filepath"]: pool["num_threads"] for pool in threadpoolctl.threadpool_info()},
-        "running threads": threading.active_count(),
+        "running threads": [thread for thread in threading.enumerate() if thread.name.startswith("milgpu")],
         "generators": (torch.get_rng_state().tolist(), numpy_words.tolist(), numpy_position, random.getstate()),
         "precision": (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32, np.geterr()),
         "defaults": (torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()),

@@ -16,6 +16,7 @@ from milgpu.runtime.caller import ProcessSetting
 
 REGRESSION_FEATURES = 0.1  # the share that "auto" takes, if that is more than the square root
 REGRESSION_FEWEST = 5
+LARGEST_STANDARD = 1e30  # of a standardised label, which must fit a float32
 # Each of scikit-learn's threads empties the warning filters and puts back what it found, which may be the empty list.
 KEEPING_FILTERS = ProcessSetting(warnings.catch_warnings)
 
@@ -107,7 +108,10 @@ class ForestLearner(Learner):
 def _standardised(y: np.ndarray) -> np.ndarray:
     """Labels less their median, over their usual distance from it. One wild label moves neither of those."""
     centred = y - np.median(y)
-    return centred / np.median(np.abs(centred[centred != 0])) if centred.any() else centred
+    distances = np.abs(centred[centred != 0])
+    if not len(distances):
+        return centred
+    return centred / max(np.median(distances), distances.max() / LARGEST_STANDARD)
 
 
 def forest_of_tree(estimator: Any) -> Forest:
