@@ -142,7 +142,7 @@ def test_words_for_the_event_and_marks_for_thousands(tmp_path):
     assert amounts.labels.tolist() == [1250.5, 2000, 7]
 
 
-def test_a_feature_that_restates_the_number_is_left_out_or_warned_of():
+def test_a_feature_that_restates_the_number_is_left_out():
     rng = np.random.default_rng(0)
     pki = np.repeat(rng.uniform(4, 9, 30), 3)
     table = pd.DataFrame(
@@ -150,8 +150,8 @@ def test_a_feature_that_restates_the_number_is_left_out_or_warned_of():
     )
     with pytest.warns(DataWarning) as caught:
         data = milgpu.read(table, label="pKi", target="regression")
-    assert data.feature_names == ["x", "nM"]
-    assert ["'nM' is constant in every bag" in str(warning.message) for warning in caught] == [True, False]
+    assert data.feature_names == ["x"]
+    assert sum("'nM' is constant in every bag" in str(warning.message) for warning in caught) == 1
 
 
 def test_several_instance_labels():
@@ -255,10 +255,12 @@ def cohort(count=80):
 
 
 @pytest.mark.parametrize("outcome", [{"time": "months", "event": "died"}, {"label": "ill"}])
-def test_a_covariate_that_restates_the_outcome_is_warned_of(outcome):
+def test_a_covariate_that_restates_the_outcome_is_refused_unless_it_is_kept(outcome):
     rows, patients = cohort()
-    with pytest.warns(DataWarning, match="the covariate 'days' nearly gives the label away"):
-        milgpu.read(rows, labels=patients.assign(days=30 * patients.months), covariates=["age", "days"], **outcome)
+    options = {"labels": patients.assign(days=30 * patients.months), "covariates": ["age", "days"]} | outcome
+    with pytest.raises(InputError, match="the covariate 'days' nearly gives the label away"):
+        milgpu.read(rows, **options)
+    assert milgpu.read(rows, keep="days", **options).bags.covariates.schema.names == ("age", "days")
 
 
 def test_an_extreme_covariate_is_named_and_robust_scaling_withstands_it():
@@ -288,11 +290,11 @@ def test_a_label_named_twice_is_refused():
         milgpu.read(ROWS.merge(PATIENTS), label=["a", "A"])
 
 
-def test_a_mask_of_instances_beside_three_classes_is_warned_of():
+def test_a_mask_of_instances_beside_three_classes_is_not_measured():
     data = with_target("classes")
     masked = milgpu.Dataset(data.bags, np.arange(len(data)) % 3, instance_labels=data.instance_ids)
     with pytest.warns(DataWarning, match="the instance labels are only 0 and 1"):
-        milgpu.cross_validate(MILR(), masked, 2)
+        assert "instance_auc" not in milgpu.cross_validate(MILR(threshold=None), masked, 2).metrics
 
 
 def test_an_instance_names_its_label_in_any_letter_case():
