@@ -17,7 +17,7 @@ members: 1
 random_state: ${seed}
 survival_loss: cox
 intervals: 4
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

@@ -6,7 +6,7 @@ degree: 3
 coef0: 0.0
 class_weight: null
 tol: 0.001
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

@@ -5,7 +5,7 @@ tol: 1.0e-06
 max_iter: 2000
 survival_loss: cox
 intervals: 4
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from milgpu.runtime.errors import InputError
     from milgpu.storage.registry import register
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Averaged",
     "BagSearchCV",

@@ -8,5 +8,6 @@ scale: auto
 target: null
 positive: null
 random_state: ${seed}
+threshold: auto
 space:
   scale: [auto, minmax, robust]

@@ -4,7 +4,7 @@ C: 0.1
 noise: auto
 tol: 1.0e-07
 max_iter: 2000
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

@@ -10,7 +10,7 @@ sharpness: 0.0625
 class_weight: null
 epsilon: 0.1
 tol: 0.001
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

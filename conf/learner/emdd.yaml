@@ -3,7 +3,7 @@ _target_: milgpu.learners.EMDD
 max_starts: 64
 max_iter: 100
 random_state: ${seed}
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

@@ -5,3 +5,4 @@ estimator:
 members: 25
 combine: vote
 random_state: ${seed}
+threshold: auto

@@ -2,7 +2,7 @@ _target_: milgpu.learners.OneSided
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 planes: 100
 random_state: ${seed}
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

@@ -3,7 +3,7 @@ estimator:
   _target_: sklearn.ensemble.RandomForestClassifier
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 random_state: ${seed}
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

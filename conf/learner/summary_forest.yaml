@@ -6,7 +6,7 @@ min_samples_leaf: 1
 max_features: auto
 max_rows: 20000
 random_state: ${seed}
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

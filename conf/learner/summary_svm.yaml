@@ -7,7 +7,7 @@ sharpness: 1.0
 class_weight: null
 epsilon: 0.1
 tol: 0.001
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

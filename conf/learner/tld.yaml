@@ -1,7 +1,7 @@
 _target_: milgpu.learners.TLD
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 smoothing: 0.05
-scale: standard
+scale: auto
 target: null
 positive: null
 threshold: auto

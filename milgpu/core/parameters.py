@@ -23,6 +23,9 @@ from milgpu.runtime.errors import InputError
 Kind = TypeVar("Kind")
 _SECTION = re.compile(r"^(\w[\w ]*)\n-{3,}\n", re.MULTILINE)  # a heading of numpydoc
 _DOC_WIDTH = 100
+# From a learner's parameter and its default, to what stored work means where it does not name that parameter. When a
+# default changes, or a new parameter's default changes results, the value that gives the earlier results goes here.
+UNSTATED = {("threshold", "auto"): None, ("scale", "auto"): "standard", ("scale", "auto_minmax"): "minmax"}
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,17 @@ def parameters_in_effect(estimator: Any) -> dict[str, Any]:
     """An estimator's own parameters, less those that its `_idle_parameters()` says play no part in its fit."""
     idle = estimator._idle_parameters() if hasattr(estimator, "_idle_parameters") else ()
     return {name: value for name, value in estimator.get_params(deep=False).items() if name not in idle}
+
+
+def unstated_values(kind: type) -> dict[str, Any]:
+    """For each parameter that has a default, its value in a model file or a fingerprint that leaves it out."""
+    arguments = inspect.signature(kind).parameters.values()
+    values = {argument.name: argument.default for argument in arguments if argument.default is not argument.empty}
+    declared = getattr(kind, "_declarations", {})
+    for (name, default), unstated in UNSTATED.items():
+        if name in declared and isinstance(values.get(name), str) and values[name] == default:
+            values[name] = unstated
+    return values
 
 
 def constructor_arguments(kind: type) -> list[inspect.Parameter]:

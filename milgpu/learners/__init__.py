@@ -16,7 +16,7 @@ from milgpu.learners.linear.blum_kalai import BlumKalai
 from milgpu.learners.linear.milr import MILR
 from milgpu.learners.linear.one_sided import OneSided
 from milgpu.learners.linear.sil_logistic import SILLogistic
-from milgpu.learners.meta.auto import Auto
+from milgpu.learners.meta.auto import Auto, one_threshold_to_cuts
 from milgpu.learners.meta.bagging import MIEnsemble
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.threshold import Thresholded
@@ -104,11 +104,12 @@ __all__ = [
     "TransMIL",
 ]
 
+_MIGRATIONS = {Auto: [one_threshold_to_cuts]}
 LEARNERS: dict[str, type[BagClassifier]] = {}  # the exported classifiers of bags, without the base classes
 
 for _name in __all__:
     _kind = globals()[_name]
     if _kind not in (BagClassifier, DeepLearner, Learner):
-        register(_kind)
+        register(_kind, migrations=_MIGRATIONS.get(_kind, ()))
         if issubclass(_kind, BagClassifier):
             LEARNERS[_name] = _kind

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from milgpu import __version__
-from milgpu.core.parameters import module_arguments, parameters_in_effect
+from milgpu.core.parameters import UNSTATED, module_arguments, parameters_in_effect, unstated_values
 from milgpu.runtime.errors import InputError
 from milgpu.storage import sklearn_settings
 from milgpu.storage.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
@@ -162,6 +162,9 @@ def _decode_object(value: dict[str, Any], arrays: Mapping[str, np.ndarray], give
 
     if not all(map(is_fitted_name, state)):
         raise ValueError(f"the state of {kind.__name__} has a name that is not a fitted attribute")
+    if "parameters" in value:
+        changed = {name for name, _ in UNSTATED}
+        arguments = {name: own for name, own in unstated_values(kind).items() if name in changed} | arguments
     built = kind(**arguments)
     if changes:
         built.set_params(**changes)

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
-from milgpu.core.parameters import parameters_in_effect
+from milgpu.core.parameters import parameters_in_effect, unstated_values
 from milgpu.storage.user_code import description, is_users
 
 NO_EFFECT = ("device", "compile", "n_jobs")  # parameters that change a result by rounding at most
@@ -23,8 +23,9 @@ NO_EFFECT = ("device", "compile", "n_jobs")  # parameters that change a result b
 def fingerprint(*parts: Any, weights: np.ndarray | None = None, coarse: bool = False) -> str:
     """Twenty hexadecimal digits that stand for some learners, data and settings.
 
-    Parameters at their defaults are left out, and so are `weights` of None. So what a later release adds leaves the
-    fingerprints of stored work as they were.
+    Parameters at their `unstated_values` are left out, and so are `weights` of None. So what a later release adds
+    leaves the fingerprints of stored work as they were, and work under a changed default gets a fingerprint of its own.
+    A class whose results change under the same parameters counts that in its `_revision`.
 
     Parameters
     ----------
@@ -63,7 +64,8 @@ def _plain(value: Any, coarse: bool) -> Any:
         return _plain([value.bags, value.labels, value.instance_labels, value.groups, *weights], coarse)
     if isinstance(value, BaseEstimator):
         code = [_plain(description(type(value)), coarse)] if is_users(type(value)) and not coarse else []
-        return [type(value).__name__, _changed_parameters(value, coarse), *code]
+        revision = [value._revision] if hasattr(value, "_revision") else []
+        return [type(value).__name__, _changed_parameters(value, coarse), *revision, *code]
     if not coarse and _runs_users_code(value):
         return _plain(description(value), coarse)
     if isinstance(value, torch.nn.Module):
@@ -95,8 +97,7 @@ def _settings(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _changed_parameters(estimator: BaseEstimator, coarse: bool) -> dict[str, Any]:
-    signature = inspect.signature(type(estimator))
-    defaults = {name: _plain(argument.default, coarse) for name, argument in signature.parameters.items()}
+    unstated = {name: _plain(value, coarse) for name, value in unstated_values(type(estimator)).items()}
     in_effect = parameters_in_effect(estimator)
     own = {name: _plain(value, coarse) for name, value in in_effect.items() if name not in NO_EFFECT}
-    return {name: value for name, value in own.items() if value != defaults.get(name)}
+    return {name: value for name, value in own.items() if name not in unstated or value != unstated[name]}

@@ -16,7 +16,7 @@ from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import existing_file, replacing
 from milgpu.storage.encoding import decode, encode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write_model(path: str | os.PathLike[str], model: Any, about: Mapping[str, Any]) -> None:

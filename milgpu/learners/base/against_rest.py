@@ -54,7 +54,7 @@ class _Columns:
         whole = replace(job, learner=learner, weights=weights, pool=job.train if job.pool is None else job.pool)
         self.columns = [_column(whole, name, labels) for name, labels in problems.items()]
         constant = [name for name, column in zip(problems, self.columns, strict=True) if isinstance(column, float)]
-        if constant:
+        if constant and not learner._is_inner_fold:
             message = f"the training bags all agree on the label {listed(constant)}, so it gets one score throughout"
             warnings.warn(message, DataWarning, stacklevel=2)
 

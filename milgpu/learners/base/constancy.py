@@ -21,15 +21,16 @@ def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
     A few bags are enough to clear a sound model, so more are scored only for as long as the scores stay the same.
     Bags on disk are read only if their means, which the fit has taken already, do not clear the model.
     """
+    if model._is_inner_fold:
+        return
     order = np.random.default_rng(0).permutation(train)
     first = order[:FIRST_BAGS]
-    if isinstance(bags, LazyBags) and not _is_constant(model, model.decision_function(_means(bags, first))):
+    if isinstance(bags, LazyBags) and not _is_constant(model, model._uncut_scores(_means(bags, first))["bag"]):
         return
     count = FIRST_BAGS
     while True:
-        bag_scores, instance_scores = model.bag_and_instance_scores(bags.take(order[:count]))
-        levels = {"bags": bag_scores, "instances": instance_scores}
-        constant = [level for level, scores in levels.items() if _is_constant(model, scores)]
+        scores = model._uncut_scores(bags.take(order[:count]))
+        constant = [f"{level}s" for level in ("bag", "instance") if _is_constant(model, scores[level])]
         if not constant:
             return
         if count >= len(train):

@@ -1,18 +1,232 @@
-"""The parameter `threshold`, and the cuts that it gives a model."""
+"""The parameter `threshold`, and the cuts that it gives a model.
 
+A model that ranks well can still put its zero in the wrong place: SIL calls nearly every bag positive, and noisy-OR
+calls hardly any instance so. Nor does one cut serve both levels. So a job becomes several: the model itself, and the
+models of a few inner folds, from whose held-out scores `core.cuts` finds a cut for each level.
+"""
+
+import copy
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import field, replace
+from functools import cache, partial
+from itertools import chain, islice, tee
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.cuts import Scored, bag_cut, break_even_cut, instance_cut
+from milgpu.core.dataset import with_label_names
+from milgpu.core.labels import as_labels
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
+from milgpu.core.splits import Split
+from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.classifier import BagClassifier
+from milgpu.learners.base.held_out import LEVELS, HeldOut, Scores, binary_labels, inner_splits
+from milgpu.learners.base.jobs import Fit, Job
+from milgpu.runtime.caller import isolated
+from milgpu.runtime.errors import InputError
+
+ENOUGH_FOR_ONE_PART = 200  # bags of each class, from which one held-out part takes the place of folds
 
 
 @with_parameters
 class CutClassifier(BagClassifier):
-    """A classifier that can move the zero of its scores to where the classes part, at each level."""
+    """A classifier that moves the zero of its scores to where the classes part, at each level. No ranking changes.
+
+    A subclass defines `_uncut_scores`.
+
+    Attributes
+    ----------
+    cuts_ : dict
+        What is subtracted from the method's own scores, under "bag" and "instance": a number, or an array with one for
+        each class or label. Only with `threshold="auto"`. Probabilities come from the scores before the cut.
+    """
 
     threshold: str | None = parameter(
         default="auto",
-        allowed=one_of("auto", None),
         help='"auto" fits a cut for bags and one for instances, from held-out scores and bag labels, so that a score '
         "above zero means positive at both levels. None leaves the scores as the method's paper has them. Regression "
         "and survival have no cuts.",
     )
+    cuts_: dict[str, Any] = field(init=False)
+
+    # The number of inner folds, and how many of them are fitted. Together they may cost twice as much as the model.
+    _cut_folds: ClassVar[tuple[int, int]] = (2, 1)
+    _is_inner_fold = False  # such a model is thrown away, so nobody is warned of its scores
+
+    def _matched(self, bags: BagsLike) -> Bags:
+        """New bags with the features of the training bags."""
+        self._check_fitted()
+        return in_layout_of(bags, self.schema_)
+
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+        """The method's own scores of matched bags, at least at the given levels."""
+        raise NotImplementedError
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        return self._scores(bags, ["bag"])["bag"]
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        return self._scores(bags, ["instance"])["instance"]
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        scores = self._scores(bags, LEVELS)
+        return scores["bag"], scores["instance"]
+
+    @isolated()
+    def _scores(self, bags: BagsLike, levels: Sequence[str]) -> Scores:
+        bags = self._matched(bags)
+        scores = self._uncut_scores(bags, levels)
+        for level in levels:
+            _check_finite(scores[level], bags.ids if level == "bag" else bags.ids.repeat(bags.sizes))
+        return scores | {level: scores[level] - self._cut(level) for level in levels}
+
+    def _cut(self, level: str) -> Any:
+        return self.cuts_[level] if "cuts_" in vars(self) else 0.0
+
+    def _before_cut(self, bag_scores: np.ndarray) -> np.ndarray:
+        return bag_scores + self._cut("bag")
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        argument = inspect.signature(type(self)).parameters.get("threshold")
+        if argument and argument.default == "auto":  # and so is not a subclass's own parameter of that name
+            one_of("auto", None).check("threshold", self.threshold)
+
+    def _wants_cuts(self) -> bool:
+        """A subclass whose own constructor does not take `threshold` has none, since nobody could refuse them."""
+        threshold = vars(self).get("threshold")
+        return isinstance(threshold, str) and threshold == "auto"
+
+    def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
+        self._forget()
+        bags = with_label_names(as_bags(bags), y)
+        with isolated():
+            (fit,) = self._fit_and_cut(bags, [Job.on_all(self, bags, y, **known)])
+            self.__dict__.update(vars(fit.model))
+        return self
+
+    @classmethod
+    def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        """Each job and its inner folds reach `_fit_jobs` together, on one pool."""
+        to_start, to_finish = tee(_Cutting(bags, job) for job in jobs)
+        fits = cls._fit_jobs(bags, chain.from_iterable(cutting.jobs for cutting in to_start))
+        for cutting in to_finish:
+            yield cutting.fit(list(islice(fits, len(cutting.jobs))))
+
+    def _inner_fold(self, bags: Bags, job: Job, train: np.ndarray) -> Job:
+        """The job that fits this learner to some of the training bags of `job`, which is the model's."""
+        return job.subset(train, learner=self, validation=None)
+
+    def _with(self, **state: Any) -> Self:
+        """A copy of this model with some other fitted attributes."""
+        model = copy.copy(self)
+        vars(model).update(state)
+        return model
+
+    def _fit_cuts(
+        self,
+        bags: Bags,
+        job: Job,
+        fold_models: Sequence[Self],
+        splits: Sequence[Split],
+        bag_scores: np.ndarray | None = None,
+    ) -> None:
+        """Set `cuts_`.
+
+        Parameters
+        ----------
+        bags : Bags
+        job : Job
+            The one that gave this model.
+        fold_models : sequence of CutClassifier
+            One for each split.
+        splits : sequence of (train, test)
+            Indices into `job.train`.
+        bag_scores : ndarray of shape (training bags, ...), optional
+            This model's, if they are known already.
+        """
+        labels = binary_labels(self.target_, job.labels)
+        if bag_scores is None:
+            bag_scores = self._uncut_scores(bags.take(job.train), ["bag"])["bag"]
+        in_training = cache(partial(HeldOut.of_training_bags, bags, job, labels, self._uncut_scores))
+        scorers = [model._uncut_scores for model in fold_models]
+        held_out = HeldOut.of(bags, job, labels, self._uncut_scores, scorers, splits) if splits else in_training()
+
+        cuts = np.zeros((len(LEVELS), labels.shape[1]))
+        for column, own_scores in enumerate(bag_scores.reshape(len(labels), -1).T):
+            scored = held_out.column(column)
+            if not _has_both_classes(scored):
+                scored = in_training().column(column)
+            if _has_both_classes(scored):
+                own_cut = break_even_cut(own_scores, labels[:, column], job.counts)
+                cuts[:, column] = bag_cut(scored, own_cut), instance_cut(scored)
+        self.cuts_ = {level: own if len(own) > 1 else own.item() for level, own in zip(LEVELS, cuts, strict=True)}
+
+
+class _Cutting:
+    """One job of a `CutClassifier`, as the jobs of its model and of its inner folds.
+
+    Attributes
+    ----------
+    jobs : list of Job
+        The model's is the first.
+    splits : list of (train, test), or None
+        For each of the others, indices into the job's training bags. None if the model is to have no cuts.
+    """
+
+    def __init__(self, bags: Bags, job: Job) -> None:
+        self.bags = bags
+        self.job = job
+        self.jobs = [job]
+        self.splits = self._splits()
+        if self.splits is None:
+            return
+        uncut: Any = copy.copy(job.learner)
+        uncut.threshold = None
+        inner = copy.copy(uncut)
+        inner._is_inner_fold = True
+        pool = job.train[job.counts > 0] if job.pool is None else job.pool
+        self.jobs = [replace(job, learner=uncut, pool=pool)]
+        for number, (train, _) in enumerate(self.splits):
+            name = "/".join(filter(None, [job.name, f"cuts_{number}"]))
+            self.jobs.append(replace(inner._inner_fold(bags, self.jobs[0], train), name=name))
+
+    def _splits(self) -> list[Split] | None:
+        learner: Any = self.job.learner
+        if not learner._wants_cuts():
+            return None
+        given = as_labels(self.job.labels, self.bags.ids[self.job.train])
+        target = learner.target_of(self.bags, given)
+        if not target.has_probabilities:
+            return None
+        labels = binary_labels(target, given)
+        n_folds, n_fitted = learner._cut_folds
+        rarest = min((labels == 0).sum(0).min(), (labels == 1).sum(0).min())
+        return inner_splits(labels, self.job, n_folds)[: 1 if rarest >= ENOUGH_FOR_ONE_PART else n_fitted]
+
+    def fit(self, fits: list[Fit]) -> Fit:
+        """The job's fit, from those of `jobs`."""
+        return fits[0] if self.splits is None else Fit(self.bags, partial(self._model, fits))
+
+    def _model(self, fits: list[Fit]) -> BagClassifier:
+        model: Any = fits[0].model
+        fold_models = [fit.model for fit in fits[1:]]
+        model._fit_cuts(self.bags, self.job, fold_models, self.splits, fits[0].known_scores(self.job.train))
+        model.threshold = "auto"
+        fits.clear()  # which may hold a solver's matrices
+        return model
+
+
+def _has_both_classes(scored: Scored) -> bool:
+    return bool(scored.is_positive.any() and not scored.is_positive.all())
+
+
+def _check_finite(scores: np.ndarray, bag_ids: np.ndarray) -> None:
+    finite = np.isfinite(scores).reshape(len(scores), -1).all(1)
+    if not finite.all():
+        raise InputError(f"bag {bag_ids[finite.argmin()]} has no finite score; look for extreme features")

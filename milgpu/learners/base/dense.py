@@ -26,6 +26,7 @@ from milgpu.core.segments import bag_max
 from milgpu.core.targets import Binary, MultiClass, MultiLabel, Target, target_of_classes
 from milgpu.learners.base.against_rest import fit_against_rest
 from milgpu.learners.base.batches import Batch, make_batches
+from milgpu.learners.base.held_out import LEVELS, Scores
 from milgpu.learners.base.jobs import Fit, Job, is_in_force
 from milgpu.learners.base.learner import BaseLearner
 from milgpu.learners.base.overlap import overlapped
@@ -156,43 +157,34 @@ class Learner(BaseLearner):
         """
         return self._fit_in_place(bags, y, sample_weight=sample_weight, groups=groups)
 
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
         if "columns_" in vars(self):
-            return self._by_column(bags, "bag")[0]
-        return _to_host(self._score_bags(self._transform(bags)))
+            return self._by_column(bags, levels)
+        return self._scores_of_scaled(self._scaled(bags), levels)
 
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        if "columns_" in vars(self):
-            return self._by_column(bags, "instance")[0]
-        return _to_host(self._score_instances(self._transform(bags)))
+    def _scores_of_scaled(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        scores = {}
+        if "instance" in levels:
+            scores["instance"] = self._score_instances(bags)
+        if "bag" in levels:
+            has_done_the_work = "instance" in levels and not self._overrides("_score_bags")
+            scores["bag"] = self._pooled(scores["instance"], bags) if has_done_the_work else self._score_bags(bags)
+        return {level: _to_host(own) for level, own in scores.items()}
 
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        if "columns_" in vars(self):
-            bag_columns, instance_columns = self._by_column(bags, "bag", "instance")
-            return bag_columns, instance_columns
-        return self._both_levels(self._transform(bags))
-
-    def _both_levels(self, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
-        instance_scores = self._score_instances(bags)
-        bag_scores = self._score_bags(bags) if self._overrides("_score_bags") else self._pooled(instance_scores, bags)
-        return _to_host(bag_scores), _to_host(instance_scores)
-
-    def _by_column(self, bags: BagsLike, *levels: str) -> list[np.ndarray]:
-        """The scores of `columns_` at some levels, each of shape (rows, columns). The columns have one scaler."""
+    def _by_column(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        """The scores of `columns_`, each of shape (rows, columns). The columns have one scaler."""
         models = [column for column in self.columns_ if not isinstance(column, float)]
         for model in models:
             model.device = self.device
-        scaled = models[0]._transform(bags) if models else self._matched(bags)
-        scores = []
+        scaled = models[0]._scaled(bags) if models else bags
+        n_rows = {"bag": len(bags), "instance": bags.n_instances}
+        by_column = []
         for column in self.columns_:
             if isinstance(column, float):
-                counts = {"bag": len(scaled), "instance": scaled.n_instances}
-                scores.append([np.full(counts[level], column) for level in levels])
-            elif len(levels) == 2:
-                scores.append(list(column._both_levels(scaled)))
+                by_column.append({level: np.full(n_rows[level], column) for level in levels})
             else:
-                scores.append([_to_host(getattr(column, f"_score_{levels[0]}s")(scaled))])
-        return [np.column_stack(of_level) for of_level in zip(*scores, strict=True)]
+                by_column.append(column._scores_of_scaled(scaled, levels))
+        return {level: np.column_stack([own[level] for own in by_column]) for level in levels}
 
     def _may_split(self, bags: Bags, labels: np.ndarray) -> bool:
         """Whether these labels are for one binary model for each class or label."""
@@ -263,8 +255,10 @@ class Learner(BaseLearner):
 
     def _transform(self, bags: BagsLike) -> Bags:
         """New bags as `_fit` saw the training bags."""
-        bags = self._on_device(self._matched(bags))
-        return self._with_covariates(self.scaler_(bags))
+        return self._scaled(self._matched(bags))
+
+    def _scaled(self, bags: Bags) -> Bags:
+        return self._with_covariates(self.scaler_(self._on_device(bags)))
 
     def _with_covariates(self, bags: Bags) -> Bags:
         """Covariates are more features, which are the same throughout a bag."""
@@ -279,7 +273,7 @@ class Learner(BaseLearner):
         return target_of_classes(self.classes_).class_weights(class_weight, y, counts)
 
     def _warn_if_constant(self, scores: np.ndarray, resolution: float) -> None:
-        if np.ptp(scores) <= resolution:
+        if np.ptp(scores) <= resolution and not self._is_inner_fold:
             warnings.warn(
                 f"{type(self).__name__} gives all its training data the same score, so its ranking is noise; "
                 "check the features, raise C, or try class_weight='balanced'",

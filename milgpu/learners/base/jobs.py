@@ -19,7 +19,9 @@ from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels, as_weights
 from milgpu.core.splits import Split, as_groups
+from milgpu.core.ties import tied_groups
 from milgpu.runtime import monitor
+from milgpu.runtime.caller import isolated, isolated_steps
 from milgpu.runtime.errors import InputError, listed
 
 if TYPE_CHECKING:
@@ -98,9 +100,14 @@ class Job:
             train=np.arange(len(bags)),
             labels=as_labels(by_bag_id(y, bags), bags.ids),
             weights=None if sample_weight is None else as_weights(sample_weight, bags.ids),
-            groups=None if groups is None else as_groups(groups, len(bags)),
+            groups=tied_groups(bags, None if groups is None else as_groups(groups, len(bags))),
             validation=None if validation is None else np.asarray(validation),
         )
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """ndarray of shape (n,): how much each training bag counts, which is 1 if there are no weights."""
+        return np.ones(len(self.train)) if self.weights is None else self.weights
 
     def subset(self, chosen: np.ndarray, **changes: Any) -> "Job":
         """This job on some of its training bags, `train[chosen]`, with any other fields changed."""
@@ -121,7 +128,7 @@ class Job:
     def inner_jobs(
         self, learners: Sequence["BagClassifier"], splits: Sequence[Split], name: str = "inner", pooled: bool = True
     ) -> list["Job"]:
-        """The jobs that cross-validate some learners within this job's training bags.
+        """The jobs that cross-validate some learners within this job's training bags. They fit no cuts.
 
         Parameters
         ----------
@@ -143,8 +150,9 @@ class Job:
         prefix = f"{self.name}/{name}" if self.name else name
         jobs: list[Job] = []
         for learner in learners:
+            uncut = learner.without_cuts()
             for fold in folds:
-                jobs.append(replace(fold, learner=learner, name=f"{prefix}_{len(jobs)}"))
+                jobs.append(replace(fold, learner=uncut, name=f"{prefix}_{len(jobs)}"))
         return jobs
 
 
@@ -162,6 +170,8 @@ class Fit:
         Gives the model.
     known_scores : callable, optional
         From bag indices to the scores that the solver has for them, or to None if it lacks some.
+    unchecked : BagClassifier, optional
+        The model, if it can score before `build` has checked it.
     """
 
     def __init__(
@@ -169,10 +179,12 @@ class Fit:
         bags: Bags,
         build: Callable[[], "BagClassifier"],
         known_scores: Callable[[np.ndarray], np.ndarray | None] | None = None,
+        unchecked: "BagClassifier | None" = None,
     ) -> None:
         self._bags = bags
         self._build = build
         self._known_scores = known_scores
+        self._unchecked = unchecked
 
     @classmethod
     def of(cls, bags: Bags, model: "BagClassifier", train: np.ndarray | None = None) -> "Fit":
@@ -184,17 +196,25 @@ class Fit:
             model._check_scores(bags, train)
             return model
 
-        return cls(bags, checked, lambda indices: model.decision_function(bags.take(indices)))
+        return cls(bags, checked, unchecked=model)
 
     @cached_property
     def model(self) -> "BagClassifier":
         """The fitted learner."""
-        return self._build()
+        with isolated():
+            return self._build()
+
+    def known_scores(self, indices: np.ndarray) -> np.ndarray | None:
+        """`bag_scores`, if the solver has them already."""
+        return self._known_scores(indices) if self._known_scores else None
 
     def bag_scores(self, indices: np.ndarray) -> np.ndarray:
         """The model's `decision_function` on `bags[indices]`."""
-        known = self._known_scores(indices) if self._known_scores else None
-        return self.model.decision_function(self._bags.take(indices)) if known is None else known
+        known = self.known_scores(indices)
+        if known is not None:
+            return known
+        model = self.model if self._unchecked is None else self._unchecked
+        return model.decision_function(self._bags.take(indices))
 
 
 def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -226,9 +246,9 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     checked = (_checked(job, len(bags)) for job in jobs)
     for kind, alike in groupby(checked, lambda job: type(job.learner)):
         if is_in_force(kind, "_fit_jobs", unless=["fit"]):
-            yield from kind._fit_jobs(bags, alike)
+            yield from isolated_steps(getattr(kind, "_fit_and_cut", kind._fit_jobs)(bags, alike))
         else:  # a subclass has a `fit` of its own, which the hook would pass by
-            yield from fit_one_by_one(bags, alike)
+            yield from isolated_steps(fit_one_by_one(bags, alike))
 
 
 def _checked(job: Job, n_bags: int) -> Job:

@@ -17,6 +17,9 @@ POINT = 2e-6  # a range of less than this share of a feature's span holds one va
 class ReadableLearner(Learner):
     """A learner whose model can be given as text. It is fitted on the CPU, whatever the device.
 
+    The text says which instances are positive, and the scores follow it. So `threshold="auto"` leaves them as they
+    are: a cut would part the predictions from the text, and on the whole it labels no better.
+
     A subclass defines `_as_text`.
 
     Attributes
@@ -26,6 +29,9 @@ class ReadableLearner(Learner):
     """
 
     span_: np.ndarray = field(init=False)
+
+    def _wants_cuts(self) -> bool:
+        return False
 
     def _note_spans(self, ranges: np.ndarray) -> None:
         """Set `span_` from the ranges of the scaled training features, of shape (features,)."""
@@ -52,9 +58,7 @@ class ReadableLearner(Learner):
     def _range_as_text(self, feature: int, low: float, high: float) -> str:
         """The condition `low < x <= high` on a scaled feature, as the user would say it. Either may be infinite."""
         scaler = self.scaler_
-        limit = getattr(scaler, "limit", np.inf)  # where a robust scaler clips, so that all beyond it lies there
-        ends = np.array([-np.inf if low < -limit else low, np.inf if high >= limit else high])
-        low, high = ends * scaler.scale[feature] + scaler.shift[feature]
+        low, high = scaler.unscaled(feature, np.array([low, high]))
         name, level = self._source_of(feature)
         takes_gaps = scaler.fill is not None and low < scaler.fill[feature] <= high
         if level is None:

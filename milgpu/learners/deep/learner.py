@@ -1,8 +1,9 @@
 """What the deep learners share: the way from a job to a trained network and its scores."""
 
+import copy
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import KINDS
 from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, with_parameters
+from milgpu.learners.base.held_out import LEVELS, Scores
 from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.deep.parameters import AUTO_SHARE, DEVICE_INSTANCES, HOST_INSTANCES, DeepParameters
 from milgpu.learners.deep.parts import made, probe, with_arguments
@@ -126,6 +128,17 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
             for neighbours in pools:
                 yield from cls._fit_in_turn(bags, neighbours)
 
+    def _inner_fold(self, bags: Bags, job: Job, train: np.ndarray) -> Job:
+        """The fold stops early if the model does, so that it is trained alike, and costs less."""
+        fold = super()._inner_fold(bags, job, train)
+        target = self.target_of(bags, job.labels)
+        stops_by_size = self.validation == "auto" and target.suffices_to_validate(target.encode(job.labels))
+        if job.validation is None and not stops_by_size:
+            return fold
+        learner = copy.copy(self)
+        learner.validation = AUTO_SHARE if self.validation == "auto" else self.validation
+        return replace(fold, learner=learner)
+
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. `aggregator__r` is the argument `r` of the `aggregator`, and so on."""
         arguments: dict[str, dict[str, Any]] = {}
@@ -157,22 +170,12 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
             raise InputError(f"the fitted weights do not fit the network that the parameters give: {reason}") from error
         return network.to(resolve_device(self.device)).eval()
 
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        return self._network_scores(bags, bags_only=True)["bag"]
-
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        return self.all_scores(bags)["instance"]
-
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        scores = self.all_scores(bags)
-        return scores["bag"], scores["instance"]
-
     def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        return self._network_scores(bags, bags_only=False)
+        return self._scores(bags, LEVELS)
 
-    def _network_scores(self, bags: BagsLike, bags_only: bool) -> dict[str, np.ndarray]:
-        bags = self._matched(bags)
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
         self.scaler_.check(bags)
+        bags_only = "instance" not in levels
         return score(self._kept_network(), self._feed(bags), self.target_, self._budget(), bags_only)
 
     def _kept_network(self) -> MILNetwork:

@@ -14,8 +14,9 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.splits import CV
 from milgpu.core.targets import KINDS, NAMES
-from milgpu.data.matching import in_layout_of
 from milgpu.learners.base import BagClassifier, Fit, Job
+from milgpu.learners.base.cutting import CutClassifier
+from milgpu.learners.base.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.meta.calibration import tempered
 from milgpu.learners.meta.ensembling import Ensembling
 from milgpu.learners.meta.portfolio import EFFORTS
@@ -33,14 +34,14 @@ PORTFOLIO = one_of(None) | Rule(
 
 
 @with_parameters
-class Auto(BagClassifier):
+class Auto(CutClassifier):
     """A weighted average of learners that suit the data, with honest probabilities, for any target.
 
     All the members are cross-validated on the same inner folds. Their held-out scores give their weights, then the
-    calibration, then the threshold. It sees only its training bags and their labels, so its own cross-validation
+    calibration, then the cuts. It sees only its training bags and their labels, so its own cross-validation
     measures the whole procedure.
 
-    For classes and labels a score is the log odds less `threshold_`.
+    For classes and labels a score is the log odds less the cut of its level.
 
     Attributes
     ----------
@@ -54,8 +55,6 @@ class Auto(BagClassifier):
     intercept_ : float or ndarray of shape (columns,)
     limit_ : float
         The log odds beyond which they grow only as a logarithm, as in `Calibrated`.
-    threshold_ : float or ndarray of shape (columns,)
-        0, unless a class would then be predicted less than half as often as it occurs.
 
     References
     ----------
@@ -91,8 +90,7 @@ class Auto(BagClassifier):
         default="auto",
         allowed=one_of("auto", "standard", "minmax", "robust", None),
         search=["auto", "minmax", "robust"],
-        help='How every member scales the features. "auto" is "standard", except that sparse features stay sparse for '
-        "the members that measure distances.",
+        help='How every member scales the features. "auto" leaves that to each member.',
     )
     target: str | None = parameter(
         default=None,
@@ -109,10 +107,10 @@ class Auto(BagClassifier):
     coef_: np.ndarray = field(init=False)
     intercept_: Any = field(init=False)
     limit_: float = field(init=False)
-    threshold_: Any = field(init=False)
 
     _targets = KINDS
     _takes_covariates = True
+    _revision = 2
 
     def fit(
         self, bags: BagsLike, y: ArrayLike, groups: ArrayLike | None = None, sample_weight: ArrayLike | None = None
@@ -135,6 +133,11 @@ class Auto(BagClassifier):
         return self._fit_in_place(bags, y, groups=groups, sample_weight=sample_weight)
 
     @classmethod
+    def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        """The members' folds serve for the cuts too."""
+        return cls._fit_jobs(bags, jobs)
+
+    @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         for job in jobs:
             yield Fit.of(bags, Ensembling(bags, job).fitted_model())
@@ -151,39 +154,35 @@ class Auto(BagClassifier):
     def _stored_as(self) -> BagClassifier:
         return self if self.cv is None else without_splitter(self)
 
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        if self.goal == "instances":
-            return self.bag_and_instance_scores(bags)[0]
-        bags = self._matched(bags)
-        return self._combined([member.decision_function(bags) for member in self.members_.values()])
+    @property
+    def threshold_(self) -> Any:
+        """The cut for bags: what a bag's score is less than its log odds."""
+        self._check_fitted()
+        return self._cut("bag")
 
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        bags = self._matched(bags)
-        return self._combined([member.instance_scores(bags) for member in self.members_.values()])
-
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        bags = self._matched(bags)
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+        needed = ["instance"] if self.goal == "instances" else levels
+        by_member = [scores_at(member, bags, needed) for member in self.members_.values()]
+        scores = {level: self._combined([own[level] for own in by_member]) for level in needed}
         if self.goal == "instances":
-            instance_scores = self.instance_scores(bags)
-            return np.maximum.reduceat(instance_scores, bags.starts), instance_scores
-        by_member = [member.bag_and_instance_scores(bags) for member in self.members_.values()]
-        of_bags, of_instances = zip(*by_member, strict=True)
-        return self._combined(of_bags), self._combined(of_instances)
+            scores["bag"] = np.maximum.reduceat(scores["instance"], bags.starts)
+        return scores
 
     @available_if(lambda self: self.target in (None, "classes", "multilabel"))
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
         """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
-        log_odds = self.decision_function(bags) + self.threshold_
+        log_odds = self._before_cut(self.decision_function(bags))
         return self.target_.probabilities(log_odds)
 
     def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
-        return bag_scores + self.threshold_ if self.target_.has_probabilities else None
-
-    def _matched(self, bags: BagsLike) -> Bags:
-        """New bags in the training bags' layout, once for all the members."""
-        self._check_fitted()
-        return in_layout_of(bags, self.schema_)
+        return self._before_cut(bag_scores) if self.target_.has_probabilities else None
 
     def _combined(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
         total = self.intercept_ + sum(coef * scores for coef, scores in zip(self.coef_, by_member, strict=True))
-        return tempered(total, self.limit_) - self.threshold_ if self.target_.has_probabilities else total
+        return tempered(total, self.limit_) if self.target_.has_probabilities else total
+
+
+def one_threshold_to_cuts(parameters: dict[str, Any], state: dict[str, Any]) -> None:
+    """The migration of a stored `Auto` that had one threshold for both levels."""
+    if "threshold_" in state:
+        state["cuts_"] = dict.fromkeys(LEVELS, state.pop("threshold_"))

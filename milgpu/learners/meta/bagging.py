@@ -1,5 +1,6 @@
 """Bagging, over bags."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import partial
@@ -13,8 +14,9 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import SEED, at_least, one_of
 from milgpu.core.targets import MultiClass
-from milgpu.data.matching import in_layout_of
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
+from milgpu.learners.base.cutting import CutClassifier
+from milgpu.learners.base.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.base.learner import BaseLearner
 from milgpu.learners.meta.wrapper import Wrapper
 
@@ -22,12 +24,12 @@ TIE_BREAK = 0.49  # of a vote, which the mean score adds at most
 
 
 @with_parameters
-class MIEnsemble(Wrapper):
+class MIEnsemble(CutClassifier, Wrapper):
     """Copies of any learner, each fitted to a bootstrap sample of the bags, which vote. All are one batch of jobs.
 
     Each class is drawn by itself, so that no sample lacks one. A bag that is drawn twice gets twice the weight, and no
     copy, which would be its own nearest neighbour and lie on both sides of an inner fold. A learner that takes no
-    weights gets each drawn bag once.
+    weights gets each drawn bag once. The copies fit no cuts; the ensemble does.
 
     Attributes
     ----------
@@ -72,18 +74,9 @@ class MIEnsemble(Wrapper):
     def _inner(self) -> Any:
         return None  # no one learner answers for it
 
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        bags = in_layout_of(bags, self.schema_)
-        return self._combined([member.decision_function(bags) for member in self.members_])
-
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        bags = in_layout_of(bags, self.schema_)
-        return self._combined([member.instance_scores(bags) for member in self.members_])
-
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        bags = in_layout_of(bags, self.schema_)
-        of_bags, of_instances = zip(*(member.bag_and_instance_scores(bags) for member in self.members_), strict=True)
-        return self._combined(of_bags), self._combined(of_instances)
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+        by_member = [scores_at(member, bags, levels) for member in self.members_]
+        return {level: self._combined([scores[level] for scores in by_member]) for level in levels}
 
     def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
         return BagClassifier.all_scores(self, bags)
@@ -108,7 +101,8 @@ class _Bagging:
 
     def jobs(self) -> Iterator[Job]:
         job = self.job
-        learner = self.model.estimator
+        learner = copy.copy(self.model.estimator.without_cuts())
+        learner._is_inner_fold = self.model._is_inner_fold
         rng = np.random.default_rng(self.model.random_state)
         strata = self.target.strata(job.labels)
         if self.target.needs_every_stratum:

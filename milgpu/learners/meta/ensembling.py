@@ -1,4 +1,4 @@
-"""One fit of `Auto`: from its members' held-out scores to their weights, the calibration and the threshold."""
+"""One fit of `Auto`: from its members' held-out scores to their weights, the calibration and the cuts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,8 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.splits import Split, splits_for
 from milgpu.learners.base import BagClassifier, Job
-from milgpu.learners.meta.calibration import sure_limit, tempered
+from milgpu.learners.meta.calibration import sure_limit, without_fold_offsets
 from milgpu.learners.meta.members import Member, fit_members
-from milgpu.learners.meta.neglect import thresholds
 from milgpu.learners.meta.portfolio import choose_portfolio, is_streamed
 from milgpu.learners.meta.stacking import centred_by_fold, final_line, moments, stacking_weights, standardised
 from milgpu.runtime.errors import InputError
@@ -29,8 +28,8 @@ class Ensembling:
     Attributes
     ----------
     held_out : ndarray
-        The test bags of one inner fold after another, as indices into the job's bags. `codes`, `counts` and `fold`
-        have an entry for each.
+        The test bags of one inner fold after another, as indices into the job's bags. `codes`, `signal`, `counts`
+        and `fold` have an entry for each.
     """
 
     def __init__(self, bags: Bags, job: Job) -> None:
@@ -43,7 +42,8 @@ class Ensembling:
         self.held_out = np.concatenate([test for _, test in self.splits])
         self.fold = np.repeat(np.arange(len(self.splits)), [len(test) for _, test in self.splits])
         self.codes = self.target.encode(self.job.labels)[self.held_out]
-        self.counts = np.ones(len(self.held_out)) if self.job.weights is None else self.job.weights[self.held_out]
+        self.counts = self.job.counts[self.held_out]
+        self.signal = self.target.signal(self.codes)
         self.ranks_instances = self.model.goal == "instances"
 
     def _splits(self, given: Job) -> list[Split]:
@@ -82,7 +82,8 @@ class Ensembling:
         members = {}
         for name, learner in portfolio.items():
             keys = {key: key.rpartition("__")[2] for key in learner.get_params()}
-            members[str(name)] = learner.with_params({key: shared[own] for key, own in keys.items() if own in shared})
+            settings = {key: shared[own] for key, own in keys.items() if own in shared}
+            members[str(name)] = learner.with_params(settings).without_cuts()
         return members
 
     def fitted_model(self) -> BagClassifier:
@@ -92,7 +93,7 @@ class Ensembling:
         weights, weights_by_fold = self._weights(members)
         standard, means, deviations = self._standard_scores(members)
         # Each fold is combined by the other folds' weights, so that the calibration is not flattered.
-        combined = self._combined(standard, weights_by_fold)
+        combined = self._within_folds(self._combined(standard, weights_by_fold))
         slope, intercept = final_line(self.target, self.codes, combined, self.counts)
 
         model = self.model
@@ -101,19 +102,26 @@ class Ensembling:
         model.coef_ = (weights[kept] / deviations[kept].T).T * slope
         model.intercept_ = intercept - (model.coef_ * means[kept]).sum(0)
         model.limit_ = sure_limit(self.job)
-        log_odds = tempered(slope * combined + intercept, model.limit_)
-        model.threshold_ = thresholds(self.target, log_odds, self.codes, self.counts)
         model.leaderboard_ = self._leaderboard(everyone, dict(zip(model.members_, weights[kept].tolist(), strict=True)))
         model.n_features_in_ = self.bags.n_features
         model.schema_ = self.bags.schema
         model._take_target(self.target)
+        if model._wants_cuts() and self.target.has_probabilities:
+            fold_models = [
+                model._with(members_={members[index].name: members[index].folds[fold].model for index in kept})
+                for fold in range(len(self.splits))
+            ]
+            model._fit_cuts(self.bags, self.job, fold_models, self.splits)
         return model
+
+    def _within_folds(self, scores: np.ndarray) -> np.ndarray:
+        return without_fold_offsets(scores, self.signal, self.fold, self.counts)
 
     def _weights(self, members: list[Member]) -> tuple[np.ndarray, np.ndarray]:
         """The weights from all the folds, and for each fold those from the others, of shape (folds, members)."""
-        by_member = [centred_by_fold(member.bag_scores, self.target) for member in members]
+        by_member = [self._within_folds(np.concatenate(member.bag_scores)) for member in members]
         scores = np.stack([standardised(own, self.counts) for own in by_member])
-        signal = standardised(self.target.signal(self.codes), self.counts)
+        signal = standardised(self.signal, self.counts)
         counts = self.counts / self.counts.mean()
         penalty = PENALTY + INSTANCE_PENALTY * signal.size * self.ranks_instances
 

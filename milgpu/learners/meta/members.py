@@ -23,6 +23,7 @@ class Member:
     name : str
     bag_scores, instance_scores : list of ndarray
         Held out, for each fold. The latter only where they were asked for.
+    folds : list of Fit
     final : Fit or None
         To all the bags.
     error : Exception or None
@@ -32,6 +33,7 @@ class Member:
     name: str
     bag_scores: list[np.ndarray] = field(default_factory=list)
     instance_scores: list[np.ndarray] = field(default_factory=list)
+    folds: list[Fit] = field(default_factory=list)
     final: Fit | None = None
     error: Exception | None = None
 
@@ -92,6 +94,7 @@ def _fit_batch(
         member = Member(name)
         for _, test in splits:
             fit = next(fits)
+            member.folds.append(fit)
             member.bag_scores.append(fit.bag_scores(job.train[test]))
             if with_instances:
                 member.instance_scores.append(fit.model.instance_scores(bags.take(job.train[test])))

@@ -12,17 +12,20 @@ from scipy.stats import rankdata
 from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.cuts import break_even_cut
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import SEED, at_least
 from milgpu.core.spaces import random_candidates
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import bag_metric, metric_for
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
+from milgpu.learners.base.held_out import binary_labels
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
 DEFAULT_CANDIDATES = 20
+OF_PREDICTIONS = ("accuracy", "balanced_accuracy", "f1", "tpr", "tnr")
 
 
 @with_parameters
@@ -31,6 +34,9 @@ class BagSearchCV(Wrapper):
 
     It is a learner itself, so `cross_validate` of it is a nested search. So that the folds can share their kernel
     matrices, the scaler and `gamma="scale"` are fitted once, on all the bags that the search is given.
+
+    Only the winner fits its cuts. For a metric that depends on a cut, such as accuracy, a candidate that would have one
+    is measured at the cut that calls as many of each fold's bags positive as there are.
 
     Attributes
     ----------
@@ -127,11 +133,14 @@ class _Search:
         self.metric = bag_metric(metric_for(target, self.model.metric), target.all_metrics)
         self.candidates = self.model._listed_candidates()
         self.truth = target.encode(job.labels)
+        depends_on_cut = target.has_probabilities and self.model.metric.removeprefix("bag_") in OF_PREDICTIONS
+        self.labels = binary_labels(target, job.labels) if depends_on_cut else None
         model = self.model
         self.splits = splits_for(target, model.cv, job.labels, job.groups, model.repeats, model.random_state)
 
     def inner_jobs(self) -> list[Job]:
-        variants = [self.model.estimator.with_params(candidate) for candidate in self.candidates]
+        uncut = self.model.estimator.without_cuts()
+        variants = [uncut.with_params(candidate) for candidate in self.candidates]
         for variant in variants:
             variant._check_params()  # before any of them has been fitted
         return self.job.inner_jobs(variants, self.splits)
@@ -162,13 +171,14 @@ class _Search:
         """The metric, of shape (candidates, folds)."""
         table = np.empty((len(self.candidates), len(self.splits)))
         with monitor.progress("inner fits", table.size) as advance:
-            for row in table:
+            for row, candidate in zip(table, self.candidates, strict=True):
+                is_cut = self.labels is not None and _fits_cuts(self.model.estimator.with_params(candidate))
                 for fold, (_, test) in enumerate(self.splits):
-                    row[fold] = self._held_out_metric(next(inner_fits), test)
+                    row[fold] = self._held_out_metric(next(inner_fits), test, is_cut)
                     advance(1)
         return table
 
-    def _held_out_metric(self, fit: Fit, test: np.ndarray) -> float:
+    def _held_out_metric(self, fit: Fit, test: np.ndarray, is_cut: bool) -> float:
         weights = self.job.weights
         if weights is not None:
             test = test[weights[test] > 0]
@@ -178,4 +188,11 @@ class _Search:
         scores = fit.bag_scores(self.job.train[test])
         if self.metric.of_probabilities:  # only then is the model put together
             scores = fit.model._for_metric(self.metric, scores)
+        elif is_cut and self.labels is not None:
+            columns = zip(scores.reshape(len(test), -1).T, self.labels[test].T, strict=True)
+            scores = scores - [break_even_cut(own, labels, self.job.counts[test]) for own, labels in columns]
         return self.metric(self.truth[test], scores, weights)
+
+
+def _fits_cuts(learner: BagClassifier) -> bool:
+    return learner.without_cuts() is not learner

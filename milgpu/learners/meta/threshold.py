@@ -1,7 +1,7 @@
 """Refitting a learner's threshold from bag labels alone, which turns a good ranking into a good labelling."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import field
 from functools import partial
 from itertools import tee
@@ -12,12 +12,14 @@ from sklearn.base import clone
 from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.cuts import Scored
 from milgpu.core.metrics import most_accurate_threshold
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import FRACTION, SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Binary, Classes, MultiLabel
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
+from milgpu.learners.base.held_out import HeldOut, binary_labels
 from milgpu.learners.meta.auto import Auto
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
@@ -27,6 +29,8 @@ from milgpu.runtime.errors import InputError
 @with_parameters
 class Thresholded(Wrapper):
     """Lowers all of a learner's scores by one threshold, found from cross-validated scores. No ranking changes.
+
+    It takes the place of the learner's own cuts, for when one of these two rules is wanted.
 
     Attributes
     ----------
@@ -59,14 +63,16 @@ class Thresholded(Wrapper):
     estimator_: BagClassifier = field(init=False)
     threshold_: Any = field(init=False)
 
+    _revision = 2
+
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         to_start, to_finish = tee(_Thresholding(bags, job) for job in jobs)
-        finals = fit_jobs(bags, (final_job(plan.job, clone(plan.model.estimator)) for plan in to_start))
+        finals = fit_jobs(bags, (final_job(plan.job, plan.model.estimator.without_cuts()) for plan in to_start))
         for plan, final in zip(to_finish, finals, strict=True):
             model = copy.copy(plan.model)
             model.estimator_ = getattr(final.model, "best_estimator_", final.model)
-            model.threshold_ = plan.threshold(clone(model.estimator_))
+            model.threshold_ = plan.threshold(model.estimator_)
             model._take_target(final.model.target_)
             if hasattr(final.model, "best_params_"):
                 model.best_params_ = final.model.best_params_
@@ -103,52 +109,32 @@ class _Thresholding:
         if not isinstance(target, Binary | MultiLabel):
             have = f"{target.n_outputs} classes" if isinstance(target, Classes) else f"target={target.name}"
             raise InputError(f"the labels have {have}, but a threshold separates two classes; leave it out")
-        self.codes = target.encode(job.labels)
-        self.weights = np.ones(len(job.train)) if job.weights is None else job.weights
-        splits = splits_for(target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
-        counted = self.weights > 0
-        if self.model.method == "one_sided":
-            counted &= (self.codes == 0).reshape(len(counted), -1).any(1)
-        self.splits = [(train, test[counted[test]]) for train, test in splits if counted[test].any()]
-        if not self.splits:
+        self.labels = binary_labels(target, job.labels)
+        self.splits = splits_for(target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
+        held_out = np.concatenate([test for _, test in self.splits])
+        if not (self.labels[held_out[job.counts[held_out] > 0]] == 0).any():
             raise InputError("no test fold holds a negative bag, so there is no threshold")
-        self.held_out = np.concatenate([test for _, test in self.splits])
 
-    def threshold(self, learner: BagClassifier) -> Any:
-        return self._most_accurate(learner) if self.model.method == "bags" else self._one_sided(learner)
-
-    def _most_accurate(self, learner: BagClassifier) -> Any:
-        fits = fit_jobs(self.bags, self.job.inner_jobs([learner], self.splits, "threshold"))
-        scores = [fit.bag_scores(self.job.train[test]) for fit, (_, test) in zip(fits, self.splits, strict=True)]
-        return _by_label(_most_accurate, np.concatenate(scores), self.codes[self.held_out], self.weights[self.held_out])
-
-    def _one_sided(self, learner: BagClassifier) -> Any:
-        fits = fit_jobs(self.bags, self.job.inner_jobs([learner], self.splits, "threshold", pooled=False))
-        by_fold = [
-            fit.model.instance_scores(self.bags[self.job.train[test]])
-            for fit, (_, test) in zip(fits, self.splits, strict=True)
-        ]
-        bag_of_row = np.repeat(self.held_out, self.bags.sizes[self.job.train[self.held_out]])
-        quantile = partial(_quantile_of_negatives, self.model.quantile)
-        return _by_label(quantile, np.concatenate(by_fold), self.codes[bag_of_row], self.weights[bag_of_row])
+    def threshold(self, final: BagClassifier) -> Any:
+        """For the learner that was fitted to all the bags: a number, or for several labels an array."""
+        fits = fit_jobs(self.bags, self.job.inner_jobs([clone(final)], self.splits, "threshold"))
+        scorers = [fit.model.all_scores for fit in fits]
+        held_out = HeldOut.of(self.bags, self.job, self.labels, final.all_scores, scorers, self.splits)
+        rule = _most_accurate if self.model.method == "bags" else partial(_quantile_of_negatives, self.model.quantile)
+        thresholds = np.array([rule(held_out.column(column)) for column in range(self.labels.shape[1])])
+        return thresholds if self.job.labels.ndim > 1 else thresholds.item()
 
 
-def _by_label(threshold: Callable[..., float], scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Any:
-    """`threshold(scores, codes, weights)`, and for several labels an array of that for each."""
-    if scores.ndim == 1:
-        return threshold(scores, codes, weights)
-    return np.array([threshold(own, labels, weights) for own, labels in zip(scores.T, codes.T, strict=True)])
+def _most_accurate(held_out: Scored) -> float:
+    if not len(held_out.sizes):
+        return 0.0
+    return most_accurate_threshold(held_out.bag_scores, held_out.is_positive, held_out.weights)
 
 
-def _most_accurate(scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> float:
-    known = ~np.isnan(codes)
-    return most_accurate_threshold(scores[known], codes[known] == 1, weights[known]) if known.any() else 0.0
-
-
-def _quantile_of_negatives(quantile: float, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> float:
-    negative = np.flatnonzero(codes == 0)
+def _quantile_of_negatives(quantile: float, held_out: Scored) -> float:
+    negative = np.flatnonzero(~held_out.is_positive.repeat(held_out.sizes))
     if not len(negative):
         return 0.0
-    order = negative[np.argsort(scores[negative])]
-    weight_below = np.cumsum(weights[order])
-    return float(scores[order[np.searchsorted(weight_below, quantile * weight_below[-1])]])
+    order = negative[np.argsort(held_out.instance_scores[negative])]
+    weight_below = np.cumsum(held_out.weights.repeat(held_out.sizes)[order])
+    return float(held_out.instance_scores[order[np.searchsorted(weight_below, quantile * weight_below[-1])]])

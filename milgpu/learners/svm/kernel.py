@@ -53,6 +53,7 @@ class KernelLearner(Learner):
 
     _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
     _pools_overlap = True
+    _cut_folds = (3, 3)  # they share the kernel matrix, and time grows with the square of the instances
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x)

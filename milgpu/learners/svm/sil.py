@@ -18,7 +18,7 @@ from milgpu.solvers.svm import SVMSolution, solve_svm
 class SIL(RegressingLearner):
     """Single-instance learning: every instance takes its bag's label, and a kernel SVM does the rest.
 
-    A bag scores as its best instance. SIL ranks instances well, but its threshold is too low; `Thresholded` fixes that.
+    A bag scores as its best instance. SIL ranks well, but without cuts it calls nearly every bag positive.
     For regression it is an SVR on inherited values, and a bag scores as the mean of its instances.
 
     References

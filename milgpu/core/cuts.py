@@ -1,0 +1,139 @@
+"""Where to cut scores into positive and negative, at either level, from bag labels alone.
+
+References
+----------
+Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+TIES = 1e-9  # scores that differ by less than this share of their size are one score
+
+
+class Scored(NamedTuple):
+    """Some bags of both classes, with their scores.
+
+    Attributes
+    ----------
+    bag_scores : ndarray of shape (bags,)
+    instance_scores : ndarray of shape (instances,)
+    is_positive : bool ndarray of shape (bags,)
+    weights, sizes : ndarray of shape (bags,)
+        The weights are above 0.
+    """
+
+    bag_scores: np.ndarray
+    instance_scores: np.ndarray
+    is_positive: np.ndarray
+    weights: np.ndarray
+    sizes: np.ndarray
+
+    @property
+    def share(self) -> float:
+        """The share of the bags that are positive."""
+        return float(self.weights @ self.is_positive / self.weights.sum())
+
+
+def cut_at_share(scores: np.ndarray, weights: np.ndarray, share: float) -> float:
+    """The cut that has about a given share of the rows above it. It lies midway between two scores, and parts no tie.
+
+    Parameters
+    ----------
+    scores, weights : ndarray of shape (rows,)
+    share : float
+
+    Returns
+    -------
+    float
+        0 if the scores are all one, since they then say nothing of where a cut belongs.
+    """
+    order = np.argsort(-scores)
+    descending = scores[order]
+    before_gaps = np.flatnonzero(-np.diff(descending) > TIES * np.abs(descending[1:]))
+    if not len(before_gaps):
+        return 0.0
+    shares_above = np.cumsum(weights[order])[before_gaps] / weights.sum()
+    last_above = before_gaps[np.abs(shares_above - share).round(12).argmin()]
+    return float(descending[last_above] + descending[last_above + 1]) / 2
+
+
+def break_even_cut(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    """The cut that calls as many rows positive as there are. A label is 1, 0, or -1 where it is unknown."""
+    known = (labels >= 0) & (weights > 0)
+    if not known.any():
+        return 0.0
+    return cut_at_share(scores[known], weights[known], np.average(labels[known], weights=weights[known]))
+
+
+def bag_cut(held_out: Scored, in_training: float) -> float:
+    """The cut that calls as large a share of the bags positive as there is.
+
+    Unlike the most accurate cut, it is steady on few bags and does not give up a rare class.
+
+    Parameters
+    ----------
+    held_out : Scored
+    in_training : float
+        The same cut on the model's scores of its own training bags. That one varies less, but is biased wherever the
+        model has overfitted. So the result moves half way to it, and by one standard error of the share at most.
+
+    Returns
+    -------
+    float
+    """
+    share = held_out.share
+    error = np.sqrt(share * (1 - share) / len(held_out.weights))
+    lowest, middle, highest = (
+        cut_at_share(held_out.bag_scores, held_out.weights, own) for own in (share + error, share, share - error)
+    )
+    return float(np.clip((middle + in_training) / 2, lowest, highest))
+
+
+def instance_cut(held_out: Scored) -> float:
+    """The cut with the highest expected F1 on instances, low enough to leave a witness in as many bags as are positive.
+
+    Parameters
+    ----------
+    held_out : Scored
+
+    Returns
+    -------
+    float
+    """
+    best_scores = np.maximum.reduceat(held_out.instance_scores, np.cumsum(held_out.sizes) - held_out.sizes)
+    scores, level = np.unique(held_out.instance_scores, return_inverse=True)
+    if len(scores) == 1:
+        return 0.0
+    weights = (held_out.weights / held_out.weights.mean()).repeat(held_out.sizes)
+    counts = np.bincount(level, weights)
+    in_positive_bags = np.bincount(level, weights * held_out.is_positive.repeat(held_out.sizes))
+    positives = counts * _chance_of_being_positive(in_positive_bags, counts)
+    # Every positive bag has a positive instance. Those that the scores do not account for may be anywhere.
+    unfound = max(0.0, held_out.share * len(held_out.sizes) - positives.sum())
+    positives += unfound * counts / counts.sum()
+
+    called = np.cumsum(counts[::-1])
+    expected_f1 = 2 * np.cumsum(positives[::-1]) / (called + positives.sum())
+    by_f1 = cut_at_share(scores, counts, called[expected_f1.argmax()] / called[-1])
+    return min(by_f1, cut_at_share(best_scores, held_out.weights, held_out.share))
+
+
+def _chance_of_being_positive(in_positive_bags: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each distinct score, in rising order, a cautious estimate of the chance that an instance with it is positive.
+
+    Doran and Ray's c is the share of the instances at a score that lie in positive bags. It rises with the score, so
+    it is fitted by isotonic regression. If there are P instances in positive bags and N in negative ones, then for each
+    instance in a negative bag at most P / N negative ones with its score lie in positive bags. That leaves at least
+    `c - (1 - c) P / N` for the positive ones.
+    """
+    fit = isotonic_regression(in_positive_bags / counts, weights=counts)
+    n = fit.weights
+    c = fit.x[fit.blocks[:-1]].clip(0, 1)
+    # Wilson's lower bound, at one standard error, so that a few lucky instances at the top do not decide the cut.
+    c = (c + 1 / (2 * n) - np.sqrt(c * (1 - c) / n + 1 / (4 * n**2))) / (1 + 1 / n)
+    c = np.maximum.accumulate(c)
+    p_over_n = in_positive_bags.sum() / (counts - in_positive_bags).sum()
+    return np.maximum(c - (1 - c) * p_over_n, 0.0).repeat(np.diff(fit.blocks))

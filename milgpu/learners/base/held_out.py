@@ -1,0 +1,195 @@
+"""The scores that a fitted model would give to bags that it has not seen, estimated from the models of inner folds.
+
+A fold's model has an offset and a spread of its own, so its scores are never used as they are. They are first carried
+to the fitted model's scale, by the line on which the two models agree on bags that both were trained on.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from milgpu.core.bags import Bags
+from milgpu.core.cuts import Scored
+from milgpu.core.splits import Split
+from milgpu.core.targets import Target
+from milgpu.learners.base.classifier import BagClassifier
+from milgpu.learners.base.jobs import Job
+
+Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
+Scorer: TypeAlias = Callable[[Bags], Scores]
+
+LEVELS = ("bag", "instance")
+COMPARED_BAGS = 30  # of each class, on which two models are compared
+
+
+def scores_at(model: BagClassifier, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+    """Any model's scores at one level or both, from its public methods."""
+    if len(levels) > 1:
+        return model.all_scores(bags)
+    (level,) = levels
+    return {level: model.decision_function(bags) if level == "bag" else model.instance_scores(bags)}
+
+
+def binary_labels(target: Target, labels: np.ndarray) -> np.ndarray:
+    """For each column of the scores, each bag's label as 1, 0, or -1 where unknown. The shape is (bags, columns)."""
+    codes = target.encode(labels)
+    return np.column_stack(list(target.binary_problems(codes).values()) or [codes])
+
+
+def inner_splits(labels: np.ndarray, job: Job, n_folds: int) -> list[Split]:
+    """Stratified folds of a job's bags, in whole groups. There are none if a class has too few bags to hold one out.
+
+    Every fit calls this, so unlike `make_splits` it refuses no data, and takes next to no time.
+
+    Parameters
+    ----------
+    labels : ndarray of shape (bags, columns)
+        From `binary_labels`.
+    job : Job
+    n_folds : int
+
+    Returns
+    -------
+    list of (train, test)
+        Indices into `job.train`, without those of weight 0.
+    """
+    counted = np.flatnonzero(job.counts)
+    is_of_class = _memberships(labels[counted])
+    rarity = np.argsort(np.argsort(is_of_class.sum(0), kind="stable"))
+    stratum_of_bag = np.where(is_of_class, rarity, len(rarity)).min(1)
+
+    groups = counted if job.groups is None else job.groups[counted].astype(str)
+    _, first_bags, group_of_bag = np.unique(groups, return_index=True, return_inverse=True)
+    group_of_bag = np.argsort(np.argsort(first_bags))[group_of_bag]  # so that the groups' names do not matter
+    stratum_of_group = np.full(len(first_bags), len(rarity))
+    np.minimum.at(stratum_of_group, group_of_bag, stratum_of_bag)
+
+    shuffled = np.random.default_rng(0).permutation(len(first_bags))
+    dealt = shuffled[np.argsort(stratum_of_group[shuffled], kind="stable")]
+    fold_of_bag = (np.argsort(dealt) % n_folds)[group_of_bag]
+    tests = [fold_of_bag == fold for fold in range(min(n_folds, len(dealt)))]
+    # Of several labels, a fold may lack one. It may not lack a class.
+    needed = is_of_class if job.labels.ndim == 1 else np.ones((len(counted), 1), bool)
+    if not all(needed[~is_test].any(0).all() for is_test in tests):
+        return []
+    return [(counted[~is_test], counted[is_test]) for is_test in tests]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Held-out scores, on the scale of the fitted model. The test bags of one fold follow those of another.
+
+    Attributes
+    ----------
+    scores : dict
+        Under "bag" of shape (bags, columns), and under "instance" of shape (instances, columns). They are NaN for a
+        label that a fold's model could not learn, since its training bags all agreed.
+    labels : ndarray of shape (bags, columns)
+        As `binary_labels` gives them.
+    weights, sizes : ndarray of shape (bags,)
+    """
+
+    scores: Scores
+    labels: np.ndarray
+    weights: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def of(
+        cls, bags: Bags, job: Job, labels: np.ndarray, final: Scorer, folds: Sequence[Scorer], splits: Sequence[Split]
+    ) -> "HeldOut":
+        """Score each fold's test bags.
+
+        Parameters
+        ----------
+        bags : Bags
+        job : Job
+            That of the fitted model. Its bags of weight 0 are left out.
+        labels : ndarray of shape (its training bags, columns)
+            From `binary_labels`.
+        final : callable
+            From bags to the fitted model's scores.
+        folds : sequence of callable
+            Likewise, for the model of each fold.
+        splits : sequence of (train, test)
+            Indices into `job.train`.
+
+        Returns
+        -------
+        HeldOut
+        """
+        compared = _compared_bags(labels, np.flatnonzero(job.counts))
+        reference = _of_bags(*_scored(final, bags, job.train[compared]))
+        tests = [test[job.counts[test] > 0] for _, test in splits]
+        by_fold: dict[str, list[np.ndarray]] = {level: [] for level in LEVELS}
+        for scorer, (train, _), test in zip(folds, splits, tests, strict=True):
+            is_shared = np.isin(compared, train)
+            shared = compared[is_shared]
+            scores, sizes = _scored(scorer, bags, job.train[np.append(shared, test)])
+            own = _of_bags(scores, sizes)
+            first_held_out = {"bag": len(shared), "instance": sizes[: len(shared)].sum()}
+            is_learnt = (labels[train] == 0).any(0) & (labels[train] == 1).any(0)
+            for level in LEVELS:
+                slope, intercept = _line(own[level][: len(shared)], reference[level][is_shared], labels[shared])
+                carried = slope * scores[level][first_held_out[level] :] + intercept
+                by_fold[level].append(np.where(is_learnt, carried, np.nan))
+        held_out = np.concatenate(tests)
+        joined = {level: np.concatenate(by_fold[level]) for level in LEVELS}
+        return cls(joined, labels[held_out], job.counts[held_out], bags.sizes[job.train[held_out]])
+
+    @classmethod
+    def of_training_bags(cls, bags: Bags, job: Job, labels: np.ndarray, final: Scorer) -> "HeldOut":
+        """The fitted model's own scores, for a class with too few bags to hold one out. See `of` for the arguments."""
+        counted = np.flatnonzero(job.counts)
+        scores, sizes = _scored(final, bags, job.train[counted])
+        return cls(scores, labels[counted], job.counts[counted], sizes)
+
+    def column(self, index: int) -> Scored:
+        """The bags that have both a label and a score in one column."""
+        labels = self.labels[:, index]
+        bag_scores = self.scores["bag"][:, index]
+        kept = (labels >= 0) & ~np.isnan(bag_scores)
+        instance_scores = self.scores["instance"][kept.repeat(self.sizes), index]
+        return Scored(bag_scores[kept], instance_scores, labels[kept] == 1, self.weights[kept], self.sizes[kept])
+
+
+def _memberships(labels: np.ndarray) -> np.ndarray:
+    """A mask of shape (bags, classes): each class or label that occurs, and then having none."""
+    has_label = labels == 1
+    is_of_class = np.column_stack([has_label, ~has_label.any(1)])
+    return is_of_class[:, is_of_class.any(0)]
+
+
+def _compared_bags(labels: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The indices of a sample of some bags, in which every class and label has its place however rare it is."""
+    shuffled = np.random.default_rng(1).permutation(among)
+    is_of_class = _memberships(labels[shuffled])
+    return np.sort(shuffled[(is_of_class & (is_of_class.cumsum(0) <= COMPARED_BAGS)).any(1)])
+
+
+def _scored(scorer: Scorer, bags: Bags, indices: np.ndarray) -> tuple[Scores, np.ndarray]:
+    """Some bags' scores as columns, and their sizes."""
+    scores = scorer(bags.take(indices))
+    return {level: scores[level].reshape(len(scores[level]), -1) for level in LEVELS}, bags.sizes[indices]
+
+
+def _of_bags(scores: Scores, sizes: np.ndarray) -> Scores:
+    """A row for each bag at both levels. That of its instances is their best score, since a cut lies among those."""
+    return {"bag": scores["bag"], "instance": np.maximum.reduceat(scores["instance"], np.cumsum(sizes) - sizes)}
+
+
+def _line(scores: np.ndarray, reference: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, the slope and the intercept that give `scores` the mean and the spread of `reference`.
+
+    The two classes count alike, so that the line is truest between them. All arguments have the shape (bags, columns).
+    """
+    weights = sum((labels == label) / np.maximum((labels == label).sum(0), 1) for label in (0, 1))
+    weights = weights / np.maximum(np.sum(weights, 0), 1)
+    both = np.stack([scores, reference])
+    means = (weights * both).sum(1)
+    spreads = np.sqrt((weights * (both - means[:, None]) ** 2).sum(1))
+    have_spread = (spreads > 1e-9 * np.abs(means)).all(0)
+    slope = np.divide(spreads[1], spreads[0], out=np.ones(len(have_spread)), where=have_spread)
+    return slope, means[1] - slope * means[0]
