@@ -79,6 +79,6 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
 
 
 def sets_threshold(learner: Any) -> bool:
-    """Whether a learner, or the first of some averaged ones, fits its own threshold."""
+    """Whether a learner, or the first of some averaged ones, fits its own cuts or holds a learner that does."""
     first = getattr(learner, "models", [learner])[0]
-    return isinstance(first, Auto | Thresholded)
+    return isinstance(first, Auto | Thresholded) or first.without_cuts() is not first

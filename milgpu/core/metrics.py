@@ -8,10 +8,15 @@ The plain functions are for two classes. Each takes
     y         (rows,) of 0 and 1
     scores    (rows,), where a score above zero predicts 1
     weights   (rows,), or None to count every row once
+
+AUC, average precision and Spearman's rho compare one row's score with another's. After cross-validation, rows of
+different folds were scored by different models, whose offsets and scales differ. Worse, a model's offset runs against
+its own test rows: the more positives a fold holds out, the fewer its model has seen. So each of these metrics has a
+second form, `within_folds`, which no fold's offset can move.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -20,7 +25,13 @@ import numpy as np
 
 Weights: TypeAlias = np.ndarray | None
 MetricFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, Weights], float]
+OfWeights: TypeAlias = Callable[[Weights], float]  # a metric of fixed rows, which a bootstrap calls many times
+FoldFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray], OfWeights]
 LEAST_PROBABILITY = float(np.finfo(np.float64).eps)  # so that one sure mistake has a finite log loss
+
+
+def _count_rows(y: np.ndarray, counts: np.ndarray) -> float:
+    return float(counts.sum())
 
 
 @dataclass(frozen=True)
@@ -34,11 +45,22 @@ class Metric:
     higher_is_better : bool
     of_probabilities : bool
         Whether it takes probabilities, in the shape of the scores, in their place.
+    within_folds : callable or None
+        For a metric that compares rows, its form for the scores of several models. It takes the coded labels, the
+        scores and each row's fold, from 0, and returns a function of the weights.
+    bounds : (float, float)
+        The lowest and the highest value that it can have.
+    trials : callable
+        Of the coded labels and how much each row counts: the number of rows on which the metric rests, as a true
+        positive rate rests on the positives. It tells how far to trust a figure that is near one of two finite bounds.
     """
 
     function: MetricFunction
     higher_is_better: bool = True
     of_probabilities: bool = False
+    within_folds: FoldFunction | None = None
+    bounds: tuple[float, float] = (0.0, 1.0)
+    trials: Callable[[np.ndarray, np.ndarray], float] = _count_rows
 
     def __call__(self, y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
         return self.function(y, scores, weights)
@@ -88,7 +110,14 @@ def f1(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
 
 def counts_by_score(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> tuple[np.ndarray, np.ndarray]:
     """The weight of the positive rows and of the negative rows at each distinct score, from the highest down."""
-    rank = np.unique(-scores, return_inverse=True)[1]
+    return _counts_by_rank(y, _rank_from_top(scores), weights)
+
+
+def _rank_from_top(scores: np.ndarray) -> np.ndarray:
+    return np.unique(-scores, return_inverse=True)[1]
+
+
+def _counts_by_rank(y: np.ndarray, rank: np.ndarray, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
     if weights is None:
         return np.bincount(rank, y), np.bincount(rank, 1 - y)
     return np.bincount(rank, y * weights), np.bincount(rank, (1 - y) * weights)
@@ -103,10 +132,95 @@ def auc(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
 
 def average_precision(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
     """The mean, over the positive rows, of the precision among the rows that score at least as high."""
-    positives, negatives = counts_by_score(y, scores, weights)
+    return _precision_of_counts(*counts_by_score(y, scores, weights))
+
+
+def _precision_of_counts(positives: np.ndarray, negatives: np.ndarray) -> float:
     retrieved = np.cumsum(positives + negatives)
     precision = np.cumsum(positives) / np.where(retrieved > 0, retrieved, 1)
     return _ratio(positives @ precision, positives.sum())
+
+
+def auc_within_folds(y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> OfWeights:
+    """The mean of the folds' AUCs, where a fold of P positives and N negatives weighs `P N / (P + N)`.
+
+    With those weights, as in van Elteren's test, a fold counts by its size, and one with a single class not at all.
+    """
+    keys, rank = np.unique(fold * len(y) + _rank_from_top(scores), return_inverse=True)
+    starts = np.unique(keys // len(y), return_index=True)[1]  # of each fold, among the keys
+
+    def of_weights(weights: Weights) -> float:
+        positives, negatives = _counts_by_rank(y, rank, weights)
+        n_positives = np.add.reduceat(positives, starts)
+        n_negatives = np.add.reduceat(negatives, starts)
+        positives_above = np.cumsum(positives) - positives / 2
+        in_earlier_folds = np.cumsum(n_positives) - n_positives
+        ordered_pairs = np.add.reduceat(negatives * positives_above, starts) - n_negatives * in_earlier_folds
+        sizes = np.maximum(n_positives + n_negatives, np.finfo(np.float64).tiny)
+        return _ratio((ordered_pairs / sizes).sum(), (n_positives * n_negatives / sizes).sum())
+
+    return of_weights
+
+
+def average_precision_within_folds(y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> OfWeights:
+    """The average precision of the `aligned_scores`. The folds' own are far too high where the folds are small."""
+    if not _varies_within(y, fold).any():
+        return lambda weights: math.nan
+    rank = _rank_from_top(aligned_scores(y, scores, fold))
+    return lambda weights: _precision_of_counts(*_counts_by_rank(y, rank, weights))
+
+
+def aligned_scores(y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """The scores of several folds on one scale, on which neither a fold's offset nor its spread is left.
+
+    Each fold's scores are standardised. A fold with more positives should then lie higher, and one with both classes
+    should spread more than one with a single class. So each gets the mean and the variance that its share of positives
+    implies, given the gap between the classes and the variance within a class, both measured within the folds.
+    """
+    share = _fold_means(y, fold)
+    label_variance = share * (1 - share)
+    has_both = label_variance > 0
+    if not has_both.any() or not fold.any():
+        return scores
+    centred = _centred(scores, fold)
+    deviation = np.sqrt(_fold_means(centred**2, fold))
+    standardised = centred / np.where(deviation > 0, deviation, 1)
+    covariance = _fold_means(standardised * (y - share), fold)
+    gap = covariance.sum() / label_variance.sum()
+    own_gap = covariance[has_both] / label_variance[has_both]
+    class_variance = np.mean((standardised[has_both] - own_gap * (y - share)[has_both]) ** 2)
+    centre = gap * np.where(deviation > 0, share, y.mean())  # constant scores are not put in order by the labels
+    return centre + np.sqrt(class_variance + gap**2 * label_variance) * standardised
+
+
+def _fold_means(values: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """For each row, the mean of its fold."""
+    return np.bincount(fold, values)[fold] / np.bincount(fold)[fold]
+
+
+def _varies_within(values: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """For each row, whether its fold has two different values."""
+    example = np.zeros(fold.max() + 1, values.dtype)
+    example[fold] = values
+    return np.bincount(fold, values != example[fold])[fold] > 0
+
+
+def _centred(values: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """The values less their fold's mean. A constant fold has zeros, and no rounding errors that could be ranked."""
+    return np.where(_varies_within(values, fold), values - _fold_means(values, fold), 0.0)
+
+
+def _count_positives(y: np.ndarray, counts: np.ndarray) -> float:
+    return float(counts[y == 1].sum())
+
+
+def _count_negatives(y: np.ndarray, counts: np.ndarray) -> float:
+    return float(counts[y == 0].sum())
+
+
+def _count_rarer(y: np.ndarray, counts: np.ndarray) -> float:
+    """Twice the rarer class, since a mistake on one of its rows costs half of that row's share."""
+    return 2 * min(_count_positives(y, counts), _count_negatives(y, counts))
 
 
 def log_loss(y: np.ndarray, probabilities: np.ndarray, weights: Weights = None) -> float:
@@ -135,29 +249,61 @@ def _top_class_accuracy(y: np.ndarray, scores: np.ndarray, weights: Weights) -> 
     return _share(scores.argmax(1) == y, weights)
 
 
-def _mean_over_classes(function: MetricFunction, y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
-    """Each class against the rest, leaving out the classes for which `function` is undefined."""
-    values = np.array([function((y == code).astype(np.int64), column, weights) for code, column in enumerate(scores.T)])
-    return _ratio(np.nansum(values), np.sum(~np.isnan(values)))
-
-
 def _mean_over_predictions(function: MetricFunction, y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
     is_predicted = scores.argmax(1)[:, None] == np.arange(scores.shape[1])
-    return _mean_over_classes(function, y, is_predicted, weights)
+    return _mean_over_columns(function, y, is_predicted, weights)
 
 
-def _mean_over_labels(function: MetricFunction, y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
-    """With several labels, y has a column of 0, 1 and NaN for each. A label with an undefined value is left out."""
-    values = []
-    for labels, column in zip(y.T, scores.T, strict=True):
+def binary_columns(y: np.ndarray, n_columns: int) -> Iterator[tuple[int, np.ndarray | slice, np.ndarray]]:
+    """For each class or label that is known somewhere: its column of the scores, those rows, and their 0s and 1s.
+
+    With several labels, y has a column of 0, 1 and NaN for each.
+    """
+    if y.ndim == 1:
+        for code in range(n_columns):
+            yield code, slice(None), (y == code).astype(np.int64)
+        return
+    for column, labels in enumerate(y.T):
         known = ~np.isnan(labels)
         if known.any():
-            values.append(function(labels[known].astype(np.int64), column[known], _some(weights, known)))
-    return _ratio(np.nansum(values), np.sum(~np.isnan(values)))
+            yield column, known, labels[known].astype(np.int64)
 
 
-def _some(weights: Weights, mask: np.ndarray) -> Weights:
-    return None if weights is None else weights[mask]
+def _mean_over_columns(function: MetricFunction, y: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
+    """Each class against the rest, or each label, leaving out those for which `function` is undefined."""
+    columns = binary_columns(y, scores.shape[1])
+    return defined_mean([function(own, scores[rows, column], _some(weights, rows)) for column, rows, own in columns])
+
+
+def _columns_within_folds(function: FoldFunction, y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> OfWeights:
+    columns = binary_columns(y, scores.shape[1])
+    parts = [(function(own, scores[rows, column], fold[rows]), rows) for column, rows, own in columns]
+    return lambda weights: defined_mean([part(_some(weights, rows)) for part, rows in parts])
+
+
+def _trials_of_columns(metric: Metric, y: np.ndarray, counts: np.ndarray) -> float:
+    """One mistake moves a mean over k columns most in the column with the fewest trials, by 1 / (k trials)."""
+    n_columns = y.max() + 1 if y.ndim == 1 else y.shape[1]
+    trials = [metric.trials(own, counts[rows]) for _, rows, own in binary_columns(y, n_columns)]
+    measured = [count for count in trials if count]
+    return len(measured) * min(measured, default=0.0)
+
+
+def _over_columns(metric: Metric, mean: Callable[..., float] = _mean_over_columns) -> Metric:
+    """A metric of two classes, as its mean over more classes or over several labels."""
+    within_folds = partial(_columns_within_folds, metric.within_folds) if metric.within_folds else None
+    trials = partial(_trials_of_columns, metric)
+    return replace(metric, function=partial(mean, metric.function), within_folds=within_folds, trials=trials)
+
+
+def defined_mean(values: Iterable[float]) -> float:
+    """The mean of the values that are not NaN; NaN if there is none."""
+    defined = [value for value in values if not math.isnan(value)]
+    return _ratio(sum(defined), len(defined))
+
+
+def _some(weights: Weights, rows: np.ndarray | slice) -> Weights:
+    return None if weights is None else weights[rows]
 
 
 # In regression, y and the scores are numbers in the same units.
@@ -187,6 +333,11 @@ def spearman(y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> floa
     return _ratio(covariance[0, 1], math.sqrt(covariance[0, 0] * covariance[1, 1]))
 
 
+def spearman_within_folds(y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> OfWeights:
+    """The correlation of the ranks, once the labels and the scores have each lost their fold's mean."""
+    return partial(spearman, _centred(y, fold), _centred(scores, fold))
+
+
 def _ranks(values: np.ndarray, weights: Weights) -> np.ndarray:
     """The weight of the rows below each value, and half that of the rows that equal it."""
     level = np.unique(values, return_inverse=True)[1]
@@ -196,35 +347,32 @@ def _ranks(values: np.ndarray, weights: Weights) -> np.ndarray:
 
 BINARY_METRICS = {
     "accuracy": Metric(accuracy),
-    "balanced_accuracy": Metric(balanced_accuracy),
-    "auc": Metric(auc),
-    "average_precision": Metric(average_precision),
-    "f1": Metric(f1),
-    "tpr": Metric(tpr),
-    "tnr": Metric(tnr),
+    "balanced_accuracy": Metric(balanced_accuracy, trials=_count_rarer),
+    "auc": Metric(auc, within_folds=auc_within_folds, trials=_count_rarer),
+    "average_precision": Metric(
+        average_precision, within_folds=average_precision_within_folds, trials=_count_positives
+    ),
+    "f1": Metric(f1, trials=_count_positives),
+    "tpr": Metric(tpr, trials=_count_positives),
+    "tnr": Metric(tnr, trials=_count_negatives),
 }
 MULTI_CLASS_METRICS = {
     "accuracy": Metric(_top_class_accuracy),
-    "balanced_accuracy": Metric(partial(_mean_over_predictions, tpr)),
-    "auc": Metric(partial(_mean_over_classes, auc)),
-    "average_precision": Metric(partial(_mean_over_classes, average_precision)),
-    "f1": Metric(partial(_mean_over_predictions, f1)),
-    "tpr": Metric(partial(_mean_over_predictions, tpr)),
-    "tnr": Metric(partial(_mean_over_predictions, tnr)),
+    "balanced_accuracy": _over_columns(BINARY_METRICS["tpr"], _mean_over_predictions),
+    **{name: _over_columns(BINARY_METRICS[name]) for name in ("auc", "average_precision")},
+    **{name: _over_columns(BINARY_METRICS[name], _mean_over_predictions) for name in ("f1", "tpr", "tnr")},
 }
-MULTI_LABEL_METRICS = {name: Metric(partial(_mean_over_labels, metric)) for name, metric in BINARY_METRICS.items()}
+MULTI_LABEL_METRICS = {name: _over_columns(metric) for name, metric in BINARY_METRICS.items()}
 PROBABILITY_METRICS = {
-    "log_loss": Metric(log_loss, higher_is_better=False, of_probabilities=True),
-    "brier": Metric(brier, higher_is_better=False, of_probabilities=True),
+    "log_loss": Metric(log_loss, higher_is_better=False, of_probabilities=True, bounds=(0.0, math.inf)),
+    "brier": Metric(brier, higher_is_better=False, of_probabilities=True, bounds=(0.0, math.inf)),
 }
-MULTI_LABEL_PROBABILITY_METRICS = {
-    name: replace(metric, function=partial(_mean_over_labels, metric)) for name, metric in PROBABILITY_METRICS.items()
-}
+MULTI_LABEL_PROBABILITY_METRICS = {name: _over_columns(metric) for name, metric in PROBABILITY_METRICS.items()}
 REGRESSION_METRICS = {
-    "r2": Metric(r2),
-    "rmse": Metric(rmse, higher_is_better=False),
-    "mae": Metric(mae, higher_is_better=False),
-    "spearman": Metric(spearman),
+    "r2": Metric(r2, bounds=(-math.inf, 1.0)),
+    "rmse": Metric(rmse, higher_is_better=False, bounds=(0.0, math.inf)),
+    "mae": Metric(mae, higher_is_better=False, bounds=(0.0, math.inf)),
+    "spearman": Metric(spearman, within_folds=spearman_within_folds, bounds=(-1.0, 1.0)),
 }
 
 

@@ -12,7 +12,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, chdtri, fdtrc
+
+TINY = 1e-12
 
 
 def c_index(event: np.ndarray, time: np.ndarray, risk: np.ndarray, weights: np.ndarray | None = None) -> float:
@@ -75,16 +77,60 @@ class LogRank(NamedTuple):
     p_value: float
 
 
-def log_rank(event: np.ndarray, time: np.ndarray, in_group: np.ndarray) -> LogRank:
-    """The log-rank test of whether the rows of the mask `in_group` have the same hazard as the others."""
+def log_rank(
+    event: np.ndarray, time: np.ndarray, in_group: np.ndarray, cluster: np.ndarray | None = None, inflation: float = 1.0
+) -> LogRank:
+    """The log-rank test of whether the rows of the mask `in_group` have the same hazard as the others.
+
+    Rows with the same number in `cluster`, such as the patients of a hospital, may be alike. The variance is then at
+    least that between the clusters' sums of residuals, with their degrees of freedom. `inflation` multiplies it.
+    """
+    step_of_row, at_risk, share, events = _risk_sets(event, time, in_group)
+    excess = (event & in_group).sum() - events @ share
+    variance = inflation * (events * share * (1 - share) * (at_risk - events) / np.maximum(at_risk - 1, 1)).sum()
+    statistic = float(excess**2 / variance) if variance else math.nan
+    test = LogRank(statistic, float(chdtrc(1, statistic)))
+    if cluster is None or not variance:
+        return test
+    _, cluster = np.unique(cluster, return_inverse=True)
+    n_clusters = cluster.max() + 1
+    if n_clusters in (1, len(event)):
+        return test
+    statistic = excess**2 / (inflation * _variance_between(event, time, in_group, cluster))
+    p_value = float(fdtrc(1, n_clusters - 1, statistic))
+    return LogRank(float(chdtri(1, p_value)), p_value) if p_value > test.p_value else test
+
+
+def _variance_between(event: np.ndarray, time: np.ndarray, in_group: np.ndarray, cluster: np.ndarray) -> float:
+    """The variance of the group's excess of events, from each cluster's sum of score residuals.
+
+    A cluster that holds a part h of the information draws the estimate toward itself, so its residual is too small by
+    the factor 1 - h.
+    """
+    step_of_row, at_risk, share, events = _risk_sets(event, time, in_group)
+    hazard, of_share, of_square = (np.cumsum(share**power * events / at_risk)[step_of_row] for power in range(3))
+    residuals = np.bincount(cluster, event * (in_group - share[step_of_row]) - (in_group * hazard - of_share))
+    information = np.bincount(cluster, in_group * (hazard - 2 * of_share) + of_square)
+    part = information / information.sum()
+    corrected = (residuals - part * residuals.sum()) / np.maximum(1 - part, TINY)
+    return max(float(corrected @ corrected) * len(part) / (len(part) - 1), TINY)
+
+
+def hazard_ratio(event: np.ndarray, time: np.ndarray, in_group: np.ndarray) -> float:
+    """The events of the rows `in_group` over those that the log-rank test expects, over the same for the other rows."""
+    _, _, share, events = _risk_sets(event, time, in_group)
+    observed = (event & in_group).sum()
+    expected = events @ share
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return float(observed * (events.sum() - expected) / (expected * (events.sum() - observed)))
+
+
+def _risk_sets(event: np.ndarray, time: np.ndarray, in_group: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each row's place among the distinct times; and at each, the rows at risk, the group's share, and the events."""
     _, step_of_row = np.unique(time, return_inverse=True)
     at_risk = _from_then_on(np.bincount(step_of_row))
     share = _from_then_on(np.bincount(step_of_row, in_group)) / at_risk
-    events = np.bincount(step_of_row, event)
-    excess = (event & in_group).sum() - events @ share
-    variance = (events * share * (1 - share) * (at_risk - events) / np.maximum(at_risk - 1, 1)).sum()
-    statistic = float(excess**2 / variance) if variance else math.nan
-    return LogRank(statistic, float(chdtrc(1, statistic)))
+    return step_of_row, at_risk, share, np.bincount(step_of_row, event)
 
 
 def _from_then_on(values: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from milgpu.runtime.errors import listed
 FEWEST_BAGS = 10  # that can be judged
 NEARLY_ALL = 0.9  # of the bags
 NEGLECTED = 0.25  # a class is neglected if it is predicted less than this share of the times that it occurs
+TRY_OTHERS = "train with search=random or with another learner"
 
 
 def cautions(result: Result, is_thresholded: bool = False) -> list[str]:
@@ -19,7 +20,7 @@ def cautions(result: Result, is_thresholded: bool = False) -> list[str]:
     ----------
     result : Result
     is_thresholded : bool
-        Whether the model's threshold was refitted already, so that this is no remedy.
+        Whether the model has fitted cuts, as it has by default, so that those are no remedy.
 
     Returns
     -------
@@ -31,14 +32,13 @@ def cautions(result: Result, is_thresholded: bool = False) -> list[str]:
 
 
 def _worse_than_chance(result: Result, level: str) -> str | None:
-    # Pooling the folds can lower the AUC of a sound model, whose scores differ in scale from fold to fold.
     name, title = ("c_index", "c-index") if "c_index" in result.target.metrics else ("auc", "AUC")
-    value = result.metrics.get(f"{level}_{name}_mean", result.metrics.get(f"{level}_{name}"))
+    value = result.metrics.get(f"{level}_{name}")
     if value is None or value >= 0.5:
         return None
     return (
-        f"the model ranks {level}s worse than chance ({title} {value:.3f}); check the labels and any warning above, "
-        "then train with search=random or another learner"
+        f"the model ranks {level}s worse than chance ({title} {value:.3f}). Check the labels and any warning above, "
+        f"and then {TRY_OTHERS}."
     )
 
 
@@ -46,7 +46,7 @@ def _no_fit(result: Result) -> str | None:
     r2 = result.metrics.get("bag_r2")
     if r2 is None or r2 >= 0:
         return None
-    return f"the model predicts worse than the labels' mean (R2 {r2:.3f}); train with search=random or another learner"
+    return f"the model predicts worse than the labels' mean (R2 {r2:.3f}). To do better, {TRY_OTHERS}."
 
 
 def _labels_never_told_apart(result: Result, is_thresholded: bool) -> str | None:
@@ -58,9 +58,12 @@ def _labels_never_told_apart(result: Result, is_thresholded: bool) -> str | None
     true = (codes == 1).sum(0) / np.maximum((~np.isnan(codes)).sum(0), 1)
     is_never = (1 - predicted >= NEARLY_ALL) & (predicted < NEGLECTED * true)
     is_always = (predicted >= NEARLY_ALL) & (1 - predicted < NEGLECTED * (1 - true))
-    names = target.names[is_never | is_always]
-    remedy = "judge their ranking by AUC" if is_thresholded else "train with threshold=bags to refit their thresholds"
-    return f"the label {listed(names)} is predicted nearly always or nearly never; {remedy}" if len(names) else None
+    is_stuck = is_never | is_always
+    is_stuck[list(set().union(*result.held_out().lone_labels))] = False  # no cut could help those
+    names = target.names[is_stuck]
+    if not len(names):
+        return None
+    return f"the label {listed(names)} is predicted nearly always or nearly never. {_remedy(is_thresholded)}"
 
 
 def _one_class(result: Result, is_thresholded: bool) -> str | None:
@@ -70,16 +73,19 @@ def _one_class(result: Result, is_thresholded: bool) -> str | None:
     if known.sum() < FEWEST_BAGS or not isinstance(target, Classes):
         return None
     n_classes = len(target.classes)
-    predicted = np.bincount(target.predict_codes(scores[known]), minlength=n_classes) / known.sum()
-    true = np.bincount(codes[known], minlength=n_classes) / known.sum()
+    n_bags = int(known.sum())
+    predicted = np.bincount(target.predict_codes(scores[known]), minlength=n_classes)
+    true = np.bincount(codes[known], minlength=n_classes)
     usual = int(predicted.argmax())
-    if predicted[usual] < NEARLY_ALL or (predicted >= NEGLECTED * true).all():
+    if predicted[usual] < NEARLY_ALL * n_bags or (predicted >= NEGLECTED * true).all():
         return None
-    if n_classes > 2:
-        remedy = "train with search=random, with learner=auto, or with learner.class_weight=balanced if it has that"
-    elif is_thresholded:
-        remedy = "judge the ranking by AUC, or train with search=random or another learner"
-    else:
-        remedy = "accuracy then says little of the ranking; train with threshold=bags to refit the threshold"
+    n_predicted, n_true, n_bags = (round(count / result.repeats) for count in (predicted[usual], true[usual], n_bags))
     label = target.classes.tolist()[usual]
-    return f"{predicted[usual]:.0%} of the bags are predicted as {label!r}, and {true[usual]:.0%} are so; {remedy}"
+    finding = f"the model gives the label {label!r} to {n_predicted:,} of {n_bags:,} bags, but only {n_true:,} have it"
+    return f"{finding}. {_remedy(is_thresholded)}"
+
+
+def _remedy(is_thresholded: bool) -> str:
+    if is_thresholded:
+        return f"The AUC shows whether it ranks the bags well all the same. If it does not, {TRY_OTHERS}."
+    return "It has no fitted cuts; to fit them, train with threshold=auto."

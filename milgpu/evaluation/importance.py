@@ -1,6 +1,7 @@
 """Which features a model relies on, by shuffling each in held-out bags."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -153,13 +154,10 @@ def _shuffled(bags: Bags, features: list[Feature], rng: np.random.Generator) -> 
 
 
 def _measured(result: Result, metric: Metric, by_fold: list[np.ndarray]) -> np.ndarray:
-    """The metric as the result has it, for each variant. Each fold has scores of shape (variants, bags, ...)."""
-    target = result.target
-    size = len(result.folds) // result.repeats if target.pools_folds else 1
+    """The metric as the result has it, for each variant. Each fold has values of shape (variants, bags, ...)."""
+    held_out = result.held_out()
     values = []
-    for start in range(0, len(result.folds), size):
-        codes = np.concatenate([fold.truth["bag"] for fold in result.folds[start : start + size]])
-        known = target.is_known(codes)
-        variants = np.concatenate(by_fold[start : start + size], axis=1)
-        values.append([metric(codes[known], scores[known]) for scores in variants])
-    return np.ma.masked_invalid(values).mean(0).filled(np.nan)
+    for variant in np.concatenate(by_fold, axis=1):
+        rows = held_out.rows["bag"]._replace(scores=variant, probabilities=variant)
+        values.append(replace(held_out, rows={"bag": rows}).value("bag", metric))
+    return np.array(values)

@@ -1,6 +1,5 @@
 """Held-out predictions, and their metrics."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
@@ -8,11 +7,15 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from milgpu.core.dataset import Dataset
+from milgpu.core.rules import at_least
 from milgpu.core.targets import Target, target_of_classes
+from milgpu.evaluation.baselines import KEYS
 from milgpu.evaluation.frames import as_frame
 from milgpu.evaluation.groups import GroupAnswers
-from milgpu.evaluation.intervals import intervals_of
+from milgpu.evaluation.held_out import HeldOut, Rows, defined_values, without_labels
 from milgpu.evaluation.metrics import LEVELS, measure
+from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError, listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +33,8 @@ class Fold:
         Their indices.
     scores : dict from str to ndarray
         Under "bag" of shape (test bags, ...), and under "instance" of shape (their instances, ...). Under "attention"
-        too, if the model has that, and under "probability" the bags' probabilities, if it gives them.
+        too, if the model has that, and under "probability" the bags' probabilities, if it gives them. Folds
+        that are too small to be ranked alone also have their model's "bag_baseline" and "instance_baseline".
     truth : dict from str to ndarray
         The labels' codes under "bag" and "instance": for classes, indices into them, and -1 where unknown.
     best_params : dict or None
@@ -59,7 +63,18 @@ class Fold:
     @property
     def metrics(self) -> dict[str, float]:
         """`bag_auc` and the like, for each level that has labels; NaN where undefined."""
-        return _pooled_metrics([self])
+        return self._metrics(left_out=[])
+
+    def _metrics(self, left_out: list[int]) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for level in _levels([self]):
+            truth, scores = self.at(level)
+            metrics |= measure(level, without_labels(truth, left_out), scores, self.target)
+        if self.target is not None and "probability" in self.scores:
+            truth = without_labels(self.truth["bag"], left_out)
+            measured = self.target.measure(truth, self.scores["probability"], of_probabilities=True)
+            metrics |= {f"bag_{name}": value for name, value in measured.items()}
+        return metrics
 
 
 @dataclass
@@ -69,10 +84,11 @@ class Result:
     Attributes
     ----------
     metrics : dict from str to float
-        `bag_auc` and the like, of the predictions pooled over the folds, and averaged over the repeats. Pooling mixes
-        models whose scores differ in scale, so with several folds `bag_auc_mean` and `bag_auc_std` give the mean and
-        the standard deviation over them. A metric that is undefined throughout is left out. The risks of survival
-        models cannot be pooled, so `bag_c_index` is that mean. Where groups hold several bags with one label,
+        `bag_auc` and the like, over all the held-out bags, and averaged over the repeats. Each fold has a model of its
+        own, so AUC, average precision, Spearman's rho and the c-index never compare the raw scores of two folds.
+        `bag_auc_pooled` and the like do, as some papers have it. With several folds, `bag_auc_mean` and `bag_auc_std`
+        give the mean and the standard deviation of the `fold_metrics`. A metric that is undefined throughout is left
+        out, and so is one of several labels that only one fold has. Where groups hold several bags with one label,
         `group_auc` and the like measure each group by the mean of its bags' scores. Where the models give
         probabilities, there are `bag_log_loss` and `bag_brier`.
     fold_metrics : list of dict
@@ -93,12 +109,14 @@ class Result:
     fold_metrics: list[dict[str, float]] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.fold_metrics = [fold.metrics for fold in self.folds]
-        size = len(self.folds) // self.repeats
-        by_repeat = [_pooled_metrics(self.folds[start : start + size]) for start in range(0, len(self.folds), size)]
-        self.metrics = {name: float(np.mean(values)) for name, values in _defined(by_repeat).items()}
+        held_out = self.held_out()
+        self.metrics = held_out.metrics()
+        lone_labels = held_out.lone_labels
+        self.fold_metrics = [
+            fold._metrics(lone_labels[number // held_out.n_folds]) for number, fold in enumerate(self.folds)
+        ]
         if len(self.folds) > 1:
-            for name, values in _defined(self.fold_metrics).items():
+            for name, values in defined_values(self.fold_metrics).items():
                 self.metrics[f"{name}_mean"] = float(np.mean(values))
                 self.metrics[f"{name}_std"] = float(np.std(values))
 
@@ -114,19 +132,51 @@ class Result:
 
     def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
         """The truth and the scores of all folds at the level "bag" or "instance", one fold after another."""
-        return _pool(self.folds, level)
+        truth, scores = zip(*(fold.at(level) for fold in self.folds), strict=True)
+        return np.concatenate(truth), np.concatenate(scores)
+
+    def held_out(self) -> HeldOut:
+        """The predictions in the form in which they are measured; those of instances only if some have labels."""
+        rows = {}
+        for level in self.levels:
+            truths = [fold.at(level)[0] for fold in self.folds]
+            if level != "instance" or any(self.target.is_known(truth).any() for truth in truths):
+                rows[level] = Rows(*self.pooled(level), np.repeat(np.arange(len(truths)), list(map(len, truths))))
+        if self.has_probabilities:
+            rows["bag"] = rows["bag"]._replace(probabilities=self._joined("probability"))
+        return HeldOut(self.target, rows, len(self.folds) // self.repeats, self.repeats, self._units, self.baselines)
+
+    @property
+    def baselines(self) -> dict[str, np.ndarray]:
+        """By level, the mean score of each fold's model over all the bags; empty unless the folds need that."""
+        if not all(KEYS["bag"] in fold.scores for fold in self.folds):
+            return {}
+        return {level: self._joined(key) for level, key in KEYS.items()}
+
+    def _joined(self, key: str) -> np.ndarray:
+        return np.concatenate([fold.scores[key] for fold in self.folds])
+
+    def _units(self, level: str) -> np.ndarray:
+        if level == "group":
+            ids = np.concatenate([fold.groups.ids for fold in self.folds if fold.groups is not None])
+            return np.unique(ids.astype(str), return_inverse=True)[1]
+        data = self.data
+        tested = np.concatenate([fold.test for fold in self.folds])
+        ids = data.bag_ids if data.groups is None else data.groups
+        units = np.unique(ids[tested].astype(str), return_inverse=True)[1]
+        return units if level == "bag" else units.repeat(data.bags.sizes[tested])
 
     @property
     def has_probabilities(self) -> bool:
         """Whether every fold has its bags' probabilities."""
-        return _have_probabilities(self.folds)
+        return all("probability" in fold.scores for fold in self.folds)
 
     def intervals(
         self, metrics: Sequence[str] | None = None, resamples: int = 1000, seed: int | None = 0
     ) -> dict[str, tuple[float, float]]:
-        """95% bootstrap intervals of the pooled metrics. Groups are drawn whole, or bags where there are none.
+        """95% intervals of the metrics, from a bootstrap of whole groups, or of bags where there are none.
 
-        They leave out how a model varies with its training data.
+        After cross-validation they are wider than that bootstrap, since the folds share their training bags.
 
         Parameters
         ----------
@@ -141,7 +191,21 @@ class Result:
         dict from str to (float, float)
             Without those that are undefined.
         """
-        return intervals_of(self, metrics, resamples, seed)
+        at_least(1).check("resamples", resamples)
+        available = [name for name in self.metrics if name.partition("_")[2] in self.target.all_metrics]
+        if metrics is None:
+            of_instances = self.target.default_metric.replace("bag_", "instance_")  # the rest would take too long
+            metrics = [name for name in available if not name.startswith("instance_") or name == of_instances]
+        names = [metrics] if isinstance(metrics, str) else metrics
+        unknown = [name for name in names if name not in available]
+        if unknown:
+            raise InputError(f"there is no interval of {listed(unknown)}; choose from {listed(available, most=20)}")
+        held_out = self.held_out()
+        intervals = {}
+        for name in monitor.counted("intervals", names):
+            level, _, measure = name.partition("_")
+            intervals[name] = held_out.estimate(level, measure, resamples, seed).interval()
+        return {name: ends for name, ends in intervals.items() if not np.isnan(ends[0])}
 
     def to_frame(self, level: str = "bag") -> "pd.DataFrame":
         """The predictions as a pandas data frame, with the columns of a run's `bags.csv` or `instances.csv`.
@@ -160,39 +224,5 @@ class Result:
         return as_frame(self, level)
 
 
-def _pool(folds: list[Fold], level: str) -> tuple[np.ndarray, np.ndarray]:
-    truth, scores = zip(*(fold.at(level) for fold in folds), strict=True)
-    return np.concatenate(truth), np.concatenate(scores)
-
-
 def _levels(folds: list[Fold]) -> tuple[str, ...]:
     return LEVELS if folds[0].groups is None else (*LEVELS, "group")
-
-
-def _pooled_metrics(folds: list[Fold]) -> dict[str, float]:
-    target = folds[0].target
-    if len(folds) > 1 and target is not None and not target.pools_folds:
-        return {name: float(np.mean(values)) for name, values in _defined([fold.metrics for fold in folds]).items()}
-    metrics: dict[str, float] = {}
-    for level in _levels(folds):
-        truth, scores = _pool(folds, level)
-        metrics |= measure(level, truth, scores, target)
-    if target is not None and _have_probabilities(folds):
-        probabilities = np.concatenate([fold.scores["probability"] for fold in folds])
-        measured = target.measure(_pool(folds, "bag")[0], probabilities, of_probabilities=True)
-        metrics |= {f"bag_{name}": value for name, value in measured.items()}
-    return metrics
-
-
-def _have_probabilities(folds: list[Fold]) -> bool:
-    return all("probability" in fold.scores for fold in folds)
-
-
-def _defined(rows: list[dict[str, float]]) -> dict[str, list[float]]:
-    """For each metric, its values that are not NaN."""
-    columns: dict[str, list[float]] = {}
-    for row in rows:
-        for name, value in row.items():
-            if not math.isnan(value):
-                columns.setdefault(name, []).append(value)
-    return columns

@@ -4,21 +4,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from milgpu.core.survival import LogRank, log_rank
+from milgpu.core.survival import LogRank, hazard_ratio, log_rank
 from milgpu.evaluation.frames import join_folds
 from milgpu.evaluation.results import Result
 
 
 class RiskGroups(NamedTuple):
-    """For each bag, or each group of bags: its event, its time, and whether its risk is high."""
+    """Held-out bags, or groups of bags, in two halves by their predicted risk.
+
+    Attributes
+    ----------
+    event, time, is_high : ndarray of shape (rows,)
+    unit : ndarray of shape (rows,)
+        A number for each row's group, such as its hospital.
+    inflation : float
+        How many times the usual variance the test's statistic has, since the folds share their training bags.
+    """
 
     event: np.ndarray
     time: np.ndarray
     is_high: np.ndarray
+    unit: np.ndarray
+    inflation: float
 
     def test(self) -> LogRank:
-        """The log-rank test of the two."""
-        return log_rank(self.event, self.time, self.is_high)
+        """The two-sided log-rank test of the two halves. `hazard_ratio` gives its direction."""
+        return log_rank(self.event, self.time, self.is_high, self.unit, self.inflation)
+
+    def hazard_ratio(self) -> float:
+        """Of high risk to low. It is above 1 if the model ranks the right way round."""
+        return hazard_ratio(self.event, self.time, self.is_high)
+
+    def summary(self) -> str:
+        """The test and its direction, in a few words."""
+        p_value = self.test().p_value
+        if np.isnan(p_value):
+            return "no log-rank test is possible"
+        ratio = self.hazard_ratio()
+        direction = ", the wrong way round" if ratio < 1 else ""
+        return f"hazard ratio {ratio:.2f}{direction}, log-rank p = {p_value:.2g}"
 
 
 def risk_groups(result: Result) -> RiskGroups:
@@ -37,12 +61,13 @@ def risk_groups(result: Result) -> RiskGroups:
     RiskGroups
     """
     level = "group" if "group" in result.levels else "bag"
-    held_out = join_folds(result, level, repeat=0)
-    risks = held_out.scores[level]
-    is_high = np.zeros(len(risks), bool)
-    for fold in np.unique(held_out.folds):
-        own = held_out.folds == fold
-        is_high[own] = risks[own] > np.median(risks[own])
-    first = np.sort(np.unique(held_out.indices, return_index=True)[1])
-    event, time = held_out.codes[first].T
-    return RiskGroups(event == 1, time, is_high[first])
+    held_out = result.held_out()
+    repeat = held_out.repeat(level, 0)
+    is_high = np.zeros(len(repeat.rows), bool)
+    for stratum in np.unique(repeat.stratum):
+        own = repeat.stratum == stratum
+        is_high[own] = repeat.comparable[own] > np.median(repeat.comparable[own])
+    ids = join_folds(result, level, repeat=0).indices[repeat.rows]
+    first = np.sort(np.unique(ids, return_index=True)[1])
+    event, time = repeat.codes[first].T
+    return RiskGroups(event == 1, time, is_high[first], held_out.units(level)[repeat.rows[first]], held_out.inflation)

@@ -13,7 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from milgpu.core.metrics import counts_by_score
+from milgpu.core.metrics import aligned_scores, counts_by_score
 from milgpu.core.targets import Classes, MultiLabel
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
@@ -78,7 +78,7 @@ class Board:
                 self.writer.add_scalar(tag, value, step)
 
     def summarise(self, result: Result, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
-        """Write a finished run's hyperparameters, its pooled metrics, and its ROC and PR curves or its plot.
+        """Write a finished run's hyperparameters, its metrics, and its ROC and PR curves or its plot.
 
         Parameters
         ----------
@@ -103,9 +103,7 @@ class Board:
             self.writer.add_image(name, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")
         for level in LEVELS:
             if f"{level}_auc" in result.metrics and isinstance(result.target, Classes | MultiLabel):
-                codes, scores = result.pooled(level)
-                is_positive, flat_scores = result.target.against_the_rest(codes, scores)
-                positives, negatives = counts_by_score(is_positive, flat_scores)
+                positives, negatives = counts_by_score(*_on_one_scale(result, level))
                 # True and false positives at each threshold, from above the highest score down.
                 tp = np.cumsum([0, *positives])
                 fp = np.cumsum([0, *negatives])
@@ -146,3 +144,14 @@ class Board:
             global_step=0,
             num_thresholds=PR_POINTS,
         )
+
+
+def _on_one_scale(result: Result, level: str) -> tuple[np.ndarray, np.ndarray]:
+    """Flat labels of 0 and 1, and their aligned scores, for a curve of all the folds and all the classes or labels."""
+    labels = []
+    scores = []
+    for repeat in result.held_out().repeats(level):
+        for _, own_labels, own_scores, stratum in repeat.binary_problems():
+            labels.append(own_labels)
+            scores.append(aligned_scores(own_labels, own_scores, stratum))
+    return np.concatenate(labels), np.concatenate(scores)

@@ -21,7 +21,7 @@ from milgpu.report.figures import save_figure
 from milgpu.report.target_plots import plots_of
 from milgpu.runtime.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BLOCK_ROWS = 20_000  # of a table that are turned into Python objects at a time
 # The start of a formula, unless it is a signed number. Apostrophes before it count too, so that two different
 # texts never give the same cell.
@@ -65,7 +65,11 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
         "best_params": [fold.best_params for fold in result.folds if fold.best_params],
     }
     if "bag_c_index" in result.metrics:
-        facts["log_rank"] = {name: value for name, value in risk_groups(result).test()._asdict().items() if value >= 0}
+        halves = risk_groups(result)
+        test = halves.test()._asdict() | {"hazard_ratio": halves.hazard_ratio()}
+        facts["log_rank"] = {name: value for name, value in test.items() if math.isfinite(value)}
+    if result.baselines:
+        facts["baselines"] = {level: values.tolist() for level, values in result.baselines.items()}
     write_json(folder / "run.json", facts)
     if result.metrics:
         write_json(folder / "metrics.json", result.metrics)

@@ -41,7 +41,7 @@ def kaplan_meier_plot(result: Result) -> Figure:
             below.text(tick, row, f"{(time >= tick).sum():,}", color=colour, ha="center", va="center", size="small")
     axes.legend(title="a tick is a censoring", title_fontsize="small", fontsize="small")
     c_index = result.metrics.get(f"{'group' if 'group' in result.levels else 'bag'}_c_index", np.nan)
-    axes.set_title(f"c-index {c_index:.3f}, log-rank p = {groups.test().p_value:.2g}", size="medium")
+    axes.set_title(f"c-index {c_index:.3f}, {groups.summary()}", size="medium")
     below.set(ylim=(1.6, -0.6), yticks=[], xlabel="time", ylabel="at risk", frame_on=False)
     return figure
 

@@ -1,6 +1,7 @@
 """Progress bars, and the lines and the table that a run prints."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,10 +12,13 @@ from tqdm import tqdm
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
-from milgpu.core.targets import Binary, Target, target_of_classes
+from milgpu.core.metrics import auc_within_folds, defined_mean
+from milgpu.core.targets import Target, target_of_classes
+from milgpu.evaluation.held_out import HeldOut
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.report.numbers import as_figure
+from milgpu.runtime.errors import listed
 from milgpu.runtime.monitor import Advance, Monitor
 
 
@@ -108,7 +112,7 @@ def parameters(values: Mapping[str, Any]) -> str:
 
 
 def table(result: Result, intervals: Mapping[str, tuple[float, float]] | None = None) -> str:
-    """A text table of each metric at each level with labels: pooled, any interval, and the folds' mean and spread."""
+    """A text table of each metric at each level with labels, with any interval, and the folds' mean and spread."""
     metrics = result.metrics
     intervals = intervals or {}
     measures = list(result.target.all_metrics if result.has_probabilities else result.target.metrics)
@@ -117,7 +121,7 @@ def table(result: Result, intervals: Mapping[str, tuple[float, float]] | None = 
         names = [f"{level}_{measure}" for measure in measures]
         if not any(name in metrics for name in names):
             continue
-        columns.append([f"{level}s", *(_pooled_cell(metrics, name) for name in names)])
+        columns.append([f"{level}s", *(_value_cell(metrics, name) for name in names)])
         if any(name in intervals for name in names):
             columns.append(["95% interval", *(_interval_cell(intervals, name) for name in names)])
         if len(result.folds) > 1:
@@ -131,27 +135,36 @@ def notes(result: Result) -> list[str]:
     if "group" in result.levels:
         n_groups = len(result.pooled("group")[0]) // result.repeats
         lines.append(f"groups: {n_groups:,} with one label each, scored by the mean of their bags")
+    held_out = result.held_out()
     if "bag_auc" in result.metrics and result.target.n_outputs > 1:
-        lines.append(_by_label(result))
+        lines.append(_by_label(held_out))
+    lone_columns = sorted(set().union(*held_out.lone_labels))
+    if lone_columns:
+        names = list(result.target.binary_problems(held_out.rows["bag"].codes))
+        lines.append(
+            f"left out of the means: {listed([names[column] for column in lone_columns])}. Only one fold has such a "
+            "label, or lacks it, so the model that is tested on it could not learn it."
+        )
     if "bag_c_index" in result.metrics:
-        test = risk_groups(result).test()
-        lines.append(f"high against low risk: log-rank chi-squared {test.statistic:.3g}, p = {test.p_value:.2g}")
+        lines.append(f"high against low risk: {risk_groups(result).summary()}")
     return lines
 
 
-def _by_label(result: Result) -> str:
+def _by_label(held_out: HeldOut) -> str:
     """The AUC of each class or label, of which `bag_auc` is the mean."""
-    codes, scores = result.pooled("bag")
+    aucs = defaultdict(list)
+    for repeat in held_out.repeats("bag"):
+        for column, labels, scores, stratum in repeat.binary_problems():
+            aucs[column].append(auc_within_folds(labels, scores, stratum)(None))
     rows = [["", "positive bags", "auc"]]
-    for (name, labels), column in zip(result.target.binary_problems(codes).items(), scores.T, strict=True):
-        known = labels >= 0
-        value = Binary.metrics["auc"](labels[known], column[known]) if known.any() else np.nan
-        n_positive = np.count_nonzero(labels == 1) // result.repeats
+    for column, (name, labels) in enumerate(held_out.target.binary_problems(held_out.rows["bag"].codes).items()):
+        value = defined_mean(aucs[column])
+        n_positive = np.count_nonzero(labels == 1) // held_out.n_repeats
         rows.append([str(name), f"{n_positive:,}", "-" if np.isnan(value) else as_figure(value, "bag_auc")])
     return aligned(rows)
 
 
-def _pooled_cell(metrics: Mapping[str, float], name: str) -> str:
+def _value_cell(metrics: Mapping[str, float], name: str) -> str:
     return as_figure(metrics[name], name) if name in metrics else "-"
 
 

@@ -3,17 +3,25 @@
 import numpy as np
 import pytest
 
+from milgpu import BagSearchCV
+from milgpu.cli.reporting import sets_threshold
 from milgpu.evaluation.cautions import cautions
 from milgpu.evaluation.results import Fold, Result
+from milgpu.learners import SIL, Thresholded
 from tests.helpers import planted
 
 
-def test_the_readmes_command_explains_its_accuracy_and_the_remedy_works(command, capsys):
-    command("train", "learner=sil", "cv.folds=3")
-    assert "of the bags are predicted as 1, and 50% are so" in (printed := capsys.readouterr().out)
-    assert "threshold=bags" in printed
-    command("train", "learner=sil", "cv.folds=3", "threshold=bags")
+def test_a_run_without_cuts_explains_its_accuracy_and_the_remedy_works(command, capsys):
+    command("train", "learner=sil", "cv.folds=3", "threshold=none", "resamples=0")
+    assert "of 178 bags, but only 89 have it" in (printed := capsys.readouterr().out)
+    assert "threshold=auto" in printed
+    command("train", "learner=sil", "cv.folds=3", "threshold=auto", "resamples=0")
     assert "warning" not in capsys.readouterr().out
+
+
+def test_a_learner_has_cuts_unless_it_is_told_not_to():
+    assert all(map(sets_threshold, (SIL(), BagSearchCV(SIL(), 2), Thresholded(SIL(threshold=None)))))
+    assert not any(map(sets_threshold, (SIL(threshold=None), BagSearchCV(SIL(threshold=None), 2))))
 
 
 def test_predict_says_when_a_model_ranks_worse_than_chance(command, table, tmp_path, capsys):
@@ -33,4 +41,4 @@ def test_one_class_is_no_fault_where_the_bags_are_so(positives, predicted, expec
     scores = {"bag": predicted - np.arange(100.0), "instance": np.zeros(1)}
     result = Result(planted(), np.arange(2), [Fold(np.arange(100), scores, truth)])
     assert len(cautions(result)) == expected
-    assert not any("threshold=bags" in caution for caution in cautions(result, is_thresholded=True))
+    assert not any("threshold=" in caution for caution in cautions(result, is_thresholded=True))

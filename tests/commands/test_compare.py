@@ -3,14 +3,11 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 
 from milgpu.core.metrics import Metric
 from milgpu.core.targets import METRICS
-from milgpu.evaluation.bootstrap import bootstrap_interval
 from milgpu.report.comparison import outputs
 from milgpu.report.comparison.findings import Comparison
 from milgpu.report.comparison.runs import Run, name_runs
@@ -35,6 +32,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_a_sweep_is_compared(command, table, tmp_path, capsys):
     table[10:].to_csv(HOSTILE, index=False)
     table[:-10].drop(columns="instance_label").to_csv("=bare.csv", index=False)
@@ -71,7 +69,11 @@ def test_version_1_runs_and_damaged_ones(command, tmp_path, capsys):
         shutil.copytree(old, tmp_path / "runs" / name)
     (tmp_path / "runs/c/bags.csv").write_text("")
     results = pd.read_csv(command("compare", "runs=runs", "resamples=5") / "results.csv")
-    assert results.bag_auc[0] == pytest.approx(json.loads((old / "metrics.json").read_text())["bag_auc"])
+    stored = json.loads((old / "metrics.json").read_text())  # whose bag_auc was pooled over two equal folds
+    assert (results.bag_auc_pooled[0], results.bag_auc[0]) == pytest.approx((stored["bag_auc"], stored["bag_auc_mean"]))
+    assert results.bag_auc[0] != stored["bag_auc"]
+    assert results.bag_accuracy[0] == stored["bag_accuracy"]
+    assert results.learner[0] == "sil"
     assert "damaged" in results.status[2]
     assert "mean of up to 2 runs" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="holds no finished run"):
@@ -116,17 +118,21 @@ def test_the_lowest_is_best_where_the_metric_says_so(monkeypatch, tmp_path):
         assert "For error_rate, lower is better" in text
 
 
-def test_the_bootstrap_draws_whole_bags():
-    rng = np.random.default_rng(0)
-    y = rng.integers(2, size=80)
-    scores = y - 0.5 + rng.normal(size=80)
-    accuracy = METRICS["accuracy"]
-    theirs = stats.bootstrap(
-        (y, scores), accuracy, paired=True, method="percentile", random_state=rng
-    ).confidence_interval
-    assert bootstrap_interval(accuracy, y, scores, np.arange(80), np.zeros(80)) == pytest.approx(theirs, abs=0.02)
-    copies = [np.repeat(values, 10) for values in (y, scores, np.arange(80))]  # they add nothing
-    assert bootstrap_interval(accuracy, *copies, np.arange(800) % 2) == pytest.approx(theirs, abs=0.02)
+def test_the_lack_of_cuts_is_named_beside_runs_that_have_them():
+    def names(*chosen):
+        runs = []
+        for threshold, own in chosen:
+            choices = {"learner": "sil", "dataset": "musk1", "threshold": threshold}
+            settings = {"learner": own, "threshold": {} if threshold == "none" else {"method": threshold}}
+            runs.append(Run(Path(), {"choices": choices, "settings": settings}, {}, ""))
+        name_runs(runs)
+        return [run.learner for run in runs]
+
+    default = {"threshold": "auto"}
+    assert names(("auto", default), ("bags", default)) == ["sil", "sil threshold=bags"]
+    assert names(("none", {}), ("bags", {})) == ["sil", "sil threshold=bags"]
+    without = [("none", default), ("none", {}), ("auto", {"threshold": None})]
+    assert names(("auto", default), *without) == ["sil", *["sil threshold=none"] * 3]
 
 
 def test_columns_name_a_learner_only_where_they_vary_on_one_data_set():

@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss
 
 import milgpu
 from milgpu.evaluation import validation
+from milgpu.evaluation.intervals import CROSS_VALIDATED
 from tests.helpers import planted
 
 FILE = ("dataset=file", "dataset.path=bags.csv")
@@ -22,6 +23,7 @@ def read(folder, name):
     return json.loads((folder / name).read_text())
 
 
+@pytest.mark.slow
 def test_auto_reports_everything(command, table, capsys):
     run = command(*TRAIN, "learner=auto", "learner.effort=quick", "importance=true", "metric=bag_log_loss")
     bags = pd.read_csv(run / "bags.csv")
@@ -40,6 +42,7 @@ def test_auto_reports_everything(command, table, capsys):
     assert not any((run / name).exists() for name in ("leaderboard.csv", "importance.csv", "reliability.png"))
 
 
+@pytest.mark.slow
 def test_a_metric_of_probabilities_needs_them(command, table):
     with pytest.raises(SystemExit, match="no probabilities to measure; use calibration=sigmoid"):
         command(*TRAIN, "metric=bag_brier")
@@ -65,6 +68,7 @@ def test_fold_models_give_the_held_out_scores_and_predict_averages_them(command,
     assert len(list((run / "earlier_runs/1/fold_models").iterdir())) == len(list((run / "fold_models").iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_models_of_its_finished_folds(command, table, monkeypatch, capsys):
     answers = validation._answers
     calls = []
@@ -107,11 +111,11 @@ def test_differences_are_a_paired_bootstrap_of_whole_groups(command, tmp_path, c
 
     a, b = (pd.read_csv(run / "bags.csv") for run in (ours, theirs))
     gain = ((a.prediction == a.label) * 1.0 - (b.prediction == b.label)).groupby(a.group).mean()
-    expected = stats.bootstrap([gain], np.mean, method="percentile", random_state=0).confidence_interval
+    expected = stats.t.interval(0.95, len(gain) - 1, gain.mean(), np.sqrt(CROSS_VALIDATED) * stats.sem(gain))
     row = pd.read_csv(out / "differences.csv").set_index("metric").loc["bag_accuracy"]
     assert (row.learner, row.reference) == ("milr", "milr calibration=sigmoid")
     assert row.difference == pytest.approx(gain.mean())
-    assert (row.low, row.high) == pytest.approx(expected, abs=0.02)
+    assert (row.low, row.high) == pytest.approx(expected, abs=0.01)
 
     results = pd.read_csv(out / "results.csv")
     for metric in ("bag_log_loss", "group_accuracy"):
@@ -131,6 +135,7 @@ def test_differences_are_a_paired_bootstrap_of_whole_groups(command, tmp_path, c
         command("compare", "runs=runs", "reference=sil")
 
 
+@pytest.mark.slow
 def test_runs_without_probabilities_are_named_and_equal_runs_do_not_differ(command, table, capsys):
     for folder, *settings in [("a", "learner=milr"), ("b", "learner=milr", "learner.max_iter=999"), ("c",)]:
         command(*TRAIN, *settings, "resamples=0", folder=f"runs/{folder}")
@@ -139,6 +144,7 @@ def test_runs_without_probabilities_are_named_and_equal_runs_do_not_differ(comma
     assert pd.read_csv(out / "differences.csv")[["low", "high"]].to_numpy().tolist() == [[0, 0]]
 
 
+@pytest.mark.slow
 def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, table, capsys):
     for learner in ("sil", "milr"):
         command(*TRAIN, f"learner={learner}", "resamples=0", folder=learner)
@@ -160,6 +166,7 @@ def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, tab
     assert not (out / "differences.csv").exists()
 
 
+@pytest.mark.slow
 def test_one_group_gives_no_interval_and_no_significant_difference(command, table, capsys):
     table.assign(site="elsewhere").to_csv("site.csv", index=False)
     for learner in ("sil", "mi_smo"):

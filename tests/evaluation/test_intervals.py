@@ -9,7 +9,7 @@ from milgpu.runtime.errors import InputError
 from tests.helpers import planted, with_target
 
 DATA = planted(60, shift=1.0)
-MODEL = MILR().fit(planted(seed=1).bags, planted(seed=1).labels)
+MODEL = MILR(threshold=None).fit(planted(seed=1).bags, planted(seed=1).labels)
 
 
 def test_an_interval_is_scipys():
@@ -36,7 +36,7 @@ def test_copies_within_a_group_add_nothing():
 
 @pytest.mark.parametrize("target", ["classes", "multilabel", "regression", "survival"])
 def test_every_targets_metrics_lie_in_their_intervals(target):
-    result = milgpu.cross_validate(MILR(0.01), with_target(target), 3, repeats=2)
+    result = milgpu.cross_validate(MILR(0.01, threshold=None), with_target(target), 3, repeats=2)
     intervals = result.intervals(resamples=60)
     assert set(intervals) == {f"bag_{name}" for name in result.target.all_metrics}
     for name, (low, high) in intervals.items():
@@ -46,5 +46,5 @@ def test_every_targets_metrics_lie_in_their_intervals(target):
 def test_one_group_has_no_interval_and_a_wrong_name_is_refused():
     result = milgpu.evaluate(MODEL, milgpu.Dataset(DATA.bags, DATA.labels, groups=np.zeros(60)))
     assert result.intervals() == {}
-    with pytest.raises(InputError, match="no metric 'auc'"):
+    with pytest.raises(InputError, match="no interval of 'auc'"):
         result.intervals(["auc"])

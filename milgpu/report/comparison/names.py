@@ -65,6 +65,9 @@ def _settings_in(facts: dict[str, Any], *groups: str) -> dict[str, Any]:
 def _learner_settings(facts: dict[str, Any]) -> dict[str, Any]:
     settings = _settings_in(facts, "learner", *WRAPPERS)
     choices = facts["choices"]
+    settings.pop("learner.threshold", None)  # the title has it
+    if _threshold(facts) == "none":
+        settings.pop("threshold.method", None)
     if choices.get("search", "none") != "none":  # only a search makes the model depend on the metric
         settings["metric"] = choices.get("metric")
     return settings
@@ -87,10 +90,13 @@ def _learner_titles(all_facts: list[dict[str, Any]]) -> list[str]:
     models = [_models(facts) for facts in all_facts]
     folders_by_depth = zip(*(path.parts[:-1] for paths in models for path in paths), strict=False)
     shared = list(takewhile(lambda names: len(set(names)) == 1, folders_by_depth))
+    # Fitted cuts go without saying. So does their absence, unless some other run has them.
+    has_cuts = any(_threshold(facts) == "auto" for facts in all_facts)
+    unsaid = dict.fromkeys(WRAPPERS, "none") | ({"threshold": "auto"} if has_cuts else {})
     titles = []
     for facts, paths in zip(all_facts, models, strict=True):
         names = [str(Path(*path.parts[len(shared) :])) for path in paths]
-        titles.append(f"model={'+'.join(names)}" if paths else _learner_title(facts))
+        titles.append(f"model={'+'.join(names)}" if paths else _learner_title(facts, unsaid))
     return titles
 
 
@@ -100,14 +106,22 @@ def _models(facts: dict[str, Any]) -> list[Path]:
     return [path.parent if path.name == MODEL and path.parent.name else path for path in paths]
 
 
-def _learner_title(facts: dict[str, Any]) -> str:
-    choices = facts["choices"]
+def _threshold(facts: dict[str, Any]) -> str:
+    """The choice of threshold in effect: "none" also where the learner's own parameter turns the default off."""
+    choice = facts["choices"].get("threshold", "none")
+    is_turned_off = facts.get("settings", {}).get("learner", {}).get("threshold", "auto") is None
+    return "none" if choice == "auto" and is_turned_off else choice
+
+
+def _learner_title(facts: dict[str, Any], unsaid: dict[str, str]) -> str:
+    """The learner's config and its wrappers, but for the choice of each that is `unsaid`."""
+    choices = facts["choices"] | {"threshold": _threshold(facts)}
     words = []
     for group, option in sorted(choices.items()):
         if group.split("/")[0] == "learner" and option != "mlp":  # the default scorer goes without saying
             words.append(option)
     for group in WRAPPERS:
-        if choices.get(group, "none") != "none":
+        if choices.get(group, "none") != unsaid[group]:
             words.append(f"{group}={choices[group]}")
     return " ".join(words)
 

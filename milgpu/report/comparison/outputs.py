@@ -17,9 +17,9 @@ from milgpu.report.terminal import aligned
 from milgpu.runtime.files import replacing
 
 METHOD = (
-    "Figures are pooled over the held-out folds. In brackets is a 95% bootstrap interval over groups, or over bags "
-    "where there are none, which leaves out how a model varies with its training data. A star marks a data set's "
-    "highest figure."
+    "Figures are of the held-out bags, and none compares the raw scores of two folds. In brackets is a 95% interval "
+    "from a bootstrap of groups, or of bags where there are none. After cross-validation it is widened, since the "
+    "folds share their training bags. A star marks a data set's highest figure."
 )
 PAIRED = (
     "A difference is paired: both learners are measured on the same resamples. A star marks one whose interval "
@@ -55,8 +55,6 @@ def method(comparison: Comparison) -> str:
     lower_is_better = [measure for measure in shown if not METRICS[measure].higher_is_better]
     if lower_is_better:
         sentences.append(f"For {', '.join(lower_is_better)}, lower is better, so it marks the lowest.")
-    if "c_index" in shown:
-        sentences.append("A c-index is not pooled, but the mean over the folds.")
     return " ".join(sentences)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.evaluation.bootstrap import percentiles
+from milgpu.evaluation.intervals import difference
 from milgpu.report.comparison.runs import Run
 from milgpu.runtime.errors import InputError, listed
 
@@ -35,8 +35,5 @@ def paired_difference(ours: Sequence[Run], theirs: Sequence[Run], metric: str) -
     """The mean of a metric over our runs, less that over theirs, and its 95% interval. NaN if they are not paired."""
     if not are_paired(ours, theirs) or any(metric not in run.estimates for run in (*ours, *theirs)):
         return np.nan, np.nan, np.nan
-    value = np.mean([run.metrics[metric] for run in ours]) - np.mean([run.metrics[metric] for run in theirs])
-    count = min(len(run.estimates[metric]) for run in (*ours, *theirs))
-    our_estimates = np.mean([run.estimates[metric][:count] for run in ours], 0)
-    their_estimates = np.mean([run.estimates[metric][:count] for run in theirs], 0)
-    return float(value), *percentiles(our_estimates - their_estimates)
+    estimate = difference([run.estimates[metric] for run in ours], [run.estimates[metric] for run in theirs])
+    return estimate.value, *estimate.interval()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from milgpu.core.targets import target_of_entries
-from milgpu.evaluation.bootstrap import percentiles, resampled
+from milgpu.core.targets import Target, target_of_entries
+from milgpu.evaluation.held_out import HeldOut, Rows
+from milgpu.evaluation.intervals import Estimate
 from milgpu.report.comparison.names import IMPLIED, REPLICATING, name_runs
 from milgpu.report.run_files import FORMAT_VERSION, from_text
 from milgpu.report.run_folder import EARLIER
@@ -33,15 +35,15 @@ class Run:
     facts : dict
         The content of `run.json`.
     metrics : dict from str to float
-        The content of `metrics.json`.
+        The content of `metrics.json`. The figures of a folder of format version 1 are measured again from its tables.
     folds : str
         A fingerprint, the same for runs that held out the same bags in the same folds.
     intervals : dict from str to (float, float)
-        The 95% bootstrap interval of each metric that is compared.
+        The 95% interval of each metric that is compared.
     learner, dataset : str
         The names that `name_runs` gives.
-    estimates : dict from str to ndarray of shape (resamples,)
-        The values that those intervals come from.
+    estimates : dict from str to Estimate
+        What those intervals come from.
     units : str
         A fingerprint, the same for runs with the same bags, labels and groups, whose `estimates` are therefore paired.
     n_bags, n_groups : int
@@ -55,7 +57,7 @@ class Run:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     learner: str = ""
     dataset: str = ""
-    estimates: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    estimates: dict[str, Estimate] = field(default_factory=dict, repr=False)
     units: str = ""
     n_bags: int = 0
     n_groups: int = 0
@@ -107,7 +109,7 @@ def _numeric_order(path: Path) -> list[tuple[int, str]]:
 
 
 def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -> Run | str:
-    """Read a run folder, and compute the bootstrap intervals of its metrics.
+    """Read a run folder, and compute the intervals of its metrics.
 
     Parameters
     ----------
@@ -136,13 +138,18 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
         target = target_of_entries(facts)
         if not any(measure in target.all_metrics for measure in measures):  # they are another target's
             measures = [target.default_metric.removeprefix("bag_")]
-        for level, name in TABLES.items():
-            available = [measure for measure in measures if f"{level}_{measure}" in metrics]
-            if available:
-                table = bags if level == "bag" else _read_table(folder / name)
-                for measure, estimates in _estimates(table, bags, facts, available, resamples, seed).items():
-                    run.estimates[f"{level}_{measure}"] = estimates
-                    run.intervals[f"{level}_{measure}"] = percentiles(estimates)
+        was_pooled = facts["format_version"] == 1 and facts["folds"] > 1
+        wanted = [(level, measure) for level in TABLES for measure in (target.metrics if was_pooled else measures)]
+        levels = {level for level, measure in wanted if f"{level}_{measure}" in metrics}
+        held_out = _held_out(folder, facts, bags, levels)
+        if was_pooled:
+            over_folds = {name: value for name, value in run.metrics.items() if name.endswith(("_mean", "_std"))}
+            run.metrics = held_out.metrics() | over_folds
+        for level, measure in product(TABLES, measures):
+            name = f"{level}_{measure}"
+            if name in run.metrics:
+                run.estimates[name] = held_out.estimate(level, measure, resamples, seed)
+                run.intervals[name] = run.estimates[name].interval()
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
         message = " ".join(str(error).split())
         return f"has a missing or damaged file ({type(error).__name__}: {message})"
@@ -187,29 +194,29 @@ def _label_names(table: pd.DataFrame) -> list[str]:
     return [name for name in table.columns if name in ("label", "time", "event") or name.startswith("label_")]
 
 
-def _estimates(
-    table: pd.DataFrame, bags: pd.DataFrame, facts: dict[str, Any], measures: Sequence[str], resamples: int, seed: int
-) -> dict[str, np.ndarray]:
-    """Each measure on the resamples of the labelled rows of a run's table. `bags` gives the groups of instances."""
+def _held_out(folder: Path, facts: dict[str, Any], bags: pd.DataFrame, levels: set[str]) -> HeldOut:
+    """A run's predictions for its bags, and at the other `levels`."""
     target = target_of_entries(facts)
+    tables = {"bag": bags} | {level: _read_table(folder / TABLES[level]) for level in sorted(levels - {"bag"})}
+    rows = {level: _rows(table, target) for level, table in tables.items()}
+    units = {level: _units(table, bags) for level, table in tables.items()}
+    baselines = {level: np.array(values) for level, values in facts.get("baselines", {}).items()}
+    return HeldOut(target, rows, facts["folds"], facts["repeats"], units.__getitem__, baselines)
+
+
+def _rows(table: pd.DataFrame, target: Target) -> Rows:
     codes = target.codes_from_columns({name: table[name].map(from_text).tolist() for name in _label_names(table)})
-    labelled = table[target.is_known(codes)]
-    codes = codes[target.is_known(codes)]
-    if "group" in labelled:
-        units = labelled["group"]
+    has_probabilities = any(name.startswith("probability") for name in table.columns)
+    probabilities = target.outputs_from_columns("probability", table) if has_probabilities else None
+    return Rows(codes, target.scores_from_columns(table), table.fold.to_numpy(np.int64), probabilities)
+
+
+def _units(table: pd.DataFrame, bags: pd.DataFrame) -> np.ndarray:
+    """A number for the group of each row of a table, or else for its bag. `bags` gives the groups of instances."""
+    if "group" in table:
+        ids = table["group"]
     elif "group" in bags:
-        units = labelled.bag_id.map(dict(zip(bags.bag_id, bags["group"], strict=True)))
+        ids = table.bag_id.map(dict(zip(bags.bag_id, bags["group"], strict=True)))
     else:
-        units = labelled.bag_id
-    unit_of_row, _ = pd.factorize(units.map(from_text), sort=True)
-    # A metric is the mean over the repeats, or over the folds where those cannot be pooled.
-    repeat_of_row = labelled.fold.to_numpy(np.int64) // (facts["folds"] if target.pools_folds else 1)
-    estimates = {}
-    for measure in measures:
-        metric = target.all_metrics[measure]
-        if metric.of_probabilities:
-            values = target.outputs_from_columns("probability", labelled)
-        else:
-            values = target.scores_from_columns(labelled)
-        estimates[measure] = resampled(metric, codes, values, unit_of_row, repeat_of_row, resamples, seed)
-    return estimates
+        ids = table.bag_id
+    return pd.factorize(ids.map(from_text), sort=True)[0]

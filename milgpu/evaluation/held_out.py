@@ -1,0 +1,220 @@
+"""Metrics of the predictions that the folds of a cross-validation held out, each of which has a model of its own.
+
+A result and a run folder are both measured here. `core/metrics.py` says why their scores cannot simply be pooled.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from milgpu.core.labels import differs
+from milgpu.core.metrics import Metric, OfWeights, Weights, binary_columns, defined_mean
+from milgpu.core.targets import MultiLabel, Target
+from milgpu.evaluation.intervals import CROSS_VALIDATED, Estimate, bootstrap_errors
+
+POOLED = "_pooled"  # ends the name of a figure that treats the scores of all the folds as one model's
+
+
+class Rows(NamedTuple):
+    """The held-out bags, instances or groups of all the repeats. Each array has a row for each.
+
+    Attributes
+    ----------
+    codes, scores : ndarray
+    fold : ndarray
+        Counted through the repeats.
+    probabilities : ndarray or None
+    """
+
+    codes: np.ndarray
+    scores: np.ndarray
+    fold: np.ndarray
+    probabilities: np.ndarray | None = None
+
+
+class Repeat(NamedTuple):
+    """The `Rows` of one repeat that have a label.
+
+    Attributes
+    ----------
+    rows : ndarray
+        Their indices among all the `Rows`.
+    codes, scores, probabilities : ndarray
+    comparable, stratum : ndarray
+        Scores that can be compared between the rows of one stratum. Those are the scores as they are, and the folds;
+        or, where the folds have baselines, each score less its fold's baseline, and a single stratum.
+    """
+
+    rows: np.ndarray
+    codes: np.ndarray
+    scores: np.ndarray
+    probabilities: np.ndarray | None
+    comparable: np.ndarray
+    stratum: np.ndarray
+
+    def binary_problems(self) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        """For each column of the scores of classes or labels: its number, its 0s and 1s, `comparable` and `stratum`."""
+        if self.scores.ndim == 1:
+            yield 0, self.codes, self.comparable, self.stratum
+            return
+        for column, rows, labels in binary_columns(self.codes, self.scores.shape[1]):
+            yield column, labels, self.comparable[rows, column], self.stratum[rows]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The held-out predictions of a cross-validation, or of a single test set.
+
+    Attributes
+    ----------
+    target : Target
+    rows : dict from str to Rows
+        By level.
+    n_folds : int
+        In each repeat.
+    n_repeats : int
+    units : callable
+        Of a level: a number for the group of each of its rows, or without groups for its bag, in the order of the ids.
+    baselines : dict from str to ndarray of shape (folds, ...)
+        Under "bag" and "instance", or empty. See `baselines.py`.
+    """
+
+    target: Target
+    rows: Mapping[str, Rows]
+    n_folds: int
+    n_repeats: int
+    units: Callable[[str], np.ndarray]
+    baselines: Mapping[str, np.ndarray]
+
+    def metrics(self) -> dict[str, float]:
+        """`bag_auc` and the like, as their means over the repeats. One that is undefined throughout is left out."""
+        by_repeat = [self._metrics(level, repeat) for level in self.rows for repeat in self.repeats(level)]
+        return {name: float(np.mean(values)) for name, values in defined_values(by_repeat).items()}
+
+    def value(self, level: str, metric: Metric) -> float:
+        """One metric's mean over the repeats; NaN if it is undefined."""
+        return defined_mean(self.of_weights(metric, repeat)(None) for repeat in self.repeats(level))
+
+    def estimate(self, level: str, measure: str, resamples: int, seed: int | None) -> Estimate:
+        """One metric, such as "auc", of a level that has labels, with its errors over a bootstrap of whole units."""
+        metric = self.target.all_metrics[measure]
+        repeats = self.repeats(level)
+        functions = [self.of_weights(metric, repeat) for repeat in repeats]
+        all_units = self.units(level)
+        labelled_units = np.unique(np.concatenate([all_units[repeat.rows] for repeat in repeats]))
+        units = [np.searchsorted(labelled_units, all_units[repeat.rows]) for repeat in repeats]
+        errors = bootstrap_errors(list(zip(functions, units, strict=True)), len(labelled_units), resamples, seed)
+        value = defined_mean(function(None) for function in functions)
+        trials = metric.trials(repeats[0].codes, _independent_counts(repeats[0].codes, units[0]))
+        return Estimate(value, errors, len(labelled_units), self.inflation, metric.bounds, trials)
+
+    @cached_property
+    def inflation(self) -> float:
+        """How many times the variance over the test bags a figure has. It is 1 if all the folds share one test set."""
+        fold = self.rows["bag"].fold
+        if np.ptp(np.bincount(fold)):
+            return CROSS_VALIDATED
+        by_fold = np.argsort(fold, kind="stable").reshape(fold.max() + 1, -1)  # (folds, bags)
+        tested = self.units("bag")[by_fold]
+        return 1.0 if (tested == tested[0]).all() else CROSS_VALIDATED
+
+    def repeats(self, level: str) -> list[Repeat]:
+        """Each `repeat` of a level that has a row with a label."""
+        repeats = (self.repeat(level, number) for number in range(self.n_repeats))
+        return [repeat for repeat in repeats if len(repeat.rows)]
+
+    def repeat(self, level: str, number: int) -> Repeat:
+        """The rows of one level and one repeat that have a label, without the `lone_labels`."""
+        codes, scores, fold, probabilities = self.rows[level]
+        rows = np.flatnonzero(fold // self.n_folds == number)
+        codes = without_labels(codes[rows], self.lone_labels[number])
+        known = self.target.is_known(codes)
+        rows = rows[known]
+        comparable = scores = scores[rows]
+        stratum = fold[rows] % self.n_folds
+        if self.baselines:
+            comparable = scores - self.baselines["instance" if level == "instance" else "bag"][fold[rows]]
+            stratum = np.zeros_like(stratum)
+        probabilities = None if probabilities is None else probabilities[rows]
+        return Repeat(rows, codes[known], scores, probabilities, comparable, stratum)
+
+    def of_weights(self, metric: Metric, repeat: Repeat) -> OfWeights:
+        """A metric of one repeat, as a function of the rows' weights."""
+        if metric.within_folds and self.n_folds > 1:
+            return metric.within_folds(repeat.codes, repeat.comparable, repeat.stratum)
+        if not self.target.pools_folds:
+            return _mean_over_strata(metric, repeat)
+        values = repeat.probabilities if metric.of_probabilities else repeat.scores
+        assert values is not None
+        return partial(metric, repeat.codes, values)
+
+    @cached_property
+    def lone_labels(self) -> list[list[int]]:
+        """For each repeat, the columns of those of several labels that only one fold or one group has, or lacks.
+
+        The model that is tested on such a label had no example to learn it from, so no metric includes it.
+        """
+        lone: list[list[int]] = [[] for _ in range(self.n_repeats)]
+        codes, _, fold, _ = self.rows["bag"]
+        if self.n_folds == 1 or not isinstance(self.target, MultiLabel):
+            return lone
+        unit = self.units("bag")
+        for number, columns in enumerate(lone):
+            in_repeat = fold // self.n_folds == number
+            for column, labels in enumerate(codes.T):
+                sides = (in_repeat & (labels == value) for value in (0, 1))
+                if any(_is_one(fold[side]) or _is_one(unit[side]) for side in sides):
+                    columns.append(column)
+        return lone
+
+    def _metrics(self, level: str, repeat: Repeat) -> dict[str, float]:
+        metrics = self.target.metrics if repeat.probabilities is None else self.target.all_metrics
+        values = {f"{level}_{name}": self.of_weights(metric, repeat)(None) for name, metric in metrics.items()}
+        for name, metric in metrics.items():
+            if metric.within_folds and self.n_folds > 1:
+                values[f"{level}_{name}{POOLED}"] = metric(repeat.codes, repeat.scores)
+        return values
+
+
+def without_labels(codes: np.ndarray, columns: list[int]) -> np.ndarray:
+    """Codes in which some of several labels are unknown."""
+    if not columns:
+        return codes
+    codes = codes.copy()
+    codes[:, columns] = np.nan
+    return codes
+
+
+def defined_values(rows: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    """For each metric, its values that are not NaN."""
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if not math.isnan(value):
+                columns.setdefault(name, []).append(value)
+    return columns
+
+
+def _is_one(values: np.ndarray) -> bool:
+    return len(np.unique(values)) == 1
+
+
+def _mean_over_strata(metric: Metric, repeat: Repeat) -> OfWeights:
+    strata = [np.flatnonzero(repeat.stratum == stratum) for stratum in np.unique(repeat.stratum)]
+    parts = [(partial(metric, repeat.codes[rows], repeat.comparable[rows]), rows) for rows in strata]
+
+    def of_weights(weights: Weights) -> float:
+        return defined_mean(part(None if weights is None else weights[rows]) for part, rows in parts)
+
+    return of_weights
+
+
+def _independent_counts(codes: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """How much each row counts as a trial. The rows of a unit with a single label, such as a patient, count as one."""
+    _, first_rows, unit, sizes = np.unique(unit, return_index=True, return_inverse=True, return_counts=True)
+    is_mixed = np.bincount(unit, differs(codes, codes[first_rows[unit]])) > 0
+    return np.where(is_mixed, 1.0, 1 / sizes)[unit]
