@@ -19,6 +19,7 @@ from milgpu.report.rank_plots import bag_against_instance
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.runtime.errors import InputError, listed
 from milgpu.studies.cells import Cell, Outcome, run_cells
+from milgpu.studies.paper_form import paper_form
 from milgpu.studies.write_up import grid, table, write_up
 
 PAPER = {"mean_rho": 0.60, "global_rho": 0.465, "instance_given_bag": 0.69, "bag_given_instance": 0.72}
@@ -50,7 +51,7 @@ def run(
     folder : Path
         Receives the cells, the report, `correlations.csv` and the paper's Figure 1.
     learners : mapping of str to BagClassifier
-        Two or more, by name.
+        Two or more, by name. Each runs in its `paper_form`.
     datasets : mapping of str to Dataset
         Sets of your own, by name. They need bag labels and instance labels.
     tables : sequence of str
@@ -83,7 +84,7 @@ def run(
     cells = []
     for set_name, (train, test) in splits.items():
         for learner_name, learner in learners.items():
-            cells.append(Cell(set_name, learner_name, _test_metrics, (learner, train, test)))
+            cells.append(Cell(set_name, learner_name, _test_metrics, (paper_form(learner), train, test)))
     outcomes = run_cells(folder, cells, n_jobs)
     return _report(folder, outcomes, splits)
 

@@ -10,19 +10,20 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from joblib import Parallel, delayed
 
+from milgpu.evaluation.held_out import POOLED
 from milgpu.report.run_files import write_json
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 log = logging.getLogger(__name__)
 
 
@@ -127,9 +128,19 @@ def _load_outcome(path: Path) -> Outcome | None:
         version = content.pop("format_version")
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; upgrade milgpu")
-        return Outcome(**content)
+        outcome = Outcome(**content)
+        return replace(outcome, figures=_with_pooled_names(outcome.figures)) if version == 1 else outcome
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}); delete it to redo its work") from error
+
+
+def _with_pooled_names(figures: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, a cross-validated metric that compares rows was pooled over the folds, under its plain name."""
+    renamed = {}
+    for name, value in figures.items():
+        is_pooled = name.endswith(("_auc", "_average_precision", "_spearman")) and f"{name}_mean" in figures
+        renamed[name + POOLED if is_pooled else name] = value
+    return renamed
 
 
 def _run(index: int, cell: Cell, path: Path) -> tuple[int, Outcome]:

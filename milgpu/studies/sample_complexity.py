@@ -22,6 +22,7 @@ from milgpu.runtime.errors import InputError
 from milgpu.solvers.half_spaces import best_half_space
 from milgpu.solvers.linear_svm import solve_squared_hinge
 from milgpu.studies.cells import Cell, Outcome, run_cells
+from milgpu.studies.paper_form import paper_form
 from milgpu.studies.write_up import grid, table, write_up
 
 MOST_ROWS = 2**25  # over all the training sets of a batch
@@ -259,7 +260,7 @@ def _blum_kalai_scores(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.n
     """Fit `BlumKalai` to one training set, and score the test instances. It is not told gamma."""
     if y.all() or not y.any():
         return np.full(len(x_test), y.mean() - 0.5)
-    model = BlumKalai(device="cpu").fit(Bags(x, np.ones(len(x), np.int64)), y)
+    model = paper_form(BlumKalai(device="cpu")).fit(Bags(x, np.ones(len(x), np.int64)), y)
     return model.instance_scores([x_test])
 
 

@@ -19,10 +19,13 @@ from milgpu.report.figures import save_figure
 from milgpu.report.rank_plots import critical_difference_diagram
 from milgpu.runtime.errors import InputError
 from milgpu.studies.cells import Cell, Outcome, run_cells
+from milgpu.studies.paper_form import paper_form
 from milgpu.studies.write_up import grid, table, write_up
 
 # The metrics by which the learners are ranked, with their titles in the report.
-FIGURES = {"instance_accuracy": "Instance accuracy", "instance_auc": "Instance AUC"}
+FIGURES = {"instance_accuracy": "Instance accuracy", "instance_auc": "Instance AUC, pooled"}
+# The figure that stands for each. The paper measures the predictions of all the folds together.
+PAPERS_FIGURES = {"instance_accuracy": "instance_accuracy", "instance_auc": "instance_auc_pooled"}
 
 
 def run(
@@ -49,7 +52,7 @@ def run(
     folder : Path
         Receives the cells, the report and the critical difference diagrams.
     learners : mapping of str to BagClassifier
-        Two or more, by name.
+        Two or more, by name. Each runs in its `paper_form`.
     space : mapping
         The search space, as `random_candidates` takes it. A learner ignores the parameters that it lacks.
     datasets : mapping of str to Dataset
@@ -86,7 +89,7 @@ def run(
     cells = []
     for task, data in tasks.items():
         for name, learner in learners.items():
-            search = _with_search(learner, drawn, inner_folds, metric, seed)
+            search = _with_search(paper_form(learner), drawn, inner_folds, metric, seed)
             cells.append(Cell(task, name, _cross_validated_metrics, (search, data, folds, seed)))
     outcomes = run_cells(folder, cells, n_jobs)
 
@@ -129,7 +132,7 @@ def _compare_by(
 ) -> tuple[list[str], dict[str, Any]]:
     """Rank the learners by one metric, and save the diagram. Return the report's paragraphs and the summary's entry."""
     title = FIGURES[metric]
-    tasks, learners, values = grid(outcomes, metric)  # (tasks, learners)
+    tasks, learners, values = grid(outcomes, PAPERS_FIGURES[metric])  # (tasks, learners)
     task_rows = [[task, *row] for task, row in zip(tasks, values.tolist(), strict=True)]
     parts = [f"## {title}", table(["task", *learners], task_rows)]
     complete = np.isfinite(values).all(1)
@@ -151,6 +154,7 @@ def _compare_by(
         f"![{title}]({metric}.png)",
     ]
     findings: dict[str, Any] = {name: dict(zip(learners, row, strict=True)) for name, row in averages.items()}
+    findings["figure"] = PAPERS_FIGURES[metric]
     findings["friedman_p"] = ranks.p_value
     findings["critical_difference"] = ranks.critical_difference
     return parts, findings

@@ -9,7 +9,9 @@ from scipy import stats
 
 import milgpu
 from milgpu.data import GaussianMixture
+from milgpu.learners import SIL, CitationKNN, MIEnsemble
 from milgpu.studies import cells, sample_complexity
+from milgpu.studies.paper_form import paper_form
 from tests.helpers import planted
 
 OWN = "+study.datasets.mine={_target_:milgpu.read,path:bags.csv}"
@@ -33,11 +35,13 @@ def test_the_first_study_keeps_its_cells_and_records_a_failure(command, table, t
     assert summary(run)["mean_rho"] == summary(run)["global_rho"] == pytest.approx(rho)
 
 
+@pytest.mark.slow
 def test_the_cited_learners_join_the_first_study(command, table):
     run = command("study", "study=bag_vs_instance_cited", "study.tables=[]", OWN, "n_jobs=1")
     assert (len(pd.read_csv(run / "results.csv")), summary(run)["failed"]) == (30, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["uci", "uci_mi"])
 def test_the_27_configurations(public, tmp_path, source):
     from milgpu.studies.bag_vs_instance import run
@@ -51,10 +55,28 @@ def test_the_27_configurations(public, tmp_path, source):
 def test_version_1_cells_are_still_taken(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/v1/cells", tmp_path / "cells")
     data = milgpu.Dataset([[[0.0]], [[1.0], [2.0]]], [0, 1])
-    (outcome,) = cells.run_cells(tmp_path, [cells.Cell("set", "learner", None, (milgpu.learners.SIL(2.0), data))], 1)
+    (outcome,) = cells.run_cells(tmp_path, [cells.Cell("set", "learner", None, (paper_form(SIL(2.0)), data))], 1)
     assert outcome.figures == {"bags": 2}
 
 
+def test_a_version_1_cells_auc_keeps_apart_from_the_one_within_folds(tmp_path):
+    figures = {"bag_auc": 0.6, "bag_auc_mean": 0.7, "bag_accuracy": 0.5, "bag_accuracy_mean": 0.5, "instance_auc": 0.8}
+    cell = cells.Cell("set", "learner", dict, (figures,))
+    for _ in range(2):  # run, and then read
+        assert cells.run_cells(tmp_path, [cell], 1)[0].figures == figures
+    path = tmp_path / "cells" / cell.file_name()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 1}))
+    expected = {name: value for name, value in figures.items() if name != "bag_auc"} | {"bag_auc_pooled": 0.6}
+    assert cells.run_cells(tmp_path, [cell], 1)[0].figures == expected
+
+
+def test_a_study_runs_the_papers_forms():
+    ensemble = paper_form(MIEnsemble(SIL())).estimator
+    assert (ensemble.threshold, ensemble.scale) == (None, "standard")
+    assert [paper_form(learner).scale for learner in (CitationKNN(), SIL(scale=None))] == ["minmax", None]
+
+
+@pytest.mark.slow
 def test_sample_complexity(command):
     run = command("study", "study=sample_complexity_quick", "study.gammas=[0.1,0.003]", "n_jobs=1")
     assert pd.read_csv(run / "results.csv").blum_kalai_accuracy.between(0.4, 1).all()
@@ -86,7 +108,7 @@ def test_the_sival_preset_on_a_small_file_in_its_layout(command, tmp_path, monke
     monkeypatch.setattr("milgpu.data.public.sival.local_file", lambda name: tmp_path / "sival.mat")
     small = ("study.candidates=1", "study.folds=2", "study.inner_folds=2", "study.space.gamma.low=0.01")
     run = command("study", "study=sil_vs_mi", *small, "n_jobs=1")
-    results = pd.read_csv(run / "results.csv").pivot(index="task", columns="learner", values="instance_auc")
+    results = pd.read_csv(run / "results.csv").pivot(index="task", columns="learner", values="instance_auc_pooled")
     assert results.shape == (12, 6)
     assert len({name for task in results.index for name in task.split("/")}) == 24
     assert summary(run)["instance_auc"]["rank"] == pytest.approx(results.rank(axis=1, ascending=False).mean().to_dict())
