@@ -26,6 +26,7 @@ SUITES = (
     "classical",
     "rare",
     "labels",
+    "statistics",
     "auto",
     "extraction",
     "baseline",
