@@ -27,7 +27,7 @@ QUICK_COHORTS = 20  # with --quick, and for the rows of probabilities, whose fit
 FRESH_BAGS = 4000
 BAG_SIZE = 4
 FEATURES = 10
-RESAMPLES = 200
+RESAMPLES = 100
 TEST_SET = "one test set"
 
 

@@ -29,7 +29,9 @@ def test_copies_within_a_group_add_nothing():
 
     once = widths(DATA.bags, DATA.labels, instance_labels=DATA.instance_labels)
     grouped = widths(DATA.bags[copies], DATA.labels[copies], instance_labels=labels, groups=copies)
-    apart = widths(DATA.bags[copies], DATA.labels[copies], instance_labels=labels)
+    rng = np.random.default_rng(0)
+    near_copies = [bag.numpy() + rng.normal(0, 0.02, bag.shape) for bag in DATA.bags[copies]]  # which nothing ties
+    apart = widths(near_copies, DATA.labels[copies], instance_labels=labels)
     np.testing.assert_allclose(grouped, once, rtol=0.25)
     np.testing.assert_allclose(3 * apart, once, rtol=0.25)
 
