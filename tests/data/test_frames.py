@@ -101,7 +101,7 @@ def test_a_mistake_in_a_frame_is_named(change, options, message):
 def test_scores_come_back_on_the_users_rows():
     frame = table()
     data = milgpu.read(frame, instance_id="pose")
-    result = milgpu.cross_validate(SILLogistic(), data, 4)
+    result = milgpu.cross_validate(SILLogistic(threshold=None), data, 4)
     instances = result.to_frame("instance")
     assert list(instances) == ["bag_id", "instance", "instance_id", "fold", "label", "score", "prediction"]
     assert instances.index.equals(frame.index)
