@@ -57,7 +57,7 @@ def _train(
 ) -> tuple[str, dict[str, float]]:
     """The name of the run's metric, and all the metrics. Without `reports`, this process only shares the fits."""
     from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
-    from milgpu.evaluation.validation import fit_on
+    from milgpu.evaluation.validation import apart_from, check_test_labels, fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
     from milgpu.report.explanations import write_leaderboard, write_text
@@ -71,6 +71,9 @@ def _train(
         raise InputError("the training bags have no labels; name their column with dataset.label=")
     target = learner.target_of(data.bags, data.labels)
     metric = _metric_of(learner, target, settings["metric"]["name"])
+    if test is not None:
+        check_test_labels(learner, data, test)
+        data = apart_from(data, test)
     if not reports:
         model, result = _held_out(learner, data, test, settings)
         if model is None:
@@ -160,6 +163,7 @@ def _held_out(
         test = data[split.test]
         data = data[split.train]
         validation = split.validation
+        check_test_labels(learner, data, test)
     if test is None:
         cv = settings["cv"]
         if data.groups is None and settings["dataset"]["_target_"] == "milgpu.read":
@@ -167,7 +171,6 @@ def _held_out(
         return None, cross_validate(
             learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"], keep_models=keep_models
         )
-    check_test_labels(learner, data, test)
     model = fit_on(learner, data, validation)
     return model, evaluate(model, test)
 
@@ -215,8 +218,6 @@ def _search(learner: "BagClassifier", settings: dict[str, Any]) -> "BagClassifie
 
 def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
     """From the `dataset` of a config, the training data, and the test data if there is a `test_path`."""
-    from milgpu.evaluation.validation import apart_from
-
     options = dict(settings)
     test_path = options.pop("test_path", None)
     test_labels = options.pop("test_labels", None)
@@ -230,7 +231,7 @@ def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
     for name in ("ignore", "instance_label", "instance_id", "coords", "group", "weight", "split", "splits"):
         options.pop(name, None)  # `like` carries these over to the columns that the test file has
     test = build(options, like=data.bags.schema)
-    return apart_from(data, test), test
+    return data, test
 
 
 def _check_measurable(metric: str, data: "Dataset") -> None:
