@@ -11,6 +11,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 TIES = 1e-9  # scores that differ by less than this share of their size are one score
+LEAST_FOUND = 0.1  # positive instances for each positive bag, which scores must account for to say where a cut belongs
 
 
 class Scored(NamedTuple):
@@ -92,8 +93,15 @@ def bag_cut(held_out: Scored, in_training: float) -> float:
     return float(np.clip((middle + in_training) / 2, lowest, highest))
 
 
-def instance_cut(held_out: Scored) -> float:
-    """The cut with the highest expected F1 on instances, low enough to leave a witness in as many bags as are positive.
+class InstanceCut(NamedTuple):
+    """A cut, and whether the scores found enough positive instances to tell where it belongs."""
+
+    cut: float
+    is_founded: bool
+
+
+def instance_cut(held_out: Scored) -> InstanceCut:
+    """The cut with the highest expected F1, lowered if need be to leave a witness in as many bags as are positive.
 
     Parameters
     ----------
@@ -101,24 +109,22 @@ def instance_cut(held_out: Scored) -> float:
 
     Returns
     -------
-    float
+    InstanceCut
     """
-    best_scores = np.maximum.reduceat(held_out.instance_scores, np.cumsum(held_out.sizes) - held_out.sizes)
     scores, level = np.unique(held_out.instance_scores, return_inverse=True)
-    if len(scores) == 1:
-        return 0.0
     weights = (held_out.weights / held_out.weights.mean()).repeat(held_out.sizes)
     counts = np.bincount(level, weights)
     in_positive_bags = np.bincount(level, weights * held_out.is_positive.repeat(held_out.sizes))
     positives = counts * _chance_of_being_positive(in_positive_bags, counts)
-    # Every positive bag has a positive instance. Those that the scores do not account for may be anywhere.
-    unfound = max(0.0, held_out.share * len(held_out.sizes) - positives.sum())
-    positives += unfound * counts / counts.sum()
+    n_positive_bags = held_out.share * len(held_out.sizes)
+    n_positives = max(positives.sum(), n_positive_bags)  # each of those bags has one, found or not
 
     called = np.cumsum(counts[::-1])
-    expected_f1 = 2 * np.cumsum(positives[::-1]) / (called + positives.sum())
+    expected_f1 = 2 * np.cumsum(positives[::-1]) / (called + n_positives)
     by_f1 = cut_at_share(scores, counts, called[expected_f1.argmax()] / called[-1])
-    return min(by_f1, cut_at_share(best_scores, held_out.weights, held_out.share))
+    best_scores = np.maximum.reduceat(held_out.instance_scores, np.cumsum(held_out.sizes) - held_out.sizes)
+    by_witnesses = cut_at_share(best_scores, held_out.weights, held_out.share)
+    return InstanceCut(min(by_f1, by_witnesses), bool(positives.sum() >= LEAST_FOUND * n_positive_bags))
 
 
 def _chance_of_being_positive(in_positive_bags: np.ndarray, counts: np.ndarray) -> np.ndarray:

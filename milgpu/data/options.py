@@ -155,6 +155,8 @@ class Options:
         own = {"dtype": self.dtype != AUTO and self.dtype, "weight": self.weight, "missing": list(self.missing)}
         remembered = own | {"allow_overlap": bool(self.allow_overlap)} | self.of_target() | remembered
         options = {name: value for name, value in remembered.items() if value}
+        if classes := self.remembered("classes"):
+            options["classes"] = classes
         return Schema(None if names is None else tuple(names), levels or {}, self.impute, self.positive, options)
 
 

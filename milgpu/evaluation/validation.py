@@ -352,6 +352,7 @@ def _is_mask_beside_amounts(marks: np.ndarray, data: Dataset) -> bool:
 
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     """The codes of all the labels at each level."""
+    data = data.in_terms_of(target)
     truth = {"bag": target.unknown(len(data)), "instance": target.unknown(data.bags.n_instances)}
     columns = data.bags.schema.options.get("label_columns")
     if data.labels is not None:

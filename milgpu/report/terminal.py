@@ -84,7 +84,7 @@ def describe(data: Dataset, classes: np.ndarray | Target | None) -> str:
     """
     bags = f"{len(data):,} bags"
     target = target_of_classes(classes) if isinstance(classes, np.ndarray) else classes
-    about_labels = "" if target is None else target.describe(data.labels)
+    about_labels = "" if target is None else target.describe(data.in_terms_of(target).labels)
     if about_labels:
         bags += f" ({about_labels})"
     instances = f"{data.bags.n_instances:,} instances"

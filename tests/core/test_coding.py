@@ -11,6 +11,7 @@ from sklearn.preprocessing import StandardScaler
 import milgpu
 from milgpu import Dataset, InputError
 from milgpu.learners import MILR
+from milgpu.learners.base import Job, fit_jobs
 from tests.helpers import make, planted, with_target
 
 pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
@@ -174,3 +175,22 @@ def test_the_coding_follows_labels_that_are_replaced():
     data.labels = np.roll(data.labels, 2)[::-1]
     assert data.y.tolist() == (data.labels == 1).tolist()
     assert data[::-1].y.tolist() == data.y[::-1].tolist()
+
+
+@pytest.mark.parametrize("coding", CODINGS, ids=str)
+def test_a_model_of_y_is_evaluated_on_a_file_of_labels(coding):
+    data = read(*coding)
+    model = milr().fit(data.bags, data.y)
+    frame = table(*coding[:2])
+    new = milgpu.read(frame, like=model)
+    metrics = milgpu.evaluate(model, new).metrics
+    assert min(metrics["bag_accuracy"], metrics["instance_auc"]) > 0.99
+    negatives = milgpu.read(frame[frame.label == coding[0]].drop(columns="instance_label"), like=model)
+    assert not negatives.y.any()
+    assert milgpu.evaluate(model, negatives).metrics["bag_accuracy"] == 1
+
+
+def test_a_job_of_y_is_refused_where_it_would_be_coded_twice():
+    data = read()
+    with pytest.raises(InputError, match="would be coded twice"):
+        next(fit_jobs(data.bags, [Job(milr(), np.arange(20), data.y[:20])]))

@@ -139,3 +139,12 @@ def test_a_covariates_symbols_stay_apart_and_its_words_do_not():
     covariates = milgpu.read(frame, covariates=["gene", "sex"]).bags.covariates
     assert covariates.schema.names == ("gene=AA", "gene=Aa", "gene=aa", "sex=Male", "sex=female")
     assert covariates.values.tolist() == [[1, 0, 0, 1, 0], [0, 1, 0, 1, 0], [0, 0, 1, 0, 1]]
+
+
+def test_the_labels_of_slides_are_asked_about_too(tmp_path):
+    for name in "abc":
+        np.save(tmp_path / f"{name}.npy", np.full((2, 3), float(ord(name))))
+    labels = pd.DataFrame({"slide": list("abc"), "label": ["Co", "CO", "Ni"]})
+    with pytest.raises(InputError, match="may be one class"):
+        milgpu.read(tmp_path, labels=labels)
+    assert milgpu.read(tmp_path, labels=labels, target="classes").labels.tolist() == ["Co", "CO", "Ni"]

@@ -209,7 +209,9 @@ def test_the_target_can_be_told_to_the_learner_and_to_scikit_learn():
 def test_whole_numbers_with_many_values_are_warned_of():
     bags = arrays(with_target("classes"))
     with pytest.warns(DataWarning, match="target=regression"):
-        make("Net", epochs=1, validation=0.0).fit(bags, np.arange(60) % 57)
+        make("Net", epochs=1, validation=0.0).fit(bags, np.arange(60) % 21)
+    with pytest.raises(InputError, match="target=regression"):
+        make("Net").fit(bags, np.arange(60) % 57)
 
 
 @pytest.mark.parametrize(

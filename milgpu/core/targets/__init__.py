@@ -85,7 +85,10 @@ def target_of_labels(labels: np.ndarray, positive: Any = None, name: str | None 
     are_many = n_classes > MANY_CLASSES or n_classes > max(5, len(labels) / 2)
     if name is None and are_many and labels.dtype.kind in "iuf":
         message = "the labels are whole numbers with many distinct values, and each counts as a class"
-        warnings.warn(f"{message}; if they are amounts say target=regression, else target=classes", DataWarning, 2)
+        message += "; if they are amounts say target=regression, else target=classes"
+        if n_classes > max(MANY_CLASSES, len(labels) / 2):  # so some have one bag, and cannot be learnt
+            raise InputError(message)
+        warnings.warn(message, DataWarning, 2)
     return target
 
 

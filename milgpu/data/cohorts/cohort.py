@@ -228,7 +228,7 @@ def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> 
         named = {role: name for role in ("label", "group") if (name := getattr(options, role))}
         if options.ignore:
             named["ignore"] = list(dict.fromkeys([*schema.options.get("ignore", ()), *options.ignore]))
-        data.bags.schema = replace(schema, options=schema.options | named)
+        data.bags.schema = data.bags.schema.with_options(**named)
     if data.parts is not None and not options.splits:
         cohort.parts = None
     cohort.fill(data, chosen)

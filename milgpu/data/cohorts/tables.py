@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from milgpu.core.bags import Bags
-from milgpu.core.labels import same_label
+from milgpu.core.labels import are_alike, same_label
 from milgpu.core.schema import plain
 from milgpu.core.targets import Regression
 from milgpu.data.assembly import is_missing_label
@@ -94,11 +94,12 @@ class Match:
     def per_bag(self, cells: np.ndarray, what: str) -> np.ndarray:
         """Each bag's one value in a column, or "". `what` names such values in an error."""
         texts = cells.tolist()
+        are_one = same_label if what == "labels" else are_alike
         values = []
         for bag, rows in zip(self.ids, self.rows, strict=True):
             first, *others = [texts[row] for row in rows if texts[row]] or [""]
             for other in others:
-                if not same_label(first, other):
+                if not are_one(first, other):
                     raise InputError(f"{bag} has two {what}, {listed([first, other])}; keep one")
             values.append(first)
         return np.array(values)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from milgpu.core.labels import same_label
+from milgpu.core.labels import find_named, same_label
 from milgpu.data.cohorts.sheets import open_sheet
 from milgpu.data.files import errors_named
 from milgpu.data.numbers import MISSING
@@ -113,6 +113,8 @@ def _numbers(cells: pd.Series, name: str, decimal: str) -> np.ndarray:
 
 def _flags(texts: np.ndarray, positive: str) -> np.ndarray:
     levels, level_of_row = np.unique(texts.astype(str), return_inverse=True)
+    named = find_named(positive, levels.tolist())
+    positive = positive if named is None else levels[named].item()
     flags = np.array(
         [np.nan if level in MISSING or not level else same_label(level, positive) for level in levels.tolist()]
     )

@@ -15,7 +15,7 @@ from milgpu.core.lazy import LazyBags
 from milgpu.core.origins import differences
 from milgpu.core.schema import plain
 from milgpu.core.targets import Classes
-from milgpu.data.assembly import warn_left_out, warn_of_unknown_class
+from milgpu.data.assembly import check_spellings, warn_left_out, warn_of_unknown_class
 from milgpu.data.cohorts.cohort import Cohort
 from milgpu.data.cohorts.splits import part_named
 from milgpu.data.finishing import finished
@@ -161,6 +161,7 @@ def read_slides(
     for role, found in (("coords", data.coords), ("instance_label", data.instance_labels)):
         if role in named and found is None:
             raise InputError(f"{role}={named[role]!r} is neither an array of the slides' files nor a folder of theirs")
+    check_spellings(data.labels, schema)
     cohort.fill(data, chosen)
     warn_of_unknown_class(data.labels)
     return finished(data, options)

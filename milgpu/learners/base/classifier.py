@@ -33,6 +33,7 @@ from milgpu.core.targets import (
     target_of_labels,
 )
 from milgpu.learners.base.jobs import Fit, Job, apply_seed, fit_jobs, fit_one_by_one
+from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError, listed
 from milgpu.storage.encoding import is_fitted_name
 
@@ -71,6 +72,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     schema_: Schema
     _targets: ClassVar[tuple[type[Target], ...]] = (Binary,)  # the kinds of label that the learner takes
     _rules: ClassVar[dict[str, Rule]] = {}  # `with_parameters` fills it
+    _is_inner_fold = False  # such a model is thrown away, so nobody is warned of its scores
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -79,6 +81,11 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         Take from `jobs` only as many as are fitted together, since a later job may wait for an earlier fit.
         """
         return fit_one_by_one(bags, jobs)
+
+    @classmethod
+    def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        """`_fit_jobs`, and then the cuts, if the class has the parameter `threshold`."""
+        return cls._fit_jobs(bags, jobs)
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         """Score bags.
@@ -259,11 +266,12 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         """The names of those of some parameters that have the given values."""
         return tuple(name for name, value in defaults.items() if getattr(self, name) == value)
 
+    @isolated()
     def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
         """`fit` as a batch of one job. If it fails, the learner is left unfitted."""
         self._forget()
         bags = with_label_names(as_bags(bags), y)
-        (fit,) = self._fit_jobs(bags, [Job.on_all(self, bags, y, **known)])
+        (fit,) = self._fit_and_cut(bags, [Job.on_all(self, bags, y, **known)])
         self.__dict__.update(vars(fit.model))
         return self
 

@@ -14,11 +14,9 @@ from itertools import chain, islice, tee
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.cuts import Scored, bag_cut, break_even_cut, instance_cut
-from milgpu.core.dataset import with_label_names
 from milgpu.core.labels import as_labels
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
@@ -56,7 +54,6 @@ class CutClassifier(BagClassifier):
 
     # The number of inner folds, and how many of them are fitted. Together they may cost twice as much as the model.
     _cut_folds: ClassVar[tuple[int, int]] = (2, 1)
-    _is_inner_fold = False  # such a model is thrown away, so nobody is warned of its scores
 
     def _matched(self, bags: BagsLike) -> Bags:
         """New bags with the features of the training bags."""
@@ -101,14 +98,6 @@ class CutClassifier(BagClassifier):
         """A subclass whose own constructor does not take `threshold` has none, since nobody could refuse them."""
         threshold = vars(self).get("threshold")
         return isinstance(threshold, str) and threshold == "auto"
-
-    def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
-        self._forget()
-        bags = with_label_names(as_bags(bags), y)
-        with isolated():
-            (fit,) = self._fit_and_cut(bags, [Job.on_all(self, bags, y, **known)])
-            self.__dict__.update(vars(fit.model))
-        return self
 
     @classmethod
     def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -162,9 +151,13 @@ class CutClassifier(BagClassifier):
             scored = held_out.column(column)
             if not _has_both_classes(scored):
                 scored = in_training().column(column)
-            if _has_both_classes(scored):
-                own_cut = break_even_cut(own_scores, labels[:, column], job.counts)
-                cuts[:, column] = bag_cut(scored, own_cut), instance_cut(scored)
+            if not _has_both_classes(scored):
+                continue
+            of_instances = instance_cut(scored)
+            if not of_instances.is_founded:  # a fold has fewer bags, and can miss witnesses that this model has found
+                of_instances = instance_cut(in_training().column(column))
+            own_cut = break_even_cut(own_scores, labels[:, column], job.counts)
+            cuts[:, column] = bag_cut(scored, own_cut), of_instances.cut
         self.cuts_ = {level: own if len(own) > 1 else own.item() for level, own in zip(LEVELS, cuts, strict=True)}
 
 

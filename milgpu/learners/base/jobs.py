@@ -18,7 +18,7 @@ from sklearn.utils.validation import has_fit_parameter
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels, as_weights
-from milgpu.core.splits import Split, as_groups
+from milgpu.core.splits import Split, as_groups, in_whole_groups
 from milgpu.core.ties import tied_groups
 from milgpu.runtime import monitor
 from milgpu.runtime.caller import isolated, isolated_steps
@@ -94,13 +94,16 @@ class Job:
         """The job that trains on all of `bags`, from the arguments of a learner's `fit`, which are checked."""
         sample_weight = by_bag_id(sample_weight, bags, "weights")
         groups = by_bag_id(groups, bags, "groups")
+        groups = tied_groups(bags, None if groups is None else as_groups(groups, len(bags)))
         validation = by_bag_id(validation, bags, "validation bags")
+        if validation is not None and not bags.schema.options.get("allow_overlap"):
+            validation = in_whole_groups(np.asarray(validation), groups)
         return cls(
             learner,
             train=np.arange(len(bags)),
             labels=as_labels(by_bag_id(y, bags), bags.ids),
             weights=None if sample_weight is None else as_weights(sample_weight, bags.ids),
-            groups=tied_groups(bags, None if groups is None else as_groups(groups, len(bags))),
+            groups=groups,
             validation=None if validation is None else np.asarray(validation),
         )
 
@@ -243,20 +246,24 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     [0.5, 1.0, 2.0]
     """
     bags = as_bags(bags)
-    checked = (_checked(job, len(bags)) for job in jobs)
+    checked = (_checked(job, bags) for job in jobs)
     for kind, alike in groupby(checked, lambda job: type(job.learner)):
         if is_in_force(kind, "_fit_jobs", unless=["fit"]):
-            yield from isolated_steps(getattr(kind, "_fit_and_cut", kind._fit_jobs)(bags, alike))
+            yield from isolated_steps(kind._fit_and_cut(bags, alike))
         else:  # a subclass has a `fit` of its own, which the hook would pass by
             yield from isolated_steps(fit_one_by_one(bags, alike))
 
 
-def _checked(job: Job, n_bags: int) -> Job:
+def _checked(job: Job, bags: Bags) -> Job:
+    n_bags = len(bags)
     if not hasattr(job.learner, "_fit_jobs"):
         raise InputError(f"a job takes a milgpu learner, got {type(job.learner).__name__}")
     for indices in (job.train, job.pool):
         if indices is not None and not (len(indices) and 0 <= indices.min() <= indices.max() < n_bags):
             raise InputError(f"a job's train and pool must be non-empty lists of bag indices, from 0 to {n_bags - 1}")
+    coding = None if bags.schema.coded_classes else bags.coding
+    if coding is not None and coding.is_reversed and coding[job.train].are_codes(job.labels):
+        raise InputError("under positive=0 a job takes data.labels, and not data.y, which would be coded twice")
     return job
 
 
