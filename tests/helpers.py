@@ -62,8 +62,13 @@ def arrays(data):
     return [bag.numpy() for bag in data.bags]
 
 
-def make(name, **parameters):
-    """Any learner, or a search, by name. `parameters` go to the innermost learner."""
+def make(name, threshold=None, **parameters):
+    """Any learner, or a search, by name, and without cuts unless asked. `parameters` go to the innermost learner."""
+    learner = _with_cuts(name, parameters)
+    return learner if threshold == "auto" else learner.without_cuts()
+
+
+def _with_cuts(name, parameters):
     if name == "BagSearchCV":
         return milgpu.BagSearchCV(SIL(**parameters), [{"C": 0.5}, {"C": 2.0}], cv=2)
     if name in ("Thresholded", "Calibrated"):
@@ -87,6 +92,8 @@ def make(name, **parameters):
 
 UNWEIGHTED = ["APR", "CitationKNN", "MINND", "OneSided"]  # these have no meaning for bag weights
 NAMES = [*LEARNERS, "BagSearchCV"]
+# For tests of inherited code: a dense learner that batches, one that does not, a network, and those that hold others.
+ONE_OF_EACH_BASE = ["SIL", "CitationKNN", "ABMIL", "BagSearchCV", "Thresholded", "Calibrated", "MIEnsemble", "Auto"]
 
 
 def weka(reference, name, learner):

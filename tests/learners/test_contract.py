@@ -17,9 +17,10 @@ from milgpu.core.spaces import random_candidates
 from milgpu.learners import Calibrated, MIEnsemble, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime.errors import InputError
-from tests.helpers import DEEP, NAMES, UNWEIGHTED, arrays, make, planted
+from tests.helpers import DEEP, NAMES, ONE_OF_EACH_BASE, UNWEIGHTED, arrays, make, planted
 
-pytestmark = pytest.mark.parametrize("name", NAMES)
+every_learner = pytest.mark.parametrize("name", NAMES)
+each_base = pytest.mark.parametrize("name", ONE_OF_EACH_BASE)
 DATA, NEW = planted(), planted(40, seed=1)
 BAGS, Y = arrays(DATA), DATA.labels
 
@@ -40,6 +41,7 @@ def learnable(name):
     return planted(100, spread=0.1, largest=largest), planted(40, seed=1, spread=0.1, largest=largest)
 
 
+@every_learner
 def test_it_finds_a_planted_concept(name):
     data, new = learnable(name)
     model = make(name).fit(arrays(data), data.labels)
@@ -55,6 +57,7 @@ def test_it_finds_a_planted_concept(name):
         same(model.predict_proba(new.bags)[:, 1] > 0.5, whole > 0)
 
 
+@every_learner
 def test_a_clone_is_unfitted_and_repeats_the_fit(name):
     learner = make(name)
     before = repr(learner.get_params())
@@ -68,6 +71,7 @@ def test_a_clone_is_unfitted_and_repeats_the_fit(name):
     same(pickle.loads(pickle.dumps(learner)).instance_scores(NEW.bags), scores, atol=0)  # as joblib needs
 
 
+@each_base
 def test_scikit_learns_model_selection(name):
     learner, (data, _) = make(name, scale="standard"), learnable(name)
     key = next(key for key in learner.get_params() if key.split("__")[-1] == "scale")
@@ -81,6 +85,7 @@ def test_scikit_learns_model_selection(name):
     assert search.best_score_ > 0.8
 
 
+@every_learner
 def test_lists_tensors_and_bags_are_one_and_are_left_alone(name):
     copies = [bag.copy() for bag in BAGS]
     expected = make(name, scale=None).fit(DATA.bags, Y).decision_function(NEW.bags)
@@ -94,6 +99,7 @@ def test_lists_tensors_and_bags_are_one_and_are_left_alone(name):
     ("coding", "positive"),
     [((-1, 1), None), ((False, True), None), ((0.0, 1.0), None), (("inactive", "active"), None), (("z", "a"), "a")],
 )
+@each_base
 def test_label_codings(name, coding, positive):
     labels, plain = np.array(coding), make(name).fit(BAGS, Y)
     model = make(name, positive=positive).fit(BAGS, labels[Y])
@@ -102,6 +108,7 @@ def test_label_codings(name, coding, positive):
     assert model.classes_.tolist() == list(coding)
 
 
+@every_learner
 def test_a_score_depends_on_its_bag_alone_and_not_on_order(name):
     model, rng = make(name).fit(BAGS, Y), np.random.default_rng(0)
     whole, instances = model.bag_and_instance_scores(NEW.bags)
@@ -110,12 +117,14 @@ def test_a_score_depends_on_its_bag_alone_and_not_on_order(name):
     same(model.decision_function([row[None] for row in NEW.bags.x]), instances)  # Eq. 2
 
 
+@every_learner
 def test_one_instance_bags(name):
     data, new = learnable(name)
     model = make(name).fit([row[None] for row in data.bags.x], data.instance_labels)
     assert roc_auc_score(new.instance_labels, model.instance_scores(new.bags)) > 0.95
 
 
+@every_learner
 def test_duplicate_rows_and_a_constant_feature(name):
     def spoilt(data):
         return [np.pad(np.vstack([bag, bag]), ((0, 0), (0, 1)), constant_values=0.1) for bag in arrays(data)]
@@ -126,18 +135,21 @@ def test_duplicate_rows_and_a_constant_feature(name):
 
 
 @pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
+@every_learner
 def test_only_constant_features(name):
     scores = make(name).fit([np.ones((2, 2))] * 8, [0, 1] * 4).decision_function([np.ones((2, 2))] * 2)
     assert np.isfinite(scores).all()
     assert scores[0] == scores[1]
 
 
+@each_base
 def test_features_are_matched_by_name(name):
     model = make(name).fit(DATA.bags.with_features(DATA.bags.x, Schema(("a", "b", "c"))), Y)
     turned = NEW.bags.with_features(NEW.bags.x[:, [2, 0, 1]], Schema(("c", "a", "b")))
     same(model.decision_function(turned), model.decision_function(NEW.bags))
 
 
+@each_base
 def test_bad_input_is_named(name):
     learner = make(name)
     for bags, y, message in [
@@ -184,6 +196,7 @@ def precise(name):
     )
 
 
+@every_learner
 def test_a_job_gives_the_same_model_alone_and_in_a_batch(name):
     learner, everything = precise(name), np.arange(30)
     candidates = candidates_for(learner)
@@ -201,6 +214,7 @@ def test_a_job_gives_the_same_model_alone_and_in_a_batch(name):
         assert repr(fit.model) == repr(alone.model)
 
 
+@every_learner
 def test_held_out_scores_are_those_of_a_loop_of_fits(name):
     learner = precise(name)
     learner.set_params(**{key: None for key in learner.get_params() if key.split("__")[-1] == "scale"})
@@ -215,6 +229,7 @@ def test_held_out_scores_are_those_of_a_loop_of_fits(name):
 
 
 @pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
+@every_learner
 def test_it_has_a_default_search(name):
     learner = make(name, **({"epochs": 1} if name in DEEP else {}))
     search = milgpu.BagSearchCV(learner, 2, cv=2).fit(BAGS, Y)
@@ -222,6 +237,7 @@ def test_it_has_a_default_search(name):
     assert search.best_estimator_.get_params().items() >= search.best_params_.items()
 
 
+@every_learner
 def test_a_device_gives_the_cpus_scores(name, accelerator):
     def scores(device):
         short = {"epochs": 2} if name in DEEP else {"max_iter": 12} if name.endswith("DD") else {}

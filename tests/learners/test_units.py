@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import r2_score
 
+from milgpu import BagSearchCV
 from tests.helpers import make, with_target
 
 DATA = with_target("regression")
@@ -44,3 +45,20 @@ def test_a_forest_takes_labels_that_span_hundreds_of_decades():
 def test_a_forest_predicts_an_amount_of_zero_exactly():
     amounts = np.maximum(DATA.labels - 120.3, 0.0) * 7.7
     assert make("SummaryForest", target="regression").fit(DATA.bags, amounts).predict(DATA.bags).min() == 0
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(0.0, 1e-19), (1e11, 1.0)])
+def test_auto_in_odd_units(offset, unit):
+    found = (predictions("Auto", offset + unit * DATA.labels) - offset) / unit
+    assert r2_score(predictions("Auto", DATA.labels), found) > 0.99
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_labels_whose_squares_are_out_of_range(unit):
+    np.testing.assert_allclose(predictions("MILR", unit * DATA.labels) / unit, predictions("MILR", DATA.labels))
+
+
+def test_a_search_ranks_tiny_errors():
+    candidates = [{"C": 1e-3}, {"C": 10.0}]
+    search = BagSearchCV(make("SummarySVM", target="regression"), candidates, cv=2, metric="bag_rmse")
+    assert search.fit(DATA.bags, 1e-15 * DATA.labels).best_params_ == {"C": 10.0}

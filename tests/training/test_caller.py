@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import milgpu
 from milgpu import InputError
 from milgpu.nn import ABMILNetwork, MLPEncoder
-from milgpu.runtime.caller import isolated, isolated_steps
+from milgpu.runtime.caller import isolated_steps
 from milgpu.runtime.randomness import Stream, seed_of
 from milgpu.training.seeding import drawing_from
 from milgpu.training.stacked.stack import Stack
@@ -258,7 +258,7 @@ CALLERS_SETTINGS = {
 )
 def test_the_callers_settings_change_no_score(learner, setting):
     expected = scores(learner)
-    with CALLERS_SETTINGS[setting](), isolated():
+    with CALLERS_SETTINGS[setting]():
         found = scores(learner)
     np.testing.assert_array_equal(found, expected)
 

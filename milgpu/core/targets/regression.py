@@ -42,7 +42,8 @@ class Regression(Target):
         values = cls(0.0, 1.0).encode(labels)
         if not np.ptp(values):
             raise InputError(f"all bags have the label {values[0]:g}; regression needs labels that differ")
-        return cls(float(values.mean()), float(values.std()))
+        unit = 2.0 ** np.frexp(np.ptp(values))[1]  # changes no digit, and keeps the squares within range
+        return cls(float(values.mean()), float(unit * (values / unit).std()))
 
     def standardised(self, codes: np.ndarray) -> np.ndarray:
         """The inverse of `scores`."""

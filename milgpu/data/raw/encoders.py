@@ -16,7 +16,9 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from milgpu.data.raw.common import optional
+from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError
+from milgpu.runtime.randomness import Stream
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 LEAST_PIXELS = 64  # along the side of a Hugging Face model's input, by default
@@ -34,6 +36,7 @@ class Encoder:
     device: torch.device
 
     @classmethod
+    @isolated()
     def of(cls, encoder: Any, tile: int, pixels: int | None, device: torch.device) -> "Encoder":
         """From a model's name or folder, or from a user's module, which is left as it is."""
         if isinstance(encoder, nn.Module):
@@ -41,7 +44,8 @@ class Encoder:
         if not isinstance(encoder, str | os.PathLike):
             raise InputError(f"encoder must be a model's name or folder, or a torch module; got {encoder!r}")
         folder = Path(encoder).expanduser()
-        module = _Pretrained(str(folder) if folder.is_dir() else str(encoder))
+        with Stream(0).redirected():  # a weight that the file lacks is drawn at random
+            module = _Pretrained(str(folder) if folder.is_dir() else str(encoder))
         name = folder.resolve().name if folder.is_dir() else str(encoder)
         return cls(module.to(device).eval(), name, pixels or module.pixels_for(tile), device)
 
@@ -60,6 +64,7 @@ class Encoder:
         if np.abs(self(noise) - first).max() > REPEATABLE * np.abs(first).max():
             raise InputError("the encoder gives a tile other features each time; turn off its masking or its dropout")
 
+    @isolated()
     @torch.inference_mode()
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
         """Float32 features of shape (tiles, width), from bytes of shape (tiles, pixels, pixels, 3)."""

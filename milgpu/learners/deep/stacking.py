@@ -34,7 +34,7 @@ DEVICE_STACK = 128  # the most networks that wait for one another, off the CPU
 # The parameters in which the models of a stack may differ.
 OWN = (
     *("lr", "weight_decay", "dropout", "epochs", "patience", "random_state"),
-    *("validation", "class_weight", "scale", "positive", "members"),
+    *("validation", "class_weight", "scale", "positive", "members", "threshold"),
 )
 
 _trainings: ContextVar[int] = ContextVar("trainings", default=0)  # how often `fit_in_stacks` has trained
@@ -87,15 +87,16 @@ def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
 
 
 def _prepared(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[tuple[Prepared, bool]]:
-    """Each job, prepared, and whether other networks were trained while it was awaited."""
+    """Each job, prepared, and whether it ends a pool for which other networks were trained while it was awaited."""
     trainings = _trainings.get()
     for jobs in pools:
+        came_late = _trainings.get() != trainings
         pool = Pool(bags, jobs[0])
         for job in jobs:
             with torch.inference_mode(False):
                 prepared = pool.prepare(job)
-            yield prepared, _trainings.get() != trainings
-            trainings = _trainings.get()
+            yield prepared, came_late and job is jobs[-1]
+        trainings = _trainings.get()
 
 
 def _device(model: "DeepLearner") -> torch.device:

@@ -153,7 +153,8 @@ class _Search:
                 f"{self.model.metric} is undefined on every fold, since each lacks a class or an event; use fewer folds"
             )
         means = np.nanmean(table, 1)
-        ranks = rankdata(-self.metric.oriented(means).round(12), method="min").astype(np.int64)
+        unit = np.abs(means).min() if self.model.metric in ("bag_rmse", "bag_mae") else 1.0  # which may be tiny
+        ranks = rankdata(-self.metric.oriented(means / (unit or 1.0)).round(12), method="min").astype(np.int64)
         best = int(ranks.argmin())
         self.model.cv_results_ = {
             "params": self.candidates,

@@ -44,7 +44,7 @@ def moments(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndar
     total = np.maximum(counts @ known, 1e-300)
     mean = counts @ np.where(known, values, 0.0) / total
     deviation = np.sqrt(counts @ np.where(known, values - mean, 0.0) ** 2 / total)
-    return mean, np.where(deviation > 1e-9 * np.abs(mean) + 1e-12, deviation, 1.0)
+    return mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
 
 
 def standardised(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
