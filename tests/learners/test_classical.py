@@ -50,7 +50,9 @@ def test_citation_knn_with_ties(k, blocks):
         d = np.array([cdist(query, bag).min() for bag in bags])
         votes = 1 * (d <= np.sort(d)[k - 1]) + (d <= reach)
         expected.append(np.log((votes[Y == 1].sum() + 1) / (votes[Y == 0].sum() + 1)))
-    np.testing.assert_allclose(CitationKNN(k, scale=None).fit(bags, Y).decision_function(queries), expected)
+    np.testing.assert_allclose(
+        CitationKNN(k, scale=None, threshold=None).fit(bags, Y).decision_function(queries), expected
+    )
 
 
 @pytest.mark.parametrize("weights", [None, np.random.default_rng(0).lognormal(0, 2, 30)])
@@ -61,7 +63,7 @@ def test_the_optimal_ball_is_the_best_of_all(blocks, weights):
         for r in np.convolve(np.sort(d), [0.5, 0.5], "valid"):
             balls.append((np.average((d <= r) == Y, weights=weights), r, -number, centre))
     _, radius, _, centre = max(balls, key=lambda ball: ball[:3])
-    model = OptimalBall(scale=None).fit(BAGS, Y, weights)
+    model = OptimalBall(scale=None, threshold=None).fit(BAGS, Y, weights)
     np.testing.assert_allclose([model.radius_, *model.centre_], [radius, *centre])
 
 
@@ -77,7 +79,7 @@ def test_diverse_density_finds_scipys_optimum(kind, link, weights):
     def loss(theta):
         return np.average(-np.log(np.where(data.labels, chances(theta), 1 - chances(theta)) + 1e-8), weights=weights)
 
-    model = kind(scale=None).fit(bags, data.labels, weights)
+    model = kind(scale=None, threshold=None).fit(bags, data.labels, weights)
     ours = np.concatenate([model.centre_, model.scales_])
     np.testing.assert_allclose(model.predict_proba(bags)[:, 1], chances(ours), atol=1e-6)
     assert model.loss_ == pytest.approx(loss(ours), abs=1e-5)
@@ -124,7 +126,7 @@ def test_minnd_cleans_and_votes_as_a_loop_does(blocks):
             for i, part, w in zip(valid, parts, again, strict=True)
         ]
         expected.append(np.mean(2 * Y[valid][np.argsort(divergences)[:3]] - 1))
-    np.testing.assert_allclose(MINND(3, scale=None).fit(BAGS, Y).decision_function(QUERIES), expected)
+    np.testing.assert_allclose(MINND(3, scale=None, threshold=None).fit(BAGS, Y).decision_function(QUERIES), expected)
 
 
 def test_tlds_likelihood_is_the_integral():
@@ -145,7 +147,7 @@ def test_both_tlds_recover_the_parameters_that_drew_the_bags():
         rng.normal(rng.normal(3 * c, np.sqrt(2 * v)), np.sqrt(v), (rng.integers(4, 12), 1))
         for c, v in zip(y, s2, strict=True)
     ]
-    full, simple = (kind(smoothing=1e-6, scale=None).fit(bags, y) for kind in (TLD, TLDSimple))
+    full, simple = (kind(smoothing=1e-6, scale=None, threshold=None).fit(bags, y) for kind in (TLD, TLDSimple))
     shift, scale = full.standard_[:, 0]
     for label in (0, 1):
         (a, b, w, m), (s2, between, mean) = full.parameters_[label, :, 0], simple.parameters_[label, :, 0]
@@ -164,7 +166,7 @@ def test_both_tlds_recover_the_parameters_that_drew_the_bags():
 )
 def test_simple_mi(summary, row):
     expected = LogisticRegression().fit(list(map(row, BAGS)), Y).predict_proba(list(map(row, QUERIES)))[:, 1] - 0.5
-    found = SimpleMI(LogisticRegression(), summary=summary).fit(BAGS, Y).decision_function(QUERIES)
+    found = SimpleMI(LogisticRegression(), summary=summary, threshold=None).fit(BAGS, Y).decision_function(QUERIES)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
@@ -175,12 +177,12 @@ def test_simple_mi(summary, row):
 def test_mi_wrapper(pooling, pool):
     sizes = DATA.bags.sizes
     inner = LogisticRegression().fit(np.concatenate(BAGS), np.repeat(Y, sizes), np.repeat(sizes.mean() / sizes, sizes))
-    found = MIWrapper(LogisticRegression(), pooling=pooling).fit(BAGS, Y).decision_function(QUERIES)
+    found = MIWrapper(LogisticRegression(), pooling=pooling, threshold=None).fit(BAGS, Y).decision_function(QUERIES)
     np.testing.assert_allclose(found, [pool(inner.predict_proba(x)[:, 1]) - 0.5 for x in QUERIES], atol=1e-6)
 
 
 def test_boosting_takes_the_best_step_and_any_classifier():
-    model, weights = MIBoost(rounds=4).fit(BAGS, Y), np.ones(30)
+    model, weights = MIBoost(rounds=4, threshold=None).fit(BAGS, Y), np.ones(30)
     assert len(model.coef_) == 4
     for h, c in zip(model.estimators_, model.coef_, strict=True):
         margins = np.array([2 * np.mean(h.predict(x) != y) - 1 for x, y in zip(BAGS, Y, strict=True)])
@@ -188,7 +190,7 @@ def test_boosting_takes_the_best_step_and_any_classifier():
             optimize.minimize_scalar(lambda c, m=margins, w=weights: w @ np.exp(c * m)).x, abs=1e-5
         )
         weights *= np.exp(c * margins)
-    unweighted = MIBoost(KNeighborsClassifier(9), rounds=3).fit(BAGS, Y)
+    unweighted = MIBoost(KNeighborsClassifier(9), rounds=3, threshold=None).fit(BAGS, Y)
     assert milgpu.evaluate(unweighted, NEW).metrics["bag_auc"] > 0.75
 
 
@@ -220,6 +222,7 @@ SAME_AS_WEKA |= {"CitationKNN-1": 0.955, "CitationKNN-7": 0.93, "MDD": 0.95, "MI
 DIFFERENT_ON_PURPOSE = ("MINND-1", "MINND-7", "TLD", "TLDSimple")  # docs/classical.md says how
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "share"), SAME_AS_WEKA.items())
 def test_wekas_labels_and_accuracy(reference, name, share):
     sets = compare(reference, name).query("status == 'ok'")
@@ -227,6 +230,7 @@ def test_wekas_labels_and_accuracy(reference, name, share):
     assert sets.accuracy.mean() >= sets.bag_accuracy.mean() - 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENT_ON_PURPOSE)
 def test_where_we_differ_from_weka_we_are_more_accurate(reference, name):
     sets = compare(reference, name).query("status == 'ok'")

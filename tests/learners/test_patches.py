@@ -23,13 +23,11 @@ def encoder(channels):
     return nn.Sequential(nn.Conv2d(channels, 32, 3, padding=1), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten())
 
 
-@pytest.mark.parametrize("name", DEEP)
+@pytest.mark.parametrize("name", [DEEP[0], *(pytest.param(name, marks=pytest.mark.slow) for name in DEEP[1:])])
 def test_a_network_learns_from_raw_patches_and_is_saved(name, tmp_path):
     data = patches(40, 0)
-    milgpu.save(
-        make(name, encoder=encoder, validation=0.0, lr=0.002, epochs=8, batch_size=4).fit(data.bags, data.labels),
-        tmp_path / "model",
-    )
+    learner = make(name, encoder=encoder, validation=0.0, lr=0.002, epochs=8, batch_size=4, threshold=None)
+    milgpu.save(learner.fit(data.bags, data.labels), tmp_path / "model")
     assert milgpu.evaluate(milgpu.load(tmp_path / "model", encoder=encoder), patches(40, 1)).metrics["bag_auc"] > 0.95
 
 

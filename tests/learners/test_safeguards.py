@@ -23,6 +23,13 @@ from tests.helpers import DEEP, NAMES, make, needles, planted, with_target
 from tests.learners.test_contract import learnable
 
 DATA = planted()
+# One learner for each way of fitting. What they share with the others is tested on those in the slow suite.
+QUICK = ("SIL", "MILR", "MITI", "CitationKNN", "SummaryForest", "SILWrapper", "ABMIL", "BagSearchCV")
+
+
+def each(names):
+    """The cases of a test, of which all but the `QUICK` ones are slow."""
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def auc(model, data):
@@ -36,7 +43,7 @@ def without(category):
         yield
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", each(NAMES))
 def test_constant_scores_are_warned_of_and_others_are_not(name):
     with pytest.warns(ConstantScoresWarning):
         make(name).fit([np.ones((size, 2)) for size in (2, 2, 3, 3) * 2], [0, 1] * 4)
@@ -52,7 +59,7 @@ def spoilt(data, value=-9999.0):
     return data.bags.with_features(x, Schema(("p", "q", "r")))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", each(NAMES))
 def test_an_extreme_row_is_named(name):
     data, _ = learnable(name)
     message = "bag '3' has values far from .* feature 'p', 'q', .*scale='robust'"
@@ -61,12 +68,12 @@ def test_an_extreme_row_is_named(name):
 
 
 # MINND compares the means of small bags, and extra trees cut anywhere in a feature's range, so a clipped row misleads.
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("MINND", "SILWrapper", "SILForest")])
+@pytest.mark.parametrize("name", each(name for name in NAMES if name not in ("MINND", "SILWrapper", "SILForest")))
 def test_robust_scaling_withstands_an_extreme_row(name):
     data, new = learnable(name)
     with without(DataWarning):
-        clean = make(name, scale="robust").fit(data.bags, data.labels)
-        model = make(name, scale="robust").fit(spoilt(data), data.labels)
+        clean = make(name, scale="robust", threshold=None).fit(data.bags, data.labels)
+        model = make(name, scale="robust", threshold=None).fit(spoilt(data), data.labels)
     assert auc(model, new) > auc(clean, new) - 0.1
 
 
@@ -112,10 +119,10 @@ def test_robust_scaling_is_scikit_learns_but_clipped_and_is_saved(name, tmp_path
     np.testing.assert_allclose(scaled, RobustScaler().fit_transform(bags.x).clip(-10, 10))
 
 
-@pytest.mark.parametrize("name", [name for name in DEEP if name != "TransMIL"])
+@pytest.mark.parametrize("name", each(name for name in DEEP if name != "TransMIL"))
 def test_a_network_learns_from_one_positive_bag_in_a_hundred(name):
     data = needles(500, 5, size=10)
-    model = LEARNERS[name](hidden=(32, 32), epochs=15, lr=1e-3).fit(data.bags, data.labels)
+    model = LEARNERS[name](hidden=(32, 32), epochs=15, lr=1e-3, threshold=None).fit(data.bags, data.labels)
     assert auc(model, needles(100, 50, size=10, seed=1)) > 0.9
 
 
@@ -130,15 +137,15 @@ def test_conjunctive_networks_keep_their_own_offsets_in_a_stack_and_in_a_file(me
         np.testing.assert_allclose(milgpu.load(tmp_path / "model").decision_function(data.bags), alone, atol=1e-9)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *each([1, 2])])
 def test_the_maximum_finds_one_instance_in_a_thousand(seed):
     data = needles(40, 20, size=1000, features=20, seed=seed)
-    model = Net(aggregator="max", hidden=(64,), dropout=0.0, epochs=8, lr=3e-3, random_state=seed)
+    model = Net(aggregator="max", hidden=(64,), dropout=0.0, epochs=8, lr=3e-3, random_state=seed, threshold=None)
     assert auc(model.fit(data.bags, data.labels), needles(40, 20, size=1000, features=20, seed=9)) > 0.9
 
 
 @pytest.mark.parametrize("shares", [(39, 1), (1, 39), (38, 1, 1)])
-@pytest.mark.parametrize("name", DEEP)
+@pytest.mark.parametrize("name", each(DEEP))
 def test_a_network_starts_near_the_share_of_a_rare_class(name, shares):
     data = needles(40, 0, size=3)
     model = make(name, lr=1e-9, epochs=1, validation=0.0).fit(data.bags, np.repeat(range(len(shares)), shares))
@@ -149,15 +156,15 @@ def test_a_network_starts_near_the_share_of_a_rare_class(name, shares):
 @pytest.mark.parametrize(("positives", "validates"), [(499, False), (500, True)])
 def test_validation_bags_are_set_aside_only_if_every_class_has_many(positives, validates):
     data = needles(1100, positives, size=1)
-    model = Net(hidden=(2,), epochs=1, batch_size=500).fit(data.bags, data.labels)
+    model = Net(hidden=(2,), epochs=1, batch_size=500, threshold=None).fit(data.bags, data.labels)
     assert np.isfinite(model.history_[0, 1]) == validates
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *each(range(1, 5))])
 @pytest.mark.parametrize("name", ["DD", "EMDD"])
 def test_diverse_density_finds_one_instance_in_a_hundred(name, seed):
     data = needles(40, 20, size=100, features=30, seed=seed)
-    model = LEARNERS[name](random_state=seed).fit(data.bags, data.labels)
+    model = LEARNERS[name](random_state=seed, threshold=None).fit(data.bags, data.labels)
     assert auc(model, needles(40, 20, size=100, features=30, seed=seed + 5)) > 0.9
 
 
@@ -170,7 +177,7 @@ class Tally(monitor.Monitor):
         yield lambda done: self.steps.append((name, done))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", each(NAMES))
 def test_a_fit_reports_its_progress(name):
     tally = Tally()
     with monitor.watch(tally):
@@ -199,7 +206,7 @@ def test_a_bar_is_drawn_during_one_long_step(monkeypatch):
         assert drawn.wait(60)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", each(NAMES))
 def test_fitting_and_scoring_leave_torchs_random_state_alone(name, tmp_path):
     before = torch.get_rng_state()
     model = make(name, **({"epochs": 1, "dropout": 0.5} if name in DEEP else {})).fit(DATA.bags, DATA.labels)

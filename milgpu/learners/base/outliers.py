@@ -41,7 +41,8 @@ class Ranges:
     ----------
     median : ndarray
     spread : ndarray
-        The range of the middle 80% of the values. If those are all the same, the usual distance of the others.
+        The range of the middle 80% of the values. Where most values are the median, it is at least the usual distance
+        of the others.
     low, high : ndarray
         The least and the greatest value that is neither a sentinel nor a stray.
     floor, ceiling : ndarray
@@ -111,8 +112,12 @@ class Ranges:
         zeros = (columns == 0).mean(1)
         gaps = np.isnan(columns).mean(1)
         columns[ends_in_code] = np.where(is_code(columns[ends_in_code]), np.nan, columns[ends_in_code])
-        median, spread, is_sparse = _medians_and_spreads(columns)
-        (reach,) = _quantiles(np.abs(columns - median[:, None]), [0.95])
+        lower, median, upper = _quantiles(columns, [0.1, 0.5, 0.9])
+        is_sparse = lower == upper
+        distances = np.abs(columns - median[:, None])
+        (usual_distance,) = _quantiles(np.where(distances > 0, distances, np.nan), [0.5])
+        spread = np.maximum(upper - lower, usual_distance)
+        (reach,) = _quantiles(distances, [0.95])
         (small,) = _quantiles(np.abs(columns), [0.25])
         low = np.nan_to_num(low)  # a feature with no value at all
         high = np.nan_to_num(high)
@@ -192,16 +197,6 @@ def _quantiles(columns: np.ndarray, levels: list[float]) -> np.ndarray:
     last = np.maximum(np.count_nonzero(~np.isnan(ordered), 1) - 1, 0)
     positions = np.outer(last, levels).round().astype(np.intp)
     return np.nan_to_num(np.take_along_axis(ordered, positions, 1)).T.copy()
-
-
-def _medians_and_spreads(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`median`, `spread` and `is_sparse`, as in `Ranges`, of an array of shape (features, rows)."""
-    lower, median, upper = _quantiles(columns, [0.1, 0.5, 0.9])
-    spread = upper - lower
-    is_sparse = spread == 0
-    distances = np.abs(columns[is_sparse] - median[is_sparse, None])
-    (spread[is_sparse],) = _quantiles(np.where(distances > 0, distances, np.nan), [0.5])
-    return median, spread, is_sparse
 
 
 def column_extremes(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
