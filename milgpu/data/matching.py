@@ -37,7 +37,10 @@ def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
         columns, factors = schema.places_in(bags.schema)
         x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
         bags = bags.with_features(x, replace(bags.schema, names=schema.names, levels=schema.levels))
-    return bags if bags in _IS_COMPARED else _noted(bags, is_compared=False)
+    if bags not in _IS_COMPARED:
+        bags = copy.copy(bags)
+        _IS_COMPARED[bags] = False
+    return bags
 
 
 def is_first_look(bags: Bags) -> bool:
@@ -45,17 +48,6 @@ def is_first_look(bags: Bags) -> bool:
     is_compared = _IS_COMPARED[bags]
     _IS_COMPARED[bags] = True
     return not is_compared
-
-
-def as_familiar(bags: Bags) -> Bags:
-    """The same bags, which no learner will compare with its training bags. It is for scoring within a fit."""
-    return _noted(bags, is_compared=True)
-
-
-def _noted(bags: Bags, is_compared: bool) -> Bags:
-    bags = copy.copy(bags)
-    _IS_COMPARED[bags] = is_compared
-    return bags
 
 
 def _warn_of_another_extraction(trained_on: Schema, new: Schema) -> None:

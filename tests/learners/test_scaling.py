@@ -1,5 +1,6 @@
 """`scale="auto"`: ordinary data, heavy tails, sentinels and strays, sparse weights and large offsets."""
 
+import re
 import warnings
 
 import numpy as np
@@ -164,6 +165,14 @@ def test_an_unscaled_threshold_parts_the_rows_as_the_scaled_one_does(kind):
         thresholds = np.concatenate([[values[0] - 1], (values[1:] + values[:-1]) / 2, [values[-1] + 1]])
         own_units = scaler.unscaled(feature, thresholds)
         np.testing.assert_array_equal(x[:, feature, None] <= own_units, column[:, None] <= thresholds)
+
+
+def test_a_tree_gives_its_threshold_on_a_heavy_tail_in_the_features_own_units():
+    amounts = np.exp(2 * noise(400, 1))
+    is_large = amounts[:, 0] > 40
+    text = make("MITI", scale="auto").fit(milgpu.Bags(amounts, [1] * 400), is_large).as_text()
+    (threshold,) = set(re.findall(r"feature 0 (?:>|<=) ([\d.]+)", text))
+    np.testing.assert_array_equal(amounts[:, 0] > float(threshold), is_large)
 
 
 @pytest.mark.parametrize("impute", [None, "mean"])

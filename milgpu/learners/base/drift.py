@@ -73,9 +73,10 @@ def warn_if_strange(model: Any, bags: Bags) -> None:
 
     The bags are in the learner's layout. A model from a file that has no record of its training bags says nothing.
     """
-    record = vars(model).get("training_bags_")
-    if record is None:
+    model = next(_learners_in(model), None)  # the columns of a model of several classes have one record
+    if model is None:
         return
+    record = model.training_bags_
     findings = record.strange_sizes(bags.sizes)
     # Slides from the very cohort that was trained on, as a fold's are, are not worth another reading.
     is_same_cohort = isinstance(bags, LazyBags) and bags.schema is model.schema_
@@ -160,7 +161,7 @@ def warn_if_seen(model: Any, bags: Bags) -> None:
     bags : Bags
         They are known by their content, whatever their ids and the order of their rows.
     """
-    records = set(_records_in(model))
+    records = {learner.training_bags_ for learner in _learners_in(model)}
     if not records:
         return
     digests = bag_digests(in_layout_of(bags, model.schema_))
@@ -175,16 +176,16 @@ def warn_if_seen(model: Any, bags: Bags) -> None:
         )
 
 
-def _records_in(model: Any) -> Iterator[TrainingBags]:
-    """Those of a learner, or of all the learners inside a wrapper, an ensemble or a model of several classes."""
+def _learners_in(model: Any) -> Iterator[Any]:
+    """The learners with a record: the model, or those inside a wrapper, an ensemble or a model of several classes."""
     state = getattr(model, "__dict__", {})  # a constant column is a number
     if "training_bags_" in state:
-        yield state["training_bags_"]
+        yield model
         return
     parts = state.get("columns_") or state.get("members_") or state.get("models") or [getattr(model, "_inner", None)]
     for part in parts.values() if isinstance(parts, Mapping) else parts:
         if part is not None:
-            yield from _records_in(part)
+            yield from _learners_in(part)
 
 
 def bag_digests(bags: Bags) -> np.ndarray:

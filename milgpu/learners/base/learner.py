@@ -13,7 +13,7 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES
-from milgpu.data.matching import in_layout_of, is_first_look
+from milgpu.data.matching import is_first_look
 from milgpu.learners.base.constancy import warn_if_constant
 from milgpu.learners.base.covariates import CovariateScaler
 from milgpu.learners.base.cutting import CutClassifier
@@ -153,8 +153,7 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
 
         It warns if they are far unlike the training bags.
         """
-        self._check_fitted()
-        bags = in_layout_of(bags, self.schema_)
+        bags = super()._matched(bags)
         shapes = (bags.schema.patch_shape, self.schema_.patch_shape)
         if all(shapes) and shapes[0] != shapes[1]:
             raise InputError(f"these patches have the shape {shapes[0]}, but the model's had {shapes[1]}")
