@@ -85,7 +85,7 @@ def log_rank(
     Rows with the same number in `cluster`, such as the patients of a hospital, may be alike. The variance is then at
     least that between the clusters' sums of residuals, with their degrees of freedom. `inflation` multiplies it.
     """
-    step_of_row, at_risk, share, events = _risk_sets(event, time, in_group)
+    _, at_risk, share, events = _risk_sets(event, time, in_group)
     excess = (event & in_group).sum() - events @ share
     variance = inflation * (events * share * (1 - share) * (at_risk - events) / np.maximum(at_risk - 1, 1)).sum()
     statistic = float(excess**2 / variance) if variance else math.nan

@@ -92,7 +92,7 @@ def _learner_titles(all_facts: list[dict[str, Any]]) -> list[str]:
     shared = list(takewhile(lambda names: len(set(names)) == 1, folders_by_depth))
     # Fitted cuts go without saying. So does their absence, unless some other run has them.
     has_cuts = any(_threshold(facts) == "auto" for facts in all_facts)
-    unsaid = dict.fromkeys(WRAPPERS, "none") | ({"threshold": "auto"} if has_cuts else {})
+    unsaid = dict.fromkeys(WRAPPERS, "none") | {"threshold": "auto" if has_cuts else "none"}
     titles = []
     for facts, paths in zip(all_facts, models, strict=True):
         names = [str(Path(*path.parts[len(shared) :])) for path in paths]
