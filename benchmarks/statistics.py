@@ -134,6 +134,7 @@ def _truth(cohorts: Cohorts, model: BagClassifier, rng: np.random.Generator) -> 
     if not cohorts.shift:
         return 0.5
     fresh = cohorts.fresh(rng)
+    assert fresh.labels is not None
     scores = model.decision_function(fresh.bags)
     if cohorts.is_survival:
         return c_index(fresh.labels["event"], fresh.labels["time"], scores)

@@ -33,6 +33,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.filterwarnings("ignore:these bags are unlike")
 def test_each_instance_is_drawn_where_it_lies_and_at_its_size(layout):
     coords, step = LAYOUTS[layout]
     assert grid_step(coords) == step

@@ -106,7 +106,7 @@ def test_differences_are_a_paired_bootstrap_of_whole_groups(command, tmp_path, c
     write_patients("R&D_5%.csv")
     train = ("train", "dataset=file", "dataset.path='R&D_5%.csv'", "dataset.group=patient", "cv.folds=3")
     ours = command(*train, "learner=milr", "dataset.covariates=[age]", folder="runs/a")
-    theirs = command(*train, "learner=milr", "dataset.ignore=[age]", "calibration=sigmoid", folder="runs/b")
+    theirs = command(*train, "learner=milr", "dataset.ignore=[age,p]", "calibration=sigmoid", folder="runs/b")
     out = command("compare", "runs=runs", "reference=runs/b", "measures=[accuracy,log_loss]")
 
     a, b = (pd.read_csv(run / "bags.csv") for run in (ours, theirs))

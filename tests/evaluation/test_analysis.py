@@ -26,8 +26,8 @@ def test_the_transforms_and_properness():
     assert levels.improper_bags(levels.bag_classifier(f), bags).tolist() == []
     assert levels.improper_bags(by_mean, bags).tolist() == [1]
     data = planted()
-    assert not len(levels.improper_bags(SIL().fit(data.bags, data.labels), data.bags))
-    model = MDD().fit(data.bags, data.labels)
+    assert not len(levels.improper_bags(SIL(threshold=None).fit(data.bags, data.labels), data.bags))
+    model = MDD(threshold=None).fit(data.bags, data.labels)
     outvoted = levels.improper_bags(model, data.bags)
     assert len(outvoted)
     np.testing.assert_array_equal(outvoted, levels.improper_bags(model.decision_function, data.bags))

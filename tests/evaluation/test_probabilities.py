@@ -3,7 +3,9 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics as theirs
 from sklearn.calibration import CalibratedClassifierCV, calibration_curve
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_predict
 
 import milgpu
 from milgpu.core.targets import METRICS
@@ -16,20 +18,30 @@ DATA = planted(60, shift=1.5)
 NEW = planted(80, seed=1, shift=1.5)
 
 
-def test_calibration_is_scikit_learns_with_bags_of_one():
+def test_calibration_is_scikit_learns_without_the_folds_offsets():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(200, 3))
     y = (rng.random(200) < expit(x[:, 0])).astype(int)
     folds = [(np.flatnonzero(np.arange(200) % 4 != k), np.flatnonzero(np.arange(200) % 4 == k)) for k in range(4)]
-    peer = CalibratedClassifierCV(LogisticRegression(C=0.01, tol=1e-9), cv=folds, ensemble=False).fit(x, y)
+    peer = LogisticRegression(C=0.01, tol=1e-9)
+    held_out = cross_val_predict(peer, x, y, cv=folds, method="decision_function")
+    in_fold = np.eye(4)[np.arange(200) % 4]
+    _, *offsets = np.linalg.lstsq(np.column_stack([y, in_fold]), held_out)[0]
+    held_out -= in_fold @ (offsets - np.mean(offsets))
+    identity = LogisticRegression().fit([[-1], [1]], [0, 1])
+    identity.coef_[:] = 1
+    identity.intercept_[:] = 0
+    sigmoid = CalibratedClassifierCV(FrozenEstimator(identity)).fit(held_out[:, None], y)
+    expected = sigmoid.predict_proba(peer.fit(x, y).decision_function(x)[:, None])
     model = Calibrated(SILLogistic(0.01, scale=None, tol=1e-9), cv=folds).fit(list(x[:, None]), y)
-    np.testing.assert_allclose(model.predict_proba(list(x[:, None])), peer.predict_proba(x), atol=1e-4)
+    np.testing.assert_allclose(model.predict_proba(list(x[:, None])), expected, atol=1e-4)
 
 
 def test_a_bag_unlike_any_in_training_is_not_taken_as_sure():
     model = Calibrated(MILR()).fit(DATA.bags, DATA.labels)
     far = [np.full((1, 3), value) for value in (-1000, -30, 30, 1000)]
-    probabilities = model.predict_proba(far)[:, 1]
+    with pytest.warns(DataWarning, match="unlike"):
+        probabilities = model.predict_proba(far)[:, 1]
     assert (np.diff(probabilities) > 0).all()
     assert 1e-6 < probabilities.min() < probabilities.max() < 1 - 1e-6
 
