@@ -10,7 +10,7 @@ from sklearn.svm import SVC
 import milgpu
 from benchmarks.peers import agreement, looped, start_workers
 from benchmarks.search import ours
-from benchmarks.tools import Row, Settings, load, standardised, timed
+from benchmarks.tools import PLAIN, Row, Settings, load, standardised, timed
 from milgpu.learners import MISVMBag, MISVMInstance
 
 MAX_ITER = 200
@@ -81,7 +81,7 @@ def run(settings: Settings) -> Iterator[Row]:
     name, data = load("elephant")
     for title, learner, algorithm in (("mi-SVM", MISVMInstance, instance_svm), ("MI-SVM", MISVMBag, bag_svm)):
         title = f"{title} search, {name}"
-        seconds, aucs = ours(learner(device=settings.device), data, settings.seed)
+        seconds, aucs = ours(learner(device=settings.device, **PLAIN), data, settings.seed)
         yield Row(title, f"milgpu, {settings.device}", seconds, seconds, f"best AUC {aucs.max():.3f}")
         start_workers()
         taken, theirs = timed(partial(_peer, algorithm, data, settings.seed))

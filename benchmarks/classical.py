@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_limits
 import milgpu
 from benchmarks.tools import Row, Settings
 from milgpu import learners
+from milgpu.studies.paper_form import paper_form
 
 SETTINGS: dict[str, learners.Learner] = {
     **{f"CitationKNN-{k}": learners.CitationKNN(k) for k in (1, 3, 5, 7)},
@@ -46,7 +47,8 @@ def compare(folder: Path, name: str, device: str = "cpu") -> pd.DataFrame:
     """A row for each set: Weka's results, our accuracy and seconds, and how many of its labels we share."""
     theirs = _table(folder / "results.csv").query("learner == @name").set_index("dataset")
     labels = _table(folder / "predictions.csv.gz").query("learner == @name").sort_values(["level", "index"])
-    learner, rows = SETTINGS[name].with_params({"device": device}), {}
+    learner = paper_form(SETTINGS[name]).with_params({"device": device})
+    rows = {}
     for dataset in [theirs.index[-1], *theirs.index]:  # the first fit loads compiled code
         train, test = (_bags(folder / f"{dataset}.{part}.csv.gz") for part in ("train", "test"))
         assert train.labels is not None

@@ -18,7 +18,7 @@ import torch
 
 import milgpu
 from benchmarks import deep, folds, logistic, path, slides, tools
-from benchmarks.tools import planted, search_task, timed
+from benchmarks.tools import PLAIN, planted, search_task, timed
 from milgpu.core.metrics import auc
 from milgpu.learners import ABMIL, LEARNERS, MILR, SIL, MISVMBag, MISVMInstance, SILLogistic
 
@@ -55,7 +55,7 @@ def _search(kind: Any, dataset: str | int, candidates: Any, device: str) -> Iter
     name, data = load(dataset) if isinstance(dataset, str) else ("generated", planted(dataset))
     labels = np.asarray(data.labels)
     drawn, splits = search_task(data, 0)
-    search = milgpu.BagSearchCV(kind(device=device), candidates or drawn, splits)
+    search = milgpu.BagSearchCV(kind(device=device, **PLAIN), candidates or drawn, splits)
     yield lambda: f"best AUC {search.fit(data.bags, labels).best_score_:.3f} on {name}"
 
 
@@ -63,7 +63,7 @@ def _search(kind: Any, dataset: str | int, candidates: Any, device: str) -> Iter
 def _fit(kind: Any, instances: int, landmarks: int | None, device: str) -> Iterator[Work]:
     data = planted(instances)
     test = planted(1000, seed=1)
-    learner = kind(device=device, landmarks=landmarks)
+    learner = kind(device=device, landmarks=landmarks, **PLAIN)
 
     def work() -> str:
         scores = learner.fit(data.bags, np.asarray(data.labels)).instance_scores(test.bags)
@@ -75,7 +75,7 @@ def _fit(kind: Any, instances: int, landmarks: int | None, device: str) -> Itera
 @contextmanager
 def _cross_validation(kind: Any, n_folds: int, n_candidates: int, device: str) -> Iterator[Work]:
     name, data = load("musk1")
-    learner = kind(device=device)
+    learner = kind(device=device, **PLAIN)
     estimator = milgpu.BagSearchCV(learner, n_candidates, 5) if n_candidates else learner
     yield lambda: f"bag AUC {milgpu.cross_validate(estimator, data, n_folds).metrics['bag_auc']:.3f} on {name}"
 
@@ -92,7 +92,7 @@ def _slides(device: str) -> Iterator[Work]:
         folder = Path(name)
         slides.write_slides(folder, count=20)
         data = milgpu.read(folder, labels=folder / "labels.csv", positive="tumour")
-        learner = ABMIL(epochs=3, batch_size=1, device=device)
+        learner = ABMIL(epochs=3, batch_size=1, device=device, **PLAIN)
         yield lambda: f"loss {learner.fit(data.bags, np.asarray(data.labels)).history_[-1, 0]:.3f}"
 
 

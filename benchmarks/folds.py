@@ -15,7 +15,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import milgpu
-from benchmarks.tools import Row, Settings, load, timed
+from benchmarks.tools import PLAIN, Row, Settings, load, timed
 from milgpu.core.splits import Split, make_splits
 from milgpu.learners import ABMIL, DeepLearner, Net
 from milgpu.learners.base.scaling import Scaler
@@ -67,7 +67,7 @@ def _cross_validation(name: str, data: milgpu.Dataset, learner: str, settings: S
     assert data.labels is not None
     workload = f"{FOLDS} folds of {learner}, {name}"
     splits = make_splits(FOLDS, data.labels, random_state=settings.seed)
-    options: dict[str, Any] = {"device": settings.device, "random_state": settings.seed}
+    options: dict[str, Any] = {"device": settings.device, "random_state": settings.seed} | PLAIN
     kind = LEARNERS[learner]
     for warm_up in (kind, looped(kind)):
         milgpu.cross_validate(warm_up(epochs=1, **options), data, splits[:2])
@@ -85,7 +85,7 @@ def _cross_validation(name: str, data: milgpu.Dataset, learner: str, settings: S
 def _nested_search(name: str, data: milgpu.Dataset, learner: str, settings: Settings) -> Iterator[Row]:
     ours = None
     for contender, kind in (("milgpu", LEARNERS[learner]), ("milgpu's loop", looped(LEARNERS[learner]))):
-        estimator = kind(device=settings.device, random_state=settings.seed)
+        estimator = kind(device=settings.device, random_state=settings.seed, **PLAIN)
         search = milgpu.BagSearchCV(estimator, 4, cv=3, random_state=settings.seed)
         seconds, result = timed(partial(milgpu.cross_validate, search, data, 3, random_state=settings.seed))
         ours = ours or seconds

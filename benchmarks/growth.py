@@ -8,7 +8,7 @@ import numpy as np
 import milgpu
 from benchmarks.peers import agreement, start_workers, svc
 from benchmarks.search import ours
-from benchmarks.tools import Row, Settings, in_new_process, load, planted, timed
+from benchmarks.tools import PLAIN, Row, Settings, in_new_process, load, planted, timed
 from milgpu.learners import SIL
 
 SIZES = (1000, 2000, 5000, 10_000)
@@ -20,7 +20,7 @@ def run(settings: Settings) -> Iterator[Row]:
     for size in SIZES:
         data = _sival(size) if name == "sival_bags" else planted(size)
         title = f"SIL search, {len(data.bags.x):,} instances"
-        (seconds, aucs), peak = in_new_process(ours, SIL(device=settings.device), data, settings.seed, 1)
+        (seconds, aucs), peak = in_new_process(ours, SIL(device=settings.device, **PLAIN), data, settings.seed, 1)
         yield Row(title, f"milgpu, {settings.device}", seconds, seconds, peak)
         if size <= LARGEST_FOR_SVC and not settings.quick:
             start_workers()

@@ -11,7 +11,7 @@ from sklearn.base import clone
 from sklearn.datasets import load_digits
 
 import milgpu
-from benchmarks.tools import Row, Settings, timed
+from benchmarks.tools import PLAIN, Row, Settings, timed
 from milgpu.learners import MISMO, SIL, BagClassifier, MISVMBag
 
 SEEDS = 3
@@ -28,7 +28,7 @@ def run(settings: Settings) -> Iterator[Row]:
             continue
         data = load()
         for kind in (MISMO, SIL, MISVMBag):
-            learner = kind(device=settings.device)
+            learner = kind(device=settings.device, **PLAIN)
             clone(learner).fit(data.bags[:50], data.y[:50])  # compiles
             seeds = range(settings.seed, settings.seed + SEEDS)
             together, apart = np.median([_seconds(learner, data, seed) for seed in seeds], 0)

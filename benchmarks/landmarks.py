@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import milgpu
-from benchmarks.tools import Row, Settings, in_new_process, load, planted, timed
+from benchmarks.tools import PLAIN, Row, Settings, in_new_process, load, planted, timed
 from milgpu.learners import MISMO, SIL, MISVMBag
 
 LANDMARKS = 500
@@ -40,18 +40,18 @@ def _adult(settings: Settings) -> Iterator[Row]:
     small = planted(1000)
     assert small.labels is not None
     for landmarks in (None, LANDMARKS):  # loads compiled code
-        SIL(landmarks=landmarks, device=settings.device).fit(small.bags, small.labels)
+        SIL(landmarks=landmarks, device=settings.device, **PLAIN).fit(small.bags, small.labels)
 
     times = []
     aucs = []
     for seed in seeds:
-        learner = SIL(landmarks=LANDMARKS, random_state=seed, device=settings.device)
+        learner = SIL(landmarks=LANDMARKS, random_state=seed, device=settings.device, **PLAIN)
         times.append(timed(partial(learner.fit, train.bags, train.labels))[0])
         aucs.append(_instance_auc(test, learner.instance_scores(test.bags)))
     ours = float(np.median(times))
     yield Row(title, f"milgpu, {LANDMARKS} landmarks", ours, ours, f"instance AUC {_spread(aucs)}")
 
-    seconds, exact = timed(partial(SIL(device=settings.device).fit, train.bags, train.labels))
+    seconds, exact = timed(partial(SIL(device=settings.device, **PLAIN).fit, train.bags, train.labels))
     auc = _instance_auc(test, exact.instance_scores(test.bags))
     yield Row(title, "milgpu, exact", seconds, ours, f"instance AUC {auc:.4f}")
 
@@ -73,7 +73,7 @@ def _fit_and_score(kind: type[SIL], instances: int, settings: Settings) -> tuple
     data = planted(instances, seed=settings.seed)
     test = planted(10_000, seed=settings.seed + 1)
     assert data.labels is not None
-    learner = kind(landmarks=LANDMARKS, random_state=settings.seed, device=settings.device)
+    learner = kind(landmarks=LANDMARKS, random_state=settings.seed, device=settings.device, **PLAIN)
     seconds, _ = timed(partial(learner.fit, data.bags, data.labels))
     learner.bag_and_instance_scores(data.bags)
     return seconds, _instance_auc(test, learner.instance_scores(test.bags))
@@ -112,7 +112,9 @@ def _accuracy(settings: Settings) -> Iterator[Row]:
         for kind in (SIL, MISVMBag, MISMO):
             notes = []
             for landmarks in (None, LANDMARKS, 50):
-                learner = kind(10.0, gamma=factor / data.bags.n_features, landmarks=landmarks, device=settings.device)
+                learner = kind(
+                    10.0, gamma=factor / data.bags.n_features, landmarks=landmarks, device=settings.device, **PLAIN
+                )
                 notes.append(
                     f"{landmarks or 'exact'}: {np.mean([_bag_auc(learner, data, seed) for seed in seeds]):.3f}"
                 )

@@ -6,7 +6,7 @@ from multiprocessing import TimeoutError as TooSlow
 
 from sklearn.svm import SVC
 
-from benchmarks.tools import Row, Settings, in_new_process, planted, standardised, timed
+from benchmarks.tools import PLAIN, Row, Settings, in_new_process, planted, standardised, timed
 from milgpu.learners import SIL, MISVMBag
 
 SIZES = (10_000, 20_000, 100_000)
@@ -17,8 +17,8 @@ def _ours(kind: type[SIL], instances: int, device: str) -> float:
     small, data = planted(1000), planted(instances)
     assert small.labels is not None
     assert data.labels is not None
-    kind(device=device).fit(small.bags, small.labels)  # loads compiled code
-    return timed(partial(kind(device=device).fit, data.bags, data.labels))[0]
+    kind(device=device, **PLAIN).fit(small.bags, small.labels)  # loads compiled code
+    return timed(partial(kind(device=device, **PLAIN).fit, data.bags, data.labels))[0]
 
 
 def _svc(instances: int) -> float:

@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegressionCV
 import milgpu
 from benchmarks.peers import agreement, bag_auc, start_workers
 from benchmarks.search import SEEDS
-from benchmarks.tools import Row, Settings, load, standardised, threads, timed
+from benchmarks.tools import PLAIN, Row, Settings, load, standardised, threads, timed
 from milgpu.core.splits import Split, make_splits
 from milgpu.learners import MILR, BagClassifier, SILLogistic
 
@@ -65,7 +65,7 @@ def run(settings: Settings) -> Iterator[Row]:
 def _task(title: str, data: milgpu.Dataset, settings: Settings) -> Iterator[Row]:
     assert data.labels is not None
     us = f"milgpu, {settings.device}"
-    learner = SILLogistic(tol=TOL, device=settings.device)
+    learner = SILLogistic(tol=TOL, device=settings.device, **PLAIN)
     learner.fit(data.bags, data.labels)  # starts the device
     fastest = None
     ratios = []
@@ -84,7 +84,7 @@ def _task(title: str, data: milgpu.Dataset, settings: Settings) -> Iterator[Row]
         yield Row(workload, _named(*fastest), taken, seconds, agreement(theirs, aucs))
         ratios.append(taken / seconds)
         for link in LINKS:
-            seconds, aucs = ours(MILR(link=link, device=settings.device), data, splits, 1)
+            seconds, aucs = ours(MILR(link=link, device=settings.device, **PLAIN), data, splits, 1)
             yield Row(f"MILR search, {link}, {title}, seed {seed}", us, seconds, seconds, f"best AUC {aucs.max():.3f}")
     note = f"{gmean(ratios):.1f} times milgpu's time in geometric mean, from {min(ratios):.1f} to {max(ratios):.1f}"
     yield Row(f"sil_logistic search, {title}", "fastest peer", None, None, note)

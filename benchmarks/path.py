@@ -15,7 +15,7 @@ import torch
 import milgpu
 from benchmarks.peers import agreement, bag_auc
 from benchmarks.search import SEEDS
-from benchmarks.tools import Row, Settings, load, search_task, standardised, timed
+from benchmarks.tools import PLAIN, Row, Settings, load, search_task, standardised, timed
 from milgpu.core.splits import Split
 from milgpu.learners import SIL
 
@@ -58,7 +58,9 @@ def run(settings: Settings) -> Iterator[Row]:
     gamma = 1 / data.bags.n_features
     for seed in range(settings.seed, settings.seed + SEEDS):
         _, splits = search_task(data, seed)
-        search = milgpu.BagSearchCV(SIL(gamma=gamma, device=settings.device), [{"C": C} for C in COSTS], splits)
+        search = milgpu.BagSearchCV(
+            SIL(gamma=gamma, device=settings.device, **PLAIN), [{"C": C} for C in COSTS], splits
+        )
         search.fit(data.bags, data.labels)  # loads compiled code
         seconds, _ = timed(partial(search.fit, data.bags, data.labels), 3)
         aucs = search.cv_results_["mean_test_score"]

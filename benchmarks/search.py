@@ -20,7 +20,7 @@ from scipy.stats import gmean
 
 import milgpu
 from benchmarks.peers import agreement, installed_peers, start_workers, svc
-from benchmarks.tools import Row, Settings, in_new_process, load, search_task, timed
+from benchmarks.tools import PLAIN, Row, Settings, in_new_process, load, search_task, timed
 from milgpu.learners import SIL, BagClassifier
 
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -60,10 +60,10 @@ def run(settings: Settings) -> Iterator[Row]:
             sys.exit(f"error: no installed peer has {settings.peer!r} in its name")
         for seed in range(settings.seed, settings.seed + (1 if settings.quick else SEEDS)):
             workload = f"SIL search, {title}, seed {seed}"
-            (seconds, aucs), peak = in_new_process(ours, SIL(device=settings.device), data, seed)
+            (seconds, aucs), peak = in_new_process(ours, SIL(device=settings.device, **PLAIN), data, seed)
             yield Row(workload, f"milgpu, {settings.device}", seconds, seconds, f"best AUC {aucs.max():.3f}, {peak}")
             if settings.device != "cpu":
-                on_host, theirs = ours(SIL(device="cpu"), data, seed)
+                on_host, theirs = ours(SIL(device="cpu", **PLAIN), data, seed)
                 yield Row(workload, "milgpu, cpu", on_host, seconds, agreement(theirs, aucs))
             standing = {}  # of each peer: the candidates that it left undone, and its time
             for peer, search in peers.items():

@@ -16,7 +16,7 @@ import torch
 
 import milgpu
 from benchmarks.deep import new_trainer
-from benchmarks.tools import Row, Settings, in_new_process, timed
+from benchmarks.tools import PLAIN, Row, Settings, in_new_process, timed
 from milgpu.core.metrics import auc
 from milgpu.learners import ABMIL
 
@@ -47,7 +47,7 @@ def write_slides(folder: Path, count: int = 100, side: int = 112, features: int 
 
 def _train(folder: Path, device: str) -> tuple[float, np.ndarray]:
     data = milgpu.read(folder, labels=folder / "labels.csv", positive="tumour")
-    train, learner = data[:-10], ABMIL(epochs=EPOCHS, batch_size=1, device=device)
+    train, learner = data[:-10], ABMIL(epochs=EPOCHS, batch_size=1, device=device, **PLAIN)
     assert train.labels is not None
     labels = train.labels
     seconds, model = timed(lambda: learner.fit(train.bags, labels, train.groups))
@@ -96,7 +96,7 @@ def _feed_rates(layout: str, settings: Settings) -> Iterator[Row]:
         for number, size in enumerate(sizes):
             WRITERS[layout](Path(name) / str(number), x[:size])
         bags = milgpu.read(name).bags
-        learner = ABMIL(batch_size=1, device=settings.device)
+        learner = ABMIL(batch_size=1, device=settings.device, **PLAIN)
         scaler_seconds, trainer = timed(partial(new_trainer, learner, bags, np.arange(FED_SLIDES) % 2))
 
         def epoch() -> float:

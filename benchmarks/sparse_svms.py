@@ -16,7 +16,7 @@ import milgpu
 from benchmarks.alternating import MAX_ITER
 from benchmarks.peers import agreement, looped, start_workers
 from benchmarks.search import ours
-from benchmarks.tools import Row, Settings, standardised, timed
+from benchmarks.tools import PLAIN, Row, Settings, standardised, timed
 from milgpu.learners import SMIL, MissSVM, SbMIL, StMIL
 
 Scorer: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -99,7 +99,7 @@ def run(settings: Settings) -> Iterator[Row]:
             data = milgpu.fetch(**options)
             for seed in range(settings.seed, settings.seed + (1 if settings.quick else SEEDS)):
                 title = f"{learner.__name__} search, {task}, seed {seed}"
-                seconds, aucs = ours(learner(device=settings.device), data, seed, 1)
+                seconds, aucs = ours(learner(device=settings.device, **PLAIN), data, seed, 1)
                 yield Row(title, f"milgpu, {settings.device}", seconds, seconds, f"best AUC {aucs.max():.3f}")
                 if algorithm is not None:
                     start_workers()

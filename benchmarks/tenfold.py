@@ -1,6 +1,6 @@
 """How one fit's time and memory grow at ten times the bags, mostly from 200 to 2,000 bags of ten in 30 features.
 
-Each fit has default settings and a process of its own. Memory is what the fit adds to the process's peak. The
+Each fit has default settings, no cuts, and a process of its own. Memory is what it adds to the process's peak. The
 positive instances overlap the others, so trees and rule sets grow with the data.
 """
 
@@ -33,7 +33,7 @@ LEARNERS = {
 
 def _fit(name: str, n_bags: int, seed: int) -> tuple[float, float, float]:
     """The seconds, the megabytes, and the AUC on new bags."""
-    learner = LEARNERS[name]
+    learner = LEARNERS[name].without_cuts()
     small, data, new = (planted(count * SIZE, size=SIZE, seed=seed + n) for n, count in enumerate((20, n_bags, 200)))
     with warnings.catch_warnings(action="ignore"):
         learner.fit(small.bags, small.y)  # loads compiled code

@@ -30,6 +30,8 @@ SHAPES = {
     "mutagenesis": (1620, 10, 9),
     "hockey": (2000, 200, 20),
 }
+# A learner that is compared with a peer does the peer's work and no more: it standardises, and fits no cuts.
+PLAIN: dict[str, Any] = {"threshold": None, "scale": "standard"}
 
 
 @dataclass(frozen=True)

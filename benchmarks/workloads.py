@@ -19,20 +19,25 @@ NETWORKS = {"abmil": ABMIL, "net": Net}
 Work = Callable[[], float]  # it gives a bag AUC
 
 
+def without_cuts(learner: Any) -> Any:
+    """The learner with `threshold=None`, if its release has that, so that every release does the same work."""
+    return learner.set_params(threshold=None) if "threshold" in learner.get_params() else learner
+
+
 def milr_search(dataset: str, link: str, seed: int, device: str) -> Work:
     """20 values of C, from 0.001 to 100, on 5 folds, and the refit."""
     data = milgpu.fetch(dataset)
     labels = np.asarray(data.labels)
-    learner = MILR(link=link, device=device)
+    learner = without_cuts(MILR(link=link, device=device))
     learner.fit(data.bags, labels)
     search = milgpu.BagSearchCV(learner, [{"C": C} for C in np.logspace(-3, 2, 20)], 5, random_state=seed)
     return lambda: search.fit(data.bags, labels).best_score_
 
 
 def cross_validation(dataset: str, network: str, seed: int, device: str) -> Work:
-    """Ten folds of a default network."""
+    """Ten folds of a network."""
     data = milgpu.fetch(dataset)
-    learner = NETWORKS[network](device=device, random_state=seed)
+    learner = without_cuts(NETWORKS[network](device=device, random_state=seed))
     milgpu.cross_validate(learner.with_params({"epochs": 1}), data, 2)
     return lambda: milgpu.cross_validate(learner, data, 10, random_state=seed).metrics["bag_auc"]
 
@@ -40,7 +45,7 @@ def cross_validation(dataset: str, network: str, seed: int, device: str) -> Work
 def nested_search(dataset: str, network: str, seed: int, device: str) -> Work:
     """3 outer folds, 4 candidates and 3 inner folds."""
     data = milgpu.fetch(dataset)
-    learner = NETWORKS[network](device=device, random_state=seed)
+    learner = without_cuts(NETWORKS[network](device=device, random_state=seed))
     milgpu.cross_validate(learner.with_params({"epochs": 1}), data, 2)
     candidates = [{"lr": lr, "dropout": dropout} for lr in (2e-4, 1e-3) for dropout in (0.0, 0.5)]
     search = milgpu.BagSearchCV(learner, candidates, 3, random_state=seed)

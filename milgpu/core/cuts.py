@@ -15,7 +15,7 @@ LEAST_FOUND = 0.1  # positive instances for each positive bag, which scores must
 
 
 class Scored(NamedTuple):
-    """Some bags of both classes, with their scores.
+    """Some bags with their labels and scores.
 
     Attributes
     ----------
@@ -36,6 +36,11 @@ class Scored(NamedTuple):
     def share(self) -> float:
         """The share of the bags that are positive."""
         return float(self.weights @ self.is_positive / self.weights.sum())
+
+    @property
+    def has_both_classes(self) -> bool:
+        """Whether some bags are positive and some are negative."""
+        return bool(self.is_positive.any() and not self.is_positive.all())
 
 
 def cut_at_share(scores: np.ndarray, weights: np.ndarray, share: float) -> float:
@@ -69,62 +74,70 @@ def break_even_cut(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) 
     return cut_at_share(scores[known], weights[known], np.average(labels[known], weights=weights[known]))
 
 
-def bag_cut(held_out: Scored, in_training: float) -> float:
-    """The cut that calls as large a share of the bags positive as there is.
-
-    Unlike the most accurate cut, it is steady on few bags and does not give up a rare class.
+def find_cuts(held_out: Scored, training: Scored) -> tuple[float, float]:
+    """A model's cut for bags, and its cut for instances.
 
     Parameters
     ----------
     held_out : Scored
-    in_training : float
-        The same cut on the model's scores of its own training bags. That one varies less, but is biased wherever the
-        model has overfitted. So the result moves half way to it, and by one standard error of the share at most.
+        The scores that the model would give to bags that it has not seen. If they lack a class, `training` serves.
+    training : Scored
+        Those of its own training bags. They vary less, but are biased wherever the model has overfitted.
 
     Returns
     -------
-    float
+    float, float
+        Zeros, if even the training bags lack a class.
+    """
+    if not training.has_both_classes:
+        return 0.0, 0.0
+    if not held_out.has_both_classes:
+        held_out = training
+    return _bag_cut(held_out, training), _instance_cut(held_out, training)
+
+
+def _bag_cut(held_out: Scored, training: Scored) -> float:
+    """The cut that calls as large a share of the bags positive as there is.
+
+    Unlike the most accurate cut, it is steady on few bags and does not give up a rare class. That of the held-out bags
+    moves half way to that of the training bags, but no further than one standard error of the share allows.
     """
     share = held_out.share
     error = np.sqrt(share * (1 - share) / len(held_out.weights))
     lowest, middle, highest = (
         cut_at_share(held_out.bag_scores, held_out.weights, own) for own in (share + error, share, share - error)
     )
+    in_training = cut_at_share(training.bag_scores, training.weights, training.share)
     return float(np.clip((middle + in_training) / 2, lowest, highest))
 
 
-class InstanceCut(NamedTuple):
-    """A cut, and whether the scores found enough positive instances to tell where it belongs."""
+def _instance_cut(held_out: Scored, training: Scored) -> float:
+    """The cut with the best expected F1, lowered if need be to leave a witness in as many bags as are positive."""
+    by_f1, found = _best_expected_f1(held_out)
+    if found < LEAST_FOUND:  # a fold has fewer bags, and can miss witnesses that the model itself has found
+        return min(_best_expected_f1(training)[0], _witness_cut(training))
+    return min(by_f1, _witness_cut(held_out), _witness_cut(training))
 
-    cut: float
-    is_founded: bool
+
+def _witness_cut(scored: Scored) -> float:
+    best_scores = np.maximum.reduceat(scored.instance_scores, np.cumsum(scored.sizes) - scored.sizes)
+    return cut_at_share(best_scores, scored.weights, scored.share)
 
 
-def instance_cut(held_out: Scored) -> InstanceCut:
-    """The cut with the highest expected F1, lowered if need be to leave a witness in as many bags as are positive.
-
-    Parameters
-    ----------
-    held_out : Scored
-
-    Returns
-    -------
-    InstanceCut
-    """
-    scores, level = np.unique(held_out.instance_scores, return_inverse=True)
-    weights = (held_out.weights / held_out.weights.mean()).repeat(held_out.sizes)
+def _best_expected_f1(scored: Scored) -> tuple[float, float]:
+    """The cut on instances, and how many positive ones the scores account for in an average positive bag."""
+    scores, level = np.unique(scored.instance_scores, return_inverse=True)
+    weights = (scored.weights / scored.weights.mean()).repeat(scored.sizes)
     counts = np.bincount(level, weights)
-    in_positive_bags = np.bincount(level, weights * held_out.is_positive.repeat(held_out.sizes))
+    in_positive_bags = np.bincount(level, weights * scored.is_positive.repeat(scored.sizes))
     positives = counts * _chance_of_being_positive(in_positive_bags, counts)
-    n_positive_bags = held_out.share * len(held_out.sizes)
+    n_positive_bags = scored.share * len(scored.sizes)
     n_positives = max(positives.sum(), n_positive_bags)  # each of those bags has one, found or not
 
     called = np.cumsum(counts[::-1])
     expected_f1 = 2 * np.cumsum(positives[::-1]) / (called + n_positives)
-    by_f1 = cut_at_share(scores, counts, called[expected_f1.argmax()] / called[-1])
-    best_scores = np.maximum.reduceat(held_out.instance_scores, np.cumsum(held_out.sizes) - held_out.sizes)
-    by_witnesses = cut_at_share(best_scores, held_out.weights, held_out.share)
-    return InstanceCut(min(by_f1, by_witnesses), bool(positives.sum() >= LEAST_FOUND * n_positive_bags))
+    cut = cut_at_share(scores, counts, called[expected_f1.argmax()] / called[-1])
+    return cut, float(positives.sum() / n_positive_bags)
 
 
 def _chance_of_being_positive(in_positive_bags: np.ndarray, counts: np.ndarray) -> np.ndarray:

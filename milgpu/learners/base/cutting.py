@@ -9,21 +9,21 @@ import copy
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field, replace
-from functools import cache, partial
+from functools import partial
 from itertools import chain, islice, tee
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from milgpu.core.bags import Bags, BagsLike
-from milgpu.core.cuts import Scored, bag_cut, break_even_cut, instance_cut
+from milgpu.core.cuts import find_cuts
 from milgpu.core.labels import as_labels
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
 from milgpu.core.splits import Split
 from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.classifier import BagClassifier
-from milgpu.learners.base.held_out import LEVELS, HeldOut, Scores, binary_labels, inner_splits
+from milgpu.learners.base.held_out import LEVELS, ScoredBags, Scores, binary_labels, inner_splits
 from milgpu.learners.base.jobs import Fit, Job
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError
@@ -117,14 +117,7 @@ class CutClassifier(BagClassifier):
         vars(model).update(state)
         return model
 
-    def _fit_cuts(
-        self,
-        bags: Bags,
-        job: Job,
-        fold_models: Sequence[Self],
-        splits: Sequence[Split],
-        bag_scores: np.ndarray | None = None,
-    ) -> None:
+    def _fit_cuts(self, bags: Bags, job: Job, fold_models: Sequence[Self], splits: Sequence[Split]) -> None:
         """Set `cuts_`.
 
         Parameters
@@ -135,29 +128,13 @@ class CutClassifier(BagClassifier):
         fold_models : sequence of CutClassifier
             One for each split.
         splits : sequence of (train, test)
-            Indices into `job.train`.
-        bag_scores : ndarray of shape (training bags, ...), optional
-            This model's, if they are known already.
+            Indices into `job.train`. Without any, as for a class of one bag, the training bags' scores must serve.
         """
-        labels = binary_labels(self.target_, job.labels)
-        if bag_scores is None:
-            bag_scores = self._uncut_scores(bags.take(job.train), ["bag"])["bag"]
-        in_training = cache(partial(HeldOut.of_training_bags, bags, job, labels, self._uncut_scores))
+        training = ScoredBags.in_training(bags, job, self.target_, self._uncut_scores)
         scorers = [model._uncut_scores for model in fold_models]
-        held_out = HeldOut.of(bags, job, labels, self._uncut_scores, scorers, splits) if splits else in_training()
-
-        cuts = np.zeros((len(LEVELS), labels.shape[1]))
-        for column, own_scores in enumerate(bag_scores.reshape(len(labels), -1).T):
-            scored = held_out.column(column)
-            if not _has_both_classes(scored):
-                scored = in_training().column(column)
-            if not _has_both_classes(scored):
-                continue
-            of_instances = instance_cut(scored)
-            if not of_instances.is_founded:  # a fold has fewer bags, and can miss witnesses that this model has found
-                of_instances = instance_cut(in_training().column(column))
-            own_cut = break_even_cut(own_scores, labels[:, column], job.counts)
-            cuts[:, column] = bag_cut(scored, own_cut), of_instances.cut
+        held_out = training.held_out(bags, job, scorers, splits) if splits else training
+        columns = range(training.labels.shape[1])
+        cuts = np.transpose([find_cuts(held_out.column(column), training.column(column)) for column in columns])
         self.cuts_ = {level: own if len(own) > 1 else own.item() for level, own in zip(LEVELS, cuts, strict=True)}
 
 
@@ -188,6 +165,7 @@ class _Cutting:
         for number, (train, _) in enumerate(self.splits):
             name = "/".join(filter(None, [job.name, f"cuts_{number}"]))
             self.jobs.append(replace(inner._inner_fold(bags, self.jobs[0], train), name=name))
+        self.jobs[-1] = replace(self.jobs[-1], ends_pool=job.pool is None)
 
     def _splits(self) -> list[Split] | None:
         learner: Any = self.job.learner
@@ -209,14 +187,10 @@ class _Cutting:
     def _model(self, fits: list[Fit]) -> BagClassifier:
         model: Any = fits[0].model
         fold_models = [fit.model for fit in fits[1:]]
-        model._fit_cuts(self.bags, self.job, fold_models, self.splits, fits[0].known_scores(self.job.train))
+        model._fit_cuts(self.bags, self.job, fold_models, self.splits)
         model.threshold = "auto"
         fits.clear()  # which may hold a solver's matrices
         return model
-
-
-def _has_both_classes(scored: Scored) -> bool:
-    return bool(scored.is_positive.any() and not scored.is_positive.all())
 
 
 def _check_finite(scores: np.ndarray, bag_ids: np.ndarray) -> None:

@@ -21,7 +21,7 @@ Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
 Scorer: TypeAlias = Callable[[Bags], Scores]
 
 LEVELS = ("bag", "instance")
-COMPARED_BAGS = 30  # of each class, on which two models are compared
+COMPARED_BAGS = 20  # of each class, on which two models are compared
 
 
 def scores_at(model: BagClassifier, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
@@ -78,8 +78,8 @@ def inner_splits(labels: np.ndarray, job: Job, n_folds: int) -> list[Split]:
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """Held-out scores, on the scale of the fitted model. The test bags of one fold follow those of another.
+class ScoredBags:
+    """Bags with their labels, and their scores on the scale of a fitted model. Those of weight 0 may be among them.
 
     Attributes
     ----------
@@ -97,60 +97,50 @@ class HeldOut:
     sizes: np.ndarray
 
     @classmethod
-    def of(
-        cls, bags: Bags, job: Job, labels: np.ndarray, final: Scorer, folds: Sequence[Scorer], splits: Sequence[Split]
-    ) -> "HeldOut":
-        """Score each fold's test bags.
+    def in_training(cls, bags: Bags, job: Job, target: Target, scorer: Scorer) -> "ScoredBags":
+        """A job's training bags, with the scores that its fitted model gives them by `scorer`."""
+        training = bags.take(job.train)
+        return cls(_as_columns(scorer(training)), binary_labels(target, job.labels), job.counts, training.sizes)
+
+    def held_out(self, bags: Bags, job: Job, scorers: Sequence[Scorer], splits: Sequence[Split]) -> "ScoredBags":
+        """From the result of `in_training`, the test bags of one fold after another, each scored by its fold's model.
 
         Parameters
         ----------
         bags : Bags
         job : Job
-            That of the fitted model. Its bags of weight 0 are left out.
-        labels : ndarray of shape (its training bags, columns)
-            From `binary_labels`.
-        final : callable
-            From bags to the fitted model's scores.
-        folds : sequence of callable
-            Likewise, for the model of each fold.
+        scorers : sequence of callable
+            For each fold, from bags to its model's scores.
         splits : sequence of (train, test)
             Indices into `job.train`.
 
         Returns
         -------
-        HeldOut
+        ScoredBags
         """
-        compared = _compared_bags(labels, np.flatnonzero(job.counts))
-        reference = _of_bags(*_scored(final, bags, job.train[compared]))
-        tests = [test[job.counts[test] > 0] for _, test in splits]
+        reference = _of_bags(self.scores, self.sizes)
         by_fold: dict[str, list[np.ndarray]] = {level: [] for level in LEVELS}
-        for scorer, (train, _), test in zip(folds, splits, tests, strict=True):
-            is_shared = np.isin(compared, train)
-            shared = compared[is_shared]
-            scores, sizes = _scored(scorer, bags, job.train[np.append(shared, test)])
-            own = _of_bags(scores, sizes)
-            first_held_out = {"bag": len(shared), "instance": sizes[: len(shared)].sum()}
-            is_learnt = (labels[train] == 0).any(0) & (labels[train] == 1).any(0)
+        for scorer, (train, test) in zip(scorers, splits, strict=True):
+            train = train[self.weights[train] > 0]
+            shared = _compared_bags(self.labels, train)
+            scored = np.append(shared, test)
+            scores = _as_columns(scorer(bags.take(job.train[scored])))
+            own = _of_bags(scores, self.sizes[scored])
+            first_held_out = {"bag": len(shared), "instance": self.sizes[shared].sum()}
+            is_learnt = (self.labels[train] == 0).any(0) & (self.labels[train] == 1).any(0)
             for level in LEVELS:
-                slope, intercept = _line(own[level][: len(shared)], reference[level][is_shared], labels[shared])
+                slope, intercept = _line(own[level][: len(shared)], reference[level][shared], self.labels[shared])
                 carried = slope * scores[level][first_held_out[level] :] + intercept
                 by_fold[level].append(np.where(is_learnt, carried, np.nan))
-        held_out = np.concatenate(tests)
+        tests = np.concatenate([test for _, test in splits])
         joined = {level: np.concatenate(by_fold[level]) for level in LEVELS}
-        return cls(joined, labels[held_out], job.counts[held_out], bags.sizes[job.train[held_out]])
-
-    @classmethod
-    def of_training_bags(cls, bags: Bags, job: Job, labels: np.ndarray, final: Scorer) -> "HeldOut":
-        """The fitted model's own scores, for a class with too few bags to hold one out. See `of` for the arguments."""
-        counted = np.flatnonzero(job.counts)
-        scores, sizes = _scored(final, bags, job.train[counted])
-        return cls(scores, labels[counted], job.counts[counted], sizes)
+        return ScoredBags(joined, self.labels[tests], self.weights[tests], self.sizes[tests])
 
     def column(self, index: int) -> Scored:
-        """The bags that have both a label and a score in one column."""
+        """The bags that count, and have both a label and a score in one column."""
         labels = self.labels[:, index]
         bag_scores = self.scores["bag"][:, index]
-        kept = (labels >= 0) & ~np.isnan(bag_scores)
+        kept = (self.weights > 0) & (labels >= 0) & ~np.isnan(bag_scores)
         instance_scores = self.scores["instance"][kept.repeat(self.sizes), index]
         return Scored(bag_scores[kept], instance_scores, labels[kept] == 1, self.weights[kept], self.sizes[kept])
 
@@ -169,10 +159,8 @@ def _compared_bags(labels: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.sort(shuffled[(is_of_class & (is_of_class.cumsum(0) <= COMPARED_BAGS)).any(1)])
 
 
-def _scored(scorer: Scorer, bags: Bags, indices: np.ndarray) -> tuple[Scores, np.ndarray]:
-    """Some bags' scores as columns, and their sizes."""
-    scores = scorer(bags.take(indices))
-    return {level: scores[level].reshape(len(scores[level]), -1) for level in LEVELS}, bags.sizes[indices]
+def _as_columns(scores: Scores) -> Scores:
+    return {level: scores[level].reshape(len(scores[level]), -1) for level in LEVELS}
 
 
 def _of_bags(scores: Scores, sizes: np.ndarray) -> Scores:

@@ -55,6 +55,8 @@ class Job:
         matrices, and are solved together where the learner can.
     name : str
         Follows the tags of this fit's curves in TensorBoard.
+    ends_pool : bool
+        Whether it is known to be the last job of its pool, so that its fit need not wait for the next job to be made.
     """
 
     learner: "BagClassifier"
@@ -66,6 +68,7 @@ class Job:
     seed: int | None = None
     pool: np.ndarray | None = None
     name: str = ""
+    ends_pool: bool = False
 
     def __post_init__(self) -> None:
         for name in ("train", "pool", *_PER_BAG):
@@ -115,7 +118,7 @@ class Job:
     def subset(self, chosen: np.ndarray, **changes: Any) -> "Job":
         """This job on some of its training bags, `train[chosen]`, with any other fields changed."""
         known = {name: getattr(self, name)[chosen] for name in ("train", *_PER_BAG) if getattr(self, name) is not None}
-        return replace(self, **(known | changes))
+        return replace(self, ends_pool=False, **(known | changes))
 
     def without_weightless(self, bags: Bags) -> "Job":
         """This job without its bags of weight 0. Raise `InputError` if they are all that a class has."""
@@ -126,7 +129,7 @@ class Job:
         emptied = np.setdiff1d(strata, strata[self.weights > 0])
         if len(emptied) and target.needs_every_stratum:
             raise InputError(f"all training bags of class {listed(emptied)} have the weight 0; give some of them more")
-        return self.subset(np.flatnonzero(self.weights))
+        return replace(self.subset(np.flatnonzero(self.weights)), ends_pool=self.ends_pool)
 
     def inner_jobs(
         self, learners: Sequence["BagClassifier"], splits: Sequence[Split], name: str = "inner", pooled: bool = True
@@ -173,8 +176,6 @@ class Fit:
         Gives the model.
     known_scores : callable, optional
         From bag indices to the scores that the solver has for them, or to None if it lacks some.
-    unchecked : BagClassifier, optional
-        The model, if it can score before `build` has checked it.
     """
 
     def __init__(
@@ -182,12 +183,10 @@ class Fit:
         bags: Bags,
         build: Callable[[], "BagClassifier"],
         known_scores: Callable[[np.ndarray], np.ndarray | None] | None = None,
-        unchecked: "BagClassifier | None" = None,
     ) -> None:
         self._bags = bags
         self._build = build
         self._known_scores = known_scores
-        self._unchecked = unchecked
 
     @classmethod
     def of(cls, bags: Bags, model: "BagClassifier", train: np.ndarray | None = None) -> "Fit":
@@ -199,7 +198,7 @@ class Fit:
             model._check_scores(bags, train)
             return model
 
-        return cls(bags, checked, unchecked=model)
+        return cls(bags, checked, lambda indices: model.decision_function(bags.take(indices)))
 
     @cached_property
     def model(self) -> "BagClassifier":
@@ -207,17 +206,11 @@ class Fit:
         with isolated():
             return self._build()
 
-    def known_scores(self, indices: np.ndarray) -> np.ndarray | None:
-        """`bag_scores`, if the solver has them already."""
-        return self._known_scores(indices) if self._known_scores else None
-
     def bag_scores(self, indices: np.ndarray) -> np.ndarray:
         """The model's `decision_function` on `bags[indices]`."""
-        known = self.known_scores(indices)
-        if known is not None:
-            return known
-        model = self.model if self._unchecked is None else self._unchecked
-        return model.decision_function(self._bags.take(indices))
+        with isolated():
+            known = self._known_scores(indices) if self._known_scores else None
+            return self.model.decision_function(self._bags.take(indices)) if known is None else known
 
 
 def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:

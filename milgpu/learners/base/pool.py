@@ -163,10 +163,10 @@ def by_pool(jobs: Iterable[Job]) -> Iterator[list[Job]]:
         if waiting and not _same_pool(job.pool, waiting[0].pool):
             yield waiting
             waiting = []
-        if job.pool is None:
-            yield [job]
-        else:
-            waiting.append(job)
+        waiting.append(job)
+        if job.pool is None or job.ends_pool:
+            yield waiting
+            waiting = []
     if waiting:
         yield waiting
 

@@ -348,7 +348,8 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
 
     def _feed(self, bags: Bags, reused: bool = False) -> Feed:
         device = resolve_device(self.device)
-        scaling = partial(self.scaler_.on, device, self._dtype())
+        features = self.scaler_.for_training() if reused else self.scaler_
+        scaling = partial(features.on, device, self._dtype())
         scaler = self._covariate_scaler()
         covariates = None if scaler is None else scaler(bags).to(device, self._dtype())
         return Feed(bags, device, scaling(), reused, scaling(overwrite=True), covariates)

@@ -62,6 +62,7 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
     _batched = frozenset({"C", "class_weight"})
     _targets = (*Learner._targets, Regression, Survival)
     _takes_covariates = True
+    _cut_folds = (3, 3)  # they are solved together with the model
     _on_instances: ClassVar[bool] = False  # whether the examples are the instances
 
     def _bag_values(self, values: Tensor, bags: Bags) -> Tensor:

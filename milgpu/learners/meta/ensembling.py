@@ -75,7 +75,7 @@ class Ensembling:
             shared["scale"] = model.scale
         portfolio = model.portfolio
         if portfolio is None:
-            portfolio = choose_portfolio(self.training, self.target, model.goal, model.effort, model.scale == "auto")
+            portfolio = choose_portfolio(self.training, self.target, model.goal, model.effort)
             shared["random_state"] = model.random_state
         elif not isinstance(portfolio, Mapping):
             portfolio = {f"{number}: {type(learner).__name__}": learner for number, learner in enumerate(portfolio)}

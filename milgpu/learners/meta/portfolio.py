@@ -112,9 +112,7 @@ def is_streamed(bags: Bags) -> bool:
     return bags.n_instances * bags.n_features > MOST_VALUES
 
 
-def choose_portfolio(
-    bags: Bags, target: Target, goal: str, effort: str, picks_scale: bool = True
-) -> dict[str, BagClassifier]:
+def choose_portfolio(bags: Bags, target: Target, goal: str, effort: str) -> dict[str, BagClassifier]:
     """The unfitted learners that suit some training bags, by names such as "mi_smo C=10.0"."""
     portfolio: dict[str, BagClassifier] = {}
     for entry in _entries(bags, target, goal, effort):

@@ -19,7 +19,7 @@ from milgpu.core.rules import FRACTION, SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Binary, Classes, MultiLabel
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
-from milgpu.learners.base.held_out import HeldOut, binary_labels
+from milgpu.learners.base.held_out import ScoredBags, binary_labels
 from milgpu.learners.meta.auto import Auto
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
@@ -109,19 +109,19 @@ class _Thresholding:
         if not isinstance(target, Binary | MultiLabel):
             have = f"{target.n_outputs} classes" if isinstance(target, Classes) else f"target={target.name}"
             raise InputError(f"the labels have {have}, but a threshold separates two classes; leave it out")
-        self.labels = binary_labels(target, job.labels)
         self.splits = splits_for(target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
         held_out = np.concatenate([test for _, test in self.splits])
-        if not (self.labels[held_out[job.counts[held_out] > 0]] == 0).any():
+        if not (binary_labels(target, job.labels)[held_out[job.counts[held_out] > 0]] == 0).any():
             raise InputError("no test fold holds a negative bag, so there is no threshold")
 
     def threshold(self, final: BagClassifier) -> Any:
         """For the learner that was fitted to all the bags: a number, or for several labels an array."""
         fits = fit_jobs(self.bags, self.job.inner_jobs([clone(final)], self.splits, "threshold"))
         scorers = [fit.model.all_scores for fit in fits]
-        held_out = HeldOut.of(self.bags, self.job, self.labels, final.all_scores, scorers, self.splits)
+        training = ScoredBags.in_training(self.bags, self.job, final.target_, final.all_scores)
+        held_out = training.held_out(self.bags, self.job, scorers, self.splits)
         rule = _most_accurate if self.model.method == "bags" else partial(_quantile_of_negatives, self.model.quantile)
-        thresholds = np.array([rule(held_out.column(column)) for column in range(self.labels.shape[1])])
+        thresholds = np.array([rule(held_out.column(column)) for column in range(held_out.labels.shape[1])])
         return thresholds if self.job.labels.ndim > 1 else thresholds.item()
 
 

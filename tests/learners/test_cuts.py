@@ -1,0 +1,248 @@
+"""`threshold="auto"`: a score above zero means positive, for bags and for instances."""
+
+import warnings
+
+import numpy as np
+import pytest
+from sklearn.metrics import accuracy_score, f1_score, precision_recall_curve, recall_score
+
+import milgpu
+from milgpu import BagSearchCV, InputError
+from milgpu.core.cuts import Scored, cut_at_share, find_cuts
+from milgpu.learners import ABMIL, LEARNERS, MILR, RIPPERMI, SIL, SMIL, Auto, Calibrated, MIEnsemble, Thresholded
+from milgpu.learners.base import Job, Learner, parameter, with_parameters
+from milgpu.learners.base.held_out import inner_splits
+from milgpu.learners.base.readable import ReadableLearner
+from milgpu.learners.meta.calibration import without_fold_offsets
+from milgpu.learners.svm import sil
+from tests.helpers import NAMES, SMALL, make, needles, planted, with_target
+
+DATA, NEW = planted(60, largest=10), planted(200, seed=1, largest=10)
+WITH_CUTS = [name for name in NAMES if not issubclass(LEARNERS.get(name, object), ReadableLearner | Thresholded)]
+
+
+def best_f1(truth, scores):
+    precision, recall, _ = precision_recall_curve(truth, scores)
+    return np.max(2 * precision * recall / np.maximum(precision + recall, 1e-12))
+
+
+def hospitals(count, seed, shift=2.0):
+    """Five hospitals, with 10% to 90% of positive bags."""
+    rng = np.random.default_rng(seed)
+    site = np.arange(count) % 5
+    y = rng.random(count) < 0.1 + 0.2 * site
+    x = rng.normal(size=(count, 5, 4))
+    x[y, 0, 0] += shift
+    return milgpu.Dataset(list(x), y, groups=site)
+
+
+@with_parameters
+class FirstFeature(Learner):
+    """Scores by a feature, in a unit and from a zero that depend on how many bags it was fitted to."""
+
+    per_bag: float = parameter(default=0.0)
+
+    def _fit(self, bags, y):
+        self.stretch_ = 1 + self.per_bag * len(y)
+
+    def _score_instances(self, bags):
+        return self.stretch_ * (bags.x[:, 0] + self.stretch_)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_other_cut_is_nearer_to_the_share(seed):
+    rng = np.random.default_rng(seed)
+    scores, weights, share = rng.integers(0, 6, 15).astype(float), rng.uniform(0.5, 2, 15), rng.random()
+    misses = [abs(np.average(scores > cut, weights=weights) - share) for cut in np.unique(scores)[:-1]]
+    found = np.average(scores > cut_at_share(scores, weights, share), weights=weights)
+    assert abs(found - share) == pytest.approx(min(misses))
+
+
+@pytest.mark.parametrize("witnesses", [1, 4, 16])
+@pytest.mark.parametrize("positive", [0.05, 0.5])
+def test_the_cuts_of_gaussian_scores_are_near_the_best(witnesses, positive):
+    rng = np.random.default_rng(0)
+    y = rng.random(10_000) < positive
+    truth = y[:, None] & (np.arange(20) < witnesses)
+    scores = 7 + rng.normal(size=truth.shape) + 3 * truth
+    held_out = Scored(scores.max(1), scores.ravel(), y, np.ones(len(y)), np.full(len(y), 20))
+    overfitted = scores + 100 * y[:, None]
+    bag_cut, instance_cut = find_cuts(
+        held_out, held_out._replace(bag_scores=overfitted.max(1), instance_scores=overfitted.ravel())
+    )
+    assert f1_score(y, scores.max(1) > bag_cut) > 0.93 * best_f1(y, scores.max(1))
+    assert f1_score(truth.ravel(), scores.ravel() > instance_cut) > 0.93 * best_f1(truth.ravel(), scores.ravel())
+
+
+def test_every_classifier_has_the_default():
+    for kind in LEARNERS.values():
+        if kind is not Thresholded:
+            learner = kind(SIL()) if kind in (Calibrated, MIEnsemble) else kind()
+            assert learner.threshold == "auto"
+    with pytest.raises(InputError, match="threshold must be 'auto' or None"):
+        SIL(threshold=0.5).fit(DATA.bags, DATA.labels)
+
+
+@pytest.mark.parametrize("name", WITH_CUTS)
+def test_cuts_label_both_levels_and_change_no_ranking_or_probability(name):
+    model, plain = (make(name, threshold).fit(DATA.bags, DATA.labels) for threshold in ("auto", None))
+    scores, plain_scores = model.all_scores(NEW.bags), plain.all_scores(NEW.bags)
+    cuts = getattr(model, "best_estimator_", model).cuts_
+    for level, truth in (("bag", NEW.labels), ("instance", NEW.instance_labels)):
+        np.testing.assert_allclose(scores[level] + cuts[level], plain_scores[level], atol=0.01)
+        assert f1_score(truth, scores[level] > 0) > 0.7 * best_f1(truth, scores[level])
+    np.testing.assert_array_equal(model.predict(NEW.bags), scores["bag"] > 0)
+    np.testing.assert_array_equal(model.predict_instances(NEW.bags), scores["instance"] > 0)
+    if hasattr(model, "predict_proba"):
+        np.testing.assert_allclose(model.predict_proba(NEW.bags), plain.predict_proba(NEW.bags), atol=1e-4)
+
+
+def test_the_main_job_labels_digits_well():
+    with warnings.catch_warnings(action="error"):
+        metrics = milgpu.cross_validate(SIL(), milgpu.fetch("digits")).metrics
+    assert metrics["bag_accuracy"] >= 0.88
+    assert metrics["instance_accuracy"] >= 0.94
+
+
+@pytest.mark.parametrize("learner", [SIL(), SMIL(), MILR()], ids=repr)
+def test_a_rare_class_is_caught(learner):
+    data, new = needles(400, 8, 5), needles(1000, 20, 5, seed=1)
+    predicted = learner.fit(data.bags, data.labels).predict(new.bags)
+    assert recall_score(new.labels, predicted) >= 0.7
+    assert predicted.sum() < 40
+
+
+def test_noisy_or_calls_all_of_a_bags_many_witnesses():
+    rng = np.random.default_rng(0)
+    truth = (np.arange(400) % 2 == 1)[:, None] & (np.arange(30) < 12)
+    x = rng.normal(size=(*truth.shape, 3)) + 2.5 * truth[..., None] * [1, 0, 0]
+    f1s = [
+        f1_score(truth[200:].ravel(), learner.fit(list(x[:200]), truth[:200, 0]).predict_instances(list(x[200:])))
+        for learner in (MILR(threshold=None), MILR())
+    ]
+    assert f1s[0] < 0.6 < 0.75 < f1s[1]
+
+
+def test_a_folds_own_unit_and_zero_do_not_reach_the_cuts():
+    plain, stretched = (FirstFeature(per_bag=per_bag).fit(DATA.bags, DATA.labels) for per_bag in (0.0, 0.3))
+    np.testing.assert_array_equal(stretched.predict(NEW.bags), plain.predict(NEW.bags))
+    np.testing.assert_array_equal(stretched.predict_instances(NEW.bags), plain.predict_instances(NEW.bags))
+    plain, stretched = (Thresholded(FirstFeature(per_bag=own)).fit(DATA.bags, DATA.labels) for own in (0.0, 0.3))
+    np.testing.assert_array_equal(stretched.predict(NEW.bags), plain.predict(NEW.bags))
+
+
+def test_a_model_that_memorises_is_cut_by_held_out_scores():
+    data, new = needles(300, 30, 3, features=30), needles(1000, 100, 3, features=30, seed=1)
+    model = make("SummaryForest", "auto").fit(data.bags, data.labels)
+    assert 60 < model.predict(new.bags).sum() < 160
+
+
+@pytest.mark.parametrize("name", ["SIL", "MILR", "ABMIL"])
+def test_each_of_several_labels_and_classes_has_its_cuts(name):
+    for target, least in (("multilabel", 0.85), ("classes", 0.9)):
+        data, new = with_target(target, 90, largest=8), with_target(target, 90, seed=1, largest=8)
+        model = make(name, "auto").fit(data.bags, data.labels)
+        assert model.cuts_["bag"].shape == model.cuts_["instance"].shape == (3,)
+        assert milgpu.evaluate(model, new).metrics["bag_accuracy"] > least
+
+
+@pytest.mark.parametrize("target", ["regression", "survival"])
+def test_numbers_and_risks_have_no_cuts(target):
+    data = with_target(target)
+    scores = [MILR(threshold=own).fit(data.bags, data.labels).decision_function(data.bags) for own in ("auto", None)]
+    np.testing.assert_array_equal(*scores)
+
+
+@pytest.mark.parametrize("chosen", [[0, 1], [0, 2, 4, 6, 1], [0, 2, 1, 3]], ids=str)
+@pytest.mark.parametrize("name", ["SIL", "MILR", "CitationKNN", "ABMIL"])
+def test_a_few_bags_are_enough(name, chosen):
+    data = planted(shift=8.0)[chosen]
+    with warnings.catch_warnings(action="ignore"):  # of constant scores
+        model = make(name, "auto").fit(data.bags, data.labels)
+    assert np.isfinite([*model.cuts_.values()]).all()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_inner_folds_keep_groups_whole_and_leave_out_weightless_bags(seed):
+    rng = np.random.default_rng(seed)
+    y, groups, weights = rng.integers(2, size=80), rng.integers(25, size=80), rng.choice([0.0, 1.0, 2.0], 80)
+    splits = inner_splits(y[:, None], Job(SIL(), np.arange(80), y, weights, groups), 3)
+    assert sorted(np.concatenate([test for _, test in splits])) == np.flatnonzero(weights).tolist()
+    for train, test in splits:
+        assert not set(groups[train]) & set(groups[test])
+        assert weights[train].all()
+        assert set(y[train]) == set(y[test]) == {0, 1}
+
+
+def test_the_labels_names_change_no_cut():
+    named = np.array(["inactive", "active"])[DATA.labels]
+    assert SIL().fit(DATA.bags, named).cuts_ == SIL().fit(DATA.bags, DATA.labels).cuts_
+
+
+def test_a_search_fits_the_cuts_once_and_large_data_take_one_part(monkeypatch):
+    problems, solve = [], sil.solve_svm
+    monkeypatch.setattr(sil, "solve_svm", lambda grams, *a, **k: problems.append(len(grams)) or solve(grams, *a, **k))
+    BagSearchCV(SIL(), [{"C": 0.5}, {"C": 2.0}], cv=5).fit(DATA.bags, DATA.labels)
+    large = planted(400, largest=2)
+    SIL().fit(large.bags, large.labels)
+    assert problems == [2 * 5, 1 + 3, 1 + 1]
+
+
+def test_a_search_by_accuracy_judges_a_candidate_with_a_cut():
+    data = milgpu.fetch("digits")
+    searches = [BagSearchCV(SIL(threshold=own), [{}], metric="bag_accuracy") for own in (None, "auto")]
+    without, with_cut = (search.fit(data.bags, data.labels).best_score_ for search in searches)
+    assert without < 0.6
+    assert with_cut > 0.85
+
+
+def test_a_network_that_stops_early_has_a_fold_that_does():
+    learner = ABMIL(**SMALL | {"validation": "auto"})
+    job = Job(learner, np.arange(60), DATA.labels)
+    assert learner._inner_fold(DATA.bags, job, np.arange(30)).learner.validation == "auto"
+    job = Job(learner, np.arange(60), DATA.labels, validation=np.arange(60) < 10)
+    assert learner._inner_fold(DATA.bags, job, np.arange(30)).learner.validation == 0.15
+
+
+def test_a_readable_models_predictions_are_those_of_its_text():
+    model, plain = (RIPPERMI(threshold=own).fit(DATA.bags, DATA.labels) for own in ("auto", None))
+    np.testing.assert_array_equal(model.instance_scores(NEW.bags), plain.instance_scores(NEW.bags))
+
+
+def test_a_subclass_may_have_a_threshold_of_its_own():
+    @with_parameters
+    class Own(FirstFeature):
+        threshold: float = parameter(default=0.5)
+
+    assert not hasattr(Own(threshold=2.0).fit(DATA.bags, DATA.labels), "cuts_")
+
+
+@pytest.mark.parametrize("name", ["ABMIL", "MILR"])
+def test_a_score_that_is_not_finite_is_an_error(name):
+    model = make(name, scale=None, **({"precision": "float32"} if name == "ABMIL" else {})).fit(DATA.bags, DATA.labels)
+    huge = 3e38 if name == "ABMIL" else 1.7e308
+    with pytest.raises(InputError, match="bag 1 has no finite score"), warnings.catch_warnings(action="ignore"):
+        model.decision_function([np.ones((2, 3)), np.array([[huge, huge, -huge]])])
+
+
+def test_offsets_that_run_against_the_labels_are_taken_out():
+    rng = np.random.default_rng(0)
+    fold = np.arange(500) % 5
+    y = (rng.random(500) < 0.1 + 0.2 * fold).astype(float)
+    scores = y + 0.01 * rng.normal(size=500)
+    found = without_fold_offsets(scores - 3 * fold, y, fold, np.ones(500))
+    np.testing.assert_allclose(found - found.mean(), scores - scores.mean(), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "learner", [Calibrated(MILR()), Auto(portfolio=[MILR(), SIL()], cv=5)], ids=["Calibrated", "Auto"]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_hospitals_as_groups_calibrate_as_no_groups_do(learner, seed):
+    data, new = hospitals(200, seed), hospitals(500, 100 + seed)
+    grouped, plain = (
+        learner.with_params({}).fit(data.bags, data.labels, groups=groups) for groups in (data.groups, None)
+    )
+    probabilities = [model.predict_proba(new.bags)[:, 1] for model in (grouped, plain)]
+    assert 0.6 < probabilities[0].std() / probabilities[1].std() < 1.5
+    assert accuracy_score(new.labels, grouped.predict(new.bags)) > plain.score(new.bags, new.labels) - 0.04
