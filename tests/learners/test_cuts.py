@@ -85,16 +85,17 @@ def test_every_classifier_has_the_default():
 
 @pytest.mark.parametrize("name", WITH_CUTS)
 def test_cuts_label_both_levels_and_change_no_ranking_or_probability(name):
-    model, plain = (make(name, threshold).fit(DATA.bags, DATA.labels) for threshold in ("auto", None))
-    scores, plain_scores = model.all_scores(NEW.bags), plain.all_scores(NEW.bags)
+    data, new = planted(100, spread=0.1, largest=4), planted(200, seed=1, spread=0.1, largest=4)  # which all can learn
+    model, plain = (make(name, threshold).fit(data.bags, data.labels) for threshold in ("auto", None))
+    scores, plain_scores = model.all_scores(new.bags), plain.all_scores(new.bags)
     cuts = getattr(model, "best_estimator_", model).cuts_
-    for level, truth in (("bag", NEW.labels), ("instance", NEW.instance_labels)):
+    for level, truth in (("bag", new.labels), ("instance", new.instance_labels)):
         np.testing.assert_allclose(scores[level] + cuts[level], plain_scores[level], atol=0.01)
-        assert f1_score(truth, scores[level] > 0) > 0.7 * best_f1(truth, scores[level])
-    np.testing.assert_array_equal(model.predict(NEW.bags), scores["bag"] > 0)
-    np.testing.assert_array_equal(model.predict_instances(NEW.bags), scores["instance"] > 0)
+        assert f1_score(truth, scores[level] > 0) > 0.8 * best_f1(truth, scores[level])
+    np.testing.assert_array_equal(model.predict(new.bags), scores["bag"] > 0)
+    np.testing.assert_array_equal(model.predict_instances(new.bags), scores["instance"] > 0)
     if hasattr(model, "predict_proba"):
-        np.testing.assert_allclose(model.predict_proba(NEW.bags), plain.predict_proba(NEW.bags), atol=1e-4)
+        np.testing.assert_allclose(model.predict_proba(new.bags), plain.predict_proba(new.bags), atol=1e-4)
 
 
 def test_the_main_job_labels_digits_well():
@@ -116,11 +117,13 @@ def test_noisy_or_calls_all_of_a_bags_many_witnesses():
     rng = np.random.default_rng(0)
     truth = (np.arange(400) % 2 == 1)[:, None] & (np.arange(30) < 12)
     x = rng.normal(size=(*truth.shape, 3)) + 2.5 * truth[..., None] * [1, 0, 0]
-    f1s = [
-        f1_score(truth[200:].ravel(), learner.fit(list(x[:200]), truth[:200, 0]).predict_instances(list(x[200:])))
-        for learner in (MILR(threshold=None), MILR())
-    ]
-    assert f1s[0] < 0.6 < 0.75 < f1s[1]
+    model = MILR().fit(list(x[:200]), truth[:200, 0])
+    scores, truth = model.instance_scores(list(x[200:])), truth[200:].ravel()
+    assert (
+        f1_score(truth, scores > 0)
+        > 0.8 * best_f1(truth, scores)
+        > f1_score(truth, scores + model.cuts_["instance"] > 0)
+    )
 
 
 def test_a_folds_own_unit_and_zero_do_not_reach_the_cuts():

@@ -53,7 +53,7 @@ class CutClassifier(BagClassifier):
     cuts_: dict[str, Any] = field(init=False)
 
     # The number of inner folds, and how many of them are fitted. Together they may cost twice as much as the model.
-    _cut_folds: ClassVar[tuple[int, int]] = (2, 1)
+    _cut_folds: ClassVar[tuple[int, int]] = (3, 1)
 
     def _matched(self, bags: BagsLike) -> Bags:
         """New bags with the features of the training bags."""

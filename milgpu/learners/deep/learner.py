@@ -70,6 +70,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
 
     _targets = KINDS
     _takes_covariates = True
+    _cut_folds = (2, 1)  # a network's cuts may cost only as much as the network
     # Whether the networks can be stacked. No class inherits this, since a stack knows nothing of what it changes.
     _stacks = False
 
