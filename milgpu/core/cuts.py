@@ -12,6 +12,7 @@ from scipy.optimize import isotonic_regression
 
 TIES = 1e-9  # scores that differ by less than this share of their size are one score
 LEAST_FOUND = 0.1  # positive instances for each positive bag, which scores must account for to say where a cut belongs
+HARDLY_ANY = 0.2  # a share of positives that is too small for some instances to be called positive
 
 
 class Scored(NamedTuple):
@@ -112,16 +113,41 @@ def _bag_cut(held_out: Scored, training: Scored) -> float:
 
 
 def _instance_cut(held_out: Scored, training: Scored) -> float:
-    """The cut with the best expected F1, lowered if need be to leave a witness in as many bags as are positive."""
+    """The cut with the best expected F1, lowered if need be to leave a witness in as many bags as are positive.
+
+    It is not lowered where that would surely add only negative instances, as when many positive bags have no witness.
+    """
     by_f1, found = _best_expected_f1(held_out)
     if found < LEAST_FOUND:  # a fold has fewer bags, and can miss witnesses that the model itself has found
-        return min(_best_expected_f1(training)[0], _witness_cut(training))
-    return min(by_f1, _witness_cut(held_out), _witness_cut(training))
+        held_out = training
+        by_f1, _ = _best_expected_f1(training)
+    by_witnesses = min(_witness_cut(held_out), _witness_cut(training))
+    if by_witnesses >= by_f1 or _most_positives_between(held_out, by_witnesses, by_f1) < HARDLY_ANY:
+        return by_f1
+    return by_witnesses
 
 
 def _witness_cut(scored: Scored) -> float:
     best_scores = np.maximum.reduceat(scored.instance_scores, np.cumsum(scored.sizes) - scored.sizes)
     return cut_at_share(best_scores, scored.weights, scored.share)
+
+
+def _most_positives_between(scored: Scored, low: float, high: float) -> float:
+    """An upper bound, at two standard errors, on the share of positives among the instances between two scores.
+
+    Those below the median of the negative bags' instances are taken as negative. They show how many negative instances
+    lie in positive bags for each that lies in a negative bag.
+    """
+    scores = scored.instance_scores
+    in_positive_bag = scored.is_positive.repeat(scored.sizes)
+    is_low = scores <= np.median(scores[~in_positive_bag])
+    negatives_for_each = in_positive_bag[is_low].sum() / (~in_positive_bag[is_low]).sum()
+    between = in_positive_bag[(scores > low) & (scores <= high)]
+    if not len(between):
+        return 1.0
+    positives = between.sum() - negatives_for_each * (~between).sum()
+    variance = between.sum() + negatives_for_each**2 * (~between).sum()
+    return float((positives + 2 * np.sqrt(variance + 1)) / len(between))
 
 
 def _best_expected_f1(scored: Scored) -> tuple[float, float]:

@@ -28,6 +28,7 @@ from milgpu.learners.base.jobs import Fit, Job
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError
 
+COMPARED_BAGS = 20  # of each class, on which a fold's model is brought to the scale of the model itself
 ENOUGH_FOR_ONE_PART = 200  # bags of each class, from which one held-out part takes the place of folds
 
 
@@ -132,7 +133,7 @@ class CutClassifier(BagClassifier):
         """
         training = ScoredBags.in_training(bags, job, self.target_, self._uncut_scores)
         scorers = [model._uncut_scores for model in fold_models]
-        held_out = training.held_out(bags, job, scorers, splits) if splits else training
+        held_out = training.held_out(bags, job, scorers, splits, COMPARED_BAGS) if splits else training
         columns = range(training.labels.shape[1])
         cuts = np.transpose([find_cuts(held_out.column(column), training.column(column)) for column in columns])
         self.cuts_ = {level: own if len(own) > 1 else own.item() for level, own in zip(LEVELS, cuts, strict=True)}

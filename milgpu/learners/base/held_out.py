@@ -21,7 +21,6 @@ Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
 Scorer: TypeAlias = Callable[[Bags], Scores]
 
 LEVELS = ("bag", "instance")
-COMPARED_BAGS = 20  # of each class, on which two models are compared
 
 
 def scores_at(model: BagClassifier, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
@@ -102,7 +101,9 @@ class ScoredBags:
         training = bags.take(job.train)
         return cls(_as_columns(scorer(training)), binary_labels(target, job.labels), job.counts, training.sizes)
 
-    def held_out(self, bags: Bags, job: Job, scorers: Sequence[Scorer], splits: Sequence[Split]) -> "ScoredBags":
+    def held_out(
+        self, bags: Bags, job: Job, scorers: Sequence[Scorer], splits: Sequence[Split], compared: int | None = None
+    ) -> "ScoredBags":
         """From the result of `in_training`, the test bags of one fold after another, each scored by its fold's model.
 
         Parameters
@@ -113,6 +114,8 @@ class ScoredBags:
             For each fold, from bags to its model's scores.
         splits : sequence of (train, test)
             Indices into `job.train`.
+        compared : int, optional
+            On how many bags of each class a fold's model is compared with the fitted one. By default, on all its own.
 
         Returns
         -------
@@ -122,14 +125,15 @@ class ScoredBags:
         by_fold: dict[str, list[np.ndarray]] = {level: [] for level in LEVELS}
         for scorer, (train, test) in zip(scorers, splits, strict=True):
             train = train[self.weights[train] > 0]
-            shared = _compared_bags(self.labels, train)
+            shared = train if compared is None else _sample(self.labels, train, compared)
             scored = np.append(shared, test)
             scores = _as_columns(scorer(bags.take(job.train[scored])))
             own = _of_bags(scores, self.sizes[scored])
             first_held_out = {"bag": len(shared), "instance": self.sizes[shared].sum()}
             is_learnt = (self.labels[train] == 0).any(0) & (self.labels[train] == 1).any(0)
+            weights = _balanced(self.labels[shared], self.weights[shared])
             for level in LEVELS:
-                slope, intercept = _line(own[level][: len(shared)], reference[level][shared], self.labels[shared])
+                slope, intercept = _line(own[level][: len(shared)], reference[level][shared], weights)
                 carried = slope * scores[level][first_held_out[level] :] + intercept
                 by_fold[level].append(np.where(is_learnt, carried, np.nan))
         tests = np.concatenate([test for _, test in splits])
@@ -152,11 +156,11 @@ def _memberships(labels: np.ndarray) -> np.ndarray:
     return is_of_class[:, is_of_class.any(0)]
 
 
-def _compared_bags(labels: np.ndarray, among: np.ndarray) -> np.ndarray:
+def _sample(labels: np.ndarray, among: np.ndarray, per_class: int) -> np.ndarray:
     """The indices of a sample of some bags, in which every class and label has its place however rare it is."""
     shuffled = np.random.default_rng(1).permutation(among)
     is_of_class = _memberships(labels[shuffled])
-    return np.sort(shuffled[(is_of_class & (is_of_class.cumsum(0) <= COMPARED_BAGS)).any(1)])
+    return np.sort(shuffled[(is_of_class & (is_of_class.cumsum(0) <= per_class)).any(1)])
 
 
 def _as_columns(scores: Scores) -> Scores:
@@ -168,13 +172,20 @@ def _of_bags(scores: Scores, sizes: np.ndarray) -> Scores:
     return {"bag": scores["bag"], "instance": np.maximum.reduceat(scores["instance"], np.cumsum(sizes) - sizes)}
 
 
-def _line(scores: np.ndarray, reference: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _balanced(labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Weights in the labels' shape that sum to 1 in each column, where the two classes count alike."""
+    weights = np.zeros(labels.shape)
+    for label in (0, 1):
+        own = counts[:, None] * (labels == label)
+        weights += own / np.where(own.any(0), own.sum(0), 1.0)
+    return weights / np.maximum(weights.sum(0), 1.0)
+
+
+def _line(scores: np.ndarray, reference: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column, the slope and the intercept that give `scores` the mean and the spread of `reference`.
 
-    The two classes count alike, so that the line is truest between them. All arguments have the shape (bags, columns).
+    All the arguments have the shape (bags, columns). With `_balanced` weights, the line is truest between the classes.
     """
-    weights = sum((labels == label) / np.maximum((labels == label).sum(0), 1) for label in (0, 1))
-    weights = weights / np.maximum(np.sum(weights, 0), 1)
     both = np.stack([scores, reference])
     means = (weights * both).sum(1)
     spreads = np.sqrt((weights * (both - means[:, None]) ** 2).sum(1))

@@ -162,7 +162,7 @@ def without_fold_offsets(scores: np.ndarray, signal: np.ndarray, fold: np.ndarra
         columns = zip(scores.T, signal.T, strict=True)
         return np.column_stack([without_fold_offsets(own, rising, fold, counts) for own, rising in columns])
     weights = np.where(np.isnan(signal), 0.0, counts)
-    signal = np.nan_to_num(signal)
+    signal = np.nan_to_num(signal - np.nanmin(signal, initial=np.inf))
     totals = np.bincount(fold, weights)
 
     def fold_means(values: np.ndarray) -> np.ndarray:
@@ -172,7 +172,7 @@ def without_fold_offsets(scores: np.ndarray, signal: np.ndarray, fold: np.ndarra
     varies = fold_means(within**2) > 1e-24 * fold_means(signal**2)
     if not varies.any():
         return scores
-    slope = (weights * within) @ scores / ((weights * within) @ within)
+    slope = (weights * within) @ (scores - fold_means(scores)[fold]) / ((weights * within) @ within)
     offsets = fold_means(scores) - slope * fold_means(signal)
     offsets -= np.average(offsets, weights=totals * varies)
     return scores - (offsets * varies)[fold]

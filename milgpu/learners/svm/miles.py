@@ -71,7 +71,8 @@ class MILES(GaussianBagSVM):
     def contributions(self, bags: BagsLike) -> np.ndarray:
         """How much each instance adds to its bag's score, through the prototypes that it is the nearest to.
 
-        Instances that are equally near share a prototype. A bag's contributions and `intercept_` sum to its score.
+        Instances that are equally near share a prototype. A bag's contributions and `intercept_` sum to its score
+        before the cut.
 
         Parameters
         ----------
