@@ -63,7 +63,7 @@ def test_sparse_bags_and_the_matrix_of_bags_are_refused_before_they_are_made(uli
 def test_a_nan_score_predicts_no_class(method, classes):
     model = make("Net").fit(DATA.bags, np.arange(20) % classes)
     model.weights_ = {name: np.full_like(weights, np.nan) for name, weights in model.weights_.items()}
-    with pytest.raises(InputError, match="is NaN, so it predicts nothing"):
+    with pytest.raises(InputError, match="has no finite score"):
         getattr(model, method)(DATA.bags)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from milgpu.core.frames import column_names
-from milgpu.core.schema import Schema
+from milgpu.core.labels import folded
+from milgpu.core.schema import Schema, find_name
 from milgpu.runtime.errors import InputError
 
 
@@ -47,8 +48,30 @@ class Covariates:
     def in_layout_of(self, schema: Schema, width: int) -> np.ndarray:
         """The values, of shape (bags, width), in the order of a model's. Where both have names, those are matched."""
         if schema.names and self.schema.names:
-            columns, factors = schema.places_in(self.schema)
-            return self.values[:, columns] * factors
+            respelt = self._spelt_like(schema)
+            columns, factors = schema.places_in(respelt.schema)
+            return respelt.values[:, columns] * factors
         if self.values.shape[1] != width:
             raise InputError(f"these bags have {self.values.shape[1]} covariates, but the model has {width}")
         return self.values
+
+    def _spelt_like(self, schema: Schema) -> "Covariates":
+        """These covariates, in which all the spellings of one of a model's levels have become that level."""
+        if self.schema.levels == schema.levels:
+            return self
+        values: dict[str, np.ndarray] = {}
+        levels: dict[str, dict[str, None]] = {}
+        for column, features in self.schema.features().items():
+            trained_on: dict[str, list[str]] = {}
+            for known in schema.levels.get(find_name(column, schema.levels) or "", ()):
+                trained_on.setdefault(folded(known), []).append(known)
+            for level, index in features.items():
+                name = column
+                if level is not None:
+                    alike = trained_on.get(folded(level), [])
+                    level = alike[0] if len(alike) == 1 else level
+                    levels.setdefault(column, {})[level] = None
+                    name = f"{column}={level}"
+                values[name] = values.get(name, 0) + self.values[:, index]
+        respelt = Schema(tuple(values), {column: tuple(own) for column, own in levels.items()})
+        return Covariates(np.column_stack(list(values.values())), respelt)

@@ -115,6 +115,7 @@ class Dataset:
             self.bags.schema = replace(self.bags.schema, positive=positive)
         self.bags = _with_column_names(self.bags, labels)
         n_bags = len(self.bags)
+        labels, groups, parts, weights = (_beside(values, bag_ids) for values in (labels, groups, parts, weights))
         self.labels = None if labels is None else as_labels(by_bag_id(labels, self.bags), self.bags.ids)
         self.groups = _one_for_each(by_bag_id(groups, self.bags, "groups"), n_bags, "groups", "bags")
         self.parts = _one_for_each(by_bag_id(parts, self.bags, "parts"), n_bags, "parts", "bags")
@@ -323,6 +324,12 @@ def _renamed(bags: Bags, ids: ArrayLike | None, feature_names: Sequence[str] | N
     renamed.has_given_order = bags.has_given_order or ids is not None
     renamed.has_own_ids = bags.has_own_ids or ids is not None
     return renamed
+
+
+def _beside(values: Any, bag_ids: Any) -> Any:
+    """A column of the same data frame as `bag_ids`, indexed by those; anything else as it is."""
+    are_columns = hasattr(values, "iloc") and hasattr(bag_ids, "iloc") and values.index.equals(bag_ids.index)
+    return values.set_axis(bag_ids).rename_axis("id") if are_columns else values
 
 
 def _joined(values: ArrayLike | None) -> ArrayLike | None:

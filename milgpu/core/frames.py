@@ -7,7 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from milgpu.core.labels import differs, is_unknown
-from milgpu.core.row_order import are_gathered_unsorted, places_in_table, ranks_of_ids, refuse_sorted_order
+from milgpu.core.row_order import (
+    are_gathered_unsorted,
+    fit_only_as_given,
+    places_in_table,
+    ranks_of_ids,
+    refuse_sorted_order,
+)
 from milgpu.runtime.errors import InputError, listed
 
 if TYPE_CHECKING:
@@ -118,17 +124,23 @@ def _check_positions(values: np.ndarray, index: Any, by_id: Any, n_lacking: int,
         return
     ranks = ranks_of_ids(bags.ids)
     is_whole = _are_all_positions(index)  # and not a part that scikit-learn has cut
-    if are_gathered_unsorted(bags) and (not is_whole or differs(values, values[ranks]).any()):
-        raise InputError(
-            f"the {what} would go by position, but the bags are in the order of their first rows "
-            f"({listed(bags.ids, 3)}), not sorted as by groupby; give the {what} a named index of ids, by set_index "
-            f"or by groupby without as_index=False, or give one for each row of the table, {_IF_IN_ORDER}"
-        )
+    may_be_sorted = are_gathered_unsorted(bags) and (not is_whole or differs(values, values[ranks]).any())
     if by_id is not None:
         is_doubtful = bool(differs(values, _as_array(by_id)).any())
     else:
         is_nearly_ids = n_lacking <= min(2, len(bags) / 10) and not is_whole
         is_doubtful = is_nearly_ids and not np.array_equal(ranks, ranks_of_ids(index.to_numpy()))
+    is_in_memory = bags.source_rows is not None or bags.has_given_order
+    if what == "labels" and is_in_memory and (may_be_sorted or is_doubtful):
+        reordered = values[ranks] if by_id is None else _as_array(by_id)
+        if fit_only_as_given(values, reordered, bags):
+            return
+    if may_be_sorted:
+        raise InputError(
+            f"the {what} would go by position, but the bags are in the order of their first rows "
+            f"({listed(bags.ids, 3)}), not sorted as by groupby; give the {what} a named index of ids, by set_index "
+            f"or by groupby without as_index=False, or give one for each row of the table, {_IF_IN_ORDER}"
+        )
     if is_doubtful:
         raise InputError(
             f"the index of the {what} could be positions or the bags' ids; to match by id name the index, as "

@@ -1,6 +1,7 @@
 """Users' labels and weights. MIL is not symmetric in its classes, so the alphabet never decides which is positive."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -282,6 +283,25 @@ def _is_word(text: str) -> bool:
     n_letters = len({letter for letter in text.casefold() if letter.isalpha()})
     has_usual_case = text in (text.lower(), text.upper(), text.capitalize(), text.title())
     return has_usual_case and (n_letters >= 3 or text.casefold() in _YES_OR_NO)
+
+
+def folded(text: str) -> str:
+    """What the spellings of one word share: no letter case, no full-width forms, and no full stop at the end."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
+def usual_levels(texts: Iterable[str]) -> dict[str, str]:
+    """For each text of a feature or a covariate, the first spelling of its level.
+
+    `Male` and `male` are one level, as are `M` and `m`, but symbols such as `AA` and `Aa` are not.
+    """
+    first: dict[str, str] = {}
+    levels = {}
+    for text in texts:
+        level = first.setdefault(folded(text), text)
+        is_symbol = text != level and len(text) > 1 and are_alike(text, level) and not same_label(text, level)
+        levels[text] = text if is_symbol else level
+    return levels
 
 
 def usual_spellings(texts: Iterable[str], key: Callable[[str], Any]) -> dict[str, str]:

@@ -44,7 +44,9 @@ def as_matrix(values: Any, name: str) -> Tensor:
             if array.dtype.kind == "c":
                 raise TypeError("it is complex")
             dtype = np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
-            values = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+            array = np.require(array, dtype, ["C", "W"])
+            is_reversed = min(array.strides, default=0) < 0  # along an axis of length one, which counts as contiguous
+            values = torch.from_numpy(array.copy() if is_reversed else array)
         except (TypeError, ValueError) as error:
             advice = "; milgpu.read codes a data frame's text columns" if column_names(values) else ""
             raise InputError(f"{name} is not a matrix of numbers: {error}{advice}") from error

@@ -1,6 +1,6 @@
 """Bags that are gathered from a table have an order of their own. These checks find arrays that follow another.
 
-An array has no index to go by, so they look at its values. They only ever refuse, and never reorder.
+An array has no index to go by, so they look at its values. They refuse or accept, and never reorder.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from milgpu.core.bags import Bags
 
 TELLING_Z = 5.0  # shuffled labels reach it in fewer than one in a million summaries
-LEAD = 2.0  # in z, of the sorted order over the given one. Both are high where the two orders nearly agree.
+CONFIRMING_Z = 3.5  # with the lead, they reach it in about three in a thousand data sets at most
+LEAD = 2.0  # in z, of one order over the other. Both are high where the two orders nearly agree.
 MOST_BAGS = 1000  # that are summarised
 MOST_FEATURES = 100
 FEWEST_STRAYS = 5  # positive instances in negative bags; fewer may be slips of the annotator
@@ -46,20 +47,32 @@ def places_in_table(bags: "Bags") -> np.ndarray:
 
 def refuse_sorted_order(labels: np.ndarray, bags: "Bags") -> None:
     """Refuse bag labels that fit the features in the order of the sorted ids, and not as they stand."""
-    if labels.ndim != 1 or labels.dtype.names or not are_gathered_unsorted(bags) or is_unknown(labels).any():
+    if not are_gathered_unsorted(bags):
         return
-    sizes = bags.sizes[:MOST_BAGS]
-    step = -(-bags.n_features // MOST_FEATURES)
-    x = bags.x.detach()[: sizes.sum(), ::step].cpu().float().nan_to_num()
-    summaries = torch.cat([torch.segment_reduce(x, how, lengths=torch.tensor(sizes)) for how in ("min", "max")], 1)
-    codes = np.unique(np.array(labels.tolist()), return_inverse=True)[1]
-    both_orders = np.stack([codes, codes[ranks_of_ids(bags.ids)]])[:, :MOST_BAGS]
-    as_given, as_sorted = _highest_z(summaries.numpy(), both_orders)
+    as_given, as_sorted = _fits(labels, labels[ranks_of_ids(bags.ids)], bags)
     if as_sorted > max(TELLING_Z, as_given + LEAD):
         raise InputError(
             "the labels seem to follow the sorted ids, as groupby gives them, but the bags are in the order of their "
             f"first rows ({listed(bags.ids, 3)}); pass a Series whose index has the ids, or one label for each row"
         )
+
+
+def fit_only_as_given(labels: np.ndarray, reordered: np.ndarray, bags: "Bags") -> bool:
+    """Whether bag labels clearly fit the features as they stand, and not in the other order that they may have."""
+    as_given, as_reordered = _fits(labels, reordered, bags)
+    return as_given > max(CONFIRMING_Z, as_reordered + LEAD)
+
+
+def _fits(labels: np.ndarray, reordered: np.ndarray, bags: "Bags") -> list[float]:
+    """How well the bags' least and greatest values fit some labels in each of two orders, as a z."""
+    if labels.ndim != 1 or labels.dtype.names or is_unknown(labels).any():
+        return [0, 0]
+    sizes = bags.sizes[:MOST_BAGS]
+    step = -(-bags.n_features // MOST_FEATURES)
+    x = bags.x.detach()[: sizes.sum(), ::step].cpu().float().nan_to_num()
+    summaries = torch.cat([torch.segment_reduce(x, how, lengths=torch.tensor(sizes)) for how in ("min", "max")], 1)
+    codes = np.unique(np.array([*labels.tolist(), *reordered.tolist()]), return_inverse=True)[1]
+    return _highest_z(summaries.numpy(), codes.reshape(2, -1)[:, :MOST_BAGS]).tolist()
 
 
 def _highest_z(summaries: np.ndarray, labellings: np.ndarray) -> np.ndarray:

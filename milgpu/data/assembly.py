@@ -15,6 +15,7 @@ from milgpu.core.labels import (
     as_number,
     binary_classes,
     encode,
+    folded,
     has_leading_zero,
     is_unknown,
     same_label,
@@ -22,7 +23,7 @@ from milgpu.core.labels import (
 )
 from milgpu.core.schema import Schema
 from milgpu.core.targets import Classes
-from milgpu.data.numbers import MISSING, folded
+from milgpu.data.numbers import MISSING
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ from milgpu.core.targets import Regression
 from milgpu.data.cohorts.merging import merge_groups
 from milgpu.data.cohorts.other_ties import join_other_ties
 from milgpu.data.cohorts.patients import with_barcode_patients
-from milgpu.data.leaks import check_covariates
+from milgpu.data.leaks import check_covariates, without_label_copies
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 
 
-def finished(data: Dataset, options: Options) -> Dataset:
-    """Check that the data have what the target and the covariates need, and settle their groups."""
+def finished(data: Dataset, options: Options, judges_features: bool = True) -> Dataset:
+    """Check that the data have what the target and the covariates need, settle their groups, and look for leaks."""
     if options.covariates and data.bags.covariates is None:
         raise InputError(
             f"the covariates {listed(options.covariates)} need a table that has them; name it with labels="
@@ -29,10 +29,14 @@ def finished(data: Dataset, options: Options) -> Dataset:
                 fault = f"bag {bag} has the label {label!r}{where}, which is no number"
                 raise InputError(f"{fault}; correct it, or name it under missing=")
         data.labels = data.labels.astype(float)
-    if options.like is None:
-        check_covariates(data, options)
     with_barcode_patients(data, options)
+    if not options.merge_groups:  # which merges the patients alone
+        join_other_ties(data, options)
+    if judges_features:
+        data = without_label_copies(data, options)
     if options.merge_groups:
         data = merge_groups(data)
-    join_other_ties(data, options)
+        join_other_ties(data, options)
+    if options.like is None:
+        check_covariates(data, options)
     return data

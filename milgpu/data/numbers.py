@@ -57,11 +57,6 @@ def as_text(cell: object) -> str:
     return tidy(cell.decode() if isinstance(cell, bytes) else cell)
 
 
-def folded(text: str) -> str:
-    """What the spellings of one word share: no letter case, no full-width forms, and no full stop at the end."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
-
-
 def as_float(cell: object, decimal: str) -> float | None:
     """`parse_number` for a cell of any type. One that is stored as a number has no decimal mark."""
     return float(cell) if isinstance(cell, Real | Decimal) else parse_number(as_text(cell), decimal)

@@ -12,11 +12,11 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.covariates import Covariates
-from milgpu.core.labels import are_alike, as_flags, as_numbers, same_label
+from milgpu.core.labels import are_alike, as_flags, as_numbers, usual_levels
 from milgpu.core.schema import Schema
 from milgpu.core.targets.survival import survival_labels
 from milgpu.data.assembly import is_missing_label
-from milgpu.data.numbers import folded, looks_like_quantity, parse_number
+from milgpu.data.numbers import looks_like_quantity, parse_number
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -101,7 +101,8 @@ def with_covariates(bags: Bags, cells: Cells, options: Options) -> Bags:
                     f"the covariate {name!r} holds numbers, and also {listed(words)}; correct that, or name it "
                     "under missing=, or the column under categorical="
                 )
-        level_of_text = {text: text for text in distinct} if name in options.categorical else _levels(distinct)
+        keeps_spellings = name in options.categorical or options.like is not None  # a model matches them to its own
+        level_of_text = {text: text for text in distinct} if keeps_spellings else usual_levels(distinct)
         level_of_bag = np.array([level_of_text.get(text, "") for text in texts.tolist()])
         levels[name] = tuple(sorted(set(level_of_text.values()))) or ("",)
         for level in levels[name]:
@@ -109,17 +110,6 @@ def with_covariates(bags: Bags, cells: Cells, options: Options) -> Bags:
     bags = bags.with_covariates(Covariates(np.column_stack(list(columns.values())), Schema(tuple(columns), levels)))
     bags.schema = bags.schema.with_options(text_covariates=list(levels) or None)
     return bags
-
-
-def _levels(texts: list[str]) -> dict[str, str]:
-    """Each text's level. `Male` and `male` are one, as are `M` and `m`, but symbols such as `AA` and `Aa` are not."""
-    first: dict[str, str] = {}
-    levels = {}
-    for text in texts:
-        level = first.setdefault(folded(text), text)
-        is_symbol = are_alike(text, level) and not same_label(text, level) and len(text) > 1
-        levels[text] = text if is_symbol else level
-    return levels
 
 
 def _numbers(texts: np.ndarray, name: str) -> np.ndarray:

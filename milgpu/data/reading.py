@@ -16,7 +16,6 @@ from milgpu.data.assembly import warn_of_unknown_class
 from milgpu.data.files import content_suffix, errors_named, table_format
 from milgpu.data.finishing import finished
 from milgpu.data.formats import FORMATS
-from milgpu.data.leaks import without_label_copies
 from milgpu.data.options import DIALECT, ROLES, Options
 from milgpu.data.public.uci import TABLES
 from milgpu.data.text import find_encoding, open_text
@@ -134,7 +133,7 @@ def read(path: Any, **options: Any) -> Dataset:
         data = with_tables(data, given, _module(format_name).OPTIONS)
     warn_of_unknown_class(data.labels)
     with _errors_named_after(source):
-        return finished(without_label_copies(data, given), given)
+        return finished(data, given)
 
 
 def _holds_slides(path: Path, format_name: str | None) -> bool:

@@ -234,9 +234,14 @@ def _given_splits(data: Dataset, ties: list[np.ndarray]) -> list[OuterSplit]:
 def apart_from(data: Dataset, test: Dataset) -> Dataset:
     """Training data without the bags that share a patient with a separate test set, or have a copy in it.
 
-    There is a warning if any are left out. Data that were read with `allow_overlap` stay whole.
+    There is a warning if any are left out. Data that were read with `allow_overlap` stay whole, and so do data that
+    are their own test set, since that asks for the figures on the training bags.
     """
     if not _forbids_overlap(data):
+        return data
+    if _are_the_same(data, test):
+        message = "the test set is the training set, so its figures are too good; leave it out to cross-validate"
+        warnings.warn(message, DataWarning, stacklevel=2)
         return data
     ids = np.concatenate([data.bag_ids.astype(str), test.bag_ids.astype(str)])
     ties = []
@@ -252,6 +257,13 @@ def apart_from(data: Dataset, test: Dataset) -> Dataset:
     split = np.arange(len(data)), np.arange(len(data), len(ids))
     ((train, _),) = without_overlap([split], ties, _classes_to_keep(data))
     return data if len(train) == len(data) else data[train]
+
+
+def _are_the_same(data: Dataset, test: Dataset) -> bool:
+    """Whether two data sets have the same bags, in the same order."""
+    if not (np.array_equal(data.bag_ids, test.bag_ids) and np.array_equal(data.bags.sizes, test.bags.sizes)):
+        return False
+    return data.bags.digest() == test.bags.digest()
 
 
 def evaluate(model: BagClassifier, data: Dataset) -> Result:

@@ -107,3 +107,8 @@ def test_device_names(monkeypatch):
     assert [str(resolve_device(name)) for name in ("auto", "cuda:1", "cpu")] == ["cuda:0", "cuda:1", "cpu"]
     with pytest.raises(InputError, match="last CUDA device here is cuda:1"):
         resolve_device("cuda:2")
+
+
+def test_a_reversed_array_of_one_row_or_one_column_is_a_bag():
+    assert Bags.from_list([np.array([[1.0, 2.0]])[::-1]]).x.tolist() == [[1, 2]]
+    assert Bags.from_list([np.array([[1.0], [2.0]])[:, ::-1]]).x.tolist() == [[1], [2]]

@@ -115,6 +115,54 @@ def test_a_covariate_that_gives_the_label_away_is_refused_unless_kept():
     assert milgpu.read(rows, labels=labels, covariates="size", keep="size").bags.covariates is not None
 
 
+def test_a_strong_predictor_stays_and_only_a_nearly_perfect_one_is_left_out():
+    frame = planted()
+    noise = np.random.default_rng(0).normal(size=160)[BAG]
+    assert "age" in milgpu.read(frame.assign(age=noise + 1.5 * frame.label)).feature_names
+    with pytest.warns(DataWarning, match="'smoker' is constant in every bag and predicts the label very well"):
+        assert "smoker" in milgpu.read(frame.assign(smoker=frame.label ^ (BAG % 11 == 0))).feature_names
+    with pytest.warns(DataWarning, match="'potency' is constant in every bag and nearly gives the label away"):
+        assert "potency" not in milgpu.read(frame.assign(potency=noise + 5 * frame.label)).feature_names
+
+
+@pytest.mark.parametrize("column", ["patient", "machine_id"])
+def test_a_value_of_the_patients_is_judged_once_for_each(column):
+    patient = BAG // 10
+    noise = np.random.default_rng(0).normal(size=16)[patient]
+    frame = planted().drop(columns="instance_label").assign(label=patient % 2, age=noise, **{column: patient})
+    assert "age" in milgpu.read(frame).feature_names
+    assert milgpu.read(frame, covariates="age").bags.covariates is not None
+    leaking = frame.assign(age=noise + 9 * frame.label)
+    with pytest.warns(DataWarning, match="'age' is constant in every bag and nearly gives the label away"):
+        milgpu.read(leaking)
+    with pytest.raises(InputError, match="the covariate 'age' nearly gives"):
+        milgpu.read(leaking, covariates="age")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.where(BAG % 5, BAG % 2 + np.sin(BAG) / 3, np.nan),  # with gaps
+        np.where(BAG % 2, np.sin(BAG), np.nan),  # known for positive bags alone
+        np.array(list("abcdefgh"))[BAG % 8],  # subtypes, whose classes take turns in the alphabet
+        np.array(list("abcd"))[BAG % 2 + np.arange(480) % 2 * 2],  # text that varies within bags
+    ],
+)
+def test_gaps_and_text_do_not_hide_a_leak(values):
+    with pytest.warns(DataWarning, match="column 'leak' .* is left out"):
+        assert milgpu.read(planted().assign(leak=values), impute="median").feature_names == list("abc")
+
+
+def test_text_that_settles_the_instance_labels_may_be_the_concept_and_other_text_is_fair():
+    frame = planted()
+    kinds = np.random.default_rng(0).choice(list("xyz"), 480)
+    with pytest.warns(DataWarning, match="'kind' has one instance label for each of its values"):
+        data = milgpu.read(frame.assign(kind=np.where(frame.instance_label, "t", kinds)))
+    assert "kind=t" in data.feature_names
+    towns = np.char.add("town ", np.random.default_rng(0).integers(0, 30, 160).astype(str))[BAG]
+    assert set(milgpu.read(frame.assign(kind=kinds, town=towns)).bags.schema.levels) == {"kind", "town"}
+
+
 def test_placeholders_are_not_merged_in_python_or_from_arrays(tmp_path):
     groups = ["a", "a", "unknown", "unknown"]
     with pytest.raises(InputError, match="bag '2', '3' has no patient"):

@@ -205,6 +205,7 @@ def test_mistakes_are_named(table, settings, message):
         from_molecules(table, **settings)
 
 
+@pytest.mark.slow
 def test_the_extras_are_not_loaded_until_needed_and_a_missing_one_is_one_line(tmp_path):
     code = (
         "import sys; sys.modules.update(rdkit=None, transformers=None, openslide=None)\n"

@@ -8,8 +8,10 @@ import milgpu
 from milgpu import BagSearchCV, Dataset, InputError, cross_validate
 from milgpu.core.spaces import grid_candidates, random_candidates
 from milgpu.core.splits import make_splits
+from milgpu.evaluation.validation import apart_from
 from milgpu.learners import SIL, SILLogistic, Thresholded
 from milgpu.learners.svm import sil
+from milgpu.runtime.errors import DataWarning
 from tests.helpers import planted
 
 DATA = planted(40, shift=1.5)
@@ -120,8 +122,9 @@ def test_results_are_those_of_a_loop_by_hand():
         bags[test], instances[data.bags.rows_of(test)] = model.bag_and_instance_scores(data.bags[test])
         by_fold.append(roc_auc_score(data.labels[test], bags[test]))
     metrics = cross_validate(SIL(threshold=None), data, 4).metrics
-    assert metrics["bag_auc"] == pytest.approx(roc_auc_score(data.labels, bags))
-    assert metrics["instance_auc"] == pytest.approx(roc_auc_score(DATA.instance_labels[known], instances[known]))
+    assert metrics["bag_auc_pooled"] == pytest.approx(roc_auc_score(data.labels, bags))
+    assert metrics["bag_auc"] == pytest.approx(np.mean(by_fold))  # the folds have equally many pairs
+    assert metrics["instance_auc_pooled"] == pytest.approx(roc_auc_score(DATA.instance_labels[known], instances[known]))
     assert (metrics["bag_auc_mean"], metrics["bag_auc_std"]) == pytest.approx((np.mean(by_fold), np.std(by_fold)))
     assert not any(
         "instance" in name for name in cross_validate(SIL(threshold=None), Dataset(DATA.bags, DATA.labels), 2).metrics
@@ -174,3 +177,10 @@ def test_spaces():
     assert grid == [{"C": C, "kernel": "rbf"} for C in (1, 10, 100)]
     with pytest.raises(milgpu.InputError, match="low > 0"):
         random_candidates({"C": {"low": 0, "high": 1, "log": True}}, 3)
+
+
+def test_data_that_are_their_own_test_set_stay_whole_with_a_warning():
+    with pytest.warns(DataWarning, match="the test set is the training set"):
+        assert apart_from(DATA, planted(40, shift=1.5)) is DATA
+    with pytest.warns(DataWarning, match="those training bags are left out"):
+        assert len(apart_from(DATA, DATA[:10])) == 30

@@ -88,10 +88,11 @@ def completed(grouping: Grouping, ids: np.ndarray, options: Options) -> np.ndarr
     if not is_blank.any():
         return grouping.groups
     fault = f"bag {listed(ids[is_blank])} has no patient or group in {grouping.column or 'its split table'!r}"
+    fix = "fill that column, in which NA, none, unknown and the like count as blank"
     if options.merge_groups:
-        raise InputError(f"{fault}, so it cannot be merged; fill that column")
+        raise InputError(f"{fault}, so it cannot be merged; {fix}")
     if options.like is None and (options.group or is_group_name(grouping.column)):
-        raise InputError(f"{fault}, so its folds could leak; fill that column")
+        raise InputError(f"{fault}, so its folds could leak; {fix}")
     if options.like is None:
         warnings.warn(f"{fault}, and counts as a patient of its own", DataWarning, stacklevel=2)
     return np.where(is_blank, np.char.add("patient of ", ids.astype(str)), grouping.groups)

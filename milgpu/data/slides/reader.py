@@ -164,7 +164,7 @@ def read_slides(
     check_spellings(data.labels, schema)
     cohort.fill(data, chosen)
     warn_of_unknown_class(data.labels)
-    return finished(data, options)
+    return finished(data, options, judges_features=False)  # they stay on disk
 
 
 def _names(files: dict[str, Path], folder: Path) -> list[str]:

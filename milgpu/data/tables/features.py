@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from milgpu.core.labels import usual_levels
+from milgpu.core.schema import find_name
 from milgpu.data import dates
 from milgpu.data.digits import AUTO, dtype_for, sample_of_table
-from milgpu.data.numbers import as_text, folded
+from milgpu.data.numbers import as_text
 from milgpu.data.options import Options
 from milgpu.data.tables.columns import Texts
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -30,7 +32,10 @@ class Features(NamedTuple):
 
 
 def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> Texts:
-    """Join the spellings of one level: of a date, and unless the column is declared to be text, of letter case."""
+    """Join the spellings of one level: of a date, and unless the column is declared to be text, of a word.
+
+    In new data, words are joined as they were in training, and take the model's spelling.
+    """
     trained_on = options.like.levels.get(name, ()) if options.like else ()
     if dates.are_dates(trained_on) if options.like else dates.is_date_name(name):
         texts = texts.renamed(dates.from_serials(texts.values) or texts.values)
@@ -44,10 +49,12 @@ def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> T
         spellings = [dates.respelled(text, order) for text in texts.values]
         pairs = zip(texts.values, spellings, strict=True)
         return texts.renamed([text if text in trained_on else as_trained.get(new, new) for text, new in pairs])
-    if is_declared:
+    if options.like and (own_name := find_name(name, options.remembered("joined_spellings", ()))):
+        trained_on = options.like.levels.get(own_name, ())
+    elif is_declared:
         return texts
-    first: dict[str, str] = {}
-    joined = texts.renamed([first.setdefault(folded(text), text) for text in texts.values])
+    levels = usual_levels([*trained_on, *texts.values])
+    joined = texts.renamed([text if text in trained_on else levels[text] for text in texts.values])
     if len(joined.values) < len(texts.values):
         log.info("column %r: levels that differ only in letter case count as one; categorical= keeps them apart", name)
     return joined

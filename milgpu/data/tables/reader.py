@@ -97,6 +97,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
 
     taken = {role: rows.names[index] for role, index in layout.roles.items()} | {"group": grouping.column}
     ignore = [*(rows.names[index] for index in layout.ignored), *left_out, *used]
+    undeclared = sorted(set(levels) - {rows.names[index] for index in layout.categorical})
     schema = rows.options.schema(
         names,
         levels,
@@ -104,6 +105,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         dtype=x.dtype.name,
         ignore=[name for name in ignore if name not in taken.values()],
         coords=[rows.names[index] for index in layout.coords],
+        joined_spellings=rows.options.remembered("joined_spellings", undeclared),
         dates=rows.options.dates or next(filter(None, orders), None),
     )
     roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
