@@ -21,7 +21,7 @@ from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES, Classes, MultiLabel, Target
 from milgpu.runtime.errors import InputError
 
-_PER_BAG = ("labels", "groups", "parts", "weights", "given_ids")
+_PER_BAG = ("labels", "groups", "parts", "weights", "given_ids", "given_groups")
 _PER_INSTANCE = ("instance_labels", "coords", "instance_ids", "source_bags", "source_instances")
 
 
@@ -67,6 +67,8 @@ class Dataset:
     labels, instance_labels, groups, coords, parts, weights, instance_ids : ndarray or None
     given_ids : ndarray of shape (bags,) or None
         The bags' ids in the type that they had in a data frame.
+    given_groups : ndarray of shape (bags,) or None
+        Where `read` has joined the groups by a column that nobody named, such as `batch_id`, the groups before that.
     source_bags, source_instances : ndarray of shape (instances,) or None
         After `merge_groups`, the id of the bag that each instance came from, and its index there.
     tilings : dict from str to Tiling, or None
@@ -79,6 +81,7 @@ class Dataset:
     weights: np.ndarray | None = None
     instance_ids: np.ndarray | None = None
     given_ids: np.ndarray | None = None
+    given_groups: np.ndarray | None = None
     source_bags: np.ndarray | None = None
     source_instances: np.ndarray | None = None
     tilings: dict[str, Tiling] | None = None
@@ -127,6 +130,8 @@ class Dataset:
     def __setattr__(self, name: str, value: Any) -> None:
         """Keep the bags' `coding` true to the labels, whichever of the two is replaced."""
         super().__setattr__(name, value)
+        if name == "groups":
+            vars(self).pop("given_groups", None)
         if name in ("bags", "labels") and "labels" in vars(self):
             super().__setattr__("bags", self._coded_bags())
 

@@ -184,7 +184,8 @@ def as_groups(groups: ArrayLike, n_bags: int) -> np.ndarray:
     groups = np.asarray(groups)
     if groups.shape != (n_bags,) or is_unknown(groups).any():
         raise InputError(f"{n_bags} bags need one known group each, got {(~is_unknown(groups.ravel())).sum()}")
-    return groups
+    cannot_be_sorted = groups.dtype == object and len({isinstance(name, str) for name in groups.tolist()}) > 1
+    return groups.astype(str) if cannot_be_sorted else groups
 
 
 def _without_rare(folds: int, strata: np.ndarray, groups: np.ndarray | None) -> np.ndarray:

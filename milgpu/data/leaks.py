@@ -13,7 +13,7 @@ from milgpu.core.schema import find_name
 from milgpu.core.targets import Classes
 from milgpu.core.ties import first_equal
 from milgpu.data.assembly import FEWEST_TO_JUDGE, is_copy, label_codes
-from milgpu.data.cohorts.other_ties import behaves_like_patients, join_other_ties, with_bag_columns
+from milgpu.data.cohorts.other_ties import SAME_RANKS, behaves_like_patients, join_other_ties, with_bag_columns
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -22,7 +22,6 @@ MOST_CHANGES = 0.25  # for a feature to be left out, which takes an AUC of about
 MOST_FOR_DOUBT = 0.4  # for a warning, at about 0.94
 MOST_FOR_COVARIATE = 0.15  # for a refusal; the user chose it, and may well know that it predicts
 ROWS_FOR_LEVEL = 4  # on average; rarer levels of a text column have one label by chance
-SAME_RANKS = 0.99  # Spearman's correlation
 # Why a column is left out:
 COPY = "repeats the label"
 TELLING = "is constant in every bag and nearly gives the label away,"
@@ -134,7 +133,9 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
         changes = _changes_along(values, None not in columns[name], data)
         if changes <= MOST_FOR_DOUBT:
             reasons[name] = TELLING if changes <= MOST_CHANGES else STRONG
-        if data.groups is None and (values == values.round()).all() and behaves_like_patients(values, data):
+        restates_amounts = changes == 0
+        may_be_ids = data.groups is None and not restates_amounts and (values == values.round()).all()
+        if may_be_ids and behaves_like_patients(values, data):
             reasons[name] = PATIENT
     for labels in [] if data.instance_labels is None else _columns_of(data.instance_labels):
         rows = np.flatnonzero(~is_unknown(labels))

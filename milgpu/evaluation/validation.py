@@ -112,14 +112,20 @@ def _tied(data: Dataset, says_so: bool = True) -> tuple[Dataset, list[np.ndarray
     given = None if data.groups is None else as_groups(data.groups, len(data))
     same = same_bags(data.bags)
     groups = joined_groups(data.bags, given, same)
+    kept_apart = data.given_groups if _has_loose_groups(data) else groups
     if groups is not given:
         data = copy.copy(data)
         data.groups = groups
     if same is not None and says_so:
         count = np.count_nonzero(same != np.arange(len(data)))
         log.info("%s bags repeat the rows or the id of another, and are never parted from it", f"{count:,}")
-    ties = (groups, joined_groups(data.bags, None, same))  # copies do not join large groups
+    ties = (kept_apart, joined_groups(data.bags, None, same))  # copies do not join large groups
     return data, [names for names in ties if names is not None]
+
+
+def _has_loose_groups(data: Dataset) -> bool:
+    """Whether the groups come from an id that the labels do not go by. It shapes drawn folds, and no given ones."""
+    return data.given_groups is not None and bool(data.bags.schema.options.get("loose_groups"))
 
 
 def _feasible_folds(folds: int, data: Dataset, target: Target) -> int:
@@ -245,9 +251,10 @@ def apart_from(data: Dataset, test: Dataset) -> Dataset:
         return data
     ids = np.concatenate([data.bag_ids.astype(str), test.bag_ids.astype(str)])
     ties = []
-    if data.groups is not None and test.groups is not None:
-        groups = np.concatenate([data.groups.astype(str), test.groups.astype(str)])
-        ties.append(groups[same_groups(data.bags, groups)])
+    for own in (data.given_groups, None if _has_loose_groups(data) else data.groups):
+        if own is not None and test.groups is not None:
+            groups = np.concatenate([own.astype(str), test.groups.astype(str)])
+            ties.append(groups[same_groups(data.bags, groups)])
     # Each set may number its bags from 1, so equal ids alone tie nothing.
     own_names = np.concatenate([ids[: len(data)], np.char.add("test bag ", ids[len(data) :])])
     ties.append(np.array([barcode_patient(bag) or name for bag, name in zip(ids, own_names, strict=True)]))

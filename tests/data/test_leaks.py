@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 import milgpu
 from milgpu import InputError
 from milgpu.data.cohorts.merging import merge_groups
+from milgpu.evaluation.validation import apart_from, given_splits
 from milgpu.learners import MILR, SILLogistic
 from milgpu.runtime.errors import DataWarning
 
@@ -86,6 +87,37 @@ def test_few_machines_give_fewer_folds_and_no_refusal():
     with pytest.warns(DataWarning, match="allow only 4 folds, not 10"):
         result = milgpu.cross_validate(SILLogistic(threshold=None), data)
     assert [len(set(data.groups[fold.test])) for fold in result.folds] == [2] * 4
+
+
+def test_an_id_that_the_labels_do_not_go_by_has_no_say_against_a_given_split():
+    is_test = BAG % 4 == 3  # each machine's last bag
+    frame = machines(machine_id=MACHINE, label=np.random.default_rng(0).integers(2, size=160)[BAG])
+    (split,) = given_splits(milgpu.read(frame.assign(split=np.where(is_test, "test", "train"))))
+    assert len(split.train) == 120
+    data = milgpu.read(frame)
+    assert same_partition(data.groups, MACHINE[::3])
+    assert len(milgpu.cross_validate(SILLogistic(threshold=None), data, [split[:2]]).folds) == 1
+    data = milgpu.read(frame[~is_test])
+    assert apart_from(data, milgpu.read(frame[is_test], like=data)) is data
+
+
+def test_a_machine_that_the_labels_go_by_and_a_patient_within_a_site_stay_out_of_training():
+    data = milgpu.read(machines(machine_id=MACHINE)[BAG > 0])
+    with pytest.warns(DataWarning, match=r"left out \(3\)"):
+        apart_from(data, milgpu.read(machines(machine_id=MACHINE)[BAG == 0], like=data))
+    frame = machines(patient=BAG // 2, site_id=BAG // 4, label=BAG // 2 % 2)
+    data = milgpu.read(frame[BAG != 3])
+    assert len(set(data.groups)) == 40
+    with pytest.warns(DataWarning, match=r"left out \(1\)"):
+        assert "2" not in apart_from(data, milgpu.read(frame[BAG == 3], like=data)).bag_ids
+
+
+def test_equal_measurements_tie_no_bags():
+    rows = machines().drop(columns="label")
+    potency = np.random.default_rng(0).integers(1, 40, 160)
+    bags = pd.DataFrame({"bag": range(160), "label": np.log(potency), "nM": potency})
+    assert milgpu.read(rows, labels=bags, target="regression").groups is None
+    assert milgpu.read(rows, labels=bags.assign(label=potency > 20, nM=potency / 4)).groups is None
 
 
 def planted(offset=0.0):

@@ -184,3 +184,9 @@ def test_data_that_are_their_own_test_set_stay_whole_with_a_warning():
         assert apart_from(DATA, planted(40, shift=1.5)) is DATA
     with pytest.warns(DataWarning, match="those training bags are left out"):
         assert len(apart_from(DATA, DATA[:10])) == 30
+
+
+def test_groups_may_be_numbers_and_text():
+    groups = np.array([bag // 2 if bag < 20 else f"p{bag // 2}" for bag in range(40)], object)
+    splits = make_splits(4, DATA.labels, groups)
+    assert all(not set(groups[train]) & set(groups[test]) for train, test in splits)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from milgpu.core.dataset import Dataset
+from milgpu.core.labels import as_number
+from milgpu.core.metrics import spearman
 from milgpu.core.targets import Classes, Regression
 from milgpu.core.ties import FEWEST_GROUPS, connected, first_equal, same_groups, same_names
 from milgpu.data.cohorts.patients import FEW, without_placeholders
@@ -17,6 +19,7 @@ from milgpu.data.options import Options
 log = logging.getLogger(__name__)
 _PERSON = re.compile("patient|subject|donor|participant|individual", re.IGNORECASE)
 _PENDING = "bag_columns"  # the schema's option that holds the columns until the labels and the patients are known
+SAME_RANKS = 0.99  # Spearman's correlation
 FEWEST_REPEATS = 8  # fewer bags may agree with their namesakes on a label by chance
 
 
@@ -44,7 +47,10 @@ def join_other_ties(data: Dataset, options: Options) -> None:
 
 
 def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered: dict[str, Any]) -> None:
-    """Join the columns one by one: first those that the labels go by, then the finest. `remembered` notes them."""
+    """Join the columns one by one: first those that the labels go by, then the finest. `remembered` notes them.
+
+    A loose one, which the labels do not go by and which names no person, has no say against a given split.
+    """
     from milgpu.data.tables.suspects import is_id_name  # here, since it loads Arrow
 
     ids = (data.bag_ids if data.source_bags is None else data.source_bags[data.bags.starts]).tolist()
@@ -54,9 +60,14 @@ def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered:
         names = np.where(cells == "", np.char.add(f"{name} of ", data.bag_ids.astype(str)), cells)
         first = same_names(names)
         is_named_so = bool(_PERSON.search(name))
-        if is_id_name(name) or (data.groups is None and behaves_like_patients(first, data, is_named_so)):
+        is_like_patients = data.groups is None and behaves_like_patients(first, data, is_named_so)
+        if is_id_name(name) or (is_like_patients and (is_named_so or not _are_amounts(cells, data))):
             candidates.append((not _labels_go_by(first, data), -len(np.unique(first)), name, names[first]))
-    for *_, name, names in sorted(candidates, key=lambda candidate: candidate[:3]):
+    given = np.char.add("patient of ", data.bag_ids.astype(str)) if data.groups is None else data.groups
+    for is_apart_from_labels, _, name, names in sorted(candidates, key=lambda candidate: candidate[:3]):
+        is_loose = is_apart_from_labels and not _PERSON.search(name)
+        if is_loose and data.parts is not None:
+            continue
         before = np.arange(len(data)) if data.groups is None else first_equal(data.groups)
         joined = connected([before, names])
         if len(np.unique(joined)) == len(np.unique(before)):
@@ -69,7 +80,21 @@ def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered:
             remembered["group"] = name  # so that a test set's are read too
             remembered["ignore"] = [other for other in remembered.get("ignore", ()) if other != name]
         remembered["inferred_groups"] = True
+        remembered["loose_groups"] = is_loose and remembered.get("loose_groups", True)
         data.groups = (names if data.groups is None else data.groups)[joined]
+        data.given_groups = given
+
+
+def _are_amounts(cells: np.ndarray, data: Dataset) -> bool:
+    """Whether a column holds fractions, or restates labels that are amounts. Equal values then tie no bags."""
+    numbers = np.array([as_number(text.replace(",", ".")) for text in cells.tolist()], np.float64)
+    known = ~np.isnan(numbers)
+    if not known[cells != ""].all():
+        return False
+    if (numbers[known] % 1).any():
+        return True
+    assert data.labels is not None
+    return _has_amounts(data) and abs(spearman(data.labels[known], numbers[known])) > SAME_RANKS
 
 
 def behaves_like_patients(values: np.ndarray, data: Dataset, is_named_so: bool = False) -> bool:
@@ -91,8 +116,7 @@ def _labels_go_by(first: np.ndarray, data: Dataset) -> bool:
     """Whether nearly every bag has the label of the first bag of its group, where chance would not give it that."""
     if data.labels is None:
         return False
-    is_amount = data.bags.schema.target == Regression.name and data.labels.dtype.kind in "iuf"
-    codes = (data.labels > np.median(data.labels)).astype(int) if is_amount else _label_codes(data)
+    codes = (data.labels > np.median(data.labels)).astype(int) if _has_amounts(data) else _label_codes(data)
     repeats = first != np.arange(len(first))
     n_repeats = np.count_nonzero(repeats)
     chance = np.square(np.bincount(codes) / len(codes)).sum()  # that two bags agree
@@ -122,6 +146,10 @@ def _has_classes(data: Dataset) -> bool:
     labels = data.labels
     is_one_column = labels is not None and labels.ndim == 1 and not labels.dtype.names
     return is_one_column and data.bags.schema.target in (None, Classes.name)
+
+
+def _has_amounts(data: Dataset) -> bool:
+    return data.labels is not None and data.labels.dtype.kind in "iuf" and data.bags.schema.target == Regression.name
 
 
 def _label_codes(data: Dataset) -> np.ndarray:
