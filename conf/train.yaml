@@ -42,7 +42,8 @@ hydra:
                  hockey, sival, sival_bags, uci, uci_mi
       metric     bag_ or instance_, then auc, accuracy, balanced_accuracy, average_precision, f1, tpr,
                  tnr; log_loss, brier; r2, rmse, mae, spearman; c_index
-      search     none, random, grid      calibration  none, sigmoid     threshold  auto, none, bags, one_sided
+      search     none, random, grid      calibration  none, sigmoid
+      threshold  auto, none, bags, one_sided
 
       Also: cv.folds, cv.repeats, cv.keep_models, importance, resamples, seed, device, hydra.run.dir.
       Add `--cfg job` to see every key, and `--config-dir DIR` for choices of your own.

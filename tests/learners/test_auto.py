@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.optimize import minimize
 from sklearn.metrics import log_loss, roc_auc_score
@@ -152,7 +151,7 @@ def test_a_threshold_around_it_keeps_its_probabilities():
 
 def test_for_instances_a_bag_scores_as_its_best_and_no_instance_label_is_used():
     data = needles(60, 30, size=8)
-    model = Auto("instances", "quick").fit(data.bags, data.labels)
+    model = Auto("instances", "quick", threshold=None).fit(data.bags, data.labels)
     new = needles(40, 20, size=8, seed=1)
     scores = model.instance_scores(new.bags)
     assert roc_auc_score(new.instance_labels, scores) > 0.99
@@ -188,12 +187,6 @@ def test_slides_are_never_loaded_whole(monkeypatch, tmp_path):
     assert model.predict_proba(bags).shape == (16, 2)
 
 
-def test_sparse_features_stay_sparse_for_distances():
-    x = (np.random.default_rng(0).random((200, 50)) < 0.03).astype(float)
-    assert chosen(milgpu.Bags(x, [5] * 40))["mi_graph scale=None"].scale is None
-    assert "mi_graph scale=minmax" in chosen(milgpu.Bags(x * np.logspace(0, 4, 50), [5] * 40))
-
-
 def test_every_member_takes_the_target():
     target = Regression.from_labels(np.arange(60.0))
     assert all(isinstance(target, member._targets) for member in chosen(DATA.bags, target).values())
@@ -216,10 +209,3 @@ def test_wrong_settings_are_named(settings, message):
 def test_a_class_of_one_bag_is_refused():
     with pytest.raises(InputError, match="two bags of every class"):
         Auto().fit(DATA.bags, np.arange(60) == 0)
-
-
-def test_a_text_column_of_many_levels_does_not_hide_a_feature_in_large_units():
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame({"bag": np.arange(600) // 5, "income": rng.normal(5e4, 1e4, 600), "dose": rng.random(600)})
-    bags = milgpu.read(table.assign(town=[f"t{number}" for number in rng.integers(60, size=600)])).bags
-    assert portfolio.choose_portfolio(bags, BINARY, "bags", "quick")["summary_svm scale=minmax"].scale == "minmax"

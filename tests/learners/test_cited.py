@@ -21,13 +21,12 @@ def jobs_of(ensemble):
 
 
 def test_a_member_is_the_fit_to_its_bootstrap_sample():
-    ensemble = MIEnsemble(MILR(scale=None, tol=1e-9), 4, combine="mean")
+    member = MILR(scale=None, tol=1e-9, threshold=None)
+    ensemble = MIEnsemble(member, 4, combine="mean", threshold=None)
     samples = [job.train.repeat(job.weights.astype(int)) for job in jobs_of(ensemble)]
     assert [np.bincount(DATA.labels[sample]).tolist() for sample in samples] == [[30, 30]] * 4
     assert 0.5 < np.mean([len(set(sample)) for sample in samples]) / 60 < 0.75
-    by_hand = [
-        MILR(scale=None, tol=1e-9).fit(DATA.bags[own], DATA.labels[own]).decision_function(NEW.bags) for own in samples
-    ]
+    by_hand = [member.fit(DATA.bags[own], DATA.labels[own]).decision_function(NEW.bags) for own in samples]
     np.testing.assert_allclose(
         ensemble.fit(DATA.bags, DATA.labels).decision_function(NEW.bags), np.mean(by_hand, 0), atol=1e-4
     )
@@ -46,12 +45,12 @@ def test_the_members_of_an_svm_are_one_batch(monkeypatch):
     monkeypatch.setattr(
         SIL, "_fit_batch", lambda *arguments: batches.append(len(arguments[3])) or fit_batch(*arguments)
     )
-    MIEnsemble(SIL(), 7).fit(DATA.bags, DATA.labels)
+    MIEnsemble(SIL(), 7, threshold=None).fit(DATA.bags, DATA.labels)
     assert batches == [7]
 
 
 def test_the_majority_predicts_and_beats_one_tree():
-    model = MIEnsemble(MITI(), 15).fit(DATA.bags, DATA.labels)
+    model = MIEnsemble(MITI(), 15, threshold=None).fit(DATA.bags, DATA.labels)
     votes = np.mean([member.predict(NEW.bags) for member in model.members_], 0)
     np.testing.assert_array_equal(model.predict(NEW.bags), votes > 0.5)
     aucs = [milgpu.evaluate(own, NEW).metrics["bag_auc"] for own in (model, MITI().fit(DATA.bags, DATA.labels))]
@@ -67,7 +66,7 @@ def test_an_ensemble_takes_its_learners_targets(target, tmp_path):
 
 
 def test_dd_svm_is_an_svc_on_distances_to_its_prototypes():
-    model = DDSVM(scale=None, gamma=0.05, tol=1e-7).fit(DATA.bags, DATA.labels)
+    model = DDSVM(scale=None, gamma=0.05, tol=1e-7, threshold=None).fit(DATA.bags, DATA.labels)
 
     def embedded(data):
         return [np.linalg.norm((bag[:, None] - model.centres_) * model.scales_, axis=2).min(0) for bag in arrays(data)]
@@ -95,13 +94,13 @@ def test_blum_and_kalai_label_instances_where_sil_is_at_chance(seed):
     model = BlumKalai().fit(data.bags, data.labels)
     assert model.noise_ == pytest.approx(0.9, abs=0.03)
     assert milgpu.evaluate(model, new).metrics["instance_accuracy"] > 0.9
-    plain = milgpu.learners.SILLogistic().fit(data.bags, data.labels)
+    plain = milgpu.learners.SILLogistic(threshold=None).fit(data.bags, data.labels)
     assert milgpu.evaluate(plain, new).metrics["instance_accuracy"] < 0.55
 
 
 def test_without_noise_it_is_logistic_regression():
     x = DATA.bags.x.numpy()
-    model = BlumKalai(0.5, noise=0, scale=None).fit(DATA.bags, DATA.labels)
+    model = BlumKalai(0.5, noise=0, scale=None, threshold=None).fit(DATA.bags, DATA.labels)
     peer = LogisticRegression(C=0.5, tol=1e-10).fit(x, DATA.labels.repeat(DATA.bags.sizes))
     np.testing.assert_allclose(model.instance_scores(DATA.bags), peer.decision_function(x), atol=1e-4)
 

@@ -29,7 +29,9 @@ def test_a_nested_search_reaches_a_greedy_learner_as_one_batch_and_its_refits_as
             batches.append(jobs)
             return super()._fit_jobs(bags, jobs)
 
-    greedy, plain = (cross_validate(BagSearchCV(kind(), CANDIDATES, 3), DATA, 2, repeats=2) for kind in (Greedy, SIL))
+    greedy, plain = (
+        cross_validate(BagSearchCV(kind(threshold=None), CANDIDATES, 3), DATA, 2, repeats=2) for kind in (Greedy, SIL)
+    )
     assert [len(batch) for batch in batches] == [4 * 2 * 3, 4]
     np.testing.assert_array_equal(greedy.pooled("instance")[1], plain.pooled("instance")[1])
     for number, fold in enumerate(greedy.folds):
@@ -156,4 +158,6 @@ def test_a_learner_gets_groups_by_asking_for_them():
         def _fit(self, bags, y, groups):
             self.groups_ = groups
 
-    assert Grouped().fit(DATA.bags, DATA.labels, groups=EVERY // 2).groups_.tolist() == (EVERY // 2).tolist()
+    assert (
+        Grouped(threshold=None).fit(DATA.bags, DATA.labels, groups=EVERY // 2).groups_.tolist() == (EVERY // 2).tolist()
+    )

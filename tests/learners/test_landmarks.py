@@ -53,7 +53,8 @@ def test_so_it_is_at_the_default_tol():
 @pytest.mark.parametrize("normalize", [True, False])
 def test_mi_smo_is_svc_on_the_sums_of_nystroem_features(normalize, monkeypatch):
     monkeypatch.setattr("milgpu.solvers.landmarks.gram.tile_side", lambda device: 7)  # bags straddle blocks
-    model = MISMO(gamma=0.1, scale=None, normalize=normalize, landmarks=15, tol=1e-10).fit(DATA.bags, DATA.labels)
+    model = MISMO(gamma=0.1, scale=None, normalize=normalize, landmarks=15, tol=1e-10, threshold=None)
+    model.fit(DATA.bags, DATA.labels)
     features = Nystroem(gamma=0.1, n_components=15).fit(model.expansion_.support + model.expansion_.origin)
 
     def embedded(data):
@@ -114,13 +115,14 @@ def test_neither_the_memory_budget_nor_the_device_changes_the_model(name, accele
     np.testing.assert_allclose(scores(make(name, landmarks=20, device=accelerator)), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize(("threshold", "n_fits"), [(None, 1), ("auto", 2)])
 @pytest.mark.parametrize("n_bags", [200, 2000])
-def test_a_fit_on_a_device_keeps_its_budget_at_any_size(n_bags, pretend_device, counting):
+def test_a_fit_on_a_device_keeps_its_budget_at_any_size(n_bags, threshold, n_fits, pretend_device, counting):
     data = planted(n_bags, features=8, shift=2)
     with counting() as tally:
-        SIL(landmarks=100, device=pretend_device).fit(data.bags, data.labels)
-    assert tally.launches.total() <= 2000
-    assert tally.waits <= 100
+        SIL(landmarks=100, threshold=threshold, device=pretend_device).fit(data.bags, data.labels)
+    assert tally.launches.total() <= 2000 * n_fits
+    assert tally.waits <= 100 * n_fits
 
 
 def test_of_two_starts_that_end_in_one_optimum_the_first_wins_whatever_the_rounding():
@@ -177,7 +179,7 @@ def test_a_file_keeps_the_option_and_an_exact_model_has_no_trace_of_it(tmp_path)
     milgpu.save(SIL(random_state=3).fit(DATA.bags, DATA.labels), tmp_path / "exact")
     with safe_open(tmp_path / "exact", "np") as file:
         assert not {"landmarks", "random_state"} & json.loads(file.metadata()["milgpu"])["parameters"].keys()
-    assert fingerprint(SIL(random_state=3)) == fingerprint(["SIL", {}])
+    assert fingerprint(SIL(random_state=3, scale="standard", threshold=None)) == fingerprint(["SIL", {}])
     assert fingerprint(SIL(landmarks=20, random_state=3)) != fingerprint(SIL(landmarks=20))
 
 

@@ -32,7 +32,7 @@ def between(a, b, kernel):
 @kernels
 @pytest.mark.parametrize(("learner", "naive"), [(MISVMInstance, instance_svm), (MISVMBag, bag_svm)])
 def test_andrews_svms_are_a_loop_over_svc(learner, naive, kernel):
-    model = learner(3.0, scale=None, **kernel).fit(DATA.bags, DATA.labels)
+    model = learner(3.0, scale=None, threshold=None, **kernel).fit(DATA.bags, DATA.labels)
     expected = naive(X, INHERITED, BAG, C=3.0, **kernel).decision_function(NEW.bags.x)
     np.testing.assert_allclose(model.instance_scores(NEW.bags), expected, atol=0.01)
     assert model.n_iter_ > 1
@@ -44,7 +44,10 @@ def test_mi_svm_keeps_the_better_of_its_two_starts():
     for seed in range(4):
         data = planted(40, shift=1, seed=seed)
         ends.append(
-            [MISVMBag(10.0, init=i).fit(data.bags, data.labels).objectives_[-1] for i in ("both", "centroid", "sil")]
+            [
+                MISVMBag(10.0, init=i, threshold=None).fit(data.bags, data.labels).objectives_[-1]
+                for i in ("both", "centroid", "sil")
+            ]
         )
     both, *single = np.transpose(ends)
     np.testing.assert_allclose(both, np.minimum(*single), rtol=1e-3)
@@ -62,7 +65,7 @@ def test_mica_is_a_loop_over_svc(kernel):
         svc = SVC(C=3.0, kernel="precomputed", tol=1e-8).fit(mixing @ gram @ mixing.T, labels)
         scores = np.where(positives[:, None] == BAG, svc.decision_function(gram @ mixing.T), -np.inf)
         members = (scores > 1 + 1e-4) | (scores == scores.max(1, keepdims=True))
-    model = MICA(3.0, scale=None, **kernel).fit(DATA.bags, DATA.labels)
+    model = MICA(3.0, scale=None, threshold=None, **kernel).fit(DATA.bags, DATA.labels)
     expected = svc.decision_function(between(NEW.bags.x, X, kernel) @ mixing.T)
     np.testing.assert_allclose(model.instance_scores(NEW.bags), expected, atol=0.01)
     assert len(seen) > 2
@@ -82,7 +85,9 @@ def test_ki_svm_solves_the_relaxation_over_all_choices(seed):
     ]
     bounds = [(0, None), *(sorted((0, 5 * sign)) for sign in y)]
     best = minimize(lambda v: v[0] - y @ v[1:], np.zeros(len(y) + 1), bounds=bounds, constraints=constraints, tol=1e-9)
-    model = KISVM(5.0, gamma=0.3, scale=None, gap=1e-5, tol=1e-6, max_iter=2000).fit(data.bags, data.labels)
+    model = KISVM(5.0, gamma=0.3, scale=None, gap=1e-5, tol=1e-6, max_iter=2000, threshold=None).fit(
+        data.bags, data.labels
+    )
     assert model.objectives_[1:].min() == pytest.approx(-best.fun, rel=0.01)
     one_choice = MISVMBag(5.0, gamma=0.3, scale=None).fit(data.bags, data.labels).objectives_[-1]
     assert -best.fun < 0.97 * one_choice  # so that a single choice could not have passed
@@ -106,7 +111,7 @@ def test_mi_smo_is_svc_on_the_set_kernel(kernel, normalize, monkeypatch):
     monkeypatch.setattr("milgpu.learners.svm.set_kernels.tile_side", lambda device: 7)  # bags straddle tiles
     train, new = DATA[:16], arrays(NEW[:6])
     peer = SVC(C=0.5, kernel="precomputed", tol=1e-8).fit(gram(arrays(train)), train.labels)
-    model = MISMO(0.5, scale=None, normalize=normalize, **kernel).fit(train.bags, train.labels)
+    model = MISMO(0.5, scale=None, threshold=None, normalize=normalize, **kernel).fit(train.bags, train.labels)
     np.testing.assert_allclose(model.decision_function(new), peer.decision_function(gram(new)), atol=0.01)
 
 
@@ -131,7 +136,7 @@ def test_past_the_memory_budget_the_model_is_the_same(name, monkeypatch):
 )
 def test_mi_svm_gives_wekas_labels(reference, name):
     train, test, theirs = weka(reference, name, "MISVM")
-    model = MISVMInstance(kernel="linear", scale="minmax").fit(train.bags, train.labels)
+    model = MISVMInstance(kernel="linear", scale="minmax", threshold=None).fit(train.bags, train.labels)
     ours = np.concatenate(model.bag_and_instance_scores(test.bags)) > 0
     agreement = np.mean(ours == np.concatenate([theirs["bag"].predicted, theirs["instance"].predicted]))
     assert agreement >= 0.98
@@ -158,5 +163,5 @@ def test_the_objective_is_logged():
 
     points = []
     with monitor.watch(Recorder()), monitor.section("here"):
-        model = MISVMInstance().fit(DATA.bags, DATA.labels)
+        model = MISVMInstance(threshold=None).fit(DATA.bags, DATA.labels)
     assert points == [("objective/here", value, step) for step, value in enumerate(model.objectives_)]

@@ -10,7 +10,7 @@ from milgpu.learners import OneSided
 
 def fit(inside, outside, **parameters):
     x, y = np.vstack([inside, outside]), np.repeat([1, 0], [len(inside), len(outside)])
-    predicted = OneSided(**parameters).fit(list(x[:, None]), y).predict(list(x[:, None]))
+    predicted = OneSided(threshold=None, **parameters).fit(list(x[:, None]), y).predict(list(x[:, None]))
     assert not predicted[y == 0].any()
     return predicted.sum()
 
@@ -44,6 +44,8 @@ def test_turning_gains_in_more_dimensions():
 def test_it_labels_well_where_an_svm_only_ranks_well():
     train, test = (milgpu.fetch("gaussian", gamma=0.1, n_bags=10_000, random_state=seed) for seed in (0, 1))
     assert milgpu.evaluate(OneSided().fit(train.bags, train.labels), test).metrics["instance_accuracy"] > 0.95
-    svm = milgpu.evaluate(milgpu.learners.SILWrapper(LinearSVC()).fit(train.bags, train.labels), test).metrics
+    svm = milgpu.evaluate(
+        milgpu.learners.SILWrapper(LinearSVC(), threshold=None).fit(train.bags, train.labels), test
+    ).metrics
     assert svm["instance_auc"] > 0.95
     assert svm["instance_accuracy"] == pytest.approx(0.5, abs=0.02)

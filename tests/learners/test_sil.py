@@ -33,7 +33,7 @@ X, INHERITED = DATA.bags.x.numpy(), np.repeat(DATA.labels, DATA.bags.sizes)
     ],
 )
 def test_sil_is_svc_on_inherited_labels(parameters, scale, scaler):
-    model = SIL(scale=scale, **parameters).fit(DATA.bags, DATA.labels)
+    model = SIL(scale=scale, threshold=None, **parameters).fit(DATA.bags, DATA.labels)
     peer = make_pipeline(scaler, SVC(tol=1e-6, **parameters)).fit(X, INHERITED)
     np.testing.assert_allclose(model.instance_scores(NEW.bags), peer.decision_function(NEW.bags.x), atol=0.01)
     by_eq_1 = [peer.decision_function(bag).max() for bag in arrays(NEW)]
@@ -54,7 +54,7 @@ def test_a_collapse_to_constant_scores_is_reported():
 @pytest.mark.parametrize("parameters", [{"C": 0.05}, {"C": 10.0, "class_weight": "balanced"}])
 def test_sil_logistic_is_logistic_regression(parameters):
     wide = DATA.bags.with_features(DATA.bags.x * 30 + 100)
-    model = SILLogistic(scale=None, **parameters).fit(wide, DATA.labels)
+    model = SILLogistic(scale=None, threshold=None, **parameters).fit(wide, DATA.labels)
     peer = LogisticRegression(solver="newton-cholesky", tol=1e-10, **parameters).fit(wide.x, INHERITED)
     np.testing.assert_allclose(model.instance_scores(wide), peer.decision_function(wide.x), atol=1e-4)
 
@@ -79,7 +79,7 @@ def test_milr_minimises_its_likelihood(link, formula):
 @pytest.mark.parametrize("name", ["diabetes_1of2", "diabetes_2of3", "transfusion_1of2", "transfusion_2of3"])
 def test_milr_gives_wekas_predictions(reference, name):
     train, test, theirs = weka(reference, name, "MILR")
-    model = MILR(C=5e5).fit(train.bags, train.labels)
+    model = MILR(C=5e5, scale="standard", threshold=None).fit(train.bags, train.labels)
     for level, scores in zip(("bag", "instance"), model.bag_and_instance_scores(test.bags), strict=True):
         np.testing.assert_array_equal(scores > 0, theirs[level].predicted == 1)
         np.testing.assert_allclose(expit(scores), theirs[level].p_positive, atol=1e-4)
@@ -99,7 +99,7 @@ def test_an_unfinished_logistic_fit_is_reported():
 
 def test_the_wrapper_answers_with_its_estimator():
     with_margin, with_probability = (
-        SILWrapper(e, scale=None).fit(DATA.bags, DATA.labels) for e in (SVC(), GaussianNB())
+        SILWrapper(e, scale=None, threshold=None).fit(DATA.bags, DATA.labels) for e in (SVC(), GaussianNB())
     )
     np.testing.assert_allclose(with_margin.instance_scores(DATA.bags), SVC().fit(X, INHERITED).decision_function(X))
     expected = GaussianNB().fit(X, INHERITED).predict_proba(X)[:, 1] - 0.5
@@ -116,7 +116,8 @@ def test_a_bag_level_learner_inherits_eq_2():
             return bag_mean(bags.x[:, self.column_], bags)
 
     np.testing.assert_array_equal(
-        FirstMean(scale=None, device="cpu").fit(DATA.bags, DATA.labels).instance_scores(DATA.bags), X[:, 0]
+        FirstMean(scale=None, threshold=None, device="cpu").fit(DATA.bags, DATA.labels).instance_scores(DATA.bags),
+        X[:, 0],
     )
 
 

@@ -13,7 +13,7 @@ from milgpu.learners import SMIL, MissSVM, SbMIL, StMIL
 from tests.helpers import needles, planted
 
 C = 2.0
-SETTINGS = {"scale": None, "tol": 1e-8, "gamma": 0.3}
+SETTINGS = {"scale": None, "tol": 1e-8, "gamma": 0.3, "threshold": None}
 
 
 class Tiny:
@@ -97,7 +97,7 @@ def test_the_benchmarks_peer_is_the_same_algorithm(learner, looped):
     data = needles(30, 15, size=4, features=30)
     x = data.bags.x.double().numpy()
     bag = data.bags.index.numpy()
-    model = learner(0.3, scale=None, tol=1e-7, gamma=0.01).fit(data.bags, data.labels)
+    model = learner(0.3, scale=None, tol=1e-7, gamma=0.01, threshold=None).fit(data.bags, data.labels)
     np.testing.assert_allclose(
         model.instance_scores(data.bags), looped(x, data.labels[bag], bag, 0.3, 0.01, 1e-7)(x), atol=5e-3
     )

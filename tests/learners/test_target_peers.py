@@ -117,7 +117,7 @@ def test_linear_hazards_are_logistic_regression_on_the_intervals_that_each_row_r
 @pytest.mark.parametrize("kind", [SIL, MISMO, MISVMBag, MISVMInstance])
 def test_more_classes_are_scikit_learns_one_against_the_rest(kind):
     classes = np.digitize(Y, np.quantile(Y, [0.3, 0.6]))
-    model = kind(gamma=0.3, scale=None, tol=1e-6).fit(singly(X), classes)
+    model = kind(gamma=0.3, scale=None, tol=1e-6, threshold=None).fit(singly(X), classes)
     peer = OneVsRestClassifier(SVC(gamma=0.3, tol=1e-7)).fit(X, classes)
     np.testing.assert_allclose(model.decision_function(singly(NEW)), peer.decision_function(NEW), atol=1e-3)
 
@@ -130,7 +130,7 @@ def test_all_the_labels_are_one_batch(kind, monkeypatch):
         kind, "_solutions", lambda self, batch: sizes.append(len(batch.members)) or solutions(self, batch)
     )
     data = with_target("multilabel")
-    kind().fit(data.bags, data.labels)
+    kind(threshold=None).fit(data.bags, data.labels)
     assert sizes == [3]
 
 

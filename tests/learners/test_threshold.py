@@ -4,10 +4,11 @@ import pytest
 import milgpu
 from milgpu.core.metrics import most_accurate_threshold
 from milgpu.learners import MILR, SIL, Thresholded
-from tests.helpers import planted
+from tests.helpers import arrays, planted
 
 DATA = planted(40, shift=2)
 SPLITS = [(np.arange(20), np.arange(20, 40)), (np.arange(20, 40), np.arange(20))]
+HELD_OUT_LABELS = np.concatenate([DATA.labels[test] for _, test in SPLITS])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -18,15 +19,41 @@ def test_no_threshold_is_more_accurate(seed):
     assert np.mean((scores > most_accurate_threshold(scores, positive)) == positive) == best
 
 
+def held_out_on_the_scale_of(final, level):
+    """Each test bag's scores, moved by the line that makes its fold's model agree with `final` on the training bags.
+
+    The two are compared on each bag's score, or its best instance's. Both classes have ten bags in each half.
+    """
+
+    def scores(model, bags):
+        score = model.decision_function if level == "bag" else model.instance_scores
+        return [score([bag]) for bag in arrays(DATA[bags])]
+
+    for train, test in SPLITS:
+        fold = MILR(threshold=None).fit(DATA.bags[train], DATA.labels[train])
+        own, reference = (np.array([bag.max() for bag in scores(model, train)]) for model in (fold, final))
+        yield from ((bag - own.mean()) / own.std() * reference.std() + reference.mean() for bag in scores(fold, test))
+
+
 @pytest.mark.parametrize("quantile", [1.0, 0.9])
 def test_one_sided_clears_the_held_out_negative_instances(quantile):
     model = Thresholded(MILR(), "one_sided", quantile=quantile, cv=SPLITS).fit(DATA.bags, DATA.labels)
-    scores = np.concatenate(
-        [MILR().fit(DATA.bags[a], DATA.labels[a]).instance_scores(DATA.bags[b[DATA.labels[b] == 0]]) for a, b in SPLITS]
+    plain = MILR(threshold=None).fit(DATA.bags, DATA.labels)
+    by_bag = zip(held_out_on_the_scale_of(plain, "instance"), HELD_OUT_LABELS, strict=True)
+    scores = np.concatenate([own for own, label in by_bag if not label])
+    assert model.threshold_ == pytest.approx(np.quantile(scores, quantile, method="inverted_cdf"))
+    np.testing.assert_allclose(model.instance_scores(DATA.bags), plain.instance_scores(DATA.bags) - model.threshold_)
+
+
+def test_no_threshold_labels_the_held_out_bags_better():
+    model = Thresholded(MILR(), cv=SPLITS).fit(DATA.bags, DATA.labels)
+    plain = MILR(threshold=None).fit(DATA.bags, DATA.labels)
+    scores = np.concatenate(list(held_out_on_the_scale_of(plain, "bag")))
+    best = max(np.mean((scores > cut) == HELD_OUT_LABELS) for cut in scores)
+    assert np.mean((scores > model.threshold_) == HELD_OUT_LABELS) == best
+    np.testing.assert_allclose(
+        model.decision_function(DATA.bags), plain.decision_function(DATA.bags) - model.threshold_
     )
-    assert np.mean(scores <= model.threshold_) >= quantile > np.mean(scores < model.threshold_)
-    plain = MILR().fit(DATA.bags, DATA.labels).instance_scores(DATA.bags)
-    np.testing.assert_allclose(model.instance_scores(DATA.bags), plain - model.threshold_)
 
 
 def test_round_a_search_it_takes_the_best_learner():
@@ -37,7 +64,7 @@ def test_round_a_search_it_takes_the_best_learner():
 
 def test_on_digits_it_mends_sils_labels_and_keeps_its_ranking():
     data = milgpu.fetch("digits")
-    plain, mended = (milgpu.cross_validate(learner, data) for learner in (SIL(), Thresholded(SIL())))
+    plain, mended = (milgpu.cross_validate(learner, data) for learner in (SIL(threshold=None), Thresholded(SIL())))
     assert plain.metrics["instance_auc"] > 0.95
     assert plain.metrics["bag_accuracy"] < 0.6
     assert mended.metrics["bag_accuracy"] >= 0.82

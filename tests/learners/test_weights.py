@@ -25,7 +25,7 @@ def exact(name):
     if name in DEEP:
         return make(name, scale=None, validation=0.0, batch_size=1000, epochs=5)
     if name == "SILWrapper":
-        return milgpu.learners.SILWrapper(LogisticRegression(tol=1e-10), scale=None)
+        return milgpu.learners.SILWrapper(LogisticRegression(tol=1e-10), scale=None, threshold=None)
     learner = make(name, scale=None, **({"C": 0.5} if name in ("MILES", "SummarySVM") else {}))  # so that some pay
     if name == "RIPPERMI":  # so that no bags are drawn
         learner.set_params(prune=False)
@@ -68,8 +68,8 @@ def test_the_others_refuse_weights(name):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (SIL(gamma=0.2, tol=1e-7, scale=None), SVC(gamma=0.2, tol=1e-7)),
-        (SILLogistic(tol=1e-9, scale=None), LogisticRegression(tol=1e-9)),
+        (SIL(gamma=0.2, tol=1e-7, scale=None, threshold=None), SVC(gamma=0.2, tol=1e-7)),
+        (SILLogistic(tol=1e-9, scale=None, threshold=None), LogisticRegression(tol=1e-9)),
     ],
 )
 def test_weights_mean_what_they_do_in_scikit_learn(ours, theirs):
@@ -126,6 +126,7 @@ def test_weights_on_the_command_line(command, tmp_path):
     table.to_csv(tmp_path / "test.csv", index=False)
     table.assign(trust=COPIES.repeat(sizes)).to_csv(tmp_path / "train.csv", index=False)
     data = ("dataset=file", "dataset.path=train.csv", "dataset.test_path=test.csv", "dataset.weight=trust")
+    data += ("dataset.allow_overlap=true",)
     run = command("train", *data, "dataset.dtype=float64")
     expected = SIL().fit(DATA.bags, DATA.labels, COPIES).decision_function(DATA.bags)
     np.testing.assert_allclose(pd.read_csv(run / "bags.csv").score, expected, atol=0.01)

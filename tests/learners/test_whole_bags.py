@@ -21,7 +21,7 @@ DATA = planted(40, shift=1.5, largest=9)
 BAGS = arrays(DATA)
 NEW = arrays(planted(seed=1, shift=1.5, largest=9))
 VALUES = np.array([bag[:, 0].max() for bag in BAGS]) * 10 + 100
-EXACT = {"scale": None, "tol": 1e-7}
+EXACT = {"scale": None, "tol": 1e-7, "threshold": None}
 either_target = pytest.mark.parametrize("target", ["classes", "regression"])
 
 
@@ -53,7 +53,10 @@ def test_quantiles_are_numpys():
 
 @either_target
 def test_the_summary_svm_is_scikit_learns_on_standardised_quantiles(target):
-    same(ours(SummarySVM(tol=1e-7), target), theirs(quantiles(BAGS), quantiles(NEW), target, StandardScaler()))
+    same(
+        ours(SummarySVM(tol=1e-7, threshold=None), target),
+        theirs(quantiles(BAGS), quantiles(NEW), target, StandardScaler()),
+    )
 
 
 def cliques(bag):
@@ -142,14 +145,17 @@ def test_miles_draws_its_prototypes_from_the_training_bags():
 
 
 def test_the_forests_are_scikit_learns():
-    peer = ExtraTreesRegressor(20, max_features=5, random_state=0).fit(quantiles(BAGS), VALUES)
-    same(ours(SummaryForest(trees=20, scale=None), "regression"), peer.predict(quantiles(NEW)), 1e-9)
+    standardised = (VALUES - VALUES.mean()) / VALUES.std()
+    peer = ExtraTreesRegressor(20, max_features=5, random_state=0).fit(quantiles(BAGS), standardised)
+    expected = peer.predict(quantiles(NEW)) * VALUES.std() + VALUES.mean()
+    same(ours(SummaryForest(trees=20, scale=None), "regression"), expected, 1e-9)
 
     weights = np.random.default_rng(0).uniform(0.2, 5, 40)
     peer = ExtraTreesClassifier(20, min_samples_leaf=4, random_state=0)
     peer.fit(DATA.bags.x, DATA.labels.repeat(DATA.bags.sizes), weights.repeat(DATA.bags.sizes))
     for pooling, pool in (("mean", np.mean), ("max", np.max)):
-        model = SILForest(trees=20, min_samples_leaf=4, pooling=pooling, scale=None).fit(BAGS, DATA.labels, weights)
+        model = SILForest(trees=20, min_samples_leaf=4, pooling=pooling, scale=None, threshold=None)
+        model.fit(BAGS, DATA.labels, weights)
         same(model.decision_function(NEW), [pool(peer.predict_proba(bag)[:, 1]) - 0.5 for bag in NEW], 1e-9)
 
 

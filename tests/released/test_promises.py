@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from milgpu.core.parameters import unstated_values
+from milgpu.learners import BagClassifier
 from tests.released.freeze import arguments, flat_config
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +27,11 @@ DELETED = {
     "milgpu.data.tables.reader.with_label_table",
 }
 DELETED_MODULES = {f"milgpu.data.tables.{name}" for name in ("blocks", "permute", "regular", "scan")}
+DELETED_MODULES |= {"milgpu.evaluation.bootstrap"}
+# The defaults that have changed. For a learner's parameter and its released default, today's.
+CHANGED_PARAMETERS = {("scale", "standard"): "auto", ("scale", "minmax"): "auto_minmax"}
+# The same for the keys of the commands.
+CHANGED_KEYS = {(f"learner.{name}", old): new for (name, old), new in CHANGED_PARAMETERS.items()}
 
 
 def recorded(kind):
@@ -40,21 +47,27 @@ def find(path):
     return getattr(importlib.import_module(module), name)
 
 
+def is_learner(thing):
+    return isinstance(thing, type) and issubclass(thing, BagClassifier)
+
+
+def parsed(described):
+    name, _, rest = described.partition(":")
+    kind, _, default = rest.partition("=")
+    return name, kind, default
+
+
 def assert_takes(function, released):
-    """Every call that suited the `released` arguments suits `function`, and means the same."""
-
-    def parsed(described):
-        name, _, rest = described.partition(":")
-        kind, _, default = rest.partition("=")
-        return name, kind, default
-
+    """Every call that suited the `released` arguments suits `function`, and means the same, but for the changes."""
+    changes = CHANGED_PARAMETERS if is_learner(function) else {}
+    changed = {(name, repr(old)): repr(new) for (name, old), new in changes.items()}
     old, new = ([parsed(argument) for argument in listed] for listed in (released, arguments(function)))
     positional = [name for name, kind, _ in old if kind == "positional_or_keyword"]
     assert [name for name, kind, _ in new if kind == "positional_or_keyword"][: len(positional)] == positional
     defaults = {name: default for name, _, default in new}
     for name, _, default in old:
         assert name in defaults
-        assert default in ("", defaults[name]), name
+        assert changed.get((name, default), default) in ("", defaults[name]), name
     required = {name for name, kind, default in new if not default and not kind.startswith("var")}
     assert required <= {name for name, _, default in old if not default}
 
@@ -83,6 +96,14 @@ def test_what_was_offered_takes_the_same_arguments(path, released):
             assert_takes(getattr(thing, name), member_arguments)
 
 
+@pytest.mark.parametrize(("path", "released"), [one for one in recorded("offered") if is_learner(find(one.values[0]))])
+def test_what_stored_work_leaves_out_means_what_it_did_in_the_release(path, released):
+    unstated = unstated_values(find(path))
+    defaults = {name: default for name, _, default in map(parsed, released["arguments"]) if default}
+    assert {name: repr(unstated[name]) for name in defaults} == defaults, "add the old default to UNSTATED"
+    assert unstated.get("threshold") is None  # in the first release no learner had cuts
+
+
 def test_old_modules_are_attributes_of_their_packages_and_name_the_same_objects():
     script = """
 import pickle, milgpu
@@ -106,7 +127,11 @@ def test_every_config_key_keeps_its_default(line, released, hydra_configs):
     command, *overrides = line.split()
     with hydra_configs():
         found = flat_config(command, overrides)
-    assert {key: found.get(key, "absent") for key in released} == released
+    expected = {key: CHANGED_KEYS.get((key, str(value)), value) for key, value in released.items()}
+    if expected.get("threshold") == {} and not overrides:  # the default choice was `none`, which is empty
+        del expected["threshold"]
+        expected["threshold.method"] = "auto"
+    assert {key: found.get(key, "absent") for key in expected} == expected
     if space := [key for key in released if key.startswith("learner.space.")]:  # a random search draws in this order
         assert [key for key in found if key.startswith("learner.space.")] == space
 

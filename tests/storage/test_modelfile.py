@@ -71,6 +71,15 @@ def test_stored_models_still_open(path):
     assert model.classes_.tolist() == ["inert", "binds"]
 
 
+def test_a_version_1_model_has_no_cuts_and_gets_none_when_it_is_fitted_again():
+    paths = [path for path in FIXTURES.glob("*/*.safetensors") if modelfile._read(path)[0]["format_version"] == 1]
+    assert set(FIXTURES.glob("v1/*.safetensors")) < set(paths)
+    for path in paths:
+        model = milgpu.load(path)
+        thresholds = {value for name, value in model.get_params().items() if name.split("__")[-1] == "threshold"}
+        assert (thresholds, hasattr(model, "cuts_")) == ({None}, False), path.name
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("targets/*.json")), ids=lambda path: path.stem)
 def test_stored_models_of_other_targets_still_open(path):
     stored = json.loads(path.read_text())
@@ -107,8 +116,8 @@ def test_a_failed_write_leaves_the_old_file(saved, monkeypatch):
         (lambda content: b"\x80\x04cos\nsystem\n.", "not a model file"),
         (lambda content: content[:-9] + b"123456789", "fails its checksum"),
         (
-            lambda content: content.replace(b'format_version\\": 1', b'format_version\\": 2'),
-            "version 2.*upgrade milgpu",
+            lambda content: content.replace(b'format_version\\": 2', b'format_version\\": 3'),
+            "version 3.*upgrade milgpu",
         ),
         (lambda content: safetensors.numpy.save({"w": np.ones(2)}), "not a milgpu model"),
     ],

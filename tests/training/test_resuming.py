@@ -78,6 +78,33 @@ def test_version_1_checkpoints_still_resume(tmp_path, epochs):
         milgpu.cross_validate(learner, data, 2)
 
 
+@pytest.mark.parametrize("new_default", [{"threshold": "auto"}, {"scale": "auto"}], ids=str)
+def test_version_1_checkpoints_are_neither_used_nor_lost_under_a_new_default(new_default, tmp_path, epochs):
+    fixtures = ROOT / "tests/fixtures/v1"
+    data = milgpu.read(fixtures / "bags.csv", label="effect", positive="binds", impute="median")
+    settings = coarse.AS_THEN | new_default
+    learner = milgpu.learners.ABMIL(hidden=(2,), attention_width=2, epochs=3, validation=0.0, **settings)
+    folder = shutil.copytree(fixtures / "checkpoints", tmp_path / "old")
+    stored = {path: path.read_bytes() for path in folder.iterdir()}
+    fresh = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
+    n_epochs = len(epochs)
+    with checkpoints.keeping(folder):
+        np.testing.assert_allclose(milgpu.cross_validate(learner, data, 2).pooled("bag")[1], fresh, atol=1e-4)
+    assert len(epochs) == 2 * n_epochs
+    assert {path: path.read_bytes() for path in folder.iterdir()} == stored
+
+
+@pytest.mark.parametrize("new_default", [{}, {"threshold": "auto"}, {"scale": "auto"}], ids=str)
+def test_a_version_1_cell_is_taken_only_under_the_settings_of_its_time(new_default, tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/v1/cells", tmp_path / "cells")
+    (stored,) = (tmp_path / "cells").iterdir()
+    data = milgpu.Dataset([[[0.0]], [[1.0], [2.0]]], [0, 1])
+    learner = milgpu.learners.SIL(2.0, **coarse.AS_THEN | new_default)
+    (outcome,) = cells.run_cells(tmp_path, [cells.Cell("set", "learner", lambda *_: {"new": 1}, (learner, data))], 1)
+    assert outcome.figures == ({"new": 1} if new_default else {"bags": 2})
+    assert stored.exists()
+
+
 def test_version_1_work_on_slides_with_a_users_function_still_resumes(tmp_path, epochs, caplog):
     learner, data = coarse.work(tmp_path / "slides")
     old = shutil.copytree(ROOT / "tests/fixtures/v1/coarse", tmp_path / "old")
