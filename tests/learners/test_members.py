@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -51,11 +52,13 @@ def test_each_member_stops_by_itself():
         assert np.isnan(history[len(own.history_) :]).all()
 
 
-def test_the_file_of_one_member_is_as_the_first_release_wrote_it(tmp_path):
+def test_the_file_of_one_member_has_its_network_as_the_first_release_wrote_it(tmp_path):
     def layout(path):
         with safetensors.safe_open(path, "np") as file:
             header = json.loads(file.metadata()["milgpu"])
-            return list(header["parameters"]), sorted(header["state"]), sorted(file.keys())
+            network = sorted(filter(re.compile(r"model\.(weights|history)_").match, file.keys()))
+            shapes = {name: file.get_tensor(name).shape for name in network}
+            return header["parameters"].keys() - {"threshold"}, header["state"].keys() - {"training_bags_"}, shapes
 
     old = FIXTURES / "v1/ABMIL.safetensors"
     data = milgpu.read(FIXTURES / "v1/bags.csv", label="effect", positive="binds", impute="median")

@@ -30,15 +30,15 @@ def held_out_on_the_scale_of(final, level):
         return [score([bag]) for bag in arrays(DATA[bags])]
 
     for train, test in SPLITS:
-        fold = MILR(threshold=None).fit(DATA.bags[train], DATA.labels[train])
+        fold = MILR(scale=None, threshold=None).fit(DATA.bags[train], DATA.labels[train])
         own, reference = (np.array([bag.max() for bag in scores(model, train)]) for model in (fold, final))
         yield from ((bag - own.mean()) / own.std() * reference.std() + reference.mean() for bag in scores(fold, test))
 
 
 @pytest.mark.parametrize("quantile", [1.0, 0.9])
 def test_one_sided_clears_the_held_out_negative_instances(quantile):
-    model = Thresholded(MILR(), "one_sided", quantile=quantile, cv=SPLITS).fit(DATA.bags, DATA.labels)
-    plain = MILR(threshold=None).fit(DATA.bags, DATA.labels)
+    model = Thresholded(MILR(scale=None), "one_sided", quantile=quantile, cv=SPLITS).fit(DATA.bags, DATA.labels)
+    plain = MILR(scale=None, threshold=None).fit(DATA.bags, DATA.labels)
     by_bag = zip(held_out_on_the_scale_of(plain, "instance"), HELD_OUT_LABELS, strict=True)
     scores = np.concatenate([own for own, label in by_bag if not label])
     assert model.threshold_ == pytest.approx(np.quantile(scores, quantile, method="inverted_cdf"))
@@ -46,8 +46,8 @@ def test_one_sided_clears_the_held_out_negative_instances(quantile):
 
 
 def test_no_threshold_labels_the_held_out_bags_better():
-    model = Thresholded(MILR(), cv=SPLITS).fit(DATA.bags, DATA.labels)
-    plain = MILR(threshold=None).fit(DATA.bags, DATA.labels)
+    model = Thresholded(MILR(scale=None), cv=SPLITS).fit(DATA.bags, DATA.labels)
+    plain = MILR(scale=None, threshold=None).fit(DATA.bags, DATA.labels)
     scores = np.concatenate(list(held_out_on_the_scale_of(plain, "bag")))
     best = max(np.mean((scores > cut) == HELD_OUT_LABELS) for cut in scores)
     assert np.mean((scores > model.threshold_) == HELD_OUT_LABELS) == best

@@ -30,8 +30,9 @@ DELETED_MODULES = {f"milgpu.data.tables.{name}" for name in ("blocks", "permute"
 DELETED_MODULES |= {"milgpu.evaluation.bootstrap"}
 # The defaults that have changed. For a learner's parameter and its released default, today's.
 CHANGED_PARAMETERS = {("scale", "standard"): "auto", ("scale", "minmax"): "auto_minmax"}
-# The same for the keys of the commands.
+# The same for the keys of the commands, with the released value as text.
 CHANGED_KEYS = {(f"learner.{name}", old): new for (name, old), new in CHANGED_PARAMETERS.items()}
+CHANGED_KEYS["learner.space.scale", "['minmax', 'standard']"] = ["auto_minmax", "auto"]
 
 
 def recorded(kind):

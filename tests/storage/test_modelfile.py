@@ -71,13 +71,14 @@ def test_stored_models_still_open(path):
     assert model.classes_.tolist() == ["inert", "binds"]
 
 
-def test_a_version_1_model_has_no_cuts_and_gets_none_when_it_is_fitted_again():
+def test_a_version_1_model_loads_without_cuts():
     paths = [path for path in FIXTURES.glob("*/*.safetensors") if modelfile._read(path)[0]["format_version"] == 1]
     assert set(FIXTURES.glob("v1/*.safetensors")) < set(paths)
     for path in paths:
         model = milgpu.load(path)
         thresholds = {value for name, value in model.get_params().items() if name.split("__")[-1] == "threshold"}
-        assert (thresholds, hasattr(model, "cuts_")) == ({None}, False), path.name
+        assert thresholds == {None}, path.name
+        assert hasattr(model, "cuts_") == (path.stem == "Auto"), path.name  # which had a threshold of its own
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("targets/*.json")), ids=lambda path: path.stem)

@@ -78,20 +78,22 @@ def test_version_1_checkpoints_still_resume(tmp_path, epochs):
         milgpu.cross_validate(learner, data, 2)
 
 
-@pytest.mark.parametrize("new_default", [{"threshold": "auto"}, {"scale": "auto"}], ids=str)
-def test_version_1_checkpoints_are_neither_used_nor_lost_under_a_new_default(new_default, tmp_path, epochs):
+@pytest.mark.parametrize(("new_default", "n_saved"), [({"threshold": "auto"}, 2), ({"scale": "auto"}, 0)], ids=str)
+def test_a_version_1_fold_is_neither_used_nor_lost_under_a_new_default(new_default, n_saved, tmp_path, epochs):
+    """Cuts do not change a network, so the two epochs of the one that was stopped still count."""
     fixtures = ROOT / "tests/fixtures/v1"
     data = milgpu.read(fixtures / "bags.csv", label="effect", positive="binds", impute="median")
     settings = coarse.AS_THEN | new_default
     learner = milgpu.learners.ABMIL(hidden=(2,), attention_width=2, epochs=3, validation=0.0, **settings)
     folder = shutil.copytree(fixtures / "checkpoints", tmp_path / "old")
-    stored = {path: path.read_bytes() for path in folder.iterdir()}
+    (fold,) = folder.glob("fold-*")
+    stored = fold.read_bytes()
     fresh = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
     n_epochs = len(epochs)
     with checkpoints.keeping(folder):
         np.testing.assert_allclose(milgpu.cross_validate(learner, data, 2).pooled("bag")[1], fresh, atol=1e-4)
-    assert len(epochs) == 2 * n_epochs
-    assert {path: path.read_bytes() for path in folder.iterdir()} == stored
+    assert len(epochs) == 2 * n_epochs - n_saved
+    assert fold.read_bytes() == stored
 
 
 @pytest.mark.parametrize("new_default", [{}, {"threshold": "auto"}, {"scale": "auto"}], ids=str)
