@@ -14,7 +14,7 @@ import numpy as np
 from milgpu.core.labels import differs
 from milgpu.core.metrics import Metric, OfWeights, Weights, binary_columns, defined_mean
 from milgpu.core.targets import MultiLabel, Target
-from milgpu.evaluation.intervals import CROSS_VALIDATED, Estimate, bootstrap_errors
+from milgpu.evaluation.intervals import CROSS_VALIDATED, LEFT_ONE_OUT, Estimate, bootstrap_errors
 
 POOLED = "_pooled"  # ends the name of a figure that treats the scores of all the folds as one model's
 
@@ -115,6 +115,8 @@ class HeldOut:
     @cached_property
     def inflation(self) -> float:
         """How many times the variance over the test bags a figure has. It is 1 if all the folds share one test set."""
+        if self.baselines:
+            return LEFT_ONE_OUT
         fold = self.rows["bag"].fold
         if np.ptp(np.bincount(fold)):
             return CROSS_VALIDATED
