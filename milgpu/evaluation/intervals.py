@@ -21,7 +21,7 @@ CONFIDENCE = 0.95
 # How many times the variance over the test bags a cross-validated figure has. This is the factor for a stable learner
 # without signal, with any number of folds. Nadeau and Bengio's correction (2003) gives 2.1 for ten folds.
 CROSS_VALIDATED = 2.0
-LEFT_ONE_OUT = 3.0  # the same for folds of one label, where simulations on noise gave factors from 1.5 to 3.3
+LEFT_ONE_OUT = 4.0  # the same for folds of one label, found by simulating MILR on small cohorts of noise
 UNSEEN_MISTAKES = 0.5  # the weight of the imagined row in `_share_interval`
 MOST_DRAWN_ROWS = 2 * 10**8  # over all the resamples; a larger test set gets fewer resamples
 FEWEST_RESAMPLES = 100  # however large the test set
