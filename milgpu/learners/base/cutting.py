@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import partial
 from itertools import chain, islice, tee
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -52,9 +52,6 @@ class CutClassifier(BagClassifier):
         "and survival have no cuts.",
     )
     cuts_: dict[str, Any] = field(init=False)
-
-    # The number of inner folds, and how many of them are fitted. Together they may cost twice as much as the model.
-    _cut_folds: ClassVar[tuple[int, int]] = (3, 1)
 
     def _matched(self, bags: BagsLike) -> Bags:
         """New bags with the features of the training bags."""
@@ -108,6 +105,13 @@ class CutClassifier(BagClassifier):
         for cutting in to_finish:
             yield cutting.fit(list(islice(fits, len(cutting.jobs))))
 
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """For bags of these sizes, the number of inner folds, and how many of them are fitted.
+
+        With their scoring, they should cost no more than twice as much as the model.
+        """
+        return 3, 1
+
     def _inner_fold(self, bags: Bags, job: Job, train: np.ndarray) -> Job:
         """The job that fits this learner to some of the training bags of `job`, which is the model's."""
         return job.subset(train, learner=self, validation=None)
@@ -118,7 +122,7 @@ class CutClassifier(BagClassifier):
         vars(model).update(state)
         return model
 
-    def _fit_cuts(self, bags: Bags, job: Job, fold_models: Sequence[Self], splits: Sequence[Split]) -> None:
+    def _fit_cuts(self, bags: Bags, job: Job, fits: Sequence[Fit], splits: Sequence[Split]) -> None:
         """Set `cuts_`.
 
         Parameters
@@ -126,14 +130,14 @@ class CutClassifier(BagClassifier):
         bags : Bags
         job : Job
             The one that gave this model.
-        fold_models : sequence of CutClassifier
-            One for each split.
+        fits : sequence of Fit
+            That of this model, and then one for each split. None of their models has cuts.
         splits : sequence of (train, test)
             Indices into `job.train`. Without any, as for a class of one bag, the training bags' scores must serve.
         """
-        training = ScoredBags.in_training(bags, job, self.target_, self._uncut_scores)
-        scorers = [model._uncut_scores for model in fold_models]
-        held_out = training.held_out(bags, job, scorers, splits, COMPARED_BAGS) if splits else training
+        own_scorer, *scorers = (partial(_scores_of_fit, bags, fit) for fit in fits)
+        training = ScoredBags.in_training(bags, job, self.target_, own_scorer)
+        held_out = training.held_out(job, scorers, splits, COMPARED_BAGS) if splits else training
         columns = range(training.labels.shape[1])
         cuts = np.transpose([find_cuts(held_out.column(column), training.column(column)) for column in columns])
         self.cuts_ = {level: own if len(own) > 1 else own.item() for level, own in zip(LEVELS, cuts, strict=True)}
@@ -177,7 +181,7 @@ class _Cutting:
         if not target.has_probabilities:
             return None
         labels = binary_labels(target, given)
-        n_folds, n_fitted = learner._cut_folds
+        n_folds, n_fitted = learner._cut_folds(self.bags.sizes[self.job.train])
         rarest = min((labels == 0).sum(0).min(), (labels == 1).sum(0).min())
         return inner_splits(labels, self.job, n_folds)[: 1 if rarest >= ENOUGH_FOR_ONE_PART else n_fitted]
 
@@ -187,11 +191,18 @@ class _Cutting:
 
     def _model(self, fits: list[Fit]) -> BagClassifier:
         model: Any = fits[0].model
-        fold_models = [fit.model for fit in fits[1:]]
-        model._fit_cuts(self.bags, self.job, fold_models, self.splits)
+        model._fit_cuts(self.bags, self.job, fits, self.splits)
         model.threshold = "auto"
         fits.clear()  # which may hold a solver's matrices
         return model
+
+
+def _scores_of_fit(bags: Bags, fit: Fit, indices: np.ndarray) -> Scores:
+    model: Any = fit.model
+    known = fit.known_scores(indices)
+    if known is None:
+        return model._uncut_scores(bags.take(indices))
+    return model._uncut_scores(bags.take(indices), ["instance"]) | {"bag": known}
 
 
 def _check_finite(scores: np.ndarray, bag_ids: np.ndarray) -> None:

@@ -18,7 +18,7 @@ from milgpu.learners.base.classifier import BagClassifier
 from milgpu.learners.base.jobs import Job
 
 Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
-Scorer: TypeAlias = Callable[[Bags], Scores]
+Scorer: TypeAlias = Callable[[np.ndarray], Scores]  # from the indices of some bags, among those given to `fit_jobs`
 
 LEVELS = ("bag", "instance")
 
@@ -98,20 +98,18 @@ class ScoredBags:
     @classmethod
     def in_training(cls, bags: Bags, job: Job, target: Target, scorer: Scorer) -> "ScoredBags":
         """A job's training bags, with the scores that its fitted model gives them by `scorer`."""
-        training = bags.take(job.train)
-        return cls(_as_columns(scorer(training)), binary_labels(target, job.labels), job.counts, training.sizes)
+        return cls(_as_columns(scorer(job.train)), binary_labels(target, job.labels), job.counts, bags.sizes[job.train])
 
     def held_out(
-        self, bags: Bags, job: Job, scorers: Sequence[Scorer], splits: Sequence[Split], compared: int | None = None
+        self, job: Job, scorers: Sequence[Scorer], splits: Sequence[Split], compared: int | None = None
     ) -> "ScoredBags":
         """From the result of `in_training`, the test bags of one fold after another, each scored by its fold's model.
 
         Parameters
         ----------
-        bags : Bags
         job : Job
         scorers : sequence of callable
-            For each fold, from bags to its model's scores.
+            That of each fold's model.
         splits : sequence of (train, test)
             Indices into `job.train`.
         compared : int, optional
@@ -127,7 +125,7 @@ class ScoredBags:
             train = train[self.weights[train] > 0]
             shared = train if compared is None else _sample(self.labels, train, compared)
             scored = np.append(shared, test)
-            scores = _as_columns(scorer(bags.take(job.train[scored])))
+            scores = _as_columns(scorer(job.train[scored]))
             own = _of_bags(scores, self.sizes[scored])
             first_held_out = {"bag": len(shared), "instance": self.sizes[shared].sum()}
             is_learnt = (self.labels[train] == 0).any(0) & (self.labels[train] == 1).any(0)

@@ -176,6 +176,8 @@ class Fit:
         Gives the model.
     known_scores : callable, optional
         From bag indices to the scores that the solver has for them, or to None if it lacks some.
+    unchecked : BagClassifier, optional
+        The model, if it can give scores before `build` has checked it.
     """
 
     def __init__(
@@ -183,10 +185,12 @@ class Fit:
         bags: Bags,
         build: Callable[[], "BagClassifier"],
         known_scores: Callable[[np.ndarray], np.ndarray | None] | None = None,
+        unchecked: "BagClassifier | None" = None,
     ) -> None:
         self._bags = bags
         self._build = build
         self._known_scores = known_scores
+        self._unchecked = unchecked
 
     @classmethod
     def of(cls, bags: Bags, model: "BagClassifier", train: np.ndarray | None = None) -> "Fit":
@@ -198,7 +202,7 @@ class Fit:
             model._check_scores(bags, train)
             return model
 
-        return cls(bags, checked, lambda indices: model.decision_function(bags.take(indices)))
+        return cls(bags, checked, unchecked=model)
 
     @cached_property
     def model(self) -> "BagClassifier":
@@ -206,11 +210,18 @@ class Fit:
         with isolated():
             return self._build()
 
+    def known_scores(self, indices: np.ndarray) -> np.ndarray | None:
+        """`bag_scores`, if the solver has them already."""
+        return self._known_scores(indices) if self._known_scores else None
+
+    @isolated()
     def bag_scores(self, indices: np.ndarray) -> np.ndarray:
         """The model's `decision_function` on `bags[indices]`."""
-        with isolated():
-            known = self._known_scores(indices) if self._known_scores else None
-            return self.model.decision_function(self._bags.take(indices)) if known is None else known
+        known = self.known_scores(indices)
+        if known is not None:
+            return known
+        model = self.model if self._unchecked is None else self._unchecked
+        return model.decision_function(self._bags.take(indices))
 
 
 def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:

@@ -70,7 +70,6 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
 
     _targets = KINDS
     _takes_covariates = True
-    _cut_folds = (2, 1)  # a network's cuts may cost only as much as the network
     # Whether the networks can be stacked. No class inherits this, since a stack knows nothing of what it changes.
     _stacks = False
 
@@ -128,6 +127,10 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         else:
             for neighbours in pools:
                 yield from cls._fit_in_turn(bags, neighbours)
+
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """Half of the bags, since a network's cuts should cost less than the network."""
+        return 2, 1
 
     def _inner_fold(self, bags: Bags, job: Job, train: np.ndarray) -> Job:
         """The fold stops early if the model does, so that it is trained alike, and costs less."""

@@ -62,8 +62,11 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
     _batched = frozenset({"C", "class_weight"})
     _targets = (*Learner._targets, Regression, Survival)
     _takes_covariates = True
-    _cut_folds = (3, 3)  # they are solved together with the model
     _on_instances: ClassVar[bool] = False  # whether the examples are the instances
+
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """The folds are cheap, since they are solved together with the model."""
+        return 3, 3
 
     def _bag_values(self, values: Tensor, bags: Bags) -> Tensor:
         """`_bag_logits` for regression and survival."""

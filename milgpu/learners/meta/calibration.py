@@ -124,8 +124,8 @@ class _Calibration:
         model.slope_, model.intercept_ = self._line(fits)
         model.limit_ = sure_limit(self.job)
         if model._wants_cuts():
-            fold_models = [model._with(estimator_=fit.model) for fit in fits]
-            model._fit_cuts(self.bags, self.job, fold_models, self.splits)
+            models = [model, *(model._with(estimator_=fit.model) for fit in fits)]
+            model._fit_cuts(self.bags, self.job, [Fit.of(self.bags, own) for own in models], self.splits)
         return model
 
     def _line(self, fits: list[Fit]) -> tuple[Any, Any]:

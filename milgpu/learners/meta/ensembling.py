@@ -7,7 +7,7 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.splits import Split, splits_for
-from milgpu.learners.base import BagClassifier, Job
+from milgpu.learners.base import BagClassifier, Fit, Job
 from milgpu.learners.meta.calibration import sure_limit, without_fold_offsets
 from milgpu.learners.meta.members import Member, fit_members
 from milgpu.learners.meta.portfolio import choose_portfolio, is_streamed
@@ -111,7 +111,8 @@ class Ensembling:
                 model._with(members_={members[index].name: members[index].folds[fold].model for index in kept})
                 for fold in range(len(self.splits))
             ]
-            model._fit_cuts(self.bags, self.job, fold_models, self.splits)
+            fits = [Fit.of(self.bags, own) for own in (model, *fold_models)]
+            model._fit_cuts(self.bags, self.job, fits, self.splits)
         return model
 
     def _within_folds(self, scores: np.ndarray) -> np.ndarray:

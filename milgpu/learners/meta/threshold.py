@@ -19,7 +19,7 @@ from milgpu.core.rules import FRACTION, SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Binary, Classes, MultiLabel
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
-from milgpu.learners.base.held_out import ScoredBags, binary_labels
+from milgpu.learners.base.held_out import ScoredBags, Scores, binary_labels
 from milgpu.learners.meta.auto import Auto
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
@@ -117,12 +117,15 @@ class _Thresholding:
     def threshold(self, final: BagClassifier) -> Any:
         """For the learner that was fitted to all the bags: a number, or for several labels an array."""
         fits = fit_jobs(self.bags, self.job.inner_jobs([clone(final)], self.splits, "threshold"))
-        scorers = [fit.model.all_scores for fit in fits]
-        training = ScoredBags.in_training(self.bags, self.job, final.target_, final.all_scores)
-        held_out = training.held_out(self.bags, self.job, scorers, self.splits)
+        scorers = [partial(self._scores, fit.model) for fit in fits]
+        training = ScoredBags.in_training(self.bags, self.job, final.target_, partial(self._scores, final))
+        held_out = training.held_out(self.job, scorers, self.splits)
         rule = _most_accurate if self.model.method == "bags" else partial(_quantile_of_negatives, self.model.quantile)
         thresholds = np.array([rule(held_out.column(column)) for column in range(held_out.labels.shape[1])])
         return thresholds if self.job.labels.ndim > 1 else thresholds.item()
+
+    def _scores(self, model: BagClassifier, indices: np.ndarray) -> Scores:
+        return model.all_scores(self.bags.take(indices))
 
 
 def _most_accurate(held_out: Scored) -> float:

@@ -14,6 +14,8 @@ from milgpu.learners.base import Learner, Task, parameter, with_parameters
 from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.svm.tuning import LEAST_RANGE
 
+MOST_FOR_ALL_FOLDS = 10_000  # instances
+
 
 @with_parameters
 class KernelLearner(Learner):
@@ -53,7 +55,11 @@ class KernelLearner(Learner):
 
     _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
     _pools_overlap = True
-    _cut_folds = (3, 3)  # they share the kernel matrix, and time grows with the square of the instances
+
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """The folds are cheap for as long as they share a stored kernel matrix with the model."""
+        shares_matrix = sizes.sum() <= MOST_FOR_ALL_FOLDS and not getattr(self, "landmarks", None)
+        return 3, 3 if shares_matrix else 1
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x)

@@ -146,6 +146,10 @@ class MISMO(RegressingLearner):
         """The linear set kernel is the linear kernel of the bags' sums."""
         return Gram(Points(bag_sum(bags.x, bags) / self._norms(kernel, bags)[:, None]), kernel)
 
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """One part, since scoring instances costs as much as a fit."""
+        return 3, 1
+
     def _norms(self, kernel: Kernel, bags: Bags) -> Tensor:
         """`sqrt(K(A, A))` for each bag, or ones without `normalize`."""
         if not self.normalize:
