@@ -28,7 +28,7 @@ from milgpu.learners.base.jobs import Fit, Job
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError
 
-COMPARED_BAGS = 20  # of each class, on which a fold's model is brought to the scale of the model itself
+COMPARED_BAGS = 30  # of each class, on which a fold's model is brought to the scale of the model itself
 ENOUGH_FOR_ONE_PART = 200  # bags of each class, from which one held-out part takes the place of folds
 
 
