@@ -324,6 +324,7 @@ def test_the_lung_cohort_trains_from_its_table_as_it_is(command, public):
     settings = [f"dataset.{name}={value}" for name, value in options.items()]
     warnings.simplefilter("always", DataWarning)
     settings += ["+learner.estimator._target_=sklearn.linear_model.LogisticRegression", "+learner.estimator.C=0.1"]
+    settings += ["+learner.estimator.max_iter=1000"]  # the features are not scaled
     run = command("train", "learner=simple_mi", "cv.folds=5", "dataset=slides", *settings)
     assert json.loads((run / "metrics.json").read_text())["bag_auc"] > 0.9  # published with the data: 0.93
 
