@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pytest
 
 import milgpu
 from milgpu.core.targets.survival import survival_labels
@@ -94,6 +95,14 @@ UNWEIGHTED = ["APR", "CitationKNN", "MINND", "OneSided"]  # these have no meanin
 NAMES = [*LEARNERS, "BagSearchCV"]
 # For tests of inherited code: a dense learner that batches, one that does not, a network, and those that hold others.
 ONE_OF_EACH_BASE = ["SIL", "CitationKNN", "ABMIL", "BagSearchCV", "Thresholded", "Calibrated", "MIEnsemble", "Auto"]
+# One learner for each way of fitting. What they share with the others is tested on those in the slow suite.
+QUICK = ("SIL", "MISVMBag", "MILR", "MITI", "CitationKNN", "SummaryForest", "SILWrapper", "ABMIL", "BagSearchCV")
+
+
+def each(cases, quick=QUICK):
+    """A test's cases, of which all but the `quick` ones are slow. A case of several arguments goes by its first."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=() if row[0] in quick else pytest.mark.slow) for row in rows]
 
 
 def weka(reference, name, learner):

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import each
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FIRST_READ = [ROOT / "README.md", ROOT / "docs/tutorial.md", ROOT / "docs/library.md"]
 EXAMPLES = re.compile(r"```(python|bash quick)\n(.*?)```", re.DOTALL)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLES.search(page.read_text())], ids=lambda page: page.stem
+    "page", each([page for page in PAGES if EXAMPLES.search(page.read_text())], FIRST_READ), ids=lambda page: page.stem
 )
 def test_the_examples_run(page, command):
     names = {}

@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from benchmarks import device_jobs, gpu_check, tools
 from benchmarks.__main__ import SUITES
 
@@ -19,6 +21,7 @@ def test_second():
 """
 
 
+@pytest.mark.slow
 def test_a_timeout_keeps_the_failures_found_before_it(tmp_path, capsys):
     (tmp_path / "test_slow.py").write_text(SLOW_TESTS)
     row, passed = gpu_check.run_python("tests", ["-m", "pytest", "-v", str(tmp_path)], seconds=10)
@@ -34,6 +37,7 @@ def fail_first_and_hang_last(number, device):
     return {"cpu:0": 2.0, "cpu": 6.0}[device], "done"
 
 
+@pytest.mark.slow
 def test_a_failed_job_keeps_the_others_rows_and_the_deadline_holds(monkeypatch):
     jobs = [device_jobs.Job(title, None, on_cpu=title != "c") for title in "abcde"]
     steps = gpu_check.time_jobs("cpu:0", time.monotonic() + 300, jobs, fail_first_and_hang_last)
@@ -72,6 +76,7 @@ def test_without_pooch_or_data_a_benchmark_gets_generated_bags(monkeypatch):
     assert (name, data.bags.n_features) == ("generated (musk1's shape)", 166)
 
 
+@pytest.mark.slow
 def test_the_checks_own_tests_and_suites_import_without_hydra_pooch_or_openpyxl():
     script = f"""
 import os, sys, pytest

@@ -58,6 +58,7 @@ def metrics(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("*/metrics.json"))]
 
 
+@pytest.mark.slow
 def test_joblib_gives_the_serial_figures_and_survives_a_failed_job(sweep, command, tmp_path):
     jobs = (*FILE, "learner=milr,abmil", "learner.scale=wrong,standard")
     done = sweep(*jobs, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
@@ -67,6 +68,7 @@ def test_joblib_gives_the_serial_figures_and_survives_a_failed_job(sweep, comman
     assert metrics(tmp_path / "sweep") == serial != []
 
 
+@pytest.mark.slow
 def test_the_slurm_preset_on_submitits_local_executor(sweep, command, tmp_path, capsys):
     from hydra import compose, initialize_config_dir
 
@@ -91,6 +93,7 @@ def test_optuna_maximises(command, table, tmp_path, capsys):
     assert "no longer held-out" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_users_package_goes_through_sweep_compare_and_predict(sweep, command, tmp_path, monkeypatch):
     for name, text in OWN.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -151,6 +151,7 @@ def scores_of_every_target():
     return np.concatenate(scores)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process(tmp_path):
     (tmp_path / "job.py").write_text(TWO_RANKS)
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -17,16 +17,22 @@ from milgpu.core.spaces import random_candidates
 from milgpu.learners import Calibrated, MIEnsemble, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime.errors import InputError
-from tests.helpers import DEEP, NAMES, ONE_OF_EACH_BASE, UNWEIGHTED, arrays, make, planted
+from tests.helpers import DEEP, NAMES, ONE_OF_EACH_BASE, UNWEIGHTED, arrays, each, make, planted
 
 every_learner = pytest.mark.parametrize("name", NAMES)
-each_base = pytest.mark.parametrize("name", ONE_OF_EACH_BASE)
+every_learner_when_slow = pytest.mark.parametrize("name", each(NAMES))
+each_base = pytest.mark.parametrize("name", each(ONE_OF_EACH_BASE, quick=set(ONE_OF_EACH_BASE) - {"Auto"}))
 DATA, NEW = planted(), planted(40, seed=1)
 BAGS, Y = arrays(DATA), DATA.labels
 
 
 def same(a, b, atol=1e-9):
     np.testing.assert_allclose(a, b, atol=atol, rtol=0)
+
+
+def brief(name):
+    """The settings of a fit that need not learn."""
+    return {"epochs": 1} if name in DEEP else {}
 
 
 def learnable(name):
@@ -86,6 +92,13 @@ def test_scikit_learns_model_selection(name):
 
 
 @every_learner
+def test_unscaled_bags_are_left_alone(name):
+    data = planted()
+    make(name, scale=None, **brief(name)).fit(data.bags, Y).all_scores(data.bags)
+    same(data.bags.x, planted().bags.x, atol=0)
+
+
+@each_base
 def test_lists_tensors_and_bags_are_one_and_are_left_alone(name):
     copies = [bag.copy() for bag in BAGS]
     expected = make(name, scale=None).fit(DATA.bags, Y).decision_function(NEW.bags)
@@ -110,7 +123,7 @@ def test_label_codings(name, coding, positive):
 
 @every_learner
 def test_a_score_depends_on_its_bag_alone_and_not_on_order(name):
-    model, rng = make(name).fit(BAGS, Y), np.random.default_rng(0)
+    model, rng = make(name, **brief(name)).fit(BAGS, Y), np.random.default_rng(0)
     whole, instances = model.bag_and_instance_scores(NEW.bags)
     same([model.decision_function([bag])[0] for bag in arrays(NEW)], whole)
     same(model.decision_function([rng.permutation(bag) for bag in arrays(NEW)][::-1])[::-1], whole)
@@ -124,7 +137,7 @@ def test_one_instance_bags(name):
     assert roc_auc_score(new.instance_labels, model.instance_scores(new.bags)) > 0.95
 
 
-@every_learner
+@every_learner_when_slow
 def test_duplicate_rows_and_a_constant_feature(name):
     def spoilt(data):
         return [np.pad(np.vstack([bag, bag]), ((0, 0), (0, 1)), constant_values=0.1) for bag in arrays(data)]
@@ -196,7 +209,7 @@ def precise(name):
     )
 
 
-@every_learner
+@every_learner_when_slow
 def test_a_job_gives_the_same_model_alone_and_in_a_batch(name):
     learner, everything = precise(name), np.arange(30)
     candidates = candidates_for(learner)
@@ -214,7 +227,7 @@ def test_a_job_gives_the_same_model_alone_and_in_a_batch(name):
         assert repr(fit.model) == repr(alone.model)
 
 
-@every_learner
+@every_learner_when_slow
 def test_held_out_scores_are_those_of_a_loop_of_fits(name):
     learner = precise(name)
     learner.set_params(**{key: None for key in learner.get_params() if key.split("__")[-1] == "scale"})
@@ -229,15 +242,15 @@ def test_held_out_scores_are_those_of_a_loop_of_fits(name):
 
 
 @pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.ConstantScoresWarning")
-@every_learner
+@every_learner_when_slow
 def test_it_has_a_default_search(name):
-    learner = make(name, **({"epochs": 1} if name in DEEP else {}))
+    learner = make(name, **brief(name))
     search = milgpu.BagSearchCV(learner, 2, cv=2).fit(BAGS, Y)
     assert search.cv_results_["params"] == random_candidates(learner.search_space(), 2)
     assert search.best_estimator_.get_params().items() >= search.best_params_.items()
 
 
-@every_learner
+@every_learner_when_slow
 def test_a_device_gives_the_cpus_scores(name, accelerator):
     def scores(device):
         short = {"epochs": 2} if name in DEEP else {"max_iter": 12} if name.endswith("DD") else {}

@@ -19,17 +19,10 @@ from milgpu.learners import ABMIL, LEARNERS, SIL, Net, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import ConstantScoresWarning, DataWarning
-from tests.helpers import DEEP, NAMES, make, needles, planted, with_target
+from tests.helpers import DEEP, NAMES, each, make, needles, planted, with_target
 from tests.learners.test_contract import learnable
 
 DATA = planted()
-# One learner for each way of fitting. What they share with the others is tested on those in the slow suite.
-QUICK = ("SIL", "MILR", "MITI", "CitationKNN", "SummaryForest", "SILWrapper", "ABMIL", "BagSearchCV")
-
-
-def each(names):
-    """The cases of a test, of which all but the `QUICK` ones are slow."""
-    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def auc(model, data):

@@ -14,7 +14,7 @@ from milgpu.core.targets import MultiClass, MultiLabel, Regression, Survival
 from milgpu.learners import LEARNERS, MILR, SIL, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime.errors import DataWarning, InputError
-from tests.helpers import DEEP, UNWEIGHTED, arrays, make, with_target
+from tests.helpers import DEEP, UNWEIGHTED, arrays, each, make, with_target
 
 KINDS = {"classes": MultiClass, "multilabel": MultiLabel, "regression": Regression, "survival": Survival}
 OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated", "MIEnsemble")]
@@ -90,7 +90,7 @@ def test_instance_scores_find_the_instance_that_gave_the_label(name, target):
             make(name).fit(with_target(target).bags, with_target(target).labels)
 
 
-@pytest.mark.parametrize(("name", "target"), SOME)
+@pytest.mark.parametrize(("name", "target"), each(SOME))
 def test_a_job_gives_the_same_model_alone_and_in_a_batch(name, target):
     learner, data, new = case(name, target, **short(name))
     everything = np.arange(60)
@@ -104,7 +104,7 @@ def test_a_job_gives_the_same_model_alone_and_in_a_batch(name, target):
         same(fit.model.instance_scores(new.bags), alone.model.instance_scores(new.bags), atol=5e-3)
 
 
-@pytest.mark.parametrize(("name", "target"), [case for case in CASES if case[0] in DEEP and case[0] != "TransMIL"])
+@pytest.mark.parametrize(("name", "target"), each(case for case in CASES if case[0] in DEEP and case[0] != "TransMIL"))
 def test_a_stack_gives_the_loops_network_with_covariates(name, target):
     learner, data, _ = case(name, target, epochs=2)
     bags = data.bags.with_covariates(np.arange(60.0) % 7)
@@ -112,7 +112,7 @@ def test_a_stack_gives_the_loops_network_with_covariates(name, target):
     same(*(own.fit(bags, data.labels).instance_scores(bags) for own in (learner, looped)), atol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "target"), SOME)
+@pytest.mark.parametrize(("name", "target"), each(SOME))
 def test_a_device_gives_the_cpus_scores(name, target, accelerator):
     def scores(device):
         learner, data, _ = case(name, target, device=device, **short(name) | ({"dropout": 0.0} if name in DEEP else {}))
@@ -122,7 +122,7 @@ def test_a_device_gives_the_cpus_scores(name, target, accelerator):
     same(scores(accelerator), scores("cpu"), atol=0.02)
 
 
-@pytest.mark.parametrize(("name", "target"), SOME)
+@pytest.mark.parametrize(("name", "target"), each(SOME))
 def test_a_nested_search_by_the_targets_own_metric_sees_no_held_out_label(name, target):
     learner, data, _ = case(name, target, **({"epochs": 1} if name in DEEP else {}))
     key = "lr" if name in DEEP else "summary" if name == "SimpleMI" else "C"

@@ -62,6 +62,7 @@ def test_round_a_search_it_takes_the_best_learner():
     assert (model.best_params_, model.threshold_) == ({"gamma": 0.1}, direct.threshold_)
 
 
+@pytest.mark.slow
 def test_on_digits_it_mends_sils_labels_and_keeps_its_ranking():
     data = milgpu.fetch("digits")
     plain, mended = (milgpu.cross_validate(learner, data) for learner in (SIL(threshold=None), Thresholded(SIL())))

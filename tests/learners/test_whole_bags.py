@@ -145,10 +145,10 @@ def test_miles_draws_its_prototypes_from_the_training_bags():
 
 
 def test_the_forests_are_scikit_learns():
-    standardised = (VALUES - VALUES.mean()) / VALUES.std()
+    standardised = np.float32((VALUES - VALUES.mean()) / VALUES.std())  # rounding decides between splits that tie
     peer = ExtraTreesRegressor(20, max_features=5, random_state=0).fit(quantiles(BAGS), standardised)
     expected = peer.predict(quantiles(NEW)) * VALUES.std() + VALUES.mean()
-    same(ours(SummaryForest(trees=20, scale=None), "regression"), expected, 1e-9)
+    same(ours(SummaryForest(trees=20, scale=None), "regression"), expected, 1e-6)
 
     weights = np.random.default_rng(0).uniform(0.2, 5, 40)
     peer = ExtraTreesClassifier(20, min_samples_leaf=4, random_state=0)

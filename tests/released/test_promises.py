@@ -105,6 +105,7 @@ def test_what_stored_work_leaves_out_means_what_it_did_in_the_release(path, rele
     assert unstated.get("threshold") is None  # in the first release no learner had cuts
 
 
+@pytest.mark.slow
 def test_old_modules_are_attributes_of_their_packages_and_name_the_same_objects():
     script = """
 import pickle, milgpu
@@ -137,6 +138,7 @@ def test_every_config_key_keeps_its_default(line, released, hydra_configs):
         assert [key for key in found if key.startswith("learner.space.")] == space
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "examples"), [case for case in recorded("examples") if case.values[1]])
 def test_the_released_manuals_examples_still_work(page, examples, command, capsys):
     """Python and the quick commands run. Commands that take long, or need a user's files, are composed."""

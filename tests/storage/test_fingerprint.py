@@ -149,6 +149,7 @@ def test_whatever_a_users_function_refers_to_counts(kind):
     assert closing_over(kind(1)) == closing_over(kind(1)) != closing_over(kind(2))
 
 
+@pytest.mark.slow
 def test_a_users_code_has_one_fingerprint_in_every_process():
     program = "from tests.storage.test_fingerprint import *; print(named('function'), named('module'))"
     environment = os.environ | {"PYTHONHASHSEED": "1"}

@@ -36,6 +36,7 @@ def saved(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_every_learner_gives_identical_scores_in_a_new_process(tmp_path):
     models = {name: make(name, device="cpu").fit(DATA.bags, DATA.labels) for name in NAMES}
     models["both"] = Thresholded(make("BagSearchCV", device="cpu")).fit(DATA.bags, DATA.labels)
