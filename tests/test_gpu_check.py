@@ -66,6 +66,7 @@ def test_every_suite_that_uses_a_device_has_a_job():
         "auto",
         "tenfold",
         "extraction",
+        "statistics",
     }
 
 

@@ -10,6 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import milgpu
+from tests.helpers import each
 
 ROOT = Path(__file__).parents[2]
 FILE = ("dataset=file", "dataset.path=bags.csv", "cv.folds=2")
@@ -75,7 +76,8 @@ def test_a_run_folder(command, table, capsys):
 
 def test_predict_with_and_without_labels(command, table, tmp_path):
     table.to_csv(tmp_path / "test.csv.gz", index=False)
-    run = command("train", *FILE, "dataset.test_path=test.csv.gz", "threshold=bags", "search=grid", "search.points=2")
+    test = ("dataset.test_path=test.csv.gz", "dataset.allow_overlap=true")
+    run = command("train", *FILE, *test, "threshold=bags", "search=grid", "search.points=2")
     model = f"model={run / 'model.safetensors'}"
     labelled = command("predict", model, "dataset.path=bags.csv", folder="labelled")
     assert metrics(labelled) == metrics(run)
@@ -98,6 +100,7 @@ def test_predict_with_and_without_labels(command, table, tmp_path):
         (["auto"], ("learner.effort=quick", "learner.cv=2")),
     ],
 )
+@pytest.mark.slow
 def test_a_sweep_over_every_learner_with_its_space(command, table, names, settings):
     search = ("search=random", "search.candidates=2", "search.folds=2", "metric=instance_auc")
     sweep = command("train", "-m", *FILE, f"learner={','.join(names)}", "resamples=30", *search, *settings)
@@ -115,6 +118,7 @@ def test_a_failed_job_does_not_stop_a_sweep(command, table, tmp_path):
     assert metrics(tmp_path / "run/1")["bag_auc"] > 0.8
 
 
+@pytest.mark.slow
 def test_configs_agree_with_the_library(command):
     import inspect
 
@@ -152,7 +156,7 @@ def test_the_learners_files_are_up_to_date(command):
     assert stale == [], "run python -m milgpu.cli.configs"
 
 
-@pytest.mark.parametrize("name", choices("learner"))
+@pytest.mark.parametrize("name", each(choices("learner"), quick=["sil", "milr", "abmil", "mi_ensemble", "auto"]))
 def test_a_search_without_candidates_is_search_random(name, command):
     from hydra import compose, initialize_config_dir
 
@@ -219,6 +223,7 @@ def test_a_mistake_is_one_line(command, table, arguments, message, capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_the_library_needs_no_optional_package():
     blocked = ["hydra", "omegaconf", "numba", "triton", "pandas", "h5py", "pooch", "tqdm", "tensorboard", "pyarrow"]
     blocked += ["matplotlib"]
@@ -239,14 +244,14 @@ print(milgpu.cross_validate(milgpu.learners.SILLogistic(), milgpu.fetch("digits"
 def test_run_folders_keep_the_layout_of_version_1(command):
     old = ROOT / "tests/fixtures/v1"
     source = ("dataset=file", f"dataset.path={old / 'bags.csv'}", "dataset.label=effect", "dataset.positive=binds")
-    new = command("train", *source, "dataset.impute=median", "cv.folds=2")
+    new = command("train", *source, "dataset.impute=median", "cv.folds=2", "threshold=none", "learner.scale=standard")
     for name in ("bags.csv", "instances.csv", "folds.csv"):
         pd.testing.assert_frame_equal(rows(new / name), rows(old / "run" / name), atol=0.01)
     for name in ("metrics.json", "run.json"):
         assert json.loads((old / "run" / name).read_text()).keys() <= json.loads((new / name).read_text()).keys()
 
 
-@pytest.mark.parametrize("name", ["train", "predict", "compare", "study"])
+@pytest.mark.parametrize("name", each(["train", "predict", "compare", "study"], quick=["train"]))
 def test_help_fits_a_screen_and_neither_it_nor_a_mistyped_key_loads_torch(name, tmp_path):
     pytest.importorskip("hydra")
     started = [sys.executable, "-X", "importtime", "-m", f"milgpu.{name}"]

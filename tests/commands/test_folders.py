@@ -16,6 +16,7 @@ import pytest
 
 import milgpu
 from milgpu.report import run_folder
+from tests.helpers import each
 
 FILE = ("dataset=file", "dataset.path=bags.csv")
 TRAIN = (*FILE, "learner=sil_logistic", "cv.folds=2", "resamples=30")
@@ -53,13 +54,14 @@ def test_predicting_into_a_training_folder_keeps_its_tables_and_works_twice(comm
     assert (run / "model.safetensors").read_bytes() == trained["model.safetensors"]
 
 
+@pytest.mark.slow
 def test_comparing_into_a_training_folder_leaves_it_as_it_is(command, table):
     trained = files(command("train", *TRAIN))
     for _ in range(2):
         assert files(command("compare", "runs=run", "resamples=2")).items() >= trained.items()
 
 
-@pytest.mark.parametrize("path", ["bags.csv", "./run/../bags.csv", "link.csv"])
+@pytest.mark.parametrize("path", each(["bags.csv", "./run/../bags.csv", "link.csv"], quick=["link.csv"]))
 def test_an_input_is_never_written_over(command, table, tmp_path, path):
     command("train", *TRAIN)
     (tmp_path / "link.csv").symlink_to("bags.csv")
@@ -70,6 +72,7 @@ def test_an_input_is_never_written_over(command, table, tmp_path, path):
     assert files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_heat_maps_move_with_their_run_and_spare_the_users_files(command, table, tmp_path):
     table = table[table.bag.isin(table.bag.unique()[:8])]
     table.assign(u=np.arange(len(table)), v=0).to_csv(tmp_path / "bags.csv", index=False)
@@ -107,6 +110,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_after_any_runs_failures_and_kills_the_files_belong_to_one_run(command, table, tmp_path, monkeypatch, seed):
     """A kill comes before a random one of the renames by which every file is written or moved."""
     rng = np.random.default_rng(seed)
@@ -218,7 +222,10 @@ def test_a_users_file_in_the_way_is_neither_moved_nor_replaced(command, table, t
     assert files(tmp_path) == before
 
 
-@pytest.mark.parametrize("choice", ["hydra/job_logging=stdout", "hydra/job_logging=default", "hydra.job.name=mine"])
+@pytest.mark.parametrize(
+    "choice",
+    each(["hydra/job_logging=stdout", "hydra/job_logging=default", "hydra.job.name=mine"], ["hydra.job.name=mine"]),
+)
 def test_hydras_own_choices_of_a_log_hold(command, table, choice):
     for _ in range(2):
         run = command("train", *TRAIN, choice)
@@ -226,6 +233,7 @@ def test_hydras_own_choices_of_a_log_hold(command, table, choice):
         assert log.read_text().count("results: ") == (choice != "hydra/job_logging=stdout")
 
 
+@pytest.mark.slow
 def test_a_saved_config_runs_again_in_its_folder(command, table, tmp_path):
     run = command("train", *TRAIN)
     shutil.copytree(run / ".hydra", tmp_path / "saved")

@@ -81,6 +81,7 @@ def test_the_slurm_preset_on_submitits_local_executor(sweep, command, tmp_path, 
     assert metrics(tmp_path / "sweep") == metrics(command("train", "-m", *FILE, "learner=milr")) != []
 
 
+@pytest.mark.slow
 def test_optuna_maximises(command, table, tmp_path, capsys):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     from omegaconf import OmegaConf

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import milgpu
 from milgpu.storage import checkpoints
 from milgpu.training.trainer import Trainer
-from tests.helpers import make, with_target
+from tests.helpers import each, make, with_target
 
 ROOT = Path(__file__).parents[2]
 FILE = ("dataset=file", "dataset.path=bags.csv")
@@ -46,6 +46,13 @@ def write(target, path):
     return table
 
 
+def auc_within_folds(is_positive, scores, folds):
+    """The mean of the folds' AUCs, where one of P positives and N negatives weighs P N / (P + N)."""
+    parts = [folds == fold for fold in set(folds) if is_positive[folds == fold].nunique() == 2]
+    weights = [part.sum() * is_positive[part].var(ddof=0) for part in parts]
+    return np.average([roc_auc_score(is_positive[part], scores[part]) for part in parts], weights=weights)
+
+
 def by_hand(target, table):
     if target == "regression":
         return r2_score(table.label, table.score)
@@ -53,9 +60,9 @@ def by_hand(target, table):
         c_index = pytest.importorskip("sksurv.metrics").concordance_index_censored
         return np.mean([c_index(own.event == 1, own.time, own.score)[0] for _, own in table.groupby("fold")])
     if target == "classes":
-        return np.mean([roc_auc_score(table.label == name, table[f"score_{name}"]) for name in "abc"])
-    known = [table[[f"label_y{k}", f"score_y{k}"]].dropna() for k in range(3)]
-    return np.mean([roc_auc_score(*own.to_numpy().T) for own in known])
+        return np.mean([auc_within_folds(table.label == name, table[f"score_{name}"], table.fold) for name in "abc"])
+    known = [table[[f"label_y{k}", f"score_y{k}", "fold"]].dropna() for k in range(3)]
+    return np.mean([auc_within_folds(*(own[name] for name in own)) for own in known])
 
 
 @pytest.mark.parametrize("target", OPTIONS)
@@ -110,7 +117,7 @@ def test_what_does_not_suit_the_target_is_one_line(command, tmp_path, words, mes
 
 
 @pytest.mark.parametrize("max_instances", [None, 10], ids=["stack", "loop"])
-@pytest.mark.parametrize(("target", "settings"), EVERY)
+@pytest.mark.parametrize(("target", "settings"), each(EVERY, quick=["survival"]))
 def test_a_stopped_run_ends_as_an_unbroken_one(target, settings, max_instances, tmp_path, monkeypatch):
     data = with_target(target)
     learner = make("ABMIL", epochs=3, dropout=0.2, max_instances=max_instances, device="cpu", **settings)
