@@ -23,7 +23,6 @@ def main(config: DictConfig) -> None:
 
     from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
     from milgpu.evaluation.validation import evaluate
-    from milgpu.learners.base.drift import warn_if_seen
     from milgpu.report import terminal
 
     check_reporting(settings)
@@ -38,7 +37,6 @@ def main(config: DictConfig) -> None:
         started = time.perf_counter()
         result = evaluate(model, data)
         seconds = round(time.perf_counter() - started, 3)
-        warn_if_seen(model, data.bags)
         report_instances(result, settings)
         about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
         about |= {"model_paths": _resolved(settings["model"]), "settings": settings, "seconds": seconds}

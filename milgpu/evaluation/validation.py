@@ -23,6 +23,7 @@ from milgpu.evaluation.groups import by_group, in_measured_groups
 from milgpu.evaluation.results import Fold, Result
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
+from milgpu.learners.base.drift import warn_if_seen
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.storage import checkpoints
@@ -295,6 +296,7 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
         # Intervals are to count a bag and its copy once.
         data, _ = _tied(data, says_so=False)
     truth = _truth(data, target)
+    warn_if_seen(model, data.bags)
     everything = np.arange(len(data))
     fold = _fold(data, target, truth, everything, _answers(model, data, everything), model, has_groups)
     return Result(data, _classes(target), [fold])

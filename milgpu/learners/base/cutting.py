@@ -119,7 +119,8 @@ class CutClassifier(BagClassifier):
     def _with(self, **state: Any) -> Self:
         """A copy of this model with some other fitted attributes."""
         model = copy.copy(self)
-        vars(model).update(state)
+        for name, value in state.items():
+            setattr(model, name, value)
         return model
 
     def _fit_cuts(self, bags: Bags, job: Job, fits: Sequence[Fit], splits: Sequence[Split]) -> None:

@@ -51,7 +51,7 @@ class LandmarkLearner(KernelLearner):
             return exactly(bags, y, tasks)
         sharing: dict[Hashable, list[int]] = {}
         for index, task in enumerate(tasks):
-            sharing.setdefault(_features_key(task), []).append(index)
+            sharing.setdefault(_features_key(bags, task), []).append(index)
         at_once = problems_that_fit(len(bags.x), self.landmarks, bags.device)
         solutions: dict[int, Solution] = {}
         with monitor.progress("fits on landmarks", len(tasks)) as advance:
@@ -84,16 +84,21 @@ class LandmarkLearner(KernelLearner):
         shared: dict[Hashable, LandmarkGram] = {}
         grams = []
         for task, kernel in zip(tasks, self._kernels(bags, tasks), strict=True):
-            key = _features_key(task)
+            key = _features_key(bags, task)
             if key not in shared:
                 sampler = LandmarkSampler(bags.x, task.learner.random_state)
-                landmarks, coverage = sampler.draw(bags.rows_of(task.train), self.landmarks)
+                landmarks, coverage = sampler.draw(bags.rows_of(_drawn_from(bags, task)), self.landmarks)
                 shared[key] = LandmarkGram(points, kernel, landmarks=landmarks, coverage=coverage)
             grams.append(shared[key])
         return grams
 
 
-def _features_key(task: Task) -> Hashable:
+def _drawn_from(bags: Bags, task: Task) -> np.ndarray:
+    """The bags that give a task's landmarks. The folds for a model's cuts take the model's, and share its features."""
+    return np.arange(len(bags)) if task.learner._is_inner_fold else task.train
+
+
+def _features_key(bags: Bags, task: Task) -> Hashable:
     """Tasks with the same key have the same landmarks and features."""
     kernel = task.learner._kernel({"auto": -1.0, "scale": -2.0})  # stand-ins, which save a pass over the instances
-    return kernel, task.learner.random_state, np.sort(task.train).tobytes()
+    return kernel, task.learner.random_state, np.sort(_drawn_from(bags, task)).tobytes()

@@ -35,6 +35,10 @@ class SIL(RegressingLearner):
 
     _labels_vary = True
 
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """On landmarks most of the time goes to the features, which the folds share."""
+        return super()._cut_folds(sizes) if self.landmarks is None else (3, 3)
+
     def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         grams = self._grams(bags, tasks)
         inherited = [np.repeat(task.codes(bags), bags.sizes) for task in tasks]
