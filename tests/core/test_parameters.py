@@ -68,7 +68,7 @@ def test_the_docstring_has_inherited_parameters_and_attributes():
         "k : int, default=3\n    Neighbours. Must be a whole number from 1. Searched over [1, 3].\n"
         "plain : bool, default=True\n"
         "rate : float, default=0.5\n    A rate. Must be a positive number. Searched from 0.01 to 1 on a log scale.\n"
-        "scale : str | None, default='standard'\n"
+        "scale : str | None, default='auto'\n"
     )
     assert "Attributes\n----------\nnew_ : int\nold_ : int\ncolumns_ :" in Child.__doc__
     assert Child.__doc__.endswith("References\n----------\nA paper.")
