@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import LeaveOneOut
 
 import milgpu
 from benchmarks.tools import Row, Settings, timed
@@ -74,6 +75,7 @@ TASKS = {
     "10 positives in 300": Cohorts(MILR(), 300, share=1 / 30, shift=3.4),
     "strong signal": Cohorts(MILR(), shift=4.0),
     "10 positives in 300, one test set": Cohorts(MILR(), 300, share=1 / 30, shift=3.4, cv=TEST_SET),
+    "noise, leave one out": Cohorts(MILR(), 30, cv=LeaveOneOut()),
 }
 FIVE_HOSPITALS = {
     "Calibrated": Cohorts(Calibrated(MILR()), 200, shift=2.0, hospitals=5),

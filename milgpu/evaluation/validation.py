@@ -18,6 +18,7 @@ from milgpu.core.targets import Regression, Target
 from milgpu.core.ties import copies, joined_groups, same_bags, same_groups, tied_groups
 from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.matching import in_layout_of
+from milgpu.evaluation.baselines import baselines_of, need_baselines
 from milgpu.evaluation.fold_models import packed, unpacked
 from milgpu.evaluation.groups import by_group, in_measured_groups
 from milgpu.evaluation.results import Fold, Result
@@ -98,9 +99,11 @@ def cross_validate(
             cv = _feasible_folds(int(cv), data, target)
         folds_of_cv = splits_for(target, cv, labels, data.groups, repeats, random_state, ties)
         splits = [OuterSplit(*split) for split in folds_of_cv]
+    with_baselines = need_baselines(target, truth["bag"], [split.test for split in splits])
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
-        for number, (answers, model) in enumerate(_held_out_answers(learner, data, splits, keep_models)):
+        held_out = _held_out_answers(learner, data, splits, keep_models, with_baselines)
+        for number, (answers, model) in enumerate(held_out):
             folds.append(_fold(data, target, truth, splits[number].test, answers, model, has_groups))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
@@ -151,7 +154,7 @@ def _classes_to_keep(data: Dataset) -> np.ndarray:
 
 
 def _held_out_answers(
-    learner: BagClassifier, data: Dataset, splits: list[OuterSplit], keep_models: bool
+    learner: BagClassifier, data: Dataset, splits: list[OuterSplit], keep_models: bool, with_baselines: bool
 ) -> Iterator[tuple[Answers, BagClassifier | None]]:
     """Each split's answers, and its model if that is kept: from its checkpoint, or from a fit, which then gets one."""
     store = checkpoints.current()
@@ -185,6 +188,8 @@ def _held_out_answers(
             continue
         model = next(fits).model
         answers = _answers(model, data, split.test)
+        if with_baselines:
+            answers = answers._replace(scores=answers.scores | baselines_of(model, data.bags))
         if store:
             arrays = answers.scores | (packed(model) if keep_models else {})
             store.save(names[number], {"best_params": answers.best_params}, arrays)

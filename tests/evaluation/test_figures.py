@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.model_selection import LeaveOneOut
 
 import milgpu
 from milgpu.core.metrics import BINARY_METRICS, aligned_scores, auc
@@ -134,9 +135,16 @@ def test_folds_of_one_class_are_ranked_from_their_baselines_or_not_at_all(tmp_pa
     anchored = with_scores(lambda model: baselines_of(model, data.bags))
     of_all = np.array([fold.model.decision_function(data.bags) for fold in result.folds], float)
     expected = roc_auc_score(data.labels, of_all.diagonal() - of_all.mean(1))
-    assert anchored.metrics["bag_auc"] == pytest.approx(expected)
+    assert result.metrics["bag_auc"] == anchored.metrics["bag_auc"] == pytest.approx(expected)
     write_run(tmp_path, anchored, {"settings": {}})
     assert read_run(tmp_path, ["auc"], 50, 0).intervals == {"bag_auc": anchored.intervals("bag_auc", 50)["bag_auc"]}
+
+
+@pytest.mark.parametrize("target", ["classes", "multilabel", "regression", "survival"])
+def test_leave_one_out_ranks_every_target(target):
+    data = with_target(target, 18)
+    metrics = milgpu.cross_validate(SILLogistic(threshold=None), data, LeaveOneOut()).metrics
+    assert metrics[{"regression": "bag_spearman", "survival": "bag_c_index"}.get(target, "bag_auc")] > 0.6
 
 
 @pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.DataWarning")
