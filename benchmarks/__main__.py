@@ -26,6 +26,7 @@ SUITES = (
     "classical",
     "rare",
     "labels",
+    "cuts",
     "statistics",
     "auto",
     "extraction",
