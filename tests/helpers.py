@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import milgpu
 from milgpu.core.targets.survival import survival_labels
@@ -103,6 +104,13 @@ def each(cases, quick=QUICK):
     """A test's cases, of which all but the `quick` ones are slow. A case of several arguments goes by its first."""
     rows = [case if isinstance(case, tuple) else (case,) for case in cases]
     return [pytest.param(*row, marks=() if row[0] in quick else pytest.mark.slow) for row in rows]
+
+
+def auc_within_folds(is_positive, scores, folds):
+    """The mean of the folds' AUCs, where one of P positives and N negatives weighs P N / (P + N)."""
+    parts = [folds == fold for fold in set(folds) if is_positive[folds == fold].nunique() == 2]
+    weights = [part.sum() * is_positive[part].var(ddof=0) for part in parts]
+    return np.average([roc_auc_score(is_positive[part], scores[part]) for part in parts], weights=weights)
 
 
 def weka(reference, name, learner):

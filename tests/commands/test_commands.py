@@ -10,7 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import milgpu
-from tests.helpers import each
+from tests.helpers import auc_within_folds, each
 
 ROOT = Path(__file__).parents[2]
 FILE = ("dataset=file", "dataset.path=bags.csv", "cv.folds=2")
@@ -51,7 +51,8 @@ def test_a_run_folder(command, table, capsys):
     assert {"001", "'=1+1", "a.b", "-1"} < set(bags.bag_id)
     assert found["bag_accuracy"] == pytest.approx((bags.label == bags.prediction).mean())
     by_repeat = [
-        roc_auc_score(part.label == "active", part.score) for _, part in instances.groupby(instances.fold // 2)
+        auc_within_folds(part.label == "active", part.score, part.fold)
+        for _, part in instances.groupby(instances.fold // 2)
     ]
     assert found["instance_auc"] == pytest.approx(np.mean(by_repeat))
     assert found["bag_auc_mean"] == pytest.approx(pd.read_csv(run / "folds.csv").bag_auc.mean())

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import milgpu
 from milgpu.storage import checkpoints
 from milgpu.training.trainer import Trainer
-from tests.helpers import each, make, with_target
+from tests.helpers import auc_within_folds, each, make, with_target
 
 ROOT = Path(__file__).parents[2]
 FILE = ("dataset=file", "dataset.path=bags.csv")
@@ -44,13 +44,6 @@ def write(target, path):
     table = table.assign(bag=[f"b{n}" for n in owner], patient=owner // 2, age=owner // 2 % 7, u=table.index, v=0)
     pd.concat([table, labels], axis=1).to_csv(path, index=False)
     return table
-
-
-def auc_within_folds(is_positive, scores, folds):
-    """The mean of the folds' AUCs, where one of P positives and N negatives weighs P N / (P + N)."""
-    parts = [folds == fold for fold in set(folds) if is_positive[folds == fold].nunique() == 2]
-    weights = [part.sum() * is_positive[part].var(ddof=0) for part in parts]
-    return np.average([roc_auc_score(is_positive[part], scores[part]) for part in parts], weights=weights)
 
 
 def by_hand(target, table):
