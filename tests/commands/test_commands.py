@@ -10,6 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import milgpu
+from milgpu.core.metrics import aligned_scores
 from tests.helpers import auc_within_folds, each
 
 ROOT = Path(__file__).parents[2]
@@ -66,7 +67,10 @@ def test_a_run_folder(command, table, capsys):
     assert [event.step for event in events.Scalars("folds/instance_auc")] == [0, 1, 2, 3]
     assert len(events.Scalars("objective/fold_0")) > 1
     area = np.mean([event.value for event in events.Scalars("roc/bag_tpr_by_fpr_per_mille")])
-    assert area == pytest.approx(roc_auc_score(bags.label == "active", bags.score), abs=0.002)
+    is_active = (bags.label == "active").to_numpy()
+    by_repeat = [np.reshape(column, (2, -1)) for column in (is_active, bags.score.to_numpy(), bags.fold.to_numpy() % 2)]
+    aligned = np.concatenate(list(map(aligned_scores, *by_repeat)))
+    assert area == pytest.approx(roc_auc_score(is_active, aligned), abs=0.002)
     assert set(events.Tags()["tensors"]) == {"pr/bag", "pr/instance"}
     assert b"mi_svm_bag" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert "_hparams_/experiment" not in events.PluginTagToContent("hparams")  # it would hide other runs' columns

@@ -90,6 +90,7 @@ def test_sample_complexity(command):
         np.testing.assert_array_equal(part, whole[:, :10])
 
 
+@pytest.mark.slow
 def test_the_sival_preset_on_a_small_file_in_its_layout(command, tmp_path, monkeypatch):
     import scipy.io
 

@@ -117,7 +117,7 @@ def test_jobs_are_dealt_over_the_gpus(command, table, monkeypatch):
     asked = []
     monkeypatch.setattr("milgpu.runtime.device.count_gpus", lambda: 2)
     monkeypatch.setattr("milgpu.runtime.device.resolve_device", lambda name: asked.append(name) or torch.device("cpu"))
-    command("train", "-m", *FILE, "learner=sil_logistic", "learner.C=1,2,3")
+    command("train", "-m", *FILE, "learner=sil_logistic", "learner.C=1,2,3", "resamples=0")
     assert asked == ["cuda:0", "cuda:1", "cuda:0"]
 
 

@@ -58,7 +58,7 @@ def by_hand(target, table):
     return np.mean([auc_within_folds(*(own[name] for name in own)) for own in known])
 
 
-@pytest.mark.parametrize("target", OPTIONS)
+@pytest.mark.parametrize("target", each(OPTIONS, quick=["multilabel", "survival"]))
 def test_train_predict_and_compare(command, tmp_path, target, capsys):
     table = write(target, tmp_path / "bags.csv")
     own = (*FILE, *OPTIONS[target], "dataset.covariates=age", "dataset.coords=[u,v]", "cv.folds=3", "learner=milr")

@@ -23,6 +23,7 @@ READABLE = [APR, MITI, MIRI, ID3MI, RIPPERMI]
 
 
 @pytest.mark.parametrize("learner", [MITI, MIRI])
+@pytest.mark.slow
 def test_wekas_labels_on_nine_sets(learner, reference):
     stored = pd.read_csv(reference / "trees.csv.gz")
     stored = stored[stored.learner == learner.__name__].sort_values("index")

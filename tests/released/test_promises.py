@@ -34,10 +34,20 @@ CHANGED_PARAMETERS = {("scale", "standard"): "auto", ("scale", "minmax"): "auto_
 CHANGED_KEYS = {(f"learner.{name}", old): new for (name, old), new in CHANGED_PARAMETERS.items()}
 CHANGED_KEYS["learner.space.scale", "['minmax', 'standard']"] = ["auto_minmax", "auto"]
 
+QUICK_LINES = (
+    "train",
+    "predict",
+    "study",
+    "compare",
+    "train learner=abmil",
+    "train dataset=file",
+    "train search=random",
+)
 
-def recorded(kind):
+
+def recorded(kind, is_slow=lambda key: False):
     return [
-        pytest.param(key, value, id=f"{release.name}-{key}")
+        pytest.param(key, value, id=f"{release.name}-{key}", marks=[pytest.mark.slow] * is_slow(key))
         for release in RELEASES
         for key, value in json.loads((release / f"{kind}.json").read_text()).items()
     ]
@@ -124,7 +134,7 @@ def hydra_configs():
     return lambda: hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3")
 
 
-@pytest.mark.parametrize(("line", "released"), recorded("configs"))
+@pytest.mark.parametrize(("line", "released"), recorded("configs", is_slow=lambda line: line not in QUICK_LINES))
 def test_every_config_key_keeps_its_default(line, released, hydra_configs):
     command, *overrides = line.split()
     with hydra_configs():
