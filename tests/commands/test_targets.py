@@ -67,8 +67,7 @@ def test_train_predict_and_compare(command, tmp_path, target, capsys):
     metric = {"regression": "r2", "survival": "c_index"}.get(target, "auc")
     metrics = json.loads((run / "metrics.json").read_text())
     for level, name in {"bag": "bags.csv", "group": "by_group.csv"}.items():
-        figure = "auc_pooled" if metric == "auc" else metric
-        assert metrics[f"{level}_{figure}"] == pytest.approx(by_hand(target, pd.read_csv(run / name)))
+        assert metrics[f"{level}_{metric}"] == pytest.approx(by_hand(target, pd.read_csv(run / name)))
     bags = pd.read_csv(run / "bags.csv")
     score = bags.filter(like="score").columns[-1]
     np.testing.assert_allclose(

@@ -52,7 +52,7 @@ def test_a_stop_loses_only_the_folds_that_were_running(tmp_path, monkeypatch):
     searches = []
 
     def stop_at_the_fifth_search(self, bags, y, tasks):
-        if len(tasks) > 1:
+        if len(tasks) == 6:  # two candidates on three folds; a refit with its cuts has another number
             searches.append(None)
             if len(searches) == 5:
                 raise KeyboardInterrupt
