@@ -5,6 +5,7 @@ References
 Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy.optimize import isotonic_regression
 TIES = 1e-9  # scores that differ by less than this share of their size are one score
 LEAST_FOUND = 0.1  # positive instances for each positive bag, which scores must account for to say where a cut belongs
 HARDLY_ANY = 0.2  # a share of positives that is too small for some instances to be called positive
+WITNESS_PRECISION = 0.5  # below which a class has no instances that are its own
 
 
 class Scored(NamedTuple):
@@ -97,6 +99,37 @@ def find_cuts(held_out: Scored, training: Scored) -> tuple[float, float]:
     return _bag_cut(held_out, training), _instance_cut(held_out, training)
 
 
+def witness_precision(scored: Scored) -> float:
+    """The estimated share of positives among the instances that the best cut calls positive; 0 if there are none."""
+    return _best_expected_f1(scored).precision if scored.has_both_classes else 0.0
+
+
+def with_background(cuts: np.ndarray, precisions: Sequence[float], instance_scores: np.ndarray) -> np.ndarray:
+    """The instance cuts of several classes, mended for a background class, such as healthy tissue beside tumours.
+
+    Its instances fill the other classes' bags too, so it has no witnesses and its own cut means nothing. The highest
+    score predicts, so it gets the cut at which it wins as many instances as no other class calls its own.
+
+    Parameters
+    ----------
+    cuts : ndarray of shape (classes,)
+    precisions : sequence of float
+        The `witness_precision` of each class. A class is the background if it alone has a low one.
+    instance_scores : ndarray of shape (instances, classes)
+        Those of the training bags, before the cuts.
+
+    Returns
+    -------
+    ndarray of shape (classes,)
+    """
+    is_background = np.less(precisions, WITNESS_PRECISION)
+    if is_background.sum() != 1:
+        return cuts
+    best_other = (instance_scores - cuts)[:, ~is_background].max(1)
+    lead = instance_scores[:, is_background.argmax()] - best_other
+    return np.where(is_background, cut_at_share(lead, np.ones(len(lead)), np.mean(best_other <= 0)), cuts)
+
+
 def _bag_cut(held_out: Scored, training: Scored) -> float:
     """The cut that calls as large a share of the bags positive as there is.
 
@@ -117,10 +150,10 @@ def _instance_cut(held_out: Scored, training: Scored) -> float:
 
     It is not lowered where that would surely add only negative instances, as when many positive bags have no witness.
     """
-    by_f1, found = _best_expected_f1(held_out)
+    by_f1, found, _ = _best_expected_f1(held_out)
     if found < LEAST_FOUND:  # a fold has fewer bags, and can miss witnesses that the model itself has found
         held_out = training
-        by_f1, _ = _best_expected_f1(training)
+        by_f1 = _best_expected_f1(training).cut
     by_witnesses = min(_witness_cut(held_out), _witness_cut(training))
     if by_witnesses >= by_f1 or _most_positives_between(held_out, by_witnesses, by_f1) < HARDLY_ANY:
         return by_f1
@@ -150,8 +183,13 @@ def _most_positives_between(scored: Scored, low: float, high: float) -> float:
     return float((positives + 2 * np.sqrt(variance + 1)) / len(between))
 
 
-def _best_expected_f1(scored: Scored) -> tuple[float, float]:
-    """The cut on instances, and how many positive ones the scores account for in an average positive bag."""
+class _Estimate(NamedTuple):
+    cut: float
+    found: float  # the positive instances that the scores account for, in an average positive bag
+    precision: float
+
+
+def _best_expected_f1(scored: Scored) -> _Estimate:
     scores, level = np.unique(scored.instance_scores, return_inverse=True)
     weights = (scored.weights / scored.weights.mean()).repeat(scored.sizes)
     counts = np.bincount(level, weights)
@@ -161,9 +199,10 @@ def _best_expected_f1(scored: Scored) -> tuple[float, float]:
     n_positives = max(positives.sum(), n_positive_bags)  # each of those bags has one, found or not
 
     called = np.cumsum(counts[::-1])
-    expected_f1 = 2 * np.cumsum(positives[::-1]) / (called + n_positives)
-    cut = cut_at_share(scores, counts, called[expected_f1.argmax()] / called[-1])
-    return cut, float(positives.sum() / n_positive_bags)
+    true_positives = np.cumsum(positives[::-1])
+    best = np.argmax(2 * true_positives / (called + n_positives))
+    cut = cut_at_share(scores, counts, called[best] / called[-1])
+    return _Estimate(cut, positives.sum() / n_positive_bags, true_positives[best] / called[best])
 
 
 def _chance_of_being_positive(in_positive_bags: np.ndarray, counts: np.ndarray) -> np.ndarray:

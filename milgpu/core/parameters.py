@@ -127,10 +127,15 @@ def parameters_in_effect(estimator: Any) -> dict[str, Any]:
     return {name: value for name, value in estimator.get_params(deep=False).items() if name not in idle}
 
 
+def default_values(kind: type) -> dict[str, Any]:
+    """The default of each of a class's parameters that has one."""
+    arguments = inspect.signature(kind).parameters.values()
+    return {argument.name: argument.default for argument in arguments if argument.default is not argument.empty}
+
+
 def unstated_values(kind: type) -> dict[str, Any]:
     """For each parameter that has a default, its value in a model file or a fingerprint that leaves it out."""
-    arguments = inspect.signature(kind).parameters.values()
-    values = {argument.name: argument.default for argument in arguments if argument.default is not argument.empty}
+    values = default_values(kind)
     declared = getattr(kind, "_declarations", {})
     for (name, default), unstated in UNSTATED.items():
         if name in declared and isinstance(values.get(name), str) and values[name] == default:

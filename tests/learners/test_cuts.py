@@ -4,17 +4,32 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import accuracy_score, f1_score, precision_recall_curve, recall_score
+from sklearn.neighbors import KNeighborsClassifier
 
 import milgpu
 from milgpu import BagSearchCV, InputError
 from milgpu.core.cuts import Scored, cut_at_share, find_cuts
-from milgpu.learners import ABMIL, LEARNERS, MILR, RIPPERMI, SIL, SMIL, Auto, Calibrated, MIEnsemble, Thresholded
+from milgpu.learners import (
+    ABMIL,
+    LEARNERS,
+    MILR,
+    RIPPERMI,
+    SIL,
+    SMIL,
+    Auto,
+    Calibrated,
+    MIEnsemble,
+    SimpleMI,
+    Thresholded,
+)
 from milgpu.learners.base import Job, Learner, parameter, with_parameters
 from milgpu.learners.base.held_out import inner_splits
 from milgpu.learners.base.readable import ReadableLearner
 from milgpu.learners.meta.calibration import without_fold_offsets
 from milgpu.learners.svm import sil
+from milgpu.storage.fingerprint import fingerprint
 from tests.helpers import NAMES, SMALL, make, needles, planted, with_target
 
 DATA, NEW = planted(60, largest=10), planted(200, seed=1, largest=10)
@@ -47,6 +62,13 @@ class FirstFeature(Learner):
 
     def _score_instances(self, bags):
         return self.stretch_ * (bags.x[:, 0] + self.stretch_)
+
+
+class NeedsMany(FirstFeature):
+    def _fit(self, bags, y, sample_weight=None):
+        if np.sum(np.ones(len(y)) if sample_weight is None else sample_weight) < 20:
+            raise ValueError("too few bags")
+        super()._fit(bags, y)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -249,3 +271,81 @@ def test_hospitals_as_groups_calibrate_as_no_groups_do(learner, seed):
     probabilities = [model.predict_proba(new.bags)[:, 1] for model in (grouped, plain)]
     assert 0.6 < probabilities[0].std() / probabilities[1].std() < 1.5
     assert accuracy_score(new.labels, grouped.predict(new.bags)) > plain.score(new.bags, new.labels) - 0.04
+
+
+@pytest.mark.parametrize("name", ["SummaryForest", "SummarySVM", "MILR"])
+def test_a_site_with_most_of_the_positives_spoils_no_cut(name):
+    positives_first = np.argsort(-DATA.labels, kind="stable")
+    groups = np.r_[np.zeros(28), 1, 1, np.arange(30) + 2]
+    model = make(name, "auto").fit(DATA.bags[positives_first], DATA.labels[positives_first], groups=groups)
+    assert model.score(NEW.bags, NEW.labels) > 0.85
+
+
+def test_a_bag_that_a_job_has_twice_lies_in_one_inner_fold():
+    train = np.tile(np.arange(20), 3)
+    for inner, test in inner_splits(DATA.labels[train, None], Job(SIL(), train, DATA.labels[train]), 3):
+        assert not set(train[inner]) & set(train[test])
+
+
+@pytest.mark.parametrize("name", ["MILR", "SIL", "MISVMBag"])
+def test_class_weight_moves_the_cut_its_way(name):
+    data, new = (planted(count, seed=seed, shift=1.8) for count, seed in ((400, 0), (600, 1)))
+    data = data[(data.labels == 0) | (np.arange(400) % 8 == 1)]
+    recalls = [
+        recall_score(new.labels, make(name, "auto", class_weight=weights).fit(data.bags, data.labels).predict(new.bags))
+        for weights in (None, "balanced", {0: 1, 1: 30})
+    ]
+    assert recalls[0] < recalls[1] < recalls[2]
+
+
+def test_class_weight_moves_the_cuts_of_several_labels():
+    data = with_target("multilabel", 90)
+    data.bags.x[:] += 1.5 * torch.randn(data.bags.x.shape, generator=torch.Generator().manual_seed(0))
+    plain, eager = (MILR(class_weight=own).fit(data.bags, data.labels) for own in (None, {1: 10}))
+    assert (eager.predict(data.bags).sum(0) > plain.predict(data.bags).sum(0)).all()
+
+
+@pytest.mark.parametrize(
+    "learner",
+    [SimpleMI(KNeighborsClassifier(15)), MIEnsemble(NeedsMany(), 2), NeedsMany()],
+    ids=["scoring", "members", "fit"],
+)
+def test_a_learner_that_needs_all_its_bags_is_cut_by_them(learner, caplog):
+    data = planted(20, shift=6.0)
+    model = learner.fit(data.bags, data.labels)
+    assert model.score(data.bags, data.labels) > 0.8
+    assert "the cuts come from the training bags" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["ABMIL", "SILForest", "MILR", "SIL"])
+def test_instances_that_no_class_claims_belong_to_the_background(name):
+    def tissue(seed):
+        rng = np.random.default_rng(seed)
+        labels = np.arange(150) % 3
+        truth = labels[:, None] * (np.arange(10) < 2)
+        x = rng.normal(size=(150, 10, 4)) + 4 * (truth[..., None] == np.arange(1, 5))
+        return list(x), labels, truth.ravel()
+
+    (bags, labels, _), (new, _, truth) = tissue(0), tissue(1)
+    assert f1_score(truth, make(name, "auto").fit(bags, labels).predict_instances(new), average="macro") > 0.85
+
+
+def test_a_constructor_that_does_not_take_threshold_has_no_cuts_and_resumes_no_earlier_work():
+    class Plain(SIL):
+        def __init__(self, C=1.0):
+            super().__init__(C=C)
+
+    assert not hasattr(Plain().fit(DATA.bags, DATA.labels), "cuts_")
+    earlier = Plain()
+    earlier.scale, earlier.threshold = "standard", None
+    assert fingerprint(Plain()) != fingerprint(earlier)
+
+
+@pytest.mark.parametrize(("others", "value"), [(0.0, 999.0), (0.0, 32767.0), (50.0, 65535.0)])
+def test_a_saturated_reading_or_a_flag_that_looks_like_a_code_is_still_a_witness(others, value):
+    rng = np.random.default_rng(0)
+    x = np.dstack([others * rng.random((120, 20)), rng.normal(size=(120, 20))])
+    labels = np.arange(120) % 2
+    x[labels == 1, 0, 0] = value
+    with warnings.catch_warnings(action="ignore"):  # of the far values
+        assert MILR().fit(list(x[:60]), labels[:60]).score(list(x[60:]), labels[60:]) > 0.95

@@ -185,10 +185,19 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
             raise InputError(f"{type(self).__name__} does not take {listed(params)}; it takes {known}") from error
 
     def without_cuts(self) -> Self:
-        """An unfitted copy with `threshold=None`, as have all the learners inside it; itself, if none fits cuts."""
-        thresholds = {key: value for key, value in self.get_params().items() if key.split("__")[-1] == "threshold"}
-        changes = {key: None for key, value in thresholds.items() if isinstance(value, str) and value == "auto"}
+        """An unfitted copy with `threshold=None`, as have all the learners inside it; itself, if all have that."""
+        parts = {"": self} | {f"{key}__": part for key, part in self.get_params().items()}
+        learners = {key: part for key, part in parts.items() if isinstance(part, BagClassifier)}
+        changes = {f"{key}threshold": None for key, learner in learners.items() if learner._has_auto_threshold()}
         return self.with_params(changes) if changes else self
+
+    def _has_auto_threshold(self) -> bool:
+        """Whether this learner takes the parameter `threshold`, and has it at "auto"."""
+        return False
+
+    def _wants_cuts(self) -> bool:
+        """Whether a fit to classes or labels ends with cuts of this learner's own."""
+        return self._has_auto_threshold()
 
     def search_space(self) -> dict[str, Any]:
         """What a search tries by default: for each searched parameter a list of values, or `{low, high, log}`."""

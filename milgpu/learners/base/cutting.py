@@ -6,7 +6,7 @@ models of a few inner folds, from whose held-out scores `core.cuts` finds a cut 
 """
 
 import copy
-import inspect
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import partial
@@ -16,11 +16,12 @@ from typing import Any, Self
 import numpy as np
 
 from milgpu.core.bags import Bags, BagsLike
-from milgpu.core.cuts import find_cuts
+from milgpu.core.cuts import find_cuts, with_background, witness_precision
 from milgpu.core.labels import as_labels
-from milgpu.core.parameters import parameter, with_parameters
+from milgpu.core.parameters import default_values, parameter, with_parameters
 from milgpu.core.rules import one_of
 from milgpu.core.splits import Split
+from milgpu.core.targets import MultiClass
 from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.classifier import BagClassifier
 from milgpu.learners.base.held_out import LEVELS, ScoredBags, Scores, binary_labels, inner_splits
@@ -28,6 +29,13 @@ from milgpu.learners.base.jobs import Fit, Job
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError
 
+log = logging.getLogger(__name__)
+
+THRESHOLD_HELP = (
+    '"auto" fits a cut for bags and one for instances, from held-out scores and bag labels, so that a score above zero '
+    "means positive at both levels. None leaves the scores as the method's paper has them. Regression and survival "
+    "have no cuts."
+)
 COMPARED_BAGS = 30  # of each class, on which a fold's model is brought to the scale of the model itself
 ENOUGH_FOR_ONE_PART = 200  # bags of each class, from which one held-out part takes the place of folds
 
@@ -45,12 +53,7 @@ class CutClassifier(BagClassifier):
         each class or label. Only with `threshold="auto"`. Probabilities come from the scores before the cut.
     """
 
-    threshold: str | None = parameter(
-        default="auto",
-        help='"auto" fits a cut for bags and one for instances, from held-out scores and bag labels, so that a score '
-        "above zero means positive at both levels. None leaves the scores as the method's paper has them. Regression "
-        "and survival have no cuts.",
-    )
+    threshold: str | None = parameter(default="auto", help=THRESHOLD_HELP)
     cuts_: dict[str, Any] = field(init=False)
 
     def _matched(self, bags: BagsLike) -> Bags:
@@ -88,14 +91,17 @@ class CutClassifier(BagClassifier):
 
     def _check_params(self) -> None:
         super()._check_params()
-        argument = inspect.signature(type(self)).parameters.get("threshold")
-        if argument and argument.default == "auto":  # and so is not a subclass's own parameter of that name
+        if self._has_threshold():
             one_of("auto", None).check("threshold", self.threshold)
 
-    def _wants_cuts(self) -> bool:
-        """A subclass whose own constructor does not take `threshold` has none, since nobody could refuse them."""
-        threshold = vars(self).get("threshold")
-        return isinstance(threshold, str) and threshold == "auto"
+    def _has_threshold(self) -> bool:
+        """Whether the constructor takes this parameter. A subclass may leave it out, or have its own of that name."""
+        kind: Any = type(self)
+        is_ours = kind._declarations["threshold"].help == THRESHOLD_HELP
+        return is_ours and default_values(kind).get("threshold", "absent") in ("auto", None)
+
+    def _has_auto_threshold(self) -> bool:
+        return isinstance(self.threshold, str) and self.threshold == "auto" and self._has_threshold()
 
     @classmethod
     def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -138,9 +144,15 @@ class CutClassifier(BagClassifier):
         """
         own_scorer, *scorers = (partial(_scores_of_fit, bags, fit) for fit in fits)
         training = ScoredBags.in_training(bags, job, self.target_, own_scorer)
+        class_weight = getattr(self, "class_weight", None)
+        if class_weight and class_weight != default_values(type(self)).get("class_weight"):  # the user's wish
+            training = training.with_class_weight(self.target_, class_weight)
         held_out = training.held_out(job, scorers, splits, COMPARED_BAGS) if splits else training
         columns = range(training.labels.shape[1])
         cuts = np.transpose([find_cuts(held_out.column(column), training.column(column)) for column in columns])
+        if isinstance(self.target_, MultiClass):
+            precisions = [witness_precision(held_out.column(column)) for column in columns]
+            cuts[1] = with_background(cuts[1], precisions, training.scores["instance"])
         self.cuts_ = {level: own if len(own) > 1 else own.item() for level, own in zip(LEVELS, cuts, strict=True)}
 
 
@@ -192,7 +204,11 @@ class _Cutting:
 
     def _model(self, fits: list[Fit]) -> BagClassifier:
         model: Any = fits[0].model
-        model._fit_cuts(self.bags, self.job, fits, self.splits)
+        try:
+            model._fit_cuts(self.bags, self.job, fits, self.splits)
+        except ValueError as error:  # as from an estimator that needs more bags than a fold has
+            model._fit_cuts(self.bags, self.job, fits[:1], [])
+            log.warning("warning: the cuts come from the training bags, since a fit to fewer bags failed: %s", error)
         model.threshold = "auto"
         fits.clear()  # which may hold a solver's matrices
         return model

@@ -5,15 +5,15 @@ to the fitted model's scale, by the line on which the two models agree on bags t
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.cuts import Scored
 from milgpu.core.splits import Split
-from milgpu.core.targets import Target
+from milgpu.core.targets import Classes, Target
 from milgpu.learners.base.classifier import BagClassifier
 from milgpu.learners.base.jobs import Job
 
@@ -21,6 +21,7 @@ Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
 Scorer: TypeAlias = Callable[[np.ndarray], Scores]  # from the indices of some bags, among those given to `fit_jobs`
 
 LEVELS = ("bag", "instance")
+LEAST_TRAINED = 0.3  # the share of each class that a fold must train on, for its model to stand for the whole one
 
 
 def scores_at(model: BagClassifier, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
@@ -38,7 +39,7 @@ def binary_labels(target: Target, labels: np.ndarray) -> np.ndarray:
 
 
 def inner_splits(labels: np.ndarray, job: Job, n_folds: int) -> list[Split]:
-    """Stratified folds of a job's bags, in whole groups. There are none if a class has too few bags to hold one out.
+    """Stratified folds of a job's bags, in whole groups, less any that would train on too little of a class.
 
     Every fit calls this, so unlike `make_splits` it refuses no data, and takes next to no time.
 
@@ -59,7 +60,7 @@ def inner_splits(labels: np.ndarray, job: Job, n_folds: int) -> list[Split]:
     rarity = np.argsort(np.argsort(is_of_class.sum(0), kind="stable"))
     stratum_of_bag = np.where(is_of_class, rarity, len(rarity)).min(1)
 
-    groups = counted if job.groups is None else job.groups[counted].astype(str)
+    groups = job.train[counted] if job.groups is None else job.groups[counted].astype(str)
     _, first_bags, group_of_bag = np.unique(groups, return_index=True, return_inverse=True)
     group_of_bag = np.argsort(np.argsort(first_bags))[group_of_bag]  # so that the groups' names do not matter
     stratum_of_group = np.full(len(first_bags), len(rarity))
@@ -71,9 +72,8 @@ def inner_splits(labels: np.ndarray, job: Job, n_folds: int) -> list[Split]:
     tests = [fold_of_bag == fold for fold in range(min(n_folds, len(dealt)))]
     # Of several labels, a fold may lack one. It may not lack a class.
     needed = is_of_class if job.labels.ndim == 1 else np.ones((len(counted), 1), bool)
-    if not all(needed[~is_test].any(0).all() for is_test in tests):
-        return []
-    return [(counted[~is_test], counted[is_test]) for is_test in tests]
+    usable = [is_test for is_test in tests if (needed[~is_test].sum(0) >= LEAST_TRAINED * needed.sum(0)).all()]
+    return [(counted[~is_test], counted[is_test]) for is_test in usable if needed[is_test].any(0).all()]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ class ScoredBags:
         label that a fold's model could not learn, since its training bags all agreed.
     labels : ndarray of shape (bags, columns)
         As `binary_labels` gives them.
-    weights, sizes : ndarray of shape (bags,)
+    weights : ndarray of shape (bags, columns)
+    sizes : ndarray of shape (bags,)
     """
 
     scores: Scores
@@ -98,7 +99,18 @@ class ScoredBags:
     @classmethod
     def in_training(cls, bags: Bags, job: Job, target: Target, scorer: Scorer) -> "ScoredBags":
         """A job's training bags, with the scores that its fitted model gives them by `scorer`."""
-        return cls(_as_columns(scorer(job.train)), binary_labels(target, job.labels), job.counts, bags.sizes[job.train])
+        labels = binary_labels(target, job.labels)
+        weights = np.broadcast_to(job.counts[:, None], labels.shape)
+        return cls(_as_columns(scorer(job.train)), labels, weights, bags.sizes[job.train])
+
+    def with_class_weight(self, target: Target, class_weight: Any) -> "ScoredBags":
+        """The same bags, which count as much as a learner's `class_weight` has them count in its fit."""
+        counts = self.weights[:, 0]
+        if isinstance(target, Classes):
+            codes = self.labels[:, 0] if self.labels.shape[1] == 1 else self.labels.argmax(1)
+            return replace(self, weights=self.weights * target.class_weights(class_weight, codes, counts)[codes, None])
+        factors = target.for_loss(np.where(self.labels < 0, np.nan, self.labels), class_weight, counts)[0][:, 1]
+        return replace(self, weights=self.weights * factors)
 
     def held_out(
         self, job: Job, scorers: Sequence[Scorer], splits: Sequence[Split], compared: int | None = None
@@ -122,7 +134,7 @@ class ScoredBags:
         reference = _of_bags(self.scores, self.sizes)
         by_fold: dict[str, list[np.ndarray]] = {level: [] for level in LEVELS}
         for scorer, (train, test) in zip(scorers, splits, strict=True):
-            train = train[self.weights[train] > 0]
+            train = train[job.counts[train] > 0]
             shared = train if compared is None else _sample(self.labels, train, compared)
             scored = np.append(shared, test)
             scores = _as_columns(scorer(job.train[scored]))
@@ -142,9 +154,10 @@ class ScoredBags:
         """The bags that count, and have both a label and a score in one column."""
         labels = self.labels[:, index]
         bag_scores = self.scores["bag"][:, index]
-        kept = (self.weights > 0) & (labels >= 0) & ~np.isnan(bag_scores)
+        kept = (self.weights[:, index] > 0) & (labels >= 0) & ~np.isnan(bag_scores)
         instance_scores = self.scores["instance"][kept.repeat(self.sizes), index]
-        return Scored(bag_scores[kept], instance_scores, labels[kept] == 1, self.weights[kept], self.sizes[kept])
+        weights = self.weights[kept, index]
+        return Scored(bag_scores[kept], instance_scores, labels[kept] == 1, weights, self.sizes[kept])
 
 
 def _memberships(labels: np.ndarray) -> np.ndarray:
@@ -174,7 +187,7 @@ def _balanced(labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Weights in the labels' shape that sum to 1 in each column, where the two classes count alike."""
     weights = np.zeros(labels.shape)
     for label in (0, 1):
-        own = counts[:, None] * (labels == label)
+        own = counts * (labels == label)
         weights += own / np.where(own.any(0), own.sum(0), 1.0)
     return weights / np.maximum(weights.sum(0), 1.0)
 

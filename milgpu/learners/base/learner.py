@@ -4,6 +4,7 @@ import inspect
 from abc import ABCMeta
 from collections.abc import Iterable, Iterator
 from dataclasses import field
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -116,11 +117,10 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
         """Fit the jobs of one pool, one after another."""
         pool = Pool(bags, jobs[0])
         for job in jobs:
-            # A fit may need gradients, whatever the caller has turned off.
-            with torch.inference_mode(False), monitor.section(job.name):
-                prepared = pool.prepare(job)
-                prepared.task.learner._fit_prepared(prepared)
-            yield Fit.of(bags, prepared.task.learner, job.train)
+            if job.learner._is_inner_fold:  # it is fitted when it is asked for, so that its failure stops no other job
+                yield Fit(bags, partial(_fitted_alone, pool, job))
+            else:
+                yield Fit.of(bags, _fitted_alone(pool, job), job.train)
 
     def _fit_prepared(self, prepared: Prepared) -> None:
         self._fit(prepared.bags.take(prepared.task.train), prepared.y, **self._fit_arguments(prepared.job))
@@ -162,3 +162,11 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
         if is_first_look(bags):
             warn_if_strange(self, bags)
         return bags
+
+
+def _fitted_alone(pool: Pool, job: Job) -> BaseLearner:
+    # A fit may need gradients, whatever the caller has turned off.
+    with torch.inference_mode(False), monitor.section(job.name):
+        prepared = pool.prepare(job)
+        prepared.task.learner._fit_prepared(prepared)
+    return prepared.task.learner

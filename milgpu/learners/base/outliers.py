@@ -23,6 +23,11 @@ CODES = np.array(
     [*(10**digits - 1 for digits in range(3, 8)), 999.9, 999.99, 9999.9, 9999.99, 2**15 - 1, 2**15, 2**16 - 1, 2**31],
     np.float32,
 )
+SATURATED = (
+    2**15 - 1,
+    2**15,
+    2**16 - 1,
+)  # in training, these are true readings at the top of a sensor's range
 TAIL = 4  # a tail is heavy if it reaches this many spreads from the median
 TAIL_SHARE = 0.001  # with at least this share of the values
 FAR = 30  # a stray lies this many spreads from the median
@@ -150,7 +155,8 @@ class _Findings(NamedTuple):
 
 def _examine(values: np.ndarray, n_drawn: int, median: float, spread: float, far: float) -> _Findings:
     """Tell one feature's sentinels, strays and ordinary values apart."""
-    coded = is_code(values)
+    saturated = np.isin(values, SATURATED)
+    coded = is_code(values) & ~saturated
     distances = np.abs(values - median)
     distances[coded] = np.nan
     least_stray = _least_beyond_gap(distances, far * spread) if spread > 0 else np.inf
@@ -161,6 +167,8 @@ def _examine(values: np.ndarray, n_drawn: int, median: float, spread: float, far
     is_a_level = low == high and coded.sum() > 0.1 * np.count_nonzero(~np.isnan(values))  # as in a column of 0 and 999
     floor, ceiling = (-np.inf, np.inf) if is_a_level else _fences(median, spread, low, high)
     codes = values[coded]
+    if saturated.any() or (low == high and (codes > high).any()):  # the latter is all that the feature has to tell
+        ceiling = np.inf
     is_sentinel = (codes < floor) | (codes > ceiling)
     low = codes.min(where=~is_sentinel, initial=low)
     high = codes.max(where=~is_sentinel, initial=high)

@@ -61,8 +61,11 @@ class MIEnsemble(CutClassifier, Wrapper):
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         to_start, to_finish = tee(_Bagging(bags, job) for job in jobs)
-        fits = fit_jobs(bags, chain.from_iterable(bagging.jobs() for bagging in to_start))
+        fits = fit_jobs(bags, chain.from_iterable(bagging.jobs() for bagging in to_start if not bagging.waits))
         for bagging in to_finish:
+            if bagging.waits:
+                yield Fit(bags, partial(bagging.fitted_model, fit_jobs(bags, bagging.jobs())))
+                continue
             own = list(islice(fits, bagging.model.members))
             yield Fit(bags, partial(bagging.fitted_model, own), partial(bagging.bag_scores, own))
 
@@ -91,13 +94,14 @@ class MIEnsemble(CutClassifier, Wrapper):
 
 
 class _Bagging:
-    """One job of an `MIEnsemble`."""
+    """One job of an `MIEnsemble`. That of an inner fold `waits` until it is asked for, since it may fail."""
 
     def __init__(self, bags: Bags, job: Job) -> None:
         self.job = job if job.weights is None or not job.weights.any() else job.subset(np.flatnonzero(job.weights))
         self.model: Any = job.learner._copy_for(job)
         self.target = self.model.target_of(bags, job.labels)
         self.model._take_target(self.target)
+        self.waits = self.model._is_inner_fold
 
     def jobs(self) -> Iterator[Job]:
         job = self.job
@@ -119,7 +123,7 @@ class _Bagging:
             seed = int(rng.integers(2**31)) if _is_seeded(learner) else None
             yield whole.subset(chosen, weights=weights, seed=seed, name=name)
 
-    def fitted_model(self, fits: list[Fit]) -> BagClassifier:
+    def fitted_model(self, fits: Iterable[Fit]) -> BagClassifier:
         self.model.members_ = [fit.model for fit in fits]
         return self.model
 

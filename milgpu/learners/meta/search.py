@@ -196,4 +196,5 @@ class _Search:
 
 
 def _fits_cuts(learner: BagClassifier) -> bool:
-    return learner.without_cuts() is not learner
+    parts = (learner, *learner.get_params().values())
+    return any(part._wants_cuts() for part in parts if isinstance(part, BagClassifier))
