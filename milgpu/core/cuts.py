@@ -148,16 +148,18 @@ def _bag_cut(held_out: Scored, training: Scored) -> float:
 def _instance_cut(held_out: Scored, training: Scored) -> float:
     """The cut with the best expected F1, lowered if need be to leave a witness in as many bags as are positive.
 
-    It is not lowered where that would surely add only negative instances, as when many positive bags have no witness.
+    It is not lowered where that would surely cost F1, as when many positive bags have no witness.
     """
-    by_f1, found, _ = _best_expected_f1(held_out)
-    if found < LEAST_FOUND:  # a fold has fewer bags, and can miss witnesses that the model itself has found
+    by_f1 = _best_expected_f1(held_out)
+    if by_f1.found < LEAST_FOUND:  # a fold has fewer bags, and can miss witnesses that the model itself has found
         held_out = training
-        by_f1 = _best_expected_f1(training).cut
+        by_f1 = _best_expected_f1(training)
     by_witnesses = min(_witness_cut(held_out), _witness_cut(training))
-    if by_witnesses >= by_f1 or _most_positives_between(held_out, by_witnesses, by_f1) < HARDLY_ANY:
-        return by_f1
-    return by_witnesses
+    if by_witnesses >= by_f1.cut:
+        return by_f1.cut
+    # Calling more instances raises F1 only if their share of positives is over half of it.
+    most = min(_most_positives_between(scored, by_witnesses, by_f1.cut) for scored in (held_out, training))
+    return by_f1.cut if most < max(HARDLY_ANY, by_f1.f1 / 2) else by_witnesses
 
 
 def _witness_cut(scored: Scored) -> float:
@@ -187,6 +189,7 @@ class _Estimate(NamedTuple):
     cut: float
     found: float  # the positive instances that the scores account for, in an average positive bag
     precision: float
+    f1: float
 
 
 def _best_expected_f1(scored: Scored) -> _Estimate:
@@ -200,9 +203,10 @@ def _best_expected_f1(scored: Scored) -> _Estimate:
 
     called = np.cumsum(counts[::-1])
     true_positives = np.cumsum(positives[::-1])
-    best = np.argmax(2 * true_positives / (called + n_positives))
+    f1 = 2 * true_positives / (called + n_positives)
+    best = f1.argmax()
     cut = cut_at_share(scores, counts, called[best] / called[-1])
-    return _Estimate(cut, positives.sum() / n_positive_bags, true_positives[best] / called[best])
+    return _Estimate(cut, positives.sum() / n_positive_bags, true_positives[best] / called[best], f1[best])
 
 
 def _chance_of_being_positive(in_positive_bags: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -21,8 +21,9 @@ MOST_HOLDERS = 32  # a row that more bags hold says nothing about any two of the
 FREE_BYTES = 2**26  # of bags on disk that may be read in vain, besides a share of all
 SHARE_READ = 0.05
 BLOCK_VALUES = 2**16
-# A final ".0", leading zeros, and separators. One that stands between two digits stays, since 1-11 is not 11-1.
-_SPELLING = re.compile(r"\.0+$|0(?<!\d0)0*(?=\d)|[-_ ](?:(?<!\d.)|(?!\d))", re.MULTILINE)
+# A final ".0", leading zeros, and separators. One between two digits stays, since 1-11 is not 11-1, and so do a minus
+# sign and the zeros after a decimal point.
+_SPELLING = re.compile(r"\.0+$|0(?<!\d0)(?<!\d\.0)0*(?=\d)|(?!^-\d)[-_ ](?:(?<!\d.)|(?!\d))", re.MULTILINE)
 
 
 def tied_groups(bags: Bags, groups: np.ndarray | None) -> np.ndarray | None:
@@ -62,7 +63,8 @@ def joined_groups(bags: Bags, groups: np.ndarray | None, same: np.ndarray | None
 
 def same_bags(bags: Bags) -> np.ndarray | None:
     """For each bag, the index of the first that has its id or its rows. None if each bag stands alone."""
-    first = np.arange(len(bags)) if bags.schema.options.get("without_copies") else copies([bags])
+    parts_copies = bags.schema.options.get("without_copies") or bags.schema.options.get("allow_overlap")
+    first = np.arange(len(bags)) if parts_copies else copies([bags])
     if bags.has_own_ids:
         namesakes = same_names(bags.ids)
         if _are_enough(namesakes) and (namesakes != np.arange(len(bags))).any():
@@ -87,6 +89,8 @@ def same_names(names: np.ndarray) -> np.ndarray:
     --------
     >>> same_names(np.array(["D7", "7", "d-07", "7.0", "007", "70"]))
     array([0, 1, 0, 1, 1, 5])
+    >>> same_names(np.array(["1", "-1", "1.5", "1.05", "1.005", "01.5"]))
+    array([0, 1, 2, 3, 4, 2])
     """
     if names.dtype.kind in "biuf":
         return first_equal(names)

@@ -78,7 +78,7 @@ def cross_validate(
         Whether each of the result's `folds` keeps its `model`.
     allow_overlap : bool
         Whether folds that you give keep the training bags that share a group with a test bag, or are copies of one.
-        By default those are left out, with a warning.
+        By default those are left out, with a warning. With it, the folds that are drawn may part copies too.
 
     Returns
     -------
@@ -87,10 +87,14 @@ def cross_validate(
     """
     labels = _labels(data)
     target = check_classifier(learner).target_of(data.bags, labels)
+    if allow_overlap:
+        data = copy.copy(data)
+        data.bags = copy.copy(data.bags)
+        data.bags.schema = data.bags.schema.with_options(allow_overlap=True)
     has_groups = data.groups is not None
     data, ties = _tied(_without_mask(data, target))
     truth = _truth(data, target)
-    ties = ties if _forbids_overlap(data, allow_overlap) else []
+    ties = ties if _forbids_overlap(data) else []
     if isinstance(cv, str) and cv == "given":
         splits = _given_splits(data, ties)
         splits_for(target, [split[:2] for split in splits], labels, None, repeats, None)  # checks them
@@ -143,8 +147,8 @@ def _feasible_folds(folds: int, data: Dataset, target: Target) -> int:
     return most
 
 
-def _forbids_overlap(data: Dataset, allow_overlap: bool = False) -> bool:
-    return not (allow_overlap or data.bags.schema.options.get("allow_overlap"))
+def _forbids_overlap(data: Dataset) -> bool:
+    return not data.bags.schema.options.get("allow_overlap")
 
 
 def _classes_to_keep(data: Dataset) -> np.ndarray:

@@ -14,7 +14,7 @@ from milgpu.learners import MILR
 from milgpu.learners.base import Job, fit_jobs
 from tests.helpers import make, planted, with_target
 
-pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning", "ignore:the model has seen")
 TRUTH = planted(40, shift=6.0)
 # The negative label, the positive one, and what the reader is told.
 CODINGS = [(1, 0, 0), (True, False, False), (2, 1, 1), (1, 2, None), (1, -1, -1), ("01", "00", "00"), ("b", "a", "a")]

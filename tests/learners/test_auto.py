@@ -84,13 +84,15 @@ def test_all_members_share_inner_folds_of_whole_groups(monkeypatch):
 
 
 def test_twins_in_one_group_do_not_make_it_sure():
-    """Each bag is there twice, with a random label. Folds that part twins would let the forest recall them."""
-    rng = np.random.default_rng(0)
+    """Each bag has a near twin, and a random label. Folds that part twins would let the forest recall them."""
     twins = np.arange(60).repeat(2)
-    labels = rng.permutation(DATA.labels)[twins]
-    model = Auto(portfolio=[SummaryForest(trees=30)])
-    sure = np.ptp(model.fit(DATA.bags[twins], labels).predict_proba(NEW.bags)[:, 1])
-    modest = np.ptp(model.fit(DATA.bags[twins], labels, twins).predict_proba(NEW.bags)[:, 1])
+    model = Auto(portfolio=[SummaryForest(trees=30)], threshold=None)
+    spreads = []
+    for rng in map(np.random.default_rng, range(5)):
+        labels = rng.permutation(DATA.labels)[twins]
+        bags = [bag.numpy() + 1e-6 * rng.normal(size=bag.shape) for bag in DATA.bags[twins]]
+        spreads.append([np.ptp(model.fit(bags, labels, own).predict_proba(NEW.bags)[:, 1]) for own in (None, twins)])
+    sure, modest = np.mean(spreads, 0)
     assert modest < 0.5 < sure
 
 

@@ -111,7 +111,7 @@ def test_version_1_work_on_slides_with_a_users_function_still_resumes(tmp_path, 
     learner, data = coarse.work(tmp_path / "slides")
     old = shutil.copytree(ROOT / "tests/fixtures/v1/coarse", tmp_path / "old")
     with checkpoints.keeping(old / "checkpoints"):
-        resumed = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
+        resumed = milgpu.cross_validate(learner, data, 2, allow_overlap=True).pooled("bag")[1]  # it has copies
     assert epochs == [2]
     np.testing.assert_allclose(resumed[::30], json.loads((old / "scores.json").read_text()), atol=1e-4)
     for _ in range(2):
