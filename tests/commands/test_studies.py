@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from milgpu.data import GaussianMixture
 from milgpu.learners import SIL, CitationKNN, MIEnsemble
 from milgpu.studies import cells, sample_complexity
 from milgpu.studies.paper_form import paper_form
+from tests.fixtures import add_v2
 from tests.helpers import planted
 
 OWN = "+study.datasets.mine={_target_:milgpu.read,path:bags.csv}"
@@ -57,6 +59,12 @@ def test_version_1_cells_are_still_taken(tmp_path):
     data = milgpu.Dataset([[[0.0]], [[1.0], [2.0]]], [0, 1])
     (outcome,) = cells.run_cells(tmp_path, [cells.Cell("set", "learner", None, (paper_form(SIL(2.0)), data))], 1)
     assert outcome.figures == {"bags": 2}
+
+
+def test_version_2_cells_are_still_taken(tmp_path):
+    shutil.copytree(add_v2.FOLDER / "cells", tmp_path / "cells")
+    (outcome,) = cells.run_cells(tmp_path, [replace(add_v2.cell(), work=None)], 1)
+    assert outcome.figures == {"bag_auc": 0.75, "bag_auc_pooled": 0.5}
 
 
 def test_a_version_1_cells_auc_keeps_apart_from_the_one_within_folds(tmp_path):

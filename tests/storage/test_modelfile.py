@@ -11,6 +11,7 @@ from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 import milgpu
 from milgpu import InputError
 from milgpu.learners import LEARNERS, SIL, Thresholded
+from milgpu.runtime.errors import DataWarning
 from milgpu.storage import modelfile
 from tests.fixtures.add_targets import bags_of
 from tests.helpers import NAMES, make, planted
@@ -90,6 +91,17 @@ def test_stored_models_of_other_targets_still_open(path):
     np.testing.assert_allclose(
         np.concatenate(model.bag_and_instance_scores(bags_of(stored))), stored["scores"], atol=1e-9
     )
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("v2/*.json")), ids=lambda path: path.stem)
+def test_version_2_models_still_open_with_their_cuts_and_scalers(path):
+    stored = json.loads(path.read_text())
+    model = milgpu.load(path.with_suffix(".safetensors"))
+    bags = milgpu.Bags(np.array(stored["x"]), stored["sizes"])
+    np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), stored["scores"], atol=1e-9)
+    assert (model.threshold, set(model.cuts_)) == ("auto", {"bag", "instance"})
+    with pytest.warns(DataWarning, match="has seen 4 of these 4 bags"):
+        milgpu.evaluate(model, milgpu.Dataset(bags))
 
 
 def test_a_foreign_estimator_is_refused_and_the_old_file_stays(saved):
