@@ -171,11 +171,14 @@ def average_precision_within_folds(y: np.ndarray, scores: np.ndarray, fold: np.n
 
 
 def aligned_scores(y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> np.ndarray:
-    """The scores of several folds on one scale, on which neither a fold's offset nor its spread is left.
+    """The scores of several folds on one scale, on which neither a model's offset nor its scale is left.
 
     Each fold's scores are standardised. A fold with more positives should then lie higher, and one with both classes
     should spread more than one with a single class. So each gets the mean and the variance that its share of positives
     implies, given the gap between the classes and the variance within a class, both measured within the folds.
+
+    A small fold also spreads more or less by chance, as when its one positive scores high. That part is put back, since
+    otherwise the best bag of every fold would rank near the top.
     """
     share = _fold_means(y, fold)
     label_variance = share * (1 - share)
@@ -190,7 +193,21 @@ def aligned_scores(y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> np.nd
     own_gap = covariance[has_both] / label_variance[has_both]
     class_variance = np.mean((standardised[has_both] - own_gap * (y - share)[has_both]) ** 2)
     centre = gap * np.where(deviation > 0, share, y.mean())  # constant scores are not put in order by the labels
-    return centre + np.sqrt(class_variance + gap**2 * label_variance) * standardised
+    spread = np.sqrt(class_variance + gap**2 * label_variance)
+    varies = (deviation > 0) & (spread > 0)
+    if varies.any():
+        spread[varies] *= _chance_factors(deviation[varies] / spread[varies], standardised[varies], fold[varies])
+    return centre + spread * standardised
+
+
+def _chance_factors(scale: np.ndarray, standardised: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """For each row, the factor by which its fold's scale departs from the others' by chance, by empirical Bayes.
+
+    Over samples of n rows, the logarithm of a standard deviation has a variance of about `kurtosis / (4 n)`.
+    """
+    departure = np.log(scale) - np.log(scale).mean()
+    chance_variance = np.mean(standardised**4 / (4 * np.bincount(fold)[fold]))
+    return np.exp(departure * chance_variance / max(departure.var(), chance_variance))
 
 
 def _fold_means(values: np.ndarray, fold: np.ndarray) -> np.ndarray:

@@ -10,13 +10,16 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 
 from milgpu.core.labels import differs
 from milgpu.core.metrics import Metric, OfWeights, Weights, binary_columns, defined_mean
-from milgpu.core.targets import MultiLabel, Target
-from milgpu.evaluation.intervals import CROSS_VALIDATED, LEFT_ONE_OUT, Estimate, bootstrap_errors
+from milgpu.core.targets import Classes, MultiLabel, Target
+from milgpu.evaluation.intervals import CROSS_VALIDATED, LEFT_ONE_OUT, UNSTEADY, Estimate, bootstrap_errors
 
 POOLED = "_pooled"  # ends the name of a figure that treats the scores of all the folds as one model's
+UNLIKE = 3.0  # times the variance that the shares of a class would have in random folds; stratified folds have none
+UNLIKE_P_VALUE = 0.01  # since a few random folds may differ that much by chance
 
 
 class Rows(NamedTuple):
@@ -100,17 +103,45 @@ class HeldOut:
         return defined_mean(self.of_weights(metric, repeat)(None) for repeat in self.repeats(level))
 
     def estimate(self, level: str, measure: str, resamples: int, seed: int | None) -> Estimate:
-        """One metric, such as "auc", of a level that has labels, with its errors over a bootstrap of whole units."""
+        """One metric, such as "auc", of a level that has labels, with its errors over a bootstrap of whole units.
+
+        The errors are NaN, so that there is no interval, if the metric suffers from `has_unlike_folds`.
+        """
         metric = self.target.all_metrics[measure]
         repeats = self.repeats(level)
         functions = [self.of_weights(metric, repeat) for repeat in repeats]
         all_units = self.units(level)
         labelled_units = np.unique(np.concatenate([all_units[repeat.rows] for repeat in repeats]))
         units = [np.searchsorted(labelled_units, all_units[repeat.rows]) for repeat in repeats]
-        errors = bootstrap_errors(list(zip(functions, units, strict=True)), len(labelled_units), resamples, seed)
+        if metric.within_folds is None and self.has_unlike_folds:
+            errors = np.full(resamples, np.nan)
+        else:
+            errors = bootstrap_errors(list(zip(functions, units, strict=True)), len(labelled_units), resamples, seed)
         value = defined_mean(function(None) for function in functions)
         trials = metric.trials(repeats[0].codes, _independent_counts(repeats[0].codes, units[0]))
-        return Estimate(value, errors, len(labelled_units), self.inflation, metric.bounds, trials)
+        is_unsteady = self.inflation > 1 and (measure in UNSTEADY or level == "instance")
+        return Estimate(value, errors, len(labelled_units), self.inflation, metric.bounds, trials, is_unsteady)
+
+    @cached_property
+    def has_unlike_folds(self) -> bool:
+        """Whether the folds' shares of the classes differ far more than chance explains, as those of hospitals may.
+
+        Each model is then tested on the very mix that it saw least of. A metric that judges each prediction by itself
+        is worse than on new bags, by more than the variation between the folds shows. In regression it does show.
+        """
+        if self.n_folds == 1 or not isinstance(self.target, Classes | MultiLabel):
+            return False
+        fold = self.rows["bag"].fold
+        unit = self.units("bag")
+        ratios = []
+        for repeat in self.repeats("bag"):
+            counts = _independent_counts(repeat.codes, unit[repeat.rows])
+            for labels in self.target.signal(repeat.codes).reshape(len(counts), -1).T:
+                known = ~np.isnan(labels)
+                ratios.append(_dispersion(labels[known], fold[repeat.rows][known], counts[known]))
+        ratio = defined_mean(ratios)
+        degrees_of_freedom = self.n_folds - 1
+        return bool(ratio > UNLIKE and chdtrc(degrees_of_freedom, degrees_of_freedom * ratio) < UNLIKE_P_VALUE)
 
     @cached_property
     def inflation(self) -> float:
@@ -213,6 +244,17 @@ def _mean_over_strata(metric: Metric, repeat: Repeat) -> OfWeights:
         return defined_mean(part(None if weights is None else weights[rows]) for part, rows in parts)
 
     return of_weights
+
+
+def _dispersion(labels: np.ndarray, fold: np.ndarray, counts: np.ndarray) -> float:
+    """Pearson's chi-squared of 0s and 1s against the folds, per degree of freedom. It is about 1 for random folds."""
+    folds, fold = np.unique(fold, return_inverse=True)
+    if len(folds) < 2 or _is_one(labels):
+        return math.nan
+    share = np.average(labels, weights=counts)
+    excess = np.bincount(fold, counts * (labels - share))
+    chi_squared = (excess**2 / np.bincount(fold, counts)).sum() / (share * (1 - share))
+    return float(chi_squared / (len(folds) - 1))
 
 
 def _independent_counts(codes: np.ndarray, unit: np.ndarray) -> np.ndarray:

@@ -1,9 +1,10 @@
 """How far a metric may lie from its true value: a bootstrap of the test bags, and the interval that it gives.
 
-The percentiles of a bootstrap are too narrow in three cases, and each has its remedy here.
+The percentiles of a bootstrap are too narrow in four cases, and each has its remedy here.
 
 - After cross-validation, every test bag has also trained the other folds' models. Two bags that happen to agree then
   raise each other's scores, so the same luck counts twice. See `CROSS_VALIDATED`.
+- Some figures of the final model have luck of their own, which no fold's model shares. See `UNSTEADY`.
 - With few groups or few positives, the variance is itself uncertain. Student's t takes the place of the normal law.
 - Near a perfect score, a bootstrap cannot draw the mistakes that the sample lacks. See `_share_interval`.
 """
@@ -22,6 +23,10 @@ CONFIDENCE = 0.95
 # without signal, with any number of folds. Nadeau and Bengio's correction (2003) gives 2.1 for ten folds.
 CROSS_VALIDATED = 2.0
 LEFT_ONE_OUT = 4.0  # the same for folds of one label, found by simulating MILR on small cohorts of noise
+# The metrics that turn on where the final model's cut falls, or on how sure of itself it is. Their true value varies
+# from cohort to cohort about as much as their estimate, so after cross-validation they get that variance once more.
+# So does every metric of instances, whose number averages out their own luck, but not the model's.
+UNSTEADY = ("tpr", "tnr", "log_loss", "brier", "r2")
 UNSEEN_MISTAKES = 0.5  # the weight of the imagined row in `_share_interval`
 MOST_DRAWN_ROWS = 2 * 10**8  # over all the resamples; a larger test set gets fewer resamples
 FEWEST_RESAMPLES = 100  # however large the test set
@@ -43,6 +48,8 @@ class Estimate:
     bounds : (float, float)
     trials : float
         As the `Metric` has them.
+    is_unsteady : bool
+        Whether it comes from cross-validation, and is one of the `UNSTEADY` metrics or one of instances.
     """
 
     value: float
@@ -51,22 +58,24 @@ class Estimate:
     inflation: float
     bounds: tuple[float, float] = (-math.inf, math.inf)
     trials: float = math.inf
+    is_unsteady: bool = False
 
     def interval(self) -> tuple[float, float]:
-        """The 95% interval, which lies within the bounds. Both ends are NaN if there is a single unit."""
+        """The 95% interval, which lies within the bounds. Both ends are NaN if all the `errors` are."""
         errors = self.errors[~np.isnan(self.errors)]
         if self.n_units == 1 or not len(errors) or math.isnan(self.value):
             return math.nan, math.nan
         variance = float(np.mean(errors**2)) * self.n_units / (self.n_units - 1)
         degrees_of_freedom = min(self.n_units - 1, max(self.trials, 1), len(errors))
         quantile = float(stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2))
-        margin = quantile * math.sqrt(self.inflation * variance)
         lowest, highest = self.bounds
         span = highest - lowest
         if math.isfinite(span):
             share = (self.value - lowest) / span
-            low, high = _share_interval(share, variance / span**2, self.trials, self.inflation, quantile)
+            variance *= _faded(self.inflation, share) + self.is_unsteady
+            low, high = _share_interval(share, variance / span**2, self.trials, quantile)
             return min(lowest + span * low, self.value), max(lowest + span * high, self.value)
+        margin = quantile * math.sqrt((self.inflation + self.is_unsteady) * variance)
         if math.isfinite(lowest):
             low, high = _positive_interval(self.value - lowest, margin)
             return lowest + low, lowest + high
@@ -130,7 +139,8 @@ def difference(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> Estimate
     count = min(len(estimate.errors) for estimate in both)
     value = np.mean([own.value for own in ours]) - np.mean([own.value for own in theirs])
     errors = _in_turn(ours, count) - _in_turn(theirs, count)
-    return Estimate(float(value), errors, both[0].n_units, max(estimate.inflation for estimate in both))
+    inflation = max(estimate.inflation + estimate.is_unsteady for estimate in both)
+    return Estimate(float(value), errors, both[0].n_units, inflation)
 
 
 def _in_turn(estimates: Sequence[Estimate], count: int) -> np.ndarray:
@@ -140,25 +150,34 @@ def _in_turn(estimates: Sequence[Estimate], count: int) -> np.ndarray:
     return errors[resample % len(errors), resample]
 
 
-def _share_interval(
-    share: float, variance: float, trials: float, inflation: float, quantile: float
-) -> tuple[float, float]:
+def _faded(inflation: float, share: float) -> float:
+    """The inflation of a figure from 0 to 1. It holds in full at one half, and fades toward 0 and 1.
+
+    There the variance comes from a few unusual bags, which hardly move the other folds' scores.
+    """
+    return 1 + (inflation - 1) * 2 * _spread(share)
+
+
+def _spread(share: float) -> float:
+    return math.sqrt(max(share * (1 - share), 0.0))
+
+
+def _share_interval(share: float, variance: float, trials: float, quantile: float) -> tuple[float, float]:
     """Wilson's interval of a figure from 0 to 1, for the number of coin tosses that would have its variance.
 
     That number is found as if one more of the `trials` had been decided by chance. This matters only near 0 and 1,
     where the sample has too few mistakes to show their variance: a perfect score on ten positives proves little.
 
-    The `inflation` holds in full at one half, and fades toward 0 and 1. There the variance comes from a few unusual
-    bags, which hardly move the other folds' scores.
+    A balanced accuracy can lack variance near one half too, if no positive is found. So the variance there is at least
+    that of one trial which might go either way.
     """
-    spread = math.sqrt(max(share * (1 - share), 0.0))
-    variance *= 1 + (inflation - 1) * 2 * spread
     step = 1 / (trials + UNSEEN_MISTAKES)
+    variance = max(variance, (4 * share * (1 - share) * step) ** 2)
     shrunk = share + UNSEEN_MISTAKES * step * (0.5 - share)
     tosses = shrunk * (1 - shrunk) / (variance + UNSEEN_MISTAKES * step**2 / 2)
     pull = quantile**2 / tosses
     centre = (share + pull / 2) / (1 + pull)
-    margin = math.sqrt(pull * spread**2 + pull**2 / 4) / (1 + pull)
+    margin = math.sqrt(pull * _spread(share) ** 2 + pull**2 / 4) / (1 + pull)
     return max(centre - margin, 0.0), min(centre + margin, 1.0)
 
 

@@ -189,7 +189,8 @@ class Result:
         Returns
         -------
         dict from str to (float, float)
-            Without those that are undefined.
+            Without those that are undefined. Where the folds have very different shares of the classes, as a few
+            hospitals may, only the metrics of ranking have an interval, since the others are then pessimistic.
         """
         at_least(1).check("resamples", resamples)
         available = [name for name in self.metrics if name.partition("_")[2] in self.target.all_metrics]

@@ -21,6 +21,11 @@ from milgpu.report.numbers import as_figure
 from milgpu.runtime.errors import listed
 from milgpu.runtime.monitor import Advance, Monitor
 
+UNLIKE_FOLDS = (
+    "the folds have very different shares of the classes, so accuracy, log loss and the like are worse than on new "
+    "bags from the same mix, and have no interval. AUC and average precision are not affected."
+)
+
 
 class Progress(Monitor):
     """A monitor that draws a bar on a terminal, for work that has taken a second.
@@ -145,6 +150,8 @@ def notes(result: Result) -> list[str]:
             f"left out of the means: {listed([names[column] for column in lone_columns])}. Only one fold has such a "
             "label, or lacks it, so the model that is tested on it could not learn it."
         )
+    if held_out.has_unlike_folds:
+        lines.append(UNLIKE_FOLDS)
     if "bag_c_index" in result.metrics:
         lines.append(f"high against low risk: {risk_groups(result).summary()}")
     return lines

@@ -18,6 +18,7 @@ from milgpu.report.comparison.pairing import are_paired, paired_difference
 from milgpu.report.comparison.runs import TABLES, Run
 from milgpu.report.numbers import as_figure
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
+from milgpu.report.terminal import UNLIKE_FOLDS
 
 FEWEST_FOR_RANKS = 3  # data sets that a critical-difference diagram needs
 
@@ -177,6 +178,8 @@ class Comparison:
                 yield f"On {dataset}, {learner} and {self.reference} are not paired: bags, labels or groups differ."
         for dataset in dict.fromkeys(run.dataset for run in self.runs if run.n_groups == 1):
             yield f"All the bags of {dataset} are of one group, so there is no interval."
+        for dataset in dict.fromkeys(run.dataset for run in self.runs if run.has_unlike_folds):
+            yield f"On {dataset} {UNLIKE_FOLDS}"
         if any(METRICS[measure].of_probabilities for measure in self.measures):
             lacking = dict.fromkeys(run.learner for run in self.runs if "bag_log_loss" not in run.metrics)
             if lacking:

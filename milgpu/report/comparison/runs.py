@@ -48,6 +48,8 @@ class Run:
         A fingerprint, the same for runs with the same bags, labels and groups, whose `estimates` are therefore paired.
     n_bags, n_groups : int
         Of those that were scored. `n_groups` is 0 if there are none.
+    has_unlike_folds : bool
+        As `HeldOut` has it.
     """
 
     folder: Path
@@ -61,6 +63,7 @@ class Run:
     units: str = ""
     n_bags: int = 0
     n_groups: int = 0
+    has_unlike_folds: bool = False
 
     @property
     def protocol(self) -> str:
@@ -142,6 +145,7 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
         wanted = [(level, measure) for level in TABLES for measure in (target.metrics if was_pooled else measures)]
         levels = {level for level, measure in wanted if f"{level}_{measure}" in metrics}
         held_out = _held_out(folder, facts, bags, levels)
+        run.has_unlike_folds = held_out.has_unlike_folds
         if was_pooled:
             over_folds = {name: value for name, value in run.metrics.items() if name.endswith(("_mean", "_std"))}
             run.metrics = held_out.metrics() | over_folds
