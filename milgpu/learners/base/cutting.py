@@ -80,8 +80,9 @@ class CutClassifier(BagClassifier):
         bags = self._matched(bags)
         scores = self._uncut_scores(bags, levels)
         for level in levels:
+            scores[level] = scores[level] - self._cut(level)
             _check_finite(scores[level], bags.ids if level == "bag" else bags.ids.repeat(bags.sizes))
-        return scores | {level: scores[level] - self._cut(level) for level in levels}
+        return scores
 
     def _cut(self, level: str) -> Any:
         return self.cuts_[level] if "cuts_" in vars(self) else 0.0
