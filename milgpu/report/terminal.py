@@ -22,8 +22,8 @@ from milgpu.runtime.errors import listed
 from milgpu.runtime.monitor import Advance, Monitor
 
 UNLIKE_FOLDS = (
-    "the folds have very different shares of the classes, so accuracy, log loss and the like are worse than on new "
-    "bags from the same mix, and have no interval. AUC and average precision are not affected."
+    "the folds have very different shares of the classes, so accuracy, log loss and the like may be worse than on "
+    "new bags from the same mix, and have no interval. AUC and average precision are not affected."
 )
 
 
