@@ -63,6 +63,14 @@ def test_a_sweep_is_compared(command, table, tmp_path, capsys):
     assert "different folds (milr C=1, sil_logistic against milr C=0.01)" in capsys.readouterr().out
 
 
+def test_a_version_2_run_is_still_compared(command, tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures/v2/run", tmp_path / "runs/a")
+    results = pd.read_csv(command("compare", "runs=runs", "resamples=5") / "results.csv")
+    metrics = json.loads((stored / "metrics.json").read_text())
+    for name in ("bag_auc", "bag_auc_pooled", "bag_accuracy"):
+        assert results[name][0] == pytest.approx(metrics[name])
+
+
 def test_version_1_runs_and_damaged_ones(command, tmp_path, capsys):
     old = Path(__file__).parents[1] / "fixtures/v1/run"
     for name in ("a", "b", "c"):
