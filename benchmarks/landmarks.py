@@ -99,7 +99,7 @@ def rare_witnesses(seed: int, n_bags: int = 60, size: int = 100, features: int =
 
 def _bag_auc(learner: SIL | MISVMBag | MISMO, data: milgpu.Dataset, seed: int) -> float:
     learner = learner.with_params({"random_state": seed})
-    return milgpu.cross_validate(learner, data, 3, random_state=seed).metrics["bag_auc"]
+    return milgpu.cross_validate(learner, data, 3, random_state=seed).metrics["bag_auc_pooled"]
 
 
 def _accuracy(settings: Settings) -> Iterator[Row]:

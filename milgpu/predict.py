@@ -23,6 +23,7 @@ def main(config: DictConfig) -> None:
 
     from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
     from milgpu.evaluation.validation import evaluate
+    from milgpu.learners.base.drift import warn_if_seen
     from milgpu.report import terminal
 
     check_reporting(settings)
@@ -37,6 +38,8 @@ def main(config: DictConfig) -> None:
         started = time.perf_counter()
         result = evaluate(model, data)
         seconds = round(time.perf_counter() - started, 3)
+        if data.labels is None:  # or else `evaluate` has said so
+            warn_if_seen(model, data.bags)
         report_instances(result, settings)
         about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
         about |= {"model_paths": _resolved(settings["model"]), "settings": settings, "seconds": seconds}

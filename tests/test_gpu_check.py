@@ -67,6 +67,7 @@ def test_every_suite_that_uses_a_device_has_a_job():
         "tenfold",
         "extraction",
         "statistics",
+        "cuts",
     }
 
 

@@ -305,7 +305,8 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
         # Intervals are to count a bag and its copy once.
         data, _ = _tied(data, says_so=False)
     truth = _truth(data, target)
-    warn_if_seen(model, data.bags)
+    if data.labels is not None:
+        warn_if_seen(model, data.bags)
     everything = np.arange(len(data))
     fold = _fold(data, target, truth, everything, _answers(model, data, everything), model, has_groups)
     return Result(data, _classes(target), [fold])

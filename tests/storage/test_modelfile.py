@@ -11,6 +11,7 @@ from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 import milgpu
 from milgpu import InputError
 from milgpu.learners import LEARNERS, SIL, Thresholded
+from milgpu.learners.base.drift import warn_if_seen
 from milgpu.runtime.errors import DataWarning
 from milgpu.storage import modelfile
 from tests.fixtures.add_targets import bags_of
@@ -101,7 +102,7 @@ def test_version_2_models_still_open_with_their_cuts_and_scalers(path):
     np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), stored["scores"], atol=1e-9)
     assert (model.threshold, set(model.cuts_)) == ("auto", {"bag", "instance"})
     with pytest.warns(DataWarning, match="has seen 4 of these 4 bags"):
-        milgpu.evaluate(model, milgpu.Dataset(bags))
+        warn_if_seen(model, bags)
 
 
 def test_a_foreign_estimator_is_refused_and_the_old_file_stays(saved):
