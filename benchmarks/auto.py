@@ -1,7 +1,7 @@
 """What `Auto` gains and what it costs. `--task` chooses a part by its name. It needs the public data.
 
 speed          one fit to Elephant at each effort, beside one of ABMIL in the checkout `--baseline`; 3 seeds
-classic        bag accuracy on the five classic sets, 10 folds by 2
+classic        bag accuracy on the five classic sets, in 10 folds
 members        bag AUC beside that of the member that was best in hindsight, on the same 5 folds
 instances      instance AUC with `goal="instances"`, beside every other learner's, on the same 3 folds
 probabilities  log loss on Musk2, in 10 folds of whole groups. It has none, so 3 neighbours in its file are one.
@@ -83,7 +83,7 @@ def speed(settings: Settings) -> Iterator[Row]:
 def classic(settings: Settings) -> Iterator[Row]:
     accuracies = []
     for name in CLASSIC:
-        seconds, metrics = _cross_validated(Auto(), milgpu.fetch(name), settings, 10, 2)
+        seconds, metrics = _cross_validated(Auto(), milgpu.fetch(name), settings, 10)
         accuracies.append(metrics["bag_accuracy"])
         yield Row(f"classic, {name}", "Auto", seconds, None, f"bag accuracy {accuracies[-1]:.3f}")
     yield Row("classic", "Auto", None, None, f"mean bag accuracy {np.mean(accuracies):.3f}")
