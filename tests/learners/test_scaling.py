@@ -260,3 +260,13 @@ def test_a_sentinel_spoils_no_regression():
     with pytest.warns(DataWarning, match=NAMED):
         model = SIL(target="regression").fit(with_values(data.bags, [9], -9999.0), data.labels)
     assert model.score(new.bags, new.labels) > clean.score(new.bags, new.labels) - 0.05
+
+
+def test_many_varied_values_beside_rounding_noise_are_no_strays():
+    rng = np.random.default_rng(0)
+    values = np.where(rng.random(2000) < 0.16, rng.choice([-1, 1], 2000) * rng.uniform(0.4, 1, 2000), 0.0)
+    x = torch.from_numpy(values + 1e-5 * rng.normal(size=2000))[:, None]
+    scaler = Scaler.fit(x, "auto")
+    assert not scaler.ranges.has_strays.any()
+    scaled = scaler.on(x.device, torch.float64)(x)
+    np.testing.assert_array_equal(scaled[:, 0].argsort(), x[:, 0].argsort())

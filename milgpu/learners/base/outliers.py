@@ -33,6 +33,8 @@ TAIL_SHARE = 0.001  # with at least this share of the values
 FAR = 30  # a stray lies this many spreads from the median
 GAP = 10  # and this many times as far out as every nearer value
 SPARSE_FAR = 30 * FAR  # in a feature that mostly has one value, whose other values may be of any size
+COMMON = 0.05  # far values that are more than this share of a feature,
+VARIED = 20  # and that have more distinct values than this, are its heavy tail
 SAMPLE_VALUES = 2**18  # from which the medians and the spreads are taken
 FEWEST_ROWS = 500  # of that sample, however many features there are
 BLOCK_VALUES = 2**24  # of the columns that are copied to the host at a time
@@ -160,6 +162,9 @@ def _examine(values: np.ndarray, n_drawn: int, median: float, spread: float, far
     distances = np.abs(values - median)
     distances[coded] = np.nan
     least_stray = _least_beyond_gap(distances, far * spread) if spread > 0 else np.inf
+    strays = values[:n_drawn][distances[:n_drawn] >= least_stray]
+    if len(strays) > COMMON * n_drawn and len(np.unique(strays)) > VARIED:  # as where the rest is rounding around 0
+        least_stray = np.inf
     is_ordinary = distances < least_stray
     low = values.min(where=is_ordinary, initial=median)
     high = values.max(where=is_ordinary, initial=median)
