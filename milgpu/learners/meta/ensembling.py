@@ -107,13 +107,16 @@ class Ensembling:
         model.schema_ = self.bags.schema
         model._take_target(self.target)
         if model._wants_cuts() and self.target.has_probabilities:
-            fold_models = [
-                model._with(members_={members[index].name: members[index].folds[fold].model for index in kept})
-                for fold in range(len(self.splits))
-            ]
-            fits = [Fit.of(self.bags, own) for own in (model, *fold_models)]
-            model._fit_cuts(self.bags, self.job, fits, self.splits)
+            self._fit_cuts(model, [members[index] for index in kept])
         return model
+
+    def _fit_cuts(self, model: Any, members: list[Member]) -> None:
+        """A fold's model is this one, with the members that were fitted to that fold."""
+        fits = [Fit.of(self.bags, model)]
+        for fold in range(len(self.splits)):
+            fold_members = {member.name: member.folds[fold].model for member in members}
+            fits.append(Fit.of(self.bags, model._with(members_=fold_members)))
+        model._fit_cuts(self.bags, self.job, fits, self.splits)
 
     def _within_folds(self, scores: np.ndarray) -> np.ndarray:
         return without_fold_offsets(scores, self.signal, self.fold, self.counts)

@@ -154,7 +154,8 @@ class _Search:
             )
         means = np.nanmean(table, 1)
         unit = np.abs(means).min() if self.model.metric in ("bag_rmse", "bag_mae") else 1.0  # which may be tiny
-        ranks = rankdata(-self.metric.oriented(means / (unit or 1.0)).round(12), method="min").astype(np.int64)
+        merits = self.metric.oriented(means / (unit or 1.0))
+        ranks = rankdata(-merits.round(12), method="min").astype(np.int64)
         best = int(ranks.argmin())
         self.model.cv_results_ = {
             "params": self.candidates,

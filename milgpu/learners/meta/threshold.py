@@ -111,7 +111,9 @@ class _Thresholding:
             raise InputError(f"the labels have {have}, but a threshold separates two classes; leave it out")
         self.splits = splits_for(target, self.model.cv, job.labels, job.groups, 1, self.model.random_state)
         held_out = np.concatenate([test for _, test in self.splits])
-        if not (binary_labels(target, job.labels)[held_out[job.counts[held_out] > 0]] == 0).any():
+        counted = held_out[job.counts[held_out] > 0]
+        is_negative = binary_labels(target, job.labels)[counted] == 0
+        if not is_negative.any():
             raise InputError("no test fold holds a negative bag, so there is no threshold")
 
     def threshold(self, final: BagClassifier) -> Any:
