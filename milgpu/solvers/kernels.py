@@ -66,13 +66,10 @@ class Kernel:
 
     def pairs(self, a: Tensor, b: Tensor) -> Tensor:
         """The `(len(a), len(b))` squared distances (RBF) or inner products, which do not depend on the parameters."""
-        values = a @ b.T
-        if self.name == "rbf":
-            values.mul_(-2)
-            values.add_(a.square().sum(1)[:, None])
-            values.add_(b.square().sum(1))
-            values.clamp_min_(0)
-        return values
+        if self.name != "rbf":
+            return a @ b.T
+        values = torch.addmm(b.square().sum(1), a, b.T, alpha=-2)
+        return values.add_(a.square().sum(1)[:, None]).clamp_min_(0)
 
     def apply_(self, pairs: Tensor) -> Tensor:
         """Turn the result of `pairs`, of any shape, into kernel values in place, and return it."""

@@ -14,7 +14,7 @@ from sklearn.svm import SVC
 from milgpu import InputError
 from milgpu.solvers.kernels import Gram, Kernel, Points
 from milgpu.solvers.mixtures import MixedGram
-from milgpu.solvers.svm import cpu, cuda, descent, host_gram, host_loops, solve_svm
+from milgpu.solvers.svm import cpu, cuda, descent, host_gram, host_loops, host_mixture, solve_svm
 from milgpu.solvers.workers import Workers
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, settings
 
@@ -199,6 +199,27 @@ def check_mixtures(device, memory):
 @budgets
 def test_mixtures_are_their_explicit_matrix(memory):
     check_mixtures("cpu", memory)
+
+
+@budgets
+def test_large_examples_are_mixed_once_and_give_their_explicit_matrix(memory, monkeypatch):
+    x, _, points = noisy(500)
+    rng = np.random.default_rng(0)
+    owner = rng.permutation(np.concatenate([np.arange(200), rng.integers(0, 6, 280), rng.integers(6, 12, 20)]))
+    y = np.where(np.arange(200) < 40, 1.0, -1.0)
+    weights = rng.random(500)
+    weights /= np.bincount(owner, weights)[owner]
+    mixing = (owner == np.arange(200)[:, None]) * weights
+    root = rng.normal(size=(12, 3)) / 20
+    extra = root @ root.T
+    tables = []
+    make_table = host_mixture._Table.__init__
+    monkeypatch.setattr(host_mixture._Table, "__init__", lambda *given: tables.append(make_table(*given)))
+    grams = [MixedGram(Gram(points, kernel), owner, weights, extra) for kernel in KERNELS]
+    solution = solve_svm(grams, y, 1e3, memory=memory)
+    assert len(tables) == len(KERNELS)
+    for p, kernel in enumerate(KERNELS):
+        check_optimal(mixing @ matrix(kernel, x) @ mixing.T + np.pad(extra, (0, 188)), y, 1e3, solution.beta[p])
 
 
 @budgets

@@ -129,6 +129,10 @@ class HostGram:
         tile -= self._shift[columns]
         return tile
 
+    def centred_mean(self, rows: np.ndarray, weights: np.ndarray, workers: Workers) -> np.ndarray:
+        """The exact mean of some centred rows, of shape `(n,)`, for weights that sum to 1."""
+        return self.product(rows, weights[None], workers)[0] - weights @ self._shift[rows] - self._shift
+
     def store(self, workers: Workers) -> None:
         """Compute the centred float32 matrix into `stored`, unless it is there already."""
         if self.stored is not None:
