@@ -16,6 +16,12 @@ Result = TypeVar("Result")
 
 HOST_MEMORY_BUDGET = 2 * 2**30
 MOST_HALVINGS = 6  # of a batch that runs out of GPU memory
+# How the CUDA runtime, Triton, cuBLAS, cuSOLVER and cuDNN say that they found no memory.
+OUT_OF_MEMORY = (
+    "out of memory",
+    "_STATUS_ALLOC_FAILED",
+    "CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate",
+)
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +74,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that a GPU's memory has run out. Only torch's own allocator raises `OutOfMemoryError`."""
+    has_sign = isinstance(error, RuntimeError) and any(sign in str(error) for sign in OUT_OF_MEMORY)
+    return has_sign or isinstance(error, torch.OutOfMemoryError)
+
+
 def count_gpus() -> int:
     """The number of CUDA devices that this process can use."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -111,7 +123,9 @@ def retry_with_less_memory(function: Callable[[], Result]) -> Result:
         try:
             with sharing_memory(2**halvings):
                 return function()
-        except torch.OutOfMemoryError:  # its traceback holds the failed call's tensors until this block ends
+        except RuntimeError as error:  # its traceback holds the failed call's tensors until this block ends
+            if not is_out_of_memory(error):
+                raise
             log.warning("the GPU ran out of memory; trying again in batches of half the size")
     with sharing_memory(2**MOST_HALVINGS):
         return function()
