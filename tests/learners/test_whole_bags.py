@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR
 
 import milgpu
-from milgpu.learners import MILES, MIGraph, MInD, SILForest, SummaryForest, SummarySVM
+from milgpu.learners import DDSVM, MILES, MIGraph, MInD, SILForest, SummaryForest, SummarySVM
 from milgpu.learners.base.summaries import bag_quantiles
 from milgpu.learners.svm.mi_graph import clique_weights
 from milgpu.solvers import distances
@@ -162,3 +162,17 @@ def test_the_forests_are_scikit_learns():
 def test_a_forest_of_many_rows_stays_small():
     forest = SILForest(trees=3, max_rows=20).fit(BAGS, DATA.labels).forest_
     assert len(forest.value) < 3 * 2 * 20
+
+
+@pytest.mark.parametrize("kind", [MIGraph, MILES, MInD, DDSVM, SummarySVM])
+def test_the_candidates_and_folds_of_a_search_are_one_batch(kind, monkeypatch):
+    batches = []
+    fit_values = kind._fit_values
+
+    def counted(self, bags, tasks):
+        batches.append(len(tasks))
+        return fit_values(self, bags, tasks)
+
+    monkeypatch.setattr(kind, "_fit_values", counted)
+    milgpu.BagSearchCV(kind(threshold=None), [{"C": 1.0}, {"C": 10.0}], 3).fit(DATA.bags[:18], DATA.y[:18])
+    assert batches == [6, 1]

@@ -26,6 +26,8 @@ def bag_quantiles(bags: Bags, count: int) -> Tensor:
     tensor of shape (bags, count * features)
         All the features' first quantile, then their second.
     """
+    if bags.n_instances == len(bags):
+        return bags.x.repeat(1, count)
     levels = np.linspace(0, 1, count) if count > 1 else np.array([0.5])
     quantiles = bags.x.new_empty((len(bags), count, bags.n_features))
     for size in np.unique(bags.sizes).tolist():

@@ -59,6 +59,7 @@ class DDSVM(GaussianBagSVM):
 
     _targets = Learner._targets
     _labels_vary = True
+    _fit_batch = GaussianBagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
 
     def _score_bags(self, bags: Bags) -> Tensor:
         centres = torch.tensor(self.centres_).to(bags.device)

@@ -1,6 +1,6 @@
 """Citation-kNN: nearest neighbours among bags, in both directions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from milgpu.core.bags import Bags, micro_batches
 from milgpu.core.rules import at_least, one_of
 from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base.held_out import Scores
+from milgpu.learners.base.jobs import is_in_force
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
 
@@ -42,6 +44,10 @@ class CitationKNN(Learner):
     )
     scale: str | None = parameter(default="auto_minmax")
 
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """Half of the bags, since scoring costs as much as the fit."""
+        return 2, 1
+
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         self.instances_ = bags.x.cpu().numpy().copy()
         self.sizes_ = bags.sizes
@@ -54,18 +60,31 @@ class CitationKNN(Learner):
             self.reach_ = torch.cat(reach).cpu().numpy()
 
     def _score_bags(self, bags: Bags) -> Tensor:
-        reach = torch.tensor(self.reach_).to(bags.device)
-        one_hot = torch.tensor(np.eye(2)[self.labels_]).to(bags.device)
-        scores = []
-        for distances in self._distances(bags):
-            references = at_most(distances, _kth_smallest(distances, min(self.k, len(reach)))[:, None])
-            citers = at_most(distances, reach)
-            votes = (references.double() + citers) @ one_hot
-            scores.append(((votes[:, 1] + 1) / (votes[:, 0] + 1)).log())
-        return torch.cat(scores)
+        return torch.cat([self._vote(distances) for distances in self._distances(bags)])
 
-    def _distances(self, bags: Bags) -> Iterator[Tensor]:
-        """Squared distances of shape (some of these bags, training bags), until all these bags have been covered."""
+    def _scores_of_scaled(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        """Both levels come from one pass over the distances, unless a subclass scores in its own way."""
+        if len(levels) == 1 or not is_in_force(type(self), "_scores_of_scaled", ("_score_bags", "_score_instances")):
+            return super()._scores_of_scaled(bags, levels)
+        of_instances: list[Tensor] = []
+        by_bags = self._distances(bags, lambda block: of_instances.append(self._vote(block)))
+        of_bags = [self._vote(distances) for distances in by_bags]
+        return {"bag": torch.cat(of_bags).cpu().numpy(), "instance": torch.cat(of_instances).cpu().numpy()}
+
+    def _vote(self, distances: Tensor) -> Tensor:
+        """The scores of some queries, from their squared distances of shape (queries, training bags)."""
+        reach = torch.tensor(self.reach_).to(distances.device)
+        one_hot = torch.tensor(np.eye(2)[self.labels_]).to(distances.device)
+        references = at_most(distances, _kth_smallest(distances, min(self.k, len(reach)))[:, None])
+        citers = at_most(distances, reach)
+        votes = (references.double() + citers) @ one_hot
+        return ((votes[:, 1] + 1) / (votes[:, 0] + 1)).log()
+
+    def _distances(self, bags: Bags, on_instances: Callable[[Tensor], None] | None = None) -> Iterator[Tensor]:
+        """Squared distances of shape (some of these bags, training bags), until all these bags have been covered.
+
+        `on_instances` is called with those of the instances, a block of rows at a time.
+        """
         train = Bags(self.instances_, self.sizes_).to(bags.device)
         rows_in_a_block = next(row_blocks(len(bags.x), len(train.x), bags.device)).stop
         with monitor.progress("distances", bags.n_instances) as advance:
@@ -74,6 +93,8 @@ class CitationKNN(Learner):
                 least = queries.x.new_full((len(queries), len(train)), torch.inf)
                 for rows, block in nearest_in_sets(queries.x, train.x, train.index, len(train)):
                     least.scatter_reduce_(0, queries.index[rows, None].expand_as(block), block, "amin")
+                    if on_instances is not None:
+                        on_instances(block)
                     advance(len(block))
                 yield least
 

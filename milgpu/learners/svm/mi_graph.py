@@ -44,6 +44,7 @@ class MIGraph(GaussianBagSVM):
     intercept_: float = field(init=False)
 
     _labels_vary = True
+    _fit_batch = GaussianBagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x) + self.intercept_

@@ -58,6 +58,7 @@ class MILES(GaussianBagSVM):
     gamma_: float = field(init=False)
 
     _labels_vary = True
+    _fit_batch = GaussianBagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
 
     def _score_bags(self, bags: Bags) -> Tensor:
         scores = bags.x.new_full((len(bags),), self.intercept_)

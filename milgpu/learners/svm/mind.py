@@ -42,6 +42,7 @@ class MInD(BagSVM):
     intercept_: float = field(init=False)
 
     _labels_vary = True
+    _fit_batch = BagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
 
     def _score_instances(self, bags: Bags) -> Tensor:
         prototypes = torch.tensor(self.prototypes_).to(bags.device)

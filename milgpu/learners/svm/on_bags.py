@@ -20,7 +20,8 @@ from milgpu.solvers.svm.tuning import LEAST_RANGE
 class BagSVM(Learner):
     """An SVM on whole bags, or for regression an epsilon-SVR. An instance scores as a bag of one.
 
-    A subclass defines `_fit_values`, which serves for classes too, and says `_labels_vary = True`.
+    A subclass defines `_fit_values`, which serves for classes too, says `_labels_vary = True`, and repeats
+    `_fit_batch` if it defines its scores.
     """
 
     C: float = parameter(
