@@ -1,17 +1,36 @@
 import gc
+import importlib.util
 import logging
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.devices import CARD, CPU, HAS_CARD, auto_means
+
+# A machine with a card often has a ready-made environment that lacks these. A test that imports one is then skipped.
+MAY_BE_ABSENT = ("chardet", "hydra", "omegaconf", "openpyxl", "polars", "pooch")
+ACCELERATORS = ["pretend", pytest.param("cuda", marks=pytest.mark.cuda)]
+
 os.environ["MILGPU_OFFLINE"] = os.environ["HF_HUB_OFFLINE"] = "1"
-if not torch.cuda.is_available():
+if HAS_CARD:
+    torch.cuda.init()  # CUDA has then read CUDA_VISIBLE_DEVICES, so a change of it reaches only new processes
+    torch.cuda.device_count()  # which torch remembers
+else:
     from tests import pretend
 
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads on import
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on-device",
+        action="store_true",
+        help='make device="auto" the card, or without one the pretend device, in every test that is not marked cpu',
+    )
 
 
 def pytest_collection_finish():
@@ -20,19 +39,65 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
-@pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Give "auto" its meaning for a test, for all its fixtures, and for the processes that it starts."""
+    on_device = item.config.getoption("on_device") and not item.get_closest_marker("cpu")
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        if HAS_CARD and not on_device:
+            stack.enter_context(auto_means(CPU))
+            if not item.get_closest_marker("cuda"):
+                patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        elif on_device and not HAS_CARD:
+            stack.enter_context(auto_means(_with_plain_kernels(patch)))
+        return (yield)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not HAS_CARD:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package in MAY_BE_ABSENT and importlib.util.find_spec(package) is None:
+            pytest.skip(f"needs {package}")
+        raise
+
+
+@pytest.fixture(params=ACCELERATORS)
 def accelerator(request, no_failed_launch):
     """A device other than the CPU: CUDA where there is one, else the pretend device."""
-    if torch.cuda.is_available() != (request.param == "cuda"):
-        pytest.skip("needs a CUDA device" if request.param == "cuda" else "a real device takes its place")
-    return torch.device("cuda", 0) if request.param == "cuda" else request.getfixturevalue("pretend_device")
+    return _device(request)
+
+
+@pytest.fixture(params=["cpu", *ACCELERATORS])
+def each_device(request, no_failed_launch):
+    """Runs a test twice: with "auto" as the CPU, and as the `accelerator`."""
+    device = _device(request)
+    with auto_means(device):
+        yield device
+
+
+def _device(request):
+    if request.param == "pretend":
+        return request.getfixturevalue("pretend_device")
+    return CARD if request.param == "cuda" else CPU
 
 
 @pytest.fixture
 def pretend_device(monkeypatch, no_failed_launch):
     """The pretend device, on which plain code stands in for Triton's kernels."""
-    if torch.cuda.is_available():
+    if HAS_CARD:
         pytest.skip("a real device takes its place")
+    return _with_plain_kernels(monkeypatch)
+
+
+def _with_plain_kernels(monkeypatch):
     from milgpu.solvers.logistic import fused
     from milgpu.solvers.svm.fused import rounds
     from tests.solvers import naive_kernels, naive_steps
