@@ -25,6 +25,7 @@ from milgpu.evaluation.results import Fold, Result
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
 from milgpu.learners.base.drift import warn_if_seen
+from milgpu.learners.base.overlap import fit_in_stages
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.storage import checkpoints
@@ -60,7 +61,8 @@ def cross_validate(
 ) -> Result:
     """Fit a copy of `learner` on each fold's training bags, and score its test bags and their instances.
 
-    All the folds go to the learner as one batch of jobs. Inside `checkpoints.keeping`, each is kept as it ends.
+    All the folds go to the learner as one batch of jobs. Inside `checkpoints.keeping`, each is kept as it ends, and a
+    kernel learner on a GPU takes them a few at a time.
 
     Parameters
     ----------
@@ -185,7 +187,7 @@ def _held_out_answers(
         for number, split in enumerate(splits)
         if number not in finished
     )
-    fits = fit_jobs(data.bags, jobs)
+    fits = fit_in_stages(data.bags, jobs) if store else fit_jobs(data.bags, jobs)
     for number, split in enumerate(splits):
         if number in finished:
             yield finished[number]

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from milgpu.runtime.device import is_out_of_memory
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -81,12 +83,12 @@ def _answer(calls: list[_Call]) -> None:
         own = [call for call in calls if call.solver == solver]
         try:
             solver([call.request for call in own])
-        except torch.OutOfMemoryError as error:  # the error itself would keep the failed call's tensors alive
-            for call in own:
-                call.reply.set_result(str(error))
         except Exception as error:  # noqa: BLE001  (the callers raise it)
             for call in own:
-                call.reply.set_exception(error)
+                if is_out_of_memory(error):  # the error itself would keep the failed call's tensors alive
+                    call.reply.set_result(str(error))
+                else:
+                    call.reply.set_exception(error)
         else:
             for call in own:
                 call.reply.set_result(None)

@@ -90,6 +90,7 @@ def test_candidates_may_differ_in_what_cannot_be_batched():
     assert together.tolist() == np.ravel(alone).tolist()
 
 
+@pytest.mark.cpu
 def test_a_nested_search_is_one_batch_and_one_refit_for_each_outer_fold(monkeypatch, one_thread):
     sizes, solve = [], sil.solve_svm
     monkeypatch.setattr(sil, "solve_svm", lambda grams, *a, **k: sizes.append(len(grams)) or solve(grams, *a, **k))

@@ -1,5 +1,7 @@
 """What reaches a learner's hook, and when. That a batch gives a loop's models is in the contract suite."""
 
+import itertools
+
 import numpy as np
 import pytest
 from sklearn.preprocessing import StandardScaler
@@ -41,13 +43,14 @@ def test_a_nested_search_reaches_a_greedy_learner_as_one_batch_and_its_refits_as
 
 
 @pytest.mark.parametrize("wrap", [lambda search: search, lambda search: Thresholded(search, cv=2)])
-def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkeypatch, one_thread):
+def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkeypatch, one_thread, each_device):
     learner, solve, searches = wrap(BagSearchCV(SIL(), CANDIDATES, 3)), sil.solve_svm, []
+    numbers = itertools.count()
 
     def solve_until_the_third_search(grams, *arguments, **options):
         if len(grams) == 6:
-            searches.append(len(searches))
-            if searches[-1] == 2:
+            searches.append(None)
+            if next(numbers) == 2:
                 raise KeyboardInterrupt
         return solve(grams, *arguments, **options)
 
@@ -56,9 +59,11 @@ def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkey
     with pytest.raises(KeyboardInterrupt), checkpoints.keeping(tmp_path):
         cross_validate(learner, DATA, 4)
     assert len(list(tmp_path.glob("fold-*"))) == 2
+    before_the_stop = len(searches)
+    assert before_the_stop == (3 if each_device.type == "cpu" else 4)  # a device had the last two at once
     with checkpoints.keeping(tmp_path):
         resumed = cross_validate(learner, DATA, 4)
-    assert len(searches) == 3 + 2
+    assert len(searches) == before_the_stop + 2
     assert resumed.metrics == unbroken.metrics
 
 
@@ -145,7 +150,8 @@ def test_the_siblings_share_no_preprocessing():
     assert isinstance(make("ABMIL"), milgpu.learners.Learner)
 
 
-def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_path, monkeypatch, one_thread):
+@pytest.mark.usefixtures("one_thread", "each_device")
+def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_path, monkeypatch):
     kept, solve = [], sil.solve_svm
     monkeypatch.setattr(sil, "solve_svm", lambda *a, **k: kept.append(len(list(tmp_path.glob("*")))) or solve(*a, **k))
     with checkpoints.keeping(tmp_path):

@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import numpy as np
@@ -5,14 +6,18 @@ import pytest
 import torch
 
 import milgpu
-from milgpu.learners import SIL, MISVMBag
-from milgpu.learners.base import Job, fit_jobs
+from milgpu.learners import LEARNERS, SIL, Calibrated, MIEnsemble, MISVMBag, Thresholded
+from milgpu.learners.base import Job, fit_jobs, overlap
+from milgpu.learners.svm.kernel import KernelLearner
 from milgpu.runtime.device import memory_budget
 from milgpu.storage import checkpoints
-from tests.helpers import planted
+from tests.helpers import each, make, planted
+
+KERNEL_LEARNERS = [name for name, kind in LEARNERS.items() if issubclass(kind, KernelLearner)]
 
 
 @pytest.mark.parametrize("learner", [MISVMBag(), milgpu.BagSearchCV(SIL(), [{"C": 1}, {"C": 30, "gamma": 0.1}], cv=3)])
+@pytest.mark.cpu
 def test_folds_that_overlap_give_the_scores_of_folds_in_turn(learner, monkeypatch):
     data = planted(40)
     scores = []
@@ -43,19 +48,18 @@ def test_as_many_folds_overlap_as_threads_and_memory_allow_and_they_share_the_bu
     assert [fit.model.C for fit in fits] == [2, 3, 4, 5, 6]
 
 
-def test_a_stop_loses_only_the_folds_that_were_running(tmp_path, monkeypatch):
+def test_a_stop_loses_only_the_folds_that_were_running(tmp_path, monkeypatch, each_device):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     data = planted(36)
     search = milgpu.BagSearchCV(SIL(), [{"C": 1}, {"C": 30}], cv=3)
     unbroken = milgpu.cross_validate(search, data, 6)
     fit_batch = SIL._fit_batch
-    searches = []
+    searches = itertools.count(1)
 
     def stop_at_the_fifth_search(self, bags, y, tasks):
-        if len(tasks) == 6:  # two candidates on three folds; a refit with its cuts has another number
-            searches.append(None)
-            if len(searches) == 5:
-                raise KeyboardInterrupt
+        is_search = len(tasks) == 6  # two candidates on three folds; a refit with its cuts has another number
+        if is_search and next(searches) == 5:
+            raise KeyboardInterrupt
         return fit_batch(self, bags, y, tasks)
 
     monkeypatch.setattr(SIL, "_fit_batch", stop_at_the_fifth_search)
@@ -64,3 +68,64 @@ def test_a_stop_loses_only_the_folds_that_were_running(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("fold-*"))) == 4
     with checkpoints.keeping(tmp_path):
         assert milgpu.cross_validate(search, data, 6).metrics == unbroken.metrics
+
+
+def searched(learner):
+    return milgpu.BagSearchCV(learner, [{}], cv=2)
+
+
+def folds_kept_before_each_batch(learner, n_folds, folder, monkeypatch):
+    """The distinct numbers of saved folds that a stop in one of the device's batches would leave."""
+    kept = set()
+    by_pool = overlap.overlapped
+
+    def watched(fit, *arguments):
+        return by_pool(lambda jobs: kept.add(len(list(folder.glob("fold-*")))) or fit(jobs), *arguments)
+
+    monkeypatch.setattr("milgpu.learners.base.dense.overlapped", watched)
+    with checkpoints.keeping(folder):
+        milgpu.cross_validate(learner, planted(30), n_folds)
+    return sorted(kept)
+
+
+@pytest.mark.parametrize("name", each(KERNEL_LEARNERS))
+def test_a_device_saves_the_folds_of_each_stage_before_the_next(name, accelerator, tmp_path, monkeypatch):
+    search = searched(make(name, device=accelerator))
+    assert folds_kept_before_each_batch(search, 5, tmp_path, monkeypatch) == [0, 1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda learner: learner,
+        lambda learner: MIEnsemble(learner, members=2, threshold=None),
+        lambda learner: searched(MIEnsemble(learner, members=2, threshold=None)),
+        pytest.param(lambda learner: MIEnsemble(searched(learner), members=2), marks=pytest.mark.slow),
+        pytest.param(lambda learner: Calibrated(searched(learner), cv=2), marks=pytest.mark.slow),
+        pytest.param(lambda learner: Thresholded(searched(learner), cv=2), marks=pytest.mark.slow),
+    ],
+)
+def test_the_stages_hold_inside_any_wrapper(wrap, accelerator, tmp_path, monkeypatch):
+    kept = folds_kept_before_each_batch(wrap(SIL(device=accelerator, threshold=None)), 5, tmp_path, monkeypatch)
+    assert kept[:3] == [0, 1, 2]
+    assert kept[-1] == 4
+
+
+def test_the_stages_grow_to_a_limit_and_only_saved_folds_on_a_device_have_them(accelerator, tmp_path, monkeypatch):
+    stages = []
+
+    def watched(bags, jobs):
+        stages.append(list(jobs))
+        return fit_jobs(bags, stages[-1])
+
+    monkeypatch.setattr(overlap, "MOST_UNSAVED", 3)
+    monkeypatch.setattr(overlap, "fit_jobs", watched)
+    for learner, sizes in [
+        (SIL(device=accelerator, threshold=None), [1, 1, 2, 3, 3, 1]),
+        (SIL(device="cpu", threshold=None), [11]),
+        (make("ABMIL", device=accelerator, epochs=1), [11]),  # a stack has checkpoints of its own
+    ]:
+        stages.clear()
+        with checkpoints.keeping(tmp_path):
+            milgpu.cross_validate(learner, planted(30), 11)
+        assert list(map(len, stages)) == sizes

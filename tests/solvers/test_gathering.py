@@ -60,7 +60,14 @@ def test_an_interrupt_while_the_threads_start_leaves_none_waiting():
         gathered(caller(lambda requests: None), Interrupted([5, 5, 5]))
 
 
-def test_a_call_that_ran_out_of_memory_has_freed_its_tensors_before_the_next(request):
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (torch.OutOfMemoryError, "full"),
+        (RuntimeError, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_call_that_ran_out_of_memory_has_freed_its_tensors_before_the_next(kind, message, request):
     gc.disable()
     request.addfinalizer(gc.enable)
     made = []
@@ -71,7 +78,7 @@ def test_a_call_that_ran_out_of_memory_has_freed_its_tensors_before_the_next(req
         matrix = torch.zeros(3)
         made.append(weakref.ref(matrix))
         if len(made) < 3:
-            raise torch.OutOfMemoryError("full")
+            raise kind(message)
 
     gathered(lambda _: retry_with_less_memory(lambda: solve_with_others(solver, None)), [0, 1])
     assert alive == [0, 0, 0]

@@ -4,12 +4,12 @@ On the CPU they share its threads. On a GPU their problems go to the solver as o
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
 import torch
 
 from milgpu.core.bags import Bags
-from milgpu.learners.base.jobs import Fit, Job
+from milgpu.learners.base.jobs import Fit, Job, fit_jobs
 from milgpu.runtime.device import memory_budget, on_this_stream, resolve_device, sharing_memory
 from milgpu.solvers.gathering import gathered
 from milgpu.solvers.workers import team
@@ -19,6 +19,30 @@ BYTES_PER_VALUE = 48  # of a feature: the float64 copies that scaling and the so
 BYTES_PER_DEVICE_PAIR = 6  # for each candidate: a float32, and room to spare
 BYTES_PER_PROBLEM = 2**20  # on a GPU: its working set and its vectors
 MOST_GATHERED = 32  # pools on a GPU, each of which has a thread
+MOST_UNSAVED = 8  # outer folds that a GPU fits at once, where each is to be saved
+
+
+def fit_in_stages(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+    """`fit_jobs` for outer folds that are saved as they end, so that a stop loses few of them.
+
+    A GPU would take all the folds of a kernel learner as one batch, and none would end before the last. So they go to
+    it in stages of 1, 1, 2, 4 and then `MOST_UNSAVED`: a stage has no more folds than the stages before it. All the
+    fits of a stage come before any work of the next, whatever searches and wrappers lie around the learner.
+    """
+    jobs = iter(jobs)
+    n_done = 0
+    for first in jobs:
+        n_others = min(max(n_done, 1), MOST_UNSAVED) - 1 if _is_gathered(first) else None
+        for fit in fit_jobs(bags, chain([first], islice(jobs, n_others))):
+            n_done += 1
+            yield fit
+
+
+def _is_gathered(job: Job) -> bool:
+    """Whether a job's learner, or one inside it, has the problems of many pools solved as one batch on a GPU."""
+    parts = (job.learner, *job.learner.get_params().values())
+    overlapping = [part for part in parts if getattr(part, "_pools_overlap", False)]
+    return any(resolve_device(part.device).type != "cpu" for part in overlapping)
 
 
 def overlapped(fit: Callable[[list[Job]], list[Fit]], bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
