@@ -140,20 +140,22 @@ def announce_device(name: str) -> Any:
 
     `auto` and `cuda` take the GPU of a `torchrun` process's local rank, and deal a sweep's jobs over the GPUs.
     """
-    from milgpu.runtime.device import count_gpus, describe_device, resolve_device, share_gpu
+    from milgpu.runtime.device import count_gpus, describe_device, device_of_job, resolve_device, share_gpu, usable_gpus
 
     if int(os.environ.get("RANK", "0")) > 0:
         log.setLevel(logging.ERROR)  # the first process says it all
-    n_gpus = count_gpus() if name in ("auto", "cuda") else min(1, count_gpus())
+    n_gpus = count_gpus() if name in ("auto", "cuda") else 0
     n_processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if name in ("auto", "cuda") and 0 < n_gpus < n_processes:
+    if 0 < n_gpus < n_processes:
         raise InputError(f"{n_processes} processes need a GPU each, but there are {n_gpus}; lower --nproc-per-node")
-    if n_gpus > 1:
-        job_number = HydraConfig.get().job.num if HydraConfig.get().mode == RunMode.MULTIRUN else 0
-        name = f"cuda:{int(os.environ.get('LOCAL_RANK', job_number)) % n_gpus}"
-    if n_gpus:
-        share_gpu(math.ceil(_jobs_at_once() / n_gpus))
+    if n_gpus and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{usable_gpus()[int(os.environ['LOCAL_RANK']) % n_gpus]}"
+    elif n_gpus:
+        dealt = device_of_job(HydraConfig.get().job.num if HydraConfig.get().mode == RunMode.MULTIRUN else 0)
+        name = str(dealt) if dealt.type == "cuda" else name
     device = resolve_device(name)
+    if device.type == "cuda":
+        share_gpu(math.ceil(_jobs_at_once() / max(1, n_gpus)))
     log.info("device: %s", describe_device(device))
     return device
 

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,17 +18,24 @@ Result = TypeVar("Result")
 
 HOST_MEMORY_BUDGET = 2 * 2**30
 MOST_HALVINGS = 6  # of a batch that runs out of GPU memory
-# How the CUDA runtime, Triton, cuBLAS, cuSOLVER and cuDNN say that they found no memory.
+# How the CUDA runtime, Triton, cuBLAS, cuSOLVER and cuDNN say that they found no memory. A library that cannot even
+# make its handle reports some other status.
 OUT_OF_MEMORY = (
     "out of memory",
     "_STATUS_ALLOC_FAILED",
+    "_DEVICE_ALLOCATION_FAILED",
+    "CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate",
     "CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate",
 )
+CUDA_ERRORS = (RuntimeError, torch.cuda.DeferredCudaCallError)
 
 log = logging.getLogger(__name__)
 
 _sharers: ContextVar[int] = ContextVar("sharers", default=1)
 _jobs_on_gpu: ContextVar[int] = ContextVar("jobs_on_gpu", default=1)
+_working: set[int] = set()  # the GPUs that have run a kernel
+_passed_over: set[int] = set()  # those that "auto" has warned of
+_reported: set[str] = set()
 
 
 def resolve_device(device: str | torch.device = "auto") -> torch.device:
@@ -35,7 +44,8 @@ def resolve_device(device: str | torch.device = "auto") -> torch.device:
     Parameters
     ----------
     device : {"auto", "cpu", "cuda", "cuda:N"} or torch.device, default="auto"
-        "auto" is CUDA if torch finds it, and else the CPU. A `torch.device` of any other type is returned as it is.
+        "auto" is torch's current GPU, or another if torch cannot run on that one, or else the CPU. It warns once of
+        each GPU that it passes over. A `torch.device` of any other type is returned as it is.
 
     Returns
     -------
@@ -46,7 +56,7 @@ def resolve_device(device: str | torch.device = "auto") -> torch.device:
         return device
     name = str(device)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        return _auto_device()
     if name == "cpu":
         return torch.device("cpu")
     kind, colon, index = name.partition(":")
@@ -54,12 +64,119 @@ def resolve_device(device: str | torch.device = "auto") -> torch.device:
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
     if not torch.cuda.is_available():
         raise InputError(f"device={name}, but torch {torch.__version__} finds no CUDA device; use device=auto or cpu")
-    if not colon:
-        return torch.device("cuda", torch.cuda.current_device())
+    try:
+        current = torch.cuda.current_device()
+    except CUDA_ERRORS as error:
+        raise InputError(f"device={name}, but CUDA does not start ({_first_line(error)}); use device=cpu") from error
+    number = int(index) if colon else current
     last_index = torch.cuda.device_count() - 1
-    if int(index) > last_index:
+    if number > last_index:
         raise InputError(f"device={name} does not exist; the last CUDA device here is cuda:{last_index}")
-    return torch.device("cuda", int(index))
+    if fault := _fault_of(number):
+        raise InputError(f"device={name} cannot be used, since {fault}; use device=auto or cpu")
+    return torch.device("cuda", number)
+
+
+def usable_gpus() -> list[int]:
+    """The indices of the GPUs that this torch has code for, less any that has failed. It opens no context on any."""
+    if _current_gpu() is None:
+        return []
+    return [index for index in range(torch.cuda.device_count()) if _is_usable(index, _missing_code)]
+
+
+def count_gpus() -> int:
+    """The number of `usable_gpus`."""
+    return len(usable_gpus())
+
+
+def device_of_job(number: int) -> torch.device:
+    """The device of one of many jobs, which take the `usable_gpus` in turn. It is the CPU if none of those works."""
+    while gpus := usable_gpus():
+        index = gpus[number % len(gpus)]
+        if _is_usable(index, _fault_of):
+            return torch.device("cuda", index)
+    return torch.device("cpu")
+
+
+def _auto_device() -> torch.device:
+    current = _current_gpu()
+    if current is None:
+        return torch.device("cpu")
+    return torch.device("cuda", current) if _is_usable(current, _fault_of) else device_of_job(0)
+
+
+def _current_gpu() -> int | None:
+    """The index of torch's current GPU; None if there is none, or if CUDA does not start."""
+    if not torch.cuda.is_available():  # of a driver that is too old, torch itself has warned
+        return None
+    try:
+        return torch.cuda.current_device()
+    except CUDA_ERRORS as error:
+        _report(f"milgpu takes the CPU, since CUDA does not start ({_first_line(error)})")
+        return None
+
+
+def _is_usable(index: int, find_fault: Callable[[int], str | None]) -> bool:
+    """Whether a GPU passes a test. One that fails is reported, and is passed over from then on."""
+    if index in _working:
+        return True
+    if index not in _passed_over and (fault := find_fault(index)):
+        _passed_over.add(index)
+        _report(f"milgpu passes over cuda:{index}, since {fault}")
+    return index not in _passed_over
+
+
+def _report(message: str) -> None:
+    if message not in _reported:
+        _reported.add(message)
+        warnings.warn(message, stacklevel=1)
+
+
+def _fault_of(index: int) -> str | None:
+    """Why torch cannot run on a GPU, or None if it can. The first call runs a kernel there, and so opens a context."""
+    if index in _working:
+        return None
+    if fault := _missing_code(index):
+        return fault
+    try:
+        torch.ones(1, device=torch.device("cuda", index)).item()
+    except CUDA_ERRORS as error:
+        return f"torch {torch.__version__} fails on the {torch.cuda.get_device_name(index)} ({_first_line(error)})"
+    _working.add(index)
+    return None
+
+
+def _missing_code(index: int) -> str | None:
+    """A phrase, if this build of torch has no code that a GPU can run."""
+    targets = torch.cuda.get_arch_list()
+    major, minor = torch.cuda.get_device_capability(index)
+    if not targets or any(_runs_on(target, major, minor) for target in targets):
+        return None
+    return (
+        f"torch {torch.__version__} was built for {' '.join(targets)}, and the {torch.cuda.get_device_name(index)} "
+        f"needs a build with sm_{major}{minor}"
+    )
+
+
+def _runs_on(target: str, major: int, minor: int) -> bool:
+    """Whether code for a target such as "sm_86" runs on a GPU of some compute capability.
+
+    Machine code ("sm") runs on later minor versions too, and PTX ("compute") on any later GPU. The suffix "a" ties
+    either to one version, and "f" to one major version. Of a target that is not NVIDIA's, only a trial can tell.
+    """
+    parts = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", target)
+    if parts is None:
+        return True
+    kind, suffix = parts[1], parts[4]
+    built_for = int(parts[2]), int(parts[3])
+    if suffix == "a":
+        return built_for == (major, minor)
+    crosses_majors = kind == "compute" and not suffix
+    return built_for <= (major, minor) and (crosses_majors or built_for[0] == major)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def describe_device(device: torch.device) -> str:
@@ -80,11 +197,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return has_sign or isinstance(error, torch.OutOfMemoryError)
 
 
-def count_gpus() -> int:
-    """The number of CUDA devices that this process can use."""
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
 def on_this_stream(device: torch.device, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`function`, for another thread, on a device and this thread's stream. A new thread is on the first GPU."""
     if device.type != "cuda":
@@ -102,7 +214,8 @@ def memory_budget(device: torch.device) -> int:
     """The number of bytes that a solver may spend on kernel matrices.
 
     It is `MILGPU_MEMORY_MB` if that is set. Otherwise it is 2 GiB on the CPU, or half of a GPU's free memory, over
-    the jobs that `share_gpu` names. Inside `sharing_memory`, it is a share of that.
+    the jobs that `share_gpu` names. Memory beyond the cap of `torch.cuda.set_per_process_memory_fraction` is not free.
+    Inside `sharing_memory`, it is a share of that.
     """
     return _whole_budget(device) // _sharers.get()
 
@@ -142,8 +255,11 @@ def _whole_budget(device: torch.device) -> int:
         if not setting.isdecimal():
             raise InputError(f"MILGPU_MEMORY_MB must be a whole number of megabytes, got {setting!r}")
         return int(setting) * 2**20
-    if device.type == "cuda":
-        cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free, _ = torch.cuda.mem_get_info(device)
-        return (free + cached_by_torch) // (2 * _jobs_on_gpu.get())
-    return HOST_MEMORY_BUDGET
+    if device.type != "cuda":
+        return HOST_MEMORY_BUDGET
+    allocated = torch.cuda.memory_allocated(device)
+    cached_by_torch = torch.cuda.memory_reserved(device) - allocated
+    free, total = torch.cuda.mem_get_info(device)
+    with torch.cuda.device(device):  # which the call would otherwise leave as the current one
+        cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return max(0, min((free + cached_by_torch) // _jobs_on_gpu.get(), cap - allocated)) // 2

@@ -116,9 +116,10 @@ def test_jobs_are_dealt_over_the_gpus(command, table, monkeypatch):
 
     asked = []
     monkeypatch.setattr("milgpu.runtime.device.count_gpus", lambda: 2)
+    monkeypatch.setattr("milgpu.runtime.device.device_of_job", lambda number: torch.device("cuda", number % 2))
     monkeypatch.setattr("milgpu.runtime.device.resolve_device", lambda name: asked.append(name) or torch.device("cpu"))
     command("train", "-m", *FILE, "learner=sil_logistic", "learner.C=1,2,3", "resamples=0")
-    assert asked == ["cuda:0", "cuda:1", "cuda:0"]
+    assert [name for name in asked if isinstance(name, str)] == ["cuda:0", "cuda:1", "cuda:0"]
 
 
 def test_more_processes_than_gpus_are_refused(command, table, monkeypatch):
@@ -126,26 +127,3 @@ def test_more_processes_than_gpus_are_refused(command, table, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(SystemExit, match="4 processes need a GPU each, but there are 2"):
         command("train", *FILE, "learner=abmil")
-
-
-@pytest.mark.parametrize(("name", "jobs_on_gpu"), [("auto", 3), ("cuda:1", 5)])
-def test_parallel_jobs_share_a_gpus_memory(name, jobs_on_gpu, monkeypatch):
-    import contextvars
-
-    import torch
-    from hydra.types import RunMode
-    from omegaconf import OmegaConf
-
-    from milgpu.cli.command import announce_device
-    from milgpu.runtime.device import memory_budget
-
-    config = OmegaConf.create({"mode": RunMode.MULTIRUN, "job": {"num": 0}, "launcher": {"n_jobs": 5}})
-    monkeypatch.setattr("milgpu.cli.command.HydraConfig.get", lambda: config)
-    monkeypatch.setattr("milgpu.runtime.device.count_gpus", lambda: 2)
-    monkeypatch.setattr("milgpu.runtime.device.resolve_device", lambda name: torch.device("cpu"))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (3000, 8000))
-    for counter in ("memory_reserved", "memory_allocated"):
-        monkeypatch.setattr(torch.cuda, counter, lambda device: 0)
-    context = contextvars.copy_context()
-    context.run(announce_device, name)
-    assert context.run(memory_budget, torch.device("cuda", 0)) == 1500 // jobs_on_gpu

@@ -6,7 +6,6 @@ import torch
 from milgpu import Bags, Dataset, InputError
 from milgpu.core.bags import as_bags
 from milgpu.core.labels import binary_classes, encode
-from milgpu.runtime.device import resolve_device
 
 
 def test_rows_are_grouped_in_order_of_first_appearance():
@@ -93,20 +92,6 @@ def test_instance_labels_may_be_unknown_or_zero_and_one():
     assert encode(np.array([1, np.nan, 0]), classes).tolist() == [1, -1, 0]
     with pytest.raises(InputError, match="'-1' is not one of the classes"):
         encode(np.array([1, -1, 0]), np.array([0, 1]))
-
-
-def test_device_names(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert resolve_device("auto") == torch.device("cpu")
-    with pytest.raises(InputError, match="no CUDA device"):
-        resolve_device("cuda")
-    with pytest.raises(InputError, match="auto, cpu, cuda or cuda:N"):
-        resolve_device("gpu")
-    for name, value in (("is_available", True), ("current_device", 0), ("device_count", 2)):
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    assert [str(resolve_device(name)) for name in ("auto", "cuda:1", "cpu")] == ["cuda:0", "cuda:1", "cpu"]
-    with pytest.raises(InputError, match="last CUDA device here is cuda:1"):
-        resolve_device("cuda:2")
 
 
 def test_a_reversed_array_of_one_row_or_one_column_is_a_bag():

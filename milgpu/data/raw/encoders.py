@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from milgpu.data.raw.common import optional
 from milgpu.runtime.caller import isolated
+from milgpu.runtime.device import is_out_of_memory
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream
 
@@ -68,15 +69,15 @@ class Encoder:
     @torch.inference_mode()
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
         """Float32 features of shape (tiles, width), from bytes of shape (tiles, pixels, pixels, 3)."""
-        x = torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).float().div_(255)
         try:
-            features = self.module(x)
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise InputError(f"a batch of {len(x)} tiles does not fit in memory; lower batch_size") from error
-        except (RuntimeError, ValueError) as error:
+            features = self.module(torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).float().div_(255))
+        except (RuntimeError, ValueError, MemoryError) as error:
+            if isinstance(error, MemoryError) or is_out_of_memory(error):
+                raise InputError(f"a batch of {len(tiles)} tiles does not fit in memory; lower batch_size") from error
             reason = " ".join(str(error).split())
-            raise InputError(f"the encoder does not take the shape {tuple(x.shape)} ({reason}); set pixels") from error
-        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != len(x):
+            shape = (len(tiles), 3, *tiles.shape[1:3])
+            raise InputError(f"the encoder does not take the shape {shape} ({reason}); set pixels") from error
+        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != len(tiles):
             raise InputError("the encoder must give a tensor with a row of features for each tile")
         return features.flatten(1).float().cpu().numpy()
 
