@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from milgpu.core.arrays import as_array, from_dlpack, on_host
 from milgpu.core.coding import Coding
 from milgpu.core.covariates import Covariates
 from milgpu.core.frames import by_bag_id, in_one_order, row_index
@@ -34,7 +35,8 @@ class Bags:
     Parameters
     ----------
     x : array or tensor of shape (instances, features)
-        The rows of a bag are adjacent. Its memory is shared where it can be. A data frame names the features.
+        The rows of a bag are adjacent. Its memory is shared where it can be, so an array on a GPU, of any library that
+        has DLPack, stays there. A data frame names the features.
     sizes : array of shape (bags,)
         The number of instances in each bag.
     ids : array of shape (bags,), optional
@@ -76,8 +78,8 @@ class Bags:
 
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
         self.x = as_matrix(x, "x")
-        self.sizes = np.asarray(sizes, dtype=np.int64)
-        self.ids = np.arange(len(self.sizes)) if ids is None else np.asarray(ids)
+        self.sizes = as_array(sizes, np.int64)
+        self.ids = np.arange(len(self.sizes)) if ids is None else as_array(ids)
         self.has_own_ids = ids is not None
         self.schema = with_column_names(schema, x)
         self.source_index = row_index([x])
@@ -102,10 +104,10 @@ class Bags:
         -------
         Bags
         """
-        arrays = list(arrays)
+        arrays = [from_dlpack(array) for array in from_dlpack(arrays)]
         if not arrays:
             raise InputError("there are no bags")
-        names = np.arange(len(arrays)) if ids is None else np.asarray(ids)
+        names = np.arange(len(arrays)) if ids is None else as_array(ids)
         if len(names) != len(arrays):
             raise InputError(f"got {len(names)} ids for {len(arrays)} bags")
         if any(getattr(array, "ndim", 0) == 4 for array in arrays):
@@ -146,7 +148,7 @@ class Bags:
         schema = with_column_names(schema, x)
         source_index = row_index([x if hasattr(x, "iloc") else bag_ids])
         x = as_matrix(x, "x")
-        ids = np.asarray(bag_ids)
+        ids = as_array(bag_ids)
         if ids.shape != (len(x),):
             raise InputError(f"x has {len(x)} rows, but bag_ids has shape {ids.shape}; give one id for each row")
         unknown = is_unknown(ids)
@@ -209,7 +211,7 @@ class Bags:
         """A bag's instances for an integer; `Bags` for a slice, indices or a mask."""
         if isinstance(key, tuple) and key[1:] == (...,):  # as scikit-learn asks
             key = key[0]
-        key = key.cpu().numpy() if isinstance(key, Tensor) else key
+        key = on_host(key)
         part = self._select(key)
         if isinstance(part, Bags) and self.coding is not None:
             part.coding = self.coding[key]
@@ -371,6 +373,7 @@ def as_bags(bags: BagsLike) -> Bags:
         if len(bags) == 0:
             raise InputError("there are no bags")
         return bags
+    bags = from_dlpack(bags)
     if isinstance(getattr(bags, "bags", None), Bags):
         raise InputError("expected bags, got a Dataset; pass its .bags")
     if getattr(bags, "ndim", None) == 2:

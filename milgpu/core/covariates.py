@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from milgpu.core.arrays import as_array
 from milgpu.core.frames import column_names
 from milgpu.core.labels import folded
 from milgpu.core.schema import Schema, find_name
@@ -33,7 +33,7 @@ class Covariates:
         if isinstance(given, Covariates):
             return given
         try:
-            values = np.asarray(given.cpu() if isinstance(given, Tensor) else given, dtype=np.float64)
+            values = as_array(given, np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"covariates must be numbers ({error}); milgpu.read codes text columns") from error
         if values.ndim not in (1, 2) or len(values) != n_bags or not values.size:

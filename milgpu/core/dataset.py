@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
 
+from milgpu.core.arrays import as_array, on_host
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import Coding, refuse_doubtful
 from milgpu.core.frames import by_bag_id, by_source_row, column_names
@@ -250,7 +250,7 @@ class Dataset:
 
     def __getitem__(self, key: slice | Sequence[int] | np.ndarray) -> "Dataset":
         """Some of the bags, with all that is known about them."""
-        chosen = np.atleast_1d(np.arange(len(self))[key])
+        chosen = np.atleast_1d(np.arange(len(self))[on_host(key)])
         part = copy.copy(self)
         vars(part)["bags"] = self.bags[chosen]  # with their part of the coding, which `__setattr__` need not find
         for names, indices in ((_PER_BAG, chosen), (_PER_INSTANCE, self.bags.rows_of(chosen))):
@@ -339,15 +339,15 @@ def _beside(values: Any, bag_ids: Any) -> Any:
 
 def _joined(values: ArrayLike | None) -> ArrayLike | None:
     """One array for each bag as one flat array; anything else as it is."""
-    if isinstance(values, list | tuple) and values and np.ndim(values[0]) >= 1:
-        return np.concatenate(values)
+    if isinstance(values, list | tuple) and values and np.ndim(on_host(values[0])) >= 1:
+        return np.concatenate(list(map(as_array, values)))
     return values
 
 
 def _one_for_each(values: ArrayLike | None, count: int, name: str, unit: str) -> np.ndarray | None:
     if values is None:
         return None
-    array = np.atleast_1d(values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values))
+    array = np.atleast_1d(as_array(values))
     if len(array) != count:
         raise InputError(f"{name} has {len(array)} entries, but there are {count} {unit}")
     return array

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
+from milgpu.core.arrays import as_array, on_host
 from milgpu.core.labels import differs, is_unknown
 from milgpu.core.row_order import (
     are_gathered_unsorted,
@@ -70,6 +70,7 @@ def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
     -------
     A Series or a frame if `values` is one, and else `values` or an array
     """
+    values = on_host(values)
     shape = getattr(values, "shape", None)
     if not (shape or isinstance(values, list | tuple)):
         return values
@@ -79,8 +80,8 @@ def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
         return values
     if hasattr(values, "iloc"):
         return _by_index(values, bags, what)
-    if what == "labels" and len(values) == len(bags) and not _are_own_labels(_as_array(values), bags):
-        refuse_sorted_order(_as_array(values), bags)
+    if what == "labels" and len(values) == len(bags) and not _are_own_labels(as_array(values), bags):
+        refuse_sorted_order(as_array(values), bags)
     return values
 
 
@@ -101,7 +102,7 @@ def _by_index(values: Any, bags: "Bags", what: str) -> Any:
         if len(keys) != len(ids):
             return values
         if lacking or _are_all_positions(index):
-            _check_positions(_as_array(values), index, by_id, len(lacking), bags, what)
+            _check_positions(as_array(values), index, by_id, len(lacking), bags, what)
             return values
     if by_id is not None:
         return by_id
@@ -126,13 +127,13 @@ def _check_positions(values: np.ndarray, index: Any, by_id: Any, n_lacking: int,
     is_whole = _are_all_positions(index)  # and not a part that scikit-learn has cut
     may_be_sorted = are_gathered_unsorted(bags) and (not is_whole or differs(values, values[ranks]).any())
     if by_id is not None:
-        is_doubtful = bool(differs(values, _as_array(by_id)).any())
+        is_doubtful = bool(differs(values, as_array(by_id)).any())
     else:
         is_nearly_ids = n_lacking <= min(2, len(bags) / 10) and not is_whole
         is_doubtful = is_nearly_ids and not np.array_equal(ranks, ranks_of_ids(index.to_numpy()))
     is_in_memory = bags.source_rows is not None or bags.has_given_order
     if what == "labels" and is_in_memory and (may_be_sorted or is_doubtful):
-        reordered = values[ranks] if by_id is None else _as_array(by_id)
+        reordered = values[ranks] if by_id is None else as_array(by_id)
         if fit_only_as_given(values, reordered, bags):
             return
     if may_be_sorted:
@@ -200,7 +201,7 @@ def _rows_by_id(level: Any, bags: "Bags") -> tuple[np.ndarray, np.ndarray] | Non
 
 def _one_for_each_bag(values: Any, rows: np.ndarray, counts: np.ndarray, bag_ids: np.ndarray, what: str) -> Any:
     """The value that each bag's rows share, given the result of `_rows_of_bags`. A row may leave it blank."""
-    array = _as_array(values)
+    array = as_array(values)
     in_order = array[rows]
     starts = np.cumsum(counts) - counts
     is_known = ~is_unknown(in_order)
@@ -225,7 +226,7 @@ def by_source_row(values: Any, bags: "Bags") -> Any:
     if places is None:
         return values
     may_be_positions = len(places) == len(values) and values.index.equals(values.reset_index(drop=True).index)
-    if may_be_positions and differs(_as_array(values), _as_array(values.iloc[places])).any():
+    if may_be_positions and differs(as_array(values), as_array(values.iloc[places])).any():
         raise InputError(
             "an index of 0, 1, 2, ... could be positions or the table's rows; pass the table's own column, or if the "
             "values are in the order of bags.x, pass .to_numpy()"
@@ -239,10 +240,6 @@ def _places_of_rows(index: Any, bags: "Bags") -> np.ndarray | None:
         return None
     places = index.get_indexer(bags.source_index[bags.source_rows])
     return None if (places < 0).any() else places
-
-
-def _as_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
 
 
 def _as_keys(ids: list[Any]) -> list[str]:

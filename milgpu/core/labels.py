@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
 
+from milgpu.core.arrays import as_array
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _OPPOSITES = (
@@ -61,7 +61,7 @@ def as_labels(y: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
     """
     if y is None:
         raise InputError(f"{len(bag_ids)} bags need one label each, got none")
-    labels = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y)
+    labels = as_array(y)
     if labels.shape == (*labels.shape[:1], 1):
         labels = labels[:, 0]
     if labels.shape[:1] != bag_ids.shape or labels.ndim > 2:
@@ -149,7 +149,7 @@ def as_weights(weights: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
     float64 ndarray of shape (bags,)
     """
     try:
-        values = np.asarray(weights.detach().cpu() if isinstance(weights, Tensor) else weights, dtype=np.float64)
+        values = as_array(weights, np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"the bags' weights must be numbers: {error}") from error
     if values.shape != bag_ids.shape:

@@ -8,6 +8,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from milgpu.core.arrays import from_dlpack
 from milgpu.core.frames import column_names
 from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
@@ -36,6 +37,7 @@ def patches_as_rows(patches: list[Any], names: np.ndarray, schema: Schema) -> tu
 
 def as_matrix(values: Any, name: str) -> Tensor:
     """A float tensor that shares the memory of `values` where it can."""
+    values = from_dlpack(values)
     if scipy.sparse.issparse(values):
         check_fits(name, values.shape, 8)
     if not isinstance(values, Tensor):
@@ -50,6 +52,8 @@ def as_matrix(values: Any, name: str) -> Tensor:
         except (TypeError, ValueError) as error:
             advice = "; milgpu.read codes a data frame's text columns" if column_names(values) else ""
             raise InputError(f"{name} is not a matrix of numbers: {error}{advice}") from error
+    if values.is_complex():
+        raise InputError(f"{name} is not a matrix of numbers: it is complex")
     if values.ndim > 0 and len(values) == 0:
         raise InputError(f"{name} is empty; every bag needs an instance")
     if values.ndim != 2 or values.shape[1] == 0:

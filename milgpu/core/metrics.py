@@ -23,6 +23,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from milgpu.core.arrays import on_host
+
 Weights: TypeAlias = np.ndarray | None
 MetricFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, Weights], float]
 OfWeights: TypeAlias = Callable[[Weights], float]  # a metric of fixed rows, which a bootstrap calls many times
@@ -63,7 +65,7 @@ class Metric:
     trials: Callable[[np.ndarray, np.ndarray], float] = _count_rows
 
     def __call__(self, y: np.ndarray, scores: np.ndarray, weights: Weights = None) -> float:
-        return self.function(y, scores, weights)
+        return self.function(on_host(y), on_host(scores), on_host(weights))
 
     def oriented(self, values: Any) -> Any:
         """Values of this metric, negated if need be, so that the highest is the best."""

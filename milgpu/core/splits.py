@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import StratifiedKFold
 
+from milgpu.core.arrays import as_array
 from milgpu.core.labels import is_unknown
 from milgpu.core.rules import SEED, at_least
 from milgpu.core.targets import Target
@@ -181,7 +182,7 @@ def in_whole_groups(validation: np.ndarray, groups: np.ndarray | None) -> np.nda
 
 def as_groups(groups: ArrayLike, n_bags: int) -> np.ndarray:
     """Check that there is one known group for each bag, and give them as an array of shape (bags,)."""
-    groups = np.asarray(groups)
+    groups = as_array(groups)
     if groups.shape != (n_bags,) or is_unknown(groups).any():
         raise InputError(f"{n_bags} bags need one known group each, got {(~is_unknown(groups.ravel())).sum()}")
     cannot_be_sorted = groups.dtype == object and len({isinstance(name, str) for name in groups.tolist()}) > 1
@@ -273,7 +274,7 @@ def _checked(fold: int, split: Any, labels: np.ndarray) -> Split:
 
 def _as_indices(part: ArrayLike, n_bags: int) -> np.ndarray | None:
     """Indices or a mask as indices; None if they are neither, or name no bag."""
-    indices = np.asarray(part)
+    indices = as_array(part)
     if indices.dtype == bool and indices.shape == (n_bags,):
         indices = np.flatnonzero(indices)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or not len(indices):

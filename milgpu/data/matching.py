@@ -62,8 +62,9 @@ def _warn_of_another_extraction(trained_on: Schema, new: Schema) -> None:
 def _are_uncoded(tables: list[Any] | tuple[Any, ...], schema: Schema) -> bool:
     """Whether all are data frames with rows, and have the columns of a table rather than one-hot features."""
     one_hot = {f"{column}={level}" for column, levels in schema.levels.items() for level in levels}
-    all_names = [_names(table, schema) if len(table) else None for table in tables]
-    return bool(all_names) and all(names and one_hot.isdisjoint(names) for names in all_names)
+    all_names = [_names(table, schema) for table in tables]
+    are_frames = bool(all_names) and all(names and one_hot.isdisjoint(names) for names in all_names)
+    return are_frames and all(map(len, tables))
 
 
 def _names(table: Any, schema: Schema) -> tuple[str, ...] | None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 
+from milgpu.core.arrays import as_array
 from milgpu.runtime.errors import InputError
 
 
@@ -71,7 +72,7 @@ def global_ranking(scores: ArrayLike) -> np.ndarray:
     ndarray of shape (learners,)
         1 is the best. Tied learners share the mean of their ranks, and a learner without scores has NaN.
     """
-    table = np.asarray(scores, dtype=np.float64)
+    table = as_array(scores, np.float64)
     if table.ndim != 2:
         raise InputError(f"scores must be (data sets, learners); got shape {table.shape}")
     known = ~np.isnan(table)
@@ -85,8 +86,8 @@ def global_ranking(scores: ArrayLike) -> np.ndarray:
 
 def _known_pairs(first: ArrayLike, second: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Both measures, rounded, for the learners that have both."""
-    a = np.asarray(first, dtype=np.float64)
-    b = np.asarray(second, dtype=np.float64)
+    a = as_array(first, np.float64)
+    b = as_array(second, np.float64)
     if a.ndim != 1 or a.shape != b.shape:
         raise InputError(f"expected two figures for each learner; got shapes {a.shape} and {b.shape}")
     known = ~np.isnan(a + b)

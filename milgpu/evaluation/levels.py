@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from milgpu.core.arrays import as_array
 from milgpu.core.bags import BagsLike, as_bags
 from milgpu.learners.base import BagClassifier
 from milgpu.runtime.errors import InputError
@@ -33,7 +34,7 @@ def bag_classifier(f: Classifier) -> Callable[[BagsLike], np.ndarray]:
 
     def classify(bags: BagsLike) -> np.ndarray:
         bags = as_bags(bags)
-        instance_values = _checked_values(f(_as_numpy(bags.x)), bags.n_instances)
+        instance_values = _checked_values(f(as_array(bags.x)), bags.n_instances)
         return np.maximum.reduceat(instance_values, bags.starts)
 
     return classify
@@ -54,7 +55,7 @@ def instance_classifier(F: Classifier) -> Callable[[ArrayLike], np.ndarray]:
     """
 
     def classify(x: ArrayLike) -> np.ndarray:
-        instances = _as_numpy(as_bags([x]).x)
+        instances = as_array(as_bags([x]).x)
         singletons = list(instances[:, None])
         return _checked_values(F(singletons), len(singletons))
 
@@ -81,7 +82,7 @@ def improper_bags(F: Classifier | BagClassifier, bags: BagsLike) -> np.ndarray:
         instance_values = _checked_values(instance_scores, bags.n_instances)
         from_instances = np.maximum.reduceat(instance_values, bags.starts)
     else:
-        bag_values = _checked_values(F([_as_numpy(bag) for bag in bags]), len(bags))
+        bag_values = _checked_values(F([as_array(bag) for bag in bags]), len(bags))
         from_instances = bag_classifier(instance_classifier(F))(bags)
     return bags.ids[(bag_values > 0) != (from_instances > 0)]
 
@@ -136,8 +137,8 @@ def expected_bag_accuracy(
 def _checked_counts(
     tpr: float, tnr: float, positives: ArrayLike, negatives: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray]:
-    p = np.atleast_1d(positives)
-    n = np.atleast_1d(negatives)
+    p = np.atleast_1d(as_array(positives))
+    n = np.atleast_1d(as_array(negatives))
     if not (0 <= tpr <= 1 and 0 <= tnr <= 1):
         raise InputError(f"tpr and tnr must lie from 0 to 1; got {tpr} and {tnr}")
     if p.shape != n.shape or not p.size or (p < 0).any() or (n < 0).any() or (p + n < 1).any():
@@ -146,13 +147,7 @@ def _checked_counts(
 
 
 def _checked_values(output: Any, count: int) -> np.ndarray:
-    values = _as_numpy(output)
+    values = as_array(output)
     if values.shape != (count,) or values.dtype.kind not in "biuf":
         raise InputError(f"the classifier must give {count} numbers or booleans; it gave {values.dtype} {values.shape}")
     return values
-
-
-def _as_numpy(values: Any) -> np.ndarray:
-    if hasattr(values, "detach"):  # a tensor
-        values = values.detach().cpu()
-    return np.asarray(values)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.pipeline import Pipeline
 
+from milgpu.core.arrays import as_array
 from milgpu.core.bags import BagsLike, as_bags
 from milgpu.core.dataset import labels_for
 from milgpu.core.targets import Target, bag_metric, metric_for, target_of_classes, target_of_scores
@@ -33,6 +34,7 @@ def measure(level: str, y: np.ndarray, scores: np.ndarray, target: Target | None
     dict from str to float
         Empty if no label is known.
     """
+    y, scores = as_array(y), as_array(scores)
     target = target or target_of_scores(scores)
     return {f"{level}_{name}": value for name, value in target.measure(y, scores).items()}
 

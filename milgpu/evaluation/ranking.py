@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
+from milgpu.core.arrays import as_array
 from milgpu.runtime.errors import InputError
 
 
@@ -136,7 +137,7 @@ def critical_difference(learners: int, datasets: int, alpha: float = 0.1) -> flo
 
 def _ranks(scores: ArrayLike) -> np.ndarray:
     """The learners' ranks on each data set. Scores are rounded, so that rounding errors do not break ties."""
-    table = np.asarray(scores, dtype=np.float64)
+    table = as_array(scores, np.float64)
     if table.ndim != 2 or table.shape[0] < 1 or table.shape[1] < 2:
         raise InputError(f"scores must be (data sets, learners), with two learners or more; got shape {table.shape}")
     missing = np.argwhere(np.isnan(table))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
+from milgpu.core.arrays import as_array
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.core.splits import CV, as_groups, in_whole_groups, most_folds, splits_for, without_overlap
@@ -331,7 +332,7 @@ def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None 
     job = _job(clone(learner), data)
     groups = tied_groups(data.bags, job.groups)
     if validation is not None and _forbids_overlap(data):
-        validation = in_whole_groups(np.asarray(validation), groups)
+        validation = in_whole_groups(as_array(validation), groups)
     (fit,) = fit_jobs(data.bags, [replace(job, groups=groups, validation=validation)])
     return fit.model
 

@@ -10,6 +10,7 @@ from scipy.special import logit
 from torch import Tensor
 from torch.nn import functional
 
+from milgpu.core.arrays import on_host
 from milgpu.core.labels import as_numbers
 from milgpu.core.metrics import Metric, Weights
 from milgpu.core.survival import breslow, c_index
@@ -22,6 +23,7 @@ MOST_EXPONENT = 30.0  # so that a network which has gone astray gives no infinit
 
 def survival_labels(event: np.ndarray, time: np.ndarray) -> np.ndarray:
     """scikit-survival's structured array, of shape (rows,), from two arrays of that shape."""
+    event, time = on_host(event), on_host(time)
     labels = np.empty(len(time), [("event", bool), ("time", np.float64)])
     labels["event"] = event
     labels["time"] = time

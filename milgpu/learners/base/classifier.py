@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import RegressorTags
 
+from milgpu.core.arrays import from_dlpack
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import positive_code, told_positive
 from milgpu.core.dataset import labels_for, with_label_names
@@ -359,7 +360,7 @@ class LogOddsClassifier(BagClassifier):
 
 def _without_features(bags: Iterable[Any]) -> Bags:
     """Bags of the same sizes, to match labels to. Frames with text are no `Bags` until a model has coded them."""
-    sizes = [np.shape(bag)[0] for bag in bags]
+    sizes = [np.shape(from_dlpack(bag))[0] for bag in from_dlpack(bags)]
     return Bags(np.zeros((sum(sizes), 1)), sizes)
 
 

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
+from milgpu.core.arrays import as_array
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels, as_weights
@@ -73,7 +74,7 @@ class Job:
     def __post_init__(self) -> None:
         for name in ("train", "pool", *_PER_BAG):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, np.asarray(getattr(self, name)))
+                object.__setattr__(self, name, as_array(getattr(self, name)))
         for indices in (self.train, self.pool):
             if indices is not None and (indices.ndim != 1 or indices.dtype.kind not in "iu"):
                 raise InputError("a job's train and pool must be lists of bag indices")
@@ -100,14 +101,14 @@ class Job:
         groups = tied_groups(bags, None if groups is None else as_groups(groups, len(bags)))
         validation = by_bag_id(validation, bags, "validation bags")
         if validation is not None and not bags.schema.options.get("allow_overlap"):
-            validation = in_whole_groups(np.asarray(validation), groups)
+            validation = in_whole_groups(as_array(validation), groups)
         return cls(
             learner,
             train=np.arange(len(bags)),
             labels=as_labels(by_bag_id(y, bags), bags.ids),
             weights=None if sample_weight is None else as_weights(sample_weight, bags.ids),
             groups=groups,
-            validation=None if validation is None else np.asarray(validation),
+            validation=None if validation is None else as_array(validation),
         )
 
     @cached_property
