@@ -102,6 +102,11 @@ class Away(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op is aten._has_compatible_shallow_copy_type.default:  # which `Module.to` asks, in inference mode
+            return False
+        if op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False):  # a view of an ordinary tensor is one too
+                return cls.__torch_dispatch__(op, types, args, kwargs)
         operands = [args[0], *args[2:]] if op in TAKE_HOST_INDICES and isinstance(args[0], cls) else [args, kwargs]
 
         def check(tensor):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from milgpu import BagSearchCV
-from milgpu.cli.reporting import sets_threshold
 from milgpu.evaluation.cautions import cautions
 from milgpu.evaluation.results import Fold, Result
 from milgpu.learners import SIL, Thresholded
@@ -20,6 +19,7 @@ def test_a_run_without_cuts_explains_its_accuracy_and_the_remedy_works(command, 
 
 
 def test_a_learner_has_cuts_unless_it_is_told_not_to():
+    sets_threshold = pytest.importorskip("milgpu.cli.reporting").sets_threshold
     assert all(map(sets_threshold, (SIL(), BagSearchCV(SIL(), 2), Thresholded(SIL(threshold=None)))))
     assert not any(map(sets_threshold, (SIL(threshold=None), BagSearchCV(SIL(threshold=None), 2))))
 

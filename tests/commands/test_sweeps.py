@@ -59,6 +59,7 @@ def metrics(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_joblib_gives_the_serial_figures_and_survives_a_failed_job(sweep, command, tmp_path):
     jobs = (*FILE, "learner=milr,abmil", "learner.scale=wrong,standard")
     done = sweep(*jobs, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
@@ -69,6 +70,7 @@ def test_joblib_gives_the_serial_figures_and_survives_a_failed_job(sweep, comman
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_the_slurm_preset_on_submitits_local_executor(sweep, command, tmp_path, capsys):
     from hydra import compose, initialize_config_dir
 

@@ -6,7 +6,6 @@ import warnings
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from sklearn.compose import ColumnTransformer
@@ -24,7 +23,13 @@ from tests.helpers import make, needles, with_target
 
 pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
 FEATURES = ["a", "b", "c"]
-LIBRARIES = {"pandas": lambda frame: frame, "polars": pl.from_pandas, "arrow": pa.Table.from_pandas}
+
+
+def to_polars(frame):
+    return pytest.importorskip("polars").from_pandas(frame)
+
+
+LIBRARIES = {"pandas": lambda frame: frame, "polars": to_polars, "arrow": pa.Table.from_pandas}
 
 
 def table(ids=None):
@@ -207,7 +212,7 @@ def test_sorted_values_without_ids_are_refused_and_each_way_out_works(frame):
         lambda frame, name: frame[name],
         lambda frame, name: frame[name].to_numpy(),
         lambda frame, name: frame[name].tolist(),
-        lambda frame, name: pl.from_pandas(frame)[name],
+        lambda frame, name: to_polars(frame)[name],
         lambda frame, name: frame[name].sort_index(),
         lambda frame, name: frame.set_index("id")[name].sort_index(),
         lambda frame, name: frame[name].mask(frame.duplicated("id")),

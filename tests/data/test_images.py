@@ -177,6 +177,7 @@ def pretrained(request, tmp_path):
     return tmp_path / "tiny", model, lambda x: model(x).last_hidden_state[:, 0]
 
 
+@pytest.mark.cpu  # a card's convolutions round to TF32
 def test_a_hugging_face_folder_gives_the_models_own_features_and_never_a_pickle(pretrained, tmp_path):
     path, model, features = pretrained
     Image.fromarray(noise(0, 64, 64)).save(tmp_path / "a.png")
@@ -263,7 +264,7 @@ class Scaled(torch.nn.Module):
         self.noise = noise
 
     def forward(self, x):
-        return self.factor * x.mean((2, 3)) + self.noise * torch.randn(len(x), 1)
+        return self.factor * x.mean((2, 3)) + self.noise * torch.randn(len(x), 1).to(x.device)
 
 
 def test_an_encoders_plain_settings_count_and_a_random_one_is_refused(folder):

@@ -5,7 +5,6 @@ import zipfile
 from datetime import date, datetime
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import pytest
 
@@ -100,7 +99,7 @@ def test_xlsx_and_parquet(tmp_path):
     frame = pd.DataFrame(rows, columns=header).astype({"mass": float, "charge": int})
     frame.set_axis([9, 7, 8, 1]).to_parquet(tmp_path / "a.parquet")
     check_clean(milgpu.read(tmp_path / "a.parquet"))
-    book = openpyxl.Workbook()
+    book = pytest.importorskip("openpyxl").Workbook()
     book.active.append(["notes"])
     sheet = book.create_sheet("Data")
     for row in (["A title"], [], header, *frame.values.tolist()):
@@ -247,7 +246,7 @@ def test_an_accent_far_down_a_file_is_decoded(read, encoding):
 
 
 def workbook(path, *rows):
-    book = openpyxl.Workbook()
+    book = pytest.importorskip("openpyxl").Workbook()
     for row in rows:
         book.active.append(row)
     book.save(path)

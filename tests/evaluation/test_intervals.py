@@ -9,7 +9,7 @@ from milgpu.runtime.errors import InputError
 from tests.helpers import planted, with_target
 
 DATA = planted(60, shift=1.0)
-MODEL = MILR(threshold=None).fit(planted(seed=1).bags, planted(seed=1).labels)
+MODEL = MILR(device="cpu", threshold=None).fit(planted(seed=1).bags, planted(seed=1).labels)
 
 
 def test_an_interval_is_scipys():

@@ -43,7 +43,7 @@ def test_the_encoder_sees_each_patch_with_its_channels_first_and_scaled_alike():
     model = make("ABMIL", encoder=spying, epochs=1).fit(list(x), np.arange(10) % 2)
     model.predict([torch.tensor(x[0])])
     expected = (x[0] - x.mean((0, 1, 2, 3))) / x.std((0, 1, 2, 3))
-    np.testing.assert_allclose(seen[-1].permute(0, 2, 3, 1), expected, atol=1e-5)
+    np.testing.assert_allclose(seen[-1].cpu().permute(0, 2, 3, 1), expected, atol=1e-5)
 
 
 def test_mistakes_are_named():

@@ -107,7 +107,12 @@ def test_what_was_offered_takes_the_same_arguments(path, released):
             assert_takes(getattr(thing, name), member_arguments)
 
 
-@pytest.mark.parametrize(("path", "released"), [one for one in recorded("offered") if is_learner(find(one.values[0]))])
+def recorded_learners():
+    """Only the classes are looked up, since a command's module needs Hydra."""
+    return [one for one in recorded("offered") if one.values[1].get("members") and is_learner(find(one.values[0]))]
+
+
+@pytest.mark.parametrize(("path", "released"), recorded_learners())
 def test_what_stored_work_leaves_out_means_what_it_did_in_the_release(path, released):
     unstated = unstated_values(find(path))
     defaults = {name: default for name, _, default in map(parsed, released["arguments"]) if default}
