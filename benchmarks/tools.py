@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 # The instances, features and bag size of the generated bags that stand in for a public set.
 SHAPES = {
     "sival_bags": (3780, 30, 30),
+    "birds": (10_240, 38, 20),
     "musk1": (480, 166, 5),
     "elephant": (1400, 230, 7),
     "mutagenesis": (1620, 10, 9),
@@ -121,7 +122,7 @@ def load(name: str, **options: Any) -> tuple[str, milgpu.Dataset]:
     else:
         reason = f"{name} needs MILGPU_DATA, or pooch to find the default folder"
     print(f"{reason}\nusing generated bags of the same shape instead", file=sys.stderr)
-    return f"generated ({name}'s shape)", planted(*SHAPES[name])
+    return f"generated ({name}'s shape)", planted(*SHAPES[name], seed=len(options))
 
 
 def machine(device: torch.device) -> str:
@@ -137,7 +138,7 @@ def table(rows: list[Row]) -> str:
     """The rows as aligned text, each with its time over milgpu's."""
     cells = [("workload", "contender", "seconds", "/ milgpu", "note")]
     for row in rows:
-        seconds = "" if row.seconds is None else f"{row.seconds:.2f}"
+        seconds = "" if row.seconds is None else f"{row.seconds:.{3 if row.seconds < 0.1 else 2}f}"
         ratio = f"{row.seconds / row.ours:.1f}" if row.seconds and row.ours else ""
         cells.append((row.workload, row.contender, seconds, ratio, row.note))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
