@@ -256,9 +256,9 @@ OTHERS = [
         for kind in (MISVMInstance, MISVMBag, MissSVM)
     ),
     *(
-        Job(f"{name}, 3 folds, Elephant", partial(_folds, kind, "Elephant", 3), limit=6)
+        Job(f"{name}, 5 folds, SIVAL", partial(_folds, kind, "SIVAL", 5), limit=6)
         for name, kind in LEARNERS.items()
-        if "device" in inspect.signature(kind).parameters and kind not in (ABMIL, Auto)
+        if "device" in inspect.signature(kind).parameters and kind not in (ABMIL, Auto, TransMIL)
     ),
 ]
 # It takes as long as all the first jobs together, so it gets the time that is left.

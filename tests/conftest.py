@@ -3,7 +3,7 @@ import importlib.util
 import logging
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -33,6 +33,12 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not HAS_CARD:
+            item.add_marker(pytest.mark.skip("needs a CUDA device"))
+
+
 def pytest_collection_finish():
     """Spare the garbage collector its walks through the imported modules, which take a twentieth of the time."""
     gc.freeze()
@@ -53,15 +59,22 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not HAS_CARD:
-        pytest.skip("needs a CUDA device")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    with _skipping_absent_packages():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    try:
+    with _skipping_absent_packages():
         return (yield)
+
+
+@contextmanager
+def _skipping_absent_packages():
+    try:
+        yield
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package in MAY_BE_ABSENT and importlib.util.find_spec(package) is None:
