@@ -10,7 +10,7 @@ DEVICE = torch.device("cuda", 0) if ON_CARD else torch.device("cpu")
 def marks(test):
     """For a test that runs a kernel. It must not pass by the way around a failed launch."""
     test = pytest.mark.usefixtures("no_failed_launch")(test)
-    return pytest.mark.cuda(test) if ON_CARD else test
+    return pytest.mark.cuda(test) if ON_CARD else pytest.mark.cpu(test)
 
 
 def slow_but_first(cases):
