@@ -60,6 +60,7 @@ def test_each_tile_is_its_pixels_and_blank_ones_are_left_out(tmp_path):
 
 
 def test_images_as_users_save_them_give_the_same_features(tmp_path):
+    pytest.importorskip("openslide")  # which tells a plain TIFF from a slide
     grey = noise(0)[..., 0]
     upright = Image.fromarray(grey)
     exif = Image.Exif()

@@ -33,6 +33,8 @@ SURVIVAL = {"time": "months", "censored": "censorship"}
 @pytest.fixture(params=["frame", "csv", "german csv", "xlsx", "parquet", "labels", "slides"])
 def read(request, tmp_path):
     """Reads some columns of a table of patients, which are in the instances' table or beside it."""
+    if request.param == "xlsx":
+        pytest.importorskip("openpyxl")
     (tmp_path / "slides").mkdir()
     for name, rows in ROWS.groupby("slide_id"):
         np.save(tmp_path / f"slides/{name}.npy", rows[["u", "v"]].to_numpy())
