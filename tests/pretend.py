@@ -1,6 +1,6 @@
 """A device that computes on the CPU but, like CUDA, refuses to mix its tensors with the host's or to become NumPy.
 
-`counting()` tallies what a card would be asked to do.
+`counting()` tallies what a card would be asked to do, and how much of some `Watched` features the host reads.
 It rests on torch's private API for Python back ends, and must be imported before the first backward pass.
 """
 
@@ -32,10 +32,14 @@ _tallies = []
 
 
 class Tally:
-    """What was asked of the device: `operations` of any kind, those that are `launches`, `uploads` and `waits`."""
+    """What was asked of the device: `operations` of any kind, those that are `launches`, `uploads` and `waits`.
+
+    `bytes_back` came from the device, and `host_reads` is the number of `Watched` values that the host has read.
+    """
 
     def __init__(self):
         self.operations = self.uploads = self.waits = 0
+        self.bytes_back = self.host_reads = 0
         self.launches = Counter()
         self.largest_float64 = 0  # entries of an operand or a result of a launch
 
@@ -49,12 +53,13 @@ def counting():
         _tallies.pop()
 
 
-def count(launch=None, upload=False, wait=False, largest_float64=0):
+def count(launch=None, upload=False, wait=False, largest_float64=0, bytes_back=0):
     for tally in _tallies:
         tally.operations += 1
         tally.launches.update([launch] if launch else [])
         tally.uploads += upload
         tally.waits += wait
+        tally.bytes_back += bytes_back
         tally.largest_float64 = max(tally.largest_float64, largest_float64)
 
 
@@ -65,7 +70,7 @@ def _count_op(op, args, kwargs, result):
     if op.is_view or op.overloadpacket in (*ALLOCATIONS, aten._unsafe_view):
         return count()
     if kwargs.get("device") == torch.device("cpu") or (op is aten.copy_.default and not isinstance(args[0], Away)):
-        return count(wait=True)
+        return count(wait=True, bytes_back=result.nbytes)
     if op in MAY_MIX and from_host:
         return count(upload=True)
     by_mask = op in TAKE_HOST_INDICES and any(getattr(index, "dtype", None) == torch.bool for index in args[1])
@@ -96,7 +101,7 @@ class Away(torch.Tensor):
         return f"Away({self.real_values})"
 
     def tolist(self):
-        count(wait=True)
+        count(wait=True, bytes_back=self.real_values.nbytes)
         return self.real_values.tolist()
 
     @classmethod
@@ -124,6 +129,42 @@ class Away(torch.Tensor):
         wrapped = mapped(cls, result)
         aliased = any(output.alias_info for output in op._schema.returns) or op._schema.is_mutable
         return _python_dispatch.return_and_correct_aliasing(op, args, kwargs, wrapped) if aliased else wrapped
+
+
+class Watched(torch.Tensor):
+    """Features on the host, made by `x.as_subclass(Watched)`. Their views and copies on the host are watched too.
+
+    An operation reads all its operand's values, but taking some rows reads only those. Handing values to NumPy counts
+    as one reading, which is the least that it means.
+    """
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        operands = []
+        mapped(lambda tensor: operands.append(tensor) if isinstance(tensor, cls) else None, (args, kwargs))
+        name = function.__name__
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs or {})
+            outputs = []
+            mapped(outputs.append, result)
+            sources = {tensor.untyped_storage().data_ptr() for tensor in operands}
+            copies = [
+                own for own in outputs if isinstance(own, Away) or own.untyped_storage().data_ptr() not in sources
+            ]
+            if name in ("__getitem__", "index_select"):
+                read = sum(own.numel() for own in copies)
+            elif name in ("numpy", "__array__", "tolist") or (copies and not name.startswith("new_")):
+                read = sum(tensor.numel() for tensor in operands)
+            else:
+                read = 0
+            for tally in _tallies:
+                tally.host_reads += read
+            return mapped(cls._if_features, result)
+
+    @classmethod
+    def _if_features(cls, tensor):
+        is_features = type(tensor) is torch.Tensor and tensor.ndim == 2 and tensor.is_floating_point()
+        return tensor.as_subclass(cls) if is_features else tensor
 
 
 def _copy_from(source, destination, non_blocking=False):

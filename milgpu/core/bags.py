@@ -19,11 +19,13 @@ from milgpu.core.frames import by_bag_id, in_one_order, row_index
 from milgpu.core.labels import is_unknown
 from milgpu.core.matrices import as_matrix, patches_as_rows, with_column_names
 from milgpu.core.schema import Schema
+from milgpu.runtime.device import staged
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits
 
 BagsLike: TypeAlias = "Bags | Iterable[Any]"
 CHUNK = 128  # rows
+FEW_ROWS = 2**14  # up to which the host makes or sorts a number for each row sooner than it could ask a GPU to
 
 
 class Bags:
@@ -89,7 +91,14 @@ class Bags:
         self._check_values()
 
     @classmethod
-    def from_list(cls, arrays: Iterable[Any], *, ids: ArrayLike | None = None, schema: Schema | None = None) -> "Bags":
+    def from_list(
+        cls,
+        arrays: Iterable[Any],
+        *,
+        ids: ArrayLike | None = None,
+        schema: Schema | None = None,
+        device: torch.device | None = None,
+    ) -> "Bags":
         """Make bags from one matrix for each.
 
         Parameters
@@ -99,6 +108,8 @@ class Bags:
             channels), become rows, and the schema remembers their `patch_shape`.
         ids : array of shape (bags,), optional
         schema : Schema, optional
+        device : torch.device, optional
+            Where the features go, as in `staged`, before their values are checked.
 
         Returns
         -------
@@ -121,7 +132,7 @@ class Bags:
         for name, matrix in zip(names, matrices, strict=True):
             if matrix.shape[1] != width:
                 raise InputError(f"bag {name} has {matrix.shape[1]} features, but bag {names[0]} has {width}")
-        x = torch.cat([matrix.to(matrices[0].device) for matrix in matrices])
+        x = staged(torch.cat([matrix.to(matrices[0].device) for matrix in matrices]), device)
         bags = cls(x, [len(matrix) for matrix in matrices], ids=ids, schema=with_column_names(schema, arrays[0]))
         bags.has_given_order = True
         bags.source_index = row_index(arrays)
@@ -221,9 +232,8 @@ class Bags:
         sizes = self.sizes[key]
         if sizes.ndim == 0:
             return self.x[self.starts[key] : self.starts[key] + sizes]
-        rows = self.rows_of(key)
-        part = self._like(self.x[torch.from_numpy(rows).to(self.device)], sizes, self.ids[key])
-        part.source_rows = None if self.source_rows is None else self.source_rows[rows]
+        part = self._like(self.x.index_select(0, self._rows_on_device(key)), sizes, self.ids[key])
+        part.source_rows = None if self.source_rows is None else self.source_rows[self.rows_of(key)]
         part.source_index = self.source_index
         part.has_own_ids = self.has_own_ids
         part.has_given_order = self.has_given_order
@@ -268,7 +278,9 @@ class Bags:
     @cached_property
     def index(self) -> Tensor:
         """Tensor of shape (instances,): the bag of each row."""
-        return torch.from_numpy(np.repeat(np.arange(len(self)), self.sizes)).to(self.device)
+        if self.device.type == "cpu":
+            return torch.from_numpy(np.repeat(np.arange(len(self)), self.sizes))
+        return torch.repeat_interleave(self.offsets.diff(), output_size=self.n_instances)
 
     @cached_property
     def chunks(self) -> tuple[Tensor, Tensor]:
@@ -286,6 +298,26 @@ class Bags:
         sizes = self.sizes[key]
         new_starts = np.cumsum(sizes) - sizes
         return np.arange(sizes.sum()) + np.repeat(self.starts[key] - new_starts, sizes)
+
+    def _rows_on_device(self, key: Any) -> Tensor:
+        """`rows_of`, on the device of `x`. For many rows, the host does no work for each."""
+        sizes = self.sizes[key]
+        n_rows = int(sizes.sum())
+        if self.device.type == "cpu" or n_rows <= FEW_ROWS:
+            return torch.from_numpy(self.rows_of(key)).to(self.device)
+        new_starts = np.cumsum(sizes) - sizes
+        shifts, counts = torch.from_numpy(np.stack([self.starts[key] - new_starts, sizes])).to(self.device)
+        return torch.arange(n_rows, device=self.device) + shifts.repeat_interleave(counts, output_size=n_rows)
+
+    def staged(self, device: torch.device | None) -> "Bags":
+        """The same bags on a device, if they take at most a quarter of its memory budget, and else these bags.
+
+        Bags that are read on demand stay where they are.
+        """
+        if "x" not in vars(self):
+            return self
+        x = staged(self.x, device)
+        return self if x is self.x else self.with_features(x, self.schema)
 
     def to(self, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> "Bags":
         """The same bags on another device or of another type, as `torch.Tensor.to` gives."""
@@ -358,12 +390,14 @@ class Bags:
         return other
 
 
-def as_bags(bags: BagsLike) -> Bags:
+def as_bags(bags: BagsLike, device: torch.device | None = None) -> Bags:
     """Take what a user may pass for bags.
 
     Parameters
     ----------
     bags : Bags, or an iterable of arrays of shape (size, features)
+    device : torch.device, optional
+        Where the features go, as in `Bags.staged`.
 
     Returns
     -------
@@ -372,7 +406,7 @@ def as_bags(bags: BagsLike) -> Bags:
     if isinstance(bags, Bags):
         if len(bags) == 0:
             raise InputError("there are no bags")
-        return bags
+        return bags.staged(device)
     bags = from_dlpack(bags)
     if isinstance(getattr(bags, "bags", None), Bags):
         raise InputError("expected bags, got a Dataset; pass its .bags")
@@ -383,7 +417,7 @@ def as_bags(bags: BagsLike) -> Bags:
         )
     if not isinstance(bags, Iterable) or isinstance(bags, str):
         raise InputError(f"expected Bags or a list of arrays, got {type(bags).__name__}")
-    return Bags.from_list(bags)
+    return Bags.from_list(bags, device=device)
 
 
 def micro_batches(chosen: np.ndarray, sizes: np.ndarray, budget: int) -> list[np.ndarray]:

@@ -59,7 +59,7 @@ def cut_at_share(scores: np.ndarray, weights: np.ndarray, share: float) -> float
     float
         0 if the scores are all one, since they then say nothing of where a cut belongs.
     """
-    order = np.argsort(-scores)
+    order = np.arange(len(scores))[::-1] if (scores[1:] > scores[:-1]).all() else np.argsort(-scores)
     descending = scores[order]
     before_gaps = np.flatnonzero(-np.diff(descending) > TIES * np.abs(descending[1:]))
     if not len(before_gaps):
@@ -176,7 +176,7 @@ def _most_positives_between(scored: Scored, low: float, high: float) -> float:
     scores = scored.instance_scores
     in_positive_bag = scored.is_positive.repeat(scored.sizes)
     is_low = scores <= np.median(scores[~in_positive_bag])
-    negatives_for_each = in_positive_bag[is_low].sum() / (~in_positive_bag[is_low]).sum()
+    negatives_for_each = np.count_nonzero(is_low & in_positive_bag) / np.count_nonzero(is_low & ~in_positive_bag)
     between = in_positive_bag[(scores > low) & (scores <= high)]
     if not len(between):
         return 1.0

@@ -7,9 +7,8 @@ from functools import reduce
 
 from torch import Tensor
 
-# The values that are converted to float64 at a time: few enough for a CPU's cache, or enough to keep a GPU busy.
-HOST_BLOCK = 2**18
-DEVICE_BLOCK = 2**24
+from milgpu.core.blocks import blocks_of, extremes
+
 KEPT_ROWS = 8
 
 
@@ -49,7 +48,8 @@ class Moments:
         x = block.double()
         mean = x.mean(0)
         variance = (x - mean).square_().mean(0)
-        return cls(len(x), block.amin(0).double(), block.amax(0).double(), mean, variance)
+        low, high = extremes(block)
+        return cls(len(x), low.double(), high.double(), mean, variance)
 
     def _join(self, other: "Moments") -> "Moments":
         count = self.count + other.count
@@ -58,9 +58,3 @@ class Moments:
         mean = self.mean + share * step
         variance = (1 - share) * (self.variance + share * step**2) + share * other.variance
         return Moments(count, self.low.minimum(other.low), self.high.maximum(other.high), mean, variance)
-
-
-def blocks_of(x: Tensor) -> tuple[Tensor, ...]:
-    """The rows of a matrix, in blocks of the size that suits its device."""
-    block = HOST_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK
-    return x.split(max(1, block // x.shape[1]))

@@ -69,8 +69,9 @@ def _fits(labels: np.ndarray, reordered: np.ndarray, bags: "Bags") -> list[float
         return [0, 0]
     sizes = bags.sizes[:MOST_BAGS]
     step = -(-bags.n_features // MOST_FEATURES)
-    x = bags.x.detach()[: sizes.sum(), ::step].cpu().float().nan_to_num()
-    summaries = torch.cat([torch.segment_reduce(x, how, lengths=torch.tensor(sizes)) for how in ("min", "max")], 1)
+    x = bags.x.detach()[: sizes.sum(), ::step].float().nan_to_num()
+    lengths = torch.tensor(sizes).to(x.device)
+    summaries = torch.cat([torch.segment_reduce(x, how, lengths=lengths) for how in ("min", "max")], 1).cpu()
     codes = np.unique(np.array([*labels.tolist(), *reordered.tolist()]), return_inverse=True)[1]
     return _highest_z(summaries.numpy(), codes.reshape(2, -1)[:, :MOST_BAGS]).tolist()
 

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import scipy.sparse
@@ -13,14 +12,15 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import FEW_ROWS, Bags
+from milgpu.core.blocks import ascending, block_rows, run_totals
+from milgpu.core.hashing import mixed, row_hashes
 from milgpu.core.lazy import LazyBags
 
 FEWEST_GROUPS = 10  # that must remain, if copies are to join the user's groups
 MOST_HOLDERS = 32  # a row that more bags hold says nothing about any two of them
 FREE_BYTES = 2**26  # of bags on disk that may be read in vain, besides a share of all
 SHARE_READ = 0.05
-BLOCK_VALUES = 2**16
 # A final ".0", leading zeros, and separators. One between two digits stays, since 1-11 is not 11-1, and so do a minus
 # sign and the zeros after a decimal point.
 _SPELLING = re.compile(r"\.0+$|0(?<!\d0)(?<!\d\.0)0*(?=\d)|(?!^-\d)[-_ ](?:(?<!\d.)|(?!\d))", re.MULTILINE)
@@ -127,18 +127,8 @@ def copies(sets: Sequence[Bags]) -> np.ndarray:
     matrices = [bags.x.detach() for bags in sets]
     sizes = np.concatenate([bags.sizes for bags in sets])
     alone = np.arange(len(sizes))
-    # A few columns show that most rows are unique. Only the other rows are read in full.
-    some_columns = slice(None, None, math.ceil(sets[0].n_features / 4))
-    hashes = np.concatenate([_row_hashes(x[:, some_columns]) for x in matrices])
-    repeated = _repeated_rows(hashes, sizes)
-    if repeated is None:
-        return alone
-    start = 0
-    for x in matrices:
-        rows = np.flatnonzero(repeated[start : start + len(x)])
-        hashes[start + rows] = _row_hashes(x, rows)
-        start += len(x)
-    if _repeated_rows(hashes, sizes) is None:
+    hashes = _hashes_if_repeated(matrices, sizes)
+    if hashes is None:
         return alone
     _, first_rows, kind_of_row = np.unique(hashes, return_index=True, return_inverse=True)
     entries = (np.ones(len(hashes), np.int64), (np.repeat(alone, sizes), kind_of_row))
@@ -151,15 +141,34 @@ def copies(sets: Sequence[Bags]) -> np.ndarray:
     return first if rows_are_discrete else _with_near_copies(first, counts, needed)
 
 
-def _repeated_rows(hashes: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+def _hashes_if_repeated(matrices: list[Tensor], sizes: np.ndarray) -> np.ndarray | None:
+    """A hash of each row of some matrices, equal only for equal rows. None if no bag repeats half of its rows.
+
+    A few columns show that most rows are unique, and only the others are read in full. It all happens on their device.
+    """
+    home = matrices[0].device if sizes.sum() > FEW_ROWS else torch.device("cpu")
+    some_columns = slice(None, None, math.ceil(matrices[0].shape[1] / 4))
+    hashes = torch.cat([_row_hashes(x[:, some_columns]).to(home) for x in matrices])
+    repeated = _repeated_rows(hashes, sizes)
+    if repeated is None:
+        return None
+    start = 0
+    for x in matrices:
+        rows = repeated[start : start + len(x)].nonzero()[:, 0]
+        for some in rows.split(block_rows(x)) if len(rows) else ():
+            hashes[start + some] = _row_hashes(x.index_select(0, some.to(x.device))).to(home)
+        start += len(x)
+    return None if _repeated_rows(hashes, sizes) is None else hashes.cpu().numpy().view(np.uint64)
+
+
+def _repeated_rows(hashes: Tensor, sizes: np.ndarray) -> Tensor | None:
     """A mask of the rows whose hash occurs twice. None if those are under half of every bag."""
-    in_order = np.sort(hashes)
+    in_order = ascending(hashes)
     twice = in_order[1:][in_order[1:] == in_order[:-1]]
     if 2 * len(twice) < sizes.min():
         return None
-    repeated = twice[np.searchsorted(twice[:-1], hashes)] == hashes
-    n_repeated = np.add.reduceat(repeated, np.cumsum(sizes) - sizes, dtype=np.int64)
-    return repeated if (2 * n_repeated >= sizes).any() else None
+    repeated = twice[torch.searchsorted(twice, hashes).clamp_max_(len(twice) - 1)] == hashes
+    return repeated if (2 * run_totals(repeated, sizes) >= sizes).any() else None
 
 
 def _exact_copies(counts: scipy.sparse.csr_array, sample: Tensor, needed: float) -> np.ndarray:
@@ -170,7 +179,7 @@ def _exact_copies(counts: scipy.sparse.csr_array, sample: Tensor, needed: float)
     starts = counts.indptr[:-1]
     alone = np.arange(len(starts))
     entries = counts.indices * (counts.data.max() + 1) + counts.data  # a row, and how often the bag holds it
-    first = first_equal(np.add.reduceat(_mixed(entries.astype(np.uint64)), starts))
+    first = first_equal(np.add.reduceat(mixed(torch.from_numpy(entries).long()).numpy(), starts))
     is_first = first == alone
     if is_first.all():
         return alone
@@ -188,7 +197,7 @@ def _exact_copies(counts: scipy.sparse.csr_array, sample: Tensor, needed: float)
 
 def _surprise_of_equal_rows(sample: Tensor) -> float:
     """Minus the logarithm of the chance that two rows agree in every feature, if the features are independent."""
-    values = np.sort(sample.double().cpu().numpy(), axis=0)
+    values = np.sort(sample.cpu().double().numpy(), axis=0)
     places = np.arange(len(values))[:, None]
     is_new = np.diff(values, axis=0, prepend=np.inf) > 0
     equal_pairs = (places - np.maximum.accumulate(places * is_new)).sum(0)
@@ -237,31 +246,11 @@ def _copies_on_disk(sets: Sequence[LazyBags]) -> np.ndarray:
         if shapes[bag.shape] > 1 and (budget > 0 or ends[bag.shape, bag.checksum] > 1):
             own_cache, number = places[index]
             if number not in own_cache.row_digests:
-                own_cache.row_digests[number] = int(_mixed(_row_hashes(own_cache.first_reading(number))).sum())
+                own_cache.row_digests[number] = int(mixed(_row_hashes(own_cache.first_reading(number))).sum())
             first[index] = seen.setdefault(own_cache.row_digests[number], index)
             budget += 4 * math.prod(bag.shape) * (-1 if first[index] == index else 1)
     return first if _are_enough(first) else np.arange(len(stored))
 
 
-def _row_hashes(x: Tensor, rows: np.ndarray | None = None) -> np.ndarray:
-    """A 64-bit hash of each row of a matrix, or of some rows."""
-    hashes = np.empty(len(x) if rows is None else len(rows), np.uint64)
-    step = max(1, BLOCK_VALUES * (1 if x.device.type == "cpu" else 256) // x.shape[1])
-    for start in range(0, len(hashes), step):
-        block = x[start : start + step] if rows is None else x[torch.from_numpy(rows[start : start + step])]
-        values = (block if block.dtype == torch.float64 else block.float()).cpu().numpy()
-        words = np.add(values, 0.0, order="C").view(np.uint32)  # the sum turns -0 into 0
-        hashes[start : start + step] = np.einsum("ij,j->i", words, _multipliers(words.shape[1]))
-    return hashes
-
-
-@cache
-def _multipliers(count: int) -> np.ndarray:
-    return _mixed(np.arange(1, count + 1, dtype=np.uint64)) | np.uint64(1)
-
-
-def _mixed(numbers: np.ndarray) -> np.ndarray:
-    """A hash of each number, such that sums of hashes do not agree where sums of numbers do."""
-    for _ in range(3):
-        numbers = (numbers ^ (numbers >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-    return numbers
+def _row_hashes(x: Tensor) -> Tensor:
+    return row_hashes(x, lambda block: block if block.dtype == torch.float64 else block.float())

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,15 +23,17 @@ _BAG = "(bag)"  # a column that no user's frame has
 _IS_COMPARED: WeakKeyDictionary[Bags, bool] = WeakKeyDictionary()
 
 
-def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
+def in_layout_of(bags: BagsLike, schema: Schema, device: torch.device | None = None) -> Bags:
     """Bags with the features of `schema`. Where both name their features, they are matched by name.
 
     If the training bags were read from a table, a list of data frames is read as that was, text columns included.
+    With a `device`, the bags are staged there first.
     """
     bags = list(bags) if isinstance(bags, Iterator) else bags
     if schema.names and schema.options.get("bag") and isinstance(bags, list | tuple) and _are_uncoded(bags, schema):
         bags = _read_frames(bags, schema)
-    bags = as_bags(bags)
+    given = bags
+    bags = as_bags(given, device)
     _warn_of_another_extraction(schema, bags.schema)
     if schema.names and bags.schema.names and schema.names != bags.schema.names:
         columns, factors = schema.places_in(bags.schema)
@@ -39,7 +41,8 @@ def in_layout_of(bags: BagsLike, schema: Schema) -> Bags:
         bags = bags.with_features(x, replace(bags.schema, names=schema.names, levels=schema.levels))
     if bags not in _IS_COMPARED:
         bags = copy.copy(bags)
-        _IS_COMPARED[bags] = False
+        is_matched = isinstance(given, Bags) and given in _IS_COMPARED  # by an ensemble, whose member has moved them
+        _IS_COMPARED[bags] = is_matched and not is_first_look(cast(Bags, given))
     return bags
 
 

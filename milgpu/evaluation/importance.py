@@ -90,7 +90,7 @@ def feature_importance(
     with monitor.progress("shuffles", len(result.folds) * len(features) * shuffles) as advance:
         for fold in result.folds:
             assert fold.model is not None
-            bags = result.data.bags.take(fold.test).loaded()
+            bags = result.data.bags.take(fold.test).loaded().staged(fold.model._staging_device())
             values = [fold.model._for_metric(measure, fold.scores["bag"])]
             for batch in _shuffled(bags, [feature for feature in features for _ in range(shuffles)], rng):
                 scores = fold.model._for_metric(measure, fold.model.decision_function(batch))

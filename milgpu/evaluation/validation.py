@@ -12,11 +12,12 @@ import numpy as np
 from sklearn.base import clone
 
 from milgpu.core.arrays import as_array
+from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.core.splits import CV, as_groups, in_whole_groups, most_folds, splits_for, without_overlap
 from milgpu.core.targets import Regression, Target
-from milgpu.core.ties import copies, joined_groups, same_bags, same_groups, tied_groups
+from milgpu.core.ties import copies, joined_groups, same_bags, same_groups
 from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.matching import in_layout_of
 from milgpu.evaluation.baselines import baselines_of, need_baselines
@@ -95,7 +96,8 @@ def cross_validate(
         data.bags = copy.copy(data.bags)
         data.bags.schema = data.bags.schema.with_options(allow_overlap=True)
     has_groups = data.groups is not None
-    data, ties = _tied(_without_mask(data, target))
+    bags = data.bags.staged(learner._staging_device())  # one upload serves all the folds
+    data, ties = _tied(_without_mask(data, target), bags)
     truth = _truth(data, target)
     ties = ties if _forbids_overlap(data) else []
     if isinstance(cv, str) and cv == "given":
@@ -109,7 +111,7 @@ def cross_validate(
     with_baselines = need_baselines(target, truth["bag"], [split.test for split in splits])
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
-        held_out = _held_out_answers(learner, data, splits, keep_models, with_baselines)
+        held_out = _held_out_answers(learner, data, bags, splits, keep_models, with_baselines)
         for number, (answers, model) in enumerate(held_out):
             folds.append(_fold(data, target, truth, splits[number].test, answers, model, has_groups))
             for metric, value in folds[-1].metrics.items():
@@ -118,10 +120,13 @@ def cross_validate(
     return Result(data, _classes(target), folds, repeats)
 
 
-def _tied(data: Dataset, says_so: bool = True) -> tuple[Dataset, list[np.ndarray]]:
-    """The data with their `tied_groups`, and all that ties their bags, as `without_overlap` takes it."""
+def _tied(data: Dataset, bags: Bags, says_so: bool = True) -> tuple[Dataset, list[np.ndarray]]:
+    """The data with their `tied_groups`, and all that ties their bags, as `without_overlap` takes it.
+
+    `bags` are those of the data, on any device.
+    """
     given = None if data.groups is None else as_groups(data.groups, len(data))
-    same = same_bags(data.bags)
+    same = same_bags(bags)
     groups = joined_groups(data.bags, given, same)
     kept_apart = data.given_groups if _has_loose_groups(data) else groups
     if groups is not given:
@@ -161,7 +166,7 @@ def _classes_to_keep(data: Dataset) -> np.ndarray:
 
 
 def _held_out_answers(
-    learner: BagClassifier, data: Dataset, splits: list[OuterSplit], keep_models: bool, with_baselines: bool
+    learner: BagClassifier, data: Dataset, bags: Bags, splits: list[OuterSplit], keep_models: bool, with_baselines: bool
 ) -> Iterator[tuple[Answers, BagClassifier | None]]:
     """Each split's answers, and its model if that is kept: from its checkpoint, or from a fit, which then gets one."""
     store = checkpoints.current()
@@ -182,21 +187,21 @@ def _held_out_answers(
                 log.info("fold %d was finished before", number)
                 finished[number] = Answers(scores, facts["best_params"]), model
 
-    whole = _job(learner, data)
+    whole = _job(learner, data, bags)
     jobs = (
         whole.subset(split.train, learner=clone(learner), validation=split.validation, name=f"fold_{number}")
         for number, split in enumerate(splits)
         if number not in finished
     )
-    fits = fit_in_stages(data.bags, jobs) if store else fit_jobs(data.bags, jobs)
+    fits = fit_in_stages(bags, jobs) if store else fit_jobs(bags, jobs)
     for number, split in enumerate(splits):
         if number in finished:
             yield finished[number]
             continue
         model = next(fits).model
-        answers = _answers(model, data, split.test)
+        answers = _answers(model, bags, split.test)
         if with_baselines:
-            answers = answers._replace(scores=answers.scores | baselines_of(model, data.bags))
+            answers = answers._replace(scores=answers.scores | baselines_of(model, bags))
         if store:
             arrays = answers.scores | (packed(model) if keep_models else {})
             store.save(names[number], {"best_params": answers.best_params}, arrays)
@@ -226,7 +231,7 @@ def given_splits(data: Dataset) -> list[OuterSplit]:
     -------
     list of OuterSplit
     """
-    data, ties = _tied(data, says_so=False)
+    data, ties = _tied(data, data.bags, says_so=False)
     return _given_splits(data, ties if _forbids_overlap(data) else [])
 
 
@@ -304,14 +309,15 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     target = model.target_
     has_groups = data.groups is not None
     data = _without_mask(data, target)
+    bags = data.bags.staged(model._staging_device())
     if data.labels is not None and not (data.groups is not None and is_unknown(data.groups).any()):
         # Intervals are to count a bag and its copy once.
-        data, _ = _tied(data, says_so=False)
+        data, _ = _tied(data, bags, says_so=False)
     truth = _truth(data, target)
     if data.labels is not None:
-        warn_if_seen(model, data.bags)
+        warn_if_seen(model, bags)
     everything = np.arange(len(data))
-    fold = _fold(data, target, truth, everything, _answers(model, data, everything), model, has_groups)
+    fold = _fold(data, target, truth, everything, _answers(model, bags, everything), model, has_groups)
     return Result(data, _classes(target), [fold])
 
 
@@ -329,17 +335,17 @@ def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None 
     -------
     BagClassifier
     """
-    job = _job(clone(learner), data)
-    groups = tied_groups(data.bags, job.groups)
+    _labels(data)
+    bags = data.bags.staged(check_classifier(learner)._staging_device())
+    job = _job(clone(learner), data, bags)
     if validation is not None and _forbids_overlap(data):
-        validation = in_whole_groups(as_array(validation), groups)
-    (fit,) = fit_jobs(data.bags, [replace(job, groups=groups, validation=validation)])
+        validation = in_whole_groups(as_array(validation), job.groups)
+    (fit,) = fit_jobs(bags, [replace(job, validation=validation)])
     return fit.model
 
 
-def _job(learner: BagClassifier, data: Dataset) -> Job:
-    labels = _labels(data)
-    return Job.on_all(learner, data.bags, labels, data.weights, data.groups)
+def _job(learner: BagClassifier, data: Dataset, bags: Bags) -> Job:
+    return Job.on_all(learner, bags, _labels(data), data.weights, data.groups)
 
 
 def _labels(data: Dataset) -> np.ndarray:
@@ -396,11 +402,11 @@ def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     return truth
 
 
-def _answers(model: BagClassifier, data: Dataset, test: np.ndarray) -> Answers:
-    scores = model.all_scores(data.bags.take(test))
+def _answers(model: BagClassifier, bags: Bags, test: np.ndarray) -> Answers:
+    scores = model.all_scores(bags.take(test))
     finite = np.isfinite(scores["bag"]).reshape(len(test), -1).all(1)
     if not finite.all():
-        raise InputError(f"bag {data.bag_ids[test][finite.argmin()]} has no finite score; look for extreme features")
+        raise InputError(f"bag {bags.ids[test][finite.argmin()]} has no finite score; look for extreme features")
     probabilities = model._probabilities(scores["bag"])
     if probabilities is not None:
         scores = scores | {"probability": probabilities}

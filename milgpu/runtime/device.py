@@ -17,6 +17,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 HOST_MEMORY_BUDGET = 2 * 2**30
+STAGED_SHARE = 0.25  # of the memory budget, that unscaled features may take; a fit makes float64 copies besides
+BYTES_PER_ROW = 16  # for its hash and its index
 MOST_HALVINGS = 6  # of a batch that runs out of GPU memory
 # How the CUDA runtime, Triton, cuBLAS, cuSOLVER and cuDNN say that they found no memory. A library that cannot even
 # make its handle reports some other status.
@@ -218,6 +220,20 @@ def memory_budget(device: torch.device) -> int:
     Inside `sharing_memory`, it is a share of that.
     """
     return _whole_budget(device) // _sharers.get()
+
+
+def staged(x: torch.Tensor, device: torch.device | None) -> torch.Tensor:
+    """Features on a device, where they can stay for many fits or passes; or as they are, if they would crowd it."""
+    if device is None or x.device == device:
+        return x
+    if device.type != "cpu" and x.nbytes + BYTES_PER_ROW * len(x) > STAGED_SHARE * memory_budget(device):
+        return x
+    try:
+        return x.detach().to(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return x
 
 
 @contextmanager

@@ -247,6 +247,7 @@ def test_importance_is_measured_within_folds():
         def __init__(self, model, offset):
             self.decision_function = lambda bags: model.decision_function(bags).astype(float) + offset
             self._for_metric = model._for_metric
+            self._staging_device = model._staging_device
 
     offsets = [0, 50, -50]
     other = moved(result, offsets)

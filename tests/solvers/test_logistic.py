@@ -90,7 +90,7 @@ def test_the_curvature_is_autograds(name):
 
 
 def test_the_inverse_hessian_of_a_convex_loss_is_exact_across_blocks(monkeypatch):
-    monkeypatch.setattr(design, "BLOCK", 1000)
+    monkeypatch.setattr("milgpu.core.blocks.HOST_BLOCK", 1000)
     x = torch.tensor(np.random.default_rng(0).normal(size=(BAGS.n_instances, 110)))
     theta = torch.full((1, 110), 0.05).double()
     found = inverse_hessians(replace(problems_of("instances", [1.0]), x=x), theta, WEIGHTS, torch.ones_like(theta))
@@ -172,7 +172,7 @@ def test_a_small_memory_budget_changes_nothing(learner, method, monkeypatch):
     splits = make_splits(2, DATA.labels)
     whole = learner.held_out_scores(BAGS, DATA.labels, COSTS, splits)
     monkeypatch.setattr(logistic, "memory_budget", lambda device: 40_000)
-    monkeypatch.setattr(design, "BLOCK", 50)
+    monkeypatch.setattr("milgpu.core.blocks.HOST_BLOCK", 50)
     np.testing.assert_allclose(learner.held_out_scores(BAGS, DATA.labels, COSTS, splits), whole, atol=1e-4)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
@@ -45,6 +46,11 @@ ABLE: dict[type[Target], str] = {
     Regression: "use auto, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil",
     Survival: "use milr, sil_logistic or a deep learner such as abmil",
 }
+# The methods through which a subclass may see the bags as the user gave them.
+TAKE_BAGS = (
+    *("fit", "_fit_jobs", "_fit_preprocessing"),
+    *("decision_function", "instance_scores", "bag_and_instance_scores", "all_scores"),
+)
 NO_PROBABILITIES = "gives no probabilities to measure; use calibration=sigmoid, which in Python is Calibrated(learner)"
 
 
@@ -87,6 +93,17 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         """`_fit_jobs`, and then the cuts, if the class has the parameter `threshold`."""
         return cls._fit_jobs(bags, jobs)
+
+    def _working_device(self) -> torch.device | None:
+        """Where this learner works on the features; None if it does not say."""
+        return None
+
+    def _staging_device(self) -> torch.device | None:
+        """Where bags are sent on arrival, so that all the checks and fits that follow share one upload.
+
+        It is None for a class that takes bags in a method of its own, which may expect them where the user had them.
+        """
+        return self._working_device() if _takes_bags_as_ours_do(type(self)) else None
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         """Score bags.
@@ -169,7 +186,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         list of list of ndarray
             For each candidate and each split, the test bags' scores.
         """
-        bags = with_label_names(as_bags(bags), y)
+        bags = with_label_names(as_bags(bags, self._staging_device()), y)
         variants = [self.with_params(candidate) for candidate in candidates]
         fits = fit_jobs(bags, Job.on_all(self, bags, y).inner_jobs(variants, splits))
         indices = np.arange(len(bags))
@@ -280,7 +297,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
         """`fit` as a batch of one job. If it fails, the learner is left unfitted."""
         self._forget()
-        bags = with_label_names(as_bags(bags), y)
+        bags = with_label_names(as_bags(bags, self._staging_device()), y)
         (fit,) = self._fit_and_cut(bags, [Job.on_all(self, bags, y, **known)])
         self.__dict__.update(vars(fit.model))
         return self
@@ -356,6 +373,11 @@ class LogOddsClassifier(BagClassifier):
 
     def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
         return self._before_cut(bag_scores) if self.target_.has_probabilities else None
+
+
+def _takes_bags_as_ours_do(kind: type) -> bool:
+    owners = [ancestor for ancestor in kind.__mro__ if not vars(ancestor).keys().isdisjoint(TAKE_BAGS)]
+    return all(owner.__module__.startswith("milgpu.") for owner in owners)
 
 
 def _without_features(bags: Iterable[Any]) -> Bags:

@@ -59,7 +59,7 @@ class CutClassifier(BagClassifier):
     def _matched(self, bags: BagsLike) -> Bags:
         """New bags with the features of the training bags."""
         self._check_fitted()
-        return in_layout_of(bags, self.schema_)
+        return in_layout_of(bags, self.schema_, self._staging_device())
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
         """The method's own scores of matched bags, at least at the given levels."""
@@ -81,7 +81,7 @@ class CutClassifier(BagClassifier):
         scores = self._uncut_scores(bags, levels)
         for level in levels:
             scores[level] = scores[level] - self._cut(level)
-            _check_finite(scores[level], bags.ids if level == "bag" else bags.ids.repeat(bags.sizes))
+            _check_finite(scores[level], bags, level)
         return scores
 
     def _cut(self, level: str) -> Any:
@@ -223,7 +223,8 @@ def _scores_of_fit(bags: Bags, fit: Fit, indices: np.ndarray) -> Scores:
     return model._uncut_scores(bags.take(indices), ["instance"]) | {"bag": known}
 
 
-def _check_finite(scores: np.ndarray, bag_ids: np.ndarray) -> None:
+def _check_finite(scores: np.ndarray, bags: Bags, level: str) -> None:
     finite = np.isfinite(scores).reshape(len(scores), -1).all(1)
     if not finite.all():
+        bag_ids = bags.ids if level == "bag" else bags.ids.repeat(bags.sizes)
         raise InputError(f"bag {bag_ids[finite.argmin()]} has no finite score; look for extreme features")

@@ -19,7 +19,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.bags import Bags, BagsLike, micro_batches
 from milgpu.core.labels import as_labels
 from milgpu.core.parameters import with_parameters
 from milgpu.core.segments import bag_max
@@ -34,11 +34,13 @@ from milgpu.learners.base.pool import Pool, Prepared, Task
 from milgpu.learners.base.scaling import Scaler
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.runtime import monitor
-from milgpu.runtime.device import resolve_device, retry_with_less_memory
+from milgpu.runtime.device import memory_budget, retry_with_less_memory
 from milgpu.runtime.errors import ConstantScoresWarning
 
 # `_fit_batch` stands in for these. A subclass that changes one of them, and not `_fit_batch`, is fitted job by job.
 _REPLACED_BY_A_BATCH = ("_fit", "_score_instances", "_score_bags", "decision_function")
+SCORED_ON_HOST = 2**21  # values at a time, so that their scaled copy needs no fresh memory
+BYTES_PER_VALUE = 32  # of the bags that a GPU scores at a time
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class Learner(BaseLearner):
     _pools_overlap: ClassVar[bool] = False  # whether `_fit_batch` may run in several threads at once
     # Whether `_fit_batch` takes each task's labels from `task.codes`, so that they may differ. No class inherits this.
     _labels_vary: ClassVar[bool] = False
+    _stays_on_host: ClassVar[bool] = False  # for a method that needs all the features on the CPU, whatever the device
     _targets: ClassVar[tuple[type[Target], ...]] = (Binary, MultiClass, MultiLabel)
 
     def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
@@ -158,6 +161,23 @@ class Learner(BaseLearner):
         return self._fit_in_place(bags, y, sample_weight=sample_weight, groups=groups)
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+        return retry_with_less_memory(partial(self._scores_in_parts, bags, levels))
+
+    def _scores_in_parts(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        """Score as many whole bags at a time as the memory budget allows."""
+        device = self._working_device()
+        n_values = SCORED_ON_HOST if device.type == "cpu" else memory_budget(device) // BYTES_PER_VALUE
+        most_rows = n_values // (bags.n_features + 2)  # a row has its index and its score too
+        if bags.n_instances <= most_rows:
+            return self._scores_at_once(bags, levels)
+        parts = []
+        with monitor.progress("scoring", len(bags)) as advance:
+            for chosen in micro_batches(np.arange(len(bags)), bags.sizes, most_rows):
+                parts.append(self._scores_at_once(bags.take(chosen), levels))
+                advance(len(chosen))
+        return {level: np.concatenate([part[level] for part in parts]) for level in parts[0]}
+
+    def _scores_at_once(self, bags: Bags, levels: Sequence[str]) -> Scores:
         if "columns_" in vars(self):
             return self._by_column(bags, levels)
         return self._scores_of_scaled(self._scaled(bags), levels)
@@ -231,7 +251,11 @@ class Learner(BaseLearner):
 
     def _fit_prepared(self, prepared: Prepared) -> None:
         with monitor.progress(type(self).__name__, 1) as advance:  # a fit that counts no steps still shows its time
-            super()._fit_prepared(prepared)
+            fit = partial(super()._fit_prepared, prepared)
+            if self._overrides("_fit"):  # `_fit_as_batch` tries again by itself
+                retry_with_less_memory(fit)
+            else:
+                fit()
             advance(1)
 
     def _solutions(self, batch: Batch) -> list[Solution]:
@@ -251,7 +275,7 @@ class Learner(BaseLearner):
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
         bags = self._on_device(bags)
         scaler = Scaler.fit(bags.x, self.scale, bags.schema.impute)
-        return scaler, self._with_covariates(scaler(bags))
+        return scaler, self._with_covariates(scaler.for_training()(bags))
 
     def _transform(self, bags: BagsLike) -> Bags:
         """New bags as `_fit` saw the training bags."""
@@ -265,9 +289,16 @@ class Learner(BaseLearner):
         scaler = self._covariate_scaler()
         return bags if scaler is None else scaler.appended(bags)
 
+    def _working_device(self) -> torch.device:
+        if not self._stays_on_host:
+            return super()._working_device()
+        if self.device != "auto":
+            super()._working_device()  # which refuses one that does not exist
+        return torch.device("cpu")
+
     def _on_device(self, bags: Bags) -> Bags:
         bags = bags.loaded()
-        return bags.with_features(bags.x.detach().to(resolve_device(self.device)), bags.schema)
+        return bags.with_features(bags.x.detach().to(self._working_device()), bags.schema)
 
     def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return target_of_classes(self.classes_).class_weights(class_weight, y, counts)

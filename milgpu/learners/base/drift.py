@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.core.blocks import run_totals
+from milgpu.core.hashing import mixed, row_hashes
 from milgpu.core.lazy import LazyBags
-from milgpu.core.moments import blocks_of
 from milgpu.data.matching import in_layout_of
 from milgpu.learners.base.outliers import FAR, TAIL, Ranges, column_extremes, is_code, rows_at
 from milgpu.runtime.errors import DataWarning, listed
@@ -196,15 +196,5 @@ def bag_digests(bags: Bags) -> np.ndarray:
     if isinstance(bags, LazyBags):
         checksums = np.array([bags.cache.bags[number].checksum for number in bags.numbers.tolist()], np.uint64)
         return (bags.sizes.astype(np.uint64) << np.uint64(32)) + checksums
-    factors = _scrambled(np.arange(1, bags.n_features + 1, dtype=np.uint64)) | np.uint64(1)
-    by_row = []
-    for block in blocks_of(bags.x.detach()):
-        words = block.to(torch.float32, copy=True).nan_to_num_().add_(0.0).cpu().numpy()  # the sum turns -0 into 0
-        by_row.append(np.einsum("ij,j->i", words.view(np.uint32), factors))
-    return np.add.reduceat(_scrambled(np.concatenate(by_row) + np.uint64(1)), bags.starts)
-
-
-def _scrambled(numbers: np.ndarray) -> np.ndarray:
-    for _ in range(3):
-        numbers = (numbers ^ (numbers >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
-    return numbers
+    by_row = row_hashes(bags.x.detach(), lambda block: block.float().nan_to_num())
+    return run_totals(mixed(by_row.add_(1)), bags.sizes).view(np.uint64)

@@ -23,6 +23,7 @@ from milgpu.learners.base.jobs import Fit, Job, refuse_weights
 from milgpu.learners.base.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime import monitor
+from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
 
 
@@ -71,6 +72,9 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
     training_bags_: TrainingBags = field(init=False)
 
     _takes_covariates: ClassVar[bool] = False
+
+    def _working_device(self) -> torch.device:
+        return resolve_device(self.device)
 
     def _idle_parameters(self) -> tuple[str, ...]:
         return self._at_default(target=None)

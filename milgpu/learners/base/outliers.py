@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.core.blocks import blocks_of, extremes, in_blocks, run_totals
 from milgpu.core.lazy import LazyBags
-from milgpu.core.moments import KEPT_ROWS, blocks_of
+from milgpu.core.moments import KEPT_ROWS
 from milgpu.runtime.errors import DataWarning, listed
 
 # The magnitudes that stand for a missing value: rows of nines, and the limits of integers. They are compared in
@@ -37,7 +38,6 @@ COMMON = 0.05  # far values that are more than this share of a feature,
 VARIED = 20  # and that have more distinct values than this, are its heavy tail
 SAMPLE_VALUES = 2**18  # from which the medians and the spreads are taken
 FEWEST_ROWS = 500  # of that sample, however many features there are
-BLOCK_VALUES = 2**24  # of the columns that are copied to the host at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,11 +89,11 @@ class Ranges:
         """
         if not isinstance(bags, LazyBags):
             return cls.of_rows(bags.x.detach())
-        extremes = _extremes_of_each(bags)
+        ends = _extremes_of_each(bags)
         most = _sample_size(bags.n_features)
 
         def judged_by(sample: Tensor) -> Ranges:
-            return cls._of_evidence(sample, torch.cat([sample, extremes]), n_drawn=len(sample))
+            return cls._of_evidence(sample, torch.cat([sample, ends]), n_drawn=len(sample))
 
         chosen = bags.numbers[_drawn(len(bags), most // KEPT_ROWS)].tolist()
         ranges = judged_by(torch.cat([cast(Tensor, bags.cache.moments(number).some_rows) for number in chosen]))
@@ -104,18 +104,21 @@ class Ranges:
     @classmethod
     def of_rows(cls, x: Tensor) -> "Ranges":
         """Those of a tensor of shape (rows, features), which may have NaN."""
-        sample = x[torch.from_numpy(_drawn(len(x), _sample_size(x.shape[1]))).to(x.device)]
-        return cls._of_evidence(sample, x, n_drawn=len(x))
+        most = _sample_size(x.shape[1])
+        if len(x) <= most:  # the sample, which the host needs, is all there is
+            x = x.cpu()
+            return cls._of_evidence(x, x, n_drawn=len(x))
+        return cls._of_evidence(x[torch.from_numpy(_drawn(len(x), most)).to(x.device)], x, n_drawn=len(x))
 
     @classmethod
     def _of_evidence(cls, sample: Tensor, x: Tensor, n_drawn: int) -> "Ranges":
-        """The sample and the extremes of `x` clear most features; each of the others is read in full.
+        """The sample and the extremes of `x` clear most features; the others are searched for remote values.
 
         The first `n_drawn` rows of `x` are a fair sample, and any others only show its extremes.
         """
         low, high = column_extremes(x)
         ends_in_code = is_code(low) | is_code(high)
-        columns = sample.double().cpu().numpy().T.copy()
+        columns = sample.cpu().double().numpy().T.copy()
         zeros = (columns == 0).mean(1)
         gaps = np.isnan(columns).mean(1)
         columns[ends_in_code] = np.where(is_code(columns[ends_in_code]), np.nan, columns[ends_in_code])
@@ -133,12 +136,12 @@ class Ranges:
 
         farthest = np.maximum(high - median, median - low)
         suspects = np.flatnonzero(ends_in_code | ((spread > 0) & (farthest > TAIL * spread)))
-        at_once = max(1, BLOCK_VALUES // len(x))
-        for first in range(0, len(suspects), at_once):
-            features = suspects[first : first + at_once]
-            for k, values in zip(features, _on_host(x, features), strict=True):
-                own = _examine(values, n_drawn, median[k], spread[k], SPARSE_FAR if is_sparse[k] else FAR)
-                low[k], high[k], floor[k], ceiling[k], is_heavy[k], has_strays[k], has_sentinels[k] = own
+        radius = FAR * spread / GAP  # nearer than this, a value is in no tail and ends no gap
+        may_have_codes = bool((np.maximum(high, -low)[suspects] >= CODES.min()).any())
+        by_feature = _split_values(x, n_drawn, suspects, median, radius, may_have_codes)
+        for k, values in zip(suspects, by_feature, strict=True):
+            own = _examine(values, n_drawn, median[k], spread[k], SPARSE_FAR if is_sparse[k] else FAR)
+            low[k], high[k], floor[k], ceiling[k], is_heavy[k], has_strays[k], has_sentinels[k] = own
         flags = (is_sparse, is_heavy, has_strays, has_sentinels)
         return cls(median, spread, low, high, floor, ceiling, reach, small, zeros, gaps, *flags)
 
@@ -155,21 +158,69 @@ class _Findings(NamedTuple):
     has_sentinels: bool
 
 
-def _examine(values: np.ndarray, n_drawn: int, median: float, spread: float, far: float) -> _Findings:
+class _Values(NamedTuple):
+    """One feature's values. Those near its median are ordinary, so only their range is kept."""
+
+    remote: np.ndarray  # the others, and all that are one of the `CODES`, in the order of their rows
+    n_remote_drawn: int  # how many of those are from the fair sample
+    n_known: int
+    near_low: float
+    near_high: float
+
+
+def _split_values(
+    x: Tensor, n_drawn: int, features: np.ndarray, median: np.ndarray, radius: np.ndarray, may_have_codes: bool
+) -> list[_Values]:
+    """The `_Values` of some columns of `x`, in one pass on its device. Only the remote values come to the host."""
+    if not len(features):
+        return []
+    index = torch.from_numpy(features).to(x.device)
+    centres, radii = torch.from_numpy(np.stack([median, radius])[:, features, None]).to(x.device)
+    codes = torch.from_numpy(CODES).to(x.device)
+    drawn = blocks_of(x[:n_drawn])
+    remote = []
+    by_block = []
+    for block in drawn + (blocks_of(x[n_drawn:]) if n_drawn < len(x) else ()):
+        columns = block.index_select(1, index).T.contiguous().double()  # (features, rows)
+        distances = (columns - centres).abs_()
+        is_remote = distances > radii  # a gap is neither remote nor near
+        is_near = distances <= radii
+        if may_have_codes:
+            is_coded = torch.isin(columns.abs().float(), codes)
+            is_remote |= is_coded
+            is_near &= ~is_coded
+        near = torch.where(is_near, columns, centres)
+        remote.append(columns[is_remote].cpu().numpy())
+        by_block.append(torch.stack([is_remote.sum(1).double(), is_near.sum(1).double(), near.amin(1), near.amax(1)]))
+    n_remote, n_near, lows, highs = torch.stack(by_block, 1).cpu().numpy()  # each of shape (blocks, features)
+
+    counts = n_remote.astype(np.int64)
+    feature_of_value = np.tile(np.arange(len(features)), len(counts)).repeat(counts.ravel())
+    in_order = np.concatenate(remote)[np.argsort(feature_of_value, kind="stable")]
+    by_feature = np.split(in_order, counts.sum(0).cumsum()[:-1])
+    n_known = (n_remote + n_near).sum(0).astype(np.int64)
+    low = np.minimum(lows.min(0), median[features])
+    high = np.maximum(highs.max(0), median[features])
+    return list(map(_Values, by_feature, counts[: len(drawn)].sum(0), n_known, low, high))
+
+
+def _examine(feature: _Values, n_drawn: int, median: float, spread: float, far: float) -> _Findings:
     """Tell one feature's sentinels, strays and ordinary values apart."""
+    values = feature.remote
+    drawn = slice(feature.n_remote_drawn)
     saturated = np.isin(values, SATURATED)
     coded = is_code(values) & ~saturated
     distances = np.abs(values - median)
     distances[coded] = np.nan
     least_stray = _least_beyond_gap(distances, far * spread) if spread > 0 else np.inf
-    strays = values[:n_drawn][distances[:n_drawn] >= least_stray]
+    strays = values[drawn][distances[drawn] >= least_stray]
     if len(strays) > COMMON * n_drawn and len(np.unique(strays)) > VARIED:  # as where the rest is rounding around 0
         least_stray = np.inf
     is_ordinary = distances < least_stray
-    low = values.min(where=is_ordinary, initial=median)
-    high = values.max(where=is_ordinary, initial=median)
+    low = values.min(where=is_ordinary, initial=feature.near_low)
+    high = values.max(where=is_ordinary, initial=feature.near_high)
 
-    is_a_level = low == high and coded.sum() > 0.1 * np.count_nonzero(~np.isnan(values))  # as in a column of 0 and 999
+    is_a_level = low == high and coded.sum() > 0.1 * feature.n_known  # as in a column of 0 and 999
     floor, ceiling = (-np.inf, np.inf) if is_a_level else _fences(median, spread, low, high)
     codes = values[coded]
     if saturated.any() or (low == high and (codes > high).any()):  # the latter is all that the feature has to tell
@@ -178,8 +229,8 @@ def _examine(values: np.ndarray, n_drawn: int, median: float, spread: float, far
     low = codes.min(where=~is_sentinel, initial=low)
     high = codes.max(where=~is_sentinel, initial=high)
 
-    in_tail = (is_ordinary & (distances > TAIL * spread))[:n_drawn]
-    is_heavy = spread > 0 and in_tail.mean() >= TAIL_SHARE
+    in_tail = (is_ordinary & (distances > TAIL * spread))[drawn]
+    is_heavy = spread > 0 and in_tail.sum() / n_drawn >= TAIL_SHARE
     return _Findings(low, high, floor, ceiling, is_heavy, least_stray < np.inf, is_sentinel.any())
 
 
@@ -214,22 +265,17 @@ def _quantiles(columns: np.ndarray, levels: list[float]) -> np.ndarray:
 
 def column_extremes(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest value of each column, in float64. They are NaN only if all its values are."""
-    if x.device.type != "cpu" or x.dtype not in (torch.float32, torch.float64):
-        is_gap = x.isnan()
-        ends = torch.stack([x.masked_fill(is_gap, torch.inf).amin(0), x.masked_fill(is_gap, -torch.inf).amax(0)])
-        low, high = ends.masked_fill(ends.isinf(), torch.nan).double().cpu().numpy()
+    low, high = torch.stack(extremes(x)).double().cpu().numpy()
+    if not np.isnan(low).any():
         return low, high
-    # A tall, narrow matrix is slow to reduce along its rows, so many rows are laid side by side first.
-    rows = x.numpy()
-    n_rows, n_features = rows.shape
-    abreast = min(n_rows, max(1, 1024 // n_features))
-    n_even = n_rows - n_rows % abreast
-    wide = rows[:n_even].reshape(-1, abreast * n_features)
-    low, high = (
-        extreme.reduce(np.vstack([extreme.reduce(wide).reshape(abreast, n_features), rows[n_even:]]))
-        for extreme in (np.fmin, np.fmax)
-    )
-    return low.astype(np.float64), high.astype(np.float64)
+    lows = []
+    highs = []
+    for block in blocks_of(x):
+        lows.append(extremes(block.nan_to_num(torch.inf))[0])
+        highs.append(extremes(block.nan_to_num(-torch.inf))[1])
+    ends = torch.stack([torch.stack(lows).amin(0), torch.stack(highs).amax(0)]).double().cpu().numpy()
+    low, high = np.where(np.isinf(ends), np.nan, ends)
+    return low, high
 
 
 def _sample_size(n_features: int) -> int:
@@ -265,12 +311,6 @@ def _extremes_of_each(bags: LazyBags) -> Tensor:
     return torch.stack([end for own in moments for end in (own.low, own.high)])
 
 
-def _on_host(x: Tensor, features: np.ndarray) -> np.ndarray:
-    """Some columns of `x`, as a float64 array of shape (features, rows)."""
-    index = torch.from_numpy(features).to(x.device)
-    return torch.cat([block.index_select(1, index).T for block in blocks_of(x)], 1).double().cpu().numpy()
-
-
 def warn_of_outliers(bags: Bags, ranges: Ranges, is_tamed: bool, kind: str = "feature") -> None:
     """Name the bags and the features that have sentinels or strays.
 
@@ -288,12 +328,17 @@ def warn_of_outliers(bags: Bags, ranges: Ranges, is_tamed: bool, kind: str = "fe
     if not len(features):
         return
     if isinstance(bags, LazyBags):
-        x, starts = _extremes_of_each(bags), 2 * np.arange(len(bags))
+        x, sizes = _extremes_of_each(bags), np.full(len(bags), 2)
     else:
-        x, starts = bags.x.detach(), bags.starts
-    values = _on_host(x, features)
-    is_extreme = (values < ranges.low[features, None]) | (values > ranges.high[features, None])
-    ids = bags.ids[np.logical_or.reduceat(is_extreme.any(0), starts)]
+        x, sizes = bags.x.detach(), bags.sizes
+    index = torch.from_numpy(features).to(x.device)
+    low, high = torch.from_numpy(np.stack([ranges.low, ranges.high])[:, features]).to(x.device)
+
+    def is_extreme(block: Tensor) -> Tensor:
+        values = block.index_select(1, index).double()
+        return ((values < low) | (values > high)).any(1)
+
+    ids = bags.ids[run_totals(in_blocks(is_extreme, x), sizes) > 0]
     names = bags.schema.names or range(bags.n_features)
     blank = "leave them blank " + ("and use impute=" if kind == "feature" else "or name them under missing=")
     if is_tamed:

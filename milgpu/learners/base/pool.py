@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from milgpu.learners.base.drift import TrainingBags
 from milgpu.learners.base.jobs import Job
 from milgpu.learners.base.outliers import Ranges, warn_of_outliers
 from milgpu.learners.base.scaling import Scaler
+from milgpu.runtime.device import retry_with_less_memory
 from milgpu.runtime.errors import InputError
 
 _OF_CODING = ("positive", "target", "survival_loss", "intervals")  # the parameters that a target depends on
@@ -98,7 +100,7 @@ class Pool:
         self.bags = source.take(indices)
         self.position = np.full(len(source), -1)
         self.position[indices] = np.arange(len(indices))
-        self._record = TrainingBags.of(self.bags)
+        self._record: TrainingBags | None = None
         self._scalings: dict[tuple[Any, str], tuple[Scaler, Bags]] = {}
         # In a search, a candidate's folds share one learner, and a fold's candidates one array of labels. Each is
         # worked on once, and known by its id, which stays its own because the jobs outlive the pool.
@@ -132,24 +134,29 @@ class Pool:
             model: Any = job.learner._copy_for(job)
             model.n_features_in_ = self.bags.n_features
             model.schema_ = self.bags.schema
-            model.training_bags_ = self._record
             model._check_patches(self.bags)
             model._fit_covariate_scaler(self.bags)
             scaling = (model.scale, str(model.device))
             if scaling not in self._scalings:
-                self._scalings[scaling] = self._scaled(model)
+                self._scalings[scaling] = retry_with_less_memory(partial(self._scaled, model))
+            model.training_bags_ = self._record
             model.scaler_, bags = self._scalings[scaling]
             self._models[key] = model, bags
         return self._models[key]
 
     def _scaled(self, model: Any) -> tuple[Scaler, Bags]:
-        """The model's scaler, with the features' ranges, and the pool as the model takes bags."""
-        scaler, bags = model._fit_preprocessing(self.bags)
+        """The model's scaler, with the features' ranges, and the pool as the model takes bags.
+
+        Every pass over the features is made here, after one upload.
+        """
+        raw = self.bags.staged(model._staging_device())
+        self._record = self._record or TrainingBags.of(raw)
+        scaler, bags = model._fit_preprocessing(raw)
         if self.bags.schema.patch_shape:  # a single pixel's range says nothing
             return scaler, bags
-        ranges = scaler.ranges or Ranges.of(self.bags)
+        ranges = scaler.ranges or Ranges.of(raw)
         if model.scale != "robust":
-            warn_of_outliers(self.bags, ranges, scaler.tames)
+            warn_of_outliers(raw, ranges, scaler.tames)
             if covariates := model._covariate_scaler():
                 own = covariates.scaler
                 warn_of_outliers(covariates.as_bags(self.bags), own.ranges, own.tames, "covariate")

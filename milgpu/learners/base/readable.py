@@ -30,6 +30,8 @@ class ReadableLearner(Learner):
 
     span_: np.ndarray = field(init=False)
 
+    _stays_on_host = True
+
     def _wants_cuts(self) -> bool:
         return False
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.core.blocks import column_quantiles, in_blocks
 from milgpu.core.moments import Moments
 from milgpu.learners.base.outliers import CODES, Ranges
 from milgpu.runtime.errors import InputError
@@ -59,13 +60,13 @@ class Scaler:
         """
         if kind in AUTO_KINDS:
             return AutoScaler.of_rows(x, kind, impute)
-        x = x.double()
-        if impute is None and kind == "robust":
-            return RobustScaler.of_rows(x)
-        if impute is None:
-            return cls.identity(x.shape[1]) if kind is None else cls.fit_blocks([x], kind)
-        fill = _fill(x, impute)
-        return replace(cls.fit(torch.where(x.isnan(), fill, x), kind), fill=fill.cpu().numpy())
+        if impute is not None:
+            x = x.double()
+            fill = _fill(x, impute)
+            return replace(cls.fit(torch.where(x.isnan(), fill, x), kind), fill=fill.cpu().numpy())
+        if kind == "robust":
+            return RobustScaler.of_rows(x.double())
+        return cls.identity(x.shape[1]) if kind is None else cls.of_moments(Moments.of(x), kind)
 
     @classmethod
     def identity(cls, n_features: int) -> "Scaler":
@@ -98,14 +99,26 @@ class Scaler:
         constant = (high - low <= 4 * torch.finfo(high.dtype).eps * high.abs()) | (scale == 0)
         shift = torch.where(constant, low, shift)
         scale = scale.masked_fill(constant, 1.0)
-        finite = shift.isfinite() & scale.isfinite()
+        both = torch.stack([shift, scale]).cpu().numpy()
+        finite = np.isfinite(both).all(0)
         if not finite.all():
-            raise InputError(f"feature {int(finite.int().argmin())} is too large to scale; divide it by a constant")
-        return cls(shift.cpu().numpy(), scale.cpu().numpy())
+            raise InputError(f"feature {finite.argmin()} is too large to scale; divide it by a constant")
+        return cls(both[0].copy(), both[1].copy())
 
     def __call__(self, bags: Bags) -> Bags:
         self.check(bags)
-        return bags.with_features(self.on(bags.device, torch.float64)(bags.x))
+        return bags.with_features(self.in_float64(bags.x))
+
+    def in_float64(self, x: Tensor) -> Tensor:
+        """Rows of shape (rows, features), scaled on their device. The result may be `x` itself."""
+        if type(self) is Scaler and self._is_identity:
+            return x.double()
+        return in_blocks(self.on(x.device, torch.float64), x)
+
+    @property
+    def _is_identity(self) -> bool:
+        """Whether `fill`, `shift` and `scale` change nothing."""
+        return self.fill is None and not self.shift.any() and bool((self.scale == 1).all())
 
     def check(self, bags: Bags) -> None:
         """Refuse bags with missing values, if this scaler has nothing to fill them with."""
@@ -117,7 +130,7 @@ class Scaler:
 
         It may return its argument, and alters it only with `overwrite`.
         """
-        if self.fill is None and not self.shift.any() and (self.scale == 1).all():
+        if self._is_identity:
             return lambda x: x.to(dtype)
         shift = torch.tensor(self.shift).to(device)
         scale = torch.tensor(self.scale).to(device)
@@ -157,13 +170,15 @@ class RobustScaler(Scaler):
 
     @classmethod
     def of_rows(cls, x: Tensor) -> "RobustScaler":
-        """The scaler for rows of shape (rows, features), which have no NaN."""
-        rows = x.cpu().numpy()
-        lower, median, upper = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
+        """The scaler for float64 rows of shape (rows, features), which have no NaN."""
+        lower, median, upper = column_quantiles(x, [0.25, 0.5, 0.75]).cpu().numpy().copy()
         scale = upper - lower
-        for feature in np.flatnonzero(scale == 0):  # one that mostly has one value is scaled by its others
-            distances = np.abs(rows[:, feature] - median[feature])
-            scale[feature] = np.median(distances[distances > 0]) if distances.any() else 1.0
+        sparse = np.flatnonzero(scale == 0)  # a feature that mostly has one value is scaled by its others
+        if len(sparse):
+            columns = x.index_select(1, torch.from_numpy(sparse).to(x.device))
+            distances = columns.sub_(torch.from_numpy(median[sparse]).to(x.device)).abs_()
+            (usual,) = column_quantiles(distances.masked_fill_(distances == 0, torch.nan), [0.5]).cpu().numpy()
+            scale[sparse] = np.nan_to_num(usual, nan=1.0)
         return cls(median, scale)
 
     def on(self, device: torch.device, dtype: torch.dtype, overwrite: bool = False) -> Callable[[Tensor], Tensor]:
@@ -202,7 +217,7 @@ class AutoScaler(Scaler):
         taming = cls.taming(Ranges.of_rows(x), kind)
         if impute is not None:
             blanking = replace(taming, fill=np.full(x.shape[1], np.nan), width=np.zeros(x.shape[1]))
-            fill = _fill(blanking.on(x.device, torch.float64)(x), impute)
+            fill = _fill(blanking.in_float64(x), impute)
             taming = replace(taming, fill=fill.cpu().numpy())
         return taming.finished(Moments.of(x, taming.for_training().on(x.device, torch.float64)), kind)
 
@@ -340,7 +355,7 @@ def _opened(thresholds: np.ndarray, lowest: float, highest: float) -> np.ndarray
 
 def _fill(x: Tensor, impute: str) -> Tensor:
     """The "mean" or the "median" of each column's known values. A feature with no value at all becomes a constant."""
-    return (x.nanmean(0) if impute == "mean" else _nanmedian(x)).nan_to_num(0.0)
+    return (x.nanmean(0) if impute == "mean" else column_quantiles(x, [0.5])[0]).nan_to_num(0.0)
 
 
 def _scale_in_place(x: Tensor, shift: Tensor, scale: Tensor) -> None:
@@ -350,10 +365,3 @@ def _scale_in_place(x: Tensor, shift: Tensor, scale: Tensor) -> None:
         scale_in_place(x.numpy(), shift.numpy(), scale.numpy())
     else:
         x.sub_(shift).div_(scale)
-
-
-def _nanmedian(x: Tensor) -> Tensor:
-    """The mean of the two middle values of each column; torch's own median is the lower of them."""
-    lower = x.nanmedian(0).values
-    upper = -(-x).nanmedian(0).values
-    return (lower + upper) / 2

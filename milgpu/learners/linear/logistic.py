@@ -109,7 +109,9 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
         return getattr(self.target_, "mean", 0.0), getattr(self.target_, "deviation", 1.0)
 
     def _check_coef(self, bags: Bags) -> None:
-        self._warn_if_constant(self._score_instances(bags).cpu().numpy() / self._units()[1], 1e-9)
+        if not self._is_inner_fold:
+            scores = self._score_instances(bags)
+            self._warn_if_constant(torch.stack([scores.min(), scores.max()]).cpu().numpy() / self._units()[1], 1e-9)
 
     def _warn_unless_converged(self, converged: np.ndarray, gradient_norms: np.ndarray) -> None:
         if not converged.all():

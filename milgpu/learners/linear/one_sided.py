@@ -38,6 +38,8 @@ class OneSided(Learner):
     )
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws those planes.")
 
+    _stays_on_host = True
+
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         x = bags.x.cpu().numpy()
         in_positive_bag = np.repeat(y == 1, bags.sizes)

@@ -99,8 +99,8 @@ def fit_values(
 
 def _on_principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
     """Centred rows in the basis of their principal axes, and that basis, of shape (features, axes)."""
-    host = x.cpu()
-    axes = torch.linalg.eigh(host.T @ host)[1] if len(x) > x.shape[1] else torch.linalg.svd(host, False)[2].T
+    is_tall = len(x) > x.shape[1]
+    axes = torch.linalg.eigh((x.T @ x).cpu())[1] if is_tall else torch.linalg.svd(x.cpu(), False)[2].T
     axes = axes.to(x.device)
     return x @ axes, axes
 

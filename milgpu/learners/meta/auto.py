@@ -21,6 +21,7 @@ from milgpu.learners.meta.calibration import tempered
 from milgpu.learners.meta.ensembling import Ensembling
 from milgpu.learners.meta.portfolio import EFFORTS
 from milgpu.learners.meta.wrapper import CV_HELP, without_splitter
+from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
 
 PORTFOLIO = one_of(None) | Rule(
@@ -141,6 +142,10 @@ class Auto(CutClassifier):
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         for job in jobs:
             yield Fit.of(bags, Ensembling(bags, job).fitted_model())
+
+    def _working_device(self) -> torch.device | None:
+        """None for a portfolio of the user's, whose members may expect the bags where the user had them."""
+        return resolve_device(self.device) if self.portfolio is None else None
 
     def _check_params(self) -> None:
         super()._check_params()

@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
 from milgpu.core.bags import Bags, BagsLike
@@ -69,6 +70,10 @@ class Wrapper(BagClassifier):
     def schema_(self) -> Schema:  # type: ignore[override]
         """That of the fitted learner."""
         return self._fitted().schema_
+
+    def _working_device(self) -> torch.device | None:
+        inner = self._fitted() if self.__sklearn_is_fitted__() else self.estimator
+        return check_classifier(inner)._staging_device()
 
     def _told_target(self) -> str | None:
         return check_classifier(self.estimator)._told_target()

@@ -47,6 +47,8 @@ class Reduction(Learner):
 
     estimator_: Any = field(init=False)
 
+    _stays_on_host = True
+
     def _default(self) -> Any:
         raise NotImplementedError
 

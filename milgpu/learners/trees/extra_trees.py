@@ -87,7 +87,7 @@ class ForestLearner(Learner):
         )
         with KEEPING_FILTERS:
             # A split reads one feature of many rows.
-            grower.fit(np.asfortranarray(x.cpu().numpy(), np.float32), y, weights)
+            grower.fit(np.asfortranarray(x.float().cpu().numpy()), y, weights)
         return [forest_of_tree(tree) for tree in grower.estimators_]
 
     def _features_per_split(self, n_features: int) -> int:
@@ -99,7 +99,7 @@ class ForestLearner(Learner):
 
     def _forest_scores(self, forest: Forest, x: Tensor) -> Tensor:
         """The probability less 0.5, or the predicted number, of each row."""
-        values = forest(x.cpu().numpy())
+        values = forest((x.float() if forest.single else x).cpu().numpy())
         if self._has_classes():
             values = (values - 0.5).round(12)  # an even vote is negative, however it was summed
         return torch.from_numpy(values).to(x.device)

@@ -41,6 +41,7 @@ class SILForest(ForestLearner):
 
     _batched = frozenset({"pooling"})
     _labels_vary = True
+    _stays_on_host = True
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self._forest_scores(self.forest_, bags.x)

@@ -1,5 +1,7 @@
 """Extra trees on a summary of each bag."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from milgpu.core.bags import Bags
 from milgpu.learners.base import with_parameters
 from milgpu.learners.base.summaries import SummaryLearner, bag_quantiles
 from milgpu.learners.trees.extra_trees import ForestLearner
+from milgpu.learners.trees.forest import LEAF
 
 
 @with_parameters
@@ -30,6 +33,14 @@ class SummaryForest(ForestLearner, SummaryLearner):
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         self.forest_ = self._grown(bag_quantiles(bags, self.quantiles), y, sample_weight)
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        """Every quantile of a bag of one is its instance, so the trees read that, and no summary is made."""
+        if bags.n_instances > len(bags):
+            return super()._score_bags(bags)
+        feature = self.forest_.feature
+        on_instances = replace(self.forest_, feature=np.where(feature == LEAF, feature, feature % bags.n_features))
+        return self._forest_scores(on_instances, bags.x)
 
     def _score_summaries(self, summaries: Tensor) -> Tensor:
         return self._forest_scores(self.forest_, summaries)

@@ -3,15 +3,8 @@
 import torch
 from torch import Tensor
 
+from milgpu.core.blocks import block_rows
 from milgpu.runtime.errors import InputError
-
-BLOCK = 2**18  # entries that the CPU works on at a time, so that they stay in its cache
-DEVICE_BLOCK = 2**24
-
-
-def block_rows(x: Tensor) -> int:
-    """How many rows of x to copy at a time."""
-    return max(1, (BLOCK if x.device.type == "cpu" else DEVICE_BLOCK) // x.shape[1])
 
 
 class Design:

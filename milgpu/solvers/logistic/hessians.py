@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from milgpu.solvers.logistic.design import block_rows
+from milgpu.core.blocks import block_rows
 from milgpu.solvers.logistic.problems import Problems
 
 LEAST_DAMPING = 1e-10  # relative to the diagonal; it keeps the Cholesky factor of collinear features finite
@@ -38,7 +38,7 @@ def inverse_hessians(problems: Problems, theta: Tensor, weights: Tensor, penalty
         for hessian, curvature in zip(hessians, curvatures, strict=True):
             _add_lower_gram(hessian, x, curvature)
     else:
-        _add_grams(hessians, x, curvatures)
+        _add_grams(hessians, x, curvatures, problems.block_values)
     if factor is not None:
         instances = torch.arange(len(x), device=x.device)
         starts = problems.loss.offsets[:-1]
@@ -63,9 +63,9 @@ def _add_lower_gram(hessian: Tensor, x: Tensor, curvature: Tensor) -> None:
             hessian[start:, start:stop].addmm_(z[:, start:].T, z[:, start:stop])
 
 
-def _add_grams(hessians: Tensor, x: Tensor, curvatures: Tensor) -> None:
+def _add_grams(hessians: Tensor, x: Tensor, curvatures: Tensor, block_values: int) -> None:
     """The same for all rows and both triangles. A GPU has the arithmetic to spare, but not the launches and waits."""
-    rows = max(1, block_rows(x) // len(hessians))
+    rows = max(1, block_values // x.shape[1] // len(hessians))
     for block, weights in zip(x.split(rows), curvatures.split(rows, 1), strict=True):
         hessians += (block.T * weights[:, None]) @ block
 

@@ -58,7 +58,7 @@ class Loss:
         self.offsets = bags.offsets
         self.index = bags.index
         self.positive = torch.tensor(positive).to(bags.device)
-        self.sign = 2 * self.positive[bags.index].double() - 1  # each instance's label, as -1 or 1
+        self.sign = (2 * self.positive.double() - 1).index_select(0, bags.index)  # each instance's label, as -1 or 1
 
     def expand(self, s: Tensor, weights: Tensor) -> Expansion:
         """The loss and its derivatives.

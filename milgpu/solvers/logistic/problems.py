@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.core.blocks import block_values
 from milgpu.solvers.logistic.losses import Loss
 
 MOST_COPIED = 2**25  # bytes
@@ -52,6 +53,11 @@ class Problems:
         """Without the penalty, for theta of shape (rows, size) and weights of shape (rows, bags)."""
         expansion = self.loss.expand(theta @ self.transposed, weights)
         return expansion.value, expansion.slope @ self.transposed.T
+
+    @cached_property
+    def block_values(self) -> int:
+        """How many values to copy at a time."""
+        return block_values(self.x.device)
 
     @cached_property
     def transposed(self) -> Tensor:

@@ -1,0 +1,87 @@
+"""Passes over a tall matrix on the device where it lies, a block of rows at a time, so that nothing large is copied."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.runtime.device import memory_budget
+
+# The values that are converted to float64 at a time: few enough for a CPU's cache, or enough to keep a GPU busy.
+HOST_BLOCK = 2**18
+DEVICE_BLOCK = 2**24
+LEAST_DEVICE_BLOCK = 2**19
+BYTES_PER_VALUE = 64  # of the copies that the work on a block makes
+NARROW = 128  # columns, below which the CPU finds their extremes ten times as fast if rows are laid side by side
+WIDE = 1024
+
+
+def block_values(device: torch.device) -> int:
+    """How many values to work on at a time. On a GPU it is a power of two that shrinks with the memory budget."""
+    if device.type == "cpu":
+        return HOST_BLOCK
+    affordable = max(LEAST_DEVICE_BLOCK, memory_budget(device) // BYTES_PER_VALUE)
+    return min(DEVICE_BLOCK, 2 ** (affordable.bit_length() - 1))
+
+
+def block_rows(x: Tensor) -> int:
+    """How many rows of a matrix to work on at a time."""
+    values = HOST_BLOCK if x.numel() <= HOST_BLOCK else block_values(x.device)  # asking for the budget takes time
+    return max(1, values // x.shape[1])
+
+
+def blocks_of(x: Tensor) -> tuple[Tensor, ...]:
+    """The rows of a matrix, in blocks of the size that suits its device."""
+    return x.split(block_rows(x))
+
+
+def in_blocks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(x)`, for a function that maps each row of a matrix by itself."""
+    rows = block_rows(x)
+    if len(x) <= rows:
+        return function(x)
+    first = function(x[:rows])
+    result = first.new_empty((len(x), *first.shape[1:]))
+    result[:rows] = first
+    for start in range(rows, len(x), rows):
+        result[start : start + rows] = function(x[start : start + rows])
+    return result
+
+
+def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x.amin(0)` and `x.amax(0)` of a matrix."""
+    n_rows, width = x.shape
+    abreast = WIDE // width
+    if x.device.type != "cpu" or width >= NARROW or n_rows < 8 * abreast or not x.is_contiguous():
+        return x.amin(0), x.amax(0)
+    n_even = n_rows - n_rows % abreast
+    wide = x[:n_even].view(-1, abreast * width)
+    candidates = torch.cat([wide.amin(0).view(-1, width), wide.amax(0).view(-1, width), x[n_even:]])
+    return candidates.amin(0), candidates.amax(0)
+
+
+def ascending(values: Tensor) -> Tensor:
+    """Values sorted along their last axis, with NaN last. On the CPU, NumPy sorts several times as fast as torch."""
+    return torch.from_numpy(np.sort(values.numpy())) if values.device.type == "cpu" else values.sort().values
+
+
+def column_quantiles(x: Tensor, levels: list[float]) -> Tensor:
+    """`numpy.nanquantile` of a float64 matrix along its rows, of shape (levels, columns)."""
+    shares = torch.tensor(levels, dtype=x.dtype).to(x.device)
+
+    def of_columns(columns: Tensor) -> Tensor:
+        ordered = ascending(columns.contiguous())
+        n_known = (~ordered.isnan()).sum(1, keepdim=True)
+        ranks = shares * (n_known - 1).clamp_min(0)
+        below = ordered.gather(1, ranks.floor().long())
+        above = ordered.gather(1, ranks.ceil().long())
+        return below.lerp(above, ranks.frac())
+
+    return in_blocks(of_columns, x.T).T
+
+
+def run_totals(values: Tensor, sizes: np.ndarray) -> np.ndarray:
+    """The sums, modulo 2^64, of consecutive runs of whole numbers or flags. Only those sums come to the host."""
+    last_rows = torch.from_numpy(np.cumsum(sizes) - 1).to(values.device)
+    return np.diff(values.cumsum(0).index_select(0, last_rows).cpu().numpy(), prepend=0)
