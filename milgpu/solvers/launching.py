@@ -18,6 +18,12 @@ def can_launch(device: torch.device) -> bool:
     return device not in _failed
 
 
+def give_up(device: torch.device, reason: str) -> None:
+    """Warn, and do without Triton on a device from now on."""
+    _failed.add(device)
+    warnings.warn(f"{reason}, so milgpu's solvers take a slower path", stacklevel=1)
+
+
 @contextmanager
 def launching(device: torch.device) -> Iterator[None]:
     """Inside, Triton launches on `device`. Any failure but a lack of memory becomes a warning and a `LaunchError`."""

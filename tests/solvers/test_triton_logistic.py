@@ -1,13 +1,16 @@
 """The logistic solver's Triton kernels against its torch code, and the launches and waits of a fit."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 import milgpu
 from milgpu.learners import MILR, SILLogistic
+from milgpu.solvers.launching import can_launch
 from milgpu.solvers.logistic import Problems, design, fused, ladder, solve_logistic
 from milgpu.solvers.logistic.descent import Descent, Goal
 from milgpu.solvers.logistic.hessians import inverse_hessians
@@ -113,3 +116,66 @@ def test_where_triton_cannot_launch_torch_takes_the_steps(accelerator, monkeypat
         model = MILR(device=accelerator, **PLAIN).fit(data.bags, data.labels)
     assert len(caught) == 1
     np.testing.assert_allclose(model.coef_, MILR(device="cpu", **PLAIN).fit(data.bags, data.labels).coef_, atol=1e-7)
+
+
+def skip_bags(kernels, share):
+    def expand(loss, logits, weights):
+        kept = weights.clone()
+        kept[:, : max(1, int(share * weights.shape[1]))] = 0
+        return kernels.expand(loss, logits, kept)
+
+    return {"expand": expand}
+
+
+def skip_slopes(kernels):
+    """The objective stays right."""
+
+    def expand(loss, logits, weights):
+        losses = kernels.expand(loss, logits, weights)
+        logits[:, ::2] = 0
+        return losses
+
+    return {"expand": expand}
+
+
+FAULTS = {
+    "half the bags": lambda kernels: skip_bags(kernels, 0.5),
+    "one bag": lambda kernels: skip_bags(kernels, 0.0),
+    "half the slopes": skip_slopes,
+    "a false stop": lambda kernels: {"take_step": lambda state, *_: state.decrement.zero_()},
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("learner", LEARNERS[:2], ids=["SILLogistic", "MILR"])
+def test_a_faulty_kernel_is_caught_and_the_model_is_right(learner, fault, accelerator, monkeypatch):
+    kernels = fused.load_kernels()
+    faulty = SimpleNamespace(**vars(kernels) | FAULTS[fault](kernels))
+    monkeypatch.setattr(fused, "load_kernels", lambda: faulty)
+    data = planted(shift=1.5)
+    learner = learner.with_params({"max_iter": 50})
+    with pytest.warns(UserWarning, match="1 of 1 logistic fits by Triton failed their check") as caught:
+        models = [learner.with_params({"device": accelerator}).fit(data.bags, data.labels) for _ in range(2)]
+    assert len(caught) == 1
+    expected = learner.with_params({"device": "cpu"}).fit(data.bags, data.labels)
+    for model in models:
+        np.testing.assert_allclose(model.coef_, expected.coef_, atol=1e-7)
+
+
+def test_a_kernel_that_does_nothing_cannot_hang_a_fit(accelerator, monkeypatch):
+    idle = SimpleNamespace(**vars(fused.load_kernels()) | {"take_step": lambda *_: None})
+    monkeypatch.setattr(fused, "load_kernels", lambda: idle)
+    data = planted()
+    with pytest.warns(ConvergenceWarning):
+        MILR(device=accelerator, max_iter=5, **PLAIN).fit(data.bags, data.labels)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "parameters", [{"C": 1e8}, {"tol": 1e-300}, {"max_iter": 2}, {"scale": None, "tol": 1e-300}], ids=str
+)
+def test_sound_kernels_pass_the_check_in_hard_cases(parameters, accelerator):
+    data = planted()
+    bags = data.bags.with_features(data.bags.x * torch.tensor([1e6, 1.0, 1e-9]))
+    MILR(device=accelerator, **PLAIN | parameters).fit(bags, data.labels)
+    assert can_launch(accelerator)

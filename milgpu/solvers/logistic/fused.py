@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.solvers.launching import LaunchError, can_launch, launching
+from milgpu.solvers.launching import LaunchError, can_launch, give_up, launching
 from milgpu.solvers.logistic.descent import Descent, Goal
 from milgpu.solvers.logistic.losses import InstanceLoss, MeanLoss, NoisyOrLoss, SoftmaxLoss
-from milgpu.solvers.logistic.problems import Problems
+from milgpu.solvers.logistic.problems import LogisticResult, Problems, penalised
 
 LINKS = {InstanceLoss: "none", NoisyOrLoss: "noisy_or", MeanLoss: "mean", SoftmaxLoss: "softmax"}
+AGREEMENT = 1e-8  # of two evaluations, relative to 1 + their size; rounding parts them by about 1e-14
+FLAT = 1e-8  # an estimate of the decrement, below which a descent may have found it to be mere rounding
 
 
 def load_kernels() -> ModuleType:
@@ -30,6 +33,25 @@ def descent_for(problems: Problems) -> type[Descent]:
     """`FusedDescent` where its kernels know the loss and can run, and else `Descent`."""
     device = problems.x.device
     return FusedDescent if device.type != "cpu" and can_launch(device) and type(problems.loss) in LINKS else Descent
+
+
+def is_confirmed(problems: Problems, result: LogisticResult, values: np.ndarray, tol: float) -> bool:
+    """Whether plain torch, in one evaluation, finds the objectives and the gradients that a `FusedDescent` reported.
+
+    If not, there is a warning, and no kernel is launched on that device again.
+    """
+    device = problems.x.device
+    penalty = torch.tensor(problems.strength).to(device)[:, None] * problems.ridge
+    loss = problems.loss_and_gradient(result.theta, problems.weights[problems.fold])
+    objective, gradient = penalised(*loss, result.theta, penalty)
+    decrement = (gradient.square() / (1 + penalty)).amax(1)  # standardised features have a curvature of about 1
+    found = torch.stack([objective, gradient.abs().amax(1), decrement]).cpu().numpy()
+    agree = np.isclose([values, result.gradient_norm], found[:2], rtol=AGREEMENT, atol=AGREEMENT).all(0)
+    is_stationary = (result.gradient_norm <= tol) | (found[2] <= FLAT * (1 + found[0]))
+    is_sound = agree & (is_stationary | ~result.converged)
+    if not is_sound.all():
+        give_up(device, f"{np.sum(~is_sound)} of {len(is_sound)} logistic fits by Triton failed their check")
+    return bool(is_sound.all())
 
 
 class FusedDescent(Descent):
@@ -63,4 +85,5 @@ class FusedDescent(Descent):
             return super().status()
         columns = torch.stack([self.value, self.gradient.abs().amax(1), self.decrement, self._goals[:, -1]], 1)
         self._goals = None
-        return [(value, norm, decrement, int(steps)) for value, norm, decrement, steps in columns.tolist()]
+        # Every row has tried a step. Counting it, whatever a kernel says, lets `max_iter` end any fit.
+        return [(value, norm, decrement, max(1, int(steps))) for value, norm, decrement, steps in columns.tolist()]

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from milgpu.runtime.monitor import Advance
-from milgpu.solvers.logistic.descent import EPS, Goal
-from milgpu.solvers.logistic.fused import descent_for
+from milgpu.solvers.logistic.descent import EPS, Descent, Goal
+from milgpu.solvers.logistic.fused import descent_for, is_confirmed
 from milgpu.solvers.logistic.hessians import feature_moments, uncorrelated_inverses
 from milgpu.solvers.logistic.problems import LogisticResult, Problems
 
@@ -80,8 +80,23 @@ class _Ladders:
 
 
 def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Advance) -> LogisticResult:
-    """Solve problems as one batch. The arguments are those of `solve_logistic`; `advance` counts finished problems."""
+    """Solve problems as one batch. The arguments are those of `solve_logistic`; `advance` counts finished problems.
+
+    What a GPU's kernels have found is checked in plain torch, which starts again if it disagrees.
+    """
+    kind = descent_for(problems)
+    result, values = _walk(problems, kind, tol, max_iter, advance)
+    if kind is Descent or is_confirmed(problems, result, values, tol):
+        return result
+    return _walk(problems, Descent, tol, max_iter, lambda _: None)[0]
+
+
+def _walk(
+    problems: Problems, kind: type[Descent], tol: float, max_iter: int, advance: Advance
+) -> tuple[LogisticResult, np.ndarray]:
+    """The result, and each problem's objective there, as one kind of descent has them."""
     result = LogisticResult.empty(problems)
+    values = np.zeros(len(problems))
     mean, variance = feature_moments(problems)
     ladders = _Ladders(problems, variance)
     groups = (np.flatnonzero(problems.fold == fold) for fold in range(len(problems.weights)))
@@ -89,7 +104,7 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
     folds = np.array([problems.fold[walker.problems[0]] for walker in walkers])
     penalty = _penalties(walkers, problems)
     inverse = uncorrelated_inverses(mean[folds], variance[folds], penalty)
-    descent = descent_for(problems)(problems, problems.start[folds], penalty, problems.weights[folds], inverse)
+    descent = kind(problems, problems.start[folds], penalty, problems.weights[folds], inverse)
     stale_at_rung = max(STALE_AT_RUNG, problems.x.shape[1] // FEATURES_PER_STEP)
 
     while True:
@@ -107,6 +122,7 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
             if walker.rung is None and stops:
                 own = int(walker.problems[0])
                 result.theta[own] = descent.theta[row]
+                values[own] = value
                 result.gradient_norm[own] = gradient_norm
                 result.iterations[own] = walker.iterations
                 result.converged[own] = converged
@@ -126,7 +142,7 @@ def solve_on_ladders(problems: Problems, tol: float, max_iter: int, advance: Adv
                 walker.age = 0
             following.append(walker)
         if not following:
-            return result
+            return result, values
 
         if stale:
             descent.restart(stale)
