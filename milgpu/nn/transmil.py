@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import adaptive_avg_pool2d, conv2d, pad, scaled_dot_product_attention
+from torch.nn.functional import conv2d, pad, scaled_dot_product_attention
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.nn.network import Explanation, MILNetwork, widened
@@ -153,14 +153,14 @@ class PositionalConvolution(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         """Tokens of shape (bags, side^2, width), taken as a square grid, to new ones of the same shape."""
-        _, n_tokens, width = h.shape
-        side = math.isqrt(n_tokens)
+        side = math.isqrt(h.shape[1])
         reach = min(3, side - 1)  # the rest of the kernel would meet only padding
         kernel = self.wide.weight + pad(self.middle.weight, [1] * 4) + pad(self.narrow.weight, [2] * 4)
         kernel = kernel[:, :, 3 - reach : 4 + reach, 3 - reach : 4 + reach]
-        bias = torch.stack([self.wide.bias, self.middle.bias, self.narrow.bias]).sum(0)  # type: ignore[list-item]
+        # The sum of a stack would give the three biases one gradient tensor, to which each micro-batch adds thrice.
+        bias = self.wide.bias + self.middle.bias + self.narrow.bias  # type: ignore[operator]
         grid = h.unflatten(1, (side, side)).permute(0, 3, 1, 2)  # (bags, width, side, side)
-        return h + conv2d(grid, kernel, bias, padding=reach, groups=width).flatten(2).mT
+        return h + _depthwise(grid, kernel, bias, (reach, reach)).flatten(2).mT
 
 
 class _Layer(nn.Module):
@@ -183,7 +183,7 @@ class _Layer(nn.Module):
     def _convolve_values(self, v: Tensor) -> Tensor:
         reach = min(SKIP_REACH, v.shape[2] - 1)  # the rest of the kernel would meet only padding
         kernel = self.skip.weight[:, :, SKIP_REACH - reach : SKIP_REACH + reach + 1]
-        return conv2d(v, kernel, padding=(reach, 0), groups=self.heads)
+        return _depthwise(v, kernel, None, (reach, 0))
 
 
 class NystromLayer(_Layer):
@@ -214,14 +214,15 @@ class NystromLayer(_Layer):
         k = self._split_heads(self.k(normed))
         v = self._split_heads(self.v(normed))
         is_short = tokens.shape[1] <= 2 * self.landmarks
-        attended = _attend(q, k, v) if is_short else self._approximate_attention(q, k, v)
+        attended = _attend(q, k, v) if is_short else self._approximate_attention(normed, q, k, v)
         heads_joined = (attended + self._convolve_values(v)).transpose(1, 2).flatten(2)
         return tokens + self.out(heads_joined)
 
-    def _approximate_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _approximate_attention(self, normed: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         d = q.shape[3]
-        landmark_q = adaptive_avg_pool2d(q, (self.landmarks, d))
-        landmark_k = adaptive_avg_pool2d(k, (self.landmarks, d))
+        means = _means_of_runs(normed, self.landmarks)  # the mean of some queries is the query of their tokens' mean
+        landmark_q = self._split_heads(self.q(means))
+        landmark_k = self._split_heads(self.k(means))
         landmark_v = _attend(landmark_q, k, v)
         half_precision = q.dtype.itemsize < 4  # too coarse for the pseudo-inverse
         with torch.autocast(q.device.type, enabled=False) if half_precision else nullcontext():
@@ -266,6 +267,32 @@ class ClassTokenLayer(_Layer):
         class_token = tokens[:, 0] + self.out((attended + convolved).flatten(1))
         attention = logits[:, :, 0, 1:].softmax(2).mean(1)
         return class_token, attention
+
+
+def _means_of_runs(tokens: Tensor, count: int) -> Tensor:
+    """From (bags, tokens, width) to (bags, count, width), as torch's adaptive average pooling.
+
+    On a GPU that pooling has no deterministic gradient, and a product has.
+    """
+    n_tokens = tokens.shape[1]
+    runs = torch.arange(count, device=tokens.device)[:, None]
+    starts = runs * n_tokens // count
+    ends = ((runs + 1) * n_tokens + count - 1) // count
+    positions = torch.arange(n_tokens, device=tokens.device)
+    is_in_run = (starts <= positions) & (positions < ends)
+    return is_in_run.to(tokens.dtype) @ tokens / (ends - starts)
+
+
+def _depthwise(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: tuple[int, int]) -> Tensor:
+    """Convolve each channel of `x`, of shape (bags, channels, height, width), with its own kernel.
+
+    On a GPU torch gives channels-last tensors to cuDNN, which plans for about half a second for each new shape. It
+    keeps contiguous ones for its own kernels, which need no plan. A clone also settles the strides of axes of length 1.
+    """
+    if x.device.type != "cpu":
+        x = x.clone(memory_format=torch.contiguous_format)
+        kernel = kernel.clone(memory_format=torch.contiguous_format)
+    return conv2d(x, kernel, bias, padding=padding, groups=len(kernel))
 
 
 def _pseudo_inverse(a: Tensor) -> Tensor:
