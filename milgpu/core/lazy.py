@@ -6,8 +6,10 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
+import joblib
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -17,11 +19,19 @@ from milgpu.core.bags import Bags
 from milgpu.core.moments import Moments
 from milgpu.core.schema import Schema
 from milgpu.runtime import monitor
+from milgpu.runtime.device import count_gpus
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import most_bytes
 
-READERS = 2  # threads
+FEWEST_READERS = 2  # threads
+MOST_READERS = 8  # which keep a fast card's bus busy
 Result = TypeVar("Result")
+
+
+@cache
+def count_readers() -> int:
+    """How many threads read bags from disk: one for every two cores that this process may use, within limits."""
+    return min(max(joblib.cpu_count() // 2, FEWEST_READERS), MOST_READERS)
 
 
 class Stored(Protocol):
@@ -52,11 +62,30 @@ class Streamed(Stored, Protocol):
 
 
 @runtime_checkable
+class Piecewise(Streamed, Protocol):
+    """A bag on disk that can pass through a small buffer, and leaves the check of its values to their destination."""
+
+    def pieces(self, buffer: Tensor) -> Iterator[Tensor]:
+        """Fill the first rows of a contiguous buffer with the bag's next rows and yield them, until all have passed."""
+
+    def check_once(self, x: Tensor) -> None:
+        """Raise `InputError` unless all the bag's rows, on any device, are sound. After one pass it does nothing."""
+
+    def check_unchanged(self) -> None:
+        """Raise `InputError` if the bag has changed on disk since it was found."""
+
+
+@runtime_checkable
 class Watched(Protocol):
     """A bag on disk that can tell when its copy in memory is out of date."""
 
     def warn_if_changed(self) -> None:
         """Warn if the bag has changed on disk since it was found."""
+
+
+def in_pieces(x: Tensor, buffer: Tensor) -> Iterator[Tensor]:
+    """The rows of a matrix, as `Piecewise.pieces` gives them."""
+    return (buffer[: len(part)].copy_(part) for part in x.split(len(buffer)))
 
 
 class Cache:
@@ -80,6 +109,8 @@ class Cache:
         Of all the bags, if there is a `dtype`.
     on_devices : dict from torch.device to object
         Where feeds keep the copy that they share on a device.
+    known_moments : dict from int to Moments
+        Each bag's, on the host, once they have been taken there or on a device.
     row_digests : dict from int to int
         Where the search for copies keeps a hash of each bag that it has read.
     """
@@ -93,9 +124,10 @@ class Cache:
         self.n_bytes = sum(math.prod(bag.shape) for bag in bags) * (self.dtype.itemsize if self.dtype else 0)
         self.on_devices: dict[torch.device, Any] = {}
         self.row_digests: dict[int, int] = {}
-        self._moments: dict[int, Moments] = {}
+        self.known_moments: dict[int, Moments] = {}
         self._checksums: dict[int, int] = {}
         self._is_watched = [isinstance(bag, Watched) for bag in bags]
+        self._is_piecewise = [self.n_bytes > capacity and isinstance(bag, Piecewise) for bag in bags]
         self._tensors: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
 
@@ -108,8 +140,7 @@ class Cache:
             if x is not None:
                 self._tensors.move_to_end(index)
         if x is not None:
-            if self._is_watched[index]:
-                cast(Watched, self.bags[index]).warn_if_changed()
+            self._warn_if_changed(index)
             return x
         x = self.bags[index].read()  # outside the lock, so that threads read in parallel
         with self._lock:
@@ -128,11 +159,37 @@ class Cache:
         else:
             out.copy_(self[index] if rows is None else self[index][rows])
 
+    def pieces(self, index: int, buffer: Tensor, rows: np.ndarray | None = None) -> Iterator[Tensor]:
+        """A bag's rows, or some, as `Piecewise.pieces` gives them. A whole bag must then be given to `check`."""
+        if self._is_piecewise[index] and rows is None:
+            yield from cast(Piecewise, self.bags[index]).pieces(buffer)
+            return
+        size = self.bags[index].shape[0] if rows is None else len(rows)
+        x = buffer[:size] if size <= len(buffer) else torch.empty((size, buffer.shape[1]), dtype=buffer.dtype)
+        self.read_into(index, x, rows)
+        yield from [x] if size <= len(buffer) else in_pieces(x, buffer)
+
+    def check(self, index: int, x: Tensor) -> None:
+        """Raise `InputError` unless the rows that `pieces` gave of a whole bag, on any device, are sound."""
+        if self._is_piecewise[index]:
+            cast(Piecewise, self.bags[index]).check_once(x)
+
+    def notice_change(self, index: int) -> None:
+        """For the holder of a copy of a bag: if the bag has changed on disk, raise or warn as reading it would."""
+        if self._is_piecewise[index]:
+            cast(Piecewise, self.bags[index]).check_unchanged()
+        else:
+            self._warn_if_changed(index)
+
+    def _warn_if_changed(self, index: int) -> None:
+        if self._is_watched[index]:
+            cast(Watched, self.bags[index]).warn_if_changed()
+
     def moments(self, index: int) -> Moments:
         """A bag's moments. They are computed once, for all the folds that train on it."""
-        if index not in self._moments:
-            self._moments[index] = Moments.of(self._whole(index))
-        return self._moments[index]
+        if index not in self.known_moments:
+            self.known_moments[index] = Moments.of(self._whole(index))
+        return self.known_moments[index]
 
     def checksum(self, index: int) -> int:
         """The CRC-32 of all a bag's rows, computed once."""
@@ -141,11 +198,11 @@ class Cache:
         return self._checksums[index]
 
     def first_reading(self, index: int) -> Tensor:
-        """All a bag's rows. The same reading gives its checksum and its moments, for the fit to come."""
+        """All a bag's rows. The same reading gives its checksum, and its moments unless a GPU is there to take them."""
         x = self._whole(index)
         self._checksums[index] = zlib.crc32(x.contiguous().view(torch.uint8).numpy().data)
-        if index not in self._moments:
-            self._moments[index] = Moments.of(x)
+        if index not in self.known_moments and not count_gpus():
+            self.known_moments[index] = Moments.of(x)
         return x
 
     def _whole(self, index: int) -> Tensor:
@@ -238,7 +295,7 @@ class LazyBags(Bags):
 
     def for_each(self, work: Callable[[int], Result], name: str) -> Iterator[Result]:
         """Call `work` with each of `numbers`, on the readers' threads. `name` is that of the progress bar."""
-        with ThreadPoolExecutor(READERS, "milgpu-reader") as pool, monitor.progress(name, len(self)) as advance:
+        with ThreadPoolExecutor(count_readers(), "milgpu-reader") as pool, monitor.progress(name, len(self)) as advance:
             for result in pool.map(work, self.numbers.tolist()):
                 advance(1)
                 yield result

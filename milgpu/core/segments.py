@@ -72,7 +72,8 @@ def bag_exp(values: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
     peak : tensor of shape (bags, ...)
         Each bag's maximum, detached.
     """
-    peak = bag_max(values.detach(), bags)
+    # On a GPU the atomic operations of `bag_max` queue up on a large bag.
+    peak = bag_max(values.detach(), bags) if values.device.type == "cpu" else _reduced(values.detach(), bags, "max")
     weights = (values - per_instance(peak, bags)).exp()
     return weights, peak
 
@@ -100,17 +101,27 @@ def bag_rank(values: Tensor, bags: Bags) -> Tensor:
     return torch.empty_like(by_bag_then_value).scatter_(0, by_bag_then_value, sorted_ranks)
 
 
+def _reduced(values: Tensor, bags: Bags, how: str) -> Tensor:
+    """Each bag's "sum" or "max" off the CPU, without a gradient.
+
+    Torch spreads a vector's segment over many threads, but one thread walks each column of a matrix's. So there, long
+    bags are reduced in two levels.
+    """
+    results = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+    has_long_columns = values.ndim > 1 and bags.sizes.max() > 2 * CHUNK
+    for offsets in bags.chunks if has_long_columns else [bags.offsets]:
+        results = torch.segment_reduce(results, how, offsets=offsets, unsafe=True)
+    return results.to(values.dtype)
+
+
 class _DeviceSum(torch.autograd.Function):
-    """`bag_sum` off the CPU. One thread walks each column of a segment, so long bags are summed in two levels."""
+    """`bag_sum` off the CPU."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(values: Tensor, bags: Bags) -> Tensor:
-        sums = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
-        for offsets in bags.chunks if bags.sizes.max() > 2 * CHUNK else [bags.offsets]:
-            sums = torch.segment_reduce(sums, "sum", offsets=offsets, unsafe=True)
-        return sums.to(values.dtype)
+        return _reduced(values, bags, "sum")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Bags], output: Tensor) -> None:

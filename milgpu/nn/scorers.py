@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from milgpu.nn import fused
+from milgpu.nn.dropout import dropped, later_keys
 
 # Adam moves every weight at about one speed, so without this a covariate would lag far behind a wide embedding.
 # Stored weights depend on it.
@@ -53,7 +54,7 @@ class MLPEncoder(nn.Sequential):
         The probability that a unit is dropped in training.
     """
 
-    generator: torch.Generator | None = None  # of the fused layers' dropout; a learner sets it while it trains
+    keys: Tensor | None = None  # of the rows of the next input, as in `nn.dropout`; a learner sets them as it trains
 
     def __init__(self, in_features: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> None:
         super().__init__()
@@ -63,22 +64,30 @@ class MLPEncoder(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         modules: list[Any] = list(self)
-        if not _can_fuse(input, modules):
+        can_fuse = fused.applies(input, *modules)
+        keys = self.keys
+        if keys is None and can_fuse:  # in a user's own loop, the masks follow torch's global generator
+            keys = later_keys(torch.randint(2**62, ()), torch.arange(len(input)))
+        if keys is None or keys.shape != input.shape[:-1] or not _are_as_built(modules):
             return super().forward(input)
-        from milgpu.nn.fused.layer import Layer
 
-        for linear, dropout in zip(modules[::3], modules[2::3], strict=True):
-            input = Layer.apply(input, linear.weight, linear.bias, dropout.p, self.generator)
+        first_unit = 0
+        for linear, relu, dropout in zip(modules[::3], modules[1::3], modules[2::3], strict=True):
+            if can_fuse:
+                from milgpu.nn.fused.layer import Layer
+
+                input = Layer.apply(input, linear.weight, linear.bias, keys, first_unit, dropout.p)
+            else:
+                input = dropped(relu(linear(input)), keys, first_unit, dropout.p)
+            first_unit += linear.out_features
         return input
 
 
-def _can_fuse(x: Tensor, modules: list[Any]) -> bool:
-    """Whether the fused layer can stand in for an encoder's modules, some of which a user may have replaced."""
-    if not fused.applies(x, *modules):
-        return False
+def _are_as_built(modules: list[Any]) -> bool:
+    """Whether an encoder's modules, some of which a user may have changed, are the usual ones in training."""
     if [type(module) for module in modules] != LAYER * (len(modules) // 3):
         return False
-    return all(dropout.p < 1 for dropout in modules[2::3])
+    return all(dropout.training and dropout.p < 1 and not dropout._forward_hooks for dropout in modules[2::3])
 
 
 class MLPScorer(nn.Module):

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from milgpu.runtime import processes
+from milgpu.runtime.device import is_out_of_memory
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -20,19 +20,25 @@ class Budget:
     ----------
     instances : int
         The limit to begin with.
+    release : callable
+        The last resort. It takes the bags off the device, and says whether there were any.
     """
 
-    def __init__(self, instances: int) -> None:
+    def __init__(self, instances: int, release: Callable[[], bool]) -> None:
         self.instances = instances
+        self.release = release
 
-    def halve(self, sizes: np.ndarray) -> bool:
+    def reduce(self, sizes: np.ndarray) -> bool:
         """Note that bags of these sizes did not fit, and say whether to try them again.
 
-        That is no use once each bag goes alone. Nor can one of several processes go back, since the others would not.
+        Halving is no use once each bag goes alone. And one of several processes cannot go back, since the others would
+        not.
         """
-        largest = min(self.instances, int(sizes.sum()))
-        if len(sizes) == 1 or largest < np.sort(sizes)[:2].sum() or processes.count() > 1:
+        if processes.count() > 1:
             return False
+        largest = min(self.instances, int(sizes.sum()))
+        if len(sizes) == 1 or largest < np.sort(sizes)[:2].sum():
+            return self.release()
         self.instances = largest // 2
         log.warning("the GPU ran out of memory; going on with max_instances=%d", self.instances)
         return True
@@ -42,6 +48,6 @@ class Budget:
         while True:
             try:
                 return function()
-            except torch.OutOfMemoryError:
-                if not self.halve(sizes):
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.reduce(sizes)):
                     raise

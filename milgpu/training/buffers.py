@@ -16,22 +16,14 @@ class Buffers:
     """Gives tensors whose memory comes back once nothing refers to them, so none is overwritten while it is in use.
 
     Threads may share it.
-
-    Parameters
-    ----------
-    pinned : bool
-        Whether a GPU is to copy from them. Torch itself reuses such memory, once the copy has ended.
     """
 
-    def __init__(self, pinned: bool) -> None:
-        self.pinned = pinned
+    def __init__(self) -> None:
         self._free: SimpleQueue[np.ndarray] = SimpleQueue()
         self._largest = 0
 
     def empty(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
         """A tensor on the host, with any content."""
-        if self.pinned:
-            return torch.empty(shape, dtype=dtype, pin_memory=True)
         n_bytes = math.prod(shape) * dtype.itemsize
         memory = self._take(n_bytes)
         lent = memory[:n_bytes]  # the tensor's storage holds this view, for as long as it lives

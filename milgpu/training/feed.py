@@ -1,10 +1,8 @@
 """Bags on their way to a network: gathered into micro-batches, read ahead, moved to the device and scaled."""
 
-from collections import deque
+import logging
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,32 +10,29 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.lazy import READERS, LazyBags
+from milgpu.core.lazy import LazyBags
 from milgpu.runtime.device import memory_budget
 from milgpu.training.buffers import Buffers
 from milgpu.training.resident import Resident
 from milgpu.training.sampling import Sample
+from milgpu.training.uploads import PIECE_BYTES, Pieces, read_ahead, uploaded
 
-READ_AHEAD = READERS + 1  # micro-batches; a reader that has finished a small one need not wait for a large one
-
-Parts = list[np.ndarray | None]  # for each bag, the rows to take, or None for all
+log = logging.getLogger(__name__)
 
 
-class _Gathered(NamedTuple):
-    """A micro-batch that is ready to be moved to the device."""
+class _Request(NamedTuple):
+    """The rows of one micro-batch."""
 
     indices: np.ndarray  # of its bags
-    sizes: np.ndarray
-    x: Tensor
-    prepare: Callable[[Tensor], Tensor] | None  # what is still to be done to `x`, on the device
-    integers: Tensor  # the indices, the offsets and each row's bag, joined so that they take one transfer
+    sizes: np.ndarray  # how many rows of each
+    parts: list[np.ndarray | None] | None  # which rows of each, or None for all; None if no bag is sampled
 
 
 class Feed:
-    """A source of micro-batches on a device. Nothing here waits for the device.
+    """A source of micro-batches on a device.
 
-    Bags that are on disk, or on the host while the device is an accelerator, are read ahead by threads, into pinned
-    memory on CUDA.
+    Bags that are on disk, or on the host while the device is an accelerator, are read ahead by threads. The caller's
+    thread waits for the device only to check the values of a file that is read for the first time.
 
     Parameters
     ----------
@@ -52,6 +47,11 @@ class Feed:
         Does what `prepare` does, but may overwrite its argument. It gets the features that are the feed's own copy.
     covariates : tensor of shape (bags, covariates), optional
         On the device. Each bag's follow the prepared features of all its instances.
+
+    Attributes
+    ----------
+    width : int
+        The number of columns that it gives.
     """
 
     def __init__(
@@ -65,24 +65,19 @@ class Feed:
     ) -> None:
         self.device = device
         self.covariates = covariates
-        self.prepare = prepare
-        self.pinned = device.type == "cuda"
-        self._prepare_in_place = prepare_in_place
-        self._buffers = Buffers(self.pinned)
-        # The tensor that holds the bags, unless they are read from disk, and each bag's first row in it.
-        self._x: Tensor | None = None
-        self._starts = bags.starts
+        self.width = bags.n_features + (0 if covariates is None else covariates.shape[1])
         self.bags = bags
+        self._prepare = prepare
+        self._prepare_copy = prepare_in_place or prepare
+        self._buffers = Buffers()
+        self._resident: Resident | None = None
+        self._x: Tensor | None = None  # of bags in memory, on the device if they are to stay there
         if not isinstance(bags, LazyBags):
             x = bags.x.detach()
-            on_accelerator = x.device.type != "cpu"
-            if on_accelerator or (reused and x.nbytes <= memory_budget(device) // 2):
-                x = x.to(device)
-            self.bags = bags.with_features(x)
-            self._x = x
+            is_worth_moving = (reused or x.nbytes <= PIECE_BYTES) and x.nbytes <= memory_budget(device) // 2
+            self._x = x.to(device) if is_worth_moving or x.device.type != "cpu" else x
         elif device.type != "cpu":
-            self._use_resident(bags, Resident.of(bags, device, make=reused))
-        self.ahead = self._x is None or self._x.device != device
+            self._resident = Resident.of(bags, device, make=reused)
 
     def __call__(self, plan: Iterable[np.ndarray], sample: Sample | None = None) -> Iterator[tuple[Bags, Tensor]]:
         """Give micro-batches, one after another.
@@ -101,98 +96,84 @@ class Feed:
         indices : tensor of shape (bags,)
             Their indices, on the device.
         """
-        gather = partial(self._gather, sample=sample)
-        for gathered in self._read_ahead(gather, iter(plan)) if self.ahead else map(gather, plan):
-            yield self._move(gathered)
+        requests = [self._request(indices, sample) for indices in plan]
+        for request, x in zip(requests, self._features(requests), strict=True):
+            yield self._as_bags(request, x)
 
-    def whole(self) -> Tensor:
-        """All the instances of bags in memory, on the device and prepared."""
-        x = self.prepare(self.bags.x.to(self.device))
-        if self.covariates is None:
-            return x
-        return torch.cat([x, self.covariates.index_select(0, self.bags.index.to(self.device))], 1)
+    def release(self) -> bool:
+        """Give up the copy of the bags on an accelerator, for good. Say whether there was one."""
+        if self._resident is not None and self._resident.x is not None:
+            self._resident.x = None
+        elif self._x is not None and self._x.device.type != "cpu" and self.bags.device.type == "cpu":
+            self._x = self.bags.x.detach()
+        else:
+            return False
+        log.warning("the GPU ran out of memory; going on with the bags off it")
+        return True
 
-    def _use_resident(self, bags: LazyBags, resident: Resident | None) -> None:
-        """Send the bags that the device's copy lacks, and take all from there."""
-        if resident is None:
-            return
-        starts = resident.starts[bags.numbers]
-        missing = np.flatnonzero(~resident.filled[bags.numbers])
-        for gathered in self._read_ahead(self._gather, iter(missing[:, None])):
-            (bag,) = gathered.indices
-            resident.x[starts[bag] : starts[bag] + len(gathered.x)].copy_(gathered.x, non_blocking=self.pinned)
-            resident.filled[bags.numbers[bag]] = True
-        self._x = resident.x
-        self._starts = starts
-
-    def _read_ahead(self, gather: Callable[[np.ndarray], _Gathered], plan: Iterator[np.ndarray]) -> Iterator[_Gathered]:
-        # A thread that pins memory would otherwise open the first GPU, whichever is ours.
-        initializer = partial(torch.cuda.set_device, self.device) if self.pinned else None
-        with ThreadPoolExecutor(READERS, "milgpu-reader", initializer) as pool:
-            pending = deque(pool.submit(gather, indices) for indices in islice(plan, READ_AHEAD))
-            while pending:
-                gathered = pending.popleft().result()
-                indices = next(plan, None)
-                if indices is not None:
-                    pending.append(pool.submit(gather, indices))
-                yield gathered
-
-    def _gather(self, indices: np.ndarray, sample: Sample | None = None) -> _Gathered:
+    def _request(self, indices: np.ndarray, sample: Sample | None) -> _Request:
         sizes = self.bags.sizes[indices]
-        parts: Parts | None = None
-        if sample is not None and sizes.max() > sample.size:
-            parts = [sample.rows(bag, size) for bag, size in zip(indices.tolist(), sizes.tolist(), strict=True)]
-            sizes = sizes.clip(0, sample.size)
-        if self._x is None:
-            x = self._read(indices, sizes, parts or [None] * len(indices))
-            is_copy = True
-        else:
-            x, is_copy = self._select(self._x, indices, sizes, parts)
-        prepare: Callable[[Tensor], Tensor] | None = self.prepare
-        if self._prepare_in_place and (is_copy or x.device != self.device):
-            prepare = self._prepare_in_place
-            if self.device.type == "cpu":  # here, a reader's thread does it
-                x = prepare(x)
-                prepare = None
-        if self.pinned and x.device.type == "cpu":
-            x = x.pin_memory()  # which copies nothing that is pinned already
-        bag_of_row = np.repeat(np.arange(len(sizes)), sizes)
-        integers = np.concatenate([indices, [0], np.cumsum(sizes), bag_of_row])
-        return _Gathered(indices, sizes, x, prepare, torch.from_numpy(integers))
+        if sample is None or sizes.max() <= sample.size:
+            return _Request(indices, sizes, None)
+        parts = [sample.rows(bag, size) for bag, size in zip(indices.tolist(), sizes.tolist(), strict=True)]
+        return _Request(indices, sizes.clip(0, sample.size), parts)
 
-    def _read(self, indices: np.ndarray, sizes: np.ndarray, parts: Parts) -> Tensor:
-        """The rows of some bags on disk, of shape (instances, features), as a copy on the host."""
+    def _features(self, requests: list[_Request]) -> Iterator[Tensor]:
+        """Those of each micro-batch, on the device and prepared."""
         bags = self.bags
-        assert isinstance(bags, LazyBags)
+        if not isinstance(bags, LazyBags):
+            assert self._x is not None
+            return self._from_memory(self._x, bags.starts, requests)
+        if self._resident is not None and self._resident.x is not None:
+            return self._from_memory(self._resident.x, self._resident.starts[bags.numbers], requests)
+        if self.device.type != "cpu":
+            return self._sent_from_disk(bags, requests)
+        row_bytes = bags.n_features * (bags.cache.dtype or torch.float64).itemsize
+        tasks = ((partial(self._read, bags, request), request.sizes.sum() * row_bytes) for request in requests)
+        return read_ahead(tasks, self.device)
+
+    def _from_memory(self, x: Tensor, starts: np.ndarray, requests: list[_Request]) -> Iterator[Tensor]:
+        """For bags that begin at these rows of `x`."""
+        if x.device != self.device:
+            sources = (partial(_selected_pieces, x, starts, request) for request in requests)
+            yield from map(self._prepare_copy, self._sent(requests, sources, x.dtype))
+            return
+        for request in requests:
+            own = starts[request.indices]
+            if request.parts is None and (np.diff(own) == request.sizes[:-1]).all():  # adjacent bags need no copy
+                yield self._prepare(x[own[0] : own[0] + request.sizes.sum()])
+            else:
+                yield self._prepare_copy(x.index_select(0, self._send(_rows_of(request, starts))))
+
+    def _sent_from_disk(self, bags: LazyBags, requests: list[_Request]) -> Iterator[Tensor]:
+        sources = (partial(_read_pieces, bags, request) for request in requests)
+        for request, x in zip(requests, self._sent(requests, sources, bags.cache.dtype or torch.float64), strict=True):
+            for (number, rows), own in zip(_stored(bags, request), x.split(request.sizes.tolist()), strict=True):
+                if rows is None:
+                    bags.cache.check(number, own)
+            yield self._prepare_copy(x)
+
+    def _sent(self, requests: list[_Request], sources: Iterable[Pieces], dtype: torch.dtype) -> Iterator[Tensor]:
+        shapes = ((request.sizes.sum(), self.bags.n_features) for request in requests)
+        room = (torch.empty(shape, dtype=dtype, device=self.device) for shape in shapes)
+        return uploaded(zip(room, sources, strict=True), self.device)
+
+    def _read(self, bags: LazyBags, request: _Request) -> Tensor:
+        """The prepared rows of some bags on disk, for the CPU."""
         cache = bags.cache
-        numbers = bags.numbers[indices].tolist()
+        stored = _stored(bags, request)
         if cache.dtype is None:
-            pairs = zip(numbers, parts, strict=True)
-            return torch.cat([cache[number] if rows is None else cache[number][rows] for number, rows in pairs])
-        x = self._buffers.empty((int(sizes.sum()), bags.n_features), cache.dtype)
-        for number, out, rows in zip(numbers, x.split(sizes.tolist()), parts, strict=True):
-            cache.read_into(number, out, rows)
-        return x
-
-    def _select(self, x: Tensor, indices: np.ndarray, sizes: np.ndarray, parts: Parts | None) -> tuple[Tensor, bool]:
-        """The rows of some bags in memory, on the device that holds them, and whether they are a copy."""
-        starts = self._starts[indices]
-        if parts is None and (np.diff(starts) == sizes[:-1]).all():  # adjacent bags need no copy
-            return x[starts[0] : starts[0] + sizes.sum()], False
-        if parts is None:
-            within_bag = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+            x = torch.cat([cache[number] if rows is None else cache[number][rows] for number, rows in stored])
         else:
-            pairs = zip(sizes, parts, strict=True)
-            within_bag = np.concatenate([np.arange(size) if rows is None else rows for size, rows in pairs])
-        rows = torch.from_numpy(np.repeat(starts, sizes) + within_bag)
-        return x.index_select(0, self._send(rows, x.device)), True
+            x = self._buffers.empty((int(request.sizes.sum()), bags.n_features), cache.dtype)
+            for (number, rows), out in zip(stored, x.split(request.sizes.tolist()), strict=True):
+                cache.read_into(number, out, rows)
+        return self._prepare_copy(x)
 
-    def _move(self, gathered: _Gathered) -> tuple[Bags, Tensor]:
-        indices, sizes, x, prepare, integers = gathered
-        x = self._send(x, self.device)
-        lengths = [len(indices), len(indices) + 1, len(x)]
-        indices_on_device, offsets, bag_of_row = self._send(integers, self.device).split(lengths)
-        x = prepare(x) if prepare else x
+    def _as_bags(self, request: _Request, x: Tensor) -> tuple[Bags, Tensor]:
+        indices, sizes, _ = request
+        integers = np.concatenate([indices, [0], np.cumsum(sizes), np.repeat(np.arange(len(sizes)), sizes)])
+        indices_on_device, offsets, bag_of_row = self._send(integers).split([len(indices), len(indices) + 1, len(x)])
         if self.covariates is not None:
             x = torch.cat([x, self.covariates.index_select(0, indices_on_device).index_select(0, bag_of_row)], 1)
         micro_batch = self.bags._like(x, sizes, self.bags.ids[indices])
@@ -200,9 +181,36 @@ class Feed:
         vars(micro_batch).update(offsets=offsets, index=bag_of_row)
         return micro_batch, indices_on_device
 
-    def _send(self, values: Tensor, device: torch.device) -> Tensor:
-        if values.device == device:
-            return values
-        if self.pinned:
-            return values.pin_memory().to(device, non_blocking=True)
-        return values.to(device)
+    def _send(self, integers: np.ndarray) -> Tensor:
+        """An upload from ordinary memory would wait for the GPU."""
+        values = torch.from_numpy(integers)
+        if self.device.type == "cuda":
+            return values.pin_memory().to(self.device, non_blocking=True)
+        return values.to(self.device)
+
+
+def _rows_of(request: _Request, starts: np.ndarray) -> np.ndarray:
+    """A micro-batch's rows in a matrix where the bags have these `starts`."""
+    indices, sizes, parts = request
+    if parts is None:
+        within_bag = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    else:
+        pairs = zip(sizes, parts, strict=True)
+        within_bag = np.concatenate([np.arange(size) if rows is None else rows for size, rows in pairs])
+    return np.repeat(starts[indices], sizes) + within_bag
+
+
+def _stored(bags: LazyBags, request: _Request) -> list[tuple[int, np.ndarray | None]]:
+    """For each bag of a micro-batch, its number in the cache, and its rows or None for all."""
+    numbers = bags.numbers[request.indices].tolist()
+    return list(zip(numbers, request.parts or [None] * len(numbers), strict=True))
+
+
+def _selected_pieces(x: Tensor, starts: np.ndarray, request: _Request, buffer: Tensor) -> Iterator[Tensor]:
+    for rows in torch.from_numpy(_rows_of(request, starts)).split(len(buffer)):
+        yield torch.index_select(x, 0, rows, out=buffer[: len(rows)])
+
+
+def _read_pieces(bags: LazyBags, request: _Request, buffer: Tensor) -> Iterator[Tensor]:
+    for number, rows in _stored(bags, request):
+        yield from bags.cache.pieces(number, buffer, rows)

@@ -40,7 +40,7 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
         Under "bag" of shape (bags, ...), and under "instance" and "attention" of shape (instances, ...).
     """
     bags = feed.bags
-    limit = Budget(budget)
+    limit = Budget(budget, feed.release)
     with seeded(feed.device, 0) if has_unknown_parts(network) else nullcontext():
         scores = limit.retry(lambda: _score_in_turn(network, feed, target, limit.instances, bags_only), bags.sizes)
     first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])

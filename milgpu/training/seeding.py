@@ -1,4 +1,4 @@
-"""Making a network draw from a `Stream`, at the least cost."""
+"""Making a network's random numbers follow its seed: keys for our own dropout, and a `Stream` for any other draw."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from milgpu.nn.network import MILNetwork
 from milgpu.nn.scorers import MLPEncoder
-from milgpu.runtime.randomness import HOST, Stream, seed_of
+from milgpu.runtime.randomness import Stream, seed_of
 
-__all__ = ["drawing_from", "has_unknown_parts", "seed_of", "seeded"]
+__all__ = ["drawing_from", "has_unknown_parts", "keyed_encoders", "seed_of", "seeded"]
 
 # Torch's layers that are known to draw nothing themselves. Any other is redirected, which costs a little time.
 PLAIN_LAYERS = frozenset(
@@ -51,6 +51,14 @@ def drawing_from(stream: Stream, network: nn.Module) -> Iterator[None]:
         yield
 
 
+def keyed_encoders(network: nn.Module) -> list[MLPEncoder]:
+    """The encoders whose dropout takes the instances' keys: those that no class of a user's may call in its own way."""
+    modules = [network] if _is_of_known_class(network) else []
+    for module in modules:  # the list grows as it is read
+        modules += [child for child in module.children() if _is_of_known_class(child) and child not in modules]
+    return [module for module in modules if isinstance(module, MLPEncoder)]
+
+
 def has_unknown_parts(network: nn.Module) -> bool:
     """Whether a network runs a user's code or compiled code, which may draw random numbers in any way."""
     return not all(map(_is_known, network.modules()))
@@ -60,6 +68,10 @@ def _is_known(module: nn.Module) -> bool:
     """Whether a call of the module, its children aside, draws only in the ways that `_replacements` provides for."""
     if module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl:
         return False
+    return _is_of_known_class(module)
+
+
+def _is_of_known_class(module: nn.Module) -> bool:
     kind = type(module)
     return kind in PLAIN_LAYERS or kind is nn.Dropout or kind.__module__.startswith("milgpu.")
 
@@ -73,8 +85,6 @@ def _replacements(module: nn.Module, stream: Stream) -> dict[str, Any]:
         return {name: partial(_redirected, stream, getattr(module, name)) for name in methods}
     if isinstance(module, nn.Dropout):
         return {"forward": partial(_dropout, stream, module)}
-    if isinstance(module, MLPEncoder):
-        return {"generator": stream.generator(HOST)}
     return {}
 
 

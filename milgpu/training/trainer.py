@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,15 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from milgpu.core.bags import Bags, micro_batches
 from milgpu.nn.aggregators import Aggregator
+from milgpu.nn.dropout import first_key, later_keys
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import monitor, processes
+from milgpu.runtime.device import is_out_of_memory
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream
 from milgpu.storage import checkpoints
 from milgpu.training.budget import Budget
 from milgpu.training.feed import Feed
 from milgpu.training.sampling import Sample
-from milgpu.training.seeding import drawing_from, has_unknown_parts
+from milgpu.training.seeding import drawing_from, has_unknown_parts, keyed_encoders
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +124,7 @@ class Trainer:
     def __init__(self, network: MILNetwork, feed: Feed, y: np.ndarray, weights: np.ndarray, plan: Plan) -> None:
         self.feed = feed
         self.plan = plan
-        self.budget = Budget(plan.max_instances)
+        self.budget = Budget(plan.max_instances, feed.release)
         self.device = feed.device
         self.network = network.to(self.device)
         trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -130,6 +132,7 @@ class Trainer:
             raise InputError("the network has no parameter to learn")
         self.y = torch.tensor(y).to(self.device)
         self.weights = torch.tensor(weights).to(self.device, trainable[0].dtype)
+        self._starts = torch.tensor(feed.bags.starts).to(self.device)
         fused = self.device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.Adam(trainable, plan.lr, weight_decay=plan.weight_decay, fused=fused)
         if plan.compile:
@@ -139,6 +142,7 @@ class Trainer:
             self.losses = DistributedDataParallel(self.losses)
         self.history: list[tuple[float, float]] = []
         self.best: dict[str, Tensor] = {}
+        self._encoders = keyed_encoders(network)
         # Whether the backward pass draws random numbers; None until the first one has shown it.
         self._backward_draws: bool | None = None if has_unknown_parts(network) else False
 
@@ -198,7 +202,6 @@ class Trainer:
         float
             The mean loss. Reading it is the only time that the host waits for the device.
         """
-        sample = None if self.plan.sample is None else Sample(self.plan.sample, self.plan.seed, number)
         total = self.weights.new_zeros(())
         self.network.train()
         # `torch.utils.checkpoint` draws a mask again in the backward pass, by winding back the global generators.
@@ -206,7 +209,7 @@ class Trainer:
         needs_global = bool(self._backward_draws)
         stream = Stream(self.plan.seed, number, processes.rank())
         with stream.lent(self.device) if needs_global else drawing_from(stream, self.network):
-            for loss in self._gradients_within_memory(self.batches(train, number), sample):
+            for loss in self._gradients_within_memory(self.batches(train, number), number):
                 if self._backward_draws and not needs_global:
                     break
                 total += loss
@@ -250,6 +253,14 @@ class Trainer:
         order = np.random.default_rng([self.plan.seed, epoch]).permutation(train)
         return [order[start : start + self.plan.batch_size] for start in range(0, len(order), self.plan.batch_size)]
 
+    def sample(self, epoch: int) -> Sample | None:
+        """The instances that an epoch trains on, unless it takes all."""
+        return None if self.plan.sample is None else Sample(self.plan.sample, self.plan.seed, epoch)
+
+    def training_sizes(self) -> np.ndarray:
+        """How many instances of each bag an epoch trains on."""
+        return self.feed.bags.sizes.clip(0, self.plan.sample)
+
     def precision(self) -> AbstractContextManager[Any]:
         """The context of a forward pass."""
         if not self.plan.mixed:
@@ -285,28 +296,29 @@ class Trainer:
         weights = {key: value.cpu().numpy() for key, value in self.network.state_dict().items()}
         return Outcome(weights, np.array(self.history), self.best_epoch)
 
-    def _gradients_within_memory(self, batches: list[np.ndarray], sample: Sample | None) -> Iterator[Tensor]:
+    def _gradients_within_memory(self, batches: list[np.ndarray], epoch: int) -> Iterator[Tensor]:
         """`_gradients`, but a batch that runs out of GPU memory starts again in smaller micro-batches."""
         done = 0
         while done < len(batches):
             try:
-                for loss in self._gradients(batches[done:], sample):
+                for loss in self._gradients(batches[done:], epoch):
                     done += 1
                     yield loss
-            except torch.OutOfMemoryError:
-                if not self.budget.halve(self._training_sizes()[batches[done]]):
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.budget.reduce(self.training_sizes()[batches[done]])):
                     raise
                 self.optimizer.zero_grad()
 
-    def _gradients(self, batches: list[np.ndarray], sample: Sample | None) -> Iterator[Tensor]:
+    def _gradients(self, batches: list[np.ndarray], epoch: int) -> Iterator[Tensor]:
         """For each batch in turn, add its gradient to the network's, and give this process's sum of its losses."""
         schedule = self._schedule(batches)
-        fed = self.feed([micro_batch.indices for micro_batch in schedule], sample)
+        fed = self.feed([micro_batch.indices for micro_batch in schedule], self.sample(epoch))
+        first_keys = [first_key(self.plan.seed, epoch, number) for number in range(len(self._encoders))]
         total: Tensor | None = None
         for (bags, indices), micro_batch in zip(fed, schedule, strict=True):
             # The processes exchange their gradients only at the end of a batch.
             defer_exchange = processes.count() > 1 and not micro_batch.ends_batch
-            with self.losses.no_sync() if defer_exchange else nullcontext():
+            with self.losses.no_sync() if defer_exchange else nullcontext(), self._keyed(bags, indices, first_keys):
                 loss = self._summed_loss(self.losses, bags, indices)
                 self._backward(micro_batch.scale * loss)
             loss = loss.detach() if micro_batch.scale else torch.zeros_like(loss)
@@ -324,13 +336,24 @@ class Trainer:
             loss.backward()
         self._backward_draws = watcher.n_redirected > 0
 
-    def _training_sizes(self) -> np.ndarray:
-        return self.feed.bags.sizes.clip(0, self.plan.sample)
+    @contextmanager
+    def _keyed(self, bags: Bags, indices: Tensor, first_keys: list[int]) -> Iterator[None]:
+        """Inside, each encoder has the keys of a micro-batch's instances, counted from its own first key."""
+        if self._encoders:
+            jumps = self._starts.index_select(0, indices) - bags.offsets[:-1]
+            places = jumps.index_select(0, bags.index) + torch.arange(len(bags.x), device=self.device)
+            for encoder, key in zip(self._encoders, first_keys, strict=True):
+                encoder.keys = later_keys(key, places)
+        try:
+            yield
+        finally:
+            for encoder in self._encoders:
+                encoder.keys = None
 
     def _schedule(self, batches: list[np.ndarray]) -> list[_MicroBatch]:
         """This process's micro-batches."""
         schedule = []
-        sizes = self._training_sizes()
+        sizes = self.training_sizes()
         for batch in batches:
             own = self._own_micro_batches(batch, sizes)
             scale = processes.count() / len(batch)  # since the processes' gradients are averaged

@@ -13,6 +13,8 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 import milgpu
 from benchmarks.slides import append_rows
 from milgpu import InputError
+from milgpu.core.lazy import count_readers
+from milgpu.core.moments import Moments
 from milgpu.data.slides.extents import Extents
 from milgpu.data.slides.files import SlideFile
 from milgpu.data.slides.streaming import StreamedSlide
@@ -112,6 +114,8 @@ def test_every_layout_streams_the_rows_that_were_written(layout, copy, tmp_path)
     for reader in (slide, pickle.loads(pickle.dumps(slide))):
         np.testing.assert_array_equal(streamed(reader, ROWS), X[ROWS])
         np.testing.assert_array_equal(streamed(reader), X)
+        pieces = [piece.clone() for piece in reader.pieces(torch.empty((70, 6), dtype=reader.dtype))]
+        np.testing.assert_array_equal(torch.cat(pieces).float(), X)
     assert (tmp_path / "copies").exists() == copy
 
 
@@ -194,8 +198,13 @@ def cohort(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     counts = Counter()
-    read_into = StreamedSlide.read_into
-    monkeypatch.setattr(StreamedSlide, "read_into", lambda self, *a: counts.update([self.path]) or read_into(self, *a))
+    for name in ("read_into", "pieces"):
+
+        def counted(slide, *arguments, read=getattr(StreamedSlide, name)):  # noqa: B008
+            counts.update([slide.path])
+            return read(slide, *arguments)
+
+        monkeypatch.setattr(StreamedSlide, name, counted)
     return counts
 
 
@@ -218,7 +227,7 @@ def test_folds_share_one_copy_on_a_device_where_it_fits(cohort, reads, sample, a
     lazy, data = cohort
 
     def scores(data, device):
-        learner = make("ABMIL", epochs=2, device=device, sample=sample, max_instances=12, dropout=0.0)
+        learner = make("ABMIL", epochs=2, device=device, sample=sample, max_instances=12, dropout=0.3)
         return milgpu.cross_validate(learner.set_params(threshold=None), data, 2).pooled("instance")[1]
 
     lazy = milgpu.Dataset(lazy.bags, data.labels, instance_labels=data.instance_labels)
@@ -228,3 +237,58 @@ def test_folds_share_one_copy_on_a_device_where_it_fits(cohort, reads, sample, a
         monkeypatch.setenv("MILGPU_MEMORY_MB", megabytes)
         np.testing.assert_allclose(scores(lazy, accelerator), expected, atol=1e-6)
         assert list(reads.values()) == [n_reads] * 20
+
+
+@pytest.mark.parametrize("megabytes", ["0", "1"], ids=["streamed", "resident"])
+@pytest.mark.parametrize("tail", [1, 5], ids=["plain", "heavy"])
+def test_on_a_device_the_host_only_reads_and_the_scaler_is_the_same(
+    tail, megabytes, accelerator, tmp_path, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    for number in range(12):
+        np.save(tmp_path / f"{number:02}.npy", rng.normal(size=(90 + number, 3)) ** tail)
+    labels = np.arange(12) % 2
+    expected = make("ABMIL", epochs=1, device="cpu").fit(milgpu.read(tmp_path, cache_mb=0).bags, labels).scaler_
+    assert expected.is_plain == (tail == 1)
+    bags = milgpu.read(tmp_path, cache_mb=0).bags
+    monkeypatch.setenv("MILGPU_MEMORY_MB", megabytes)
+    devices = set()
+    of = Moments.of
+    check = SlideFile.check_values
+    monkeypatch.setattr(Moments, "of", lambda x, *rest: devices.add(x.device) or of(x, *rest))
+    monkeypatch.setattr(SlideFile, "check_values", lambda slide, x: devices.add(x.device) or check(slide, x))
+    found = make("ABMIL", epochs=1, device=accelerator).fit(bags, labels).scaler_
+    assert devices == {accelerator}
+    np.testing.assert_allclose(
+        [found.shift, found.scale, found.width], [expected.shift, expected.scale, expected.width]
+    )
+
+
+@pytest.mark.parametrize("megabytes", ["0", "1"], ids=["streamed", "resident"])
+def test_a_device_names_a_value_that_is_not_finite_in_training_and_in_scoring(
+    megabytes, cohort, accelerator, tmp_path, monkeypatch
+):
+    lazy, data = cohort
+    monkeypatch.setenv("MILGPU_MEMORY_MB", megabytes)
+    model = make("ABMIL", epochs=1, device=accelerator).fit(lazy.bags, data.labels)
+    np.save(tmp_path / "07.npy", [[0.0, 0, 0], [0, np.inf, 0], [0, 0, 0]])
+    for use in (model._uncut_scores, lambda bags: model.fit(bags, data.labels)):
+        with pytest.raises(InputError, match="bag 07 has an infinite value in instance 1, feature 1"):
+            use(milgpu.read(tmp_path, cache_mb=0).bags)
+
+
+@pytest.mark.parametrize("cache_mb", [0, 1])
+def test_a_slide_that_changes_is_noticed_though_a_device_holds_it(cache_mb, cohort, accelerator, tmp_path):
+    _, data = cohort
+    bags = milgpu.read(tmp_path, cache_mb=cache_mb).bags
+    model = make("ABMIL", epochs=1, device=accelerator).fit(bags, data.labels)
+    rewrite(tmp_path / "02.npy", data.bags[2].numpy() + 1)
+    noticed = pytest.warns if cache_mb else pytest.raises
+    with noticed(DataWarning if cache_mb else InputError, match=r"02.npy has changed"):
+        model.predict(bags)
+
+
+@pytest.mark.parametrize(("cores", "readers"), [(1, 2), (4, 2), (8, 4), (16, 8), (128, 8)])
+def test_readers_grow_with_the_cores(cores, readers, monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: cores)
+    assert count_readers.__wrapped__() == readers

@@ -196,7 +196,7 @@ def test_compiled_dropout_is_seeded_too(backend):
 
 
 @pytest.mark.parametrize("size", [3, 300])  # the fused layers take the larger
-@pytest.mark.parametrize("encoder", [lambda features: MLPEncoder(features, (8,), 0.3), with_dropout, Noisy])
+@pytest.mark.parametrize("encoder", [with_dropout, Noisy])
 def test_a_stream_gives_what_torch_gives_after_manual_seed(encoder, size):
     bags = needles(2, 1, size).bags
     with torch.random.fork_rng([]):

@@ -36,6 +36,16 @@ class Waits(TorchDispatchMode):
         return result
 
 
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls[op] += 1
+        return op(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("budget", ["0", "64"])  # streamed, and moved once
 @pytest.mark.parametrize("name", DEEP)
 def test_an_epoch_waits_for_the_device_once(name, budget, accelerator, monkeypatch):
@@ -71,19 +81,21 @@ def test_the_default_precision_learns_on_a_device(name, accelerator):
 def test_slides_are_streamed_to_a_device_and_a_fit_there_resumes(accelerator, tmp_path, monkeypatch):
     for number, x in enumerate(DATA.bags):
         np.save(tmp_path / f"{number:02}.npy", x.numpy().astype(np.float16))
-    bags, epoch = milgpu.read(tmp_path, cache_mb=0).bags, Trainer.epoch
+    bags = milgpu.read(tmp_path, cache_mb=0).bags
+    batches = Trainer.batches
 
     def scores(device):
         with checkpoints.keeping(tmp_path / "checkpoints", every=0):
             model = make("ABMIL", device=device, epochs=3, threshold=None).fit(bags, DATA.labels)
         return model.instance_scores(bags)
 
-    monkeypatch.setattr(Trainer, "epoch", lambda self, train, n: epoch(self, train, n) if n < 2 else sys.exit())
-    with pytest.raises(SystemExit):
-        scores(accelerator)
-    monkeypatch.setattr(Trainer, "epoch", lambda self, train, n: epoch(self, train, n) if n == 2 else sys.exit())
-    resumed = scores(accelerator)
-    monkeypatch.undo()
+    with monkeypatch.context() as patch:
+        patch.setenv("MILGPU_MEMORY_MB", "0")
+        patch.setattr(Trainer, "batches", lambda self, train, n: batches(self, train, n) if n < 2 else sys.exit())
+        with pytest.raises(SystemExit):
+            scores(accelerator)
+        patch.setattr(Trainer, "batches", lambda self, train, n: batches(self, train, n) if n == 2 else sys.exit())
+        resumed = scores(accelerator)
     np.testing.assert_allclose(resumed, scores("cpu"), atol=1e-5)
 
 
@@ -109,6 +121,42 @@ def test_transmil_keeps_away_from_cudnns_attention(accelerator, monkeypatch):
     for tokens in (3, 9):  # exact, and approximate
         layer(torch.ones(1, tokens, 8).to(accelerator))
     assert allowed == [False] * 3
+
+
+def test_transmil_gives_its_convolutions_the_layout_that_torch_keeps_from_cudnn(accelerator, monkeypatch):
+    convolve = transmil.conv2d
+    strides = []
+
+    def watched(x, kernel, *arguments, **options):
+        strides.extend((own.stride(), torch.empty(own.shape).stride()) for own in (x, kernel))
+        return convolve(x, kernel, *arguments, **options)
+
+    monkeypatch.setattr(transmil, "conv2d", watched)
+    network = transmil.TransMILNetwork(torch.nn.Identity(), 8, heads=2).to(accelerator)
+    network.explain(milgpu.Bags(torch.ones(71, 8), [1, 70]).to(accelerator))
+    assert len(strides) == 2 * 3 * 3  # both bags and their instances, in three layers
+    assert all(found == contiguous for found, contiguous in strides)
+
+
+@pytest.mark.parametrize(("n_tokens", "count"), [(9, 4), (12, 4), (301, 128)])
+def test_transmils_landmarks_are_torchs_adaptive_pooling(n_tokens, count):
+    tokens = torch.randn(2, n_tokens, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.adaptive_avg_pool2d(tokens, (count, 3))
+    torch.testing.assert_close(transmil._means_of_runs(tokens, count), expected)
+
+
+def test_transmil_trains_in_deterministic_mode(accelerator, monkeypatch):
+    """The pretend device cannot refuse what a card does, so the one operation that did is looked for by its name."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    learner = make("TransMIL", device=accelerator, landmarks=2, epochs=1, dropout=0.1, precision="auto")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with Operations() as operations:
+            first, second = (learner.fit(DATA.bags[:8], DATA.labels[:8]).weights_ for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    np.testing.assert_equal(first, second)
+    assert not [op for op in operations.calls if "pool" in str(op)]
 
 
 def test_the_device_refuses_the_hosts_tensors(accelerator):

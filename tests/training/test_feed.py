@@ -67,7 +67,7 @@ def test_every_instance_has_the_same_chance_and_bags_are_independent():
 
 
 def test_a_buffer_is_used_again_only_when_nothing_refers_to_it():
-    buffers = Buffers(pinned=False)
+    buffers = Buffers()
     first = buffers.empty((8, 4), torch.float32)
     address = first.data_ptr()
     row = first[2].numpy()

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+import milgpu
 from milgpu.learners import Net
-from milgpu.training.stacked.stack import Stack
+from milgpu.training.feed import Feed
+from milgpu.training.stacked.device import DeviceStack
 from tests.helpers import make, planted
 from tests.training.test_stacks import assert_same, small
 
@@ -57,17 +59,39 @@ def test_a_bag_that_does_not_fit_alone_gives_the_error(accelerator, monkeypatch)
 
 @pytest.mark.parametrize(("room", "tried"), [(2, [5, 2, 2, 1]), (0, [5, 2, 1])])
 def test_a_stack_starts_again_in_halves_and_at_last_in_the_loop(accelerator, room, tried, monkeypatch):
-    learner = small("Net", members=5, dropout=0.0, patience=9, device=accelerator)
+    learner = small("Net", members=5, patience=9, device=accelerator)
     expected = Net(**learner.get_params(deep=False)).fit(DATA.bags, DATA.labels)
-    validate = Stack._validate
+    validate = DeviceStack._validate
     stacks = {}
 
-    def cramped(self):  # by now the epoch's steps have changed the networks
+    def cramped(self, batches):  # by now the epoch's steps have changed the networks
         stacks[self] = len(self.runs)
         if len(self.runs) > room:
             raise torch.OutOfMemoryError("full")
-        return validate(self)
+        return validate(self, batches)
 
-    monkeypatch.setattr(Stack, "_validate", cramped)
+    monkeypatch.setattr(DeviceStack, "_validate", cramped)
     assert_same(learner.fit(DATA.bags, DATA.labels), expected)
     assert list(stacks.values()) == tried
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")], ids=str)
+def test_the_bags_leave_the_device_when_nothing_else_helps(accelerator, on_disk, error, tmp_path, monkeypatch, caplog):
+    for number, x in enumerate(DATA.bags):
+        np.save(tmp_path / f"{number:02}.npy", x.numpy())
+    bags = milgpu.read(tmp_path, cache_mb=0).bags if on_disk else DATA.bags
+    expected = small("ABMIL").fit(DATA.bags, DATA.labels)
+    from_memory = Feed._from_memory
+
+    def cramped(feed, x, *arguments):
+        if x.device.type != "cpu":
+            raise error
+        return from_memory(feed, x, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Feed, "_from_memory", cramped)
+        model = small("ABMIL", device=accelerator).fit(bags, DATA.labels)
+    assert "going on with the bags off it" in caplog.text
+    assert_same(model, expected)
+    assert not on_disk or bags.cache.on_devices[accelerator].x is None

@@ -12,6 +12,7 @@ import pytest
 
 import milgpu
 from milgpu import InputError
+from milgpu.nn import MLPEncoder
 from milgpu.storage import checkpoints
 from milgpu.studies import cells
 from milgpu.training.trainer import Trainer
@@ -63,7 +64,14 @@ def test_a_run_killed_mid_epoch_ends_as_an_unbroken_one(tmp_path, epochs):
     assert not folder.exists()
 
 
-def test_version_1_checkpoints_still_resume(tmp_path, epochs):
+@pytest.fixture
+def as_release_1_resumed(monkeypatch):
+    """The bags' scores that commit c4dbe8b gave from its checkpoints, without dropout in the epochs that it ran."""
+    monkeypatch.setattr("milgpu.learners.deep.learner.MLPEncoder", lambda width, hidden, _: MLPEncoder(width, hidden))
+    return np.array([0.514003, 0.513124, 0.521831, 0.501325, 0.525959, 0.525555, 0.525931, 0.516856])
+
+
+def test_version_1_checkpoints_still_resume(as_release_1_resumed, tmp_path, epochs):
     fixtures = ROOT / "tests/fixtures/v1"
     data = milgpu.read(fixtures / "bags.csv", label="effect", positive="binds", impute="median")
     learner = milgpu.learners.ABMIL(hidden=(2,), attention_width=2, epochs=3, validation=0.0, **coarse.AS_THEN)
@@ -71,7 +79,7 @@ def test_version_1_checkpoints_still_resume(tmp_path, epochs):
     with checkpoints.keeping(folder):
         resumed = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
     assert epochs == [2]
-    np.testing.assert_allclose(resumed, milgpu.cross_validate(learner, data, 2).pooled("bag")[1], atol=1e-4)
+    np.testing.assert_allclose(resumed, as_release_1_resumed, atol=1e-6)
     for path in shutil.copytree(fixtures / "checkpoints", folder).iterdir():
         path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(InputError, match=r"is damaged .* delete it"), checkpoints.keeping(folder):
@@ -79,7 +87,9 @@ def test_version_1_checkpoints_still_resume(tmp_path, epochs):
 
 
 @pytest.mark.parametrize(("new_default", "n_saved"), [({"threshold": "auto"}, 2), ({"scale": "auto"}, 0)], ids=str)
-def test_a_version_1_fold_is_neither_used_nor_lost_under_a_new_default(new_default, n_saved, tmp_path, epochs):
+def test_a_version_1_fold_is_neither_used_nor_lost_under_a_new_default(
+    new_default, n_saved, as_release_1_resumed, tmp_path, epochs
+):
     """Cuts do not change a network, so the two epochs of the one that was stopped still count."""
     fixtures = ROOT / "tests/fixtures/v1"
     data = milgpu.read(fixtures / "bags.csv", label="effect", positive="binds", impute="median")
@@ -91,7 +101,12 @@ def test_a_version_1_fold_is_neither_used_nor_lost_under_a_new_default(new_defau
     fresh = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
     n_epochs = len(epochs)
     with checkpoints.keeping(folder):
-        np.testing.assert_allclose(milgpu.cross_validate(learner, data, 2).pooled("bag")[1], fresh, atol=1e-4)
+        found = milgpu.cross_validate(learner, data, 2).pooled("bag")[1]
+    np.testing.assert_allclose(found[:4], fresh[:4], atol=1e-6)
+    if n_saved:
+        assert np.ptp(found[4:] - as_release_1_resumed[4:]) < 2e-6  # they differ by the cut
+    else:
+        np.testing.assert_allclose(found, fresh, atol=1e-6)
     assert len(epochs) == 2 * n_epochs - n_saved
     assert fold.read_bytes() == stored
 
@@ -125,7 +140,7 @@ def test_two_ranks_match_one_process(tmp_path):
     """13 training bags in batches of 3: the ranks' shares differ, and in the last batch one rank has no bag."""
     pytest.importorskip("hydra")
     np.savez(tmp_path / "bags.npz", x=DATA.bags.x, bag_ids=DATA.bags.index, labels=DATA.labels[DATA.bags.index])
-    settings = {"hidden": [8], "dropout": 0.0, "epochs": 3, "batch_size": 3, "max_instances": 6, "precision": "float64"}
+    settings = {"hidden": [8], "dropout": 0.3, "epochs": 3, "batch_size": 3, "max_instances": 6, "precision": "float64"}
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launch = f"--nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port} -m milgpu.train"

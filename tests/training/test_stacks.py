@@ -1,29 +1,24 @@
-"""A network learns the same in a stack as alone. The loop, with torch's own layers, dropout and Adam, is the oracle."""
+"""A network learns the same in a stack as alone. The loop, with torch's own layers and Adam, is the oracle."""
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import milgpu
 from milgpu import BagSearchCV, InputError, nn
 from milgpu.learners import LEARNERS
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.nn.aggregators import AGGREGATORS
-from milgpu.nn.stacked.generators import TorchGenerators, fastest_generators
-from milgpu.nn.stacked.padded import PaddedLayout
-from milgpu.nn.stacked.twister import Twisters
 from milgpu.runtime import monitor
 from milgpu.storage import checkpoints
-from milgpu.training.stacked import stack, together
-from milgpu.training.stacked.adam import StackedAdam
+from milgpu.training.stacked import padded_steps, together
+from milgpu.training.stacked.device import DeviceStack
 from milgpu.training.stacked.stack import Stack
 from milgpu.training.trainer import Trainer
 from tests.helpers import make, planted
-from tests.training.test_device import Waits
+from tests.training.test_device import Operations, Waits
 
 STACKED = ["Net", "SILNet", "ABMIL", "Conjunctive", "DSMIL", "CLAM"]
 DATA = planted(36)
@@ -69,14 +64,16 @@ def stacks(monkeypatch):
     sizes = []
     make_stack = Stack.__init__
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(Stack, "__init__", lambda self, runs: sizes.append(len(runs)) or make_stack(self, runs))
+    monkeypatch.setattr(
+        Stack, "__init__", lambda self, runs, *rest: sizes.append(len(runs)) or make_stack(self, runs, *rest)
+    )
     return sizes
 
 
 @pytest.fixture
 def padded(monkeypatch):
     """The form that a GPU takes, on the CPU."""
-    monkeypatch.setattr(stack, "_arithmetic", lambda device: (PaddedLayout, StackedAdam))
+    monkeypatch.setattr(together, "new_stack", DeviceStack)
 
 
 VARIANTS = [
@@ -98,9 +95,7 @@ def test_a_stack_gives_the_loops_models(name, changes, classes, stacks):
         assert_same(model, in_the_loop(job))
 
 
-@pytest.mark.parametrize("generators", [fastest_generators, lambda: TorchGenerators], ids=["fastest", "torch"])
-def test_so_it_does_in_float32_on_threads_and_where_some_batches_take_the_fused_layers(generators, monkeypatch):
-    monkeypatch.setattr("milgpu.nn.stacked.ragged.fastest_generators", generators)
+def test_so_it_does_in_float32_on_threads_and_where_some_batches_take_the_fused_layers(monkeypatch):
     monkeypatch.setattr(nn.fused, "FEWEST_ROWS", 27)
     monkeypatch.setattr(together, "PYTHON_WORK", 1)
     threads = torch.get_num_threads()
@@ -116,16 +111,21 @@ def test_so_it_does_in_float32_on_threads_and_where_some_batches_take_the_fused_
 
 
 @pytest.mark.parametrize("name", STACKED)
-def test_the_padded_form_gives_the_loops_models_and_with_dropout_those_of_a_stack_of_one(name, padded):
-    labels = EVERY % 3 if name == "DSMIL" else DATA.labels
-    plain = unlike_jobs(small(name, dropout=0.0), labels)[:3]
-    dropping = unlike_jobs(small(name), labels)[:3]
-    models = [fit.model for fit in fit_jobs(DATA.bags, plain + dropping)]
-    for model, job in zip(models[:3], plain, strict=True):
-        assert_same(model, in_the_loop(job))
-    for model, without, job in zip(models[3:], models[:3], dropping, strict=True):
-        assert_same(model, next(fit_jobs(DATA.bags, [job])).model)
-        assert abs(model.history_[0, 0] - without.history_[0, 0]) > 1e-6
+def test_the_padded_form_gives_the_loops_models(name, padded):
+    jobs = unlike_jobs(small(name), EVERY % 3 if name == "DSMIL" else DATA.labels)
+    for fit, job in zip(list(fit_jobs(DATA.bags, jobs)), jobs, strict=True):
+        assert_same(fit.model, in_the_loop(job))
+
+
+@pytest.mark.parametrize("members", [1, 2])
+@pytest.mark.parametrize("name", STACKED)
+def test_in_mixed_precision_it_stays_near_float32(name, members, padded, monkeypatch):
+    monkeypatch.setattr("milgpu.learners.deep.learner.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)
+    bags = DATA.bags.with_covariates(np.sin(EVERY))
+    learner = small(name, members=members, epochs=1, lr=0.001)
+    mixed, exact = (learner.with_params({"precision": own}).fit(bags, DATA.labels) for own in ("auto", "float32"))
+    assert 0 < np.abs(mixed.history_ - exact.history_).max() < 0.02
 
 
 def test_the_padded_form_learns_in_mixed_precision(padded, monkeypatch):
@@ -134,44 +134,10 @@ def test_the_padded_form_learns_in_mixed_precision(padded, monkeypatch):
     assert result.metrics["bag_auc_mean"] > 0.9
 
 
-def test_hashed_dropout_has_each_models_rate_and_no_pattern():
-    rates = np.array([0.0, 0.1, 0.5, 0.5])
-    layout = PaddedLayout([nn.MLPEncoder(1, (200,), rate).double() for rate in rates])
-    layout.weights.fill_(0.5)
-    layout.seed([0, 1, 2, 3])
-    x = torch.ones(4 * 500, 1).double()
-    first, second = (layout.encode(x, list(layout.slots.values()), True).detach().view(4, 500, 200) for _ in range(2))
-    np.testing.assert_allclose((first == 0).double().mean((1, 2)), rates, atol=0.006)
-    np.testing.assert_allclose(first.amax((1, 2)), 1 / (1 - rates))
-    others = [second[2], first[3], first[2].roll(1, 0), first[2].roll(1, 1), first[2].roll(2, 1)]
-    correlations = np.corrcoef([mask.flatten() for mask in (first[2], *others)])
-    assert np.abs(correlations[0, 1:]).max() < 0.012  # four standard errors
-
-
-def test_the_twisters_are_numpys():
-    seeds = [0, 2**32 - 1]
-    twisters = Twisters(seeds)
-    kept = np.empty((250, 3), bool)
-    twisters.bernoulli(kept, np.array([0, 146, 250]), np.array([0.3, 0.8]))
-    for model, (own, probability) in enumerate(zip(np.split(kept, [146]), (0.3, 0.8), strict=True)):
-        words = np.random.RandomState(seeds[model]).randint(2**32, size=(own.size + 1, 2), dtype=np.uint32).tolist()
-        *draws, following = (high << 32 | low for high, low in words)
-        assert own.ravel().tolist() == [draw % 2**53 / 2**53 < probability for draw in draws]
-        assert twisters.integer(model) % 2**64 == following
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls[op] += 1
-        return op(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("name", STACKED)
 def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the_models(name, accelerator, monkeypatch):
+    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)  # the spare bags of few models would be long enough for chunks
+    monkeypatch.setattr("milgpu.training.graphs.recorder_for", lambda device: None)
     counts = []
     epoch = Stack.epoch
 
@@ -194,6 +160,7 @@ def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the
     "name", ["ABMIL", *(pytest.param(name, marks=pytest.mark.slow) for name in STACKED if name != "ABMIL")]
 )
 def test_fifty_networks_take_the_launches_of_five_and_upload_once_an_epoch(name, pretend_device, counting, monkeypatch):
+    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)
     tallies = []
     epoch = Stack.epoch
 
@@ -209,7 +176,7 @@ def test_fifty_networks_take_the_launches_of_five_and_upload_once_an_epoch(name,
         learner.fit(DATA.bags, DATA.labels)
     five, fifty, more_steps = tallies
     assert five.launches == fifty.launches
-    assert five.uploads == fifty.uploads == more_steps.uploads <= 7
+    assert five.uploads == fifty.uploads == more_steps.uploads == 3
     assert five.waits == fifty.waits == more_steps.waits == 1
 
 

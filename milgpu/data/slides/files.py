@@ -153,7 +153,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 def checksum_of_ends(first: Tensor, last: Tensor) -> int:
     """A slide's checksum, from its first and its last row, each of shape (1, features)."""
-    return zlib.crc32(torch.cat([first, last]).double().numpy().tobytes())
+    return zlib.crc32(torch.cat([first, last]).double().cpu().numpy().tobytes())
 
 
 def _rows(features: Any, rows: slice, of_integers: torch.dtype = torch.float32) -> Tensor:

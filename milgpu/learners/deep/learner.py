@@ -207,7 +207,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
     def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
-        return streaming_scaler(bags, self.scale), bags
+        return streaming_scaler(bags, self.scale, resolve_device(self.device)), bags
 
     def _fit(
         self,

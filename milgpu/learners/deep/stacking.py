@@ -16,7 +16,7 @@ from milgpu.core.parameters import module_arguments
 from milgpu.learners.base import Fit, Job
 from milgpu.learners.base.pool import Pool, Prepared
 from milgpu.runtime import monitor, processes
-from milgpu.runtime.device import memory_budget, resolve_device
+from milgpu.runtime.device import is_out_of_memory, memory_budget, resolve_device
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.stacked.together import HOST_STACK, fit_together
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The most instances in an average batch. Larger ones keep the device busy without a stack.
+# The most instances in an average batch. Larger ones keep the device busy without other networks.
 HOST_ROWS = 1024
 DEVICE_ROWS = 8192
 DEVICE_STACK = 128  # the most networks that wait for one another, off the CPU
@@ -52,7 +52,8 @@ class _Waiting(NamedTuple):
 def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
     """Fit jobs of one of milgpu's own deep learners: consecutive ones together where they gain, and the rest alone.
 
-    Whether a job can train in a stack depends on that job only. A lone one is a stack of one.
+    Whether a job can train in a stack depends on that job only. A lone one is a stack of one, and off the CPU so is a
+    large one, since only a stack's steps are replayed as graphs.
 
     Parameters
     ----------
@@ -68,7 +69,8 @@ def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
     waiting: list[_Waiting] = []
     for prepared, came_late in _prepared(bags, pools):
         model = prepared.task.learner
-        gains = _gains(prepared)
+        can_stack = _can_stack(model)
+        gains = can_stack and _is_small(prepared)
         if waiting and not (gains and _device(model) == _device(waiting[0].model)):
             yield from _fit_waiting(bags, waiting)
         if gains:
@@ -77,6 +79,8 @@ def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
             # outer fold would be checkpointed until the last search had ended.
             if _is_full(waiting) or (came_late and checkpoints.current()):
                 yield from _fit_waiting(bags, waiting)
+        elif can_stack and _device(model).type != "cpu":
+            yield from _fit_waiting(bags, [_start(prepared)], at_once=1)
         else:
             with torch.inference_mode(False), monitor.section(prepared.job.name):
                 model._fit_prepared(prepared)
@@ -103,14 +107,18 @@ def _device(model: "DeepLearner") -> torch.device:
     return resolve_device(model.device)
 
 
-def _gains(prepared: Prepared) -> bool:
-    """Whether a job can train in a stack, and is small enough to gain by it."""
+def _can_stack(model: "DeepLearner") -> bool:
+    """Whether a stack can compute a learner's networks."""
+    is_mixed_on_host = model.precision == "mixed" and _device(model).type == "cpu"
+    return model._has_own_parts() and not model.compile and not is_mixed_on_host and processes.count() == 1
+
+
+def _is_small(prepared: Prepared) -> bool:
+    """Whether a job's steps and features are small enough for it to gain by sharing a stack."""
     model = prepared.task.learner
     device = _device(model)
     on_host = device.type == "cpu"
-    if not model._has_own_parts() or model.compile or (on_host and model.precision == "mixed"):
-        return False
-    if isinstance(prepared.bags, LazyBags) or processes.count() > 1:
+    if isinstance(prepared.bags, LazyBags):
         return False
     sizes = prepared.bags.sizes[prepared.task.train]
     if model.sample is not None and sizes.max() > model.sample:
@@ -124,10 +132,9 @@ def _gains(prepared: Prepared) -> bool:
 
 
 def _feature_bytes(prepared: Prepared) -> int:
-    """The memory for one network's features: as they are, scaled, and joined with the stack's."""
+    """The memory for one network's features: as they are, in up to twice its precision, and scaled in the stack."""
     instances = int(prepared.bags.sizes[prepared.task.train].sum())
-    itemsize = max(prepared.bags.x.itemsize, prepared.task.learner._dtype().itemsize)
-    return 3 * instances * prepared.bags.n_features * itemsize
+    return 3 * instances * prepared.bags.n_features * prepared.task.learner._dtype().itemsize
 
 
 def _step_bytes(run: Run) -> int:
@@ -164,15 +171,16 @@ def _shape(model: "DeepLearner") -> Hashable:
     return fingerprint(shared, type(model.target_), model.target_.n_outputs)
 
 
-def _train_within_memory(waiting: list[_Waiting]) -> None:
-    """Train the networks together. Out of GPU memory, they start again, half as many at a time, and at last alone."""
+def _train_within_memory(waiting: list[_Waiting], at_once: int) -> None:
+    """Train the networks in stacks. Out of GPU memory they start again, half as many at a time, at last in the loop."""
     shapes = [shape for job in waiting for shape in [_shape(job.model)] * len(job.runs)]
-    at_once = len(shapes)
     while at_once:
         try:
             _train_in_groups([run for job in waiting for run in job.runs], shapes, at_once)
             return
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             log.warning("the GPU ran out of memory for a stack of %d; trying again with less", at_once)
         at_once //= 2
         for position, job in enumerate(waiting):  # the failed epoch has left the networks half way
@@ -187,10 +195,10 @@ def _train_in_groups(runs: list[Run], shapes: list[Hashable], size: int) -> None
         fit_together(runs[first : first + size], shapes[first : first + size])
 
 
-def _fit_waiting(bags: Bags, waiting: list[_Waiting]) -> Iterator[Fit]:
-    """Train the waiting jobs and give their fits, which empties the list."""
+def _fit_waiting(bags: Bags, waiting: list[_Waiting], at_once: int | None = None) -> Iterator[Fit]:
+    """Train the waiting jobs, by default all their networks at once, and give their fits. That empties the list."""
     with torch.inference_mode(False):
-        _train_within_memory(waiting)
+        _train_within_memory(waiting, at_once or sum(len(job.runs) for job in waiting))
         for job in waiting:
             job.model._keep([run.trainer.outcome() for run in job.runs])
     _trainings.set(_trainings.get() + 1)

@@ -1,6 +1,5 @@
 """A linear layer, its ReLU and its dropout, fused."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,19 +7,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from milgpu.nn.dropout import threshold_of
 from milgpu.nn.fused import BLOCK
+from milgpu.nn.fused.masks import NO_MASK, kept_units
 from milgpu.runtime.compiling import compiled
-
-LEVELS = 2**16  # a unit's draw has 16 bits, so the dropout rate is rounded down to a multiple of 1 / LEVELS
-SEEDS = 2**62
 
 
 class Layer(torch.autograd.Function):
-    """`Layer.apply(x, weight, bias, rate, generator)`: `dropout(relu(x weight' + bias), rate)`."""
+    """`Layer.apply(x, weight, bias, keys, first_unit, rate)`: `dropped(relu(x weight' + bias), ...)`."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rate: float, generator: torch.Generator | None = None
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, keys: Tensor, first_unit: int, rate: float
     ) -> Tensor:
         """Compute the layer.
 
@@ -30,23 +28,19 @@ class Layer(torch.autograd.Function):
         x : tensor of shape (instances, features)
         weight : tensor of shape (width, features)
         bias : tensor of shape (width,)
-        rate : float
-            Of the dropout; below 1.
-        generator : torch.Generator, optional
-            Draws the seed of the dropout mask. The default is torch's global one.
+        keys, first_unit, rate
+            As in `nn.dropout.dropped`.
 
         Returns
         -------
         tensor of shape (instances, width)
         """
         h = x @ weight.T
-        threshold = int(rate * LEVELS)  # a unit is dropped if its draw is lower
-        ctx.scale = LEVELS / (LEVELS - threshold)
-        if threshold:
-            draws = random_levels(int(torch.randint(SEEDS, (), generator=generator)), h.shape)
-        else:  # one row of zeros serves every instance
-            draws = np.zeros((1, len(bias)), np.uint16)
-        _activate(h.numpy(), bias.detach().numpy(), draws, threshold, ctx.scale)
+        mask = NO_MASK
+        if rate:
+            mask = kept_units(keys.numpy(), np.full(len(h), threshold_of(rate)), first_unit, len(bias))
+        ctx.scale = 1 / (1 - rate)
+        _activate(h.numpy(), bias.detach().numpy(), mask, ctx.scale)
         ctx.save_for_backward(x, weight, h)
         return h
 
@@ -67,27 +61,21 @@ class Layer(torch.autograd.Function):
             grad_weight.addmm_(grad_z.T, x[rows])
             if grad_x is not None:
                 torch.mm(grad_z, weight, out=grad_x[rows])
-        return grad_x, grad_weight, grad_bias, None, None
-
-
-def random_levels(seed: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Random 16-bit integers, four from each 64-bit word. The seed is taken modulo `SEEDS`."""
-    count = math.prod(shape)
-    words = np.random.SFC64(seed % SEEDS).random_raw(count // 4 + 1)
-    return words.view(np.uint16)[:count].reshape(shape)
+        return grad_x, grad_weight, grad_bias, None, None, None
 
 
 @compiled(finite=False)
-def _activate(z: np.ndarray, bias: np.ndarray, draws: np.ndarray, threshold: int, scale: float) -> None:
+def _activate(z: np.ndarray, bias: np.ndarray, mask: np.ndarray, scale: float) -> None:
     """Apply the bias, the ReLU and the dropout to `z`, in place."""
     zero = z.dtype.type(0)
     factor = z.dtype.type(scale)
+    keep_all = np.ones(len(bias), np.bool_)
     for row in range(len(z)):
         z_row = z[row]
-        row_draws = draws[row % len(draws)]
+        kept = mask[row] if len(mask) else keep_all
         for k in range(len(z_row)):
             value = z_row[k] + bias[k]
-            zeroed = (value <= 0) | (row_draws[k] < threshold)  # NaN passes the ReLU, as in torch
+            zeroed = (value <= 0) | (not kept[k])  # NaN passes the ReLU, as in torch
             z_row[k] = zero if zeroed else value * factor
 
 

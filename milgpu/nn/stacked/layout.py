@@ -1,12 +1,15 @@
 """Where a stack keeps its weights, and how its layers find each model's rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from milgpu.nn.dropout import threshold_of
 
 
 class Slot(NamedTuple):
@@ -29,34 +32,27 @@ class Layout(ABC):
     ----------
     weights : tensor of shape (models, weights)
         A row is a copy of one network's parameters, in their order.
-    rates : ndarray of shape (models,)
-        Of dropout, which is the same in all the layers of a network.
+    thresholds, scales : ndarray of shape (models,)
+        Of dropout, which is the same in all the layers of a network: see `nn.dropout`.
+    drops : bool
+        Whether any model has dropout.
     slots : dict from torch.nn.Linear to Slot
         For the layers of the first network.
-    padded : bool
-        Whether all the models must have the same number of rows.
     """
-
-    padded: ClassVar[bool]
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
         flat = [parameter.detach().flatten() for network in networks for parameter in network.parameters()]
         self.weights = torch.cat(flat).view(len(networks), -1)
-        self.rates = np.array([_dropout_rate(network) for network in networks])
+        rates = [_dropout_rate(network) for network in networks]
+        self.thresholds = np.array([threshold_of(rate) for rate in rates])
+        self.scales = 1 / (1 - np.array(rates))
+        self.drops = any(rates)
         self.slots: dict[nn.Module, Slot] = {}
         first = 0
         for layer in networks[0].modules():
             if isinstance(layer, nn.Linear):
                 self.slots[layer] = Slot(first, layer.out_features, layer.in_features)
                 first += layer.out_features * (layer.in_features + 1)
-
-    @abstractmethod
-    def seed(self, seeds: Sequence[int]) -> None:
-        """Restart each model's stream of dropout masks from its own seed, of 32 bits."""
-
-    @abstractmethod
-    def place(self, bounds: np.ndarray) -> None:
-        """Say that in the next forward pass, model m has the rows from `bounds[m]` to `bounds[m + 1]`."""
 
     @abstractmethod
     def linear(self, x: Tensor, slot: Slot) -> Tensor:
@@ -77,6 +73,11 @@ class Layout(ABC):
 
 def _dropout_rate(network: nn.Module) -> float:
     return next((float(module.p) for module in network.modules() if isinstance(module, nn.Dropout)), 0.0)
+
+
+def with_first_units(slots: Sequence[Slot]) -> Iterator[tuple[Slot, int]]:
+    """Each layer of an encoder, and the number of its first unit."""
+    return zip(slots, accumulate((slot.outputs for slot in slots), initial=0), strict=False)
 
 
 def in_blocks(weight: Tensor, bias: Tensor, width: int) -> tuple[Tensor, Tensor]:

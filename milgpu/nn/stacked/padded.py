@@ -1,35 +1,62 @@
-"""A stack's layers as batched torch operations, for any device. Their number does not depend on that of the models."""
+"""A stack's layers as batched torch operations, for any device. Their number does not depend on that of the models.
 
-import math
-from collections.abc import Sequence
+They read nothing from the host but the shapes, so a CUDA graph can hold them.
+"""
 
-import numpy as np
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
 import torch
 from torch import Tensor, nn
 
-from milgpu.nn.stacked.layout import Layout, Slot, in_blocks
+from milgpu.nn.dropout import random_numbers
+from milgpu.nn.stacked.layout import Layout, Slot, in_blocks, with_first_units
 
-# The odd constants of SplitMix64 (Steele, Lea and Flood, OOPSLA 2014), as signed integers.
-STRIDE = 0x9E3779B97F4A7C15 - 2**64
-MIXERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
-UNIT_BITS = 36  # of a counter; the bits above them count the masks
+ReluDropout: TypeAlias = Callable[[Tensor, Tensor, int, Tensor, Tensor], Tensor]
+
+
+def relu_dropout(z: Tensor, keys: Tensor, first_unit: int, thresholds: Tensor, scales: Tensor) -> Tensor:
+    """A layer's ReLU and dropout, in plain torch.
+
+    Parameters
+    ----------
+    z : tensor of shape (rows, width)
+        Each model has an equal share of the rows.
+    keys : int64 tensor of shape (rows,)
+    first_unit : int
+    thresholds, scales : tensor of shape (models, 1)
+
+    Returns
+    -------
+    tensor of the shape and the type of `z`
+    """
+    is_kept = random_numbers(keys, first_unit, z.shape[1]).view(len(scales), -1) >= thresholds
+    return (z.relu() * (is_kept * scales).view_as(z)).to(z.dtype)
 
 
 class PaddedLayout(Layout):
     """All the models have the same number of rows.
 
-    A unit's random number is a hash of its model's seed, its mask's number, its row and its column. So no model needs
-    a generator, and spare rows after its own change no mask.
+    Parameters
+    ----------
+    networks : sequence of Module
+    activation : callable
+        `relu_dropout`, or one that gives the same and may overwrite `z`.
+
+    Attributes
+    ----------
+    keys : int64 tensor of shape (rows,)
+        Those of the next forward pass in training. The caller sets them.
     """
 
-    padded = True
+    keys: Tensor
 
-    def __init__(self, networks: Sequence[nn.Module]) -> None:
+    def __init__(self, networks: Sequence[nn.Module], activation: ReluDropout = relu_dropout) -> None:
         super().__init__(networks)
         device = self.weights.device
-        thresholds = [math.floor(rate * 2**64) - 2**63 for rate in self.rates.tolist()]
-        self._thresholds = torch.tensor(thresholds).to(device)[:, None]
-        self._scales = torch.tensor(1 / (1 - self.rates)).to(device, self.weights.dtype)[:, None]
+        self._activation = activation
+        self._thresholds = torch.from_numpy(self.thresholds).to(device)[:, None]
+        self._scales = torch.from_numpy(self.scales).to(device, self.weights.dtype)[:, None]
         self._leaves = {slot: self._views(slot) for slot in self.slots.values()}
 
     def _views(self, slot: Slot) -> tuple[Tensor, Tensor]:
@@ -39,37 +66,38 @@ class PaddedLayout(Layout):
         bias = self.weights[:, middle : middle + slot.outputs]
         return weight.detach().requires_grad_(), bias.detach().requires_grad_()
 
-    def seed(self, seeds: Sequence[int]) -> None:
-        keys = np.concatenate([np.random.SeedSequence(seed).generate_state(1, np.uint64) for seed in seeds])
-        self._keys = torch.from_numpy(keys.view(np.int64)).to(self.weights.device)[:, None]
-        self._masks_drawn = 0
-
-    def place(self, bounds: np.ndarray) -> None:
-        """The number of rows says it all."""
-
     def linear(self, x: Tensor, slot: Slot) -> Tensor:
         weight, bias = in_blocks(*self._leaves[slot], x.shape[1])
+        if len(weight) == 1:
+            return _TallLinear.apply(x, weight.squeeze(0).to(x.dtype), bias.squeeze(0).to(x.dtype))
         by_model = x.unflatten(0, (len(weight), -1))
         return torch.baddbmm(bias[:, None], by_model, weight.mT).flatten(0, 1)
 
     def encode(self, x: Tensor, slots: Sequence[Slot], training: bool) -> Tensor:
-        for slot in slots:
-            x = self.linear(x, slot).relu()
-            if training and self.rates.any():
-                kept = self._draws(x.numel() // len(self.weights)) >= self._thresholds
-                x = x * (kept * self._scales).view_as(x)
+        for slot, first_unit in with_first_units(slots):
+            z = self.linear(x, slot)
+            if training and self.drops:
+                x = self._activation(z, self.keys, first_unit, self._thresholds, self._scales)
+            else:
+                x = z.relu()
         return x
 
     def gradient(self, losses: Tensor, factors: Tensor) -> Tensor:
         leaves = [leaf for pair in self._leaves.values() for leaf in pair]
         return torch.cat([own.flatten(1) for own in torch.autograd.grad(losses, leaves, factors)], 1)
 
-    def _draws(self, count: int) -> Tensor:
-        """Uniform 64-bit integers for each model's next mask, of shape (models, count). Products wrap around."""
-        first = self._masks_drawn << UNIT_BITS
-        self._masks_drawn += 1
-        draws = self._keys + STRIDE * torch.arange(first, first + count, device=self.weights.device)
-        for mixer in MIXERS:
-            draws ^= draws >> 31
-            draws *= mixer
-        return draws
+
+class _TallLinear(torch.autograd.Function):
+    """One model's layer. The gradient of its bias is a product, since a GPU sums a few tall columns slowly."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.addmm(bias, x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad_z: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        grad_x = grad_z @ weight if ctx.needs_input_grad[0] else None
+        ones = grad_z.new_ones((8, len(x)))  # tensor cores take eight rows, and not one
+        return grad_x, grad_z.T @ x, (ones @ grad_z)[0]

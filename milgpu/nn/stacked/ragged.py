@@ -10,20 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from milgpu.nn import fused
-from milgpu.nn.fused.layer import LEVELS, random_levels
+from milgpu.nn.fused.masks import NO_MASK, kept_units
 from milgpu.nn.stacked import loops
-from milgpu.nn.stacked.generators import fastest_generators
-from milgpu.nn.stacked.layout import Layout, Slot
+from milgpu.nn.stacked.layout import Layout, Slot, with_first_units
 
-NO_MASK = np.empty((0, 0), bool)
 NO_RELU = np.empty(0)
 
 
 class RaggedLayout(Layout):
-    """Each model has any number of rows, or none. Its dropout masks are those that its own `MLPEncoder` would draw."""
-
-    padded = False
+    """Each model has any number of rows, or none."""
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
         super().__init__(networks)
@@ -31,21 +26,19 @@ class RaggedLayout(Layout):
         self._weights_array = self.weights.numpy()
         self._gradient_array = self._gradient.numpy()
         self._anchor = torch.zeros((), requires_grad=True)  # makes autograd record a layer whose input is the data
-        self._drops = bool(self.rates.any())
         self._unscaled = np.ones(len(networks))
 
-    def seed(self, seeds: Sequence[int]) -> None:
-        self._generators = fastest_generators()(seeds)
-
-    def place(self, bounds: np.ndarray) -> None:
+    def place(self, bounds: np.ndarray, keys: np.ndarray) -> None:
+        """In the next forward pass, model m has the rows from `bounds[m]` to `bounds[m + 1]`. Each row has a key."""
         self._bounds = bounds
+        self._keys = keys
 
     def linear(self, x: Tensor, slot: Slot) -> Tensor:
         return _Layers.apply(x, self._anchor, self, [slot], NO_RELU, [NO_MASK])
 
     def encode(self, x: Tensor, slots: Sequence[Slot], training: bool) -> Tensor:
-        if training and self._drops:
-            return _Layers.apply(x, self._anchor, self, slots, *self._dropout(slots))
+        if training and self.drops:
+            return _Layers.apply(x, self._anchor, self, slots, self.scales, self._masks(slots))
         return _Layers.apply(x, self._anchor, self, slots, self._unscaled, [NO_MASK] * len(slots))
 
     def attend(self, h: Tensor, v: Slot, u: Slot, w: Slot) -> Tensor:
@@ -72,21 +65,10 @@ class RaggedLayout(Layout):
         loops.backward(*arrays, slot.first, slot.outputs, self._bounds, scales, x, h, grad_h, grad_x)
         return grad_x
 
-    def _dropout(self, slots: Sequence[Slot]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Each model's factor on the units that it keeps, and each layer's mask of those, of shape (rows, width)."""
-        bounds = self._bounds
-        masks = [np.empty((bounds[-1], slot.outputs), bool) for slot in slots]
-        shares = 1 - self.rates
-        is_fused = bounds[1:] - bounds[:-1] >= fused.FEWEST_ROWS  # then the encoder has masks of another kind
-        for mask in masks:
-            self._generators.bernoulli(mask, bounds, np.maximum(shares, is_fused))
-        for model in is_fused.nonzero()[0]:
-            threshold = int(self.rates[model] * LEVELS)
-            shares[model] = 1 - threshold / LEVELS
-            for mask in masks if threshold else ():
-                own = mask[bounds[model] : bounds[model + 1]]
-                np.greater_equal(random_levels(self._generators.integer(model), own.shape), threshold, out=own)
-        return 1 / shares, masks
+    def _masks(self, slots: Sequence[Slot]) -> list[np.ndarray]:
+        """Each layer's mask of the units that are kept, of shape (rows, width)."""
+        thresholds = self.thresholds.repeat(self._bounds[1:] - self._bounds[:-1])
+        return [kept_units(self._keys, thresholds, first, slot.outputs) for slot, first in with_first_units(slots)]
 
 
 class _Layers(torch.autograd.Function):

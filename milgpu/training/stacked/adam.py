@@ -1,6 +1,6 @@
 """Adam (Kingma and Ba, ICLR 2015) for a stack. Each model has its own learning rate, L2 penalty and count of steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 BETA_1 = 0.9
 BETA_2 = 0.999
 EPSILON = 1e-8
+
+N_COEFFICIENTS = 5  # of each model, in a step
 
 
 class StackedAdam:
@@ -48,21 +50,22 @@ class StackedAdam:
                     moment.copy_(state[name])
                 state.update({name: moment, "step": counter})
 
-    def schedule(self, active: np.ndarray) -> Iterator[Tensor]:
+    def schedule(self, active: np.ndarray) -> Tensor:
         """Count some steps as taken, and give their coefficients.
 
         Parameters
         ----------
         active : bool ndarray of shape (steps, models)
-            Whether a model has a batch in a step. If not, the step leaves it as it is.
+            Whether a step ends one of a model's batches. If not, the step leaves it as it is.
 
         Returns
         -------
-        iterator of tensors of shape (5, models, 1)
-            For `step`.
+        tensor of shape (steps, N_COEFFICIENTS, models, 1)
+            On the host. Each row is for one call of `step`.
         """
         taken = self.taken + active.cumsum(0)
         self.taken[:] = taken[-1]
+        taken = taken.clip(1)  # a model may be idle before its first step
         coefficients = np.broadcast_arrays(
             self.weight_decay,
             active * (1 - BETA_1),
@@ -70,10 +73,16 @@ class StackedAdam:
             active * self.lr / (1 - BETA_1**taken),
             1 / np.sqrt(1 - BETA_2**taken),
         )
-        return iter(torch.from_numpy(np.stack(coefficients, 1)[..., None]).to(self.means.device, self.means.dtype))
+        return torch.from_numpy(np.stack(coefficients, 1)[..., None]).to(self.means.dtype)
+
+    @staticmethod
+    def is_idle(coefficients: Tensor) -> Tensor:
+        """Whether a step leaves each model as it is, of shape (models, 1)."""
+        _, mean_share, *_ = coefficients
+        return mean_share == 0
 
     def step(self, gradient: Tensor, coefficients: Tensor) -> None:
-        """Update the weights from their gradient, which may be overwritten, and the next item of `schedule`."""
+        """Update the weights from their gradient, which may be overwritten, and the next row of `schedule`."""
         weight_decay, mean_share, square_share, step_size, correction = coefficients
         gradient.addcmul_(self.weights, weight_decay)
         self.means.lerp_(gradient, mean_share)

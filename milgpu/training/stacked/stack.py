@@ -1,56 +1,67 @@
 """One epoch of several networks of one shape, as one network."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import micro_batches
+from milgpu.core.bags import Bags, micro_batches
+from milgpu.nn.dropout import first_key, later_keys
 from milgpu.nn.stacked.layout import Layout
 from milgpu.nn.stacked.modules import stacked
-from milgpu.nn.stacked.padded import PaddedLayout
-from milgpu.runtime.randomness import seed_of
 from milgpu.training.stacked.adam import StackedAdam, shaped_like
-from milgpu.training.stacked.steps import Steps
 from milgpu.training.trainer import Run
 
-VALIDATION_INSTANCES = 512  # of one model, in a step
+Batches: TypeAlias = list[list[np.ndarray]]  # for each model, the indices of each batch's bags among its own
+Losses: TypeAlias = dict[Run, tuple[float, float]]
 
 
-class Stack:
+class Stack(ABC):
     """Does the epochs of several trainers at once. After each, their networks and optimizers are up to date.
 
     Parameters
     ----------
     runs : sequence of Run
-        Their networks have one shape, device and precision, and their bags are in memory. A batch is never cut into
-        micro-batches.
+        Their networks have one shape, device and precision.
+    layout : Layout
+        Of those networks.
+    adam : type
+
+    Attributes
+    ----------
+    sizes : ndarray of shape (bags,)
+        Of the first model's bags, then of the second's, and so on.
+    firsts : ndarray of shape (models,)
+        Each model's first bag among those.
+    y, weights : tensor of shape (bags, ...)
+        Their labels' codes and their weights in the loss. They keep their addresses.
     """
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[Run], layout: Layout, adam: type[StackedAdam]) -> None:
         self.runs = runs
         trainers = [run.trainer for run in runs]
-        feeds = [trainer.feed for trainer in trainers]
-        x = torch.cat([feed.whole() for feed in feeds])
-        sizes = np.concatenate([feed.bags.sizes for feed in feeds])
-        self.bags = feeds[0].bags._like(x, sizes, np.arange(len(sizes)))
-        self.firsts = np.cumsum([0, *(len(feed.bags) for feed in feeds[:-1])])  # each model's first bag among them
+        self.sizes = np.concatenate([trainer.feed.bags.sizes for trainer in trainers])
+        self.firsts = np.cumsum([0, *(len(trainer.feed.bags) for trainer in trainers[:-1])])
         self.y = torch.cat([trainer.y for trainer in trainers])
         self.weights = torch.cat([trainer.weights for trainer in trainers])
 
-        networks = [trainer.network for trainer in trainers]
-        layout, adam = _arithmetic(x.device)
-        self.layout = layout(networks)
-        self.network = stacked(networks[0], self.layout)
-        self.optimizer = adam(self.layout.weights, [trainer.optimizer for trainer in trainers])
+        self.network = stacked(trainers[0].network, layout)
+        self.optimizer = adam(layout.weights, [trainer.optimizer for trainer in trainers])
         # The networks' own parameters, and the parts of the stack's weights that are copied to them.
-        self._own = [parameter.detach() for network in networks for parameter in network.parameters()]
-        self._parts = shaped_like(self._own, self.layout.weights.flatten())
+        self._own = [parameter.detach() for trainer in trainers for parameter in trainer.network.parameters()]
+        self._parts = shaped_like(self._own, layout.weights.flatten())
 
-    def epoch(self, check: Callable[[], None] = lambda: None) -> list[tuple[float, float]]:
-        """Run each model's next epoch.
+    @property
+    @abstractmethod
+    def is_wasteful(self) -> bool:
+        """Whether so many of its models have stopped that the others should go on in a new stack."""
+
+    def epoch(self, check: Callable[[], None] = lambda: None) -> Losses:
+        """Run the next epoch of each model that has not stopped.
 
         Parameters
         ----------
@@ -59,82 +70,68 @@ class Stack:
 
         Returns
         -------
-        list of (float, float)
-            Each model's training loss, and its validation loss or NaN. The host waits for the device once for each.
+        dict from Run to (float, float)
+            The training loss, and the validation loss or NaN. The host waits for the device once for each.
         """
-        training = self._train(check)
+        going = [run for run in self.runs if not run.trainer.finished]
+        self.network.train()
+        batches = [
+            run.trainer.batches(run.train, len(run.trainer.history)) if run in going else [] for run in self.runs
+        ]
+        training = self._train(batches, check)
         torch._foreach_copy_(self._own, self._parts)
         if self.runs[0].trainer.has_baseline:
-            for run in self.runs:
+            for run in going:
                 run.trainer.update_baseline(run.train, run.validation)
-            self.y = torch.cat([run.trainer.y for run in self.runs])
-        return list(zip(training.tolist(), self._validate().tolist(), strict=True))
+            self.y.copy_(torch.cat([run.trainer.y for run in self.runs]))
 
-    def _train(self, check: Callable[[], None]) -> np.ndarray:
-        batches = []
-        seeds = []
-        for run in self.runs:
-            epoch = len(run.trainer.history)
-            batches.append(run.trainer.batches(run.train, epoch))
-            seeds.append(seed_of(run.trainer.plan.seed, epoch, 0))  # as in `Trainer.epoch`, at rank 0
-        steps = self._steps(batches)
-        self.layout.seed(seeds)
-        self.network.train()
-
-        shares = steps.is_real / steps.counts[steps.step, steps.model].clip(1)  # of a bag in its batch's mean
-        factors = self.weights.index_select(0, steps.chosen) * steps.send(shares).to(self.weights.dtype)
-        by_step = zip(
-            steps,
-            self.y.index_select(0, steps.chosen).split(steps.lengths),
-            factors.split(steps.lengths),
-            self.optimizer.schedule(steps.counts > 0),
-            strict=True,
-        )
-        all_losses = []
-        for (bags, bounds), y, own_factors, coefficients in by_step:
-            check()
-            self.layout.place(bounds)
-            with self.runs[0].trainer.precision():
-                losses = self.network.losses(bags, y)
-            self.optimizer.step(self.layout.gradient(losses, own_factors), coefficients)
-            all_losses.append(losses.detach())
-        return self._mean_losses(steps, all_losses)
-
-    @torch.no_grad()
-    def _validate(self) -> np.ndarray:
-        batches = [
-            micro_batches(run.validation, run.trainer.feed.bags.sizes, VALIDATION_INSTANCES) for run in self.runs
-        ]
-        if not any(batches):
-            return np.full(len(self.runs), math.nan)
-        steps = self._steps(batches)
         self.network.eval()
-        all_losses = []
-        with self.runs[0].trainer.precision():
-            labels = self.y.index_select(0, steps.chosen).split(steps.lengths)
-            for (bags, bounds), y in zip(steps, labels, strict=True):
-                self.layout.place(bounds)
-                all_losses.append(self.network.losses(bags, y))
-        return self._mean_losses(steps, all_losses)
+        batches = [self._validation_batches(run) if run in going else [] for run in self.runs]
+        with torch.no_grad():
+            validation = self._validate(batches) if any(batches) else np.full(len(self.runs), math.nan)
+        by_model = zip(self.runs, training.tolist(), validation.tolist(), strict=True)
+        return {run: (trained, validated) for run, trained, validated in by_model if run in going}
 
-    def _steps(self, batches: list[list[np.ndarray]]) -> Steps:
-        """The steps for each model's batches, which are indices into its own bags."""
-        shifted = [[first + batch for batch in own] for first, own in zip(self.firsts, batches, strict=True)]
-        return Steps(self.bags, shifted, self.firsts, self.layout.padded)
+    @abstractmethod
+    def _train(self, batches: Batches, check: Callable[[], None]) -> np.ndarray:
+        """Take a step for each batch, and give each model's mean loss."""
 
-    def _mean_losses(self, steps: Steps, losses: list[Tensor]) -> np.ndarray:
-        """Each model's weighted mean of its bags' losses; NaN if it had no bag."""
-        weighted = (torch.cat(losses) * self.weights.index_select(0, steps.chosen)).cpu().numpy()
-        totals = np.bincount(steps.model[steps.is_real], weighted[steps.is_real], len(self.runs))
-        counts = steps.counts.sum(0)
+    @abstractmethod
+    def _validation_batches(self, run: Run) -> list[np.ndarray]:
+        """A model's validation bags, cut as suits this kind of stack."""
+
+    @abstractmethod
+    def _validate(self, batches: Batches) -> np.ndarray:
+        """Each model's mean loss; NaN if it has no batch."""
+
+    def _first_keys(self) -> np.ndarray:
+        """The dropout key of each bag's first instance in its model's next epoch, of shape (bags,)."""
+        keys = []
+        for run in self.runs:
+            trainer = run.trainer
+            keys.append(later_keys(first_key(trainer.plan.seed, len(trainer.history)), trainer.feed.bags.starts))
+        return np.concatenate(keys)
+
+    def _all_features(self, dtype: torch.dtype) -> Tensor:
+        """The instances of all the bags, each prepared as its own model's feed would, on the device."""
+        trainers = [run.trainer for run in self.runs]
+        x = torch.empty((self.sizes.sum(), trainers[0].feed.width), dtype=dtype, device=trainers[0].device)
+        filled = 0
+        for trainer in trainers:
+            sizes = trainer.feed.bags.sizes
+            for bags, _ in trainer.feed(micro_batches(np.arange(len(sizes)), sizes, trainer.budget.instances)):
+                x[filled : filled + len(bags.x)] = bags.x
+                filled += len(bags.x)
+        return x
+
+    def _as_bags(self, x: Tensor, sizes: np.ndarray, offsets: Tensor, index: Tensor) -> Bags:
+        """A step's input. Its cached properties are filled in, since they would make transfers of their own."""
+        bags = self.runs[0].trainer.feed.bags._like(x, sizes, np.arange(len(sizes)))
+        vars(bags).update(offsets=offsets, index=index)
+        return bags
+
+    def _mean_losses(self, weighted: np.ndarray, models: np.ndarray) -> np.ndarray:
+        """Each model's mean of some bags' weighted losses, given the model of each; NaN if it has none."""
+        totals = np.bincount(models, weighted, len(self.runs))
+        counts = np.bincount(models, minlength=len(self.runs))
         return np.where(counts > 0, totals / counts.clip(1), math.nan)
-
-
-def _arithmetic(device: torch.device) -> tuple[type[Layout], type[StackedAdam]]:
-    """The layout and the optimizer for a device: compiled loops on the CPU, and batched torch elsewhere."""
-    if device.type != "cpu":
-        return PaddedLayout, StackedAdam
-    from milgpu.nn.stacked.ragged import RaggedLayout
-    from milgpu.training.stacked.host_adam import HostAdam
-
-    return RaggedLayout, HostAdam

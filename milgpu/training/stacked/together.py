@@ -10,14 +10,15 @@ import torch
 from milgpu.runtime import monitor
 from milgpu.solvers.workers import Workers, single_threaded_blas, single_threaded_torch
 from milgpu.storage import checkpoints
-from milgpu.training.stacked.stack import Stack
+from milgpu.training.stacked.device import DeviceStack
+from milgpu.training.stacked.stack import Losses, Stack
 from milgpu.training.trainer import Run
 
 HOST_STACK = 10  # the most models in a stack on the CPU; more would gain little, and outgrow the cache
 PYTHON_WORK = 8e6  # a forward pass of this many products makes a step whose arithmetic takes as long as its Python
 SHARED_WORK = 4 * PYTHON_WORK  # from here on, threads gain by sharing the operations of one network
 
-Epochs = Callable[[list[Stack]], list[list[tuple[float, float]]]]
+Epochs = Callable[[list[Stack]], list[Losses]]
 
 
 def fit_together(runs: Sequence[Run], shapes: Sequence[Hashable]) -> None:
@@ -35,7 +36,7 @@ def fit_together(runs: Sequence[Run], shapes: Sequence[Hashable]) -> None:
         return
     work = float(np.mean([_step_work(run) for run in runs]))
     if len(runs) < torch.get_num_threads() and work > len(runs) * SHARED_WORK:
-        for run in runs:  # on the CPU, the loop draws the same dropout as a stack
+        for run in runs:
             run.fit()
         return
     # Only one thread at a time can run Python. With more than this, they would wait for their turns.
@@ -53,7 +54,7 @@ def _step_work(run: Run) -> float:
 
 
 def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epochs, threads: int, most: int) -> None:
-    """When a model stops, the others are dealt into new stacks."""
+    """When a stack has become wasteful, the models that have not stopped are dealt into new ones."""
     store = checkpoints.current()
     for run in runs:
         run.trainer.resume(run.name)
@@ -64,15 +65,13 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
     with monitor.progress("epochs", sum(run.trainer.plan.epochs for run in runs)) as advance:
         advance(sum(len(run.trainer.history) for run in runs))
         while not all(run.trainer.finished for run in runs):
-            if not stacks or any(run.trainer.finished for stack in stacks for run in stack.runs):
-                stacks.clear()  # before the new ones take their memory
-                stacks += map(Stack, _deal(runs, shapes, threads, most))
-            for stack, losses in zip(stacks, run_epochs(stacks), strict=True):
-                for run, (training_loss, validation_loss) in zip(stack.runs, losses, strict=True):
+            stacks = _renewed(stacks, runs, shapes, threads, most)
+            for losses in run_epochs(stacks):
+                for run, (training_loss, validation_loss) in losses.items():
                     with monitor.section(run.section):
                         run.trainer.record(training_loss, validation_loss, len(run.validation) > 0)
-                unsaved.update(stack.runs)
-                advance(len(stack.runs))
+                unsaved.update(losses)
+                advance(len(losses))
             if store and store.due():
                 while unsaved:
                     run = unsaved.pop()
@@ -81,15 +80,36 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
         run.trainer.restore_best()
 
 
+def _renewed(
+    stacks: list[Stack], runs: Sequence[Run], shapes: Sequence[Hashable], threads: int, most: int
+) -> list[Stack]:
+    """The stacks for the next epoch. Those that end are taken out of `stacks` first, which frees their memory."""
+    if runs[0].trainer.device.type == "cpu" and any(stack.is_wasteful for stack in stacks):
+        stacks.clear()  # so that the threads' loads are evened out
+    stacks[:] = [stack for stack in stacks if not stack.is_wasteful]
+    stacked = {run for stack in stacks for run in stack.runs}
+    waiting = {run: shape for run, shape in zip(runs, shapes, strict=True) if run not in stacked}
+    return stacks + [new_stack(alike) for alike in _deal(waiting, threads, most)]
+
+
+def new_stack(runs: Sequence[Run]) -> Stack:
+    """The kind of stack that suits the runs' device."""
+    if runs[0].trainer.device.type != "cpu":
+        return DeviceStack(runs)
+    from milgpu.training.stacked.host import HostStack
+
+    return HostStack(runs)
+
+
 def _buffers(run: Run) -> str:
     """A stack computes with its first network's buffers, so the others must have the same."""
     return repr([buffer.tolist() for buffer in run.trainer.network.buffers()])
 
 
-def _deal(runs: Sequence[Run], shapes: Sequence[Hashable], threads: int, most: int) -> list[list[Run]]:
+def _deal(shapes: dict[Run, Hashable], threads: int, most: int) -> list[list[Run]]:
     """The unfinished runs as stacks of one shape and at most `most` models, as many for each thread."""
     by_shape: dict[Hashable, list[Run]] = {}
-    for run, shape in zip(runs, shapes, strict=True):
+    for run, shape in shapes.items():
         if not run.trainer.finished:
             by_shape.setdefault(shape, []).append(run)
     dealt = []
@@ -107,7 +127,7 @@ def _on_threads(threads: int) -> Iterator[Epochs]:
     only waits: the others have floating-point settings of their own, which end with them.
     """
 
-    def epoch(stack: Stack) -> list[tuple[float, float]]:
+    def epoch(stack: Stack) -> Losses:
         # The moments and weights of dead units decay into subnormal numbers, on which some CPUs are very slow.
         torch.set_flush_denormal(True)
         with single_threaded_torch():
