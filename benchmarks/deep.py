@@ -8,7 +8,6 @@ in training, less that before.
 """
 
 import importlib.util
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +20,8 @@ from milgpu import Bags
 from milgpu.learners import ABMIL, DeepLearner
 from milgpu.learners.base import Job
 from milgpu.learners.base.pool import Pool
-from milgpu.training.trainer import Trainer
+from milgpu.training.stacked.together import new_stack
+from milgpu.training.trainer import Run, Trainer
 
 ATTENTION = 128
 # Bags, their median and greatest size, features, and the width of the embeddings.
@@ -47,8 +47,15 @@ def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> E
     plain: dict[str, Any] = {"dropout": 0.0, "weight_decay": 0.0, "scale": None, "precision": "float32"}
     learner = ABMIL(hidden=(width,), attention_width=ATTENTION, batch_size=batch, lr=1e-4, device=device, **plain)
     trainer = new_trainer(learner, bags, y)
-    numbers = itertools.count()
-    return lambda: trainer.epoch(np.arange(len(bags)), next(numbers))
+    every = np.arange(len(bags))
+    stack = None if device == "cpu" else new_stack([Run(trainer, every, every[:0], None, "")])  # as in a fit
+
+    def epoch() -> float:
+        loss = trainer.epoch(every, len(trainer.history)) if stack is None else stack.epoch()[stack.runs[0]][0]
+        trainer.record(loss, np.nan, has_validation=False)
+        return loss
+
+    return epoch
 
 
 def _torchmil(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:

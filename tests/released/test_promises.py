@@ -25,6 +25,9 @@ DELETED = {
     *(f"milgpu.data.tables.columns.{name}" for name in ("FeatureColumn", "TextColumn")),
     "milgpu.data.tables.features.LARGEST_COPY",
     "milgpu.data.tables.reader.with_label_table",
+    # Constants of the training code.
+    "milgpu.nn.fused.layer.LEVELS",
+    *(f"milgpu.training.feed.{name}" for name in ("READERS", "READ_AHEAD")),
 }
 DELETED_MODULES = {f"milgpu.data.tables.{name}" for name in ("blocks", "permute", "regular", "scan")}
 DELETED_MODULES |= {"milgpu.evaluation.bootstrap"}
