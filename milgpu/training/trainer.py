@@ -117,6 +117,8 @@ class Trainer:
     ----------
     history : list of (float, float)
         Each epoch's training loss, and its validation loss or NaN.
+    best_epoch : int
+        That of the lowest validation loss, counted from 0; without validation bags, the last.
     best : dict from str to tensor
         The network's state after the epoch of the lowest validation loss; empty without validation bags.
     """
@@ -141,6 +143,7 @@ class Trainer:
         if processes.count() > 1:
             self.losses = DistributedDataParallel(self.losses)
         self.history: list[tuple[float, float]] = []
+        self.best_epoch = -1
         self.best: dict[str, Tensor] = {}
         self._encoders = keyed_encoders(network)
         # Whether the backward pass draws random numbers; None until the first one has shown it.
@@ -177,15 +180,6 @@ class Trainer:
         """Whether the epochs or the patience have run out."""
         epochs_run = len(self.history)
         return epochs_run >= self.plan.epochs or epochs_run - self.best_epoch > self.plan.patience
-
-    @property
-    def best_epoch(self) -> int:
-        """The epoch of the lowest validation loss, counted from 0; without validation bags, the last."""
-        validated = [(loss, epoch) for epoch, (_, loss) in enumerate(self.history) if not math.isnan(loss)]
-        if not validated:
-            return len(self.history) - 1
-        _, epoch = min(validated)
-        return epoch
 
     def epoch(self, train: np.ndarray, number: int) -> float:
         """Make one pass over the training bags.
@@ -275,11 +269,16 @@ class Trainer:
             raise InputError(f"the loss was {training_loss} in epoch {epoch + 1}; {DIVERGED}")
         if has_validation and not math.isfinite(validation_loss):
             raise InputError(f"the validation loss was {validation_loss} in epoch {epoch + 1}; {DIVERGED}")
-        self.history.append((training_loss, validation_loss))
+        self._add_to_history(training_loss, validation_loss)
         if has_validation and self.best_epoch == epoch:
             self.best = {key: value.clone() for key, value in self.network.state_dict().items()}
         monitor.scalar("loss/training", training_loss, epoch)
         monitor.scalar("loss/validation", validation_loss, epoch)
+
+    def _add_to_history(self, training_loss: float, validation_loss: float) -> None:
+        if not self.history or math.isnan(validation_loss) or validation_loss < self.history[self.best_epoch][1]:
+            self.best_epoch = len(self.history)
+        self.history.append((training_loss, validation_loss))
 
     def restore_best(self) -> None:
         """Put the network back as it was after its best epoch, if it has validation bags."""
@@ -411,7 +410,9 @@ class Trainer:
         if checkpoint is None:
             return
         _, arrays = checkpoint
-        self.history = [(training, validation) for training, validation in arrays.pop("history").tolist()]
+        self.history = []
+        for training_loss, validation_loss in arrays.pop("history").tolist():
+            self._add_to_history(training_loss, validation_loss)
         groups: dict[str, dict[str, Tensor]] = {}
         for path, values in arrays.items():
             group, _, key = path.partition("/")
