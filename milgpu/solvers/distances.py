@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from milgpu.runtime.device import memory_budget
+from milgpu.solvers.kernels import SMALLEST_SIDE
 
 TIE = 1e-9  # distances within this relative difference are equal: a matrix product rounds each in its own way
 HOST_BLOCK = 2**21  # entries of a block on the CPU; more would not fit the cache
@@ -13,7 +14,7 @@ HOST_BLOCK = 2**21  # entries of a block on the CPU; more would not fit the cach
 
 def row_blocks(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
     """Slices of rows that cut a `(rows, columns)` matrix into blocks of a size that suits `device`."""
-    entries = HOST_BLOCK if device.type == "cpu" else max(HOST_BLOCK, memory_budget(device) // 64)
+    entries = HOST_BLOCK if device.type == "cpu" else max(SMALLEST_SIDE**2, memory_budget(device) // 64)
     step = max(16, entries // columns)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 

@@ -6,6 +6,7 @@ RBF kernel is `exp(-gamma d) - 1`, and points are centred wherever the kernel al
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,14 +14,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.runtime.device import memory_budget
 from milgpu.runtime.errors import InputError
 
 KERNELS = ("rbf", "linear", "poly")
+SMALLEST_SIDE = 512  # of a tile, which then fits a CPU's cache
+LARGEST_SIDE = 4096  # which keeps a GPU busy
+TILES_IN_BUDGET = 16  # a few tiles are alive at once, beside what a solver stores
 
 
-def tile_side(device: torch.device) -> int:
-    """The side of a square tile of kernel values: one that fits a CPU's cache, or that keeps a GPU busy."""
-    return 512 if device.type == "cpu" else 4096
+def tile_side(device: torch.device, memory: int | None = None) -> int:
+    """The side of a square float64 tile of kernel values. On a GPU it shrinks with `memory`, by default its budget.
+
+    It is a power of two, so that a small change in the free memory seldom changes the order of a sum.
+    """
+    if device.type == "cpu":
+        return SMALLEST_SIDE
+    tile_bytes = (memory_budget(device) if memory is None else memory) // TILES_IN_BUDGET
+    side = LARGEST_SIDE
+    while side > SMALLEST_SIDE and 8 * side**2 > tile_bytes:
+        side //= 2
+    return side
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ class Kernel:
             return pairs.mul_(self.gamma).add_(self.coef0).pow_(self.degree)
         return pairs
 
-    def product(self, a: Tensor, b: Tensor, coef: Tensor) -> Tensor:
+    def product(self, a: Tensor, b: Tensor, coef: Tensor, side: int | None = None) -> Tensor:
         """Compute `coef @ K(b, a)` in tiles of bounded size.
 
         Parameters
@@ -87,6 +101,8 @@ class Kernel:
         a : tensor of shape (m, features)
         b : tensor of shape (n, features)
         coef : tensor of shape (..., n)
+        side : int, optional
+            Of a tile. The default is the device's `tile_side`.
 
         Returns
         -------
@@ -94,12 +110,28 @@ class Kernel:
         """
         if self.name == "linear":
             return (coef @ b) @ a.T
-        side = tile_side(a.device)
+        side = side or tile_side(a.device)
+        tile: Callable[[Tensor, Tensor], Tensor] = self
+        if self.name == "rbf" and a.device.type != "cpu":  # there each pass over a tile goes through the main memory
+            a, b = _exponent_factors(a, b, self.gamma)
+            tile = _rbf_of_factors
         result = coef.new_zeros((*coef.shape[:-1], len(a)))
         for i in range(0, len(a), side):
             for j in range(0, len(b), side):
-                result[..., i : i + side] += coef[..., j : j + side] @ self(b[j : j + side], a[i : i + side])
+                result[..., i : i + side] += coef[..., j : j + side] @ tile(b[j : j + side], a[i : i + side])
         return result
+
+
+def _exponent_factors(a: Tensor, b: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """The rows of `a` and `b` with two more columns, so that the inner product of a pair is `-gamma |a - b|^2`."""
+    left = torch.cat([a, a.square().sum(1, keepdim=True), a.new_ones((len(a), 1))], 1)
+    right = torch.cat([b, b.new_full((len(b), 1), -0.5), b.square().sum(1, keepdim=True) / -2], 1)
+    return left, right.mul_(2 * gamma)
+
+
+def _rbf_of_factors(left: Tensor, right: Tensor) -> Tensor:
+    """The RBF kernel of some rows of `_exponent_factors`, in two passes over the tile where `Kernel` takes five."""
+    return (left @ right.T).clamp_max_(0).expm1_()
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +195,11 @@ class Points:
         return self.x - self.mean
 
     @cached_property
+    def squared_distances(self) -> np.ndarray:
+        """Each point's squared distance from the mean, on the host."""
+        return self.centred.square().sum(1).cpu().numpy()
+
+    @cached_property
     def variance(self) -> float:
         """The mean squared distance from the mean."""
         return float(self.centred.square().sum(1).mean())
@@ -223,12 +260,12 @@ class Gram:
             return float(max_squared_norm)
         return float((kernel.gamma * max_squared_norm + abs(kernel.coef0)) ** kernel.degree)
 
-    def product(self, beta: Tensor, index: Tensor | None = None) -> Tensor:
-        """`beta @ K[index]`, of shape `(..., n)`. The default is all rows."""
+    def product(self, beta: Tensor, index: Tensor | None = None, side: int | None = None) -> Tensor:
+        """`beta @ K[index]`, of shape `(..., n)`. The default is all rows; `side` is as in `Kernel.product`."""
         rows = self.x if index is None else self.x[index]
         if self.kernel.name == "precomputed":
             return beta @ rows
-        return self.kernel.product(self.x, rows, beta)
+        return self.kernel.product(self.x, rows, beta, side)
 
     def expansion(self, beta: np.ndarray, bias: float) -> KernelExpansion:
         """Make the decision function of a solution.

@@ -6,6 +6,8 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from milgpu.runtime.device import is_out_of_memory
+
 _failed: set[torch.device] = set()
 
 
@@ -30,9 +32,9 @@ def launching(device: torch.device) -> Iterator[None]:
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # each cause has its own type
+        if is_out_of_memory(error):
+            raise
         _failed.add(device)
         message = f"Triton cannot run here ({error!r:.200}), so milgpu's solvers take a slower path"
         warnings.warn(message, stacklevel=1)

@@ -90,8 +90,9 @@ class MixedGram:
         examples = index.cpu().numpy()
         points, owners, weights = self.members(examples)
         mixed = torch.zeros((len(examples), len(self.owner)), dtype=torch.float64, device=index.device)  # A[index] K
-        for start in range(0, len(points), 1024):
-            chunk = slice(start, start + 1024)
+        step = min(max(len(examples), 64), 1024)  # so that a caller that asks for few rows needs little memory
+        for start in range(0, len(points), step):
+            chunk = slice(start, start + step)
             mixing = (owners[chunk] == np.arange(len(examples))[:, None]) * weights[chunk]
             mixed += on_device(mixing) @ self.base.rows(on_device(points[chunk]))
 

@@ -30,7 +30,7 @@ DELETED = {
     *(f"milgpu.training.feed.{name}" for name in ("READERS", "READ_AHEAD")),
 }
 DELETED_MODULES = {f"milgpu.data.tables.{name}" for name in ("blocks", "permute", "regular", "scan")}
-DELETED_MODULES |= {"milgpu.evaluation.bootstrap"}
+DELETED_MODULES |= {"milgpu.evaluation.bootstrap", "milgpu.solvers.svm.cuda", "milgpu.solvers.svm.triton_smo"}
 # The defaults that have changed. For a learner's parameter and its released default, today's.
 CHANGED_PARAMETERS = {("scale", "standard"): "auto", ("scale", "minmax"): "auto_minmax"}
 # The same for the keys of the commands, with the released value as text.

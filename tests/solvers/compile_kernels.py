@@ -20,12 +20,13 @@ from milgpu.solvers.logistic import MOST_FEATURES
 from milgpu.solvers.logistic import triton_kernels as logistic_kernels
 from milgpu.solvers.logistic.fused import LINKS
 from milgpu.solvers.logistic.losses import SoftmaxLoss
-from milgpu.solvers.svm import triton_smo
-from milgpu.solvers.svm.fused import rounds
+from milgpu.solvers.svm.fused import cards, rounds
 from tests.solvers.problems import KERNELS, noisy, whole_part
 
 
-def recorded_launches():
+def recorded_launches(architecture):
+    torch.cuda.get_device_capability = lambda device: divmod(architecture, 10)
+    rounds.has_tf32 = lambda device: cards.has_tf32(torch.device("cuda"))
     launches = []
     triton.runtime.JITFunction.run = lambda kernel, *args, grid, warmup, **options: launches.append(
         (kernel, args, options)
@@ -36,8 +37,6 @@ def recorded_launches():
     rounds.StoredRounds(parts).run(np.arange(len(parts)))
     for part in parts:
         rounds.StreamedRounds([part]).run(np.arange(1))
-    vector = torch.zeros(2, 256, dtype=torch.float64)
-    triton_smo.solve_working_sets(torch.zeros(2, 256, 256), vector, vector, vector, vector, vector[:, 0])
     launch_logistic_kernels()
     return launches
 
@@ -66,9 +65,9 @@ def usage(function, arguments, options, architecture):
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    return re.search(r"REG:\d+ STACK:\d+", report)[0]
+    return re.search(r"REG:\d+ STACK:\d+", report)[0] + " TF32" * (".tf32" in kernel.asm["ptx"])
 
 
 if __name__ == "__main__":
-    for launch in recorded_launches():
+    for launch in recorded_launches(int(sys.argv[1])):
         print(launch[0].__name__, usage(*launch, int(sys.argv[1])))

@@ -9,12 +9,25 @@ import numpy as np
 import pytest
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.svm import SVC
+from sklearn.svm import SVC, SVR
 
 from milgpu import InputError
 from milgpu.solvers.kernels import Gram, Kernel, Points
 from milgpu.solvers.mixtures import MixedGram
-from milgpu.solvers.svm import cpu, cuda, descent, host_gram, host_loops, host_mixture, solve_svm
+from milgpu.solvers.svm import (
+    _checked_batch,
+    cpu,
+    descent,
+    host_gram,
+    host_loops,
+    host_mixture,
+    interior_point,
+    merging,
+    solve_svm,
+)
+from milgpu.solvers.svm.batch import SVMSolution
+from milgpu.solvers.svm.fused import schedule
+from milgpu.solvers.svm.regression import solve_svr
 from milgpu.solvers.workers import Workers
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, settings
 
@@ -44,17 +57,11 @@ def test_weighted_folds_agree_with_svc(memory):
 
 
 @pytest.mark.parametrize("memory", [None, 6_000_000, 0], ids=["stored", "in_chunks", "streamed"])
-def test_a_device_agrees_with_svc_without_the_cpu(accelerator, memory, monkeypatch):
+def test_a_device_agrees_with_svc_by_smo_alone(accelerator, memory, monkeypatch):
+    monkeypatch.setattr(schedule, "PATIENCE", schedule.MOST_STEPS_PER_ROW)
+    monkeypatch.setattr(interior_point, "solve", None)
     monkeypatch.setattr(cpu, "solve", None)
     check_against_svc(accelerator, memory)
-
-
-def test_what_a_device_gives_up_is_finished_on_the_cpu(accelerator, monkeypatch):
-    monkeypatch.setattr(cuda, "MOST_STEPS_PER_ROW", 1)
-    x, y, points = noisy(device=accelerator)
-    solution = solve_svm([Gram(points, Kernel("rbf", 0.01))] * 2, y, [[1e5], [1e-2]])
-    for beta, C in zip(solution.beta, (1e5, 1e-2), strict=True):
-        check_optimal(matrix(Kernel("rbf", 0.01), x), y, C, beta)
 
 
 def test_the_objective_is_never_worse_than_svcs_over_the_search_range():
@@ -133,6 +140,18 @@ def test_equal_rows_are_solved_as_one_and_agree_with_svc(cached, monkeypatch):
 
 def test_equal_rows_on_a_device(accelerator):
     check_merged_rows(accelerator, {})
+
+
+def test_equal_rows_are_found_on_a_device_without_fetching_them(accelerator, monkeypatch):
+    x = np.random.default_rng(0).integers(-1, 2, (3000, 7)).astype(float)
+    x[::2] *= -1  # which gives zeros of both signs
+    _, firsts, group = np.unique(x + 0.0, axis=0, return_index=True, return_inverse=True)
+    points = Points(torch.tensor(x.T.copy()).to(accelerator).T)
+    fetched = []
+    fetch = torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: fetched.append(tensor.numel()) or fetch(tensor))
+    np.testing.assert_array_equal(merging._first_equal_rows(points), firsts[group.ravel()])
+    assert len(x) <= sum(fetched) <= 2 * len(x)
 
 
 def test_rows_that_differ_by_little_beside_a_large_feature_are_not_merged():
@@ -264,6 +283,44 @@ def test_a_gap_above_tol_is_reported():
     _, y, points = noisy(60)
     with pytest.warns(ConvergenceWarning, match="1 of 1 SVMs"):
         assert not solve_svm([Gram(points, KERNELS[0])], y, 10.0, tol=1e-18).converged[0]
+
+
+def test_the_certificate_refuses_a_closed_gap_with_another_sum_or_outside_the_box():
+    gram = Gram(Points(torch.eye(2)), Kernel("precomputed"))
+    batch = _checked_batch([gram] * 3, [1, -1], [[2.0], [2.0], [0.5]], 1e-3)
+    beta = np.array([[1.0, -1.0], [1.5, -0.5], [1.0, -1.0]])
+    solution = SVMSolution.certify(batch, beta, beta, 1e-3)
+    assert solution.gap.tolist() == [0, 0, 0]
+    assert solution.converged.tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("target", ["classes", "regression"])
+def test_on_the_cpu_coefficients_that_lose_their_sum_are_brought_back(target, monkeypatch):
+    x, y, points = noisy(100)
+    run = descent.Descent.run
+    runs = itertools.count()
+
+    def faulty(self, tol):
+        """The first run of each solve ends at the optimum for another sum."""
+        if not hasattr(self, "has_run"):
+            self.has_run = next(runs)
+            self.beta[self.hi.argmax()] = self.hi.max()
+            self.f = self.y - explicit @ self.beta
+        run(self, tol)
+
+    explicit = matrix(KERNELS[0], x)
+    monkeypatch.setattr(descent.Descent, "run", faulty)
+    monkeypatch.setattr(descent.vectors, "restore_zero_sum", lambda *_: None)
+    grams = [Gram(points, KERNELS[0])]
+    if target == "classes":
+        solution = solve_svm(grams, y, 1.0)
+        expected = SVC(tol=1e-6, **settings(KERNELS[0])).fit(x, y).decision_function(x)
+    else:
+        solution = solve_svr(grams, y[None], np.ones((1, 100)), np.array([0.1]))
+        expected = SVR(tol=1e-6, **settings(KERNELS[0])).fit(x, y).predict(x)
+    assert next(runs) > 0
+    assert abs(solution.beta.sum()) < 1e-9
+    np.testing.assert_allclose(solution.scores[0], expected, atol=0.005)
 
 
 def test_ctrl_c_stops_every_worker_within_a_pass(monkeypatch):

@@ -7,20 +7,31 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from sklearn.svm import SVC, SVR
 
 import milgpu
-from milgpu.learners import MICA, SIL, MISVMBag, MISVMInstance
-from milgpu.solvers.kernels import Gram, Kernel, Points
-from milgpu.solvers.svm import cpu, cuda, solve_svm
-from milgpu.solvers.svm.fused import matrices, rounds, schedule
+from milgpu.learners import MICA, MISMO, SIL, MISVMBag, MISVMInstance, SbMIL
+from milgpu.runtime.device import sharing_memory
+from milgpu.solvers.kernels import Gram, Kernel, Points, tile_side
+from milgpu.solvers.svm import cpu, interior_point, solve_svm
+from milgpu.solvers.svm.fused import cards, matrices, rounds, schedule
 from milgpu.solvers.svm.fused.plans import plan
+from milgpu.solvers.svm.regression import solve_svr
 from milgpu.solvers.svm.tuning import ROUNDS_PER_SYNC
-from tests.helpers import planted
-from tests.solvers.problems import check_optimal, matrix, noisy, whole_part
+from tests.helpers import planted, with_target
+from tests.solvers import naive_kernels
+from tests.solvers.problems import check_optimal, matrix, noisy, settings, whole_part
 
 RBF = Kernel("rbf", 0.3)
 DATA = planted()
 CANDIDATES = [{"C": C, "gamma": gamma} for C, gamma in ((1.0, 0.3), (10.0, 0.1), (0.5, 1.0))]
+SMOOTH = Kernel("rbf", 0.01)  # SMO crawls on it, at a large C
+
+
+@pytest.fixture
+def fast_float64(monkeypatch):
+    """Any card is taken to be fast at float64."""
+    monkeypatch.setattr(schedule, "has_fast_float64", lambda device: True)
 
 
 def spy(monkeypatch, owner, name):
@@ -98,7 +109,10 @@ def test_an_alternation_makes_each_matrix_once(kind, accelerator, monkeypatch):
     assert len(made) == len(set(made)) <= 2  # MI-SVM's first SVM has other points
 
 
-def test_the_cpu_works_on_a_crawling_problem_while_the_device_goes_on(accelerator, monkeypatch):
+def test_without_fast_float64_the_cpu_takes_a_crawling_problem_early_while_the_device_goes_on(accelerator, monkeypatch):
+    monkeypatch.setattr(schedule, "has_fast_float64", lambda device: False)
+    monkeypatch.setattr(interior_point, "solve", None)
+    launches = spy(monkeypatch, rounds.StoredRounds, "run")
     x, y, points = noisy(400, device=accelerator)
     kernels = [Kernel("rbf", 0.01), RBF, RBF]
     costs = [[1e5], [1.0], [100.0]]
@@ -111,12 +125,167 @@ def test_the_cpu_works_on_a_crawling_problem_while_the_device_goes_on(accelerato
     certify = schedule.Part.certify
     monkeypatch.setattr(schedule.Part, "certify", lambda part: cpu_began.wait(30) and certify(part))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(cuda, "MOST_STEPS_PER_ROW", 10**6)
     solution = solve_svm([Gram(points, kernel) for kernel in kernels], y, costs)
-    assert taken[0].hi.max(1).tolist() == [1e5]
+    assert 1e5 in taken[0].hi.max(1)
+    assert [own for own, _ in launches].count(launches[0][0]) == 1  # none stayed for a second launch
     assert all(1.0 not in batch.hi.max(1) for batch in taken)
     for kernel, C, beta in zip(kernels, costs, solution.beta, strict=True):
         check_optimal(matrix(kernel, x), y, C[0], beta)
+
+
+@pytest.mark.parametrize(
+    ("capability", "float64", "tf32"),
+    [
+        *((capability, True, False) for capability in [(6, 0), (7, 0)]),
+        *((capability, True, True) for capability in [(8, 0), (9, 0), (10, 0)]),
+        *((capability, False, False) for capability in [(5, 0), (6, 1), (7, 5)]),
+        *((capability, False, True) for capability in [(8, 6), (8, 9), (10, 3), (12, 0)]),
+    ],
+)
+def test_what_a_card_is_good_at(capability, float64, tf32, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    card = torch.device("cuda", 0)
+    assert (cards.has_fast_float64(card), cards.has_tf32(card)) == (float64, tf32)
+
+
+@pytest.mark.usefixtures("fast_float64")
+def test_what_a_nested_search_leaves_after_one_launch_is_one_interior_point_batch(accelerator, monkeypatch):
+    data = planted(40, shift=1)
+    candidates = [{"C": 1e5, "gamma": 0.01}, {"C": 1e4, "gamma": 0.003}]
+
+    def folds(device):
+        search = milgpu.BagSearchCV(SIL(device=device, threshold=None), candidates, 2)
+        return milgpu.cross_validate(search, data, 2).folds
+
+    expected = folds("cpu")
+    monkeypatch.setattr(cpu, "solve", None)
+    launches = spy(monkeypatch, rounds.StoredRounds, "run")
+    batches = spy(monkeypatch, interior_point, "solve")
+    for own, theirs in zip(folds(accelerator), expected, strict=True):
+        np.testing.assert_allclose(own.scores["bag"], theirs.scores["bag"], atol=0.02)
+    assert len(launches) == 2
+    assert [len(problems.K) for problems, _ in batches] == [2 * 2 * 2, 2]  # then the refits
+
+
+@pytest.mark.usefixtures("fast_float64")
+@pytest.mark.parametrize(
+    ("kind", "target"), [(MISVMBag, "classes"), (MICA, "classes"), (SbMIL, "classes"), (SIL, "regression")]
+)
+def test_a_learner_that_the_interior_point_method_solves_has_the_cpus_model(kind, target, accelerator, monkeypatch):
+    data = planted(16) if target == "classes" else with_target(target, 16)
+
+    def scores(device):
+        learner = kind(100.0, gamma=0.1, tol=1e-6, threshold=None, device=device)
+        learner.set_params(**{"target": target} if target == "regression" else {})
+        return learner.fit(data.bags, data.labels).instance_scores(data.bags)
+
+    expected = scores("cpu")
+    monkeypatch.setattr(cpu, "solve", None)
+    monkeypatch.setattr(schedule, "PATIENCE", 0)
+    monkeypatch.setattr(rounds, "MOST_STEPS_IN_LAUNCH", 1)
+    batches = spy(monkeypatch, interior_point, "solve")
+    np.testing.assert_allclose(scores(accelerator), expected, atol=1e-3)
+    assert batches
+
+
+@pytest.mark.usefixtures("fast_float64")
+@pytest.mark.parametrize(
+    ("spare", "sizes", "keeps_matrix"), [(4.5, [4], True), (4, [4], False), (3, [3, 1], False), (0.9, [], True)]
+)
+def test_the_interior_point_method_shares_the_memory(spare, sizes, keeps_matrix, accelerator, monkeypatch):
+    """The memory is `spare` times that of one problem."""
+    x, y, points = noisy(200, device=accelerator)
+    costs = [1e5 * (np.arange(200) % 4 != fold) for fold in range(4)]
+    batches = spy(monkeypatch, interior_point, "solve")
+    on_cpu = spy(monkeypatch, cpu, "solve")
+    cache = {}
+    memory = int(spare * interior_point.bytes_per_problem(150))
+    solution = solve_svm([Gram(points, SMOOTH)] * 4, y, costs, memory=memory, cache=cache)
+    assert [len(problems.K) for problems, _ in batches] == sizes
+    assert sum(len(batch.y) for batch, *_ in on_cpu) == 4 - sum(sizes)
+    assert bool(cache["matrices"]["device"]) == keeps_matrix
+    for own, beta in zip(costs, solution.beta, strict=True):
+        check_optimal(matrix(SMOOTH, x), y, own, beta)
+
+
+@pytest.mark.usefixtures("fast_float64")
+@pytest.mark.parametrize("fault", ["unsolved", "gap", "sum", "nan"])
+def test_what_the_interior_point_method_gets_wrong_is_finished_on_the_cpu(fault, accelerator, monkeypatch):
+    x, y, points = noisy(150, device=accelerator)
+    solve = interior_point.solve
+
+    def faulty(*arguments):
+        result = solve(*arguments)
+        result.solved[1] = fault != "unsolved"
+        result.beta[1] *= {"unsolved": 0, "gap": 0.5, "sum": result.beta[1] > 0, "nan": np.nan}[fault]
+        return result
+
+    monkeypatch.setattr(interior_point, "solve", faulty)
+    on_cpu = spy(monkeypatch, cpu, "solve")
+    solution = solve_svm([Gram(points, SMOOTH)] * 2, y, [[5e4], [1e5]])
+    assert [batch.hi.max(1).tolist() for batch, *_ in on_cpu] == [[1e5]]
+    for C, beta in zip((5e4, 1e5), solution.beta, strict=True):
+        check_optimal(matrix(SMOOTH, x), y, C, beta)
+
+
+@pytest.mark.parametrize("memory", [None, 0], ids=["stored", "streamed"])
+@pytest.mark.parametrize("target", ["classes", "regression"])
+@pytest.mark.parametrize("fault", ["lost stores", "box", "nan"])
+def test_a_faulty_kernel_does_not_change_the_model(fault, target, memory, pretend_device, monkeypatch):
+    x, y, points = noisy(200, device=pretend_device)
+    solve_set = naive_kernels._solve
+
+    def faulty(state, problem):
+        """The first round goes wrong, and the rest are sound."""
+        _, beta, lo, hi = naive_kernels.host(state.vectors)[problem]
+        is_first = not beta.any()
+        if is_first and fault == "box":
+            lo *= 2
+            hi *= 2
+        solve_set(state, problem)
+        if is_first and fault != "box":
+            beta[np.flatnonzero(beta > 0)[:10]] = 0 if fault == "lost stores" else np.nan
+
+    monkeypatch.setattr(naive_kernels, "_solve", faulty)
+    if memory is not None:
+        monkeypatch.setenv("MILGPU_MEMORY_MB", str(memory))
+    on_cpu = spy(monkeypatch, cpu, "solve")
+    if target == "classes":
+        solution = solve_svm([Gram(points, RBF)], y, 1.0)
+        expected = SVC(tol=1e-6, **settings(RBF)).fit(x, y).decision_function(x)
+    else:
+        solution = solve_svr([Gram(points, RBF)], y[None], np.ones((1, len(y))), np.array([0.1]))
+        expected = SVR(tol=1e-6, **settings(RBF)).fit(x, y).predict(x)
+    assert len(on_cpu) == 1
+    np.testing.assert_allclose(solution.scores[0], expected, atol=0.005)
+
+
+def test_tiles_shrink_with_the_budget_of_a_device(monkeypatch):
+    monkeypatch.setenv("MILGPU_MEMORY_MB", "4096")
+    sides = []
+    for sharers in (1, 2, 4, 64, 10_000):
+        with sharing_memory(sharers):
+            sides.append(tile_side(torch.device("cuda", 0)))
+    assert sides == [4096, 4096, 2048, 512, 512]
+
+
+@pytest.mark.parametrize("learner", [SIL(), SIL(landmarks=300), MISMO()], ids=["exact", "on landmarks", "set kernels"])
+def test_under_a_small_budget_no_tile_is_large(learner, pretend_device, counting, monkeypatch):
+    monkeypatch.setenv("MILGPU_MEMORY_MB", "2" if getattr(learner, "landmarks", None) else "16")
+    rng = np.random.default_rng(0)
+    bags = milgpu.Bags(torch.tensor(rng.normal(size=(1500, 3))), [50] * 30)
+    with counting() as tally:
+        learner.with_params({"device": pretend_device, "threshold": None}).fit(bags, np.arange(30) % 2).predict(bags)
+    assert tally.largest_float64 <= 512**2
+
+
+@pytest.mark.parametrize("gamma", [1e-9, 0.3, 1e3])
+def test_a_product_on_a_device_keeps_the_digits_of_float64(gamma, accelerator):
+    x, _, points = noisy(200, device=accelerator)
+    coef = np.random.default_rng(0).normal(size=(2, 150))
+    product = Kernel("rbf", gamma).product(points.x, points.x[:150], torch.tensor(coef).to(accelerator), side=64)
+    exact = np.expm1(-gamma * np.square(x[:150, None] - x).sum(2))
+    np.testing.assert_allclose(product.cpu(), coef @ exact, rtol=0, atol=1e-13 * gamma * len(x))
 
 
 def test_features_beyond_float32_run_from_their_points(accelerator, monkeypatch):
@@ -162,6 +331,21 @@ def test_out_of_memory_a_search_goes_on_in_smaller_batches(accelerator, monkeypa
     assert "ran out of memory" in caplog.text
     for own, theirs in zip(found.folds, expected.folds, strict=True):
         np.testing.assert_allclose(own.scores["bag"], theirs.scores["bag"], atol=0.01)
+
+
+def test_a_launch_that_finds_no_memory_is_tried_again_in_triton(accelerator, monkeypatch, caplog):
+    faults = [RuntimeError("Triton Error [CUDA]: out of memory")]
+    load_kernels = rounds.load_kernels
+
+    def failing_once():
+        if faults:
+            raise faults.pop()
+        return load_kernels()
+
+    monkeypatch.setattr(rounds, "load_kernels", failing_once)
+    monkeypatch.setattr(cpu, "solve", None)
+    SIL(device=accelerator, threshold=None).fit(DATA.bags, DATA.labels)
+    assert "ran out of memory" in caplog.text
 
 
 def test_without_any_memory_the_error_is_raised(accelerator, monkeypatch):

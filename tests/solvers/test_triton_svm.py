@@ -1,19 +1,20 @@
 """The SVM solver's Triton kernels against float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from milgpu.solvers.kernels import Gram, Kernel
-from milgpu.solvers.svm import cpu, cuda, solve_svm
-from milgpu.solvers.svm.fused import rounds, solve_requests
+from milgpu.solvers.svm import cpu, interior_point, solve_svm
+from milgpu.solvers.svm.fused import rounds, schedule, solve_requests
 from milgpu.solvers.svm.fused.state import State
 from tests.solvers import naive_kernels
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, whole_part
 from tests.solvers.triton_device import DEVICE, ON_CARD, marks, slow_but_first
 
 pytest.importorskip("triton")
-from milgpu.solvers.svm import triton_smo
 from milgpu.solvers.svm.fused import triton_kernels
 
 GAMMAS = [1e-6, 1e-4, 1e-2, 0.3, 10.0]
@@ -59,9 +60,11 @@ def test_each_stripe_gives_its_worst_violators_and_its_newest_free_rows():
 @pytest.mark.parametrize(
     "kernel", [*(Kernel("rbf", gamma) for gamma in GAMMAS), *KERNELS[1:], Kernel("poly", 1e-6, 4, 1.5)], ids=str
 )
+@pytest.mark.parametrize("tf32", slow_but_first([True, False]), ids=["as_the_card_can", "without_tf32"])
 @marks
-def test_blocks_and_updates_keep_the_digits_of_float32(kernel):
+def test_blocks_and_updates_keep_the_digits_of_float32(kernel, tf32):
     x, state, before, features = midway(kernel, n=300)
+    features = replace(features, tf32=tf32 and features.tf32)
     exact = matrix(kernel, x if kernel.name == "poly" else x - x.mean(0))
     exact -= kernel.lowered + kernel.coef0**kernel.degree
     second = torch.tensor([1], device=DEVICE)
@@ -131,7 +134,8 @@ def check_whole_fits(kernels, costs, n, streamed, monkeypatch):
     costs = [C * (np.arange(n) % 15 > 0) for C in costs]
     by_cpu = solve_svm([Gram(noisy(n)[2], kernel) for kernel in kernels], y, costs, tol=1e-5)
     monkeypatch.setattr(cpu, "solve", None)
-    monkeypatch.setattr(cuda, "solve", None)
+    monkeypatch.setattr(interior_point, "solve", None)
+    monkeypatch.setattr(schedule, "PATIENCE", schedule.MOST_STEPS_PER_ROW)
     request = whole_part(grams, y, costs, memory=0 if streamed else None).request
     solve_requests([request])
     for p, kernel in enumerate(kernels):
@@ -158,10 +162,30 @@ def test_whole_fits_of_other_kernels(streamed, monkeypatch):
     check_whole_fits(KERNELS[1:], [0.05, 0.02], 1500 if ON_CARD else 40, streamed, monkeypatch)
 
 
+@pytest.mark.skipif(ON_CARD, reason="the stores are lost in Triton's interpreter")
 @marks
-def test_the_slow_path_solves_its_working_sets_in_triton():
-    x, y, points = noisy(30, device=DEVICE)
-    batch = whole_part([Gram(points, kernel) for kernel in KERNELS], y, 0.3).batch
-    beta, _ = cuda.solve(batch, 0 * batch.y, 1e-3, 2**30, lambda done: None, triton_smo.solve_working_sets)
-    for kernel, own in zip(KERNELS, beta, strict=True):
-        check_optimal(matrix(kernel, x), y, 0.3, own)
+def test_stores_that_the_kernel_loses_do_not_reach_the_result(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    x, y, points = noisy(30)
+    kernel = Kernel("rbf", 0.3)
+    made = []
+    make = State.of
+    monkeypatch.setattr(State, "of", lambda parts, _: made.append(make(parts, 64)) or made[-1])
+    store = InterpreterBuilder.create_masked_store
+    lost = []
+
+    def losing(builder, pointers, values, mask, *rest):
+        """The first round's new coefficients of three positive rows never arrive."""
+        of_positives = made[0].vectors[0, 1].data_ptr() + 8 * np.flatnonzero(y > 0)
+        if not lost:
+            lost.extend(np.intersect1d(pointers.data[mask.data].astype(np.int64), of_positives)[:3])
+            mask = TensorHandle(mask.data & ~np.isin(pointers.data.astype(np.int64), lost), mask.dtype)
+        return store(builder, pointers, values, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", losing)
+    request = whole_part([Gram(points, kernel)], y, 1.0).request
+    solve_requests([request])
+    assert len(lost) == 3
+    assert abs(made[0].vectors[0, 1].sum()) > 0.1
+    check_optimal(matrix(kernel, x), y, 1.0, request.beta[0])

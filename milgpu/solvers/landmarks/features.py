@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.solvers.kernels import tile_side
 from milgpu.solvers.landmarks.gram import LandmarkGram, add_by_owner
 from milgpu.solvers.landmarks.nystroem import FeatureMap
 from milgpu.solvers.mixtures import MixedGram
@@ -16,7 +17,7 @@ PANEL = 128  # columns of a triangular or symmetric product that are computed at
 
 def block_rows(device: torch.device, width: int) -> int:
     """How many rows of features to work on at once: few enough for a CPU's cache, or enough to keep a GPU busy."""
-    return max(256, (2**20 if device.type == "cpu" else 2**24) // width)
+    return max(256, (2**20 if device.type == "cpu" else tile_side(device) ** 2) // width)
 
 
 class Features(Protocol):
@@ -40,15 +41,16 @@ class StoredFeatures:
     def __init__(self, matrix: Tensor) -> None:
         self.matrix = matrix
         self.dtype = matrix.dtype
+        self._step = 4 * block_rows(matrix.device, matrix.shape[1])  # a longer sum loses too many digits in float32
 
     def scores(self, weights: Tensor) -> Tensor:
         return (self.matrix @ weights.to(self.dtype).T).T.double()
 
     def combine(self, beta: Tensor) -> Tensor:
         total = beta.new_zeros((len(beta), self.matrix.shape[1]))
-        step = 4 * block_rows(beta.device, self.matrix.shape[1])  # a longer sum would lose too many digits in float32
-        for start in range(0, len(self.matrix), step):
-            total += beta[:, start : start + step].to(self.dtype) @ self.matrix[start : start + step]
+        for start in range(0, len(self.matrix), self._step):
+            some = slice(start, start + self._step)
+            total += beta[:, some].to(self.dtype) @ self.matrix[some]
         return total
 
     def rows(self, index: np.ndarray) -> Tensor:

@@ -41,6 +41,7 @@ class Hessian:
         self._unit = 0.0  # of the weights: the cost that one member of the sample stands for
         self._counted = np.zeros(len(costs))  # each example's weight in `_sum`
         self._sum = like.new_zeros((len(like), len(like)), dtype=features.dtype)  # its lower triangle
+        self._step = block_rows(like.device, len(like))
         self.is_exact = True
 
     def update(self, curved: np.ndarray, width: float) -> None:
@@ -92,10 +93,10 @@ class Hessian:
         return np.maximum(chances, 1) * (self._draws < chances)
 
     def _add(self, examples: np.ndarray, weights: np.ndarray) -> None:
-        step = block_rows(self._sum.device, len(self._sum))
-        for first in range(0, len(examples), step):
-            rows = self._features.rows(examples[first : first + step])
-            weighted = rows * torch.from_numpy(weights[first : first + step, None]).to(rows)
+        for first in range(0, len(examples), self._step):
+            some = slice(first, first + self._step)
+            rows = self._features.rows(examples[some])
+            weighted = rows * torch.from_numpy(weights[some, None]).to(rows)
             for start in range(0, len(self._sum), PANEL):
                 stop = start + PANEL
                 self._sum[start:stop, :stop].addmm_(weighted[:, start:stop].T, rows[:, :stop])

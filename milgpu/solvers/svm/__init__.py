@@ -1,9 +1,9 @@
 """The batched kernel-SVM solver.
 
 `batch.py` states the problem and the notation, and `merging.py` takes out equal rows. `cpu.py` and `fused/` are the
-back ends, and `cuda.py` stands in where the latter cannot run. On the CPU, `descent.py` solves one problem, by SMO
-(`smo.py`) or by an active-set method (`active_set.py`, `pivoting.py`), and reads the kernel matrix through
-`host_gram.py` or `host_mixture.py`. `regression.py` solves epsilon-SVRs as sequences of such problems.
+back ends. On the CPU, `descent.py` solves one problem, by SMO (`smo.py`) or by an active-set method (`active_set.py`,
+`pivoting.py`), and reads the kernel matrix through `host_gram.py` or `host_mixture.py`. On a GPU, `interior_point.py`
+finishes what SMO is slow at. `regression.py` solves epsilon-SVRs as sequences of such problems.
 """
 
 import warnings
@@ -42,8 +42,8 @@ def solve_svm(
 ) -> SVMSolution:
     """Solve one soft-margin SVM for each entry of `grams`, on the device of their points.
 
-    Each solution's KKT gap is checked with the exact float64 kernel. A problem that fails this check on a GPU is
-    finished on the CPU.
+    Each solution is checked against its constraints, and its KKT gap with the exact float64 kernel. A problem that
+    fails this check on a GPU is finished on the CPU.
 
     Parameters
     ----------

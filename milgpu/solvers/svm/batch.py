@@ -8,6 +8,9 @@ where a row's box is `[0, C]` if y = +1 and `[-C, 0]` if y = -1. The *residual* 
 gradient. A row *can rise* if `beta < hi` and *can fall* if `beta > lo` (libsvm's I_up and I_low); it is *free* if it
 can do both. `beta` is optimal when the *KKT gap*, `max(f | can rise) - min(f | can fall)`, is at most zero; like
 libsvm, the solver stops below a tolerance. A row with C = 0 is held out, and `y - f + bias` is its score all the same.
+
+The *certificate* of a solution is that it meets the constraints, and that its gap under the exact kernel is below that
+tolerance. The gap alone proves nothing: a `beta` with another sum can be the optimum of another problem.
 """
 
 from collections.abc import Sequence
@@ -20,6 +23,8 @@ from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
 
 AnyGram = Gram | MixedGram
+
+SUM_ROUNDING = 1e-11  # how far from zero `sum(beta)` may be, as a share of `sum(|beta|)`
 
 
 @dataclass(frozen=True)
@@ -55,14 +60,15 @@ class Batch:
         """The `(problems, points)` coefficients of the points, for `beta` of shape `(problems, n)`."""
         return np.stack([gram.expand(row) for gram, row in zip(self.grams, beta, strict=True)])
 
-    def products(self, beta: np.ndarray) -> np.ndarray:
-        """The exact `K expand(beta)`, of shape `(problems, points)`, computed on the device of the points."""
+    def products(self, beta: np.ndarray, side: int | None = None) -> np.ndarray:
+        """The exact `K expand(beta)`, of shape `(problems, points)`, from tiles of some side on the points' device."""
         result = self.expand(beta)
         for gram, problems in self.by_base().items():
             support = np.flatnonzero(result[problems].any(0))
             if len(support):
                 coef = torch.from_numpy(result[problems][:, support]).to(gram.x.device)
-                result[problems] = gram.product(coef, torch.from_numpy(support).to(gram.x.device)).cpu().numpy()
+                index = torch.from_numpy(support).to(gram.x.device)
+                result[problems] = gram.product(coef, index, side).cpu().numpy()
         return result
 
     def residual(self, beta: np.ndarray, products: np.ndarray) -> np.ndarray:
@@ -70,20 +76,21 @@ class Batch:
         k_beta = [gram.contract(products[p], beta[p]) for p, gram in enumerate(self.grams)]
         return self.y - k_beta
 
-    def extremes(self, beta: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The largest f of a row that can rise, and the smallest of one that can fall; each of shape `(problems,)`."""
-        top = f.max(1, where=beta < self.hi, initial=-np.inf)
-        bottom = f.min(1, where=beta > self.lo, initial=np.inf)
-        return top, bottom
-
     def gap(self, beta: np.ndarray, f: np.ndarray) -> np.ndarray:
         """The `(problems,)` KKT gaps, for `beta` and `f` of shape `(problems, n)`."""
-        top, bottom = self.extremes(beta, f)
+        top = f.max(1, where=beta < self.hi, initial=-np.inf)
+        bottom = f.min(1, where=beta > self.lo, initial=np.inf)
         return top - bottom
 
 
+def is_feasible(beta: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
+    """Whether each problem's `beta` is within its box and sums to zero. The last axis is that of the rows."""
+    is_in_box = ((lo <= beta) & (beta <= hi)).all(-1)
+    return is_in_box & (np.abs(beta.sum(-1)) <= SUM_ROUNDING * np.abs(beta).sum(-1))
+
+
 def feasible(start: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
-    """Make one problem's warm start feasible.
+    """Make one problem's start feasible, whatever numbers it has.
 
     It is clipped to its box. Then the largest coefficients of the heavier class are zeroed until it sums to 0. Scaling
     that class down would stay nearer, but would take all its rows off their bounds, each at the cost of a step.
@@ -96,7 +103,7 @@ def feasible(start: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
     -------
     ndarray of shape (n,)
     """
-    beta = np.clip(start, lo, hi)
+    beta = np.clip(np.nan_to_num(start), lo, hi)
     excess = beta.sum()
     if abs(excess) <= 1e-13 * np.abs(beta).sum():
         return beta
@@ -124,7 +131,7 @@ class SVMSolution:
     gap : ndarray of shape (problems,)
         The KKT gap.
     converged : bool ndarray of shape (problems,)
-        Whether the gap is below `tol`.
+        Whether `beta` is feasible, and the gap is below `tol`.
     """
 
     beta: np.ndarray
@@ -136,7 +143,7 @@ class SVMSolution:
 
     @classmethod
     def certify(cls, batch: Batch, beta: np.ndarray, products: np.ndarray, tol: float) -> "SVMSolution":
-        """Complete the coefficients that a back end found, and check their KKT gap.
+        """Complete the coefficients that a back end found, and check their certificate.
 
         Parameters
         ----------
@@ -154,7 +161,8 @@ class SVMSolution:
         gap = batch.gap(beta, f)
         bias = _bias(batch, beta, f)
         objective = -(beta * (batch.y + f - bias[:, None])).sum(1) / 2
-        return cls(beta, bias, products + bias[:, None], objective, gap, converged=gap < tol)
+        converged = is_feasible(beta, batch.lo, batch.hi) & (gap < tol)
+        return cls(beta, bias, products + bias[:, None], objective, gap, converged)
 
 
 def _bias(batch: Batch, beta: np.ndarray, f: np.ndarray) -> np.ndarray:

@@ -10,13 +10,13 @@ import numpy as np
 from milgpu.solvers.kernels import Gram, Points
 from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm import vectors
-from milgpu.solvers.svm.batch import AnyGram, Batch
+from milgpu.solvers.svm.batch import AnyGram, Batch, feasible, is_feasible
 from milgpu.solvers.svm.descent import Descent
 from milgpu.solvers.svm.host_gram import HostGram, Pairs
 from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.workers import Workers, team
 
-CERTIFICATES = 6  # how many times a problem's KKT gap is checked with the exact kernel before it is given up
+CERTIFICATES = 6  # how many times a problem's certificate is checked before it is given up
 SIMILAR_COST = 1.7  # problems whose total costs are within this factor start from one another
 SMALL_PAIRS = 2**25  # bytes; larger `Pairs` are stored only for several Gram matrices
 SMALL_MATRIX = 2**29  # bytes; a larger Gram matrix is stored at once only for `MANY_PROBLEMS`, and else when it pays
@@ -151,7 +151,10 @@ def _host_matrix(base: HostGram, gram: AnyGram, uses: int) -> HostGram | HostMix
 def _solve_group(
     gram: HostGram, batch: Batch, start: np.ndarray, tol: float, workers: Workers
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Solve the problems of one Gram matrix, and go on from the exact residual until each KKT gap is below `tol`."""
+    """Solve the problems of one Gram matrix, and go on from the exact residual until each KKT gap is below `tol`.
+
+    Coefficients that have left their constraints are brought back first, so the gap is that of a feasible point.
+    """
     descents: dict[int, Descent] = {}
     sources = _warm_start_sources(batch, start)
     matrices = {own: _host_matrix(gram, own, uses) for own, uses in Counter(batch.grams).items()}
@@ -183,12 +186,17 @@ def _solve_group(
     products = np.empty((len(start), gram.n))
     for attempt in range(1, CERTIFICATES + 1):
         beta[pending] = [descents[p].beta for p in pending]
+        is_sound = is_feasible(beta, batch.lo, batch.hi)
+        for p in np.flatnonzero(~is_sound).tolist():
+            beta[p] = descents[p].beta = feasible(beta[p], batch.lo[p], batch.hi[p])
+            descents[p].drop_basis()
+            is_sound[p] = is_feasible(beta[p], batch.lo[p], batch.hi[p])
         coef = batch[np.array(pending)].expand(beta[pending])
         products[pending] = gram.whole_product(coef, workers, distinct=is_merged)
         for p in pending:
             descents[p].f = batch.y[p] - batch.grams[p].contract(products[p], beta[p])
             descents[p].exact = attempt > 1  # after a second failure, float32 is the likely cause
-        pending = [p for p in pending if not descents[p].gap < tol]
+        pending = [p for p in pending if not (is_sound[p] and descents[p].gap < tol)]
         if not pending or attempt == CERTIFICATES:
             break
         for_each(lambda p: descents[p].run(0.8 * tol), pending)

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from milgpu.solvers.distances import row_blocks
 from milgpu.solvers.kernels import Gram, Points
 from milgpu.solvers.svm.batch import Batch
 
@@ -92,15 +95,26 @@ def find_merging(batch: Batch, cache: dict[Any, Any] | None) -> Merging | None:
 
 def _first_equal_rows(points: Points) -> np.ndarray:
     """For each of n points, the index of the first point that equals it."""
-    x = points.x.cpu().numpy()
-    # One projection tells nearly all rows apart, and is much cheaper to sort. Rows that it confuses stay unmerged.
-    projection = np.einsum("ij,j->i", x, np.sqrt(2.0 + np.arange(x.shape[1])))
-    _, firsts, group = np.unique(projection, return_index=True, return_inverse=True)
+    x = points.x
+    # One number tells nearly all rows apart, and is much cheaper to sort. Rows that it confuses stay unmerged.
+    _, firsts, group = np.unique(_hashes(x), return_index=True, return_inverse=True)
     first = firsts[group]
     copies = np.flatnonzero(first != np.arange(len(x)))
-    confused = copies[(x[copies] != x[first[copies]]).any(1)]
-    first[confused] = confused
+    if len(copies):
+        own, originals = torch.from_numpy(np.stack([copies, first[copies]])).to(x.device)
+        confused = copies[(x[own] != x[originals]).any(1).cpu().numpy()]
+        first[confused] = confused
     return first
+
+
+def _hashes(x: Tensor) -> np.ndarray:
+    """A number for each row, the same for equal rows. The features stay on their device."""
+    if x.device.type == "cpu":
+        return np.einsum("ij,j->i", x.numpy(), np.sqrt(2.0 + np.arange(x.shape[1])))
+    # A GPU may sum each row in an order of its own, to which only integers are blind. They are free to overflow.
+    weights = torch.from_numpy(np.random.default_rng(0).integers(2**62, size=2 * x.shape[1])).to(x.device)
+    blocks = (x[rows].contiguous() + 0.0 for rows in row_blocks(len(x), len(weights), x.device))  # -0.0 becomes 0.0
+    return torch.cat([(block.view(torch.int32) * weights).sum(1) for block in blocks]).cpu().numpy()
 
 
 def _has_both_signs(batch: Batch, group: np.ndarray, counts: np.ndarray) -> np.ndarray:

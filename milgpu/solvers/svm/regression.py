@@ -19,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.svm import check_kernels, matrices_that_fit, solve_batch
-from milgpu.solvers.svm.batch import Batch, SVMSolution, feasible
+from milgpu.solvers.svm.batch import Batch, SVMSolution, feasible, is_feasible
 
 MOST_ROUNDS = 200
 FIRST_TOL = 0.1  # while many rows still change sides, a rough solution serves as well
@@ -158,4 +158,5 @@ class _Duals:
         bias = self._bias(everything)
         gap = self._gaps(everything)
         objective = (self.beta * (self.products / 2 - self.y) + self.epsilon * np.abs(self.beta)).sum(1)
-        return SVMSolution(self.beta, bias, self.products + bias[:, None], objective, gap, converged=gap < tol)
+        converged = is_feasible(self.beta, -self.C, self.C) & (gap < tol)
+        return SVMSolution(self.beta, bias, self.products + bias[:, None], objective, gap, converged)

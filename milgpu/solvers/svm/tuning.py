@@ -3,7 +3,7 @@
 numba freezes these values into its cache: after a change, delete the `__pycache__` beside this file.
 """
 
-WIDTH = 256  # rows of a working set: its float32 block fits a core's L2 cache, and its vectors one warp's registers
+WIDTH = 256  # rows of a working set: its float32 block fits a core's L2 cache, and its vectors a few warps' registers
 STEPS_PER_ROW = 20  # the most SMO steps of a round, per row of its working set
 REDUCTION = 0.1  # a round ends once the KKT gap of its working set has fallen to this fraction
 ROUNDS_PER_SYNC = 4  # on a GPU, where the host launches each round

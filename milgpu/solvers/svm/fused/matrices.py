@@ -13,7 +13,6 @@ from milgpu.solvers.svm.batch import AnyGram
 from milgpu.solvers.svm.fused.requests import Part
 
 LANDMARKS = 64  # points whose mean, in feature space, is the origin
-TILE = 2**24  # entries computed at a time
 
 
 def stored_matrices(part: Part) -> list[Tensor]:
@@ -24,7 +23,7 @@ def stored_matrices(part: Part) -> list[Tensor]:
         del kept[stale]
     for gram in needed:
         if gram not in kept:
-            kept[gram] = centred_matrix(gram)
+            kept[gram] = centred_matrix(gram, part.request.tile_side**2)
     return [
         mixed_matrix(gram, kept[gram.base]) if isinstance(gram, MixedGram) else kept[gram] for gram in part.batch.grams
     ]
@@ -35,19 +34,19 @@ def own_bytes(gram: AnyGram) -> int:
     return 4 * len(gram) ** 2 if isinstance(gram, MixedGram) else 0
 
 
-def centred_matrix(gram: Gram) -> Tensor:
-    """The float32 matrix of a kernel over its points, of shape `(n, n)`."""
+def centred_matrix(gram: Gram, tile_entries: int) -> Tensor:
+    """The float32 matrix of a kernel over its points, of shape `(n, n)`, computed `tile_entries` at a time."""
     n = len(gram)
     device = gram.x.device
     landmarks = torch.arange(0, n, max(1, n // LANDMARKS), device=device)
     means = gram.rows(landmarks).mean(0)
     shift = means - means[landmarks].mean() / 2
     matrix = torch.empty((n, n), dtype=torch.float32, device=device)
-    step = max(1, TILE // n)
+    step = max(1, tile_entries // n)
     for start in range(0, n, step):
         stop = min(start + step, n)
-        rows = gram.rows(torch.arange(start, stop, device=device))
-        matrix[start:stop] = rows.sub_(shift).sub_(shift[start:stop, None])
+        index = torch.arange(start, stop, device=device)
+        matrix[start:stop] = gram.rows(index).sub_(shift).sub_(shift[start:stop, None])
     return matrix
 
 

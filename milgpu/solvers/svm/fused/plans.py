@@ -5,14 +5,15 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from milgpu.solvers.kernels import Gram
+from milgpu.solvers.svm import interior_point
 from milgpu.solvers.svm.fused import rounds
 from milgpu.solvers.svm.fused.matrices import own_bytes
-from milgpu.solvers.svm.fused.requests import Part, Request
+from milgpu.solvers.svm.fused.requests import Part, Request, select
 from milgpu.solvers.svm.fused.state import State
 from milgpu.solvers.svm.tuning import WIDTH
 
 FEW_ROWS = 2048  # up to here, even a single problem stores its matrix
-ROWS_PER_PROBLEM = 512  # above, storing needs a problem for every so many rows, since each keeps only one warp busy
+ROWS_PER_PROBLEM = 512  # above, storing needs a problem for every so many rows, since each is only one program
 
 
 def plan(request: Request) -> tuple[list[Part], list[Part]]:
@@ -62,3 +63,16 @@ def _streamed_parts(request: Request) -> Iterator[Part]:
     for problems in alike.values():
         for start in range(0, len(problems), at_once):
             yield Part(request, np.array(problems[start : start + at_once]))
+
+
+def interior_batches(parts: list[Part], memory: int) -> Iterator[tuple[list[Part], int]]:
+    """Batches for the interior-point method within `memory`, each with its bytes. Every problem must fit alone.
+
+    A batch is padded to its longest problem, so the problems go in the order of their rows.
+    """
+    rows = np.array([n for part in parts for n in part.training_rows])
+    waiting = np.argsort(-rows, kind="stable")
+    while len(waiting):
+        problem_bytes = interior_point.bytes_per_problem(int(rows[waiting[0]]))
+        chosen, waiting = np.split(waiting, [memory // problem_bytes])
+        yield list(select(parts, np.sort(chosen))), len(chosen) * problem_bytes

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from milgpu.runtime.device import memory_budget
 from milgpu.runtime.monitor import Advance
-from milgpu.solvers.kernels import Gram
-from milgpu.solvers.svm.batch import Batch
+from milgpu.solvers.kernels import Gram, tile_side
+from milgpu.solvers.svm.batch import Batch, is_feasible
 
 
 class Request:
@@ -41,6 +41,8 @@ class Request:
         The problems that are neither solved nor left to the CPU.
     matrices : dict from Gram to tensor
         Those that are stored on the device.
+    tile_side : int
+        Of the float64 tiles of kernel values, to suit the memory.
     """
 
     def __init__(
@@ -68,11 +70,12 @@ class Request:
         # The first call's budget holds for the later ones, whose free memory lacks what the cache has taken.
         self.memory: int = kept.setdefault("budget", memory_budget(self.device)) if memory is None else memory
         self.host_memory = memory_budget(torch.device("cpu")) if memory is None else memory
+        self.tile_side = tile_side(self.device, self.memory)
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Some problems of a request, by their indices in its batch."""
+    """Some problems of a request, by their indices in its batch. A mask or indices of its own give a part of it."""
 
     request: Request
     problems: np.ndarray
@@ -80,10 +83,18 @@ class Part:
     def __len__(self) -> int:
         return len(self.problems)
 
+    def __getitem__(self, chosen: np.ndarray) -> "Part":
+        return Part(self.request, self.problems[chosen])
+
     @cached_property
     def batch(self) -> Batch:
         """The batch of these problems alone."""
         return self.request.batch[self.problems]
+
+    @cached_property
+    def training_rows(self) -> np.ndarray:
+        """The number of rows of each problem that are not held out."""
+        return (self.batch.lo < self.batch.hi).sum(1)
 
     @property
     def beta(self) -> np.ndarray:
@@ -92,18 +103,22 @@ class Part:
 
     def multiply(self) -> None:
         """Bring the request's exact products up to date with its `beta`."""
-        self.request.products[self.problems] = self.batch.products(self.beta)
+        self.request.products[self.problems] = self.batch.products(self.beta, self.request.tile_side)
 
     def residual(self) -> np.ndarray:
         """The exact f, of shape (problems, n), as of the last `multiply`."""
         return self.batch.residual(self.beta, self.request.products[self.problems])
 
+    def is_feasible(self) -> np.ndarray:
+        """Whether each problem's `beta` is within its box and sums to zero."""
+        return is_feasible(self.beta, self.batch.lo, self.batch.hi)
+
     def certify(self) -> "Part":
-        """Report the problems whose exact KKT gap is below `tol` as finished, and return the rest."""
-        solved = self.batch.gap(self.beta, self.residual()) < self.request.tol
+        """Report the feasible problems whose exact KKT gap is below `tol` as finished, and return the rest."""
+        solved = self.is_feasible() & (self.batch.gap(self.beta, self.residual()) < self.request.tol)
         self.request.on_device[self.problems[solved]] = False
         self.request.advance(int(solved.sum()))
-        return Part(self.request, self.problems[~solved])
+        return self[~solved]
 
 
 def select(parts: Sequence[Part], indices: np.ndarray) -> Iterator[Part]:
@@ -112,5 +127,5 @@ def select(parts: Sequence[Part], indices: np.ndarray) -> Iterator[Part]:
     for part in parts:
         own = indices[(start <= indices) & (indices < start + len(part))] - start
         if len(own):
-            yield Part(part.request, part.problems[own])
+            yield part[own]
         start += len(part)

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.launching import launching
+from milgpu.solvers.svm.fused.cards import has_tf32
 from milgpu.solvers.svm.fused.matrices import stored_matrices
 from milgpu.solvers.svm.fused.requests import Part
 from milgpu.solvers.svm.fused.state import State
 from milgpu.solvers.svm.tuning import ROUNDS_PER_SYNC, WIDTH
 
 WIDE = 1024  # rows of a working set without a stored matrix, as in cuML; it takes a quarter of the rounds of 256
-STEPS_PER_ROW_IN_LAUNCH = 8
+STEPS_PER_ROW_IN_LAUNCH = 8  # the schedule's patience, so that most problems need one launch
 # So that a launch ends well within a second, for Ctrl-C and a display's watchdog:
 MOST_STEPS_IN_LAUNCH = 2**15
 MOST_UPDATES_IN_LAUNCH = 2**27  # steps times rows
@@ -79,12 +80,15 @@ class Features:
         gamma, for the scaled points, and coef0.
     degree : int
         Of a polynomial kernel; 1 for the linear kernel, and 0 for RBF.
+    tf32 : bool
+        Whether the update takes each product of points as three in TF32, which keep nearly the digits of float32.
     """
 
     x: Tensor
     norms: Tensor
     parameters: Tensor
     degree: int
+    tf32: bool
 
     @classmethod
     def of(cls, grams: Sequence[Gram]) -> "Features":
@@ -100,6 +104,7 @@ class Features:
             (norms / largest).float(),
             parameters.to(first.x.device),
             degree={"rbf": 0, "linear": 1}.get(first.kernel.name, first.kernel.degree),
+            tf32=has_tf32(first.x.device),
         )
 
 

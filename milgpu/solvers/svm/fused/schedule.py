@@ -1,6 +1,7 @@
-"""Requests from start to certificate. The CPU's threads take over crawling problems while the GPU goes on.
+"""Requests from start to certificate: first SMO, then the interior-point method, and the CPU for what both leave.
 
-Every choice rests on counts, never on clocks, so under one memory budget results repeat exactly.
+The CPU's threads work on what they are handed while the GPU goes on. Every choice rests on counts, never on clocks, so
+under one memory budget results repeat exactly.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,19 +13,24 @@ import numpy as np
 
 from milgpu.runtime.device import on_this_stream
 from milgpu.solvers.launching import LaunchError, can_launch
-from milgpu.solvers.svm import cuda
-from milgpu.solvers.svm.fused.plans import plan
+from milgpu.solvers.svm import interior_point
+from milgpu.solvers.svm.batch import feasible
+from milgpu.solvers.svm.fused.cards import has_fast_float64
+from milgpu.solvers.svm.fused.plans import interior_batches, plan
 from milgpu.solvers.svm.fused.requests import Part, Request, select
 from milgpu.solvers.svm.fused.rounds import Rounds, StoredRounds, StreamedRounds
-from milgpu.solvers.svm.tuning import CRAWL, MOST_BASIC
+from milgpu.solvers.svm.tuning import MOST_BASIC
 from milgpu.solvers.workers import Workers, team
 
-CERTIFICATES = 4  # how many times the GPU goes on from the exact residual before it leaves a problem to the CPU
-PATIENCE = 24  # SMO steps per row before a crawling problem is left to the CPU; most have ended by then
+CERTIFICATES = 4  # how many times SMO goes on from the exact residual before it gives a problem up
+PATIENCE = 8  # SMO steps per row, after which a problem goes to a method that suits it, if there is one
+MOST_STEPS_PER_ROW = 150  # after which any problem leaves SMO
+MOST_CHEAP_ROWS = 23_000  # beyond, the interior-point method's cubic cost makes it worth waiting for SMO
+MOST_INTERIOR_BYTES = 24 * 2**30  # of one batch of that method
 
 
 def solve_requests(requests: Sequence[Request]) -> None:
-    """Fill in each request's `beta` and `products`. Those on stored matrices share their launches."""
+    """Fill in each request's `beta` and `products`. They share their launches where they can."""
     for device in dict.fromkeys(request.device for request in requests):
         with team() as workers:
             schedule = _Schedule([request for request in requests if request.device == device], workers)
@@ -34,11 +40,26 @@ def solve_requests(requests: Sequence[Request]) -> None:
 
 
 class _Schedule:
-    """The work of the two sides, which meet only in a queue."""
+    """The work of the two sides, which meet only in a queue.
+
+    Attributes
+    ----------
+    memory : int
+        The bytes that all the requests together may use on the device.
+    interior_memory : int
+        The most of them for a batch of the interior-point method; none on a card that is slow at float64.
+    waiting : list of Part
+        What SMO has left to that method.
+    handed_over : queue of lists of Part
+        What is left to the CPU. A list has at most one part of each request, and None ends the queue.
+    """
 
     def __init__(self, requests: list[Request], workers: Workers) -> None:
         self.requests = requests
         self.workers = workers
+        self.memory = sum(request.memory for request in requests)
+        self.interior_memory = min(self.memory, MOST_INTERIOR_BYTES) if has_fast_float64(requests[0].device) else 0
+        self.waiting: list[Part] = []
         self.handed_over: SimpleQueue[list[Part] | None] = SimpleQueue()
 
     def on_host(self) -> None:
@@ -50,29 +71,22 @@ class _Schedule:
         """Solve, or hand over, every problem."""
         try:
             if can_launch(self.requests[0].device):
-                with suppress(LaunchError):  # it has warned, and what is left runs in torch
-                    self._run_fused()
-            for request in self.requests:
-                if request.on_device.any():
-                    self._run_in_torch(Part(request, np.flatnonzero(request.on_device)))
+                with suppress(LaunchError):  # it has warned, and what is left goes to the CPU
+                    self._run_smo()
+            for parts, n_bytes in interior_batches(self.waiting, self.interior_memory):
+                self._make_room(n_bytes)
+                self._run_interior_point(parts)
+            self._hand_over([Part(request, np.flatnonzero(request.on_device)) for request in self.requests])
         finally:
             self.handed_over.put(None)
 
-    def _run_fused(self) -> None:
+    def _run_smo(self) -> None:
         stored, streamed = zip(*map(plan, self.requests), strict=True)
         for together in zip_longest(*stored):
             self._solve([part for part in together if part is not None], StoredRounds)
         for parts in streamed:
             for part in parts:
                 self._solve([part], StreamedRounds)
-
-    def _run_in_torch(self, part: Part) -> None:
-        request = part.request
-        request.matrices.clear()
-        beta, products = cuda.solve(part.batch, part.beta, request.tol, request.memory, lambda _: self.workers.check())
-        request.beta[part.problems] = beta
-        request.products[part.problems] = products
-        self._hand_over([part.certify()])
 
     def _solve(self, parts: list[Part], kind: Callable[[list[Part]], Rounds]) -> None:
         """Run SMO in float32, and go on from the exact residual until each KKT gap is below `tol`."""
@@ -82,37 +96,79 @@ class _Schedule:
             ended = self._descend(parts, kind(parts))
             for part in ended:
                 part.multiply()
-            parts = [unsolved for unsolved in map(Part.certify, ended) if len(unsolved)]
+            unsolved = [part.certify() for part in ended]
+            # No step leaves the box or changes the sum. So the kernels that did are not trusted to go on.
+            parts = self._hand_over_unless(Part.is_feasible, unsolved)
             if not parts:
                 return
-        self._hand_over(parts)
+        self._give_up(parts)
 
     def _descend(self, parts: list[Part], rounds: Rounds) -> list[Part]:
-        """Run rounds until each problem has ended or is handed over, and return those that ended."""
+        """Run rounds until each problem has ended or is given up, and return those that ended."""
         repeats = [len(part) for part in parts]
         n_rows = np.repeat([part.request.n_rows for part in parts], repeats)
         host_stores = np.repeat([4 * part.request.n_points**2 <= part.request.host_memory for part in parts], repeats)
+        fits_interior = np.concatenate([self._fits_interior(part) for part in parts])
+        is_cheap = np.concatenate([part.training_rows <= MOST_CHEAP_ROWS for part in parts])
         running = np.ones(len(n_rows), bool)
         stayed = running.copy()
-        before = np.zeros((len(n_rows), 3), np.int64)
         while running.any():
             self.workers.check()
-            counts = rounds.run(np.flatnonzero(running))
-            all_steps, _, last_moved = counts.T
-            steps, moved, _ = (counts - before).T
-            before = counts
+            steps, _, last_moved = rounds.run(np.flatnonzero(running)).T
             running &= last_moved > 0
+            is_slow = running & (steps >= PATIENCE * n_rows)
 
             # The CPU is faster only with its active-set method, which needs a stored matrix and few free rows.
-            leaving = running & host_stores & (all_steps >= PATIENCE * n_rows) & (steps > CRAWL * moved)
+            suits_cpu = is_slow & ~fits_interior & host_stores
+            if suits_cpu.any():
+                suits_cpu[suits_cpu] = rounds.state.count_free(np.flatnonzero(suits_cpu)) <= MOST_BASIC
+            suits_interior = is_slow & fits_interior & is_cheap
+            leaving = suits_cpu | suits_interior | (running & (steps >= MOST_STEPS_PER_ROW * n_rows))
             if leaving.any():
-                leaving[leaving] = rounds.state.count_free(np.flatnonzero(leaving)) <= MOST_BASIC
-            leaving |= running & (all_steps >= cuda.MOST_STEPS_PER_ROW * n_rows)
-            if leaving.any():
-                self._hand_over(_fetch(rounds, parts, leaving))
+                self._give_up(_fetch(rounds, parts, leaving))
                 running &= ~leaving
                 stayed &= ~leaving
         return _fetch(rounds, parts, stayed)
+
+    def _fits_interior(self, part: Part) -> np.ndarray:
+        """Whether the interior-point method has the memory for each problem, at least alone."""
+        return np.array([interior_point.bytes_per_problem(n) <= self.interior_memory for n in part.training_rows], bool)
+
+    def _give_up(self, parts: list[Part]) -> None:
+        """Leave problems to the interior-point method if it can take them, and else to the CPU."""
+        self.waiting += self._hand_over_unless(self._fits_interior, parts)
+
+    def _make_room(self, n_bytes: int) -> None:
+        """Drop SMO's matrices if `n_bytes` do not fit beside them. To make one again costs far less than a factor."""
+        stored = sum(matrix.nbytes for request in self.requests for matrix in request.matrices.values())
+        if stored + n_bytes > self.memory:
+            for request in self.requests:
+                request.matrices.clear()
+
+    def _run_interior_point(self, parts: list[Part]) -> None:
+        """One batch. A problem that it does not solve keeps SMO's coefficients, from which the CPU will start."""
+        batches = [part.batch for part in parts]
+        tols = [part.request.tol for part in parts]
+        problems = interior_point.Problems.of(batches, tols, parts[0].request.tile_side ** 2)
+        result = interior_point.solve(problems, self.workers.check)
+        rows = problems.rows
+        del problems  # its matrices, before the certificate makes its tiles
+
+        places = [(part.request, problem) for part in parts for problem in part.problems]
+        solved = np.flatnonzero(result.solved)
+        for index in solved:
+            request, problem = places[index]
+            request.beta[problem] = 0
+            request.beta[problem, rows[index]] = result.beta[index, : len(rows[index])]
+        for part in select(parts, solved):
+            part.multiply()
+            part.certify()
+
+    def _hand_over_unless(self, stays: Callable[[Part], np.ndarray], parts: list[Part]) -> list[Part]:
+        """Hand over the problems that are not in the mask `stays(part)`, and return those that are."""
+        masked = [(part, stays(part)) for part in parts if len(part)]
+        self._hand_over([part[~mask] for part, mask in masked])
+        return [part[mask] for part, mask in masked if mask.any()]
 
     def _hand_over(self, parts: list[Part]) -> None:
         for part in parts:
@@ -136,8 +192,7 @@ def _finish_on_host(part: Part) -> None:
     from milgpu.solvers.svm import cpu  # loads numba
 
     request = part.request
-    beta, products = cpu.solve(
-        part.batch, part.beta, request.tol, request.host_memory, request.advance, request.host_cache
-    )
+    start = np.stack(list(map(feasible, part.beta, part.batch.lo, part.batch.hi)))
+    beta, products = cpu.solve(part.batch, start, request.tol, request.host_memory, request.advance, request.host_cache)
     request.beta[part.problems] = beta
     request.products[part.problems] = products

@@ -14,12 +14,12 @@ from torch import Tensor
 from milgpu.solvers.svm.fused.state import State
 from milgpu.solvers.svm.fused.triton_sets import PICKS, choose_set, solve_set
 from milgpu.solvers.svm.fused.triton_tiles import computed_tile, stored_tile
-from milgpu.solvers.svm.triton_smo import OPTIONS
 
 if TYPE_CHECKING:
     from milgpu.solvers.svm.fused.rounds import Features
 
-ROWS_IN_FLIGHT = tl.constexpr(4)  # of a stored matrix, which one warp reads at a time; 8 spill in Triton 3.6
+OPTIONS = {"num_warps": 4, "maxnreg": 255}  # left to itself, ptxas takes fewer registers and spills
+ROWS_IN_FLIGHT = tl.constexpr(16)  # of a stored matrix, which a program reads at a time
 STRIPES_PER_PROGRAM = 16
 TILE = 64  # the side of a computed tile
 
@@ -182,13 +182,13 @@ def block_kernel(
     width: tl.constexpr,
     side: tl.constexpr,
 ) -> None:
-    """A program computes one tile of a working set's Gram matrix."""
+    """A program computes one tile of a working set's Gram matrix. That is little work, and in TF32 it would spill."""
     problem = tl.load(problems_ptr + tl.program_id(2))
     row_slots = problem * width + tl.program_id(0) * side + tl.arange(0, side)
     column_slots = tl.program_id(1) * side + tl.arange(0, side)
     rows = tl.load(chosen_ptr + row_slots)
     columns = tl.load(chosen_ptr + problem * width + column_slots)
-    tile = computed_tile(x_ptr, norms_ptr, parameters_ptr + 2 * problem, n_features, rows, columns, degree)
+    tile = computed_tile(x_ptr, norms_ptr, parameters_ptr + 2 * problem, n_features, rows, columns, degree, False)
     tl.store(block_ptr + row_slots[:, None] * width + column_slots[None, :], tile)
 
 
@@ -254,7 +254,7 @@ def solve_sets(state: State, problems: Tensor) -> None:
         state.change,
         state.vectors.shape[2],
         state.width,
-        **OPTIONS | {"num_warps": 4},
+        **OPTIONS,
     )
 
 
@@ -272,6 +272,7 @@ def update_kernel(
     n: tl.int32,
     n_features: tl.int32,
     degree: tl.constexpr,
+    tf32: tl.constexpr,
     width: tl.constexpr,
     side: tl.constexpr,
 ) -> None:
@@ -286,7 +287,7 @@ def update_kernel(
         some = start + tl.arange(0, side // 2)
         columns = tl.load(moved_ptr + problem * width + some, mask=some < n_moved, other=-1)
         change = tl.load(change_ptr + problem * width + some, mask=some < n_moved, other=0.0)
-        tile = computed_tile(x_ptr, norms_ptr, parameters_ptr + 2 * problem, n_features, rows, columns, degree)
+        tile = computed_tile(x_ptr, norms_ptr, parameters_ptr + 2 * problem, n_features, rows, columns, degree, tf32)
         total += tl.sum(tile * change.to(tl.float32)[None, :], 1).to(tl.float64)
         start += side // 2
     f_ptr = vectors_ptr + problem * 4 * stride + rows
@@ -309,7 +310,8 @@ def update(state: State, problems: Tensor, features: "Features") -> None:
         n,
         n_features,
         features.degree,
+        features.tf32,
         state.width,
         TILE,
-        **OPTIONS | {"num_warps": 4},
+        **OPTIONS,
     )

@@ -9,7 +9,6 @@ import triton.language as tl
 
 from milgpu.solvers.svm import tuning
 from milgpu.solvers.svm.fused import state
-from milgpu.solvers.svm.triton_smo import take_steps
 
 PICKS = tl.constexpr(state.PICKS)
 LEAST_RANGE = tl.constexpr(tuning.LEAST_RANGE)
@@ -136,6 +135,48 @@ def choose_set(
 
 
 @triton.jit
+def _take_steps(
+    block_ptr: tl.tensor,  # (width, width) float32
+    f: tl.tensor,  # (width,) float32
+    beta: tl.tensor,  # (width,) float64, as are lo and hi
+    lo: tl.tensor,
+    hi: tl.tensor,
+    tol: tl.tensor,
+    width: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Run SMO until the KKT gap is below `tol`, or is `REDUCTION` times what it was. Returns beta and the steps."""
+    k = tl.arange(0, width)
+    diagonal = tl.load(block_ptr + k * width + k)
+
+    # Row i, the worst violator that can rise, will be paired with the row j that gains most by falling.
+    top, i = tl.max(tl.where(beta < hi, f, -1e30), 0, return_indices=True)
+    slope = tl.where(beta > lo, top - f, 0.0)
+    gap = tl.max(slope, 0)
+    target = tl.maximum(tol, gap * REDUCTION)
+    step = tl.zeros([], tl.int32)
+    while (gap >= target) & (step < STEPS_PER_ROW * width):
+        row_i = tl.load(block_ptr + i * width + k)
+        curvature = tl.maximum(tl.load(block_ptr + i * width + i) + diagonal - 2.0 * row_i, 1e-12)
+        j = tl.argmax(tl.where(slope > 0, slope * slope / curvature, -1.0), 0)
+        row_j = tl.load(block_ptr + j * width + k)
+
+        # The Newton step, clipped to both boxes. A masked sum reads the value of one lane.
+        room_i = tl.sum(tl.where(k == i, hi - beta, 0.0), 0)
+        wanted = tl.minimum((slope / curvature).to(tl.float64), beta - lo)
+        move = tl.minimum(tl.sum(tl.where(k == j, wanted, 0.0), 0), room_i)
+        risen = tl.where(move >= hi - beta, hi, beta + move)
+        fallen = tl.where(move >= beta - lo, lo, beta - move)
+        beta = tl.where(k == i, risen, tl.where(k == j, fallen, beta))
+        f -= move.to(tl.float32) * (row_i - row_j)
+
+        top, i = tl.max(tl.where(beta < hi, f, -1e30), 0, return_indices=True)
+        slope = tl.where(beta > lo, top - f, 0.0)
+        gap = tl.max(slope, 0)
+        step += 1
+    return beta, step
+
+
+@triton.jit
 def solve_set(
     vectors_ptr: tl.tensor,
     chosen_ptr: tl.tensor,
@@ -166,9 +207,7 @@ def solve_set(
     set_tol = tl.where(top - bottom < target, INFINITY, target / 2).to(tl.float32)
 
     centred_f = (f - (top + bottom) / 2).to(tl.float32)  # to keep its digits
-    new_beta, steps = take_steps(
-        block_ptr, width, centred_f, beta, lo, hi, set_tol, STEPS_PER_ROW * width, REDUCTION, width
-    )
+    new_beta, steps = _take_steps(block_ptr, centred_f, beta, lo, hi, set_tol, width)
 
     # Loaded again, since the registers cannot hold them through the steps.
     rows = tl.load(chosen_ptr + tl.arange(0, width), volatile=True)

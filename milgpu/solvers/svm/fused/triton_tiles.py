@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 FEATURES = tl.constexpr(16)  # in one product
+FEATURES_IN_TF32 = tl.constexpr(32)
 SERIES_BELOW = tl.constexpr(0.35)  # `exp(-t) - 1` loses digits below this t, and seven terms of its series lose none
 
 
@@ -35,21 +36,24 @@ def computed_tile(
     rows: tl.tensor,
     columns: tl.tensor,
     degree: tl.constexpr,
+    tf32: tl.constexpr,
 ) -> tl.tensor:
     """`K[rows][:, columns]`, less a constant, for the tensors of `Features` and one problem's parameters.
 
     An index of -1 stands for the origin.
     """
+    at_once: tl.constexpr = FEATURES_IN_TF32 if tf32 else FEATURES
+    precision: tl.constexpr = "tf32x3" if tf32 else "ieee"  # one product in TF32 would keep only three digits
     products = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
     left_ptr = x_ptr + rows.to(tl.int64)[:, None] * n_features
     right_ptr = x_ptr + columns.to(tl.int64)[None, :] * n_features
     start = 0
     while start < n_features:
-        k = start + tl.arange(0, FEATURES)
+        k = start + tl.arange(0, at_once)
         left = tl.load(left_ptr + k[None, :], mask=(rows >= 0)[:, None] & (k < n_features)[None, :], other=0.0)
         right = tl.load(right_ptr + k[:, None], mask=(k < n_features)[:, None] & (columns >= 0)[None, :], other=0.0)
-        products = tl.dot(left, right, products, input_precision="ieee")  # TF32 would keep three digits
-        start += FEATURES
+        products = tl.dot(left, right, products, input_precision=precision)
+        start += at_once
 
     gamma = tl.load(parameters_ptr)
     if degree == 0:
