@@ -14,7 +14,7 @@ from milgpu.learners import KISVM, MICA, MISMO, MISVMBag, MISVMInstance
 from milgpu.learners.svm.alternation import Run, alternate
 from milgpu.runtime import monitor
 from milgpu.solvers.kernels import Gram
-from tests.helpers import arrays, make, planted, weka
+from tests.helpers import arrays, make, planted, weka, with_target
 from tests.solvers.problems import KERNELS, noisy, settings
 
 DATA, NEW = planted(40, shift=2), planted(seed=1)
@@ -52,6 +52,19 @@ def test_mi_svm_keeps_the_better_of_its_two_starts():
     both, *single = np.transpose(ends)
     np.testing.assert_allclose(both, np.minimum(*single), rtol=1e-3)
     assert np.abs(single[0] / single[1] - 1).max() > 0.01
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_neither_noise_nor_order_chooses_among_primary_instances_that_tie(seed, each_device):
+    """SIL's SVR leaves several instances of a bag on the edge of the tube."""
+    data = with_target("regression", 20, seed, largest=8)
+
+    def scores(bags, tol):
+        learner = MISVMBag(100.0, gamma=1.0, init="sil", max_iter=2, target="regression", tol=tol)
+        return learner.fit(bags, data.labels).decision_function(data.bags)
+
+    turned = [bag[::-1].copy() for bag in arrays(data)]
+    np.testing.assert_allclose(scores(turned, 1e-7), scores(data.bags, 1e-6), atol=1e-3)
 
 
 @kernels

@@ -32,12 +32,12 @@ X, INHERITED = DATA.bags.x.numpy(), np.repeat(DATA.labels, DATA.bags.sizes)
         {"kernel": "poly", "degree": 2, "coef0": 1.0, "gamma": 0.3},
     ],
 )
-def test_sil_is_svc_on_inherited_labels(parameters, scale, scaler):
-    model = SIL(scale=scale, threshold=None, **parameters).fit(DATA.bags, DATA.labels)
+def test_sil_is_svc_on_inherited_labels(parameters, scale, scaler, each_device):
+    model = SIL(scale=scale, threshold=None, tol=1e-6, **parameters).fit(DATA.bags, DATA.labels)
     peer = make_pipeline(scaler, SVC(tol=1e-6, **parameters)).fit(X, INHERITED)
-    np.testing.assert_allclose(model.instance_scores(NEW.bags), peer.decision_function(NEW.bags.x), atol=0.01)
+    np.testing.assert_allclose(model.instance_scores(NEW.bags), peer.decision_function(NEW.bags.x), atol=1e-3)
     by_eq_1 = [peer.decision_function(bag).max() for bag in arrays(NEW)]
-    np.testing.assert_allclose(model.decision_function(NEW.bags), by_eq_1, atol=0.01)
+    np.testing.assert_allclose(model.decision_function(NEW.bags), by_eq_1, atol=1e-3)
 
 
 def test_a_linear_model_keeps_a_weight_vector():

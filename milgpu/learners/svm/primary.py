@@ -59,18 +59,21 @@ class Search:
         self.start = np.zeros(len(gram))
         self.objectives: list[float] = []
         self._seen: set[bytes] = set()
+        distances = gram.points.squared_distances
+        self._remoteness = distances / (distances.max() or 1.0)
 
     def revise(self, beta: np.ndarray, bias: float, scores: np.ndarray) -> bool:
         """Take a solved SVR and set the next, on its primary instances. Return False if the run is over."""
         learner = self.task.learner
-        primary = best_instances(scores, self.bags.starts, self.bags.sizes)
-        errors = np.abs(scores[primary] - learner.target_.standardised(self.labels))
+        labels = learner.target_.standardised(self.labels)
+        errors = np.abs(np.maximum.reduceat(scores[: self.bags.n_instances], self.bags.starts) - labels)
         slack = self.bag_counts @ np.maximum(errors - learner.epsilon, 0)
         objective = float(beta @ (scores - bias) / 2 + learner.C * slack)
         if objective < min(self.objectives, default=np.inf):
             self.best = Found(objective, beta.copy(), bias, scores.copy())
         self.objectives.append(objective)
 
+        primary = best_instances(self._ranking(scores, labels), self.bags.starts, self.bags.sizes)
         self.counts = np.zeros(len(self.gram))
         self.counts[primary] = self.bag_counts
         self.start = np.zeros(len(self.gram))
@@ -79,6 +82,18 @@ class Search:
         is_new = state not in self._seen
         self._seen.add(state)
         return is_new and len(self.objectives) - int(np.argmin(self.objectives)) <= PATIENCE
+
+    def _ranking(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The points' scores, with the ties on the edges of the tube broken. The bags' `labels` are standardised.
+
+        A bag's free support vectors all score exactly `label - epsilon` or `label + epsilon`, so the solver's noise
+        would choose among them. The one that is farthest from the mean wins, whatever their order.
+        """
+        learner = self.task.learner
+        own_labels = labels[self.owner]
+        nearer_edge = own_labels + np.where(scores > own_labels, learner.epsilon, -learner.epsilon)
+        is_on_edge = np.abs(scores - nearer_edge) < learner.tol
+        return np.where(is_on_edge, nearer_edge + learner.tol * self._remoteness, scores)
 
 
 def search_all(learner: Any, searches: Sequence[Search]) -> None:
