@@ -23,7 +23,7 @@ class ReluDropout(torch.autograd.Function):
         """The layer's output, in the memory of `z`."""
         count = z.numel() // len(scales)
         constants = (z.shape[1], first_unit, STRIDE, *MIXERS, SHIFT, BLOCK)
-        activate[triton.cdiv(count, BLOCK), len(scales)](z, keys, thresholds, scales, count, *constants)
+        dropout_kernel[triton.cdiv(count, BLOCK), len(scales)](z, keys, thresholds, scales, count, *constants)
         ctx.mark_dirty(z)
         ctx.save_for_backward(z, scales)
         return z
@@ -34,12 +34,12 @@ class ReluDropout(torch.autograd.Function):
         h, scales = ctx.saved_tensors
         grad_z = torch.empty_like(h)
         count = h.numel() // len(scales)
-        differentiate[triton.cdiv(count, BLOCK), len(scales)](grad_h.contiguous(), h, scales, grad_z, count, BLOCK)
+        slope_kernel[triton.cdiv(count, BLOCK), len(scales)](grad_h.contiguous(), h, scales, grad_z, count, BLOCK)
         return grad_z, None, None, None, None
 
 
 @triton.jit
-def activate(
+def dropout_kernel(
     z: tl.tensor,
     keys: tl.tensor,
     thresholds: tl.tensor,
@@ -67,10 +67,10 @@ def activate(
 
 
 @triton.jit
-def differentiate(
+def slope_kernel(
     grad_h: tl.tensor, h: tl.tensor, scales: tl.tensor, grad_z: tl.tensor, count: int, BLOCK: tl.constexpr
 ) -> None:
-    """On the grid of `activate`."""
+    """On the grid of `dropout_kernel`."""
     model = tl.program_id(1).to(tl.int64)
     own = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = own < count
