@@ -45,7 +45,7 @@ STOP_SECONDS = 8  # for an interrupted process to say what it has found
 LONG_JOB = 1.0  # seconds. A job that takes longer should be no slower on the card than on the CPU.
 DRY_RUN_SCALE = 0.002
 # What milgpu's warnings say when it leaves a fast path.
-FALLBACK = re.compile("Triton|graph|certificate|slower|out of memory", re.IGNORECASE)
+FALLBACK = re.compile("slower path|more slowly|certificate|out of memory")
 
 
 @dataclass(frozen=True)

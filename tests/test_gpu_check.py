@@ -7,13 +7,16 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks import device_jobs, gpu_check, tools
 from benchmarks.device_jobs import Job, Timing
 from benchmarks.gpu_check import Result
 from milgpu.solvers.launching import LaunchError, launching
+from milgpu.training import graphs
 
 ONE_OF_EACH_KIND = {getattr(job.prepare, "func", job.prepare): job for job in device_jobs.FIRST}
 SLOW_TESTS = """
@@ -53,6 +56,12 @@ def triton_fails(device, scale):
     return lambda: Timing(1.0, "done")
 
 
+def graphs_fail(device, scale):
+    replayer = SimpleNamespace(device=device, _replays={})
+    graphs.Graphs._give_up(replayer, torch.OutOfMemoryError("full"))
+    return lambda: Timing(1.0, "done")
+
+
 def complaining(complain, message, device, scale):
     return lambda: complain(message) or Timing(1.0, "done")
 
@@ -61,11 +70,12 @@ def complaining(complain, message, device, scale):
     ("prepare", "note"),
     [
         (triton_fails, "FELL BACK: Triton cannot run"),
+        (graphs_fail, "FELL BACK: CUDA graphs"),
         (
             partial(complaining, logging.getLogger("milgpu.a").warning, "the GPU ran out of memory"),
             "FELL BACK: the GPU",
         ),
-        (partial(complaining, warnings.warn, "a feature is constant"), "done; with a warning"),
+        (partial(complaining, warnings.warn, "MIGraph gives every bag one score"), "done; with a warning"),
     ],
 )
 def test_a_fallback_fails_the_check_and_another_warning_does_not(prepare, note, no_failed_launch):

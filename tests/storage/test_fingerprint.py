@@ -171,7 +171,7 @@ def test_every_row_of_a_slide_counts_and_its_time_of_change_does_not(tmp_path, c
 
 @pytest.mark.parametrize("cache_mb", [0, 10])
 @pytest.mark.parametrize("name", ["ABMIL", "MILR"])
-def test_a_slide_that_changes_during_a_run_is_noticed(tmp_path, name, cache_mb):
+def test_a_slide_that_changes_during_a_run_is_noticed(tmp_path, name, cache_mb, each_device):
     x = np.random.default_rng(0).normal(size=(4, 5, 3)).astype(np.float32)
     for index, slide in enumerate(x):
         np.save(tmp_path / f"{index}.npy", slide)
