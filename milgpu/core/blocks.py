@@ -62,7 +62,7 @@ def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def ascending(values: Tensor) -> Tensor:
-    """Values sorted along their last axis, with NaN last. On the CPU, NumPy sorts several times as fast as torch."""
+    """Values sorted along their last axis. On the CPU, NumPy sorts several times as fast as torch."""
     return torch.from_numpy(np.sort(values.numpy())) if values.device.type == "cpu" else values.sort().values
 
 
@@ -71,8 +71,9 @@ def column_quantiles(x: Tensor, levels: list[float]) -> Tensor:
     shares = torch.tensor(levels, dtype=x.dtype).to(x.device)
 
     def of_columns(columns: Tensor) -> Tensor:
-        ordered = ascending(columns.contiguous())
-        n_known = (~ordered.isnan()).sum(1, keepdim=True)
+        columns = columns.contiguous()
+        n_known = (~columns.isnan()).sum(1, keepdim=True)
+        ordered = ascending(columns.nan_to_num(torch.inf))  # a GPU may sort NaN by its sign bit
         ranks = shares * (n_known - 1).clamp_min(0)
         below = ordered.gather(1, ranks.floor().long())
         above = ordered.gather(1, ranks.ceil().long())

@@ -229,7 +229,8 @@ def staged(x: torch.Tensor, device: torch.device | None) -> torch.Tensor:
     if device.type != "cpu" and x.nbytes + BYTES_PER_ROW * len(x) > STAGED_SHARE * memory_budget(device):
         return x
     try:
-        return x.detach().to(device)
+        with torch.inference_mode(False):  # a fit may need gradients, whatever the caller has turned off
+            return x.detach().to(device)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

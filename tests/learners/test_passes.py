@@ -134,6 +134,25 @@ def test_all_folds_and_candidates_share_one_upload(wrap, passes, pretend_device)
         assert passes(lambda bags: milgpu.evaluate(learner, Dataset(bags, y)), bags)[0] == 1
 
 
+def test_averaged_models_share_one_upload(passes, pretend_device):
+    bags, y = sample()
+    model = MILR(threshold=None, device=pretend_device).fit(bags, y)
+    assert passes(milgpu.Averaged([model, model]).decision_function, bags)[0] == 1
+
+
+def test_staged_bags_can_be_trained_on_in_inference_mode(accelerator):
+    bags = planted(12).bags
+    with torch.inference_mode():
+        staged = bags.staged(accelerator)
+    assert staged.device == accelerator
+    assert not staged.x.is_inference()
+
+
+def test_bags_that_would_crowd_the_device_stay_on_the_host(accelerator, monkeypatch):
+    monkeypatch.setenv("MILGPU_MEMORY_MB", "1")
+    assert [sample(size)[0].staged(accelerator).device.type for size in (20, 25)] == [accelerator.type, "cpu"]
+
+
 def test_a_subclass_with_its_own_fit_gets_the_bags_where_the_user_has_them(accelerator):
     seen = []
 
@@ -148,7 +167,8 @@ def test_a_subclass_with_its_own_fit_gets_the_bags_where_the_user_has_them(accel
 
 def test_an_ensemble_warns_once_of_strange_bags_that_its_members_move(accelerator):
     data = planted(40)
-    model = milgpu.Averaged([MILR(C, threshold=None, device=accelerator).fit(data.bags, data.labels) for C in (1, 2)])
+    learners = [MILR(threshold=None, device=device) for device in (accelerator, "cpu", accelerator)]
+    model = milgpu.Averaged([learner.fit(data.bags, data.labels) for learner in learners])
     with pytest.warns(DataWarning, match="unlike") as caught:
         model.decision_function(data.bags.with_features(1000 * data.bags.x))
     assert len(caught) == 1

@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
+from milgpu.core.blocks import block_values
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least
 from milgpu.learners.base.dense import Learner
 
-BLOCK_VALUES = 2**23  # of the summaries that are scored at a time
+BLOCK_VALUES = 2**23  # of the summaries that the CPU scores at a time
 
 
 def bag_quantiles(bags: Bags, count: int) -> Tensor:
@@ -59,6 +60,7 @@ class SummaryLearner(Learner):
         raise NotImplementedError
 
     def _score_bags(self, bags: Bags) -> Tensor:
-        at_once = max(1, BLOCK_VALUES // (self.quantiles * bags.n_features))
-        blocks = [bags[first : first + at_once] for first in range(0, len(bags), at_once)]
+        n_values = BLOCK_VALUES if bags.device.type == "cpu" else block_values(bags.device)
+        at_once = max(1, n_values // (self.quantiles * bags.n_features))
+        blocks = (bags[first : first + at_once] for first in range(0, len(bags), at_once))
         return torch.cat([self._score_summaries(bag_quantiles(block, self.quantiles)) for block in blocks])

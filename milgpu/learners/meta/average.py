@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.bags import BagsLike
@@ -57,19 +58,23 @@ class Averaged(BagClassifier):
         """Refuse, since the models are fitted already."""
         raise InputError("Averaged holds models that are fitted already; to fit several together, use Auto")
 
+    def _working_device(self) -> torch.device | None:
+        devices = {model._staging_device() for model in self.models}
+        return devices.pop() if len(devices) == 1 else None
+
     def _stored_as(self) -> Self:
         raise NotStorableError("an Averaged is not saved as one file; save each model, and give predict their folder")
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
-        bags = in_layout_of(bags, self.schema_)
+        bags = in_layout_of(bags, self.schema_, self._staging_device())
         return np.mean([model.decision_function(bags) for model in self.models], 0)
 
     def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        bags = in_layout_of(bags, self.schema_)
+        bags = in_layout_of(bags, self.schema_, self._staging_device())
         return np.mean([model.instance_scores(bags) for model in self.models], 0)
 
     def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        bags = in_layout_of(bags, self.schema_)
+        bags = in_layout_of(bags, self.schema_, self._staging_device())
         totals = self.models[0].all_scores(bags)
         for model in self.models[1:]:
             own = model.all_scores(bags)
