@@ -95,7 +95,7 @@ def test_a_list_of_bags_is_only_joined_before_its_upload(passes, pretend_device)
 
 
 # The most that may come back in a fit, in sizes of the float32 features. A model that keeps rows has them in float64.
-FAMILIES = {"MILR": 0.2, "MISMO": 2.6, "CitationKNN": 2.2, "TLDSimple": 0.3, "SummaryForest": 0.7, "ABMIL": 0.5}
+FAMILIES = {"MILR": 0.2, "SIL": 2.6, "CitationKNN": 2.2, "TLDSimple": 0.3, "SummaryForest": 0.7, "ABMIL": 0.5}
 
 
 @pytest.mark.parametrize("name", each(FAMILIES, quick=("MILR", "CitationKNN", "SummaryForest")))
