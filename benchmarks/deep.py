@@ -40,7 +40,8 @@ def new_trainer(learner: DeepLearner, bags: Bags, y: np.ndarray) -> Trainer:
     """The trainer that `learner.fit` would run, so that its epochs can be taken one by one."""
     job = Job.on_all(learner, bags, y)
     prepared = Pool(bags, job).prepare(job)
-    return prepared.task.learner._trainer(prepared.bags, prepared.y, seed=0)
+    model = prepared.task.learner
+    return model._trainer(model._feed(prepared.bags, reused=True), prepared.y, seed=0)
 
 
 def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:

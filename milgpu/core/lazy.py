@@ -6,7 +6,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
 import joblib
@@ -104,7 +104,7 @@ class Cache:
     held : int
         The bytes held now.
     dtype : torch.dtype or None
-        That of all the bags, if they are `Streamed` and have the same.
+        The narrowest that holds all the bags exactly, if they are `Streamed`.
     n_bytes : int
         Of all the bags, if there is a `dtype`.
     on_devices : dict from torch.device to object
@@ -119,15 +119,17 @@ class Cache:
         self.bags = bags
         self.capacity = capacity
         self.held = 0
-        dtypes = {bag.dtype if isinstance(bag, Streamed) else None for bag in bags}
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else None
+        dtypes = [bag.dtype for bag in bags if isinstance(bag, Streamed)]
+        self.dtype = reduce(torch.promote_types, dtypes) if len(dtypes) == len(bags) > 0 else None
         self.n_bytes = sum(math.prod(bag.shape) for bag in bags) * (self.dtype.itemsize if self.dtype else 0)
         self.on_devices: dict[torch.device, Any] = {}
         self.row_digests: dict[int, int] = {}
         self.known_moments: dict[int, Moments] = {}
         self._checksums: dict[int, int] = {}
         self._is_watched = [isinstance(bag, Watched) for bag in bags]
-        self._is_piecewise = [self.n_bytes > capacity and isinstance(bag, Piecewise) for bag in bags]
+        self._is_piecewise = [
+            self.n_bytes > capacity and isinstance(bag, Piecewise) and bag.dtype == self.dtype for bag in bags
+        ]
         self._tensors: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
 
@@ -154,7 +156,7 @@ class Cache:
         Bags that do not all fit pass the cache by: in a shuffled epoch, a bag is gone before its next turn.
         """
         bag = self.bags[index]
-        if self.n_bytes > self.capacity and isinstance(bag, Streamed):
+        if self.n_bytes > self.capacity and isinstance(bag, Streamed) and bag.dtype == out.dtype:
             bag.read_into(out, rows)
         else:
             out.copy_(self[index] if rows is None else self[index][rows])
@@ -208,7 +210,8 @@ class Cache:
     def _whole(self, index: int) -> Tensor:
         if self.dtype is None:
             return self[index]
-        x = torch.empty(self.bags[index].shape, dtype=self.dtype)
+        bag = cast(Streamed, self.bags[index])
+        x = torch.empty(bag.shape, dtype=bag.dtype)
         self.read_into(index, x)
         return x
 

@@ -23,7 +23,7 @@ def can_launch(device: torch.device) -> bool:
 def give_up(device: torch.device, reason: str) -> None:
     """Warn, and do without Triton on a device from now on."""
     _failed.add(device)
-    warnings.warn(f"{reason}, so milgpu's solvers take a slower path", stacklevel=1)
+    warnings.warn(f"{reason}, so milgpu takes a slower path", stacklevel=1)
 
 
 @contextmanager
@@ -36,6 +36,6 @@ def launching(device: torch.device) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         _failed.add(device)
-        message = f"Triton cannot run here ({error!r:.200}), so milgpu's solvers take a slower path"
+        message = f"Triton cannot run here ({error!r:.200}), so milgpu takes a slower path"
         warnings.warn(message, stacklevel=1)
         raise LaunchError(message) from error

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 import torch
@@ -19,11 +19,13 @@ TOLERANCE = 0.05  # by what share of a step's change a replay may miss it. A fau
 _failed: set[torch.device] = set()
 _capturing = threading.Lock()  # torch allows a process one capture at a time
 _of_thread = threading.local()
-_broken_graphs: list[torch.cuda.CUDAGraph] = []  # torch's allocator may still refer to one whose capture failed
 
 
 class Graphs:
     """Runs steps by replaying them, where the device can and a replay has been seen to do what the step does.
+
+    A thread must `close` one before it makes the next. Its graphs all use one workspace of cuBLAS, which torch frees
+    along with any of them.
 
     Parameters
     ----------
@@ -53,6 +55,11 @@ class Graphs:
         else:
             self._first_run(key, step, self._record)
 
+    def close(self) -> None:
+        """Free the graphs. Any further steps are eager."""
+        self._record = None
+        self._replays.clear()
+
     def _first_run(self, key: Hashable, step: Step, record: Recorder) -> None:
         """The real step comes first, since it loads the kernels. Then its replay is tried from the same start."""
         before = [values.clone() for values in self.state]
@@ -74,8 +81,7 @@ class Graphs:
             values.copy_(own)
 
     def _give_up(self, error: RuntimeError) -> None:
-        self._record = None
-        self._replays.clear()
+        self.close()
         if not is_out_of_memory(error):  # which need not happen to the next networks
             _failed.add(self.device)
         message = f"CUDA graphs cannot be used here ({error!r:.200}), so networks train more slowly"
@@ -94,30 +100,51 @@ def _agree(found: Sequence[Tensor], expected: Sequence[Tensor], before: Sequence
 
 def recorder_for(device: torch.device) -> Recorder | None:
     """What captures the steps of one `Graphs`, if the device has graphs."""
-    return _CudaRecorder() if device.type == "cuda" else None
+    return _CudaRecorder(device) if device.type == "cuda" else None
 
 
 class _CudaRecorder:
-    """Its graphs share one pool of memory. That is safe in any order, since none leaves a result there."""
+    """Its graphs share one pool of memory. That is safe in any order, since none reads what another has left there."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._pool = torch.cuda.graph_pool_handle()
         self._is_first = True
 
     def __call__(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
         with _capturing:
-            if self._is_first:  # the pools of earlier graphs are not used again, and a capture cannot free them
-                torch.cuda.empty_cache()
-                self._is_first = False
-            _broken_graphs.append(graph)
+            self._make_room()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the feed's readers go on meanwhile
             try:
                 step()
-            finally:
-                graph.capture_end()
-                _broken_graphs.pop()
+            except BaseException:
+                with suppress(RuntimeError):  # which would only say that there was an error
+                    self._end(graph)
+                raise
+            self._end(graph)
         return graph.replay
+
+    def _make_room(self) -> None:
+        """A capture can neither use nor free what torch has cached: the eager step's memory, and earlier pools."""
+        free, _ = torch.cuda.mem_get_info(self._device)
+        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        if self._is_first or cached > free:
+            torch.cuda.empty_cache()
+        self._is_first = False
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        """End a capture. After one that CUDA rejects, torch's allocator and generator may think that it goes on."""
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):  # if this version of torch has told the allocator itself
+                torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+            trivial = torch.cuda.CUDAGraph()  # whose end releases the generator
+            trivial.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._device)
+            trivial.capture_end()
+            raise
 
 
 @contextmanager

@@ -292,3 +292,17 @@ def test_a_slide_that_changes_is_noticed_though_a_device_holds_it(cache_mb, coho
 def test_readers_grow_with_the_cores(cores, readers, monkeypatch):
     monkeypatch.setattr("joblib.cpu_count", lambda: cores)
     assert count_readers.__wrapped__() == readers
+
+
+@pytest.mark.parametrize("megabytes", ["0", "1"], ids=["streamed", "resident"])
+def test_slides_of_several_types_go_to_a_device_in_the_widest(megabytes, accelerator, tmp_path, monkeypatch):
+    data = planted(12)
+    arrays = [x.numpy().astype(np.float16 if number else np.float32) for number, x in enumerate(data.bags)]
+    for number, x in enumerate(arrays):
+        np.save(tmp_path / f"{number:02}.npy", x)
+    expected = make("ABMIL", epochs=2, device="cpu").fit([x.astype(np.float32) for x in arrays], data.labels)
+    monkeypatch.setenv("MILGPU_MEMORY_MB", megabytes)
+    bags = milgpu.read(tmp_path, cache_mb=0).bags
+    found = make("ABMIL", epochs=2, device=accelerator).fit(bags, data.labels)
+    np.testing.assert_allclose(found.history_, expected.history_, atol=1e-9)
+    assert [own.x.dtype for own in bags.cache.on_devices.values()] == [torch.float32] * int(megabytes)

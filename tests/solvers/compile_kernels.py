@@ -15,6 +15,7 @@ import torch
 import triton
 
 from milgpu import Bags
+from milgpu.nn.stacked.triton_dropout import ReluDropout
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.logistic import MOST_FEATURES
 from milgpu.solvers.logistic import triton_kernels as logistic_kernels
@@ -38,6 +39,7 @@ def recorded_launches(architecture):
     for part in parts:
         rounds.StreamedRounds([part]).run(np.arange(1))
     launch_logistic_kernels()
+    launch_dropout_kernels()
     return launches
 
 
@@ -52,6 +54,13 @@ def launch_logistic_kernels():
         names = ["theta", "gradient", "direction", "penalty", "value", "decrement", "share", "scale", "store"]
         state = SimpleNamespace(**dict.fromkeys(names, rows))
         logistic_kernels.take_step(state, rows, logistic_kernels.try_step(state, rows), rows, rows)
+
+
+def launch_dropout_kernels():
+    keys = torch.arange(32)
+    for dtype, scale_type in ((torch.bfloat16, torch.float32), (torch.float64, torch.float64)):
+        z = torch.zeros(32, 96, dtype=dtype, requires_grad=True)
+        ReluDropout.apply(z.clone(), keys, 256, keys[:2, None], torch.ones(2, 1, dtype=scale_type)).sum().backward()
 
 
 def usage(function, arguments, options, architecture):

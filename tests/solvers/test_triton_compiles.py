@@ -21,7 +21,7 @@ def test_every_kernel_compiles_without_a_stack(architecture, tmp_path):
     assert done.returncode == 0, done.stderr
     # One launch for each call of a function in a `triton_kernels.py`, as the pretend device counts them.
     svm_round = ["choose", "block", "solve", "update"]
-    expected = ["stored", *svm_round * 3, *["loss"] * 8, *["trial", "step"] * 2]
+    expected = ["stored", *svm_round * 3, *["loss"] * 8, *["trial", "step"] * 2, *["dropout", "slope"] * 2]
     assert re.findall(r"(\w+)_kernel REG:\d+ STACK:(\d+)", done.stdout) == [(name, "0") for name in expected]
     assert re.findall(r"(\w+)_kernel .* TF32", done.stdout) == ["update"] * 3 * (int(architecture) >= 80)
 

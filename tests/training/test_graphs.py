@@ -21,7 +21,7 @@ from milgpu.training.stacked import padded_steps, together
 from milgpu.training.stacked.device import DeviceStack
 from milgpu.training.stacked.stack import Stack
 from milgpu.training.trainer import Trainer
-from tests.helpers import each, with_target
+from tests.helpers import each, needles, with_target
 from tests.training.test_stacks import DATA, EVERY, STACKED, VARIANTS, in_the_loop, small, unlike_jobs
 
 pytestmark = pytest.mark.filterwarnings("error:CUDA graphs cannot")
@@ -106,6 +106,15 @@ def test_slides_on_disk_whatever_the_memory(megabytes, changes, name, slides, gr
     assert_replays_give_the_loops_models(graphed, jobs_for(name, **changes)[:1], slides, DATA.bags)
 
 
+@pytest.mark.parametrize("name", ["DSMIL", "CLAM"])
+def test_bags_so_long_that_their_sums_take_two_levels(name, graphed):
+    data = needles(6, 3, 500, features=5)
+    learner = small(name, weight_decay=0.01, lr=0.003, batch_size=2, epochs=1, validation=0)
+    assert_replays_give_the_loops_models(
+        graphed, [Job(learner, np.arange(6), data.labels)], data.bags.to(None, torch.float64)
+    )
+
+
 def test_bags_in_memory_that_do_not_fit_the_device(graphed, monkeypatch):
     monkeypatch.setenv("MILGPU_MEMORY_MB", "0")
     monkeypatch.setattr(uploads, "PIECE_BYTES", 100)
@@ -131,6 +140,20 @@ def test_a_large_stack_is_made_anew_once_half_has_stopped(graphed, monkeypatch):
     jobs = [Job(small("Net", epochs=epochs), EVERY, DATA.labels) for epochs in (1, 2, 3, 4)]
     assert_replays_give_the_loops_models(graphed, jobs)
     assert sizes == [4, 2]
+
+
+def test_no_graphs_are_freed_while_others_are_still_to_be_replayed(graphed, monkeypatch):
+    events = []
+    for name in ("__init__", "close"):
+
+        def noted(*arguments, name=name, method=getattr(graphs.Graphs, name)):  # noqa: B008
+            events.append(name)
+            method(*arguments)
+
+        monkeypatch.setattr(graphs.Graphs, name, noted)
+    jobs = [Job(small("Net", hidden=(width,), epochs=width), EVERY, DATA.labels) for width in (3, 1, 2)]
+    assert_replays_give_the_loops_models(graphed, jobs)
+    assert events == ["__init__", "close"] * 3
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -253,6 +276,10 @@ def cuda_calls(monkeypatch):
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
         for name in ("stream", "device"):
             monkeypatch.setattr(torch.cuda, name, lambda *given, name=name: nullcontext(getattr(calls, name)(*given)))
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 2**31))
+        for name in ("memory_reserved", "memory_allocated"):
+            monkeypatch.setattr(torch.cuda, name, lambda device: 0)
+        monkeypatch.setattr(graphs, "_failed", set())
         monkeypatch.setattr(graphs, "_of_thread", SimpleNamespace())
         monkeypatch.setattr(uploads, "_copy_stream", uploads._copy_stream.__wrapped__)
         monkeypatch.setenv("MILGPU_MEMORY_MB", "1")
@@ -276,6 +303,19 @@ def test_the_order_of_a_capture_is_the_one_that_ran_on_a_card(cuda_calls):
     ]
     pool = cuda_calls.graph_pool_handle.return_value
     cuda_calls.graph.capture_begin.assert_called_once_with(pool, capture_error_mode="thread_local")
+
+
+def test_a_capture_that_cuda_rejects_is_cleaned_up_and_its_cause_is_named(cuda_calls, monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", cuda_calls.end_pool, raising=False)
+    runner = graphs.Graphs(torch.device("cuda", 0), [torch.zeros(1)])
+    monkeypatch.setattr(torch, "zeros", cuda_calls.zeros)
+    cuda_calls.step.side_effect = [None, RuntimeError("the cause"), None]
+    cuda_calls.graph.capture_end.side_effect = [RuntimeError("a previous error"), None]
+    with pytest.warns(UserWarning, match="the cause"):
+        runner.run("key", cuda_calls.step)
+    runner.run("key", cuda_calls.step)
+    names = [name for name, *_ in cuda_calls.mock_calls]
+    assert names[-6:] == ["graph.capture_end", "end_pool", "graph.capture_begin", "zeros", "graph.capture_end", "step"]
 
 
 def test_an_upload_waits_until_its_memory_is_free_and_takes_a_stream_of_its_own(cuda_calls):

@@ -236,6 +236,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         if first_seed is None:
             first_seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
         store = checkpoints.current()
+        feed = self._feed(bags, reused=True)
         for member in range(self.members):
             seed = seed_of(first_seed, member) if member else first_seed
             aside = self._set_aside(y, groups, validation, seed)
@@ -249,7 +250,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
                     aside = earlier if store.holds(name_for(earlier)) else aside
                 name = name_for(aside)
             section = f"member_{member}" if self.members > 1 else ""
-            trainer = self._trainer(bags, y, seed, sample_weight)
+            trainer = self._trainer(feed, y, seed, sample_weight)
             yield Run(trainer, np.flatnonzero(~aside), np.flatnonzero(aside), name, section)
 
     def _keep(self, outcomes: list[Outcome]) -> None:
@@ -279,13 +280,13 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         share = auto_share if isinstance(self.validation, str) else self.validation
         return hold_out(strata, share, groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
 
-    def _trainer(self, bags: Bags, y: np.ndarray, seed: int, sample_weight: np.ndarray | None = None) -> Trainer:
+    def _trainer(self, feed: Feed, y: np.ndarray, seed: int, sample_weight: np.ndarray | None = None) -> Trainer:
+        bags = feed.bags
         counts = self._examples(bags)
         if sample_weight is not None:
             counts = counts * sample_weight
         codes, factors = self.target_.for_loss(y, self.class_weight, counts)
         weights = factors * counts
-        feed = self._feed(bags, reused=True)
         plan = Plan(
             epochs=self.epochs,
             batch_size=self.batch_size,

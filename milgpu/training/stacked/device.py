@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,16 @@ from milgpu.training.stacked.stack import Batches, Stack
 from milgpu.training.trainer import Run
 
 FEW_MODELS = 16  # up to this many, a step takes about as long as one model's
+
+
+class _Places(NamedTuple):
+    """What a step needs to know of each slot. Its table has these rows, in this order."""
+
+    chosen: Any  # the slot's bag, among those of the stack
+    sizes: Any
+    is_real: Any
+    first_rows: Any  # where the bag begins among the features on the device
+    first_keys: Any  # of its dropout
 
 
 class DeviceStack(Stack):
@@ -45,7 +56,7 @@ class DeviceStack(Stack):
         largest_batch = max(int(np.sort(sizes)[-batch_size:].sum()) for sizes in own_sizes)
         budget = trainer.budget.instances
         self._n_slots = batch_size + 1
-        self._budget = budget if largest_batch > budget else None
+        self._cuts_batches = largest_batch > budget
         self._training_sizes = np.concatenate([run.trainer.training_sizes() for run in runs])
 
         fits = self.sizes.sum() * trainer.feed.width * dtype.itemsize <= memory_budget(trainer.device)
@@ -57,8 +68,9 @@ class DeviceStack(Stack):
             self._x = self._all_features(dtype)
 
         n_steps = max(most_steps(sizes, batch_size, budget) for sizes in own_sizes)
-        self._places = torch.zeros((n_steps, 5, len(runs) * self._n_slots), dtype=torch.int64, device=trainer.device)
-        self._shares = self.weights.new_zeros((n_steps, len(runs) * self._n_slots))
+        all_slots = len(runs) * self._n_slots
+        self._places = self.weights.new_zeros((n_steps, len(_Places._fields), all_slots), dtype=torch.int64)
+        self._shares = self.weights.new_zeros((n_steps, all_slots))
         self._coefficients = self.weights.new_zeros((n_steps, N_COEFFICIENTS, len(runs), 1))
         self._losses = torch.zeros_like(self._shares)
         self._counter = self._places.new_zeros(1)
@@ -74,8 +86,11 @@ class DeviceStack(Stack):
         n_going = sum(not run.trainer.finished for run in self.runs)
         return n_going == 0 or (len(self.runs) > FEW_MODELS and 2 * n_going <= len(self.runs))
 
+    def close(self) -> None:
+        self._graphs.close()
+
     def _train(self, batches: Batches, check: Callable[[], None]) -> np.ndarray:
-        steps = PaddedSteps(batches, self.firsts, self._training_sizes, self._n_slots, self._budget)
+        steps = self._steps(batches, self._training_sizes)
         self._shares[: len(steps.shares)].copy_(torch.from_numpy(steps.shares).flatten(1).to(self._shares.dtype))
         self._coefficients[: len(steps.shares)].copy_(self.optimizer.schedule(steps.ends_batch))
         trainer = self.runs[0].trainer
@@ -86,7 +101,11 @@ class DeviceStack(Stack):
         return [run.validation[start : start + batch_size] for start in range(0, len(run.validation), batch_size)]
 
     def _validate(self, batches: Batches) -> np.ndarray:
-        return self._pass(PaddedSteps(batches, self.firsts, self.sizes, self._n_slots, self._budget))
+        return self._pass(self._steps(batches, self.sizes))
+
+    def _steps(self, batches: Batches, sizes: np.ndarray) -> PaddedSteps:
+        budget = self.runs[0].trainer.budget.instances if self._cuts_batches else None
+        return PaddedSteps(batches, self.firsts, sizes, self._n_slots, budget)
 
     def _pass(
         self, steps: PaddedSteps, sample: Sample | None = None, check: Callable[[], None] = lambda: None
@@ -96,8 +115,9 @@ class DeviceStack(Stack):
         has_stopped_models = any(run.trainer.finished for run in self.runs)  # which must not call for new graphs
         widths = steps.fill_up(self._widths[training] if has_stopped_models else ())
         self._widths[training].update(widths)
-        columns = [steps.chosen, steps.sizes, steps.is_real, self._first_rows(steps), self._first_keys()[steps.chosen]]
-        self._places[: len(widths)].copy_(torch.from_numpy(np.stack(columns, 1)).flatten(2))
+        first_keys = self._first_keys()[steps.chosen]
+        places = _Places(steps.chosen, steps.sizes, steps.is_real, self._first_rows(steps), first_keys)
+        self._places[: len(widths)].copy_(torch.from_numpy(np.stack(places, 1)).flatten(2))
         self._counter.zero_()
 
         with self._graphs.running():
@@ -140,7 +160,10 @@ class DeviceStack(Stack):
         self._counter += 1
 
     def _padded_bags(self, x: Tensor, offsets: Tensor, index: Tensor) -> Bags:
-        """The true sizes vary from replay to replay. Those on the host have only their count and their sum."""
+        """The true sizes vary from replay to replay. Those on the host have only their count and their sum.
+
+        They can therefore choose between ways to a result, as in `core.segments`, but must not enter it.
+        """
         n_bags = len(offsets) - 1
         even_sizes = np.diff(np.arange(n_bags + 1) * len(x) // n_bags)
         return self._as_bags(x, even_sizes, offsets, index)
@@ -148,7 +171,7 @@ class DeviceStack(Stack):
     def _descend(self, gradient: Tensor) -> None:
         """A step of Adam for the models whose batch ends here. The others carry their gradient on."""
         coefficients = self._coefficients.index_select(0, self._counter)[0]
-        if self._budget is not None:
+        if self._cuts_batches:
             gradient += self._carried
             torch.mul(gradient, self.optimizer.is_idle(coefficients), out=self._carried)
         self.optimizer.step(gradient, coefficients)

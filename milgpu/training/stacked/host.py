@@ -49,7 +49,7 @@ class HostStack(Stack):
 
     @property
     def is_wasteful(self) -> bool:
-        """A new stack costs little here."""
+        """New stacks cost little here, and even out the threads' loads."""
         return any(run.trainer.finished for run in self.runs)
 
     def _train(self, batches: Batches, check: Callable[[], None]) -> np.ndarray:

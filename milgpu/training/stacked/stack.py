@@ -60,6 +60,9 @@ class Stack(ABC):
     def is_wasteful(self) -> bool:
         """Whether so many of its models have stopped that the others should go on in a new stack."""
 
+    def close(self) -> None:  # noqa: B027
+        """Free whatever must not wait for the garbage collector."""
+
     def epoch(self, check: Callable[[], None] = lambda: None) -> Losses:
         """Run the next epoch of each model that has not stopped.
 

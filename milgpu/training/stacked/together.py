@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 import torch
@@ -60,12 +60,17 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
         run.trainer.resume(run.name)
         run.trainer.update_baseline(run.train, run.validation)
     shapes = [(shape, _buffers(run)) for run, shape in zip(runs, shapes, strict=True)]
+    at_a_time = None if runs[0].trainer.device.type == "cpu" else 1  # see `Graphs`
     stacks: list[Stack] = []
     unsaved: set[Run] = set()
-    with monitor.progress("epochs", sum(run.trainer.plan.epochs for run in runs)) as advance:
+    with monitor.progress("epochs", sum(run.trainer.plan.epochs for run in runs)) as advance, ExitStack() as alive:
         advance(sum(len(run.trainer.history) for run in runs))
         while not all(run.trainer.finished for run in runs):
-            stacks = _renewed(stacks, runs, shapes, threads, most)
+            if not stacks or any(stack.is_wasteful for stack in stacks):
+                alive.close()
+                stacks.clear()  # before the new ones take their memory
+                dealt = _deal(runs, shapes, threads, most)[:at_a_time]
+                stacks += [alive.enter_context(closing(new_stack(alike))) for alike in dealt]
             for losses in run_epochs(stacks):
                 for run, (training_loss, validation_loss) in losses.items():
                     with monitor.section(run.section):
@@ -78,18 +83,6 @@ def _fit_stacks(runs: Sequence[Run], shapes: Sequence[Hashable], run_epochs: Epo
                     run.trainer.save(run.name)
     for run in runs:
         run.trainer.restore_best()
-
-
-def _renewed(
-    stacks: list[Stack], runs: Sequence[Run], shapes: Sequence[Hashable], threads: int, most: int
-) -> list[Stack]:
-    """The stacks for the next epoch. Those that end are taken out of `stacks` first, which frees their memory."""
-    if runs[0].trainer.device.type == "cpu" and any(stack.is_wasteful for stack in stacks):
-        stacks.clear()  # so that the threads' loads are evened out
-    stacks[:] = [stack for stack in stacks if not stack.is_wasteful]
-    stacked = {run for stack in stacks for run in stack.runs}
-    waiting = {run: shape for run, shape in zip(runs, shapes, strict=True) if run not in stacked}
-    return stacks + [new_stack(alike) for alike in _deal(waiting, threads, most)]
 
 
 def new_stack(runs: Sequence[Run]) -> Stack:
@@ -106,10 +99,10 @@ def _buffers(run: Run) -> str:
     return repr([buffer.tolist() for buffer in run.trainer.network.buffers()])
 
 
-def _deal(shapes: dict[Run, Hashable], threads: int, most: int) -> list[list[Run]]:
+def _deal(runs: Sequence[Run], shapes: Sequence[Hashable], threads: int, most: int) -> list[list[Run]]:
     """The unfinished runs as stacks of one shape and at most `most` models, as many for each thread."""
     by_shape: dict[Hashable, list[Run]] = {}
-    for run, shape in shapes.items():
+    for run, shape in zip(runs, shapes, strict=True):
         if not run.trainer.finished:
             by_shape.setdefault(shape, []).append(run)
     dealt = []
