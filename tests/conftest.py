@@ -104,7 +104,7 @@ def _device(request):
 
 @pytest.fixture
 def pretend_device(monkeypatch, no_failed_launch):
-    """The pretend device, on which plain code stands in for Triton's kernels."""
+    """The pretend device, on which plain code stands in for Triton's kernels, and a tape for a CUDA graph."""
     if HAS_CARD:
         pytest.skip("a real device takes its place")
     return _with_plain_kernels(monkeypatch)
@@ -113,16 +113,20 @@ def pretend_device(monkeypatch, no_failed_launch):
 def _with_plain_kernels(monkeypatch):
     from milgpu.solvers.logistic import fused
     from milgpu.solvers.svm.fused import rounds
+    from milgpu.training import graphs
     from tests.solvers import naive_kernels, naive_steps
+    from tests.training import tape
 
     monkeypatch.setattr(fused, "load_kernels", lambda: naive_steps)
     monkeypatch.setattr(rounds, "load_kernels", lambda: naive_kernels)
+    monkeypatch.setattr(graphs, "recorder_for", lambda device: tape.record if device == pretend.DEVICE else None)
     return pretend.DEVICE
 
 
 @pytest.fixture
 def no_failed_launch(monkeypatch):
-    """Triton is tried whatever happened in earlier tests, and a failure here is forgotten."""
+    """Triton and graphs are tried whatever happened in earlier tests, and a failure here is forgotten."""
+    monkeypatch.setattr("milgpu.training.graphs._failed", set())
     monkeypatch.setattr("milgpu.solvers.launching._failed", set())
 
 

@@ -35,7 +35,6 @@ def launching(device: torch.device) -> Iterator[None]:
     except Exception as error:  # each cause has its own type
         if is_out_of_memory(error):
             raise
-        _failed.add(device)
-        message = f"Triton cannot run here ({error!r:.200}), so milgpu takes a slower path"
-        warnings.warn(message, stacklevel=1)
-        raise LaunchError(message) from error
+        reason = f"Triton cannot run here ({error!r:.200})"
+        give_up(device, reason)
+        raise LaunchError(reason) from error

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
-from milgpu.runtime.device import memory_budget
+from milgpu.runtime.device import staged
 from milgpu.training.buffers import Buffers
 from milgpu.training.resident import Resident
 from milgpu.training.sampling import Sample
@@ -74,8 +74,9 @@ class Feed:
         self._x: Tensor | None = None  # of bags in memory, on the device if they are to stay there
         if not isinstance(bags, LazyBags):
             x = bags.x.detach()
-            is_worth_moving = (reused or x.nbytes <= PIECE_BYTES) and x.nbytes <= memory_budget(device) // 2
-            self._x = x.to(device) if is_worth_moving or x.device.type != "cpu" else x
+            if x.device.type != "cpu":
+                x = x.to(device)
+            self._x = staged(x, device) if reused or x.nbytes <= PIECE_BYTES else x
         elif device.type != "cpu":
             self._resident = Resident.of(bags, device, make=reused)
 
@@ -101,14 +102,11 @@ class Feed:
             yield self._as_bags(request, x)
 
     def release(self) -> bool:
-        """Give up the copy of the bags on an accelerator, for good. Say whether there was one."""
-        if self._resident is not None and self._resident.x is not None:
-            self._resident.x = None
-        elif self._x is not None and self._x.device.type != "cpu" and self.bags.device.type == "cpu":
-            self._x = self.bags.x.detach()
-        else:
+        """Give up the device's copy of bags from disk, for good. Say whether there was one."""
+        if self._resident is None or self._resident.x is None:
             return False
-        log.warning("the GPU ran out of memory; going on with the bags off it")
+        self._resident.x = None
+        log.warning("the GPU ran out of memory; going on with the slides off it")
         return True
 
     def _request(self, indices: np.ndarray, sample: Sample | None) -> _Request:

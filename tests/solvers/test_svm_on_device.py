@@ -250,11 +250,14 @@ def test_a_faulty_kernel_does_not_change_the_model(fault, target, memory, preten
     if memory is not None:
         monkeypatch.setenv("MILGPU_MEMORY_MB", str(memory))
     on_cpu = spy(monkeypatch, cpu, "solve")
+    warned = pytest.warns(UserWarning, match="failed its certificate")
     if target == "classes":
-        solution = solve_svm([Gram(points, RBF)], y, 1.0)
+        with warned:
+            solution = solve_svm([Gram(points, RBF)], y, 1.0)
         expected = SVC(tol=1e-6, **settings(RBF)).fit(x, y).decision_function(x)
     else:
-        solution = solve_svr([Gram(points, RBF)], y[None], np.ones((1, len(y))), np.array([0.1]))
+        with warned:
+            solution = solve_svr([Gram(points, RBF)], y[None], np.ones((1, len(y))), np.array([0.1]))
         expected = SVR(tol=1e-6, **settings(RBF)).fit(x, y).predict(x)
     assert len(on_cpu) == 1
     np.testing.assert_allclose(solution.scores[0], expected, atol=0.005)

@@ -185,7 +185,8 @@ def test_stores_that_the_kernel_loses_do_not_reach_the_result(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", losing)
     request = whole_part([Gram(points, kernel)], y, 1.0).request
-    solve_requests([request])
+    with pytest.warns(UserWarning, match="failed its certificate"):
+        solve_requests([request])
     assert len(lost) == 3
     assert abs(made[0].vectors[0, 1].sum()) > 0.1
     check_optimal(matrix(kernel, x), y, 1.0, request.beta[0])

@@ -24,8 +24,6 @@ from milgpu.training.trainer import Trainer
 from tests.helpers import each, needles, with_target
 from tests.training.test_stacks import DATA, EVERY, STACKED, VARIANTS, in_the_loop, small, unlike_jobs
 
-pytestmark = pytest.mark.filterwarnings("error:CUDA graphs cannot")
-
 
 @pytest.fixture
 def graphed(accelerator, monkeypatch):
@@ -35,8 +33,6 @@ def graphed(accelerator, monkeypatch):
 
     def counting_recorder(device):
         record = recorder_for(device)
-        if record is None:
-            from tests.training.tape import record
 
         def counted(step):
             tally.captures += 1
@@ -46,7 +42,6 @@ def graphed(accelerator, monkeypatch):
         return counted
 
     monkeypatch.setattr(graphs, "recorder_for", counting_recorder)
-    monkeypatch.setattr(graphs, "_failed", set())
     monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)
     return tally
 

@@ -75,23 +75,22 @@ def test_a_stack_starts_again_in_halves_and_at_last_in_the_loop(accelerator, roo
     assert list(stacks.values()) == tried
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")], ids=str)
-def test_the_bags_leave_the_device_when_nothing_else_helps(accelerator, on_disk, error, tmp_path, monkeypatch, caplog):
+def test_slides_leave_the_device_when_nothing_else_helps(accelerator, error, tmp_path, monkeypatch, caplog):
     for number, x in enumerate(DATA.bags):
         np.save(tmp_path / f"{number:02}.npy", x.numpy())
-    bags = milgpu.read(tmp_path, cache_mb=0).bags if on_disk else DATA.bags
+    bags = milgpu.read(tmp_path, cache_mb=0).bags
     expected = small("ABMIL").fit(DATA.bags, DATA.labels)
     from_memory = Feed._from_memory
 
     def cramped(feed, x, *arguments):
-        if x.device.type != "cpu":
+        if len(x) == bags.n_instances:  # the resident copy
             raise error
         return from_memory(feed, x, *arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(Feed, "_from_memory", cramped)
         model = small("ABMIL", device=accelerator).fit(bags, DATA.labels)
-    assert "going on with the bags off it" in caplog.text
+    assert "going on with the slides off it" in caplog.text
     assert_same(model, expected)
-    assert not on_disk or bags.cache.on_devices[accelerator].x is None
+    assert bags.cache.on_devices[accelerator].x is None

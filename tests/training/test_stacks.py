@@ -161,6 +161,7 @@ def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the
 )
 def test_fifty_networks_take_the_launches_of_five_and_upload_once_an_epoch(name, pretend_device, counting, monkeypatch):
     monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)
+    monkeypatch.setattr("milgpu.training.graphs.recorder_for", lambda device: None)
     tallies = []
     epoch = Stack.epoch
 

@@ -4,6 +4,7 @@ The CPU's threads work on what they are handed while the GPU goes on. Every choi
 under one memory budget results repeat exactly.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
@@ -99,6 +100,8 @@ class _Schedule:
             unsolved = [part.certify() for part in ended]
             # No step leaves the box or changes the sum. So the kernels that did are not trusted to go on.
             parts = self._hand_over_unless(Part.is_feasible, unsolved)
+            if sum(map(len, parts)) < sum(map(len, unsolved)):
+                warnings.warn("an SVM from Triton failed its certificate, so the CPU solves it again", stacklevel=1)
             if not parts:
                 return
         self._give_up(parts)
