@@ -166,7 +166,10 @@ class Bags:
         if unknown.any():
             raise InputError(f"row {unknown.argmax()} has no bag id")
         sortable = ids.astype(str) if ids.dtype == object else ids
-        _, first_rows, bag_of_row = np.unique(sortable, return_index=True, return_inverse=True)
+        run_starts = np.flatnonzero(np.append(True, sortable[1:] != sortable[:-1]))  # only one id of a run is sorted
+        _, first_runs, bag_of_run = np.unique(sortable[run_starts], return_index=True, return_inverse=True)
+        first_rows = run_starts[first_runs]
+        bag_of_row = bag_of_run.repeat(np.diff(run_starts, append=len(ids)))
         order = np.argsort(first_rows[bag_of_row], kind="stable")
         if (np.diff(order) != 1).any():
             x = x[torch.from_numpy(order).to(x.device)]
