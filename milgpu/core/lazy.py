@@ -107,7 +107,7 @@ class Cache:
         The narrowest that holds all the bags exactly, if they are `Streamed`.
     n_bytes : int
         Of all the bags, if there is a `dtype`.
-    on_devices : dict from torch.device to object
+    on_devices : dict from torch.device to training.resident.Resident
         Where feeds keep the copy that they share on a device.
     known_moments : dict from int to Moments
         Each bag's, on the host, once they have been taken there or on a device.
@@ -160,6 +160,15 @@ class Cache:
             bag.read_into(out, rows)
         else:
             out.copy_(self[index] if rows is None else self[index][rows])
+
+    def some_rows(self, index: int, rows: np.ndarray) -> Tensor:
+        """A few of a bag's rows, on the host. They come from a device that holds the bag, if there is one."""
+        for copy in self.on_devices.values():
+            if copy.holds(index):
+                return copy[index][torch.from_numpy(rows)].cpu()
+        x = torch.empty((len(rows), self.bags[index].shape[1]), dtype=self.dtype or torch.float64)
+        self.read_into(index, x, rows)
+        return x
 
     def pieces(self, index: int, buffer: Tensor, rows: np.ndarray | None = None) -> Iterator[Tensor]:
         """A bag's rows, or some, as `Piecewise.pieces` gives them. A whole bag must then be given to `check`."""

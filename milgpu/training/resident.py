@@ -57,6 +57,10 @@ class Resident:
         resident._fill(cache, np.unique(bags.numbers).tolist(), device)
         return resident
 
+    def holds(self, number: int) -> bool:
+        """Whether a bag's rows are here."""
+        return self.x is not None and bool(self._is_filled[number])
+
     def __getitem__(self, number: int) -> Tensor:
         """A bag's rows."""
         assert self.x is not None

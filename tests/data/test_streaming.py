@@ -242,7 +242,7 @@ def test_folds_share_one_copy_on_a_device_where_it_fits(cohort, reads, sample, a
 @pytest.mark.parametrize("megabytes", ["0", "1"], ids=["streamed", "resident"])
 @pytest.mark.parametrize("tail", [1, 5], ids=["plain", "heavy"])
 def test_on_a_device_the_host_only_reads_and_the_scaler_is_the_same(
-    tail, megabytes, accelerator, tmp_path, monkeypatch
+    tail, megabytes, reads, accelerator, tmp_path, monkeypatch
 ):
     rng = np.random.default_rng(0)
     for number in range(12):
@@ -252,6 +252,7 @@ def test_on_a_device_the_host_only_reads_and_the_scaler_is_the_same(
     assert expected.is_plain == (tail == 1)
     bags = milgpu.read(tmp_path, cache_mb=0).bags
     monkeypatch.setenv("MILGPU_MEMORY_MB", megabytes)
+    reads.clear()
     devices = set()
     of = Moments.of
     check = SlideFile.check_values
@@ -259,6 +260,7 @@ def test_on_a_device_the_host_only_reads_and_the_scaler_is_the_same(
     monkeypatch.setattr(SlideFile, "check_values", lambda slide, x: devices.add(x.device) or check(slide, x))
     found = make("ABMIL", epochs=1, device=accelerator).fit(bags, labels).scaler_
     assert devices == {accelerator}
+    assert megabytes == "0" or list(reads.values()) == [1] * 12
     np.testing.assert_allclose(
         [found.shift, found.scale, found.width], [expected.shift, expected.scale, expected.width]
     )

@@ -292,13 +292,10 @@ def rows_at(bags: Bags, rows: np.ndarray) -> Tensor:
     """`bags.x[rows]` for ascending indices. Of bags on disk, only those that have one of the rows are read."""
     if not isinstance(bags, LazyBags):
         return bags.x.detach()[torch.from_numpy(rows).to(bags.device)]
-    parts = []
-    by_bag = np.split(rows, np.searchsorted(rows, bags.starts[1:]))
-    for number, start, own in zip(bags.numbers.tolist(), bags.starts, by_bag, strict=True):
-        if len(own):
-            parts.append(torch.empty((len(own), bags.n_features), dtype=bags.cache.dtype or torch.float64))
-            bags.cache.read_into(number, parts[-1], own - start)
-    return torch.cat(parts)
+    by_bag = zip(
+        bags.numbers.tolist(), bags.starts, np.split(rows, np.searchsorted(rows, bags.starts[1:])), strict=True
+    )
+    return torch.cat([bags.cache.some_rows(number, own - start) for number, start, own in by_bag if len(own)])
 
 
 def _drawn(n_rows: int, most: int) -> np.ndarray:

@@ -278,7 +278,9 @@ class AutoScaler(Scaler):
             is_outside = (x < floor) | (x > ceiling)
             if x.device.type == "cpu" and not is_outside.any():
                 return x
-            return torch.where(is_outside & torch.isin(x.abs().float(), codes), fill, x)
+            # On a GPU, `isin` makes a flag for each pair of a value and a code.
+            is_coded = in_blocks(lambda block: torch.isin(block.abs().float(), codes), x)
+            return torch.where(is_outside & is_coded, fill, x)
 
         return filled
 
