@@ -167,7 +167,7 @@ def _epoch(batch_size: int, device: str, scale: float) -> Work:
         with monitor.watch(clock):
             learner.fit(data.bags, data.y)
         seconds = float(np.median(np.diff(list(clock.ends.values()))))
-        return Timing(seconds, f"torchmil took {TORCHMIL_EPOCH / seconds:.1f} times this on an H100")
+        return Timing(seconds, f"torchmil's epoch on an H100 is {TORCHMIL_EPOCH / seconds:.1f} times as long")
 
     return work
 

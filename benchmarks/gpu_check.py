@@ -56,7 +56,7 @@ class Result:
     ----------
     title, device : str
     seconds : float or None
-        None if there is no time.
+        None if it was not timed.
     note : str
     failed : bool
         Whether it fails the check.
@@ -81,12 +81,13 @@ def _within(seconds: float) -> Iterator[None]:
     def stop(*_: object) -> None:
         raise OutOfTime(seconds)
 
-    signal.signal(signal.SIGALRM, stop)
+    handler = signal.signal(signal.SIGALRM, stop)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-3))  # since 0 would mean never
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
 
 
 class _Complaints(logging.Handler):
@@ -149,7 +150,7 @@ def _start(device: str) -> None:
 class Worker:
     """A process for one job after another. It is replaced after a failure, which may have left its GPU unusable.
 
-    So it is after a fallback, of which a process is warned only once.
+    It is also replaced after a fallback, since a process is warned of that only once.
     """
 
     def __init__(self, scale: float) -> None:
@@ -211,7 +212,7 @@ def compile_for_cpu() -> None:
 
 
 def pytest_arguments(has_card: bool) -> list[str]:
-    """The tests that are marked cuda, as the fixture `accelerator` does; without a card, their quick twins."""
+    """These select the tests marked cuda, as those with `accelerator` are; without a card, their quick twins."""
     if not has_card:
         return ["-m", "not slow", "-k", "pretend"]
     processes = min(8, torch.get_num_threads() // 2) if importlib.util.find_spec("xdist") else 0
@@ -334,11 +335,11 @@ def report(results: list[Result], jobs: Sequence[Job]) -> str:
     for result in results:
         by_title.setdefault(result.title, []).append(result)
     job_of = {job.title: job for job in jobs}
+    words = {True: "met", False: "MISSED", None: "unknown"}
     rows = []
     missed = []
     for title, (on_card, *on_cpu) in by_title.items():
         targets = verdict(job_of[title], on_card, on_cpu[0] if on_cpu else None) if title in job_of else []
-        words = {True: "met", False: "MISSED", None: "unknown"}
         notes = [on_card.note, *(f"target {target}: {words[is_met]}" for target, is_met in targets)]
         rows.append(Row(title, on_card.device, on_card.seconds, None, "; ".join(notes)))
         rows += [Row(title, own.device, own.seconds, on_card.seconds, own.note) for own in on_cpu]
@@ -347,7 +348,7 @@ def report(results: list[Result], jobs: Sequence[Job]) -> str:
     titles = {
         "failed or fell back": [result.title for result in results if result.failed],
         "missed a target for an H100": missed,
-        "no time on the card": [title for title, (on_card, *_) in by_title.items() if on_card.seconds is None],
+        "not timed on the card": [title for title, (on_card, *_) in by_title.items() if on_card.seconds is None],
     }
     return "\n".join([table(rows), "", *(f"{what}: {'; '.join(own) or 'none'}" for what, own in titles.items())])
 

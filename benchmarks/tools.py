@@ -7,6 +7,7 @@ import platform
 import resource
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing import get_context
@@ -122,7 +123,8 @@ def load(name: str, **options: Any) -> tuple[str, milgpu.Dataset]:
     else:
         reason = f"{name} needs MILGPU_DATA, or pooch to find the default folder"
     print(f"{reason}\nusing generated bags of the same shape instead", file=sys.stderr)
-    return f"generated ({name}'s shape)", planted(*SHAPES[name], seed=len(options))
+    seed = zlib.crc32(repr(options).encode()) if options else 0  # another part of a set gets other bags
+    return f"generated ({name}'s shape)", planted(*SHAPES[name], seed=seed)
 
 
 def machine(device: torch.device) -> str:
