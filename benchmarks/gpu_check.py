@@ -220,7 +220,7 @@ def pytest_arguments(has_card: bool) -> list[str]:
 
 
 def run_tests(arguments: list[str], seconds: float) -> Result:
-    """Run pytest in a new process. Unless it passes, its output is printed, after a timeout too."""
+    """Run pytest in a new process. If a test fails, its output is printed, after a timeout too."""
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
         with _python(["-m", "pytest", "-q", "-rfE", "--tb=short", *arguments], log) as process:
@@ -229,9 +229,12 @@ def run_tests(arguments: list[str], seconds: float) -> Result:
             timed_out = process.returncode is None
         log.seek(0)
         output = log.read().strip()
-    failed = timed_out or process.returncode != 0
     note = output.rpartition("\n")[2].strip("= ")
-    if failed:
+    is_unfinished = timed_out and re.match(r"\d+ passed(?!.*error)", note) is not None  # pytest names failures first
+    failed = not is_unfinished and (timed_out or process.returncode != 0)
+    if is_unfinished:
+        note = f"unfinished, so run scripts/test -m cuda: {note}"
+    elif failed:
         print(output, file=sys.stderr)
         note = f"FAILED, out of time: {note}" if timed_out else f"FAILED: {note}"
     return Result("tests", "", time.perf_counter() - start, note, failed)

@@ -7,7 +7,6 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -39,6 +38,14 @@ def test_a_timeout_keeps_the_failures_found_before_it(tmp_path, capsys):
     assert "assert (6 * 7) == 41" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_timeout_without_a_failure_fails_nothing(tmp_path):
+    (tmp_path / "test_slow.py").write_text(SLOW_TESTS.replace("41", "42"))
+    result = gpu_check.run_tests([str(tmp_path)], seconds=10)
+    assert not result.failed
+    assert result.note.startswith("unfinished")
+
+
 @pytest.mark.parametrize(("warm_up", "runs"), [(1.0, [0.5, 0.5]), (0.1, [0.05, 0.5])])
 def test_the_time_is_that_of_a_run_after_the_jobs_own_warm_up(warm_up, runs):
     scales = []
@@ -57,8 +64,7 @@ def triton_fails(device, scale):
 
 
 def graphs_fail(device, scale):
-    replayer = SimpleNamespace(device=device, _replays={})
-    graphs.Graphs._give_up(replayer, torch.OutOfMemoryError("full"))
+    graphs.Graphs(torch.device(device), [])._give_up(torch.OutOfMemoryError("full"))
     return lambda: Timing(1.0, "done")
 
 

@@ -313,7 +313,7 @@ class Bags:
         return torch.arange(n_rows, device=self.device) + shifts.repeat_interleave(counts, output_size=n_rows)
 
     def staged(self, device: torch.device | None) -> "Bags":
-        """The same bags on a device, if they take at most a quarter of its memory budget, and else these bags.
+        """The same bags on a device, if they take at most an eighth of its memory budget, and else these bags.
 
         Bags that are read on demand stay where they are.
         """

@@ -19,7 +19,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.moments import Moments
 from milgpu.core.schema import Schema
 from milgpu.runtime import monitor
-from milgpu.runtime.device import count_gpus
+from milgpu.runtime.device import has_taken_a_gpu
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import most_bytes
 
@@ -209,10 +209,10 @@ class Cache:
         return self._checksums[index]
 
     def first_reading(self, index: int) -> Tensor:
-        """All a bag's rows. The same reading gives its checksum, and its moments unless a GPU is there to take them."""
+        """All a bag's rows. The same reading gives its checksum, and its moments unless a GPU is in use for that."""
         x = self._whole(index)
         self._checksums[index] = zlib.crc32(x.contiguous().view(torch.uint8).numpy().data)
-        if index not in self.known_moments and not count_gpus():
+        if index not in self.known_moments and not has_taken_a_gpu():
             self.known_moments[index] = Moments.of(x)
         return x
 

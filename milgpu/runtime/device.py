@@ -17,7 +17,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 HOST_MEMORY_BUDGET = 2 * 2**30
-STAGED_SHARE = 0.25  # of the memory budget, that unscaled features may take; a fit makes float64 copies besides
+STAGED_SHARE = 0.125  # of the memory budget, that unscaled features may take; a fit makes float64 copies besides
 BYTES_PER_ROW = 16  # for its hash and its index
 MOST_HALVINGS = 6  # of a batch that runs out of GPU memory
 # How the CUDA runtime, Triton, cuBLAS, cuSOLVER and cuDNN say that they found no memory. A library that cannot even
@@ -89,6 +89,11 @@ def usable_gpus() -> list[int]:
 def count_gpus() -> int:
     """The number of `usable_gpus`."""
     return len(usable_gpus())
+
+
+def has_taken_a_gpu() -> bool:
+    """Whether `resolve_device` has given a GPU so far. Asking does not start CUDA."""
+    return bool(_working)
 
 
 def device_of_job(number: int) -> torch.device:

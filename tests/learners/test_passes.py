@@ -7,8 +7,8 @@ import torch
 import milgpu
 from milgpu import Bags, BagSearchCV, Dataset
 from milgpu.core import blocks, ties
-from milgpu.learners import MILR, MIEnsemble
-from milgpu.learners.base import drift, outliers
+from milgpu.learners import MILR, Auto, Calibrated, MIEnsemble
+from milgpu.learners.base import Job, drift, fit_jobs, outliers
 from milgpu.learners.base.scaling import Scaler
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import each, make, planted
@@ -163,6 +163,30 @@ def test_a_subclass_with_its_own_fit_gets_the_bags_where_the_user_has_them(accel
 
     milgpu.cross_validate(BagSearchCV(Own(threshold=None, device=accelerator), 1, cv=2), planted(12), 2)
     assert set(seen) == {"cpu"}
+
+
+@pytest.mark.parametrize("way", ["candidate", "portfolio", "later job"])
+def test_so_does_one_that_comes_among_our_own(way, accelerator):
+    seen = set()
+
+    class Own(MILR):
+        def fit(self, bags, y):
+            seen.add(bags.device.type)
+            return super().fit(bags, y)
+
+        def decision_function(self, bags):
+            seen.add(bags.device.type)
+            return super().decision_function(bags)
+
+    data = planted(20)
+    ours, own = (kind(threshold=None, device=accelerator) for kind in (MILR, Own))
+    if way == "later job":
+        list(fit_jobs(data.bags, [Job(Calibrated(inner, cv=2), np.arange(20), data.labels) for inner in (ours, own)]))
+    else:
+        outer = Calibrated(ours, cv=2) if way == "candidate" else Auto(device=accelerator, cv=2)
+        candidate = {"estimator": own} if way == "candidate" else {"portfolio": [own]}
+        BagSearchCV(outer, [candidate], cv=2).fit(data.bags, data.labels).predict(data.bags)
+    assert seen == {"cpu"}
 
 
 def test_an_ensemble_warns_once_of_strange_bags_that_its_members_move(accelerator):

@@ -133,6 +133,22 @@ def test_without_fast_float64_the_cpu_takes_a_crawling_problem_early_while_the_d
         check_optimal(matrix(kernel, x), y, C[0], beta)
 
 
+@pytest.mark.parametrize("fault", ["error", "nan"])
+def test_where_the_factorisation_fails_the_cpu_finishes_with_a_warning(fault, accelerator, monkeypatch):
+    def failing(matrices):
+        if fault == "error":
+            raise RuntimeError("cusolver error: CUSOLVER_STATUS_EXECUTION_FAILED")
+        return matrices * torch.nan, None
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", failing)
+    x, y, points = noisy(400, device=accelerator)
+    kernel = Kernel("rbf", 0.01)
+    with pytest.warns(UserWarning, match="the interior-point method .* slower path"):
+        solution = solve_svm([Gram(points, kernel)] * 2, y, [[1e5], [5e4]])
+    for C, beta in zip((1e5, 5e4), solution.beta, strict=True):
+        check_optimal(matrix(kernel, x), y, C, beta)
+
+
 @pytest.mark.parametrize(
     ("capability", "float64", "tf32"),
     [

@@ -7,7 +7,7 @@ depends on the jobs beside it, beyond rounding and the solver's `tol`.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -252,18 +252,11 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     """
     bags = as_bags(bags)
     checked = (_checked(job, bags) for job in jobs)
-    for kind, run in groupby(checked, lambda job: type(job.learner)):
-        first, alike = _peeked(run)
+    for (kind, device), alike in groupby(checked, lambda job: (type(job.learner), job.learner._staging_device())):
         if is_in_force(kind, "_fit_jobs", unless=["fit"]):
-            yield from isolated_steps(kind._fit_and_cut(bags.staged(first.learner._staging_device()), alike))
+            yield from isolated_steps(kind._fit_and_cut(bags.staged(device), alike))
         else:  # a subclass has a `fit` of its own, which the hook would pass by
             yield from isolated_steps(fit_one_by_one(bags, alike))
-
-
-def _peeked(jobs: Iterator[Job]) -> tuple[Job, Iterator[Job]]:
-    """The first of some jobs, and all of them."""
-    first = next(jobs)
-    return first, chain([first], jobs)
 
 
 def _checked(job: Job, bags: Bags) -> Job:

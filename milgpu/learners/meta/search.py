@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.stats import rankdata
 from sklearn.utils.metaestimators import available_if
 
@@ -97,6 +98,14 @@ class BagSearchCV(Wrapper):
             model.best_estimator_ = refit.model
             model._take_target(refit.model.target_)
             yield Fit.of(bags, model)
+
+    def _working_device(self) -> torch.device | None:
+        """None if a candidate brings another learner, which may expect the bags where the user had them."""
+        if not (self.__sklearn_is_fitted__() or self.candidates is None or isinstance(self.candidates, Integral)):
+            keys = {key.rpartition("__")[2] for candidate in self._listed_candidates() for key in candidate}
+            if keys & {"estimator", "portfolio"}:
+                return None
+        return super()._working_device()
 
     def _listed_candidates(self) -> list[dict[str, Any]]:
         given: Any = DEFAULT_CANDIDATES if self.candidates is None else self.candidates

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from milgpu.runtime.device import on_this_stream
+from milgpu.runtime.device import is_out_of_memory, on_this_stream
 from milgpu.solvers.launching import LaunchError, can_launch
 from milgpu.solvers.svm import interior_point
 from milgpu.solvers.svm.batch import feasible
@@ -28,6 +28,7 @@ PATIENCE = 8  # SMO steps per row, after which a problem goes to a method that s
 MOST_STEPS_PER_ROW = 150  # after which any problem leaves SMO
 MOST_CHEAP_ROWS = 23_000  # beyond, the interior-point method's cubic cost makes it worth waiting for SMO
 MOST_INTERIOR_BYTES = 24 * 2**30  # of one batch of that method
+ON_CPU = "milgpu takes a slower path, on the CPU"
 
 
 def solve_requests(requests: Sequence[Request]) -> None:
@@ -74,9 +75,7 @@ class _Schedule:
             if can_launch(self.requests[0].device):
                 with suppress(LaunchError):  # it has warned, and what is left goes to the CPU
                     self._run_smo()
-            for parts, n_bytes in interior_batches(self.waiting, self.interior_memory):
-                self._make_room(n_bytes)
-                self._run_interior_point(parts)
+            self._finish_waiting()
             self._hand_over([Part(request, np.flatnonzero(request.on_device)) for request in self.requests])
         finally:
             self.handed_over.put(None)
@@ -140,6 +139,25 @@ class _Schedule:
     def _give_up(self, parts: list[Part]) -> None:
         """Leave problems to the interior-point method if it can take them, and else to the CPU."""
         self.waiting += self._hand_over_unless(self._fits_interior, parts)
+
+    def _finish_waiting(self) -> None:
+        """Run the interior-point method. Whatever it does not solve, for any reason, is left for the CPU."""
+        try:
+            for parts, n_bytes in interior_batches(self.waiting, self.interior_memory):
+                self._make_room(n_bytes)
+                self._run_interior_point(parts)
+        except RuntimeError as error:  # as from cuSOLVER
+            if is_out_of_memory(error):
+                raise
+            warnings.warn(f"the interior-point method failed ({error!r:.200}), so {ON_CPU}", stacklevel=1)
+            return
+        n_waiting = sum(map(len, self.waiting))
+        n_left = sum(part.request.on_device[part.problems].sum() for part in self.waiting)
+        if n_left > max(1, n_waiting // 2):  # a few may lie at the limit of float64
+            warnings.warn(
+                f"the interior-point method solved only {n_waiting - n_left} of {n_waiting} SVMs, so {ON_CPU}",
+                stacklevel=1,
+            )
 
     def _make_room(self, n_bytes: int) -> None:
         """Drop SMO's matrices if `n_bytes` do not fit beside them. To make one again costs far less than a factor."""
