@@ -52,7 +52,9 @@ def test_attention_pooling_and_two_derivatives_are_a_loops(sizes, columns, accel
         found = derivatives(lambda x: bag_sum(bag_softmax(x, bags) * x, bags), values.to(accelerator))
     expected = derivatives(lambda x: torch.stack([(bag.softmax(0) * bag).sum(0) for bag in x.split(sizes)]), values)
     torch.testing.assert_close(found, expected)
-    assert 0 < calls.longest <= CHUNK
+    assert (
+        (0 < calls.longest <= CHUNK) if columns else (calls.longest == max(sizes))
+    )  # a vector's are reduced in parallel
 
 
 def test_a_sum_in_half_precision_is_added_up_in_float32(accelerator):

@@ -149,7 +149,7 @@ def test_staged_bags_can_be_trained_on_in_inference_mode(accelerator):
 
 
 def test_bags_that_would_crowd_the_device_stay_on_the_host(accelerator, monkeypatch):
-    monkeypatch.setenv("MILGPU_MEMORY_MB", "1")
+    monkeypatch.setenv("MILGPU_MEMORY_MB", "2")
     assert [sample(size)[0].staged(accelerator).device.type for size in (20, 25)] == [accelerator.type, "cpu"]
 
 

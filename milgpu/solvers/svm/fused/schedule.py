@@ -149,6 +149,7 @@ class _Schedule:
         except RuntimeError as error:  # as from cuSOLVER
             if is_out_of_memory(error):
                 raise
+            self.workers.check()  # in case the error is the other side's
             warnings.warn(f"the interior-point method failed ({error!r:.200}), so {ON_CPU}", stacklevel=1)
             return
         n_waiting = sum(map(len, self.waiting))
