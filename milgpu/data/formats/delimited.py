@@ -45,11 +45,11 @@ def source(path: Path, options: Options) -> Source:
         raise InputError(f"delimiter must be one character, or comma, semicolon, tab or space; got {delimiter!r}")
 
     rows = _split(lines, delimiter)
-    header_index = find_header(rows)
-    header_line, header_cells = rows[header_index]
-    body = rows[header_index + 1 :]
-    columns = _column_names(header_cells, body)
-    layout = Delimited(path, encoding, delimiter, header_line, len(columns), [cells for _, cells in body[:20]])
+    header, first = find_header(rows)
+    body = rows[first:]
+    columns = _column_names(rows[header][1], body)
+    lines_above, _ = rows[first - 1]
+    layout = Delimited(path, encoding, delimiter, lines_above, len(columns), [cells for _, cells in body[:20]])
     return Source(columns, layout.load, body, delimiter)
 
 
@@ -84,7 +84,8 @@ def _split(lines: Sequence[str], delimiter: str) -> list[Row]:
 
 def _find_delimiter(lines: list[str]) -> str:
     """The delimiter under which most rows have the same number of cells."""
-    lines = [line[:100_000] for line in lines[:100]]
+    n_comments = next((index for index, line in enumerate(lines) if not line.startswith("#")), 0)
+    lines = [line[:100_000] for line in lines[max(0, n_comments - 1) :][:100]]  # the last comment may be the header
 
     def agreement(delimiter: str) -> float:
         rows_by_width = Counter(len(cells) for _, cells in _split(lines, delimiter) if len(cells) > 1)

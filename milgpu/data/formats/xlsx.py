@@ -49,12 +49,12 @@ def source(path: Path, options: Options) -> Source:
     rows = sheets[largest]
     texts = [(number, list(map(as_text, cells))) for number, cells in rows[:100]]
     is_list = bool(texts) and not any(any(cells[1:]) for _, cells in texts)  # as of SMILES
-    first = 0 if is_list else find_header(texts)
-    header = rows[first][1]
+    header_index, first = (0, 1) if is_list else find_header(texts)
+    header = rows[header_index][1]
     if len(sheets) > 1:
         _say_which(largest, header, sheets)
     width = max(len(cells) for _, cells in rows)
-    body = {number: cells + [""] * (width - len(cells)) for number, cells in rows[first + 1 :]}
+    body = {number: cells + [""] * (width - len(cells)) for number, cells in rows[first:]}
     frame = pd.DataFrame(list(body.values()), list(body), range(width), dtype=object)
     return frame_source(frame, header + [""] * (width - len(header)))
 

@@ -1,11 +1,20 @@
-"""Which of a table's first rows is its header."""
+"""Which of a table's first rows is its header, and where its values begin."""
 
+import logging
+import re
 from collections import Counter
+from itertools import zip_longest
 
-from milgpu.data.numbers import parse_number, tidy
+from milgpu.core.schema import plain
+from milgpu.data.assembly import is_missing_label
+from milgpu.data.numbers import looks_like_quantity, parse_number, tidy
 from milgpu.runtime.errors import InputError
 
+log = logging.getLogger(__name__)
 Row = tuple[int, list[str]]  # a line number from 1, and the cells there
+MOST_DESCRIPTIONS = 20  # rows below a header
+_USUAL_NAME = re.compile(r"(bag|slide|molecule)(id)?|(patient|case|sample|subject|compound)?id|filename|label|smiles")
+_DESCRIPTION = re.compile(r'RESULT_[A-Z_]+|\{"ImportId":.*|CDE_ID:\d*')  # of PubChem, Qualtrics and TCGA
 
 
 def as_name(cell: str) -> str:
@@ -13,32 +22,93 @@ def as_name(cell: str) -> str:
     return " ".join(tidy(cell).split())
 
 
-def find_header(rows: list[Row]) -> int:
-    """The index of the row that names the columns. Titles and comments may lie above it."""
+def find_header(rows: list[Row]) -> tuple[int, int]:
+    """The indices of the row that names the columns, and of the first row of values.
+
+    Titles and comments may lie above the header, and comments, units or descriptions below it.
+    """
     if not rows:
         raise InputError("it is blank")
-    filled = [_filled(cells) for _, cells in rows[:100]]
-    lower_half = filled[len(filled) // 2 :]
-    usual_width = Counter(map(len, lower_half)).most_common(1)[0][0]
-    wide_rows = [index for index, cells in enumerate(filled) if len(cells) >= max(2, 0.7 * usual_width)]
-    if not wide_rows:
+    n_comments = next((index for index, (_, cells) in enumerate(rows) if not _is_comment(cells)), 0)
+    cells = [list(map(tidy, own)) for _, own in rows[: n_comments + 100]]
+    widths = [len(_filled(own)) for own in cells]
+    usual_width = Counter(widths[(n_comments + len(cells)) // 2 :]).most_common(1)[0][0]
+    wide = [
+        index
+        for index, width in enumerate(widths)
+        if width >= max(2, 0.7 * usual_width) or (width == usual_width - 1 and _lacks_index_name(cells[index:]))
+    ]
+    if not wide:
         raise InputError("it has a single column; a table needs a bag column and features, or delimiter= is wrong")
-    first = wide_rows[0]
-    if _holds_values(filled[first]):
-        raise _missing_header(rows, first)
-
-    first_with_numbers = next((index for index in wide_rows if _count_numbers(filled[index])), first)
-    candidates = [index for index in wide_rows if index < first_with_numbers and len(filled[index]) >= usual_width - 1]
-    for index in candidates:
-        if not filled[index][0].startswith("#"):
-            return index
-    return candidates[-1] if candidates else first  # NumPy writes the header as the last comment
+    header = _choose(cells, wide, usual_width)
+    if _holds_values(cells[header]):
+        raise _missing_header(rows, header)
+    n_descriptions = _count_descriptions(cells[header], cells[header + 1 :])
+    if n_descriptions:
+        log.info("passed over %d rows below the header, which describe its columns", n_descriptions)
+    return header, header + 1 + n_descriptions
 
 
-def _holds_values(cells: list[str]) -> bool:
+def _choose(cells: list[list[str]], wide: list[int], usual_width: int) -> int:
+    """The header among the rows that are wide enough. It may be the last comment, as NumPy writes it."""
+    uncommented = [index for index in wide if not _is_comment(cells[index])] or wide
+    first = uncommented[0]
+    if first == wide[0] and _holds_values(cells[first]):
+        return first
+    with_numbers = next((index for index in uncommented if _count_numbers(cells[index])), first)
+    candidates = [index for index in wide if index < with_numbers and len(_filled(cells[index])) >= usual_width - 1]
+    header = next((index for index in candidates if index in uncommented), candidates[-1] if candidates else wide[0])
+    may_be_title = _is_comment(cells[header]) or len(_filled(cells[header])) < min(3, usual_width)
+    below = next((index for index in uncommented if index > header), None)
+    if may_be_title and below is not None and not _recurs(cells[below], cells[below + 1 :]):
+        return below if any(_USUAL_NAME.fullmatch(plain(cell)) for cell in cells[below]) else header
+    return header
+
+
+def _lacks_index_name(rows: list[list[str]]) -> bool:
+    """Whether the first row is a header with a blank above the index, as pandas writes, or with no cell, as R does."""
+    header, *body = rows
+    if not body or not all(own[0] for own in body):
+        return False
+    if len(header) == len(body[0]) - 1:
+        return bool(_count_numbers(body[0])) and len({own[0] for own in body}) == len(body)
+    return not header[0] and all(header[1 : len(_filled(header)) + 1])
+
+
+def _count_descriptions(header: list[str], body: list[list[str]]) -> int:
+    """How many rows below the header are comments, a known program's descriptions, or a second header."""
+    marked = [index for index, own in enumerate(body) if _DESCRIPTION.fullmatch(next(filter(None, own)))]
+    if marked and marked[0] <= 1 and marked[-1] < MOST_DESCRIPTIONS:
+        return marked[-1] + 1
+    comments = [index for index, own in enumerate(body) if _is_comment(own)]
+    if comments == list(range(len(comments))) and 0 < len(comments) < len(body) / 2:
+        return 0 if any(_count_numbers(own) for own in body[: len(comments)]) else len(comments)
+    return int(len(body) > 2 and _is_second_header(header, body[0], body[1:]))
+
+
+def _is_second_header(header: list[str], row: list[str], below: list[list[str]]) -> bool:
+    """Whether a row names the first column again, or has units or names wherever the rows below have numbers."""
+    if _count_numbers(row) or _recurs(row, below):
+        return False
+    columns = zip(row, map(_filled, zip_longest(*below, fillvalue="")), strict=False)
+    above_numbers = [cell for cell, column in columns if column and _count_numbers(column) == len(column)]
+    words = {cell for cell in above_numbers if not (is_missing_label(cell) or looks_like_quantity(cell))}
+    if not row[0]:
+        return bool(words and header[0] and all(own[0] for own in below)) and len(_filled(row)) <= len(above_numbers)
+    is_unlike_ids = not re.search(r"\d", row[0]) and all(re.search(r"\d", own[0]) for own in below)
+    return plain(row[0]) == plain(header[0]) or (is_unlike_ids and len(words) == len(above_numbers) > 1)
+
+
+def _recurs(row: list[str], below: list[list[str]]) -> bool:
+    """Whether a cell comes again in its column, as values do and names do not."""
+    return any(cell and cell == other for own in below for cell, other in zip(row, own, strict=False))
+
+
+def _holds_values(row: list[str]) -> bool:
     """Whether a row holds values, not names."""
+    cells = _filled(row)
     n_numbers = _count_numbers(cells)
-    if n_numbers == 0:
+    if n_numbers == 0 or row == ["", "0"]:  # pandas' header for a series without a name
         return False
     # Names may be numbers too (0, 1, 2, or wavelengths), but then they are distinct, and some other name is text.
     return n_numbers == len(cells) or len(set(cells)) < len(cells)
@@ -58,11 +128,15 @@ def _missing_header(rows: list[Row], first: int) -> InputError:
     return InputError(f"it has no header: row {line} holds values; add a row that names the columns")
 
 
-def _filled(cells: list[str]) -> list[str]:
+def _is_comment(cells: list[str]) -> bool:
+    return next(filter(None, map(tidy, cells))).startswith("#")
+
+
+def _filled(cells: list[str] | tuple[str, ...]) -> list[str]:
     """The cells that are not blank, tidied."""
     return [cell for cell in map(tidy, cells) if cell]
 
 
 def _count_numbers(cells: list[str]) -> int:
-    """How many cells are numbers, under either decimal mark."""
-    return sum(parse_number(cell, ".") is not None or parse_number(cell, ",") is not None for cell in cells)
+    """How many cells are numbers, under either decimal mark. Marks such as `NA` count, and blanks do not."""
+    return sum(parse_number(cell, ".") is not None or parse_number(cell, ",") is not None for cell in cells if cell)
