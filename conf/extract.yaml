@@ -16,7 +16,7 @@ hydra:
         python -m milgpu.extract source=molecules path=in.csv out=bags.parquet source.label=active
         python -m milgpu.extract source=images path=slides out=features source.tile=224 source.mpp=0.5
 
-      molecules  a table with SMILES, a .smi file or an SDF; pip install 'milgpu[molecules]'
-      images     a folder of images or whole slides; pip install 'milgpu[images]'
+      molecules  a table with SMILES, a .smi file or an SDF; needs scripts/setup molecules
+      images     a folder of images or whole slides; needs scripts/setup images
 
       Add `--cfg job` to see every key.

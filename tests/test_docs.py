@@ -43,3 +43,10 @@ def test_every_page_and_learner_is_listed():
     readme, learners = (ROOT / "README.md").read_text(), (ROOT / "docs/learners.md").read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
     assert [path.stem for path in ROOT.glob("conf/learner/*.yaml") if f"`{path.stem}`" not in learners] == []
+
+
+def test_nothing_tells_users_to_install_our_name_from_an_index():
+    texts = [
+        path for pattern in ("*.md", "docs/*.md", "conf/**/*.yaml", "milgpu/**/*.py") for path in ROOT.glob(pattern)
+    ]
+    assert [path.name for path in texts if re.search(r"pip install\s+\W?milgpu", path.read_text())] == []

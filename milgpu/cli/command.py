@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from milgpu.cli.jobs import StartAgain, folder_refusal, is_of_disk
-from milgpu.cli.mistakes import one_line, unknown
+from milgpu.cli.mistakes import one_line, slurm_failure, unknown
 from milgpu.runtime.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -39,6 +39,11 @@ def run(main: Callable[[], Any]) -> None:
         if not is_of_disk(error):
             raise
         sys.exit(f"error: {folder_refusal(error)}")
+    except RuntimeError as error:
+        failure = slurm_failure(error)
+        if failure is None:
+            raise
+        sys.exit(f"error: {failure}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -80,6 +80,7 @@ def job(main: Callable[[DictConfig], Result], command: str | None = None) -> Cal
 
     @functools.wraps(main)
     def guarded(config: DictConfig) -> Result:
+        _refuse_unused_launcher()
         with ExitStack() as stack:
             try:
                 error_file = stack.enter_context(_own_folder(command, config))
@@ -99,6 +100,13 @@ def job(main: Callable[[DictConfig], Result], command: str | None = None) -> Cal
                 raise
 
     return guarded
+
+
+def _refuse_unused_launcher() -> None:
+    """Hydra uses a launcher only in a sweep. Otherwise a job that was meant for Slurm would run on the login node."""
+    hydra = HydraConfig.get()
+    if hydra.mode != RunMode.MULTIRUN and "Slurm" in hydra.launcher.get("_target_", ""):
+        sys.exit("error: without -m, Hydra would run this job here and not on Slurm; add -m, for a single job too")
 
 
 def _gets_another_folder() -> bool:

@@ -3,10 +3,13 @@
 import difflib
 import re
 from collections.abc import Iterable
+from subprocess import CalledProcessError
 
 from hydra.errors import ConfigCompositionException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue
+
+from milgpu.runtime.errors import how_to_install
 
 
 def one_line(error: BaseException) -> str:
@@ -22,11 +25,24 @@ def one_line(error: BaseException) -> str:
     return _first_lines(error)
 
 
+def slurm_failure(error: RuntimeError) -> str | None:
+    """One line for an error of submitit's, which sends jobs to Slurm; None for any other error."""
+    if "srun" in str(error) and "slurm cluster" in str(error):
+        return "there is no Slurm on this machine; submit from a login node, or use hydra/launcher=joblib"
+    if not type(error).__module__.startswith("submitit."):
+        return None
+    if isinstance(error.__cause__, CalledProcessError):
+        return (
+            f"Slurm refused the jobs ({_first_lines(error)}); set hydra.launcher.partition, .account, .mem_gb and so on"
+        )
+    return f"a job did not end ({_first_lines(error)}); its logs are in the sweep's folder, under .submitit"
+
+
 def _missing_option(config_file: str, options: Iterable[str]) -> str:
     group, _, name = config_file.rpartition("/")
     is_plugin = group.startswith("hydra/") and name.startswith(("joblib", "submitit", "optuna"))
     if is_plugin:
-        return f"{name} needs `pip install 'milgpu[sweeps]'`"
+        return f"{name} needs Hydra's plugins; {how_to_install('sweeps')}"
     return unknown(group, name, options)
 
 

@@ -26,3 +26,8 @@ def listed(items: Iterable[object], most: int = 5) -> str:
     if len(quoted) > most:
         text += f" and {len(quoted) - most} more"
     return text
+
+
+def how_to_install(extra: str) -> str:
+    """The end of a message that asks for one of milgpu's extras. The name milgpu is not ours on any package index."""
+    return f"in milgpu's checkout, run scripts/setup {extra}, or in your own environment pip install '.[{extra}]'"

@@ -83,6 +83,35 @@ def test_the_slurm_preset_on_submitits_local_executor(sweep, command, tmp_path, 
     assert metrics(tmp_path / "sweep") == metrics(command("train", "-m", *FILE, "learner=milr")) != []
 
 
+def test_slurm_without_a_sweep_trains_nothing_here(command, table, tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    with pytest.raises(SystemExit, match="would run this job here and not on Slurm; add -m"):
+        command("train", *FILE, "learner=milr", "hydra/launcher=slurm")
+    assert not list(tmp_path.rglob("metrics.json"))
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "message"),
+    [
+        (None, "there is no Slurm on this machine"),
+        (
+            "echo 'sbatch: error: invalid partition' >&2; exit 1",
+            r"Slurm refused the jobs \(sbatch: error: invalid part",
+        ),
+    ],
+)
+def test_a_submission_that_fails_ends_in_one_line(sbatch, message, command, table, tmp_path, monkeypatch):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for name in ("sbatch", "srun") if sbatch else ():
+        (programs / name).write_text(f"#!/bin/sh\n{sbatch}\n")
+        (programs / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(programs))  # so that no real Slurm is reached
+    with pytest.raises(SystemExit, match=f"^error: {message}"):
+        command("train", "-m", *FILE, "learner=milr", "hydra/launcher=slurm")
+
+
 @pytest.mark.slow
 def test_optuna_maximises(command, table, tmp_path, capsys):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")

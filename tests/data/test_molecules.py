@@ -215,7 +215,7 @@ def test_the_extras_are_not_loaded_until_needed_and_a_missing_one_is_one_line(tm
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=False)
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
-    assert line.endswith("pip install 'milgpu[molecules]'")
+    assert line.endswith("pip install '.[molecules]'")
 
 
 def test_a_counter_ion_that_outweighs_its_drug_is_dropped():

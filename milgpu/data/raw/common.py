@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from milgpu.core.origins import differences
-from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, how_to_install, listed
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
@@ -25,7 +25,7 @@ def optional(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"this needs {module.partition('.')[0]} ({error}); pip install 'milgpu[{extra}]'") from error
+        raise InputError(f"this needs {module.partition('.')[0]} ({error}); {how_to_install(extra)}") from error
 
 
 def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
