@@ -10,7 +10,7 @@ from milgpu.runtime.errors import InputError
 
 _BY_SUFFIX = {
     ".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet", ".arff": "arff", ".names": "c45",
-    ".mat": "mat", ".npz": "npz",
+    ".mat": "mat", ".npz": "npz", ".h5ad": "anndata",
 }  # fmt: skip
 _REFUSED = {
     **dict.fromkeys((".pkl", ".pickle", ".joblib"), "milgpu opens no pickle, since one can run code; save it as .npz"),

@@ -28,7 +28,7 @@ _NEEDS_THE_CATALOGUE = {
     **{f"hja_birdsong_{part}.txt": "birds" for part in ("features", "bag_labels", "instance_labels", "class_names")},
     "sival.mat": "sival",
 }
-_OF_ONE_SLIDE = (".h5", ".hdf5", ".h5ad", ".pt")  # suffixes that no format of many bags has
+_OF_ONE_SLIDE = (".h5", ".hdf5", ".h5ad", ".pt")  # of these, only AnnData's may hold many bags
 # A format takes one of these options only if its module lists it in `OPTIONS`.
 _FORMAT_OPTIONS = ("features", "names", "label_options", *DIALECT)
 # The formats without named columns, and the options that they therefore refuse.
@@ -45,8 +45,9 @@ _UCI_MI_ROW = re.compile(r"[^\s,;]+\s+-?[01]\s+[^\s,;]+\s+-?[01](\s+[^\s,;]+)+")
 def read(path: Any, **options: Any) -> Dataset:
     """Read bags from a data frame, a table (CSV, xlsx, Parquet), ARFF, C4.5, MILL, `uci-mi` text, `.mat` or `.npz`.
 
-    The usual column names are found unaided, and the logger `milgpu` says what was taken for what.
-    `docs/data.md` lists those names and the layout of each format, and `docs/cohorts.md` the tables of labels.
+    An AnnData file of many patients' cells is read as a table. The usual column names are found unaided, and the
+    logger `milgpu` says what was taken for what. `docs/data.md` lists those names and the layout of each format, and
+    `docs/cohorts.md` the tables of labels.
 
     Parameters
     ----------
@@ -95,7 +96,7 @@ def read(path: Any, **options: Any) -> Dataset:
     like : fitted model or Schema, optional
         Read the data as the training data were read. Their column of weights is skipped, unless `weight` names it.
         A data frame without the column of the bags is then one bag.
-    format : {"csv", "xlsx", "parquet", "arff", "c45", "mill", "uci_mi", "mat", "npz", "slides"}, optional
+    format : {"csv", "xlsx", "parquet", "arff", "c45", "mill", "uci_mi", "mat", "npz", "anndata", "slides"}
         By default it is found from the name and the content.
     delimiter, decimal, encoding : str, optional
         How text is written, such as "semicolon", "comma" and "cp1252". By default they are found from the content.
@@ -108,7 +109,7 @@ def read(path: Any, **options: Any) -> Dataset:
     names : str or path, optional
         C4.5's `.names` file. The default is the one beside the data.
     features : str, optional
-        The variable of a `.mat` or `.npz` file that holds the features.
+        The variable of a `.mat` or `.npz` file that holds the features. In AnnData, a layer or an entry of `obsm`.
     dtype : {"auto", "float32", "float64"}, default="auto"
         The type of the features. "auto" is float32, unless that would lose a feature's digits, as of a time stamp.
 
@@ -117,7 +118,7 @@ def read(path: Any, **options: Any) -> Dataset:
     Dataset
     """
     is_path = isinstance(path, str | os.PathLike)
-    if is_path and _holds_slides(Path(path).expanduser(), options.get("format")):
+    if is_path and _holds_slides(Path(path).expanduser(), options):
         return _read_slides(path, options)
     given = Options.of(options)
     source = existing_file(path) if is_path else path
@@ -136,8 +137,12 @@ def read(path: Any, **options: Any) -> Dataset:
         return finished(data, given)
 
 
-def _holds_slides(path: Path, format_name: str | None) -> bool:
+def _holds_slides(path: Path, options: dict[str, Any]) -> bool:
+    format_name = options.get("format")
     is_one_slide = format_name is None and path.suffix.lower() in _OF_ONE_SLIDE
+    if is_one_slide and path.suffix.lower() == ".h5ad" and path.is_file():
+        known = Options.of({name: options.get(name) for name in ("bag", "labels", "like")})
+        return not _module("anndata").holds_many_bags(path, known)
     return format_name == "slides" or path.is_dir() or is_one_slide
 
 

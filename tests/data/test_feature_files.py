@@ -38,6 +38,18 @@ def slideflow(stem, x, coords):
     np.savez(f"{stem}.index.npz", coords)
 
 
+def slideflow_npy(stem, x, coords):
+    np.save(stem, x)
+    np.save(f"{stem}.index.npy", coords)
+
+
+def growable(stem, x, coords):
+    """In this version of the format, HDF5 misreports the places of chunks when the last axis can grow."""
+    with h5py.File(f"{stem}.h5", "w", libver="latest") as file:
+        file.create_dataset("features", data=x, maxshape=(len(x), None), chunks=(1, x.shape[1]))
+        file["coords"] = coords
+
+
 def beside(stem, x, coords):
     np.save(stem, x)
     (stem.parent.parent / "coords").mkdir(exist_ok=True)
@@ -50,6 +62,8 @@ WRITERS = {
         {"tile_embeds": torch.tensor(x), "coords": torch.tensor(c)}, f"{stem}.pt"
     ),
     "Slideflow": slideflow,
+    "Slideflow's npy": slideflow_npy,
+    "a growable last axis": growable,
     "AnnData": lambda stem, x, c: hdf5(f"{stem}.h5ad", X=x, **{"obsm/spatial": c}),
     "sparse AnnData": sparse_anndata,
     "npz": lambda stem, x, c: np.savez(stem, features=x, coords=c),
@@ -164,3 +178,32 @@ def test_an_array_that_only_has_a_usual_name_does_not_stop_the_run(tmp_path):
     hdf5(tmp_path / "s0.h5", features=X[0], coordinates=np.ones((5, 4)))
     with pytest.warns(DataWarning, match="coordinates does not fit"):
         assert milgpu.read(tmp_path).coords is None
+
+
+def test_a_filter_that_hdf5_lacks_is_named_unless_the_writer_skipped_it(tmp_path):
+    for name, skipped in (("plain", 1), ("packed", 0)):
+        with h5py.File(tmp_path / f"{name}.h5", "w") as file:
+            options = {"chunks": X[0].shape, "compression": 65000, "allow_unknown_filter": True}
+            file.create_dataset("features", X[0].shape, X.dtype, **options).id.write_direct_chunk(
+                (0, 0), X[0].tobytes(), skipped
+            )
+    np.testing.assert_array_equal(milgpu.read(tmp_path / "plain.h5").bags.x, X[0])
+    with pytest.raises(InputError, match=r"packed.h5 is compressed by a filter .*65000.*pip install hdf5plugin"):
+        milgpu.read(tmp_path / "packed.h5")
+
+
+def test_tridents_job_folder_gives_its_patches_features_and_never_two_encoders(tmp_path):
+    level = tmp_path / "20x_256px_0px_overlap"
+    for folder, x in (("features_uni_v1", X), ("slide_features_titan", X[:, 0])):
+        (level / folder).mkdir(parents=True)
+        for number in range(4):
+            hdf5(level / folder / f"s{number}.h5", features=x[number])
+    for place in (tmp_path, level):
+        data = milgpu.read(place)
+        assert (data.bag_ids.tolist(), data.labels) == (["s0", "s1", "s2", "s3"], None)
+        np.testing.assert_array_equal(data.bags.x, X.reshape(-1, 3))
+    (level / "features_conch").mkdir()
+    with pytest.raises(
+        InputError, match=r"has the features '20x_256px_0px_overlap/features_conch', .*name one's folder"
+    ):
+        milgpu.read(tmp_path)

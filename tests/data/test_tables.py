@@ -479,3 +479,10 @@ def test_every_number_is_the_nearest_to_its_text(read, dtype):
     cells = [f"{value:{form}}" for value in values for form in ("", ".25f", ".9E")]
     data = read("bag,a\n" + "".join(f"b,{cell}\n" for cell in cells), dtype=dtype)
     np.testing.assert_array_equal(data.bags.x[:, 0], np.array(list(map(float, cells))).astype(dtype))
+
+
+def test_a_column_that_training_ignored_takes_no_role_in_new_data():
+    table = pd.DataFrame({"bag": [1, 1, 2, 2], "sick": [0, 0, 1, 1], "class": list("abab"), "f": [0.1, 0.2, 0.4, 0.7]})
+    trained = milgpu.read(table, label="sick", ignore="class")
+    assert milgpu.read(table, like=trained).labels.tolist() == [0, 1]
+    assert milgpu.read(table.drop(columns="sick"), like=trained).labels is None

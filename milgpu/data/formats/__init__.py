@@ -20,4 +20,5 @@ FORMATS = {
     "uci_mi": "uci_mi",
     "mat": "matlab",
     "npz": "npz",
+    "anndata": "anndata",
 }

@@ -1,5 +1,7 @@
 """The named arrays in a slide's file, whatever its format. Nothing is unpickled but by torch's weights-only loader."""
 
+import importlib
+import importlib.util
 import pickle
 import re
 import threading
@@ -96,20 +98,55 @@ def find_array(content: Any, names: Sequence[str]) -> Any:
     if name is None:
         return None
     array = content[name]
-    if isinstance(array, h5py.Group) and "categories" in array:  # AnnData's categorical column; -1 is missing
-        return np.array([*as_array(array["categories"]).tolist(), None], object)[array["codes"][()]]
+    if isinstance(array, h5py.Group) and "categories" in array:  # AnnData's categorical column
+        return _decoded(array["codes"], as_array(find_array(array, ["categories"])))
+    if isinstance(array, h5py.Dataset) and isinstance(array.attrs.get("categories"), h5py.Reference):  # before 0.8
+        return _decoded(array, as_array(array.file[array.attrs["categories"]]))
+    if isinstance(array, h5py.Group) and "mask" in array and "values" in array:  # its nullable column
+        values = as_array(array["values"])
+        blank: Any = None if values.dtype.kind in "UO" else np.nan
+        return np.where(array["mask"][()], blank, values)
     if isinstance(array, h5py.Group) and "indptr" in array:  # and its sparse matrix
         kind = scipy.sparse.csc_array if array.attrs.get("encoding-type") == "csc_matrix" else scipy.sparse.csr_array
         shape = tuple(array.attrs["shape"])
         check_fits(name, shape, array["data"].dtype.itemsize)
         return kind((array["data"][()], array["indices"][()], array["indptr"][()]), shape).toarray()
+    if isinstance(array, h5py.Dataset):
+        _check_filters(array)
     return array
+
+
+def _decoded(codes: h5py.Dataset, categories: np.ndarray) -> np.ndarray:
+    """A categorical column's values. The code -1 is a missing one."""
+    return np.array([*categories.tolist(), None], object)[codes[()]]
+
+
+def _check_filters(array: h5py.Dataset) -> None:
+    """Refuse an array whose compression HDF5 cannot undo here, unless `hdf5plugin` is there to teach it."""
+    pipeline = array.id.get_create_plist()
+    filters = map(pipeline.get_filter, range(pipeline.get_nfilters()))
+    unknown = [(number, name) for number, _, _, name in filters if not h5py.h5z.filter_avail(number)]
+    if not unknown or not array.size:
+        return
+    if importlib.util.find_spec("hdf5plugin"):
+        importlib.import_module("hdf5plugin")  # which registers its filters
+    try:
+        array[(0,) * array.ndim]  # a writer may have skipped the filter
+    except OSError as error:
+        number, name = unknown[0]
+        described = re.split(r"[;:]", name.decode(errors="replace"))[0] or f"number {number}"
+        raise InputError(
+            f"{Path(array.file.filename).name} is compressed by a filter that HDF5 lacks here ({described}); "
+            "pip install hdf5plugin, or write the file with gzip or without compression"
+        ) from error
 
 
 def as_array(array: Any) -> np.ndarray:
     """An array of any library, read whole. Bytes become text."""
     values = array.detach().numpy() if isinstance(array, Tensor) else np.array(array)
-    return np.char.decode(values.astype(bytes)) if values.size and isinstance(values.flat[0], bytes) else values
+    return (
+        np.char.decode(values.astype(bytes), "utf-8") if values.size and isinstance(values.flat[0], bytes) else values
+    )
 
 
 def find_features(path: Path, content: Any, name: str | None) -> Any:

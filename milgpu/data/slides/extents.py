@@ -120,7 +120,8 @@ def _hdf5_extents(path: Path, features: h5py.Dataset, row_bytes: int) -> Extents
         return None
     chunks: list[tuple[int, int]] = []
     features.id.chunk_iter(lambda chunk: chunks.append((chunk.chunk_offset[-2], chunk.byte_offset)))
-    if len(chunks) * features.chunks[-2] < features.shape[-2]:  # a chunk that was never written is not in the file
+    first_rows, offsets = np.array(sorted(chunks), np.int64).reshape(-1, 2).T
+    # A chunk that was never written is not in the file. And HDF5 misplaces the chunks of some arrays that can grow.
+    if not np.array_equal(first_rows, np.arange(0, features.shape[-2], features.chunks[-2])):
         return None
-    first_rows, offsets = np.array(sorted(chunks)).T
     return Extents.merged(path, first_rows, offsets, row_bytes)

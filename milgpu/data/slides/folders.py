@@ -37,7 +37,8 @@ def find_files(folder: Path, tables: Collection[Path] = ()) -> dict[str, Path]:
             files = [path for path in _files_in(places, suffixes) if not no_slides or path.resolve() not in no_slides]
             files.sort(key=lambda path: -suffixes.index(path.suffix.lower()))  # the preferred kind comes last, and wins
             if files and len(places) > 1 and places[0].name.startswith("features_"):
-                raise InputError(f"{folder} has the features {listed(path.name for path in places)}; name one's folder")
+                choices = listed(path.relative_to(folder).as_posix() for path in places)
+                raise InputError(f"{folder} has the features {choices}; name one's folder")
             if files:
                 by_id = {path.stem: path for path in files} if are_alternatives else _by_distinct_ids(files, folder)
                 return dict(sorted(by_id.items()))
@@ -50,15 +51,20 @@ def _places(folder: Path) -> Iterator[tuple[list[Path], bool]]:
     yield [folder], True
     yield [folder / "h5_files", folder / "pt_files"], True
     yield sorted(path for path in folder.glob("features_*") if path.is_dir()), True
+    yield sorted(path for path in folder.glob("*px_*overlap/features_*") if path.is_dir()), True  # a job of TRIDENT's
     yield [folder / "features"], True
     below = [path for pattern in ("*/", "*/*/", "*/*/*/") for path in sorted(folder.glob(pattern))]
     names = {path: path.relative_to(folder).parts for path in below}
-    yield [path for path in below if not any(name in _NOT_FEATURES or name[0] == "." for name in names[path])], False
+    yield [path for path in below if all(map(_may_hold_features, names[path]))], False
+
+
+def _may_hold_features(name: str) -> bool:
+    return name not in _NOT_FEATURES and not name.startswith((".", "slide_features_"))
 
 
 def _files_in(folders: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
     paths = [path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())]
-    visible = [path for path in paths if not path.name.startswith(".") and not path.name.endswith(".index.npz")]
+    visible = [path for path in paths if not path.name.startswith(".") and not path.stem.endswith(".index")]
     return [path for path in visible if path.suffix.lower() in suffixes]
 
 

@@ -76,6 +76,7 @@ def _sidecars(path: Path, role: str, name: str | None) -> Iterator[Path]:
         yield above / "patches" / f"{path.stem}.h5"
         yield above / "patches" / f"{path.stem}_patches.h5"
         yield path.with_suffix(".index.npz")
+        yield path.with_suffix(".index.npy")
     folders = [above / name, Path(name).expanduser()] if name else [above / usual for usual in SIDECARS[role]]
     for folder in filter(Path.is_dir, folders):
         for suffix in (".npy", ".h5", ".npz", ".pt"):

@@ -53,13 +53,15 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
         if role not in found and index not in (None, *found.values(), *source.find_all(options.ignore)):
             found[role] = index
 
-    free = free_columns(source, options, found)
+    left_out = source.find_all(options.remembered("ignore", ()))  # in training
+    free = {index: name for index, name in free_columns(source, options, found).items() if index not in left_out}
     for role in roles:
         index = _guess(source, role, free) if role in USUAL and role not in found else None
         if index is not None:
             found[role] = index
             del free[index]
-    if "label" in found or (options.outcome_columns() and "instance_label" in roles):
+    has_label = "label" in found or (options.outcome_columns() and "instance_label" in roles)
+    if has_label and source.stated_features is None:
         _check_no_second_label(source, free)
     return found
 
