@@ -21,7 +21,7 @@ from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES, Classes, MultiLabel, Target
 from milgpu.runtime.errors import InputError
 
-_PER_BAG = ("labels", "groups", "parts", "weights", "given_ids", "given_groups")
+_PER_BAG = ("labels", "groups", "parts", "weights", "given_ids", "given_groups", "structures")
 _PER_INSTANCE = ("instance_labels", "coords", "instance_ids", "source_bags", "source_instances")
 
 
@@ -69,6 +69,8 @@ class Dataset:
         The bags' ids in the type that they had in a data frame.
     given_groups : ndarray of shape (bags,) or None
         Where `read` has joined the groups by a column that nobody named, such as `batch_id`, the groups before that.
+    structures : ndarray of shape (bags,) or None
+        For extracted molecules, a key that the repeats of one compound share. No fold parts them.
     source_bags, source_instances : ndarray of shape (instances,) or None
         After `merge_groups`, the id of the bag that each instance came from, and its index there.
     tilings : dict from str to Tiling, or None
@@ -82,6 +84,7 @@ class Dataset:
     instance_ids: np.ndarray | None = None
     given_ids: np.ndarray | None = None
     given_groups: np.ndarray | None = None
+    structures: np.ndarray | None = None
     source_bags: np.ndarray | None = None
     source_instances: np.ndarray | None = None
     tilings: dict[str, Tiling] | None = None

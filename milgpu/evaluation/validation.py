@@ -126,7 +126,7 @@ def _tied(data: Dataset, bags: Bags, says_so: bool = True) -> tuple[Dataset, lis
     `bags` are those of the data, on any device.
     """
     given = None if data.groups is None else as_groups(data.groups, len(data))
-    same = same_bags(bags)
+    same = same_bags(bags, data.structures)
     groups = joined_groups(data.bags, given, same)
     kept_apart = data.given_groups if _has_loose_groups(data) else groups
     if groups is not given:
@@ -134,7 +134,7 @@ def _tied(data: Dataset, bags: Bags, says_so: bool = True) -> tuple[Dataset, lis
         data.groups = groups
     if same is not None and says_so:
         count = np.count_nonzero(same != np.arange(len(data)))
-        log.info("%s bags repeat the rows or the id of another, and are never parted from it", f"{count:,}")
+        log.info("%s bags repeat the rows, id or structure of another, and are never parted from it", f"{count:,}")
     ties = (kept_apart, joined_groups(data.bags, None, same))  # copies do not join large groups
     return data, [names for names in ties if names is not None]
 
@@ -273,6 +273,8 @@ def apart_from(data: Dataset, test: Dataset) -> Dataset:
         if own is not None and test.groups is not None:
             groups = np.concatenate([own.astype(str), test.groups.astype(str)])
             ties.append(groups[same_groups(data.bags, groups)])
+    if data.structures is not None and test.structures is not None:
+        ties.append(np.concatenate([data.structures, test.structures]))
     # Each set may number its bags from 1, so equal ids alone tie nothing.
     own_names = np.concatenate([ids[: len(data)], np.char.add("test bag ", ids[len(data) :])])
     ties.append(np.array([barcode_patient(bag) or name for bag, name in zip(ids, own_names, strict=True)]))

@@ -1,6 +1,9 @@
+import bz2
+import gzip
 import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -9,12 +12,15 @@ import pytest
 import milgpu
 from milgpu.data import extract_molecules, from_molecules
 from milgpu.data.raw import molecules
-from milgpu.learners import MILR
+from milgpu.evaluation.validation import apart_from, cross_validate
+from milgpu.learners import MILR, SummaryForest
 from milgpu.runtime.errors import DataWarning, InputError
 
 Chem = pytest.importorskip("rdkit.Chem")
 AllChem = pytest.importorskip("rdkit.Chem.AllChem")
 conformers = pytest.importorskip("milgpu.data.raw.conformers")
+salts = pytest.importorskip("milgpu.data.raw.salts")
+structures = pytest.importorskip("milgpu.data.raw.structures")
 read_molecules = pytest.importorskip("milgpu.data.raw.molecule_files").read_molecules
 TABLE = pd.DataFrame(
     {
@@ -321,3 +327,288 @@ def test_any_seed_and_any_names_of_columns_are_taken(tmp_path):
     extract_molecules(table, tmp_path / "out.parquet", random_state=2**31)
     row = pd.read_parquet(tmp_path / "out.parquet").iloc[0]
     assert (row.energy, row.input_input_energy, row.input_energy) == (0, "a", "b")
+
+
+QUICK = {"conformers": 1, "descriptors": "shape"}
+PICRIC = "Oc1c([N+](=O)[O-])cc([N+](=O)[O-])cc1[N+](=O)[O-]"
+
+
+def parents_in(data):
+    """The SMILES of the first conformer of each molecule, as it was written out."""
+    records = sdf_of(data.conformers)
+    return [Chem.MolToSmiles(Chem.RemoveHs(records[row]), isomericSmiles=False) for row in data.bags.starts]
+
+
+@pytest.mark.parametrize(
+    ("parent", "others"),
+    [
+        ("NCCc1ccccc1", PICRIC),
+        ("[NH3+]CCc1ccccc1", "[O-]c1c(N(=O)=O)cc(N(=O)=O)cc1N(=O)=O"),
+        ("CNCCc1ccccc1", "OC(=O)[C@H](O)[C@@H](O)[C@@H](O)[C@H](O)C(=O)O"),
+        ("CC1OC1P(=O)(O)O", "NC(CO)(CO)CO"),
+        ("NCCS", "[O-]S(=O)(=O)c1cccc2c1cccc2S([O-])(=O)=O.O.O.CCOC(C)=O"),
+        ("C[N+](C)(C)CCO", "[O-]C(=O)C(O)C(O)C(=O)O"),
+        ("O=C([O-])c1ccccc1", "[Na+]"),
+        ("CC(=O)O", "OP(=O)(O)OP(=O)(O)O.Cc1ccccc1"),
+        ("NCCCF", "NCCCF.OC(=O)/C=C/C(=O)O"),
+    ],
+)
+def test_the_parent_of_a_salt_is_kept_in_either_order(parent, others):
+    for smiles in (f"{parent}.{others}", f"{others}.{parent}"):
+        found = structures.from_smiles(smiles)
+        assert (Chem.MolToSmiles(found.mol), found.doubts) == (Chem.CanonSmiles(parent), [])
+
+
+def test_each_listed_counter_ion_is_a_molecule_of_its_own():
+    listed = [*salts.SOLVENTS.values(), *salts.COUNTER_IONS.values(), *salts.COMPOUNDS_TOO.values()]
+    assert len({Chem.MolToInchi(Chem.MolFromSmiles(smiles)) for smiles in listed}) == len(listed)
+
+
+def test_a_salt_in_an_sdf_or_drawn_with_a_bond_to_its_metal_loses_its_counter_ion(tmp_path):
+    records = [("a", f"{PICRIC}.NCCS", True), ("b", f"{PICRIC}.NCCF", False), ("c", "FCC(=O)O[Na]", False)]
+    data = from_molecules(write_sdf(tmp_path / "in.sdf", records), tmp_path / "out.parquet", **QUICK)
+    assert parents_in(data) == ["NCCS", "NCCF", "O=C([O-])CF"]
+
+
+def test_a_parent_in_doubt_is_named_and_a_mixture_is_left_out(tmp_path):
+    smiles = ["NCCc1ccsc1.OC(=O)c1ccsc1", "FCCN.Oc1ccccc1C(=O)O", "FCC(=O)O.NCCCCc1ccccc1"]
+    table = pd.DataFrame({"name": list("abc"), "smiles": smiles})
+    with pytest.warns(DataWarning) as caught:
+        report = extract_molecules(table, tmp_path / "out.parquet", **QUICK)
+    assert "'O=C(O)c1ccccc1O of b', 'O=C(O)CF of c'" in str(caught[0].message)
+    assert "'NCCc1ccsc1', 'O=C(O)c1ccsc1' could be the compound" in report.failed["a"]
+    assert parents_in(milgpu.read(report.out)) == ["NCCF", "NCCCCc1ccccc1"]
+
+
+@pytest.fixture(scope="module")
+def repeats(tmp_path_factory):
+    """Six compounds, each as a base, as a protonated salt and as another salt of one enantiomer, from three labs."""
+    spellings = ("NC(C){}", "[Cl-].[NH3+]C(C){}", "OC(=O)C(=O)O.N[C@@H](C){}")
+    smiles = [spelling.format(rest) for spelling in spellings for rest in ("CF", "CCl", "CBr", "CS", "CCO", "CCF")]
+    table = pd.DataFrame({"smiles": smiles, "y": np.tile(np.arange(6.0), 3), "lab": list("aabbccaabbccbacbcc")})
+    table["part"] = ["train"] * 16 + ["test"] * 2
+    out = tmp_path_factory.mktemp("repeats") / "out.parquet"
+    return extract_molecules(table, out, label="y", target="regression", **QUICK).out
+
+
+@pytest.mark.parametrize("group", [None, "molecule", "smiles"])
+def test_the_repeats_of_a_compound_are_one_group(repeats, group):
+    groups = milgpu.read(repeats, group=group).groups.reshape(3, 6)
+    assert (groups == groups[0]).all()
+    assert len(set(groups[0])) == 6
+
+
+def test_repeats_are_known_in_an_edited_table_and_may_be_let_apart(repeats):
+    frame = pd.read_parquet(repeats).drop(columns=["smiles", "lab", "part"])
+    assert len(set(milgpu.read(frame, group="molecule", label="y", target="regression").groups)) == 6
+    assert len(set(milgpu.read(repeats, group="molecule", allow_overlap=True).groups)) == 18
+
+
+@pytest.mark.filterwarnings("ignore::milgpu.runtime.errors.DataWarning")
+@pytest.mark.parametrize(
+    ("options", "cv"),
+    [({"group": "lab"}, 3), ({"ignore": "scaffold"}, 3), ({"group": "molecule", "split": "part"}, "given")],
+)
+def test_no_fold_trains_on_a_compound_that_it_tests(repeats, monkeypatch, options, cv):
+    data = milgpu.read(repeats, **options)
+    seen = []
+
+    def spy(learner, data, bags, splits, *rest):
+        seen.extend(splits)
+        raise InterruptedError
+
+    monkeypatch.setattr("milgpu.evaluation.validation._held_out_answers", spy)
+    with pytest.raises(InterruptedError):
+        cross_validate(SummaryForest(), data, cv=cv)
+    assert seen
+    for split in seen:
+        assert not set(split.train % 6) & set(split.test % 6)
+
+
+def test_a_separate_test_set_takes_its_compounds_out_of_training(repeats):
+    data = milgpu.read(repeats, group="molecule")
+    train, test = data[:6], data[[6, 7]]
+    train.groups = test.groups = None
+    with pytest.warns(DataWarning):
+        assert apart_from(train, test).bag_ids.tolist() == ["3", "4", "5", "6"]
+
+
+def record_of(smiles, kind):
+    """A record that says 3D, whose coordinates are of some kind."""
+    mol = Chem.AddHs(Chem.MolFromSmiles(smiles))
+    AllChem.EmbedMolecule(mol, randomSeed=1)
+    AllChem.MMFFOptimizeMolecule(mol, maxIters=2000)
+    if "hydrogens" not in kind:
+        mol = Chem.RemoveHs(mol)
+    if "drawn" in kind:
+        AllChem.Compute2DCoords(mol)
+    conformer = mol.GetConformer()
+    positions = conformer.GetPositions()
+    if "turned" in kind:
+        positions = positions @ np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
+    if "collapsed" in kind:
+        positions[mol.GetNumHeavyAtoms() if "hydrogens" in kind else 0 :] = 0
+    for index, position in enumerate(positions):
+        conformer.SetAtomPosition(index, position.tolist())
+    conformer.Set3D(True)
+    return f"{Chem.MolToMolBlock(mol)}$$$$\n"
+
+
+@pytest.mark.parametrize("kind", ["drawn", "drawn with hydrogens", "drawn and turned", "collapsed"])
+def test_a_flat_or_collapsed_record_that_says_3d_gets_conformers(tmp_path, kind):
+    smiles = ["OC1CCCCC1", "CC(C)(C)CCO", "CCCCO", "c1ccccc1", "NC(=O)c1ccsc1"]
+    (tmp_path / "in.sdf").write_text("".join(record_of(own, kind) for own in smiles))
+    with pytest.warns(DataWarning, match="say 3D but are flat or collapsed"):
+        data = from_molecules(tmp_path / "in.sdf", **QUICK)
+    assert data.bags.digest() == from_molecules(pd.DataFrame({"smiles": smiles}), **QUICK).bags.digest()
+
+
+@pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
+@pytest.mark.parametrize("kind", ["true", "true with hydrogens", "collapsed hydrogens"])
+def test_a_truly_planar_molecule_keeps_its_geometry(tmp_path, kind):
+    smiles = ["c1ccccc1", "Cc1ccsc1", "CCO", "O=c1cc[nH]c(=O)[nH]1", "OC1CCCCC1"]
+    (tmp_path / "in.sdf").write_text("".join(record_of(own, kind) for own in smiles))
+    data = from_molecules(tmp_path / "in.sdf", tmp_path / "out.parquet", **QUICK)
+    for given, kept in zip(sdf_of(tmp_path / "in.sdf"), sdf_of(data.conformers), strict=True):
+        heavy = slice(given.GetNumHeavyAtoms())
+        np.testing.assert_array_equal(*(mol.GetConformer().GetPositions()[heavy] for mol in (given, kept)))
+        assert np.sort(Chem.Get3DDistanceMatrix(kept))[:, 1].min() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("c1cc ccc1O", "Oc1ccccc1"),
+        ("NCCS. Cl", "NCCS"),
+        ("CCC\u00a0O", None),
+        ("CC\u200bO", "CCO"),
+        ("CCO ethanol", "CCO"),
+        ("CCO 12", "CCO"),
+        ("C[C@H](O)CF |&1:1,r|", "CC(O)CF"),
+        ("C[C@H](O)CF |&1:1| a name", "CC(O)CF"),
+        ("CCC O", None),
+        ("CC\nCO", None),
+        ("OCC c1ccccc1 name", None),
+        ("CC\N{CYRILLIC CAPITAL LETTER O}", None),
+    ],
+)
+def test_a_smiles_is_never_cut_at_a_stray_space(text, meant):
+    if meant is None:
+        with pytest.raises(InputError, match=r"has a space|is no SMILES"):
+            structures.from_smiles(text)
+    else:
+        assert Chem.MolToSmiles(structures.from_smiles(text).mol, isomericSmiles=False) == meant
+
+
+@pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
+@pytest.mark.parametrize("delimiter", ["\t", " ", ",", ";"])
+@pytest.mark.parametrize("first", ["C[C@H](O)c1ccccc1 |&1:1|", "C[C@H](O)[C@H](C)F |&1:1,3,$;;;a b;;$|", "CCC O"])
+def test_the_first_smiles_of_a_list_may_have_a_space(tmp_path, first, delimiter):
+    rows = [(first, "Z1", "5.1"), ("CCO", "Z2", "7.3"), ("CCN", "Z3", "4.4")]
+    (tmp_path / "in.smi").write_text("\n".join(map(delimiter.join, rows)))
+    assert read_molecules(tmp_path / "in.smi", None, None).columns.to_numpy().tolist() == list(map(list, rows))
+
+
+@pytest.mark.parametrize(("name", "header"), [("in.smi", ""), ("in.txt", ""), ("in.csv", "SMILES\n")])
+def test_a_stray_space_in_a_single_column_is_named(tmp_path, name, header):
+    (tmp_path / name).write_text(f"{header}CCO\nCCC N\nCCF\n")
+    with pytest.warns(DataWarning, match="1 of 3 molecules"):
+        report = extract_molecules(tmp_path / name, tmp_path / "out.parquet", **QUICK)
+    assert "may mean 'CCC' or 'CCCN'" in report.failed["2"]
+
+
+def test_seeds_share_no_conformer_and_the_first_gives_those_of_rdkits_seed_1():
+    mol = Chem.MolFromSmiles("OCCCCN")
+    drawn = [conformers.embedded(mol, 4, seed)[0] for seed in (0, 1, 2, 2**31 - 2)]
+    assert len({own.GetPositions().tobytes() for mol in drawn for own in mol.GetConformers()}) == 16
+    plain = Chem.AddHs(mol)
+    parameters = AllChem.ETKDGv3()
+    parameters.randomSeed = 1
+    AllChem.EmbedMultipleConfs(plain, 4, parameters)
+    AllChem.MMFFOptimizeMoleculeConfs(plain, maxIters=500)
+    np.testing.assert_array_equal(drawn[0].GetConformer(3).GetPositions(), plain.GetConformer(3).GetPositions())
+
+
+def test_a_molecule_that_would_stall_the_run_is_left_out(tmp_path):
+    smiles = ["C" * 201, "C" * 1001, "C" * 20_001, "CCO"]
+    blocks = [Chem.MolToMolBlock(Chem.MolFromSmiles(own)) for own in ("C" * 201, "C." * 1000 + "C", "CCO")]
+    blocks.insert(2, blocks[2].replace("M  END", "M  STY  0\n" * 10_000 + "M  END"))
+    (tmp_path / "in.sdf").write_text("".join(f"{number}{block}$$$$\n" for number, block in enumerate(blocks, 1)))
+    for number, source in enumerate([pd.DataFrame({"smiles": smiles}), tmp_path / "in.sdf"]):
+        with pytest.warns(DataWarning, match="3 of 4 molecules"):
+            failed = extract_molecules(source, tmp_path / f"{number}.parquet", **QUICK).failed
+        assert "201 heavy atoms, and conformers are made for at most 200" in failed["1"]
+        assert "1,001 heavy atoms, and the limit is 1,000" in failed["2"]
+        assert "the limit is" in failed["3"]
+
+
+def test_names_past_their_limit_are_refused(tmp_path):
+    table = pd.DataFrame({"name": ["a" * 1001, "b"], "smiles": ["CCO", "CCN"]})
+    with pytest.raises(InputError, match="over the limit of 1,000 characters") as caught:
+        from_molecules(table, name="name")
+    assert len(str(caught.value)) < 200
+    assert from_molecules(table, **QUICK).bag_ids.tolist() == ["1", "2"]
+    with pytest.raises(InputError, match="the limit is 200 bytes"):
+        extract_molecules(table, tmp_path / f"{'é' * 100}.parquet")
+    assert extract_molecules(table[1:], tmp_path / f"{'a' * 192}.parquet", **QUICK).done == 1
+
+
+@pytest.mark.parametrize("compression", ["gz", "zip"])
+@pytest.mark.parametrize("suffix", ["sdf", "smi", "csv"])
+def test_a_compressed_file_gives_what_the_plain_one_does(tmp_path, suffix, compression):
+    plain = tmp_path / f"in.{suffix}"
+    if suffix == "sdf":
+        write_sdf(plain, [("a", "CCO", True), ("b", "CCN", False)])
+    else:
+        plain.write_text("CCO a\nCCN b\n" if suffix == "smi" else "name,smiles\na,CCO\nb,CCN\n")
+    packed = tmp_path / f"in.{suffix}.{compression}"
+    if compression == "zip":
+        with zipfile.ZipFile(packed, "w") as archive:
+            archive.write(plain, plain.name)
+    else:
+        packed.write_bytes({"gz": gzip, "bz2": bz2}[compression].compress(plain.read_bytes()))
+    data = from_molecules(packed, **QUICK)
+    assert (data.bag_ids.tolist(), data.bags.digest()) == (["a", "b"], from_molecules(plain, **QUICK).bags.digest())
+    packed.write_bytes(packed.read_bytes()[:-12])
+    with pytest.raises(InputError, match="cut short or damaged"):
+        from_molecules(packed)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (",smiles,y\n0,CCO,1.5\n1,CCN,2.5\n2,CCCO,3.1\n", ["1", "2", "3"]),
+        ('"","smiles","y"\n"1","CCO",1.5\n"2","CCN",2.5\n"3","CCCO",3.1\n', ["1", "2", "3"]),
+        (",smiles\n0,CCO\n1,CCN\n2,CCCO\n", ["1", "2", "3"]),
+        (
+            "PUBCHEM_RESULT_TAG,PUBCHEM_CID,PUBCHEM_EXT_DATASOURCE_SMILES,Potency\nRESULT_TYPE,,,FLOAT\n"
+            "RESULT_DESCR,,,Half-maximal concentration\nRESULT_UNIT,,,MICROMOLAR\n"
+            "1,700,CCO,1\n2,701,CCN,2\n3,702,CCCO,3",
+            ["700", "701", "702"],
+        ),
+    ],
+)
+def test_tables_as_pandas_r_and_pubchem_save_them(tmp_path, text, names):
+    (tmp_path / "in.csv").write_text(text)
+    found = read_molecules(tmp_path / "in.csv", None, None)
+    assert (found.names, list(map(found.structure, range(3)))) == (names, ["CCO", "CCN", "CCCO"])
+
+
+def test_the_sheet_and_the_encoding_can_be_named(tmp_path):
+    with pd.ExcelWriter(tmp_path / "in.xlsx") as book:
+        TABLE.to_excel(book, sheet_name="all", index=False)
+        TABLE[2:].to_excel(book, sheet_name="some", index=False)
+    assert from_molecules(tmp_path / "in.xlsx", sheet="some", **QUICK).bag_ids.tolist() == ["c c", "d"]
+    (tmp_path / "in.smi").write_text("CCO спирт\n", encoding="cp1251")
+    assert from_molecules(tmp_path / "in.smi", encoding="cp1251", **QUICK).bag_ids.tolist() == ["спирт"]
+
+
+def test_an_output_under_other_rules_is_made_anew_and_its_copies_lose_their_sdf(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(molecules, "REVISION", 1)
+        patch.setattr(molecules.shutil, "rmtree", lambda folder: None)  # as if it had been stopped
+        extract_molecules(TABLE, tmp_path / "out.parquet", **QUICK)
+    pd.read_parquet(tmp_path / "out.parquet").to_parquet(tmp_path / "copy.parquet")
+    assert extract_molecules(TABLE, tmp_path / "out.parquet", **QUICK).reused == 0
+    with pytest.warns(DataWarning, match="another table's conformers"):
+        milgpu.read(tmp_path / "copy.parquet")

@@ -51,6 +51,7 @@ def merge_groups(data: Dataset) -> Dataset:
     merged.bags = _joined(ordered.bags, starts, ids)
     merged.groups = ids
     merged.given_ids = None
+    merged.structures = None
     for name in ("labels", "weights", "parts"):
         values = getattr(ordered, name)
         if values is not None:

@@ -43,7 +43,19 @@ def join_other_ties(data: Dataset, options: Options) -> None:
         data.groups = data.groups[same_groups(data.bags, data.groups)]
     if columns:
         _join_columns(data, columns, remembered)
+    if not options.allow_overlap:
+        _join_structures(data)
     data.bags.schema = replace(data.bags.schema, options=remembered)
+
+
+def _join_structures(data: Dataset) -> None:
+    """Join the groups that hold one compound. A few large ones stay apart, and a fold then trains without repeats."""
+    if data.groups is None or data.structures is None:
+        return
+    joined = connected([data.groups, data.structures])
+    n_joined, n_groups, n_structures = (len(np.unique(own)) for own in (joined, data.groups, data.structures))
+    if min(FEWEST_GROUPS, n_groups, n_structures) <= n_joined < n_groups:
+        data.groups = data.groups[joined]
 
 
 def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered: dict[str, Any]) -> None:

@@ -8,26 +8,13 @@ import numpy as np
 from milgpu.data.raw.common import optional
 from milgpu.runtime.errors import InputError
 
-# Those that can outweigh a small drug: tosylate, besylate, mesylate, citrate, tartrate, maleate or fumarate, succinate,
-# pamoate, trifluoroacetate and oxalate.
-COUNTER_IONS = (
-    "Cc1ccc(cc1)S(=O)(=O)O",
-    "c1ccccc1S(=O)(=O)O",
-    "CS(=O)(=O)O",
-    "OC(=O)CC(O)(CC(=O)O)C(=O)O",
-    "OC(=O)C(O)C(O)C(=O)O",
-    "OC(=O)C=CC(=O)O",
-    "OC(=O)CCC(=O)O",
-    "OC(=O)c1cc2ccccc2c(Cc2c(O)c(cc3ccccc23)C(=O)O)c1O",
-    "OC(=O)C(F)(F)F",
-    "OC(=O)C(=O)O",
-)
 Chem = optional("rdkit.Chem", "molecules")
 AllChem = optional("rdkit.Chem.AllChem", "molecules")
 Descriptors = optional("rdkit.Chem.rdMolDescriptors", "molecules")
-Murcko = optional("rdkit.Chem.Scaffolds.MurckoScaffold", "molecules")
 
-_IONS = [Chem.MolFromSmiles(smiles) for smiles in COUNTER_IONS]
+MOST_EMBEDDED = 200  # heavy atoms of a molecule whose conformers are made; the time grows with their cube
+MOST_CONFORMERS = 10_000  # of one molecule, which is also how far apart the seeds' streams of conformers begin
+SECONDS = 20  # that the search for one conformer may take, on average
 STEPS = 500  # of a force field's minimiser
 SHAPES = ("PMI1", "PMI2", "PMI3", "NPR1", "NPR2", "RadiusOfGyration", "Asphericity", "Eccentricity", "SpherocityIndex")
 DESCRIPTORS = {
@@ -54,45 +41,25 @@ def descriptor_names(kinds: Sequence[str]) -> list[str]:
     return [f"{kind}_{name}" for kind in kinds for name in (SHAPES if kind == "shape" else range(WIDTHS[kind]))]
 
 
-def from_smiles(smiles: str) -> Any:
-    """The largest fragment that is no usual counter-ion, with its atoms in their canonical order."""
-    mol = Chem.MolFromSmiles(smiles, sanitize=False) if smiles else None
-    if mol is None or not mol.GetNumAtoms():
-        raise InputError(f"{smiles!r} is no SMILES" if smiles else "it has no SMILES")
-    problems = Chem.DetectChemistryProblems(mol)
-    if problems:
-        raise InputError(f"{smiles!r} is no valid molecule: {problems[0].Message()}")
-    return Chem.MolFromSmiles(Chem.MolToSmiles(_largest_fragment(Chem.MolFromSmiles(smiles))))
-
-
-def _largest_fragment(mol: Any) -> Any:
-    fragments = Chem.GetMolFrags(mol, asMols=True)
-    return max(fragments, key=lambda fragment: (not _is_counter_ion(fragment), fragment.GetNumHeavyAtoms()))
-
-
-def _is_counter_ion(fragment: Any) -> bool:
-    size = fragment.GetNumHeavyAtoms()
-    has_carbon = any(atom.GetAtomicNum() == 6 for atom in fragment.GetAtoms())
-    of_its_size = (ion for ion in _IONS if ion.GetNumHeavyAtoms() == size)
-    return not has_carbon or any(fragment.HasSubstructMatch(ion) for ion in of_its_size)
-
-
-def scaffold_of(mol: Any) -> str:
-    """The SMILES of its Murcko scaffold; of the molecule itself if it has no ring. Stereoisomers share one."""
-    mol = Chem.RemoveHs(_largest_fragment(mol))
-    return Murcko.MurckoScaffoldSmiles(mol=mol) or Chem.MolToSmiles(mol, isomericSmiles=False)
-
-
 def embedded(mol: Any, count: int, seed: int) -> tuple[Any, np.ndarray]:
     """A copy with hydrogens and up to `count` conformers from ETKDG, each minimised; and their energies."""
+    if mol.GetNumHeavyAtoms() > MOST_EMBEDDED:
+        limit = f"conformers are made for at most {MOST_EMBEDDED}"
+        raise InputError(f"it has {mol.GetNumHeavyAtoms()} heavy atoms, and {limit}; give its own in an SDF")
     mol = Chem.AddHs(mol)
     parameters = AllChem.ETKDGv3()
-    parameters.randomSeed = seed % (2**31 - 1) + 1  # from 0, all conformers would be the same
-    if not AllChem.EmbedMultipleConfs(mol, count, parameters):
-        parameters.useRandomCoords = True  # which large and flexible molecules need
-        if not AllChem.EmbedMultipleConfs(mol, count, parameters):
-            raise InputError("RDKit finds no conformer for it")
-    return mol, energies_of(mol, STEPS)
+    # RDKit would give conformer n the seed's nth multiple, so that small seeds share conformers.
+    parameters.enableSequentialRandomSeeds = True
+    parameters.randomSeed = int(seed) * MOST_CONFORMERS % (2**31 - 1 - 2 * MOST_CONFORMERS)
+    parameters.timeout = SECONDS * count
+    for starts_at_random in (False, True):  # which large and flexible molecules need
+        parameters.useRandomCoords = starts_at_random
+        numbers = list(AllChem.EmbedMultipleConfs(mol, count, parameters))
+        if -1 in numbers:
+            raise InputError(f"RDKit does not find its conformers in {SECONDS * count} s; check its stereochemistry")
+        if numbers:
+            return mol, energies_of(mol, STEPS)
+    raise InputError("RDKit finds no conformer for it; check its stereochemistry")
 
 
 def energies_of(mol: Any, steps: int) -> np.ndarray:
@@ -126,8 +93,7 @@ def generated(
 
 
 def as_given(mols: Sequence[Any], kinds: Sequence[str]) -> list[Conformer]:
-    """The conformers of an SDF's records, unmoved and unpruned, with any missing hydrogens added."""
-    mols = [Chem.AddHs(_largest_fragment(mol), addCoords=True) for mol in mols]
+    """The conformers of an SDF's records, which have all their hydrogens, unmoved and unpruned."""
     energies = np.concatenate([energies_of(mol, 0) for mol in mols])
     return [_described(mol, -1, energy, kinds) for mol, energy in zip(mols, energies - energies.min(), strict=True)]
 

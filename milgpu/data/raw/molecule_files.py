@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -15,16 +16,22 @@ import pandas as pd
 
 from milgpu.core.schema import find_name, plain
 from milgpu.data.cohorts.sheets import open_sheet
-from milgpu.data.numbers import parse_number
+from milgpu.data.files import content_suffix, errors_named
+from milgpu.data.numbers import parse_number, tidy
 from milgpu.data.options import Options
-from milgpu.data.raw.conformers import Chem
+from milgpu.data.raw.sdf import one_line
+from milgpu.data.raw.structures import MOST_ATOMS, Chem, is_smiles, is_too_long
 from milgpu.data.text import find_encoding, open_text
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
 
 log = logging.getLogger(__name__)
-SMILES = re.compile(r"(canonical|isomeric|standard|std|rdkit)?smiles?(string)?|smi|structure")
-NAMES = re.compile(r"(molecule|mol|compound|cmpd|ligand)?(chembl)?(id|name)|molecule|compound|title|cid")
+SMILES = re.compile(r"(canonical|isomeric|standard|std|rdkit|cx|pubchemextdatasource)?smiles?(string)?|smi|structure")
+NAMES = re.compile(r"(molecule|mol|compound|cmpd|ligand)?(chembl)?(id|name)|molecule|compound|title|(pubchem)?cid")
+LISTS = (".smi", ".smiles", ".ism", ".can", ".cxsmi", ".cxsmiles")
+MOST_NAME_CHARACTERS = 1000
+_EXTENSION = r" \|[^|\t]*\|"  # of CXSMILES, in which commas and spaces part nothing
+_WORD = re.compile(rf"\S+(?: *{_EXTENSION})?")
 
 
 @dataclass(frozen=True)
@@ -48,48 +55,91 @@ class Molecules:
     smiles: str | None = None
 
 
-def read_molecules(path: Any, smiles: str | None, name: str | None) -> Molecules:
+def read_molecules(path: Any, smiles: str | None, name: str | None, dialect: Options | None = None) -> Molecules:
     """From a file or a data frame. `smiles` and `name` are columns, if the usual names do not find them."""
-    suffix = Path(path).suffix.lower() if isinstance(path, str | Path) else ""
-    if suffix in (".sdf", ".sd", ".mol"):
-        return _read_sdf(existing_file(path), name)
-    is_list = suffix in (".smi", ".smiles") or (
-        suffix in (".csv", ".tsv", ".txt") and _is_one_column(existing_file(path))
-    )
-    table = _read_smi(existing_file(path)) if is_list else _read_table(path)
+    dialect = dialect or Options()
+    table = None
+    if isinstance(path, str | os.PathLike):
+        path = existing_file(path)
+        suffix = content_suffix(path)
+        with errors_named(path.name):
+            if suffix in (".sdf", ".sd", ".mol"):
+                return _read_sdf(path, name, dialect.encoding)
+            if suffix in LISTS or (suffix in (".csv", ".tsv", ".txt") and _is_list(path, smiles, dialect.encoding)):
+                table = _read_smi(path, smiles, dialect)
+    table = _read_table(path, dialect) if table is None else table
     table = table[(table != "").any(axis=1)].reset_index(drop=True)
     if table.empty:
         raise InputError("there is no molecule in the table")
-    found = [_column(table, smiles, "smiles")] if smiles else [own for own in table if SMILES.fullmatch(plain(own))]
+    found = [_column(table, smiles, "smiles")] if smiles else [own for own in table if _is_smiles_name(own, None)]
     if len(found) != 1:
         raise InputError(f"name the column of SMILES with smiles=, among {listed(found or table.columns, 8)}")
-    names = _names(table, name)
-    return Molecules(names, table, table[found[0]].str.strip().tolist().__getitem__, found[0])
+    return Molecules(_names(table, name), table, table[found[0]].tolist().__getitem__, found[0])
 
 
-def _is_one_column(path: Path) -> bool:
-    with open_text(path, find_encoding(path, None)) as file:
-        return not any(re.search(r"[\t,; ]", line.strip()) for line in islice(file, 100))
+def _is_smiles_name(column: str, smiles: str | None) -> bool:
+    return bool(SMILES.fullmatch(plain(column))) or (smiles is not None and plain(column) == plain(str(smiles)))
 
 
-def _read_table(table: Any) -> pd.DataFrame:
-    sheet = open_sheet(table, Options())
+def _read_table(table: Any, dialect: Options) -> pd.DataFrame:
+    sheet = open_sheet(table, dialect)
     return pd.DataFrame({own: sheet.texts(index) for index, own in enumerate(sheet.source.columns) if own}, dtype=str)
 
 
-def _read_smi(path: Path) -> pd.DataFrame:
+def _lines(path: Path, encoding: str | None, most: int | None = None) -> list[str]:
+    """A file's lines, without blank ones and comments."""
+    with open_text(path, find_encoding(path, encoding)) as file:
+        return [line.strip(" \n") for line in islice(file, most) if tidy(line) and not line.startswith("#")]
+
+
+def _is_list(path: Path, smiles: str | None, encoding: str | None) -> bool:
+    """Whether a text file has a single column, or begins with a SMILES where a table has its header."""
+    lines = _lines(path, encoding, 100)
+    if not any(re.search(r"[\t,; ]", line.strip()) for line in lines) or _is_smiles_name(lines[0], smiles):
+        return True
+    rows = [re.split(r"[\s,;]", line.replace('"', "")) for line in lines[:3]]
+    return all(is_smiles(row[0]) for row in rows) and not any(_is_smiles_name(cell, smiles) for cell in rows[0])
+
+
+def _read_smi(path: Path, smiles: str | None, dialect: Options) -> pd.DataFrame:
     """Without a header, the columns are `smiles`, `name`, `column_3` and so on."""
-    with open_text(path, find_encoding(path, None)) as file:
-        lines = [line.strip() for line in file if line.strip() and not line.startswith("#")]
-    after_smiles = re.match(r"[^\s,;]*([\t,;])", lines[0]) if lines else None
-    rows = [[cell.strip(' "') for cell in line.split(after_smiles[1] if after_smiles else None)] for line in lines]
-    has_header = bool(rows) and any(SMILES.fullmatch(plain(cell)) for cell in rows[0])
+    lines = _lines(path, dialect.encoding)
+    if not lines:
+        return pd.DataFrame()
+    if _is_smiles_name(lines[0], smiles):  # the header of a single column
+        return pd.DataFrame({_cell(lines[0]): list(map(_cell, lines[1:]))}, dtype=str)
+    delimiter = dialect.delimiter or _delimiter(lines[:100])
+    if delimiter == " ":
+        rows = [list(map(_cell, _WORD.findall(line))) for line in lines]
+    else:
+        mark = re.escape(delimiter)
+        cells = re.compile(rf'((?:"[^"]*"|{_EXTENSION}|[^{mark}])*){mark}')
+        rows = [list(map(_cell, cells.findall(line.rstrip("\t") + delimiter))) for line in lines]
+    has_header = any(_is_smiles_name(cell, smiles) for cell in rows[0])
     header = rows.pop(0) if has_header else ["smiles", "name"]
-    if rows and not after_smiles:
-        usual = min(multimode(max(2, len(row)) for row in rows))
-        rows = _with_whole_names(rows, header, len(header) if has_header else usual)
+    if rows and delimiter == " ":
+        width = len(header) if has_header else min(multimode(map(len, rows)))
+        if _is_smiles_name(header[0], smiles):
+            rows = [_with_whole_smiles(row) if len(row) > width else row for row in rows]
+        rows = _with_whole_names(rows, header, max(2, width))
     table = pd.DataFrame(rows, dtype=str).fillna("")
-    return table.set_axis([header[n] if n < len(header) else f"column_{n + 1}" for n in range(table.shape[1])], axis=1)
+    names = [header[n] if n < len(header) else f"column_{n + 1}" for n in range(table.shape[1])]
+    return table.set_axis(names, axis=1).drop(columns="", errors="ignore")
+
+
+def _cell(text: str) -> str:
+    return tidy(text).strip(' "')
+
+
+def _delimiter(lines: list[str]) -> str:
+    """What follows the SMILES on most lines. A stray space on one line is outvoted, and loses a tie."""
+    marks = [match[1] for line in lines if (match := re.match(rf"[^\s,;]*(?: *{_EXTENSION})?\"?([\t,; ])", line))]
+    return min(multimode(marks), key="\t;, ".index, default=" ")
+
+
+def _with_whole_smiles(row: list[str]) -> list[str]:
+    """A line's words, of which the first two are one if they may be a SMILES with a stray space."""
+    return [" ".join(row[:2]), *row[2:]] if is_smiles("".join(row[:2]).partition(" |")[0]) else row
 
 
 def _with_whole_names(rows: list[list[str]], header: list[str], width: int) -> list[list[str]]:
@@ -123,34 +173,43 @@ def _names(table: pd.DataFrame, name: str | None) -> list[str]:
     """A column that names each molecule once, or else their numbers from 1."""
     if name is not None:
         names = table[_column(table, name, "name")]
-        if not _names_each_once(names):
-            faulty = names[names.duplicated() | (names == "")]
-            raise InputError(f"name={name!r} must name each molecule once, but has {listed(faulty)} again or blank")
+        if fault := _fault_of(names):
+            raise InputError(f"name={name!r} {fault}; correct that, or leave out name= to number the molecules")
         return names.tolist()
     for column in table:
         if NAMES.fullmatch(plain(column)):
-            if _names_each_once(table[column]):
+            if not (fault := _fault_of(table[column])):
                 return table[column].tolist()
-            log.warning("warning: %r does not name each molecule once, so it is only carried along", column)
+            log.warning("warning: %r %s, so it is only carried along", column, fault)
     return [str(number + 1) for number in range(len(table))]
 
 
-def _names_each_once(names: pd.Series) -> bool:
-    return bool(names.is_unique and (names != "").all())
+def _fault_of(names: pd.Series) -> str:
+    """Why a column cannot name the molecules; "" if it can."""
+    too_long = names[names.str.len() > MOST_NAME_CHARACTERS]
+    if len(too_long):
+        return (
+            f"has names over the limit of {MOST_NAME_CHARACTERS:,} characters, which begin {listed(too_long.str[:20])}"
+        )
+    faulty = names[names.map(one_line).duplicated() | (names == "")].unique()  # as the titles of records have them
+    return f"must name each molecule once, but has {listed(faulty)} again or blank" if len(faulty) else ""
 
 
-def _read_sdf(path: Path, name: str | None) -> Molecules:
+def _read_sdf(path: Path, name: str | None, encoding: str | None) -> Molecules:
     """One molecule's records share the property `name`, or else the key that `_by_structure` gives."""
-    records = _records(path)
+    records = _records(path, encoding)
     titles = []
     structures = []
     properties = []
-    for number, mol in enumerate(records):
-        titles.append(records.GetItemText(number).partition("\n")[0].strip() if mol is None else mol.GetProp("_Name"))
-        structures.append(f"record {number + 1}" if mol is None else Chem.MolToSmiles(mol))
+    for index in range(len(records)):
+        text = records.GetItemText(index)
+        mol = None if is_too_long(text) else records[index]
+        is_usable = mol is not None and 0 < mol.GetNumHeavyAtoms() <= MOST_ATOMS
+        titles.append(tidy(text.partition("\n")[0]))
+        structures.append(Chem.MolToSmiles(mol) if is_usable else f"record {index + 1}")
         properties.append({} if mol is None else {key: mol.GetProp(key) for key in mol.GetPropNames()})
     if not titles:
-        raise InputError(f"{path.name} has no record")
+        raise InputError("it has no record")
     table = pd.DataFrame(properties, dtype=str).fillna("")
     name = name or ("molecule" if "molecule" in table else None)
     by_title = name is None or (name == "title" and name not in table)
@@ -162,7 +221,7 @@ def _read_sdf(path: Path, name: str | None) -> Molecules:
     rows = sorted(keys.groupby(keys).indices.values(), key=lambda own: own[0])
     firsts = [own[0] for own in rows]
     columns = _agreed(table, keys).iloc[firsts].reset_index(drop=True)
-    first_names = names[firsts].tolist() if _names_each_once(names[firsts]) else _names(columns, None)
+    first_names = _names(columns, None) if _fault_of(names[firsts]) else names[firsts].tolist()
     return Molecules(first_names, columns, lambda index: [records.GetItemText(row) for row in rows[index].tolist()])
 
 
@@ -183,13 +242,14 @@ def _by_structure(titles: pd.Series, structures: pd.Series) -> pd.Series:
     return keys
 
 
-def _records(path: Path) -> Any:
-    """RDKit reads a file one record at a time, but only as UTF-8."""
-    encoding = find_encoding(path, None)
-    if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig", "ascii"):
+def _records(path: Path, encoding: str | None) -> Any:
+    """RDKit reads a file one record at a time, but only one that is plain UTF-8."""
+    encoding = find_encoding(path, encoding)
+    if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig", "ascii") and content_suffix(path) == path.suffix.lower():
         return Chem.SDMolSupplier(str(path))
     records = Chem.SDMolSupplier()
-    records.SetData(path.read_text(encoding))
+    with open_text(path, encoding) as file:
+        records.SetData(file.read())
     return records
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,22 +22,24 @@ from milgpu.core.rules import NOT_NEGATIVE, at_least, one_of
 from milgpu.core.schema import find_name
 from milgpu.core.targets import NAMES
 from milgpu.data.formats.parquet import STATED, stated_in
+from milgpu.data.options import Options
 from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional, relative_path
 from milgpu.data.raw.sdf import as_record
 from milgpu.data.reading import read
-from milgpu.data.tables.conformers import ROLES
+from milgpu.data.tables.conformers import KEY, ROLES
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import Location, replacing
 
 if TYPE_CHECKING:
-    from milgpu.data.raw.conformers import Conformer
     from milgpu.data.raw.molecule_files import Molecules
 
 log = logging.getLogger(__name__)
 CHUNK = 8  # molecules that one thread takes at a time, and that are kept together for resuming
 GROUP_ROWS = 4096  # of the table that are written at a time
-OWN = ("molecule", "conformer", "energy", "scaffold")
+OWN = ("molecule", "conformer", "scaffold", KEY)  # the columns of text that the table begins with
+REVISION = 2  # of the rules that lead from a structure and a seed to conformers; work under others is not resumed
+MOST_NAME_BYTES = 200  # of the table's file, since the names of its SDF and of temporary files are longer
 
 
 def from_molecules(path: Any, out: Location | None = None, **settings: Any) -> Dataset:
@@ -77,6 +80,9 @@ def extract_molecules(
     rmsd: float = 0.5,
     descriptors: str | Sequence[str] = ("shape", "usrcat", "autocorr3d", "rdf"),
     random_state: int = 0,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Extracted:
     """Write a table with a row for each conformer, which `milgpu.read` takes unaided. It goes on where it was stopped.
 
@@ -85,7 +91,8 @@ def extract_molecules(
     Parameters
     ----------
     path : str, path or data frame
-        A table with SMILES, a `.smi` file, or an SDF. An SDF's 3D records are taken as they are.
+        A table with SMILES, a `.smi` file, or an SDF, which may be compressed. An SDF's 3D records are taken as they
+        are, unless they are flat drawings or collapsed.
     out : str or path
         The Parquet file. The conformers go beside it, into a file that ends in `.conformers.sdf`.
     smiles, name : str, optional
@@ -103,18 +110,22 @@ def extract_molecules(
         Any of "shape", "usrcat", "autocorr3d", "rdf", "morse" and "whim".
     random_state : int
         A molecule's conformers depend on this, and not on the other molecules.
+    delimiter, encoding, sheet : str, optional
+        How the input is written, as in `milgpu.read`. By default they are found from its content.
 
     Returns
     -------
     Extracted
     """
-    from milgpu.data.raw.conformers import DESCRIPTORS
+    from milgpu.data.raw.conformers import DESCRIPTORS, MOST_CONFORMERS
     from milgpu.data.raw.molecule_files import read_molecules
 
     kinds = [descriptors] if isinstance(descriptors, str) else list(dict.fromkeys(descriptors))
     for kind in kinds or [""]:
         one_of(*DESCRIPTORS).check("each of descriptors", kind)
     at_least(1).check("conformers", conformers)
+    if conformers > MOST_CONFORMERS:
+        raise InputError(f"conformers must be at most {MOST_CONFORMERS:,}, got {conformers:,}")
     at_least(0).check("the seed", random_state)
     NOT_NEGATIVE.check("energy_window", energy_window)
     NOT_NEGATIVE.check("rmsd", rmsd)
@@ -124,9 +135,12 @@ def extract_molecules(
     table = Path(out).expanduser()
     if table.suffix.lower() != ".parquet":
         raise InputError(f"out must be a file that ends in .parquet, got {out}")
+    if len(os.fsencode(table.name)) > MOST_NAME_BYTES:
+        raise InputError(f"the name of out is too long; the limit is {MOST_NAME_BYTES} bytes")
     source = relative_path(Path(path).expanduser(), table) if isinstance(path, str | os.PathLike) else ""
     with optional("rdkit.rdBase", "molecules").BlockLogs():  # what RDKit would print is in the reasons for failing
-        extraction = _Extraction(read_molecules(path, smiles, name), table, settings, random_state, source)
+        dialect = Options.of({"delimiter": delimiter, "encoding": encoding, "sheet": sheet})
+        extraction = _Extraction(read_molecules(path, smiles, name, dialect), table, settings, random_state, source)
         extraction.check_free(path)
         return extraction.run({"label": extraction.columns_of(label), "target": target})
 
@@ -145,6 +159,7 @@ class _Row(NamedTuple):
     molecule: int
     conformer: str
     scaffold: str
+    key: str
     energy: float
     descriptors: list[float]
 
@@ -163,16 +178,19 @@ class _Extraction:
         self.features = descriptor_names(self.settings["descriptors"])
         self.sdf = self.out.with_suffix(".conformers.sdf")
         self.parts = self.out.with_name(f".{self.out.name}.parts")
-        taken = [*OWN, *self.features]
-        self.mark = self._mark()
+        taken = [*OWN, "energy", *self.features]
+        self.digest = self._digest()
+        self.mark = f"{self.digest}-{REVISION}"  # which ties the table to its SDF
+        self.doubtful: list[str] = []  # each a molecule's name, and the fragments that it has lost
+        self.with_false_3d: list[str] = []
         self.renamed = {own: self._free_name(own) if find_name(own, taken) else own for own in self.molecules.columns}
 
         for old, new in self.renamed.items():
             if old != new and self.molecules.columns[old].tolist() != self.molecules.names:
                 log.warning("warning: your column %r is named %r in the table", old, new)
 
-    def _mark(self) -> str:
-        """A digest of all that the conformers depend on, which ties the table to its SDF."""
+    def _digest(self) -> str:
+        """Of the molecules, the settings and the seed."""
         digest = hashlib.sha256(json.dumps([self.settings, self.seed, self.molecules.names]).encode())
         for index in range(len(self.molecules.names)):
             digest.update(json.dumps(self.molecules.structure(index)).encode())
@@ -195,7 +213,7 @@ class _Extraction:
         if self.out.exists():
             stated = stated_in(self.out)
             check_same_settings(self.out, stated.get("extraction"), self.settings)
-            if stated["mark"] != self.mark and (not self.source or stated["source"] != self.source):
+            if not stated["mark"].startswith(self.digest) and (not self.source or stated["source"] != self.source):
                 raise InputError(f"{self.out} holds other molecules or conformers; choose another out, or delete it")
         elif self.sdf.exists() and not self.parts.exists():
             raise InputError(f"{self.sdf} exists, and its table does not; choose another out, or delete it")
@@ -218,11 +236,21 @@ class _Extraction:
                 shutil.rmtree(self.parts)
                 report.check("molecules")
         shutil.rmtree(self.parts)
+        self._warn()
         report.check("molecules")
         return report
 
+    def _warn(self) -> None:
+        if self.doubtful:
+            message = f"a fragment that may be the compound was dropped as a counter-ion: {listed(self.doubtful)}"
+            warnings.warn(f"{message}; where that is wrong, give only the compound", DataWarning, stacklevel=4)
+        if self.with_false_3d:
+            message = f"the molecules {listed(self.with_false_3d)} have records that say 3D but are flat or collapsed"
+            outcome = "those count as drawings, and a molecule with no other record gets new conformers"
+            warnings.warn(f"{message}; {outcome}", DataWarning, stacklevel=4)
+
     def _write(self, tables: Iterator[pa.Table], path: Path, stated: dict[str, Any]) -> None:
-        texts = [(name, pa.string()) for name in ("molecule", "conformer", "scaffold", *self.renamed.values())]
+        texts = [(name, pa.string()) for name in (*OWN, *self.renamed.values())]
         numbers = [(name, pa.float32()) for name in ("energy", *self.features)]
         schema = pa.schema([*texts, *numbers], {STATED: json.dumps({"milgpu": stated})})
         waiting: list[pa.Table] = []
@@ -246,11 +274,15 @@ class _Extraction:
                         continue
                     report.done += 1
                     report.reused += was_kept
+                    if result["doubts"]:
+                        self.doubtful.append(f"{'.'.join(result['doubts'])} of {names[index]}")
+                    if result["has_false_3d"]:
+                        self.with_false_3d.append(names[index])
                     for number, (energy, values, block) in enumerate(result["conformers"], 1):
                         conformer = f"{names[index]}_{number}"
                         properties = {"molecule": names[index], "energy": f"{energy:.4f}", "extraction": self.mark}
                         sdf.write(as_record(conformer, block, properties))
-                        rows.append(_Row(index, conformer, result["scaffold"], energy, values))
+                        rows.append(_Row(index, conformer, result["scaffold"], result["key"], energy, values))
                 report.instances += len(rows)
                 advance(len(results))
                 if rows:
@@ -263,6 +295,7 @@ class _Extraction:
             "molecule": [self.molecules.names[row.molecule] for row in rows],
             "conformer": [row.conformer for row in rows],
             "scaffold": [row.scaffold for row in rows],
+            KEY: [row.key for row in rows],
             "energy": np.array([row.energy for row in rows], np.float32),
             **{new: own[old].tolist() for old, new in self.renamed.items()},
             **dict(zip(self.features, descriptors.T, strict=True)),
@@ -274,7 +307,7 @@ class _Extraction:
         for start in range(0, count, CHUNK):
             indices = range(start, min(start + CHUNK, count))
             structures = list(map(self.molecules.structure, indices))
-            digest = hashlib.sha256(json.dumps([self.settings, self.seed, structures]).encode()).hexdigest()
+            digest = hashlib.sha256(json.dumps([REVISION, self.settings, self.seed, structures]).encode()).hexdigest()
             yield _Chunk(indices, structures, self.parts / f"{digest[:32]}.json")
 
     def _results(self, chunk: _Chunk) -> tuple[_Chunk, bool, list[dict[str, Any]]]:
@@ -288,27 +321,35 @@ class _Extraction:
 
     def _result(self, structure: str | list[str]) -> dict[str, Any]:
         try:
-            scaffold, conformers = self._conformers(structure)
+            return self._conformers(structure)
         except (ValueError, RuntimeError) as error:  # RDKit's own are of these kinds
             return {"error": str(error)}
-        return {
-            "scaffold": scaffold,
-            "conformers": [(energy, values.tolist(), block) for energy, values, block in conformers],
-        }
 
-    def _conformers(self, structure: str | list[str]) -> tuple[str, list["Conformer"]]:
-        from milgpu.data.raw import conformers
+    def _conformers(self, structure: str | list[str]) -> dict[str, Any]:
+        """A molecule's conformers, its scaffold and key, and what its owner should be told."""
+        from milgpu.data.raw import conformers, salts, structures
 
         settings = self.settings
-        if not isinstance(structure, str):
-            mols = [conformers.Chem.MolFromMolBlock(record, removeHs=False) for record in structure]
-            if None in mols:
-                raise InputError("RDKit cannot read its record")
-            solid = [mol for mol in mols if mol.GetConformer().Is3D()]
-            if solid:
-                return conformers.scaffold_of(solid[0]), conformers.as_given(solid, settings["descriptors"])
-            structure = conformers.Chem.MolToSmiles(mols[0])  # a drawing, which has no conformer
-        mol = conformers.from_smiles(structure)
-        pruning = (settings["energy_window"], settings["rmsd"])
-        made = conformers.generated(mol, settings["descriptors"], settings["conformers"], *pruning, self.seed)
-        return conformers.scaffold_of(mol), made
+        given = []
+        n_false = 0  # records that only claim to be 3D
+        if isinstance(structure, str):
+            parent = structures.from_smiles(structure)
+        else:
+            parents = [salts.parent_of(structures.from_record(record)) for record in structure]
+            parent = parents[0]
+            given = [mol for own in parents if (mol := structures.with_true_geometry(own.mol)) is not None]
+            n_false = sum(own.mol.GetConformer().Is3D() for own in parents) - len(given)
+        if given:
+            found = conformers.as_given(given, settings["descriptors"])
+        else:
+            mol = parent.mol if isinstance(structure, str) else structures.without_coordinates(parent.mol)
+            pruning = (settings["energy_window"], settings["rmsd"])
+            found = conformers.generated(mol, settings["descriptors"], settings["conformers"], *pruning, self.seed)
+        scaffold, key = structures.scaffold_and_key(parent.mol)
+        return {
+            "scaffold": scaffold,
+            "key": key,
+            "doubts": parent.doubts,
+            "has_false_3d": n_false > 0,
+            "conformers": [(energy, values.tolist(), block) for energy, values, block in found],
+        }

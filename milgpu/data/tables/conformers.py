@@ -10,6 +10,7 @@ from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import DataWarning, listed
 
 ROLES = {"bag": "molecule", "instance_id": "conformer", "group": "scaffold"}
+KEY = "structure_key"  # the column that all the spellings and salts of one compound share
 DESCRIPTOR = re.compile(r"shape_[A-Z]\w+|(usrcat|autocorr3d|rdf|morse|whim)_\d+")
 FEWEST_DESCRIPTORS = 9  # that an extraction gives
 
@@ -25,7 +26,7 @@ def as_extracted(source: Source, options: Options) -> tuple[Source, Options]:
     free = {role: name for role, name in ROLES.items() if not getattr(options, role) and name not in named}
     source = replace(source, stated_features=descriptors)
     options = replace(options, **free)  # type: ignore[arg-type]
-    left_out = set(find_layout(source, options).ignored) - source.find_all(["energy", *options.ignore])
+    left_out = set(find_layout(source, options).ignored) - source.find_all(["energy", "scaffold", KEY, *options.ignore])
     if left_out and options.like is None:
         names = listed(source.columns[index] for index in sorted(left_out))
         message = f"this looks like a table from milgpu.extract, so column {names} is no feature"

@@ -16,7 +16,7 @@ from milgpu.data.numbers import MISSING
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, flag_columns, is_labelled, outcome_labels, with_covariates
 from milgpu.data.tables.columns import Texts, as_feature
-from milgpu.data.tables.conformers import as_extracted
+from milgpu.data.tables.conformers import KEY, as_extracted
 from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates
 from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.rows import Rows
@@ -81,6 +81,8 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         data.instance_ids = rows.ids("instance_id")
     if "bag" in layout.roles and rows.is_users_frame:
         data.given_ids = rows.ids("bag")[rows.bags.starts]
+    if rows.source.stated_features is not None and KEY in rows.names:
+        data.structures = rows.texts(rows.names.index(KEY)).by_row()[rows.order[rows.bags.starts]]
     if len(layout.coords) == 2:
         data.coords = np.stack([_coordinate(rows, index, decimal) for index in layout.coords], 1)
 
