@@ -30,6 +30,7 @@ SUITES = (
     "statistics",
     "auto",
     "extraction",
+    "encoders",
     "baseline",
 )
 

@@ -1,5 +1,5 @@
 _target_: milgpu.data.extract_images
-encoder: facebook/dinov2-small # a Hugging Face name or folder, or {_target_: your.Module}
+encoder: facebook/dinov2-small # a name or folder of transformers or timm, or {_target_: your.Module}
 tile: 224 # pixels
 mpp: 0.5 # micrometres to a pixel, for whole slides
 overlap: 0.0
@@ -7,6 +7,11 @@ min_tissue: 0.25
 points: null # a table of image, x and y, in place of the grid
 instance_label: null
 positive: null
-pixels: null
+pixels: null # the side of the encoder's input; this and the next three are its publisher's unless you state them
+mean: null
+std: null
+pooling: null # cls, mean, cls+mean, projection or flatten
+crop: false # true takes the publisher's central crop of each tile
+encoder_args: null # for timm.create_model, such as {init_values: 1e-5}
 batch_size: 32
 device: ${device}

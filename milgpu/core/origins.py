@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+ENCODER_DETAILS = ("encoder", "mean", "std", "pooling", "interpolation", "crop")
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -25,9 +27,10 @@ class Tiling:
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """The settings in which two extractions differ, in words; "" if there is none.
 
-    An encoder is known by its weights, so one that only has another name is the same.
+    An encoder is known by `weights`, the checksum of its weights and its recipe. Its name and the parts of its recipe
+    only explain a difference in that.
     """
     keys = [key for key in dict(before) | dict(now) if before.get(key) != now.get(key)]
-    if "weights" not in keys:
-        keys = [key for key in keys if key != "encoder"]
+    explained = before.keys() & now.keys() if "weights" in keys else set()
+    keys = [key for key in keys if key not in ENCODER_DETAILS or key in explained]
     return ", ".join(f"{key} {before.get(key)} against {now.get(key)}" for key in keys)

@@ -11,6 +11,11 @@ from milgpu.runtime.errors import InputError, WriteError
 Location = str | os.PathLike[str]
 
 
+def is_offline() -> bool:
+    """Whether `MILGPU_OFFLINE` forbids downloads."""
+    return os.environ.get("MILGPU_OFFLINE", "0") not in ("", "0")
+
+
 @contextmanager
 def replacing(path: Location) -> Iterator[Path]:
     """Write a file atomically.

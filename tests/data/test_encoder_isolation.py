@@ -16,7 +16,7 @@ def test_an_encoder_is_loaded_and_run_apart_from_the_caller(tmp_path):
     transformers.ViTModel(config, add_pooling_layer=False).save_pretrained(tmp_path)
 
     def features():
-        return Encoder.of(tmp_path, 32, 32, torch.device("cpu"))(TILES)
+        return Encoder.of(tmp_path, 32, 32, torch.device("cpu"), mean=0.5, std=0.5)(TILES)
 
     before = torch.get_rng_state()
     expected = features()

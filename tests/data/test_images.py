@@ -199,7 +199,7 @@ def test_a_models_own_code_is_not_run(folder, tmp_path):
     (tmp_path / "own/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
     (tmp_path / "own/config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
-    with pytest.raises(InputError, match="no code of its own"):
+    with pytest.raises(InputError, match="needs remote code"):
         extracted(folder, encoder=tmp_path / "own")
     assert not (tmp_path / "ran").exists()
 
@@ -281,7 +281,7 @@ def test_a_masked_autoencoder_sees_the_whole_tile_and_damaged_weights_are_named(
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.ViTMAEConfig(image_size=64, initializer_range=1.0, **sizes)
     transformers.ViTMAEModel(config).save_pretrained(tmp_path / "mae")
-    first, second = (extracted(folder, out, encoder=tmp_path / "mae").bags[0] for out in "ab")
+    first, second = (extracted(folder, out, encoder=tmp_path / "mae", mean=0.5, std=0.5).bags[0] for out in "ab")
     np.testing.assert_allclose(first, second, atol=1e-3)
     weights = tmp_path / "mae/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from milgpu.runtime.errors import InputError
-from milgpu.runtime.files import replacing
+from milgpu.runtime.files import is_offline, replacing
 
 log = logging.getLogger(__name__)
 HOST = "https://raw.githubusercontent.com"
@@ -63,7 +63,7 @@ def local_file(name: str) -> Path:
         if not _matches(path, checksum):
             raise InputError(f"{path} is not the expected file ({checksum}); delete it, or {by_hand}")
         return path
-    if os.environ.get("MILGPU_OFFLINE", "0") not in ("", "0"):
+    if is_offline():
         raise InputError(f"{name} is not here, and MILGPU_OFFLINE forbids downloads; unset it, or {by_hand}")
     log.info("downloading %s", url)
     with replacing(path) as temporary:

@@ -1,85 +1,236 @@
-"""From tiles to features, through a Hugging Face model or a user's module."""
+"""From tiles to features, through a published model or a user's module, by that encoder's own recipe."""
 
 import copy
-import inspect
-import json
+import logging
 import os
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
+from PIL import Image
 from torch import Tensor, nn
 
-from milgpu.data.raw.common import optional
+from milgpu.core.rules import BOOLEAN
+from milgpu.data.raw.backbones import Backbone, backbone_of, load_backbone, plainly_pooled
+from milgpu.data.raw.hub import ModelFiles
+from milgpu.data.raw.recipes import Recipe
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.device import is_out_of_memory
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream
 
+log = logging.getLogger(__name__)
+
 DEFAULT_ENCODER = "facebook/dinov2-small"
-LEAST_PIXELS = 64  # along the side of a Hugging Face model's input, by default
 REPEATABLE = 1e-2  # the most by which two passes may differ, over the largest feature; half precision needs much
-IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A module that takes RGB values from 0 to 1, of shape (tiles, 3, pixels, pixels), on its device."""
+    """A network on its device, with its recipe.
 
-    module: nn.Module
+    Attributes
+    ----------
+    module : torch module
+        It takes RGB values from 0 to 1, of shape (tiles, 3, pixels, pixels), and gives a row for each tile.
+    name : str
+    pixels : int
+    margins : tuple of two ints
+        The pixels that are cropped from a resized tile before and after its middle.
+    cut : int
+        The side at which a tile is to be cut from its image, for `resized`.
+    device : torch.device
+    is_named : bool
+        Whether it was loaded by its name or folder, and is not a user's module.
+    """
+
+    module: "_Network"
     name: str
     pixels: int
+    margins: tuple[int, int]
+    cut: int
     device: torch.device
+    is_named: bool
 
     @classmethod
     @isolated()
-    def of(cls, encoder: Any, tile: int, pixels: int | None, device: torch.device) -> "Encoder":
+    def of(
+        cls,
+        encoder: Any,
+        tile: int,
+        pixels: int | None,
+        device: torch.device,
+        *,
+        mean: Any = None,
+        std: Any = None,
+        pooling: str | None = None,
+        crop: bool = False,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> "Encoder":
         """From a model's name or folder, or from a user's module, which is left as it is."""
-        if isinstance(encoder, nn.Module):
-            return cls(copy.deepcopy(encoder).to(device).eval(), type(encoder).__name__, pixels or tile, device)
-        if not isinstance(encoder, str | os.PathLike):
-            raise InputError(f"encoder must be a model's name or folder, or a torch module; got {encoder!r}")
-        folder = Path(encoder).expanduser()
-        with Stream(0).redirected():  # a weight that the file lacks is drawn at random
-            module = _Pretrained(str(folder) if folder.is_dir() else str(encoder))
-        name = folder.resolve().name if folder.is_dir() else str(encoder)
-        return cls(module.to(device).eval(), name, pixels or module.pixels_for(tile), device)
+        BOOLEAN.check("crop", crop)
+        stated = Recipe.of_user(mean, std, pixels, pooling)
+        name, backbone = _named_backbone(encoder, arguments)
+        recipe = stated | backbone.recipe | Recipe(interpolation="bicubic")
+        if recipe.mean is None or recipe.std is None:
+            raise InputError(
+                f"the encoder {name} does not state how its input is normalised; give mean and std from its model "
+                "card, as in source.mean=[0.485,0.456,0.406] source.std=[0.229,0.224,0.225], which are ImageNet's"
+            )
+        pixels = backbone.prepare(tile, recipe)
+        # A photograph's rim is background, but a tile's is tissue that no other tile shows, so it is kept by default.
+        before, after = (round(share * pixels) for share in (recipe.margins if crop else None) or (0, 0))
+        side = before + pixels + after
+        if side == tile:
+            recipe = replace(recipe, interpolation="bicubic")  # it is not resized, so all filters are alike
+        cut = side if recipe.interpolation == "bicubic" else tile  # a picture resizes by that filter as it cuts
+        network = _Network(backbone, recipe).to(device).eval()
+        return cls(network, name, pixels, (before, after), cut, device, is_named=not isinstance(encoder, nn.Module))
+
+    def settings(self) -> dict[str, Any]:
+        """What its features depend on. Ask before any call, which may change a module's attributes."""
+        recipe = self.module.recipe
+        pooling = recipe.pooling or "own"
+        log.info("%s: %d pixels, mean %s, std %s, pooling %s", self.name, self.pixels, recipe.mean, recipe.std, pooling)
+        normalisation = {"mean": list(recipe.mean or ()), "std": list(recipe.std or ())}
+        known_by = {"encoder": self.name, "weights": self.checksum(), "pixels": self.pixels}
+        others = {"pooling": pooling, "interpolation": recipe.interpolation, "crop": any(self.margins)}
+        return known_by | normalisation | others
 
     def checksum(self) -> str:
-        """Of its weights, and of a user's module's layers and settings, since some have no weights."""
-        layout = "" if isinstance(self.module, _Pretrained) else repr(self.module) + "".join(_settings(self.module))
-        checksum = zlib.crc32(layout.encode())
-        for tensor in self.module.state_dict().values():
+        """Of its weights and its recipe, and of a user's module's layers and settings, since some have no weights.
+
+        Stored features and models hold this number. So a part of the recipe adds to it only where it has an effect.
+        """
+        backbone, recipe = self.module.backbone, self.module.recipe
+        tensors = list(backbone.state_dict().values())
+        if self.is_named:
+            words = backbone.arguments + ("" if self._is_plainly_pooled() else recipe.pooling or "own")
+        else:
+            words = repr(backbone.model) + "".join(_settings(backbone.model))
+            if type(backbone) is not Backbone or recipe.pooling not in (None, "flatten"):
+                words += recipe.pooling or "own"
+        words += str(self.margins) if any(self.margins) else ""
+        words += "bgr" if recipe.bgr else ""
+        words += "" if recipe.interpolation == "bicubic" else str(recipe.interpolation)
+        if self.module.is_normalised:
+            tensors = [self.module.mean, self.module.std, *tensors]
+        elif self.is_named:
+            tensors = [self.module.mean[0], self.module.std[0], *tensors]
+        checksum = zlib.crc32(words.encode())
+        for tensor in tensors:
             checksum = zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, checksum)
         return f"{checksum:08x}"
 
+    def _is_plainly_pooled(self) -> bool:
+        """Whether its features are just the class token of its last layer, or else that layer's mean."""
+        with self._running(self._noise(1)) as x:
+            hidden, pooled = self.module.backbone(self.module.normalised(x))
+            features = self.module.pooled(hidden, pooled)
+            plain = plainly_pooled(hidden, bool(self.module.backbone.leading))
+        return plain.shape == features.shape and bool((plain - features).abs().max() <= 1e-5 * features.abs().max())
+
     def check(self) -> None:
         """Try it on noise, so that its faults are not blamed on an image."""
-        noise = np.random.default_rng(0).integers(256, size=(2, self.pixels, self.pixels, 3), dtype=np.uint8)
-        first = self(noise)
-        if np.abs(self(noise) - first).max() > REPEATABLE * np.abs(first).max():
+        first = self(self._noise(2))
+        if np.abs(self(self._noise(2)) - first).max() > REPEATABLE * np.abs(first).max():
             raise InputError("the encoder gives a tile other features each time; turn off its masking or its dropout")
 
-    @isolated()
-    @torch.inference_mode()
+    def _noise(self, count: int) -> np.ndarray:
+        return np.random.default_rng(0).integers(256, size=(count, self.pixels, self.pixels, 3), dtype=np.uint8)
+
+    def resized(self, tile: Image.Image) -> np.ndarray:
+        """The bytes of a tile whose side is `cut`, at the size of the encoder's input."""
+        side = self.pixels + sum(self.margins)
+        if self.cut != side:
+            tile = tile.resize((side, side), Image.Resampling[str(self.module.recipe.interpolation).upper()])
+        middle = slice(self.margins[0], self.margins[0] + self.pixels)
+        return np.asarray(tile)[middle, middle]
+
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
         """Float32 features of shape (tiles, width), from bytes of shape (tiles, pixels, pixels, 3)."""
+        with self._running(tiles) as x:
+            return self.module(x).float().cpu().numpy()
+
+    @contextmanager
+    def _running(self, tiles: np.ndarray) -> Iterator[Tensor]:
+        """Gives tiles as the module takes them, and turns the module's failures into one line."""
         try:
-            features = self.module(torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).float().div_(255))
-        except (RuntimeError, ValueError, MemoryError) as error:
+            with isolated(), torch.inference_mode():
+                yield torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).float().div_(255)
+        except InputError:
+            raise
+        except (RuntimeError, ValueError, AssertionError, MemoryError) as error:  # timm asserts its size
             if isinstance(error, MemoryError) or is_out_of_memory(error):
                 raise InputError(f"a batch of {len(tiles)} tiles does not fit in memory; lower batch_size") from error
             reason = " ".join(str(error).split())
             shape = (len(tiles), 3, *tiles.shape[1:3])
             raise InputError(f"the encoder does not take the shape {shape} ({reason}); set pixels") from error
-        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != len(tiles):
-            raise InputError("the encoder must give a tensor with a row of features for each tile")
-        return features.flatten(1).float().cpu().numpy()
+
+
+def _named_backbone(encoder: Any, arguments: Mapping[str, Any] | None) -> tuple[str, Backbone]:
+    if not isinstance(arguments, Mapping | None):
+        raise InputError(f"encoder_args must map the names of arguments to values; got {arguments!r}")
+    if isinstance(encoder, nn.Module):
+        if arguments:
+            raise InputError("encoder_args is for a model of timm that is given by name, not as a module; leave it out")
+        return type(encoder).__name__, backbone_of(copy.deepcopy(encoder))
+    if not isinstance(encoder, str | os.PathLike):
+        raise InputError(f"encoder must be a model's name or folder, or a torch module; got {encoder!r}")
+    files = ModelFiles.find(encoder)
+    with Stream(0).redirected():  # a model is built with random weights
+        return files.name, load_backbone(files, arguments or {})
+
+
+class _Network(nn.Module):
+    """A backbone between its normalisation and its pooling."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Backbone, recipe: Recipe) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.recipe = recipe
+        self.is_normalised = recipe.mean != (0, 0, 0) or recipe.std != (1, 1, 1)
+        self.register_buffer("mean", torch.tensor(recipe.mean, dtype=torch.float32).reshape(3, 1, 1))
+        self.register_buffer("std", torch.tensor(recipe.std, dtype=torch.float32).reshape(3, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pooled(*self.backbone(self.normalised(x)))
+
+    def normalised(self, x: Tensor) -> Tensor:
+        x = (x - self.mean) / self.std if self.is_normalised else x
+        return x.flip(1) if self.recipe.bgr else x
+
+    def pooled(self, hidden: Tensor, own: Tensor | None) -> Tensor:
+        """A row for each tile, from the last layer and the backbone's own pooled output."""
+        pooling, leading = self.recipe.pooling, self.backbone.leading
+        if pooling == "flatten":
+            return hidden.flatten(1)
+        if pooling in (None, "projection"):
+            if own is None:
+                choices = "cls, mean or cls+mean" if hidden.ndim == 3 else "mean or flatten"
+                raise InputError(
+                    f"the encoder gives each tile {'tokens' if hidden.ndim == 3 else 'a map'} of the shape "
+                    f"{tuple(hidden.shape[1:])}, not one row; set pooling to {choices}, as its model card says"
+                )
+            return own.flatten(1)
+        if hidden.ndim == 2:
+            raise InputError(f"the encoder gives one row for each tile, which leaves pooling={pooling} nothing to pool")
+        if pooling != "mean" and (hidden.ndim > 3 or leading == 0):
+            raise InputError(f"the encoder has no class token for pooling={pooling}; choose mean")
+        if hidden.ndim > 3:
+            return hidden.flatten(1, -2).mean(1) if self.backbone.is_channels_last else hidden.flatten(2).mean(2)
+        if pooling == "cls":
+            return hidden[:, 0]
+        if pooling == "mean":
+            return hidden[:, leading or 0 :].mean(1)
+        return torch.cat([hidden[:, 0], hidden[:, leading or 1 :].mean(1)], dim=1)
 
 
 def _settings(module: nn.Module) -> Iterator[str]:
@@ -94,61 +245,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return isinstance(value, str | int | float)
-
-
-class _Pretrained(nn.Module):
-    """A model of `transformers`. It gives its class token if it has one, and else the mean over its last layer."""
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        transformers = optional("transformers", "images")
-        try:
-            model, found = transformers.AutoModel.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-            )
-            preprocessing = _preprocessing(transformers, name)
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"cannot load the encoder {name} ({reason}); it must be a model of transformers, with safetensors "
-                "weights and no code of its own, or else give a torch module"
-            ) from error
-        lacking = [key for key in found["missing_keys"] if "pooler" not in key]
-        if lacking:
-            raise InputError(f"the encoder {name} lacks {len(lacking)} of its weights, such as {lacking[0]}")
-        self.model = getattr(model, "vision_model", model)
-        if hasattr(self.model.config, "mask_ratio"):  # a masked autoencoder hides patches even when it is not training
-            self.model.config.mask_ratio = 0.0
-        if found["missing_keys"]:  # a pooler that was never trained has random weights, and is not used
-            self.model.pooler = None
-        arguments = inspect.signature(self.model.forward).parameters
-        if "pixel_values" not in arguments:
-            raise InputError(f"the encoder {name} does not take images")
-        self.options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in arguments else {}
-        self.has_class_token = any("cls_token" in key or "class_embedding" in key for key in self.model.state_dict())
-        self.register_buffer("mean", torch.tensor(preprocessing["image_mean"]).reshape(-1, 1, 1))
-        self.register_buffer("deviation", torch.tensor(preprocessing["image_std"]).reshape(-1, 1, 1))
-
-    def pixels_for(self, tile: int) -> int:
-        """The tile's own size, or the next that is made of whole patches of the model."""
-        patch = getattr(self.model.config, "patch_size", 1)
-        patch = patch if isinstance(patch, int) else patch[0]
-        return -(-max(tile, LEAST_PIXELS) // patch) * patch
-
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = self.model(pixel_values=(x - self.mean) / self.deviation, **self.options).last_hidden_state
-        if hidden.ndim == 4:
-            return hidden.mean((2, 3))
-        return hidden[:, 0] if self.has_class_token else hidden.mean(1)
-
-
-def _preprocessing(transformers: Any, name: str) -> dict[str, Any]:
-    """The model's `image_mean` and `image_std`; those of ImageNet if it states none."""
-    path = transformers.utils.cached_file(name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False)
-    stated = json.loads(Path(path).read_text("utf-8")) if path else {}
-    if stated.get("do_normalize") is False:
-        return {"image_mean": 0.0, "image_std": 1.0}
-    return {key: stated.get(key) or usual for key, usual in IMAGENET.items()}

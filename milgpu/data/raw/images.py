@@ -6,7 +6,7 @@ import shutil
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -68,6 +68,11 @@ def extract_images(
     instance_label: str | None = None,
     positive: Any = None,
     pixels: int | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    pooling: str | None = None,
+    crop: bool = False,
+    encoder_args: Mapping[str, Any] | None = None,
     batch_size: int = 32,
     device: str | torch.device = "auto",
 ) -> Extracted:
@@ -82,8 +87,9 @@ def extract_images(
     out : str or path
         The folder for the features.
     encoder : str, path or torch module
-        A Hugging Face model, by name or folder. Or a module that takes RGB values from 0 to 1, of shape
-        (tiles, 3, pixels, pixels), and gives a row for each tile.
+        A model of `transformers` or of timm, by name, by folder or as a module; it runs with its publisher's recipe.
+        Or another module, which takes RGB values from 0 to 1, of shape (tiles, 3, pixels, pixels), and gives a row for
+        each tile.
     tile : int
         The side of a tile, in pixels.
     mpp : float or None
@@ -97,8 +103,17 @@ def extract_images(
     instance_label, positive : optional
         A column of `points`, and its value for a positive instance. They serve for scoring alone.
     pixels : int, optional
-        The side to which a tile is resized for the encoder. By default its own, and for a Hugging Face model the next
-        size from 64 up that the model takes.
+        The side to which a tile is resized for the encoder. By default it is the size that the publisher states, and
+        else the tile's own. The default encoder takes a tile at its own size, from 64 pixels up.
+    mean, std : float or three floats, optional
+        The encoder gets `(x - mean) / std`, for RGB values `x` from 0 to 1. By default they are the publisher's.
+    pooling : {"cls", "mean", "cls+mean", "projection", "flatten"}, optional
+        What a tile's features are: the class token, the mean over the patches, both side by side, CLIP's projection, or
+        all of the last layer. By default they are the model's own pooled output.
+    crop : bool
+        Whether to crop a tile's rim as the publisher crops a photograph's. By default the encoder sees the whole tile.
+    encoder_args : dict, optional
+        The arguments that a model card passes to `timm.create_model`, such as `{"init_values": 1e-5}`.
     batch_size : int
     device : str or torch.device
 
@@ -117,8 +132,11 @@ def extract_images(
     folder = Path(out).expanduser()
     files = _find_images(Path(path).expanduser())
     by_image = None if points is None else _points_by_image(read_points(points, instance_label, positive), files)
-    model = Encoder.of(encoder, tile, pixels, resolve_device(device))
-    settings = {"source": "images", "encoder": model.name, "weights": model.checksum(), "pixels": model.pixels}
+    on = resolve_device(device)
+    model = Encoder.of(
+        encoder, tile, pixels, on, mean=mean, std=std, pooling=pooling, crop=crop, arguments=encoder_args
+    )
+    settings = {"source": "images"} | model.settings()
     model.check()  # after the checksum, since a call may change a module's attributes
     placing = {"overlap": overlap, "min_tissue": min_tissue} if by_image is None else {"points": True}
     extraction = _Extraction(model, settings | {"tile": tile, "mpp": mpp} | placing, batch_size)
@@ -256,7 +274,8 @@ class _Extraction:
                 file.require_dataset("features", shape, np.float32)[start : start + len(features)] = features
 
     def _tiles(self, picture: Picture, side: int, corners: np.ndarray) -> np.ndarray:
-        return np.stack([np.asarray(picture.square(x, y, side, self.encoder.pixels)) for x, y in corners.tolist()])
+        squares = (picture.square(x, y, side, self.encoder.cut) for x, y in corners.tolist())
+        return np.stack([self.encoder.resized(square) for square in squares])
 
 
 def _point_to(image: Path, path: Path) -> None:
