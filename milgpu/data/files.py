@@ -1,13 +1,16 @@
 """What kind of file a path is, and errors that begin with its name."""
 
+import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from milgpu.data.text import open_bytes
 from milgpu.runtime.errors import InputError
 
+COMPRESSIONS = (".gz", ".zip", ".bz2", ".xz")
 _BY_SUFFIX = {
     ".xlsx": "xlsx", ".xlsm": "xlsx", ".parquet": "parquet", ".pq": "parquet", ".arff": "arff", ".names": "c45",
     ".mat": "mat", ".npz": "npz", ".h5ad": "anndata",
@@ -15,13 +18,19 @@ _BY_SUFFIX = {
 _REFUSED = {
     **dict.fromkeys((".pkl", ".pickle", ".joblib"), "milgpu opens no pickle, since one can run code; save it as .npz"),
     **dict.fromkeys((".xls", ".ods", ".numbers"), "this kind of workbook cannot be read; save it as .xlsx or CSV"),
+    **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zst"), "this kind of archive cannot be read; unpack it first"),
     ".npy": "a bare array does not say which rows form a bag; save it as .npz, with bag_ids and labels",
 }
 
 
+def content_name(path: Path) -> Path:
+    """The path without the suffix of a compression: `a.csv` for `a.csv.zip`."""
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+
+
 def content_suffix(path: Path) -> str:
     """The suffix in lower case, without that of a compression: `.csv` for `a.CSV.zip`."""
-    return Path(path.name.lower().removesuffix(".gz").removesuffix(".zip")).suffix
+    return content_name(path).suffix.lower()
 
 
 def table_format(path: Path) -> str | None:
@@ -31,15 +40,9 @@ def table_format(path: Path) -> str | None:
         raise InputError(_REFUSED[suffix])
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
-    with path.open("rb") as file:
-        first_bytes = file.read(4)
-    if first_bytes == b"PAR1":
-        return "parquet"
-    if first_bytes == b"PK\x03\x04":
-        with zipfile.ZipFile(path) as archive:
-            if "[Content_Types].xml" in archive.namelist():
-                return "xlsx"
-    return "csv" if suffix in (".csv", ".tsv") else None
+    with open_bytes(path) as file:
+        by_content = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx"}.get(file.read(4))
+    return by_content or ("csv" if suffix in (".csv", ".tsv") else None)
 
 
 @contextmanager
@@ -51,5 +54,5 @@ def errors_named(name: str) -> Iterator[None]:
         raise InputError(f"{name}: {error}") from error
     except UnicodeError as error:
         raise InputError(f"{name}: its text cannot be decoded ({error}); name its encoding=") from error
-    except (EOFError, OSError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    except (EOFError, OSError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{name}: it is cut short or damaged ({error}); copy it again") from error

@@ -1,70 +1,99 @@
-"""Opening text files as people save them: compressed or not, in any of the usual encodings."""
+"""Opening files as people save them: compressed or not, and text in any of the usual encodings."""
 
+import bz2
 import codecs
 import gzip
 import io
 import logging
+import lzma
+import re
 import zipfile
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.limits import check_unpacked
 
 log = logging.getLogger(__name__)
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-SAMPLE_BYTES = 2**18
-_GZIP = b"\x1f\x8b"
-_ZIP = b"PK\x03\x04"
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+SAMPLE_BYTES = 2**26  # from which the encoding is judged
 
 
-def _first_bytes(path: Path) -> bytes:
+def _only_member(file: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(file)
+    files = [name for name in archive.namelist() if not name.endswith("/") and not Path(name).name.startswith(".")]
+    if len(files) != 1:
+        raise InputError(f"it is an archive of {len(files)} files ({listed(files)}); unpack it, and name one")
+    if archive.getinfo(files[0]).flag_bits & 1:
+        raise InputError("it is locked with a password; unpack it first")
+    return archive.open(files[0])
+
+
+_BY_FIRST_BYTES = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open, b"PK\3\4": _only_member}
+
+
+def unpacker(path: Path) -> Any:
+    """The function that unpacks a compressed file, whatever its name. None for any other, as for xlsx and npz."""
     with path.open("rb") as file:
-        return file.read(4)
+        first_bytes = file.read(8)
+    found = next((own for start, own in _BY_FIRST_BYTES.items() if re.match(start, first_bytes)), None)
+    if found is _only_member:
+        with zipfile.ZipFile(path) as archive:
+            if any(name == "[Content_Types].xml" or name.endswith(".npy") for name in archive.namelist()):
+                return None
+    return found
 
 
-def is_compressed(path: Path) -> bool:
-    """Whether a file is gzipped or zipped, whatever its name."""
-    return _first_bytes(path).startswith((_GZIP, _ZIP))
+@lru_cache
+def _check_size(path: Path, *version: int) -> None:
+    """Unpack a file without keeping anything, since the size that it states may be false."""
+    size = 0
+    with path.open("rb") as file, unpacker(path)(file) as content:
+        while block := content.read(2**20):
+            size += len(block)
+            check_unpacked(file.tell(), size, "unpack it first")
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    """Open a file for reading bytes. Of a gzipped or zipped file, these are its content's."""
-    if not is_compressed(path):
-        return path.open("rb")
-    if _first_bytes(path).startswith(_GZIP):
-        return gzip.open(path)  # type: ignore[return-value]
-    with zipfile.ZipFile(path) as archive:
-        files = [name for name in archive.namelist() if not name.endswith("/") and not Path(name).name.startswith(".")]
-        if len(files) != 1:
-            raise InputError(f"it is an archive of {len(files)} files ({listed(files)}); unpack it, and name one")
-        return archive.open(files[0])
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for reading bytes. Of a compressed file, these are its content's."""
+    unpack = unpacker(path)
+    if unpack:
+        _check_size(path, path.stat().st_size, path.stat().st_mtime_ns)
+    with path.open("rb") as file:
+        yield unpack(file) if unpack else file
 
 
-def open_text(path: Path, encoding: str) -> IO[str]:
+def seekable(path: Path) -> Path | IO[bytes]:
+    """What the reader of a binary format is given: the path, or a compressed file's content in memory."""
+    with open_bytes(path) as file:
+        return io.BytesIO(file.read()) if unpacker(path) else path
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     """Open a file as text in which every kind of line end reads as a newline."""
-    return io.TextIOWrapper(open_bytes(path), encoding)
+    with open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
+        yield text
 
 
 def find_encoding(path: Path, given: str | None = None) -> str:
-    """The name of a file's codec: the one that is given, or what chardet makes of its first block that is not ASCII."""
+    """The name of a file's codec: the one that is given, or what chardet makes of the file."""
+    import chardet
+
     if given is not None:
         try:
             return "utf-8-sig" if codecs.lookup(given).name == "utf-8" else given
         except LookupError as error:
             raise InputError(f"there is no encoding {given!r}; try utf-8, utf-16 or cp1252") from error
     with open_bytes(path) as file:
-        for block in iter(partial(file.read, SAMPLE_BYTES), b""):
-            if not block.isascii() or b"\0" in block:
-                return _detect(block, path)
-    return "utf-8"
-
-
-def _detect(block: bytes, path: Path) -> str:
-    import chardet
-
-    encoding = chardet.detect(block, max_bytes=len(block), include_encodings=ENCODINGS)["encoding"]
-    if encoding is None:
+        found = chardet.detect(file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)["encoding"]
+    if found is None:
         raise InputError("it is not text, nor any other format that milgpu reads; save it as CSV")
-    log.info("%s is read as %s; encoding= names another", path.name, encoding)
-    return encoding
+    if found == "ascii":
+        return "utf-8"
+    log.info("%s is read as %s; encoding= names another", path.name, found)
+    return found

@@ -10,6 +10,10 @@ from milgpu.runtime.errors import InputError
 
 MOST_LEVELS = 1000  # of one text column
 MOST_FEATURES = 1_000_000
+MOST_CELLS = 50_000_000  # in the area of a workbook's sheet
+MOST_WORKBOOK_BYTES = 2**30  # unpacked
+MOST_RATIO = 100  # of a file's unpacked size to its packed one, beyond `ANY_RATIO_BYTES`
+ANY_RATIO_BYTES = 2**28
 ROOT = Path("/")  # of the file system
 
 
@@ -67,4 +71,13 @@ def check_fits(what: str, shape: Iterable[int], itemsize: int, fix: str = "use f
         raise InputError(
             f"{what} would be a dense array of {dimensions} values ({n_bytes / 2**30:,.1f} GiB), "
             f"more than half of this machine's memory, or of this job's limit; {fix}"
+        )
+
+
+def check_unpacked(packed: int, unpacked: int, fix: str) -> None:
+    """Raise `InputError` if `packed` bytes unpack to far more than real data do. `fix` is the way round the limit."""
+    if unpacked > max(ANY_RATIO_BYTES, MOST_RATIO * packed):
+        raise InputError(
+            f"it unpacks to over {ANY_RATIO_BYTES // 2**20} MiB and over {MOST_RATIO} times its size, which is the "
+            f"limit for a compressed file; if you trust it, {fix}"
         )

@@ -11,7 +11,7 @@ import numpy as np
 from milgpu.data.cohorts.sheets import open_sheet
 from milgpu.data.cohorts.splits import PARTS
 from milgpu.data.cohorts.tables import BagTable, bag_table
-from milgpu.data.files import errors_named, table_format
+from milgpu.data.files import content_name, errors_named, table_format
 from milgpu.data.numbers import tidy
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells
@@ -37,7 +37,7 @@ def split_tables(options: Options, dialect: Options) -> list[tuple[str, BagTable
         name, table = _read(file, options, own_dialect, part if are_parts else "")
         if part and are_parts:
             table.splits = [np.full(len(table.ids), part)]
-            by_split.setdefault(str(file.with_name(_PART_WORD.sub("*", file.stem))), {})[part] = table
+            by_split.setdefault(str(file.with_name(_PART_WORD.sub("*", content_name(file).stem))), {})[part] = table
         else:
             tables.append((name, table))
     # Files without a training file of their own, such as one `test.csv`, belong to every split that lacks that part.
@@ -65,12 +65,12 @@ def _expanded(entry: Any) -> Sequence[Any]:
     if not path.is_dir():
         return [existing_file(path)]
     for depth in ("*", "*/*"):
+        names = {file: content_name(file).name for file in path.glob(depth)}
         for pattern in (*_CLAM_NAMES, r"[^.].*\.csv", _ANY_TABLE):
-            files = {file for file in path.glob(depth) if re.fullmatch(pattern, file.name)}
+            files = {file for file, name in names.items() if re.fullmatch(pattern, name)}
             if any(map(_part_in_name, files)):  # the other parts may be tables of another kind
-                files |= {
-                    file for file in path.glob(depth) if re.fullmatch(_ANY_TABLE, file.name) and _part_in_name(file)
-                }
+                files |= {file for file in names if re.fullmatch(_ANY_TABLE, names[file]) and _part_in_name(file)}
+            files -= {file for file in files if file.name != names[file] and content_name(file) in files}  # a copy
             if files:
                 return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(9), str(file)))
     raise InputError(f"{path} has no split table")

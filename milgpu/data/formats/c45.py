@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from milgpu.core.dataset import Dataset
+from milgpu.data.files import COMPRESSIONS, content_name, content_suffix
 from milgpu.data.options import Options
 from milgpu.data.tables.parsing import Delimited
 from milgpu.data.tables.reader import read_table
@@ -19,14 +20,14 @@ OPTIONS = ("names", "encoding")
 
 
 def beside(path: Path, suffix: str) -> Path:
-    """The file in the same folder with another suffix: `musk.names` for `musk.data` or `musk.data.gz`."""
-    stem = Path(path.name.removesuffix(".gz").removesuffix(".zip")).stem
-    return path.with_name(stem + suffix)
+    """The file in the same folder with another suffix, compressed or not: `musk.names` for `musk.data.gz`."""
+    plain = content_name(path).with_suffix(suffix)
+    return next(filter(Path.is_file, (Path(f"{plain}{ending}") for ending in ("", *COMPRESSIONS))), plain)
 
 
 def read(path: Path, options: Options) -> Dataset:
     """Read a C4.5 data set, given either its `.data` file or its `.names` file."""
-    if path.suffix.lower() == ".names":
+    if content_suffix(path) == ".names":
         names_file = path
         data_file = beside(path, ".data")
         if not data_file.is_file():

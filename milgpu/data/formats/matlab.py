@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import scipy.io
@@ -12,6 +12,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.schema import simplified
 from milgpu.data.formats.variables import USUAL, from_variables
 from milgpu.data.options import Options
+from milgpu.data.text import seekable
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
@@ -54,11 +55,12 @@ def load(path: Path) -> dict[str, Any]:
     dict of str to ndarray or sparse matrix
         As from `scipy.io.loadmat`: a cell array has the dtype object, and a struct is a structured array.
     """
+    file = seekable(path)
     try:
-        major_version, _ = scipy.io.matlab.matfile_version(path)
+        major_version, _ = scipy.io.matlab.matfile_version(file)
         if major_version == 2:  # version 7.3
-            return _load_hdf5(path)
-        return _load_with_scipy(path)
+            return _load_hdf5(file)
+        return _load_with_scipy(file)
     except InputError:
         raise
     except (scipy.io.matlab.MatReadError, ValueError, TypeError, IndexError, OSError) as error:
@@ -85,7 +87,7 @@ def _prtools_variables(fields: dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _load_with_scipy(path: Path) -> dict[str, Any]:
+def _load_with_scipy(path: Path | IO[bytes]) -> dict[str, Any]:
     try:
         declared = scipy.io.whosmat(path)
     except TypeError as error:  # how SciPy fails to list an object of a classdef
@@ -96,7 +98,7 @@ def _load_with_scipy(path: Path) -> dict[str, Any]:
     return {name: value for name, value in scipy.io.loadmat(path).items() if not name.startswith("__")}
 
 
-def _load_hdf5(path: Path) -> dict[str, Any]:
+def _load_hdf5(path: Path | IO[bytes]) -> dict[str, Any]:
     import h5py
 
     with h5py.File(path, "r") as file:

@@ -9,8 +9,9 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.data.formats.variables import from_variables
 from milgpu.data.options import Options
+from milgpu.data.text import seekable
 from milgpu.runtime.errors import InputError
-from milgpu.runtime.limits import check_fits
+from milgpu.runtime.limits import check_fits, check_unpacked
 
 OPTIONS = ("features",)
 EXPORT = "save it as np.savez(path, x=rows, bag_ids=id_of_each_row, labels=label_of_each_row)"
@@ -19,7 +20,9 @@ EXPORT = "save it as np.savez(path, x=rows, bag_ids=id_of_each_row, labels=label
 def read(path: Path, options: Options) -> Dataset:
     """Read bags from the arrays of an `.npz` file."""
     variables = {}
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(seekable(path)) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+        check_unpacked(path.stat().st_size, size, "save it again by np.savez, which does not compress")
         for member in archive.namelist():
             if member.endswith(".npy"):
                 name = member.removesuffix(".npy")

@@ -16,6 +16,7 @@ from milgpu.data.raw.sdf import records
 from milgpu.data.tables.frames import frame_source, from_arrow
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
+from milgpu.data.text import seekable
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.runtime.limits import check_fits
 
@@ -44,7 +45,7 @@ def _own_sdf(path: Path, mark: str) -> Path | None:
 def stated_in(path: Path) -> dict[str, Any]:
     """What a table that `milgpu.extract` wrote says of itself; nothing, for any other."""
     try:
-        return json.loads((pq.read_schema(path).metadata or {}).get(STATED.encode(), "{}")).get("milgpu", {})
+        return json.loads((pq.read_schema(seekable(path)).metadata or {}).get(STATED.encode(), "{}")).get("milgpu", {})
     except pa.ArrowException as error:
         raise InputError(f"it cannot be read as Parquet: {error}") from error
 
@@ -62,7 +63,7 @@ def with_stated_options(path: Path, given: dict[str, Any]) -> dict[str, Any]:
 def source(path: Path, options: Options) -> Source:
     """Open a Parquet file as a table."""
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(seekable(path)) as file:
             check_fits("the table", (file.metadata.num_rows, file.metadata.num_columns), 4)
             frame = from_arrow(file.read())
     except pa.ArrowException as error:

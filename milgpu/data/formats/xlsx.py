@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -17,10 +18,13 @@ from milgpu.data.tables.frames import frame_source
 from milgpu.data.tables.header import find_header
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
+from milgpu.data.text import open_bytes, seekable
 from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.runtime.limits import MOST_CELLS, MOST_WORKBOOK_BYTES, check_unpacked
 
 log = logging.getLogger(__name__)
 OPTIONS = ("sheet", "decimal")
+LAST_ROW = 2**20  # that a spreadsheet has
 Rows = list[tuple[int, list[Any]]]  # each row's number from 1, and its cells
 
 
@@ -36,7 +40,8 @@ def source(path: Path, options: Options) -> Source:
     """Open a sheet as a table: the one that `options.sheet` names, or else the largest visible one."""
     import openpyxl  # here, so that slides with a CSV of labels, or none, are read without it
 
-    with path.open("rb") as file, warnings.catch_warnings():
+    _check_size(path)
+    with open_bytes(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Workbook contains no default style|.* extension is not supported")
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -53,10 +58,16 @@ def source(path: Path, options: Options) -> Source:
     header = rows[header_index][1]
     if len(sheets) > 1:
         _say_which(largest, header, sheets)
-    width = max(len(cells) for _, cells in rows)
-    body = {number: cells + [""] * (width - len(cells)) for number, cells in rows[first:]}
-    frame = pd.DataFrame(list(body.values()), list(body), range(width), dtype=object)
-    return frame_source(frame, header + [""] * (width - len(header)))
+    body = dict(rows[first:])
+    return frame_source(pd.DataFrame(list(body.values()), list(body), range(len(header)), dtype=object), header)
+
+
+def _check_size(path: Path) -> None:
+    with zipfile.ZipFile(seekable(path)) as archive:
+        size = sum(member.file_size for member in archive.infolist() if "/media/" not in member.filename)
+    check_unpacked(path.stat().st_size, size, "save its sheet as CSV")
+    if size > MOST_WORKBOOK_BYTES:
+        raise InputError(f"it unpacks to over {MOST_WORKBOOK_BYTES // 2**30} GiB, a workbook's limit; save it as CSV")
 
 
 def _say_which(title: str, header: list[Any], sheets: dict[str, Rows]) -> None:
@@ -88,17 +99,32 @@ def _candidate_sheets(book: Any, wanted: str | None) -> list[Any]:
 
 
 def _rows(sheet: Any) -> Rows:
-    """The rows that are not blank."""
+    """The rows that are not blank, in the columns that are not, so that a stray cell far out costs nothing."""
     sheet.reset_dimensions()  # some writers declare a wrong size
-    rows = enumerate((list(map(_value, row)) for row in sheet.iter_rows()), 1)
-    return [(number, cells) for number, cells in rows if any(map(as_text, cells))]
+    rows = {}
+    columns: set[int] = set()
+    n_scanned = 0
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells = {column: _value(cell) for column, cell in enumerate(row) if cell.value is not None}
+        cells = {column: value for column, value in cells.items() if not isinstance(value, str) or as_text(value)}
+        if cells:
+            rows[number] = cells
+            columns.update(cells)
+        n_scanned += len(row)
+        if max(n_scanned, len(rows) * len(columns)) > MOST_CELLS or number > LAST_ROW:
+            raise InputError(
+                f"its sheet {sheet.title!r} spans over {MOST_CELLS:,} cells or {LAST_ROW:,} rows, which is the limit; "
+                "delete the rows and columns outside the table, or save the table as CSV"
+            )
+    in_order = sorted(columns)
+    return [(number, [cells.get(column, "") for column in in_order]) for number, cells in rows.items()]
 
 
 def _value(cell: Any) -> Any:
-    """A cell's value: "" if it has none, text on one line, and a number that is shown as `001` as that text."""
+    """A cell's value: text on one line, and a number that is shown as `001` as that text."""
     value = cell.value
     if isinstance(value, str):
         return " ".join(value.splitlines())
     if type(value) in (int, float) and value == int(value) and re.fullmatch("00+", cell.number_format or ""):
         return f"{int(value):0{len(cell.number_format)}d}"
-    return "" if value is None else value
+    return value

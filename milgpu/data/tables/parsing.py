@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from milgpu.data.digits import AUTO, may_have_lost_digits, sample_of_table
 from milgpu.data.numbers import MISSING
-from milgpu.data.text import is_compressed, open_bytes, open_text
+from milgpu.data.text import open_bytes, open_text, unpacker
 from milgpu.runtime.errors import InputError
 
 BLOCK_BYTES = 2**19  # so that a block stays in the cache
@@ -97,7 +97,7 @@ class Delimited:
         """A range of bytes for each thread, in whole lines. None stands for all of a file that cannot be cut."""
         size = self.path.stat().st_size
         count = min(pa.cpu_count(), size // LEAST_STRETCH)
-        if count < 2 or self._codec != "utf-8" or is_compressed(self.path):
+        if count < 2 or self._codec != "utf-8" or unpacker(self.path):
             return [None]
         with self.path.open("rb") as file:
             cuts = {file.seek(size * part // count) + len(file.readline()) for part in range(1, count)}
