@@ -612,3 +612,20 @@ def test_an_output_under_other_rules_is_made_anew_and_its_copies_lose_their_sdf(
     assert extract_molecules(TABLE, tmp_path / "out.parquet", **QUICK).reused == 0
     with pytest.warns(DataWarning, match="another table's conformers"):
         milgpu.read(tmp_path / "copy.parquet")
+
+
+@pytest.mark.parametrize("name", [None, "ID"])
+def test_a_row_without_a_structure_costs_no_other_its_name(name):
+    table = pd.DataFrame({"ID": ["", "a", "b", "b"], "smiles": ["", "CCO", "", "CCN"], "y": ["nM", "1", "2", "3"]})
+    with pytest.warns(DataWarning, match="left out: 'entry 1', 'entry 3'"):
+        assert from_molecules(table, name=name, **QUICK).bag_ids.tolist() == ["a", "b"]
+
+
+def test_the_fix_that_reading_names_works_in_one_call():
+    table = TABLE.assign(active=["1", "0", "", "0"])
+    with pytest.raises(InputError, match="skip_unlabelled"):
+        from_molecules(table, label="active", **QUICK)
+    with pytest.warns(DataWarning, match="no label"):
+        assert from_molecules(table, label="active", skip_unlabelled=True, **QUICK).labels.tolist() == [1, 0, 0]
+    with pytest.raises(InputError, match="conformer_count"):
+        from_molecules(table, conformer_count=1)

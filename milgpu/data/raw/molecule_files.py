@@ -74,7 +74,8 @@ def read_molecules(path: Any, smiles: str | None, name: str | None, dialect: Opt
     found = [_column(table, smiles, "smiles")] if smiles else [own for own in table if _is_smiles_name(own, None)]
     if len(found) != 1:
         raise InputError(f"name the column of SMILES with smiles=, among {listed(found or table.columns, 8)}")
-    return Molecules(_names(table, name), table, table[found[0]].tolist().__getitem__, found[0])
+    structures = table[found[0]]
+    return Molecules(_names(table, name, structures == ""), table, structures.tolist().__getitem__, found[0])
 
 
 def _is_smiles_name(column: str, smiles: str | None) -> bool:
@@ -113,7 +114,7 @@ def _read_smi(path: Path, smiles: str | None, dialect: Options) -> pd.DataFrame:
         rows = [list(map(_cell, _WORD.findall(line))) for line in lines]
     else:
         mark = re.escape(delimiter)
-        cells = re.compile(rf'((?:"[^"]*"|{_EXTENSION}|[^{mark}])*){mark}')
+        cells = re.compile(rf'((?:"[^"]*"|{_EXTENSION}|[^{mark}" ]+|[" ])*){mark}')
         rows = [list(map(_cell, cells.findall(line.rstrip("\t") + delimiter))) for line in lines]
     has_header = any(_is_smiles_name(cell, smiles) for cell in rows[0])
     header = rows.pop(0) if has_header else ["smiles", "name"]
@@ -169,19 +170,23 @@ def _column(table: pd.DataFrame, wanted: str, option: str) -> str:
     return found
 
 
-def _names(table: pd.DataFrame, name: str | None) -> list[str]:
-    """A column that names each molecule once, or else their numbers from 1."""
-    if name is not None:
-        names = table[_column(table, name, "name")]
-        if fault := _fault_of(names):
+def _names(table: pd.DataFrame, name: str | None, is_void: pd.Series) -> list[str]:
+    """A column that names each molecule once, or else their numbers from 1.
+
+    A row that `is_void` has no structure and will be left out, so it needs no name of its own.
+    """
+    numbers = pd.Series(range(1, len(table) + 1)).astype(str)
+    usual = [column for column in table if NAMES.fullmatch(plain(column))]
+    for column in usual if name is None else [_column(table, name, "name")]:
+        names = table[column]
+        names = names.mask(is_void & ((names == "") | names.duplicated(keep=False)), "entry " + numbers)
+        fault = _fault_of(names)
+        if not fault:
+            return names.tolist()
+        if name is not None:
             raise InputError(f"name={name!r} {fault}; correct that, or leave out name= to number the molecules")
-        return names.tolist()
-    for column in table:
-        if NAMES.fullmatch(plain(column)):
-            if not (fault := _fault_of(table[column])):
-                return table[column].tolist()
-            log.warning("warning: %r %s, so it is only carried along", column, fault)
-    return [str(number + 1) for number in range(len(table))]
+        log.warning("warning: %r %s, so it is only carried along", column, fault)
+    return numbers.tolist()
 
 
 def _fault_of(names: pd.Series) -> str:
@@ -221,7 +226,9 @@ def _read_sdf(path: Path, name: str | None, encoding: str | None) -> Molecules:
     rows = sorted(keys.groupby(keys).indices.values(), key=lambda own: own[0])
     firsts = [own[0] for own in rows]
     columns = _agreed(table, keys).iloc[firsts].reset_index(drop=True)
-    first_names = _names(columns, None) if _fault_of(names[firsts]) else names[firsts].tolist()
+    first_names = names[firsts].tolist()
+    if _fault_of(names[firsts]):
+        first_names = _names(columns, None, is_unreadable[firsts].reset_index(drop=True))
     return Molecules(first_names, columns, lambda index: [records.GetItemText(row) for row in rows[index].tolist()])
 
 

@@ -1,6 +1,7 @@
 """From molecules to one Parquet table of their conformers' descriptors, and an SDF of those conformers."""
 
 import hashlib
+import inspect
 import json
 import logging
 import os
@@ -52,7 +53,8 @@ def from_molecules(path: Any, out: Location | None = None, **settings: Any) -> D
     out : str or path, optional
         The Parquet file to write. Without it, neither the table nor the conformers are kept.
     **settings
-        Those of `milgpu.data.extract_molecules`, such as `label`, `target` and `conformers`.
+        Those of `milgpu.data.extract_molecules`, such as `label`, `target` and `conformers`. Any others, such as
+        `group` and `skip_unlabelled`, go to `milgpu.read`.
 
     Returns
     -------
@@ -60,7 +62,10 @@ def from_molecules(path: Any, out: Location | None = None, **settings: Any) -> D
         Its groups are the scaffolds.
     """
     if out is not None:
-        return read(extract_molecules(path, out, **settings).out)
+        own = inspect.signature(extract_molecules).parameters
+        options = {name: settings.pop(name) for name in list(settings) if name not in own}
+        Options.of(options)  # so that a mistake is named before the work
+        return read(extract_molecules(path, out, **settings).out, **options)
     with TemporaryDirectory() as folder:
         data = from_molecules(path, Path(folder, "molecules.parquet"), **settings)
     data.conformers = None

@@ -154,7 +154,7 @@ COMPOUNDS_TOO = {
     "pyridine": "c1ccncc1",
     "imidazole": "c1c[nH]cn1",
 }
-_DRAWN_AS_BOND = Chem.MolFromSmarts("[$([Li,Na,K]-[#7,#8,#16]),$([Mg,Ca]-[#8])]-[#7,#8,#16]")
+_DRAWN_AS_BOND = Chem.MolFromSmarts("[$([Li,Na,K]),$([Mg,Ca]-[O+0]);+0]-[#7,#8,#16;+0]")
 
 
 class Parent(NamedTuple):
