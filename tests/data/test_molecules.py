@@ -553,7 +553,7 @@ def test_names_past_their_limit_are_refused(tmp_path):
     assert extract_molecules(table[1:], tmp_path / f"{'a' * 192}.parquet", **QUICK).done == 1
 
 
-@pytest.mark.parametrize("compression", ["gz", "zip"])
+@pytest.mark.parametrize("compression", ["gz", "bz2", "zip"])
 @pytest.mark.parametrize("suffix", ["sdf", "smi", "csv"])
 def test_a_compressed_file_gives_what_the_plain_one_does(tmp_path, suffix, compression):
     plain = tmp_path / f"in.{suffix}"
@@ -579,6 +579,8 @@ def test_a_compressed_file_gives_what_the_plain_one_does(tmp_path, suffix, compr
     [
         (",smiles,y\n0,CCO,1.5\n1,CCN,2.5\n2,CCCO,3.1\n", ["1", "2", "3"]),
         ('"","smiles","y"\n"1","CCO",1.5\n"2","CCN",2.5\n"3","CCCO",3.1\n', ["1", "2", "3"]),
+        ("\tsmiles\n0\tCCO\n1\tCCN\n2\tCCCO\n", ["1", "2", "3"]),
+        ("SMILES\nname,smiles\na,CCO\nb,CCN\nc,CCCO\n", ["a", "b", "c"]),
         (",smiles\n0,CCO\n1,CCN\n2,CCCO\n", ["1", "2", "3"]),
         (
             "PUBCHEM_RESULT_TAG,PUBCHEM_CID,PUBCHEM_EXT_DATASOURCE_SMILES,Potency\nRESULT_TYPE,,,FLOAT\n"
@@ -629,3 +631,9 @@ def test_the_fix_that_reading_names_works_in_one_call():
         assert from_molecules(table, label="active", skip_unlabelled=True, **QUICK).labels.tolist() == [1, 0, 0]
     with pytest.raises(InputError, match="conformer_count"):
         from_molecules(table, conformer_count=1)
+
+
+def test_a_list_may_begin_with_names_that_have_spaces(tmp_path):
+    (tmp_path / "in.smi").write_text("Compound Name\tSMILES\nethyl alcohol\tCCO\nethyl amine\tCCN\n")
+    found = read_molecules(tmp_path / "in.smi", None, None)
+    assert (found.names, found.structure(1)) == (["ethyl alcohol", "ethyl amine"], "CCN")

@@ -21,7 +21,7 @@ from milgpu.data.numbers import parse_number, tidy
 from milgpu.data.options import Options
 from milgpu.data.raw.sdf import one_line
 from milgpu.data.raw.structures import MOST_ATOMS, Chem, is_smiles, is_too_long
-from milgpu.data.text import find_encoding, open_text
+from milgpu.data.text import find_encoding, open_text, unpacker
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
 
@@ -96,10 +96,16 @@ def _lines(path: Path, encoding: str | None, most: int | None = None) -> list[st
 def _is_list(path: Path, smiles: str | None, encoding: str | None) -> bool:
     """Whether a text file has a single column, or begins with a SMILES where a table has its header."""
     lines = _lines(path, encoding, 100)
-    if not any(re.search(r"[\t,; ]", line.strip()) for line in lines) or _is_smiles_name(lines[0], smiles):
+    if not any(re.search(r"[\t,; ]", line.strip()) for line in lines) or _heads_one_column(lines, smiles):
         return True
     rows = [re.split(r"[\s,;]", line.replace('"', "")) for line in lines[:3]]
     return all(is_smiles(row[0]) for row in rows) and not any(_is_smiles_name(cell, smiles) for cell in rows[0])
+
+
+def _heads_one_column(lines: list[str], smiles: str | None) -> bool:
+    """Whether the first line is the header of a single column, and no title above a table."""
+    is_title = any(_is_smiles_name(cell, smiles) for line in lines[1:2] for cell in re.split(r"[\t,;]", line))
+    return "\t" not in lines[0] and _is_smiles_name(_cell(lines[0]), smiles) and not is_title
 
 
 def _read_smi(path: Path, smiles: str | None, dialect: Options) -> pd.DataFrame:
@@ -107,9 +113,9 @@ def _read_smi(path: Path, smiles: str | None, dialect: Options) -> pd.DataFrame:
     lines = _lines(path, dialect.encoding)
     if not lines:
         return pd.DataFrame()
-    if _is_smiles_name(lines[0], smiles):  # the header of a single column
+    if _heads_one_column(lines, smiles):
         return pd.DataFrame({_cell(lines[0]): list(map(_cell, lines[1:]))}, dtype=str)
-    delimiter = dialect.delimiter or _delimiter(lines[:100])
+    delimiter = dialect.delimiter or _delimiter(lines[:100], smiles)
     if delimiter == " ":
         rows = [list(map(_cell, _WORD.findall(line))) for line in lines]
     else:
@@ -132,8 +138,11 @@ def _cell(text: str) -> str:
     return tidy(text).strip(' "')
 
 
-def _delimiter(lines: list[str]) -> str:
-    """What follows the SMILES on most lines. A stray space on one line is outvoted, and loses a tie."""
+def _delimiter(lines: list[str], smiles: str | None) -> str:
+    """What parts the header, or else follows the SMILES on most lines. A stray space is outvoted, and loses a tie."""
+    for mark in "\t;,":
+        if any(_is_smiles_name(_cell(cell), smiles) for cell in lines[0].split(mark)):
+            return mark
     marks = [match[1] for line in lines if (match := re.match(rf"[^\s,;]*(?: *{_EXTENSION})?\"?([\t,; ])", line))]
     return min(multimode(marks), key="\t;, ".index, default=" ")
 
@@ -252,7 +261,7 @@ def _by_structure(titles: pd.Series, structures: pd.Series) -> pd.Series:
 def _records(path: Path, encoding: str | None) -> Any:
     """RDKit reads a file one record at a time, but only one that is plain UTF-8."""
     encoding = find_encoding(path, encoding)
-    if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig", "ascii") and content_suffix(path) == path.suffix.lower():
+    if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig", "ascii") and not unpacker(path):
         return Chem.SDMolSupplier(str(path))
     records = Chem.SDMolSupplier()
     with open_text(path, encoding) as file:
