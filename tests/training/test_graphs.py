@@ -281,6 +281,7 @@ def cuda_calls(monkeypatch):
         yield calls
 
 
+@pytest.mark.cpu
 def test_the_order_of_a_capture_is_the_one_that_ran_on_a_card(cuda_calls):
     total = torch.zeros(1)
     cuda_calls.step.side_effect = lambda: total.add_(not cuda_calls.graph.capture_begin.called)
@@ -300,6 +301,7 @@ def test_the_order_of_a_capture_is_the_one_that_ran_on_a_card(cuda_calls):
     cuda_calls.graph.capture_begin.assert_called_once_with(pool, capture_error_mode="thread_local")
 
 
+@pytest.mark.cpu
 def test_a_capture_that_cuda_rejects_is_cleaned_up_and_its_cause_is_named(cuda_calls, monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", cuda_calls.end_pool, raising=False)
     runner = graphs.Graphs(torch.device("cuda", 0), [torch.zeros(1)])

@@ -8,7 +8,9 @@ from tests.helpers import arrays, make, planted
 
 DATA = planted()
 PLAIN = {"scale": None, "precision": "float32", "threshold": None, "epochs": 1, "batch_size": 30, "validation": 0}
-pytestmark = pytest.mark.parametrize("max_instances", [None, 40], ids=["stack", "loop"])
+pytestmark = pytest.mark.parametrize(
+    "max_instances", [None, pytest.param(40, marks=pytest.mark.cpu)], ids=["stack", "loop"]
+)
 
 
 @pytest.mark.parametrize("name", ["Net", "ABMIL"])
