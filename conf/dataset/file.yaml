@@ -9,6 +9,7 @@ target: null
 time: null
 event: null
 censored: null
+bounds: null
 covariates: null
 group: null
 merge_groups: null

@@ -18,6 +18,7 @@ _OPPOSITES = (
 )  # fmt: skip
 _YES_OR_NO = {word for pair in _OPPOSITES for word in pair}
 _WHOLE = re.compile(r"[-+]?\d{1,15}(\.0*|,00?)?")  # of so few digits that a float holds them all
+_CODED = re.compile(r"([01]):\s*[^\W\d].*")  # as cBioPortal writes `0:LIVING` and `1:DECEASED`
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -109,6 +110,8 @@ def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
     known = ~is_unknown(values)
     distinct, inverse = np.unique(_typed(values[known]), return_inverse=True)
     words = distinct.tolist()
+    if positive is None:
+        words = list(map(_code_of, words))
     pair = next((pair for pair in (("0", "1"), ("-1", "1"), *_OPPOSITES) if _are_among(words, pair)), None)
     if as_number(positive) not in (None, -1, 0, 1) and _are_among(words, ["1"]):  # of a column coded 1 and 2, as in R
         pair = None
@@ -129,6 +132,12 @@ def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
     flags = np.full(len(values), np.nan)
     flags[known] = np.array(says_yes, bool)[inverse]
     return flags
+
+
+def _code_of(label: Any) -> Any:
+    """The 0 or 1 that a label begins with, as `1:DECEASED` does; else the label."""
+    match = _CODED.fullmatch(label) if isinstance(label, str) else None
+    return match[1] if match else label
 
 
 def _are_among(labels: Sequence[Any], choices: Sequence[str]) -> bool:
@@ -233,14 +242,14 @@ def is_positive_alone(label: Any, positive: Any = None) -> bool:
     if positive is not None:
         return are_alike(label, positive)
     for pair in (("0", "1"), ("-1", "1"), *_OPPOSITES):
-        if _are_among([label], pair):
-            return are_alike(label, pair[1])
+        if _are_among([_code_of(label)], pair):
+            return are_alike(_code_of(label), pair[1])
     raise InputError(f"the only label, {label!r}, does not say whether it is positive; name that class with positive=")
 
 
 def _is_negative_of(negative: str, positive: str) -> bool:
-    low = as_number(negative)
-    high = as_number(positive)
+    low = as_number(_code_of(negative))
+    high = as_number(_code_of(positive))
     if low is not None and high is not None:
         return low < high
     negated = re.fullmatch(rf"no[nt]?[-_ ]?{re.escape(positive)}", negative)

@@ -127,7 +127,7 @@ def group_rows(x: np.ndarray, bag_ids: np.ndarray, schema: Schema) -> Bags:
     return bags
 
 
-def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float = 0.0) -> np.ndarray:
+def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str) -> np.ndarray:
     """The one value that the rows of each bag give. A row may leave it blank.
 
     Parameters
@@ -138,8 +138,6 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float
         What the values are, such as "label", for errors.
     mend : str
         The fix that the error suggests when a bag's rows disagree.
-    rtol : float, default=0
-        The relative difference up to which two numbers agree.
 
     Returns
     -------
@@ -157,7 +155,7 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str, *, rtol: float
         raise InputError(f"bag {lacking[0]} has no {what}{others}{fix}")
     result = known[first]
     expected = result[bag_index]
-    differs = ~np.isclose(known, expected, rtol=rtol, atol=0) if rtol else known != expected
+    differs = known != expected
     if differs.any():
         row = differs.argmax()
         both = listed([expected[row], known[row]])

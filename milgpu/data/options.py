@@ -17,6 +17,7 @@ from milgpu.runtime.errors import InputError, listed
 
 ROLES = ("bag", "label", "instance_label", "group")
 DIALECT = ("delimiter", "decimal", "encoding", "sheet")  # the options that say how a table is written
+_CHOICES = {"dtype": (AUTO, "float32", "float64"), "dates": ORDERS, "bounds": ("drop", "exact")}
 _OUTCOMES = ("time", "event", "censored", "label_columns")
 _OF_TARGET = ("target", *_OUTCOMES, "instance_label_columns", "covariates", "merge_groups")  # which a model remembers
 # Names for marks that are awkward on a command line.
@@ -56,12 +57,16 @@ class Options:
     dates: str | None = None
     label_options: dict[str, Any] | None = None
     target: str | None = None
-    time: str | None = None
+    time: str | tuple[str, str] | None = None
     event: str | None = None
     censored: str | None = None
     covariates: Sequence[str] = ()
     merge_groups: bool = False
     allow_overlap: bool = False
+    bounds: str | None = None
+    skip_empty: bool = False
+    cache_mb: float = 256
+    copy_to: str | os.PathLike[str] | None = None
     # `label` and `instance_label`, where they name several columns:
     label_columns: Sequence[str] = ()
     instance_label_columns: Sequence[str] = ()
@@ -100,17 +105,21 @@ class Options:
                 options["dtype"] = like.options.get("dtype", "float64")
             _take_outcomes_of(like, options)
         options["target"] = _target(options)
-        for name in ("merge_groups", "allow_overlap"):
+        for name in ("merge_groups", "allow_overlap", "skip_empty"):
             if not isinstance(options.get(name, False), bool | np.bool_):
                 raise InputError(f"{name} must be true or false, got {options[name]!r}")
-        if options.get("dtype", AUTO) not in (AUTO, "float32", "float64"):
-            raise InputError(f"dtype must be auto, float32 or float64, got {options['dtype']!r}")
+        for name, (*choices, last) in _CHOICES.items():
+            if options.get(name, last) not in (*choices, last):
+                raise InputError(f"{name} must be {', '.join(choices)} or {last}, got {options[name]!r}")
         if options.get("decimal", ".") not in (".", ","):
             raise InputError(f"decimal must be dot or comma, got {options['decimal']!r}")
-        if options.get("dates", ORDERS[0]) not in ORDERS:
-            raise InputError(f"dates must be {' or '.join(ORDERS)}, got {options['dates']!r}")
-        if not isinstance(options.get("label_options", {}), dict) or set(options.get("label_options", {})) - {*DIALECT}:
-            raise InputError(f"label_options must be a dict of some of {', '.join(DIALECT)}")
+        if isinstance(options.get("cache_mb"), str) or not options.get("cache_mb", 0) >= 0:
+            raise InputError(f"cache_mb must be a number from 0, got {options['cache_mb']!r}")
+        label_options = options.get("label_options", {})
+        if not isinstance(label_options, dict) or set(label_options) - {"bag", *DIALECT}:
+            raise InputError(f"label_options must be a dict of some of bag, {', '.join(DIALECT)}")
+        if options.get("bounds") == "drop":
+            options["skip_unlabelled"] = True
         return cls(**options)
 
     def remembered(self, name: str, default: Any = None) -> Any:
@@ -119,7 +128,8 @@ class Options:
 
     def outcome_columns(self) -> tuple[str, ...]:
         """The columns of a label that takes several: the time and the event or censoring, or several labels."""
-        return tuple(filter(None, (self.time, self.event, self.censored, *self.label_columns)))
+        times = [self.time] if isinstance(self.time, str) else self.time or ()
+        return tuple(filter(None, (*times, self.event, self.censored, *self.label_columns)))
 
     def needs_outcomes(self) -> bool:
         """Whether a table must have the `outcome_columns`. New data may lack those that training had."""
@@ -201,6 +211,11 @@ def _target(options: dict[str, Any]) -> str | None:
 
 def _normalised(name: str, value: Any) -> Any:
     """An option's value in one form. A command line gives a number for a column such as `2024`."""
+    if name == "time" and isinstance(value, list | tuple):
+        columns = tuple(dict.fromkeys(map(str, value)))
+        if len(columns) not in (1, 2):
+            raise InputError("time= takes one column, or two: the time of the event, and that of the last follow-up")
+        return columns if len(columns) == 2 else columns[0]
     if name in (*ROLES, "weight", "instance_id", "features", "sheet", "time", "event", "censored"):
         if np.ndim(value):
             raise InputError(f"{name}= takes one name, not a {type(value).__name__}")

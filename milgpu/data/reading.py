@@ -1,7 +1,6 @@
 """`read`: finds a file's format, and hands the file to that format's module."""
 
 import importlib
-import inspect
 import os
 import re
 from collections.abc import Iterator
@@ -30,9 +29,10 @@ _NEEDS_THE_CATALOGUE = {
 }
 _OF_ONE_SLIDE = (".h5", ".hdf5", ".h5ad", ".pt")  # of these, only AnnData's may hold many bags
 # A format takes one of these options only if its module lists it in `OPTIONS`.
-_FORMAT_OPTIONS = ("features", "names", "label_options", *DIALECT)
+_FORMAT_OPTIONS = ("features", "names", "label_options", "skip_empty", "cache_mb", "copy_to", *DIALECT)
+_NOT_FOR_SLIDES = ("impute", "dates", "dtype", "instance_id")
 # The formats without named columns, and the options that they therefore refuse.
-_OF_COLUMNS = ("ignore", "categorical", "dates", "missing", "skip_unlabelled")
+_OF_COLUMNS = ("bounds", "ignore", "categorical", "dates", "missing", "skip_unlabelled")
 _WITHOUT_COLUMNS = {
     "mat": _OF_COLUMNS,
     "npz": _OF_COLUMNS,
@@ -52,15 +52,18 @@ def read(path: Any, **options: Any) -> Dataset:
     Parameters
     ----------
     path : str, path, or a pandas, Polars or Arrow table
-        A text file may be zipped or gzipped. A folder of slides takes the options of
-        `milgpu.data.slides.reader.read_slides`.
+        A file may be compressed. A folder holds slides, with a file of features for each, as `docs/slides.md` says.
     bag, label, instance_label, group : str, optional
         The columns with these roles. In `.mat` and `.npz` files they name variables. For several labels, `label` and
-        `instance_label` are lists of columns.
+        `instance_label` are lists of columns. For slides, `instance_label` is an array of their files, or a folder.
     target : {"classes", "multilabel", "regression", "survival"}, optional
         The kind of label, which travels with the bags. A list of labels, and `time`, imply theirs.
     time, event, censored : str, optional
         The columns of survival labels: the time, and either one whose 1 means an event or one whose 1 means none.
+        `time` may be two columns: the time of the event, and that of the last follow-up.
+    bounds : {"drop", "exact"}, optional
+        For a regression's labels that are only bounds, such as `>10000`: leave their bags out, along with any others
+        without a label, or take their numbers as exact. Otherwise they are an error.
     covariates : str or list of str, optional
         The columns, in the data or in `labels`, of values that belong to the bag, such as an age. Text becomes one-hot.
     merge_groups : bool, default=False
@@ -70,7 +73,8 @@ def read(path: Any, **options: Any) -> Dataset:
     instance_id : str, optional
         The column of the instances' own ids, which come back beside their scores.
     coords : list of two str, optional
-        The columns of the instances' x and y, for heat maps. In `.mat` and `.npz` files, one variable.
+        The columns of the instances' x and y, for heat maps. In `.mat` and `.npz` files, one variable;
+        for slides, an array of their files, or a folder.
     weight : str, optional
         The column with a weight for each bag, in the data or in `labels`. It is never guessed.
     split : str or list of str, optional
@@ -103,62 +107,55 @@ def read(path: Any, **options: Any) -> Dataset:
     sheet : str, optional
         The sheet of a workbook. The default is the largest visible one.
     label_options : dict, optional
-        `delimiter`, `decimal`, `encoding` and `sheet` for `labels`, where those above apply to the data.
+        `bag`, `delimiter`, `decimal`, `encoding` and `sheet` for `labels`, where those above apply to the data.
     dates : {"day_first", "month_first"}, optional
         How to read a date such as 01/02/2024, if no other in its column shows it.
     names : str or path, optional
         C4.5's `.names` file. The default is the one beside the data.
     features : str, optional
-        The variable of a `.mat` or `.npz` file that holds the features. In AnnData, a layer or an entry of `obsm`.
+        The array of a `.mat` or `.npz` file, or of each slide's, that holds the features.
+        In AnnData, a layer or an entry of `obsm`.
     dtype : {"auto", "float32", "float64"}, default="auto"
         The type of the features. "auto" is float32, unless that would lose a feature's digits, as of a time stamp.
+    skip_empty : bool, default=False
+        Leave out slides without patches. Otherwise they are an error.
+    cache_mb : float, default=256
+        The most that the cache of slides' features holds.
+    copy_to : str or path, optional
+        A folder for plain copies of slides' features, each made when its slide is first streamed and kept for later
+        runs. It pays for files that are compressed, or on a slow disk.
 
     Returns
     -------
     Dataset
     """
     is_path = isinstance(path, str | os.PathLike)
-    if is_path and _holds_slides(Path(path).expanduser(), options):
-        return _read_slides(path, options)
     given = Options.of(options)
-    source = existing_file(path) if is_path else path
+    are_slides = is_path and _holds_slides(Path(path).expanduser(), given)
+    source = os.fspath(path) if are_slides else existing_file(path) if is_path else path
     with _errors_named_after(source):
-        format_name = (given.format or _find_format(source, given)) if is_path else "frame"
+        format_name = "slides" if are_slides else (given.format or _find_format(source, given)) if is_path else "frame"
         if format_name == "parquet":
             given = Options.of(_module(format_name).with_stated_options(source, options))
-        _check_options_apply(format_name, given)
+        _check_options_apply(format_name, given, options)
         data = _module(format_name).read(source, given)
-    if given.labels or given.splits:
+    if (given.labels or given.splits) and not are_slides:  # slides are matched first, so that no other is opened
         from milgpu.data.cohorts.cohort import with_tables
 
         data = with_tables(data, given, _module(format_name).OPTIONS)
     warn_of_unknown_class(data.labels)
     with _errors_named_after(source):
-        return finished(data, given)
+        return finished(data, given, judges_features=not are_slides)  # theirs stay on disk
 
 
-def _holds_slides(path: Path, options: dict[str, Any]) -> bool:
-    format_name = options.get("format")
-    is_one_slide = format_name is None and path.suffix.lower() in _OF_ONE_SLIDE
+def _holds_slides(path: Path, options: Options) -> bool:
+    is_one_slide = options.format is None and path.suffix.lower() in _OF_ONE_SLIDE
     if is_one_slide and path.suffix.lower() == ".h5ad" and path.is_file():
-        known = Options.of({name: options.get(name) for name in ("bag", "labels", "like")})
-        return not _module("anndata").holds_many_bags(path, known)
-    return format_name == "slides" or path.is_dir() or is_one_slide
+        return not _module("anndata").holds_many_bags(path, options)
+    return options.format == "slides" or path.is_dir() or is_one_slide
 
 
-def _read_slides(path: str | os.PathLike[str], options: dict[str, Any]) -> Dataset:
-    from milgpu.data.slides.reader import read_slides
-
-    given = {name: value for name, value in options.items() if value is not None and name != "format"}
-    known = list(inspect.signature(read_slides).parameters)[1:]
-    kind = "a slide" if Path(path).expanduser().is_file() else "a folder of slides"
-    for name in given:
-        if name not in known:
-            raise InputError(f"{path} is {kind}, which takes {', '.join(known)}, and not {name}")
-    return read_slides(path, **given)
-
-
-def _check_options_apply(format_name: str, options: Options) -> None:
+def _check_options_apply(format_name: str, options: Options, given: dict[str, Any]) -> None:
     """Refuse an option that would have no effect on this format."""
     if options.needs_outcomes() and not options.labels and format_name in _WITHOUT_COLUMNS:
         raise InputError(f"the format {format_name} holds one label for a bag; put the others in a table of labels=")
@@ -169,16 +166,18 @@ def _check_options_apply(format_name: str, options: Options) -> None:
             )
     accepted = set(_module(format_name).OPTIONS)
     if options.labels:  # then these may be meant for that table
-        accepted |= {"label", "group", "ignore", "missing", "skip_unlabelled", "label_options", *DIALECT}
-    for option in (*_FORMAT_OPTIONS, *_WITHOUT_COLUMNS.get(format_name, ())):
-        if option not in accepted and getattr(options, option):
-            kind = "a data frame" if format_name == "frame" else f"the format {format_name}"
+        accepted |= {"label", "group", "ignore", "missing", "skip_unlabelled", "bounds", "label_options", *DIALECT}
+    accepted |= {"label_options"} if options.splits else set()
+    refused = _NOT_FOR_SLIDES if format_name == "slides" else _WITHOUT_COLUMNS.get(format_name, ())
+    for option in (*_FORMAT_OPTIONS, *refused):
+        if option not in accepted and given.get(option) is not None and getattr(options, option):
+            kind = {"frame": "a data frame", "slides": "slides"}.get(format_name, f"the format {format_name}")
             raise InputError(f"{option}= does not apply to {kind}")
 
 
 @contextmanager
 def _errors_named_after(source: Any) -> Iterator[None]:
-    """A file's errors begin with its name, or say that it needs the catalogue. A data frame's stay as they are."""
+    """A file's errors begin with its name, or say that it needs the catalogue. Any others stay as they are."""
     if not isinstance(source, Path):
         yield
         return
@@ -193,6 +192,8 @@ def _errors_named_after(source: Any) -> Iterator[None]:
 
 
 def _module(format_name: str) -> ModuleType:
+    if format_name == "slides":
+        return importlib.import_module("milgpu.data.slides.reader")
     if format_name not in (*FORMATS, "frame"):
         raise InputError(f"format must be one of {', '.join(FORMATS)}; got {format_name!r}")
     return importlib.import_module(f"milgpu.data.formats.{FORMATS.get(format_name, format_name)}")

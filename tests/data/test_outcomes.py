@@ -124,7 +124,7 @@ def test_new_data_are_read_like_the_training_data_with_or_without_outcomes(read)
         (
             {"months": ["1", "2", "1", ">60", "5"]},
             {"label": "months", "target": "regression"},
-            "s4 has the label '>60'",
+            "only a bound .* '>60' in 'months'",
         ),
         ({"months": [1, 2, 3, 4, 5]}, SURVIVAL | {"merge_groups": True}, "group 'p1' disagree on a label"),
         ({"age": ["61", "90+", "61", "45", "7"]}, SURVIVAL | {"covariates": "age"}, "holds numbers, and also '90\\+'"),

@@ -309,7 +309,9 @@ def test_labels_from_a_second_table(read, tmp_path):
     assert (data.labels.tolist(), data.groups.tolist()) == (["tumour", "normal"], ["c2", "c1"])
     assert SILLogistic().fit(data.bags, data.labels).classes_.tolist() == ["normal", "tumour"]
     labels.write_text("slide_id,y\n1,0\n2,1\n")
-    with pytest.raises(InputError, match=r"labels\.csv: it has no row for bag '002', '001'; its ids are '1', '2'"):
+    with pytest.raises(
+        InputError, match=r"labels\.csv: it has no row for bag '001', '002'; its other ids are '1', '2'"
+    ):
         read(rows, labels=labels)
 
 
@@ -368,7 +370,7 @@ def test_weights_keep_their_digits(read):
         (WEIGHTED.replace("8;0", "8;NA"), {"impute": "mean"}, "bag z has no weight"),
         (WEIGHTED.replace("8;0", "8;-2"), {}, "bag z has the weight -2"),
         (WEIGHTED.replace("8;0", "8;inf"), {}, "bag z has the weight inf"),
-        (WEIGHTED.replace("9;", "9;high"), {}, "bag y has the weight 'high', which is not a number"),
+        (WEIGHTED.replace("9;", "9;high"), {}, "bag y disagree on its weight .*'high'"),
         (WEIGHTED.replace("0,50", "0,51"), {}, "rows of bag x disagree on its weight"),
         (WEIGHTED, {"weight": "w"}, "weight='w' is not a column"),
         (WEIGHTED, {"label": "weight"}, "cannot serve twice"),

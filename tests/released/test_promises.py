@@ -25,6 +25,7 @@ DELETED = {
     *(f"milgpu.data.tables.columns.{name}" for name in ("FeatureColumn", "TextColumn")),
     "milgpu.data.tables.features.LARGEST_COPY",
     "milgpu.data.tables.reader.with_label_table",
+    "milgpu.data.slides.reader.read_slides",  # `milgpu.read` takes its options
     # Constants of the training code.
     "milgpu.nn.fused.layer.LEVELS",
     *(f"milgpu.training.feed.{name}" for name in ("READERS", "READ_AHEAD")),

@@ -1,7 +1,8 @@
 """All that the tables of `labels` and `splits` say about some bags."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,19 +10,20 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name
 from milgpu.data.assembly import assemble, typed_labels, warn_left_out
-from milgpu.data.cohorts.other_ties import with_bag_columns
-from milgpu.data.cohorts.patients import Grouping, barcode_patient, completed
+from milgpu.data.cohorts.bag_table import GROUP, LABEL, BagTable, Match
+from milgpu.data.cohorts.ids import match_ids
+from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.cohorts.sheets import joined, open_sheet, options_of
 from milgpu.data.cohorts.split_files import split_tables
-from milgpu.data.cohorts.tables import BagTable, Match, bag_table
+from milgpu.data.cohorts.tables import bag_table
 from milgpu.data.files import errors_named
 from milgpu.data.options import DIALECT, Options
-from milgpu.data.outcomes import Cells, outcome_labels, with_covariates
+from milgpu.data.outcomes import has_all, outcome_labels
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 
 class Cohort:
-    """The tables, matched to the bags. Arrays have a text for each bag, which is "" where the tables have none.
+    """The tables, matched to the bags.
 
     Parameters
     ----------
@@ -38,16 +40,12 @@ class Cohort:
 
     Attributes
     ----------
-    labels, groups : ndarray of shape (bags,) or None
-    parts : ndarray of shape (bags, splits) or None
-    absent : set of str
-        The tables' ids that are no bag's.
+    table : BagTable
+        With a row for each bag.
+    absent, unlisted : set of str
+        The tables' ids that are no bag's, and the bags that the table of labels lacks.
     name : str
         Of the table of labels.
-    table : BagTable or None
-        That table.
-    match : Match
-        Its rows for each bag.
     """
 
     def __init__(
@@ -58,27 +56,29 @@ class Cohort:
         groups: np.ndarray | None = None,
         ignored: Sequence[str] = (),
     ) -> None:
-        self.ids = ids
-        self.names = names
-        self._options = options
-        self._cells: dict[str, np.ndarray] = {}
-        self._are_files = options.format == "slides"
-        self.labels: np.ndarray | None = None
-        self.groups = groups
-        self._group_column = ""
+        self.table = BagTable(np.array(ids), {} if groups is None else {GROUP: groups})
         self.absent: set[str] = set()
+        self.unlisted: set[str] = set()
         self.name = ""
-        self.table: BagTable | None = None
-        self._parts: list[np.ndarray] = []
+        self._names = names
+        self._options = replace(options, bag=(options.label_options or {}).get("bag", options.bag))
         dialect = _dialect(options)
         if options.labels:
-            self._read_labels(options, dialect, ignored)
-        for name, table in split_tables(options, dialect):
+            self._read_labels(dialect, ignored)
+        for name, table in split_tables(self._options, dialect, self._matches):
             with errors_named(name):
-                self._add(table, takes_labels=not options.labels)
-        self.parts = np.stack(self._parts, 1) if self._parts else None
+                match = self._matched(table, needs_bags=bool(table.of("split")))
+                if GROUP in table.columns and not any(table.columns[GROUP][match.rows]):
+                    del table.columns[GROUP]
+                self._add(table, match, () if options.labels else ("label", "value"))
 
-    def _read_labels(self, options: Options, dialect: Options, ignored: Sequence[str]) -> None:
+    @property
+    def labels(self) -> np.ndarray | None:
+        """Each bag's label as text, which is "" where the tables have none."""
+        return self.table.columns.get(LABEL)
+
+    def _read_labels(self, dialect: Options, ignored: Sequence[str]) -> None:
+        options = self._options
         sheet = joined([open_sheet(table, dialect) for table in options.labels or ()], options)
         self.name = sheet.name
         if options.splits:  # they take the place of this table's own
@@ -87,101 +87,88 @@ class Cohort:
             for name in options.ignore:
                 if find_name(name, ignored) is None:
                     sheet.source.require(name, "ignore")
-            ignore = (*options.ignore, *options.remembered("ignore", ()))
-            own = replace(options, decimal=dialect.decimal, ignore=ignore)
-            self.table = bag_table(sheet, own, takes_splits=not options.splits)
-            _check_labels(self.table, sheet.source.columns, options)
-            self.match = self._add(self.table, takes_labels=True)
+            own = replace(options, decimal=dialect.decimal, ignore=(*options.ignore, *options.remembered("ignore", ())))
+            table = bag_table(sheet, own, self._matches, takes_splits=not options.splits)
+            _check_labels(table, sheet.source.columns, options)
+            match = self._matched(table, needs_bags=LABEL not in table.columns)  # else their lack is reported
+            self.unlisted = set(np.delete(match.ids, match.bags).tolist())
+            if GROUP not in self.table.columns:
+                self.table.names = table.names
+            self._add(table, match, ("label", "value", "weight", "other") if LABEL in table.columns else ("value",))
         if options.merge_groups:
             self._share_labels()
 
+    def _matches(self, entries: Iterable[str], are_patients: bool = False) -> dict[str, list[int]]:
+        """The bags that a table's ids stand for. A number could be a bag's or a patient's, so `are_patients` says."""
+        groups = self.table.columns.get(GROUP)
+        patients = list(map(barcode_patient, self.table.ids.tolist()) if groups is None else map(str, groups))
+        names = () if are_patients and groups is not None else self._names
+        return match_ids(entries, names, patients, self._options.format == "slides")
+
+    def _matched(self, table: BagTable, needs_bags: bool) -> Match:
+        entries = table.ids.tolist()
+        matches = self._matches(entries, table.lists_patients)
+        if needs_bags and not matches:
+            ids = listed(self.table.ids, 2)
+            raise InputError(f"none of its ids ({listed(filter(None, entries), 2)}) is a bag's ({ids})")
+        self.absent |= set(entries) - matches.keys() - {""}
+        pairs = [(row, bag) for row, entry in enumerate(entries) for bag in matches.get(entry, ())]
+        return Match(self.table.ids, *np.array(pairs, np.int64).reshape(-1, 2).T)
+
+    def _add(self, table: BagTable, match: Match, roles: Sequence[str]) -> None:
+        """Take a table's splits, its groups if none are known, and its columns of some more `roles`."""
+        for role in roles if GROUP in self.table.columns else (*roles, "group"):
+            self.table.add(role, {name: match.per_bag(texts, role, name) for name, texts in table.of(role).items()})
+        self.table.add_splits([match.per_bag(parts, "split") for parts in table.of("split").values()])
+
     def _share_labels(self) -> None:
         """Give a bag without a label that of another bag of its group, with which it is to be merged."""
-        if self.labels is None or self.groups is None:
+        columns = self.table.columns
+        if self.labels is None or GROUP not in columns:
             return
-        groups = self.groups.tolist()
-        labelled = {groups[bag]: bag for bag in np.flatnonzero((self.labels != "") & (self.groups != "")).tolist()}
+        groups = columns[GROUP].tolist()
+        labelled = {groups[bag]: bag for bag in np.flatnonzero((self.labels != "") & (columns[GROUP] != "")).tolist()}
         donors = [bag if self.labels[bag] else labelled.get(group, bag) for bag, group in enumerate(groups)]
-        self.labels = self.labels[donors]
-        for name in self._options.outcome_columns():
-            self._cells[name] = self._cells[name][donors]
-
-    def _add(self, table: BagTable, takes_labels: bool) -> Match:
-        patients = list(map(barcode_patient, self.ids)) if self.groups is None else list(map(str, self.groups))
-        names = () if table.lists_patients and self.groups is not None else self.names  # numbers could be either
-        match = Match(table, self.ids, names, patients, self._are_files)
-        self.absent.update(match.absent)
-        if takes_labels and table.labels is not None:
-            labels = match.per_bag(table.labels, "labels")
-            self.labels = labels if self.labels is None else np.where(labels != "", labels, self.labels)
-        for name, texts in table.cells.columns.items() if takes_labels else ():
-            own = match.per_bag(texts, f"values of {name!r}")
-            self._cells[name] = np.where(own != "", own, self._cells.get(name, ""))
-        if table.groups is not None and self.groups is None:
-            groups = match.per_bag(table.groups, "patients")
-            self.groups = groups if table is self.table or any(groups) else None
-            self._group_column = table.columns["group"] if table is self.table else ""
-        has_no_labels = table is self.table and table.labels is None  # else the lack of those is reported
-        if not any(match.rows) and (has_no_labels or (table.splits and table is not self.table)):
-            raise InputError(
-                f"none of its ids ({listed(filter(None, table.ids), 2)}) is a bag's ({listed(self.ids, 2)})"
-            )
-        self._parts += [match.per_bag(parts, "parts") for parts in table.splits]
-        return match
+        for key in (LABEL, *(("value", name) for name in self._options.outcome_columns())):
+            columns[key] = columns[key][donors]
 
     def labels_of(self, chosen: np.ndarray) -> np.ndarray | None:
         """The labels of the bags at some indices, which must have one."""
         if self.labels is None:
             return None
         if self._options.outcome_columns():
-            return outcome_labels(Cells(self._cells)[chosen], self._options)
+            return outcome_labels(self.table[chosen].of("value"), self._options)
         return typed_labels(self.labels[chosen].tolist())
 
     def fill(self, data: Dataset, chosen: np.ndarray) -> None:
         """Give `data`, whose bags are those at some indices, all that the tables have but the labels."""
-        cells = Cells(self._cells)[chosen]
-        if cells.has(self._options.covariates):
-            data.bags = with_covariates(data.bags, cells, self._options)
-            unlisted = [self.ids[bag] for bag in chosen if not self.match.rows[bag]] if self.labels is None else []
-            if unlisted:
-                message = f"{self.name} has no row for bag {listed(unlisted)}, whose covariates are taken as missing"
-                warnings.warn(message, DataWarning, stacklevel=2)
-        if self.groups is not None:
-            data.groups = completed(Grouping(self._group_column, self.groups[chosen]), data.bag_ids, self._options)
-        if self.parts is not None:
-            data.parts = self.parts[chosen]
-        if self.table is None or self.labels is None:
-            return
-        if self.table.weights is not None:
-            with errors_named(self.name):
-                data.weights = self.match.weights(self.table, chosen)
-        if self._options.like is None:
-            listed_bags = [bag for bag in chosen if self.match.rows[bag]]
-            first_rows = [self.match.rows[bag][0] for bag in listed_bags]
-            unused = {name: cells[first_rows] for name, cells in self.table.unused.items()}
-            with_bag_columns(data, unused, np.array(self.ids)[listed_bags])
+        with errors_named(self.name) if self.name else nullcontext():
+            self.table[chosen].fill(data, self._options)
+        unlisted = sorted(self.unlisted.intersection(data.bag_ids.tolist()))
+        if unlisted and self.labels is None and has_all(self.table.of("value"), self._options.covariates):
+            message = f"{self.name} has no row for bag {listed(unlisted)}, whose covariates are taken as missing"
+            warnings.warn(message, DataWarning, stacklevel=2)
 
 
 def _check_labels(table: BagTable, columns: Sequence[str], options: Options) -> None:
     """Refuse a table without labels, unless it gives the covariates or the patients of new data."""
-    if table.labels is not None and any(table.labels):
+    if any(table.columns.get(LABEL, ())):
         return
-    if options.like is not None and (table.cells.has(options.covariates) or table.groups is not None):
-        table.labels = None
-    elif table.labels is None:
+    if options.like is not None and (has_all(table.of("value"), options.covariates) or GROUP in table.columns):
+        table.columns.pop(LABEL, None)
+    elif LABEL not in table.columns:
         raise InputError(f"none of its columns {listed(filter(None, columns), 10)} gives labels; name one with label=")
     else:
-        raise InputError(
-            f"its column {listed(options.outcome_columns() or [table.columns.get('label', 'label')])} is empty"
-        )
+        names = options.outcome_columns() or [table.names.get("label", "label")]
+        raise InputError(f"its column {listed(names)} is empty")
 
 
 def _dialect(options: Options) -> Options:
     """How the tables of labels are written. An option that applies to none of them is an error."""
     given = {name: getattr(options, name) for name in DIALECT} | (options.label_options or {})
-    accepted = {name for table in options.labels or () for name in options_of(table)}
+    accepted = {"bag", "decimal", *(name for table in options.labels or () for name in options_of(table))}
     for name, value in given.items():
-        if value is not None and name not in accepted and name != "decimal":
+        if value is not None and name not in accepted:
             raise InputError(f"{name}= does not apply to these data, nor to a table of labels=")
     return Options.of(given)
 
@@ -216,11 +203,8 @@ def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> 
     )
     cohort = Cohort(ids, ids, for_tables, data.groups, [*schema.options.get("ignore", ()), *weight_column])
     chosen = np.arange(len(data))
-    if cohort.table is not None and cohort.labels is not None:
+    if options.labels and cohort.labels is not None:
         chosen = _labelled(cohort, options.skip_unlabelled)
-        if cohort.absent:
-            message = f"bag {listed(sorted(cohort.absent))} has a label but no instances"
-            warnings.warn(message, DataWarning, stacklevel=2)
         data = data if len(chosen) == len(data) else data[chosen]
         labelled = assemble(data.bags, cohort.labels_of(chosen), data.instance_labels)
         data.labels = labelled.labels
@@ -229,23 +213,22 @@ def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> 
         if options.ignore:
             named["ignore"] = list(dict.fromkeys([*schema.options.get("ignore", ()), *options.ignore]))
         data.bags.schema = data.bags.schema.with_options(**named)
-    if data.parts is not None and not options.splits:
-        cohort.parts = None
+    own_parts = None if options.splits else data.parts
     cohort.fill(data, chosen)
+    data.parts = data.parts if own_parts is None else own_parts
     return data
 
 
 def _labelled(cohort: Cohort, skip_unlabelled: bool) -> np.ndarray:
     """The indices of the bags that have a label. Any others are an error, unless they may be skipped."""
-    assert cohort.labels is not None
-    assert cohort.table is not None
-    lacking = np.array(cohort.ids)[cohort.labels == ""].tolist()
-    if lacking and (not skip_unlabelled or len(lacking) == len(cohort.ids)):
-        unlisted = [bag for bag, rows in zip(cohort.ids, cohort.match.rows, strict=True) if not rows]
-        if unlisted:
-            fault = f"it has no row for bag {listed(unlisted)}; its ids are {listed(cohort.table.ids, 3)}"
-        else:
-            fault = f"bag {listed(lacking)} has no label"
+    lacking = cohort.table.ids[cohort.labels == ""].tolist()
+    if lacking and (not skip_unlabelled or len(lacking) == len(cohort.table.ids)):
+        fault = f"bag {listed(lacking)} has no label"
+        if cohort.unlisted:
+            others = f"; its other ids are {listed(sorted(cohort.absent), 3)}" if cohort.absent else ""
+            fault = f"it has no row for bag {listed(sorted(cohort.unlisted))}{others}"
         raise InputError(f"{cohort.name}: {fault}; skip_unlabelled=true leaves such bags out")
     warn_left_out(lacking, "bag", "no label")
+    if cohort.absent:
+        warnings.warn(f"bag {listed(sorted(cohort.absent))} has a label but no instances", DataWarning, stacklevel=2)
     return np.flatnonzero(cohort.labels != "")

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from milgpu.data.cohorts.bag_table import BagTable
 from milgpu.data.cohorts.sheets import open_sheet
 from milgpu.data.cohorts.splits import PARTS
-from milgpu.data.cohorts.tables import BagTable, bag_table
+from milgpu.data.cohorts.tables import Matches, bag_table
 from milgpu.data.files import content_name, errors_named, table_format
 from milgpu.data.numbers import tidy
 from milgpu.data.options import Options
-from milgpu.data.outcomes import Cells
 from milgpu.data.text import find_encoding, open_text
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
@@ -25,7 +25,7 @@ _ANY_TABLE = r"[^.~].*\.(tsv|txt|xlsx|parquet)"
 _HEADER = re.compile(r"(slide|bag|case|patient|file|image|wsi)?[ _]?(id|name|s)?", re.IGNORECASE)
 
 
-def split_tables(options: Options, dialect: Options) -> list[tuple[str, BagTable]]:
+def split_tables(options: Options, dialect: Options, matches: Matches) -> list[tuple[str, BagTable]]:
     """The tables that `options.splits` names, each with its name. The files of one split's parts are one table."""
     given = [table for entry in options.splits for table in _expanded(entry)]
     parts = list(map(_part_in_name, given))
@@ -34,9 +34,9 @@ def split_tables(options: Options, dialect: Options) -> list[tuple[str, BagTable
     by_split: dict[str, dict[str, BagTable]] = {}  # by a file's path without its part, and by that part
     for file, part in zip(given, parts, strict=True):
         own_dialect = dialect if _is_label_table(file, options) else Options()
-        name, table = _read(file, options, own_dialect, part if are_parts else "")
+        name, table = _read(file, options, own_dialect, matches, part if are_parts else "")
         if part and are_parts:
-            table.splits = [np.full(len(table.ids), part)]
+            table.add_splits([np.full(len(table.ids), part)])
             by_split.setdefault(str(file.with_name(_PART_WORD.sub("*", content_name(file).stem))), {})[part] = table
         else:
             tables.append((name, table))
@@ -81,7 +81,7 @@ def _is_label_table(given: Any, options: Options) -> bool:
     return isinstance(given, Path) and given in paths
 
 
-def _read(given: Any, options: Options, dialect: Options, part: str) -> tuple[str, BagTable]:
+def _read(given: Any, options: Options, dialect: Options, matches: Matches, part: str) -> tuple[str, BagTable]:
     """A table of the one `part` that its file's name gives is not searched for splits."""
     ids = _one_to_a_line(given) if part else None
     if ids is not None:
@@ -92,11 +92,13 @@ def _read(given: Any, options: Options, dialect: Options, part: str) -> tuple[st
         label=sheet.source.if_present(options.label),
         split=list(filter(sheet.source.if_present, options.split)),
         missing=options.missing,
+        format=options.format,
+        bounds=options.bounds,
         **({} if options.labels else options.of_target()),
     )
     with errors_named(sheet.name):
-        table = bag_table(sheet, own, is_split_table=not part, takes_splits=not part)
-        if not table.splits and not part:
+        table = bag_table(sheet, own, matches, is_split_table=not part, takes_splits=not part)
+        if not table.of("split") and not part:
             columns = listed(filter(None, sheet.source.columns), 10)
             raise InputError(f"none of its columns {columns} gives parts; it needs train and test columns, or split=")
     return sheet.name, table
@@ -107,19 +109,13 @@ def _one_to_a_line(path: Path) -> list[str] | None:
     if table_format(path) not in (None, "csv"):
         return None
     with errors_named(path.name), open_text(path, find_encoding(path)) as file:
-        lines = [line for line in (tidy(line).strip('"') for line in file) if line]
+        lines = [line for line in (tidy(line).strip('"') for line in file) if line and not line.startswith("# ")]
     if any(re.search("[,;\t|]", line) for line in lines):
         return None
     return lines[1:] if lines and _HEADER.fullmatch(lines[0]) else lines
 
 
 def _stacked(parts: list[BagTable]) -> BagTable:
-    table = BagTable(np.concatenate([part.ids for part in parts]))
-    table.splits = [np.concatenate([part.splits[0] for part in parts])]
-    for name in ("labels", "groups"):
-        columns = [getattr(part, name) for part in parts]
-        if all(column is not None for column in columns):
-            setattr(table, name, np.concatenate(columns))
-    shared = [name for name in parts[0].cells.columns if all(name in part.cells.columns for part in parts)]
-    table.cells = Cells({name: np.concatenate([part.cells.columns[name] for part in parts]) for name in shared})
-    return table
+    shared = [key for key in parts[0].columns if all(key in part.columns for part in parts)]
+    columns = {key: np.concatenate([part.columns[key] for part in parts]) for key in shared}
+    return BagTable(np.concatenate([part.ids for part in parts]), columns)

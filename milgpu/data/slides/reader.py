@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from milgpu.core.lazy import LazyBags
 from milgpu.core.origins import differences
 from milgpu.core.schema import plain
 from milgpu.core.targets import Classes
-from milgpu.data.assembly import check_spellings, warn_left_out, warn_of_unknown_class
+from milgpu.data.assembly import check_spellings, warn_left_out
+from milgpu.data.cohorts.bag_table import LABEL
 from milgpu.data.cohorts.cohort import Cohort
 from milgpu.data.cohorts.splits import part_named
-from milgpu.data.finishing import finished
 from milgpu.data.options import Options
 from milgpu.data.slides.files import SlideFile, Survey, survey
 from milgpu.data.slides.folders import find_files
@@ -28,102 +28,19 @@ from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import Location
 
 log = logging.getLogger(__name__)
+OPTIONS = ("features", "skip_empty", "cache_mb", "copy_to", "decimal")
 
 
-def read_slides(
-    path: Location,
-    labels: Any = None,
-    splits: Any = None,
-    bag: str | None = None,
-    label: str | Sequence[str] | None = None,
-    group: str | None = None,
-    positive: Any = None,
-    skip_empty: bool = False,
-    cache_mb: float = 256,
-    like: Any = None,
-    *,
-    weight: str | None = None,
-    decimal: str | None = None,
-    copy_to: Location | None = None,
-    split: str | Sequence[str] | None = None,
-    ignore: str | Sequence[str] | None = None,
-    missing: str | Sequence[str] | None = None,
-    sheet: str | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    features: str | None = None,
-    coords: Location | None = None,
-    instance_label: Location | None = None,
-    target: str | None = None,
-    time: str | None = None,
-    event: str | None = None,
-    censored: str | None = None,
-    covariates: str | Sequence[str] | None = None,
-    categorical: str | Sequence[str] | None = None,
-    merge_groups: bool | None = None,
-    keep: str | Sequence[str] | None = None,
-    allow_overlap: bool | None = None,
-) -> Dataset:
-    """Read a folder with one file of features for each slide. `docs/slides.md` describes the layouts.
-
-    Parameters
-    ----------
-    path : str or path
-        The folder, or one slide's file.
-    labels : str, path or data frame, or a list of them, optional
-        A table with a row for each slide or patient. Several are joined. `docs/cohorts.md` has the layouts.
-    splits : str, path or data frame, or a list of them, optional
-        Split tables, files that each list one part, or a folder of either.
-    bag, label, group : str, optional
-        The columns of the slide, its label and its patient, if the usual names do not find them.
-    positive : optional
-        Of two classes, the positive one.
-    skip_empty : bool, default=False
-        Leave out slides without patches. Otherwise they are an error.
-    cache_mb : float, default=256
-        The most that the cache of features holds.
-    like : fitted model or Schema, optional
-        Read the slides as the training data were read.
-    weight : str, optional
-        The column of `labels` with a weight for each slide. It is never guessed.
-    decimal : {"dot", "comma"}, optional
-        The decimal mark of the weights. By default it is found from them.
-    copy_to : str or path, optional
-        A folder for plain copies of the features, each made when its slide is first streamed and kept for later runs.
-        It pays for files that are compressed, or on a slow disk.
-    split, ignore : str or list of str, optional
-        The columns of `labels` that hold given splits, and those to overlook.
-    missing : str or list of str, optional
-        Labels that mean that there is none, besides the usual ones such as `NA`.
-    sheet, delimiter, encoding : str, optional
-        Of `labels`. By default they are found from the content.
-    features : str, optional
-        The array in each file, if it has no usual name.
-    coords, instance_label : str or path, optional
-        Likewise an array, or else a folder with a file for each slide.
-    target, time, event, censored, covariates, merge_groups, allow_overlap : optional
-        As in `milgpu.read`. For several labels, `label` is a list of columns.
-    categorical, keep : str or list of str, optional
-        Covariates to code one-hot although they hold numbers, and those to keep although they give the label away.
-
-    Returns
-    -------
-    Dataset
-        Its features are read on demand.
-    """
-    if isinstance(cache_mb, str) or not cache_mb >= 0:
-        raise InputError(f"cache_mb must be a number from 0, got {cache_mb!r}")
-    columns = {"bag": bag, "label": label, "group": group, "weight": weight, "split": split, "ignore": ignore}
-    dialect = {"delimiter": delimiter, "decimal": decimal, "encoding": encoding, "sheet": sheet}
-    others = {"labels": labels, "splits": splits, "positive": positive, "missing": missing, "like": like}
-    outcomes = {"target": target, "time": time, "event": event, "censored": censored}
-    of_bags = {"covariates": covariates, "categorical": categorical, "merge_groups": merge_groups, "keep": keep}
-    of_bags |= {"allow_overlap": allow_overlap}
-    options = Options.of(columns | dialect | others | outcomes | of_bags | {"format": "slides"})
-    if weight is not None and labels is None:
+def read(path: Location, options: Options) -> Dataset:
+    """Read a folder with one file of features for each slide, or one such file. The features are read on demand."""
+    if options.weight is not None and not options.labels:
         raise InputError("weight= names a column of the table of labels; name that table with labels=")
-    if split is not None and labels is None and splits is None:
+    if options.split and not (options.labels or options.splits):
         raise InputError("split= names a column of a table; name that table with labels= or splits=")
+    if len(options.coords) > 1:
+        raise InputError(f"for slides, coords= names one array or folder; got {listed(options.coords)}")
+    arrays = {"features": options.features, "coords": "".join(options.coords), "instance_label": options.instance_label}
+    options = replace(options, format="slides", coords=(), instance_label=None)  # these name no columns
     place = Path(path).expanduser()
     folder = place.parent if place.is_file() else place
     tables = [
@@ -137,22 +54,20 @@ def read_slides(
         raise InputError(f"{listed(options.outcome_columns())} are columns of a table; name that table with labels=")
     by_folder = _learn_from_subfolders(cohort, files, folder, options)
 
-    arrays = {"features": features, "coords": coords, "instance_label": instance_label}
-    named = {role: os.fspath(name) for role, name in arrays.items() if name is not None}
+    named = {role: name for role, name in arrays.items() if name}
     remembered = {role: name for role in arrays if isinstance(name := options.remembered(role), str)}
-    surveys = _survey_all(_labelled(files, cohort), remembered | named, skip_empty)
+    surveys = _survey_all(_labelled(files, cohort), remembered | named, options.skip_empty)
     slides = [found.slide for found in surveys.values() if found.slide]
     _check_alike(slides, surveys)
-    copies = None if copy_to is None else Path(copy_to).expanduser()
+    copies = None if options.copy_to is None else Path(options.copy_to).expanduser()
     streamed = [StreamedSlide(**vars(slide), copy_to=copies) for slide in slides]
-    schema = options.schema(
-        bag=bag, label=options.label, group=group, ignore=list(options.ignore), by_folder=by_folder, **named
-    )
+    columns = {"bag": options.bag, "label": options.label, "group": options.group}
+    schema = options.schema(**columns, ignore=list(options.ignore), by_folder=by_folder, **named)
     dtype = "float64" if any(slide.dtype.itemsize == 8 for slide in slides) else "float32"
     schema = schema.with_options(dtype=dtype, extraction=_extraction(surveys))
     chosen = np.flatnonzero(np.isin(list(files), list(surveys)))
     data = Dataset(
-        LazyBags(streamed, list(surveys), int(cache_mb * 2**20), schema),
+        LazyBags(streamed, list(surveys), int(options.cache_mb * 2**20), schema),
         cohort.labels_of(chosen),
         instance_labels=_joined([found.instance_labels for found in surveys.values()], slides, ()),
         coords=_joined([found.coords for found in surveys.values()], slides, (2,)),
@@ -163,8 +78,7 @@ def read_slides(
             raise InputError(f"{role}={named[role]!r} is neither an array of the slides' files nor a folder of theirs")
     check_spellings(data.labels, schema)
     cohort.fill(data, chosen)
-    warn_of_unknown_class(data.labels)
-    return finished(data, options, judges_features=False)  # they stay on disk
+    return data
 
 
 def _names(files: dict[str, Path], folder: Path) -> list[str]:
@@ -179,9 +93,9 @@ def _learn_from_subfolders(cohort: Cohort, files: dict[str, Path], folder: Path,
     parts = [next(filter(None, map(part_named, own)), "") for own in folders]
     if "test" in parts and "train" not in parts:  # as in CAMELYON16: normal, tumor and test
         parts = [part or "train" for part in parts]
-    if cohort.parts is None and len(set(parts) - {""}) > 1:
+    if not cohort.table.of("split") and len(set(parts) - {""}) > 1:
         log.info("took the subfolders for a split")
-        cohort.parts = np.array(parts)[:, None]
+        cohort.table.add_splits([np.array(parts)])
     classes = [
         "/".join(name for name in own if not part_named(name) and not name.endswith("_files")) for own in folders
     ]
@@ -191,7 +105,7 @@ def _learn_from_subfolders(cohort: Cohort, files: dict[str, Path], folder: Path,
     if cohort.labels is not None or not are_classes or options.target not in (None, Classes.name):
         return False
     log.info("took the subfolders %s for the labels; labels= names a table instead", listed(sorted(set(classes))))
-    cohort.labels = np.array(classes)
+    cohort.table.columns[LABEL] = np.array(classes)
     return True
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from milgpu.data.cohorts.patients import group_columns, is_group_name
 from milgpu.data.cohorts.splits import is_split_name
 from milgpu.data.options import ROLES, Options
-from milgpu.data.tables.cells import find_columns
+from milgpu.data.tables.cells import find_cells, find_columns
 from milgpu.data.tables.roles import find_roles, free_columns
 from milgpu.data.tables.source import Source
 from milgpu.data.tables.suspects import is_id_name
@@ -77,10 +77,10 @@ def find_layout(source: Source, options: Options) -> Layout:
     trusted = {source.require(name, "keep") for name in options.keep if name not in options.covariates}
     trusted |= categorical | source.find_all(trained_on)
     sure_groups = [index for index in groups if index not in free or is_group_name(names[index])]
-    of_bags = find_columns(source, options.covariates, "covariates", is_needed=options.labels is None)
     if options.labels is None:
-        option = "time, event or censored" if options.time else "label"
-        of_bags |= find_columns(source, options.outcome_columns(), option, options.needs_outcomes())
+        of_bags = find_cells(source, options, needs_outcomes=True, needs_covariates=True)
+    else:
+        of_bags = find_columns(source, options.covariates, "covariates", is_needed=False)
     of_instances = find_columns(source, options.instance_label_columns, "instance_label", options.like is None)
     has_role = {*roles.values(), *sure_groups, *splits, *coords}
     has_role |= source.find_all([*options.outcome_columns(), *options.instance_label_columns, *options.covariates])

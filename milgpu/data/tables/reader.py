@@ -8,13 +8,13 @@ import torch
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag
-from milgpu.data.cohorts.in_rows import bag_cells, find_groups, find_splits, repeated_ids
-from milgpu.data.cohorts.other_ties import with_bag_columns
+from milgpu.data.cohorts.in_rows import of_bags
 from milgpu.data.dates import are_dates, find_order
 from milgpu.data.leaks import warn_of_columns_left_out
 from milgpu.data.numbers import MISSING
 from milgpu.data.options import Options
-from milgpu.data.outcomes import Cells, flag_columns, is_labelled, outcome_labels, with_covariates
+from milgpu.data.outcomes import Cells, flag_columns, has_all, is_labelled, outcome_labels
+from milgpu.data.tables.cells import read_cells
 from milgpu.data.tables.columns import Texts, as_feature
 from milgpu.data.tables.conformers import KEY, as_extracted
 from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates
@@ -22,7 +22,6 @@ from milgpu.data.tables.layout import Layout, find_layout
 from milgpu.data.tables.rows import Rows
 from milgpu.data.tables.source import Source
 from milgpu.data.tables.suspects import why_not_a_feature
-from milgpu.data.tables.weights import bag_weights
 from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
@@ -67,16 +66,8 @@ def _is_one_new_bag(source: Source, layout: Layout, options: Options) -> bool:
 
 
 def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> Dataset:
-    grouping, group_columns = find_groups(rows, layout)
-    splits = find_splits(rows, layout)
-    cells = bag_cells(rows, layout)
-    if rows.options.outcome_columns():
-        data = _with_outcomes(rows, cells, grouping.groups)
-    else:
-        data = _with_labels(rows, grouping.groups, row_labels)
-    data.parts = np.stack(splits.parts, 1) if splits.parts else None
-    if "weight" in layout.roles:
-        data.weights = bag_weights(rows.frame[layout.roles["weight"]].iloc[rows.order], rows.bags, decimal)
+    table, used = of_bags(rows, decimal)
+    data = _with_outcomes(rows, table.of("value")) if rows.options.outcome_columns() else _with_labels(rows, row_labels)
     if "instance_id" in layout.roles:
         data.instance_ids = rows.ids("instance_id")
     if "bag" in layout.roles and rows.is_users_frame:
@@ -86,9 +77,6 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     if len(layout.coords) == 2:
         data.coords = np.stack([_coordinate(rows, index, decimal) for index in layout.coords], 1)
 
-    used = [*splits.columns, *group_columns]
-    ids = repeated_ids(rows, layout, used) if rows.options.like is None and rows.options.group is None else {}
-    used += ids
     columns, left_out = _feature_columns(rows, layout, decimal, used)
     orders = [find_order(own.values) for own in columns.values() if isinstance(own, Texts) and are_dates(own.values)]
     for index in layout.features:
@@ -97,7 +85,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
             columns[name] = as_levels(texts, name, rows.options, is_declared=index in layout.categorical)
     x, names, levels = build_features(columns, rows.frame.index, rows.order, rows.options)
 
-    taken = {role: rows.names[index] for role, index in layout.roles.items()} | {"group": grouping.column}
+    taken = {role: rows.names[index] for role, index in layout.roles.items()} | table.names
     ignore = [*(rows.names[index] for index in layout.ignored), *left_out, *used]
     undeclared = sorted(set(levels) - {rows.names[index] for index in layout.categorical})
     schema = rows.options.schema(
@@ -113,36 +101,34 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
     log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
     data.bags = rows.bags.with_features(torch.from_numpy(x), schema)
-    with_bag_columns(data, ids, rows.bags.ids)
-    if cells.has(rows.options.covariates):
-        data.bags = with_covariates(data.bags, cells, rows.options)
+    table.fill(data, rows.options)
     return data
 
 
-def _with_outcomes(rows: Rows, cells: Cells, groups: np.ndarray | None) -> Dataset:
+def _with_outcomes(rows: Rows, cells: Cells) -> Dataset:
     options = rows.options
     instance_labels = rows.labels("instance_label")
     if rows.layout.of_instances:
-        by_row = rows.cells(rows.layout.of_instances)[rows.order]
-        instance_labels = flag_columns(by_row, options.instance_label_columns, options)
-    labelled = is_labelled(cells, options) if cells.has(options.outcome_columns()) else np.zeros(1, bool)
+        by_row = read_cells(rows.source, rows.frame, rows.layout.of_instances, options)
+        instance_labels = flag_columns(by_row, options.instance_label_columns, options)[rows.order]
+    labelled = is_labelled(cells, options) if has_all(cells, options.outcome_columns()) else np.zeros(1, bool)
     if labelled.any() and not labelled.all():
         raise InputError(f"bag {listed(rows.bags.ids[~labelled])} has no label; {FOR_UNLABELLED}")
     labels = outcome_labels(cells, options) if labelled.any() else None
-    return Dataset(rows.bags, labels, instance_labels=instance_labels, groups=groups)
+    return Dataset(rows.bags, labels, instance_labels=instance_labels)
 
 
-def _with_labels(rows: Rows, groups: np.ndarray | None, row_labels: bool) -> Dataset:
+def _with_labels(rows: Rows, row_labels: bool) -> Dataset:
     labels = rows.labels("label")
     instance_labels = rows.labels("instance_label")
     if rows.options.labels is not None:
-        return Dataset(rows.bags, instance_labels=instance_labels, groups=groups)
+        return Dataset(rows.bags, instance_labels=instance_labels)
     if labels is not None and row_labels and instance_labels is None:
-        return from_row_labels(rows.bags, labels, groups)
+        return from_row_labels(rows.bags, labels)
     if labels is not None:
         fix = f"if these are instance labels, say instance_label={rows.names[rows.roles['label']]}"
         labels = per_bag(labels, rows.bags, "label", fix)
-    return assemble(rows.bags, labels, instance_labels, groups)
+    return assemble(rows.bags, labels, instance_labels)
 
 
 def _coordinate(rows: Rows, index: int, decimal: str) -> np.ndarray:

@@ -10,10 +10,11 @@ from milgpu.core.bags import Bags
 from milgpu.core.labels import is_unknown
 from milgpu.core.targets import Regression
 from milgpu.data.assembly import warn_left_out
+from milgpu.data.cohorts.bag_table import Match
 from milgpu.data.numbers import as_text
 from milgpu.data.options import Options
-from milgpu.data.outcomes import Cells, is_labelled
-from milgpu.data.tables.cells import read_cells
+from milgpu.data.outcomes import Cells, has_all, is_labelled
+from milgpu.data.tables.cells import read_amounts, read_cells
 from milgpu.data.tables.columns import Texts, as_row_labels, as_texts
 from milgpu.data.tables.layout import Layout
 from milgpu.data.tables.source import Source
@@ -33,6 +34,8 @@ class Rows:
         The frame's rows, bag by bag.
     bags : Bags
         With a placeholder for their features.
+    match : Match
+        Of the frame's rows to those bags.
     """
 
     def __init__(self, source: Source, frame: pd.DataFrame, layout: Layout, options: Options) -> None:
@@ -44,6 +47,7 @@ class Rows:
         self.roles = layout.roles
         self.options = options
         bag_ids = self._bag_ids()
+        self._codes = bag_ids.codes
         if not bag_ids.values:
             raise InputError("it has a header but no rows")
         has_bag = bag_ids.codes >= 0
@@ -51,12 +55,14 @@ class Rows:
         if not wanted.all():
             self.frame = frame[wanted]
             bag_ids = self._bag_ids()
+            self._codes = bag_ids.codes
         _warn_of_letter_case(bag_ids.values)
         self.order = np.argsort(bag_ids.codes, kind="stable")
         featureless = np.zeros((len(self.order), 1), np.float32)
         self.bags = Bags(featureless, np.bincount(bag_ids.codes), ids=bag_ids.values, schema=options.schema())
         self.bags.source_rows = self.order if wanted.all() else np.flatnonzero(wanted[has_bag])[self.order]
         self.bags.source_index = frame.index[has_bag] if self.is_users_frame else pd.RangeIndex(has_bag.sum())
+        self.match = Match(self.bags.ids, self.order, bag_ids.codes[self.order])
 
     def texts(self, index: int, missing: tuple[str, ...] = ()) -> Texts:
         """A column as text, in the frame's order."""
@@ -67,9 +73,9 @@ class Rows:
         labels = self._labels(role)
         return None if labels is None else labels[self.order]
 
-    def cells(self, columns: dict[str, int]) -> Cells:
-        """Some columns, in the frame's order."""
-        return read_cells(self.source, self.frame, columns, self.options)
+    def values(self) -> Cells:
+        """The outcomes and the covariates, in the frame's order."""
+        return read_cells(self.source, self.frame, self.layout.of_bags, self.options, self._codes)
 
     def ids(self, role: str) -> np.ndarray:
         """A role's ids, bag by bag: those of a file as text, and those of a user's frame in their own type."""
@@ -80,11 +86,10 @@ class Rows:
         index = self.roles.get(role)
         if index is None:
             return None
-        name = self.names[index]
         cells = self.frame[index]
-        if self.options.target == Regression.name:  # an amount may have a mark for its thousands
-            cells = pd.Series(self.cells({name: index}).columns[name])
-        return as_row_labels(cells, name, self.options.missing)
+        if self.options.target == Regression.name:
+            cells = pd.Series(read_amounts(self.source, self.frame, index, self.options))
+        return as_row_labels(cells, self.names[index], self.options.missing)
 
     def _bag_ids(self) -> Texts:
         if "bag" not in self.roles:
@@ -109,8 +114,8 @@ class Rows:
         return is_wanted[bag_ids.codes]
 
     def _labelled_rows(self) -> np.ndarray | None:
-        cells = self.cells(self.layout.of_bags)
-        if cells.has(self.options.outcome_columns()):
+        cells = self.values()
+        if has_all(cells, self.options.outcome_columns()):
             return is_labelled(cells, self.options)
         labels = self._labels("label" if "label" in self.roles else "instance_label")
         return None if labels is None else ~is_unknown(labels)
