@@ -9,6 +9,7 @@ imports: [] # Python modules that register a learner of your own
 heatmaps: true # or the most slides that are drawn
 top_tiles: false # a sheet of the tiles that score highest
 geojson: false # each slide's scores, for QuPath
+slide_mpp: null # for that, if coordinates are micrometres: the slides' own micrometres to a pixel, a number or a table
 best_conformers: true # each molecule's, as an SDF
 resamples: 1000 # for the bootstrap intervals; 0 leaves them out
 importance: false # of each feature, by shuffling it in these bags

@@ -17,6 +17,7 @@ importance: false # of each feature, by shuffling it in the held-out bags
 heatmaps: 100 # the most held-out slides that are drawn; true draws all
 top_tiles: false # a sheet of the tiles that score highest
 geojson: false # each slide's scores, for QuPath
+slide_mpp: null # for that, if coordinates are micrometres: the slides' own micrometres to a pixel, a number or a table
 best_conformers: false # each molecule's, as an SDF
 checkpoint_seconds: 30 # the least time between two checkpoints of a network
 device: auto

@@ -16,7 +16,7 @@ NEXT = {
 
 
 @hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="extract")
-@jobs.job
+@jobs.job_of("extract")
 def main(config: DictConfig) -> None:
     """Run one job."""
     settings = command.plain(config)

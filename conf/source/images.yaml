@@ -1,7 +1,8 @@
 _target_: milgpu.data.extract_images
 encoder: facebook/dinov2-small # a name or folder of transformers or timm, or {_target_: your.Module}
 tile: 224 # pixels
-mpp: 0.5 # micrometres to a pixel, for whole slides
+mpp: 0.5 # micrometres to a pixel, for images of a known resolution
+slide_mpp: null # the images' own: a number for those that state none, or a table of image and mpp
 overlap: 0.0
 min_tissue: 0.25
 points: null # a table of image, x and y, in place of the grid

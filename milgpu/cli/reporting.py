@@ -6,6 +6,7 @@ from milgpu.cli import jobs
 from milgpu.cli.command import log
 from milgpu.core.rules import at_least, one_of
 from milgpu.core.targets import Classes
+from milgpu.data.raw.scales import check_slide_mpp
 from milgpu.evaluation.cautions import cautions
 from milgpu.evaluation.importance import feature_importance
 from milgpu.evaluation.results import Result
@@ -13,7 +14,7 @@ from milgpu.learners import Auto, Thresholded
 from milgpu.report import heatmaps, terminal
 from milgpu.report.best_instances import write_best_conformers, write_top_tiles
 from milgpu.report.explanations import write_importance
-from milgpu.report.geojson import write_geojson
+from milgpu.report.geojson import placed, write_geojson
 from milgpu.report.run_files import write_run
 from milgpu.report.scored_slides import evenly, scored_slides
 from milgpu.runtime import monitor
@@ -27,6 +28,7 @@ def check_reporting(settings: dict[str, Any]) -> None:
     for key in ("importance", "top_tiles", "geojson", "best_conformers"):
         one_of(True, False).check(key, settings.get(key, False))
     (one_of(True, False) | at_least(0)).check("heatmaps", settings.get("heatmaps", False))
+    check_slide_mpp(settings.get("slide_mpp"))
     one_of(True, False).check("cv.keep_models", settings.get("cv", {}).get("keep_models", False))
 
 
@@ -71,9 +73,9 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
         log.info("heat maps: %d of %d slides; heatmaps=true draws them all", len(drawn), len(slides))
     heatmaps.write_maps(folder / "slides", drawn)
     if "geojson" in extras:
-        for slide in monitor.counted("GeoJSON", slides):
+        for slide, pixel in monitor.counted("GeoJSON", placed(slides, settings.get("slide_mpp"))):
             heatmaps.write_table(folder / "slides", slide)  # by which a later run knows the other files for a run's
-            write_geojson(folder / "slides" / f"{slide.stem}.geojson", slide)
+            write_geojson(folder / "slides" / f"{slide.stem}.geojson", slide, pixel)
     if "top_tiles" in extras:
         write_top_tiles(folder / "top_tiles.png", slides)
 

@@ -12,7 +12,7 @@ import torch
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.frames import column_names
-from milgpu.core.origins import differences
+from milgpu.core.origins import changes_since_training
 from milgpu.core.schema import Schema
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -56,7 +56,7 @@ def is_first_look(bags: Bags) -> bool:
 def _warn_of_another_extraction(trained_on: Schema, new: Schema) -> None:
     before = trained_on.options.get("extraction")
     now = new.options.get("extraction")
-    changes = differences(before, now) if before and now else ""
+    changes = changes_since_training(before, now) if before and now else ""
     if changes:
         message = f"the model's training data and these were extracted differently ({changes})"
         warnings.warn(f"{message}, so the scores may mean little; extract them alike", DataWarning, stacklevel=3)

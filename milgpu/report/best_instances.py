@@ -43,9 +43,10 @@ def write_top_tiles(path: Path, slides: Sequence[ScoredSlide]) -> None:
     for number, own in groupby(sorted(tiles, key=lambda tile: tile.slide), lambda tile: tile.slide):
         slide = slides[number]
         assert slide.image is not None
+        width, height = (1, 1) if slide.sides is None else slide.sides.round().astype(int).tolist()
         try:
             with open_picture(slide.image) as picture:
-                pixels |= {tile: picture.square(tile.x, tile.y, round(slide.size or 1), PIXELS) for tile in own}
+                pixels |= {tile: picture.tile(tile.x, tile.y, (width, height), PIXELS) for tile in own}
         except InputError as error:
             log.warning("warning: top_tiles leaves out %s, since %s", slide.name, error)
     tiles = [tile for tile in tiles if tile in pixels]

@@ -27,6 +27,7 @@ BACKDROP = 800  # pixels along the longer side of the image under a map
 OPACITY = 0.6  # of the tiles over it
 LEAST_SHARE = 1 / 400  # of a map's width that a tile is drawn at, so that none vanishes
 LEAST_RED = 0.25  # the top of the colour scale is at least this share of its bottom
+TITLE_END = 100  # characters that are shown of each end of a long title
 CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
 
@@ -89,7 +90,7 @@ def heat_map(slide: ScoredSlide) -> Figure:
     margin = 0.13 / n_axes
     # A layout engine would double the time.
     figure.subplots_adjust(left=margin, bottom=0.07, right=1 - margin / 2, top=0.87, wspace=0.2)
-    figure.suptitle(literal(slide.title), fontsize="medium")
+    figure.suptitle(literal(_shortened(slide.title)), fontsize="medium")
     (row_of_axes,) = figure.subplots(1, n_axes, squeeze=False)
     if backdrop is not None:
         row_of_axes[0].imshow(backdrop.pixels, extent=backdrop.extent)
@@ -101,6 +102,10 @@ def heat_map(slide: ScoredSlide) -> Figure:
     for axes in row_of_axes:
         axes.locator_params(nbins=4)  # coordinates run to six digits
     return figure
+
+
+def _shortened(title: str) -> str:
+    return title if len(title) <= 2 * TITLE_END else f"{title[:TITLE_END]}…{title[-TITLE_END:]}"
 
 
 def _backdrop(slide: ScoredSlide) -> _Backdrop | None:
@@ -140,12 +145,12 @@ def _drawn(axes: Axes, slide: ScoredSlide, panel: _Panel, backdrop: _Backdrop | 
     style: dict[str, Any] = {"cmap": panel.colormap, "norm": panel.norm, "linewidths": 0}
     style["alpha"] = None if backdrop is None else OPACITY
     drawn: Any
-    if slide.size is None:
+    if slide.sides is None:
         area = np.clip(15_000 / len(coords), 1, 40)
         drawn = axes.scatter(coords[:, 0], coords[:, 1], s=float(area), c=panel.values[order], **style)
         low, high = coords.min(0) - 0.03 * span, coords.max(0) + 0.03 * span
     else:
-        side = max(slide.size, LEAST_SHARE * span)
+        side = np.maximum(slide.sides, LEAST_SHARE * span)
         drawn = PolyCollection(list(coords[:, None] + side * CORNERS), antialiaseds=False, **style)
         drawn.set_array(panel.values[order])
         axes.add_collection(drawn, autolim=False)

@@ -65,6 +65,7 @@ OUTPUTS = {
     "predict": Outputs(_RESULTS, _RUN_LOGS),
     "compare": Outputs(("report.html", "results.csv", "differences.csv", "tables.tex", FIGURES), ("compare.log",)),
     "study": Outputs(("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS), ("study.log",)),
+    "extract": Outputs((), ("extract.log",)),
 }
 
 
@@ -103,7 +104,7 @@ def model_files(named: Any) -> list[Path]:
 def is_guest(folder: Path, command: str) -> bool:
     """Whether `.hydra` and `error.txt` are another command's, as when `compare` writes into a folder of `train`."""
     of_runs = ("run.json", "train.log", "predict.log")
-    of_hosts = {"compare": (*of_runs, "study.log"), "study": of_runs}
+    of_hosts = {"compare": (*of_runs, "study.log"), "study": of_runs, "extract": (*of_runs, "study.log")}
     return any((folder / name).exists() for name in of_hosts.get(command, ()))
 
 

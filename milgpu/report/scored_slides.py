@@ -1,5 +1,6 @@
 """A result's instance scores, slide by slide, with what is known of where they lie."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ MOST_CELLS = 1500  # along a side of a grid
 ON_GRID = 0.1  # the least share of the instances that have a neighbour one step along, if they lie on a grid
 FEWEST_STEPS = 12  # which do not share a divisor by chance
 NEARLY_ALL = 0.9
+LONGEST_STEM = 247  # bytes; with `.geojson` they are the 255 that a file's name may have
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,16 @@ class ScoredSlide:
 
     @property
     def stem(self) -> str:
-        """The name with its slashes percent-encoded, so that it cannot name another folder."""
-        return re.sub(r"[/\\]", lambda slash: quote(slash[0], safe=""), self.name)
+        """The name of its files, which no other slide's is.
+
+        Slashes are percent-encoded, so that it cannot name another folder, and so is a percent sign that would look
+        like such a code. Too long a name is cut, and ends in a hash of the whole.
+        """
+        stem = re.sub(r"[/\\\0]|%(?=2F|5C|00|25)", lambda sign: quote(sign[0], safe=""), self.name)
+        encoded = stem.encode(errors="surrogatepass")
+        if len(encoded) <= LONGEST_STEM:
+            return stem
+        return f"{encoded[:200].decode(errors='ignore')}~{hashlib.sha256(encoded).hexdigest()[:16]}"
 
     @property
     def image(self) -> Path | None:
@@ -102,7 +112,13 @@ class ScoredSlide:
     @cached_property
     def size(self) -> float | None:
         """The side of a tile, as its file says or its grid shows; None if the instances are points."""
-        return self.tiling.size if self.tiling else grid_step(self.coords)
+        return self.tiling.size if self.tiling and self.tiling.size else grid_step(self.coords)
+
+    @property
+    def sides(self) -> np.ndarray | None:
+        """A tile's width and height, which differ if the pixels are not square."""
+        height = self.tiling.height if self.tiling else None
+        return None if self.size is None else np.array([self.size, height or self.size])
 
     def scores(self) -> dict[str, np.ndarray]:
         """The slide's own part of `of_bag`."""

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import milgpu
 from milgpu.report import run_folder
@@ -252,7 +253,10 @@ def test_a_disk_without_locks_is_warned_of(command, table, monkeypatch, capsys):
     assert "cannot be locked" in capsys.readouterr().err
 
 
-def test_a_run_that_starts_in_the_same_second_as_another_gets_its_own_folder(command, table, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["train", "extract"])
+def test_a_run_that_starts_in_the_same_second_as_another_gets_its_own_folder(
+    command, table, tmp_path, monkeypatch, name
+):
     taken = []
     locked = run_folder.locked
 
@@ -263,8 +267,14 @@ def test_a_run_that_starts_in_the_same_second_as_another_gets_its_own_folder(com
             yield
 
     monkeypatch.setattr(run_folder, "locked", with_a_rival)
-    command("train", "dataset=file", "dataset.path=bags.csv", "cv.folds=2", "resamples=0", folder=None)
-    assert [path.parent for path in tmp_path.glob("outputs/*/*/metrics.json")] == taken[1:]
+    Image.new("RGB", (224, 224), "purple").save("a.png")
+    encoder = "source.encoder={_target_:torch.nn.AdaptiveAvgPool2d,output_size:1}"
+    words, result = {
+        "train": (("dataset=file", "dataset.path=bags.csv", "cv.folds=2", "resamples=0"), "metrics.json"),
+        "extract": (("source=images", "path=a.png", "out=features", encoder), "extract.log"),
+    }[name]
+    command(name, *words, folder=None)
+    assert [path.parent for path in tmp_path.glob(f"outputs/*/*/{result}")] == taken[1:]
     assert os.listdir(taken[0]) in ([], [".lock"])
 
 

@@ -3,19 +3,23 @@
 import json
 import os
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from PIL import Image
 
 import milgpu
 from milgpu.core.origins import Tiling
 from milgpu.learners import SILLogistic
 from milgpu.report import best_instances
-from milgpu.report.heatmaps import heat_map
+from milgpu.report.geojson import write_geojson
+from milgpu.report.heatmaps import heat_map, write_slides
 from milgpu.report.scored_slides import grid_step, scored_slides
+from tests.data.slide_files import tissue, write_leica, write_tiff
 
 RNG = np.random.default_rng(0)
 GRID = np.argwhere(np.ones((40, 30))) * 256.0 + [1000, 77]
@@ -99,7 +103,8 @@ def test_two_commands_lead_from_images_to_maps_tiles_and_geojson(command, tmp_pa
         assert scores == pytest.approx(held_out.score[held_out.bag_id == name].tolist())
         best = features[np.argmax(scores)]
         assert best["geometry"]["coordinates"] == [[[x, y], [x + 16, y], [x + 16, y + 16], [x, y + 16], [x, y]]]
-        assert (best["properties"]["objectType"], best["properties"]["classification"]) == ("tile", {"name": "1"})
+        assert best["properties"]["objectType"] == "tile"
+        assert best["properties"]["classification"] == {"name": "1", "color": [200, 30, 40]}  # QuPath needs both
     colours = [axes.images[0].get_array().mean((0, 1)) for axes in sheets[0].axes]
     np.testing.assert_allclose(colours[:6], [(20, 20, 120)] * 6)
 
@@ -122,6 +127,62 @@ def test_a_map_lies_over_its_image(tmp_path):
     _, axes, _ = heat_map(slide).axes
     assert tuple(axes.images[0].get_extent()) == (*axes.get_xlim(), *axes.get_ylim()) == (0, 300, 200, 0)
     assert axes.collections[0].get_paths()[1].get_extents().bounds == (10, 20, 30, 30)
+
+
+def scored(data):
+    rows = np.outer([1.0, -1.0], np.ones(data.bags.n_features))
+    return milgpu.evaluate(SILLogistic(threshold=None).fit(list(rows[:, None]), [1, 0]), data)
+
+
+def first_ring(path):
+    return json.loads(path.read_text())["features"][0]["geometry"]["coordinates"][0]
+
+
+@pytest.mark.filterwarnings("ignore:these bags are unlike")
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_geojson_is_in_the_pixels_of_the_scanned_area(tmp_path, is_stated):
+    pytest.importorskip("openslide")
+    write_leica(tmp_path / "in/a.scn", tissue(), (96, 64))
+    write_tiff(tmp_path / "in/b.tif", tissue(128, 64), dots=(40_000, 20_000))
+    milgpu.data.extract_images(tmp_path / "in", tmp_path / "out", encoder=torch.nn.AdaptiveAvgPool2d(1), tile=16)
+    if is_stated:
+        (tmp_path / "in/a.scn").unlink()
+    else:
+        with h5py.File(tmp_path / "out/a.h5", "r+") as file:
+            del file["coords"].attrs["level0_origin"]
+    slides = scored_slides(scored(milgpu.read(tmp_path / "out")))
+    assert slides[0].coords[0].tolist() == [96 + 16, 64 + 16]
+    for slide, corners in zip(slides, [[[16, 16], [32, 32]], [[32, 16], [64, 32]]], strict=True):
+        write_geojson(tmp_path / "a.geojson", slide)
+        assert first_ring(tmp_path / "a.geojson")[:3:2] == corners
+
+
+def test_stamps_micrometres_become_pixels_or_are_not_written(command, capsys):
+    os.mkdir("stamp")
+    for number in range(4):
+        with h5py.File(f"stamp/s{number}.h5", "w") as file:
+            file["feats"] = RNG.normal(number % 2, 1, (3, 2))
+            file["coords"] = [[256.0, 512.0], [768.0, 512.0], [768.0, 1024.0]]
+            file.attrs.update(unit="um", tile_size_um=256.0, tile_size_px=224)
+    pd.DataFrame({"slide": ["s0", "s1", "s2", "s3"], "label": [0, 1, 0, 1]}).to_csv("labels.csv", index=False)
+    pd.DataFrame({"slide": ["s0", "s1", "s2"], "mpp": [0.25, 0.5, 0.5]}).to_csv("mpp.csv", index=False)
+    data = ("dataset=slides", "dataset.path=stamp", "dataset.labels=labels.csv", "cv.folds=2", "threshold=none")
+    run = command(
+        "train", "learner=sil_logistic", *data, "heatmaps=false", "resamples=0", "geojson=true", "slide_mpp=mpp.csv"
+    )
+    assert first_ring(run / "slides/s0.geojson")[:3:2] == [[1024, 2048], [2048, 3072]]
+    assert first_ring(run / "slides/s1.geojson")[:3:2] == [[512, 1024], [1024, 1536]]
+    assert not (run / "slides/s3.geojson").exists()
+    assert "'s3' get no GeoJSON" in capsys.readouterr().out
+
+
+def test_every_id_gets_files_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("milgpu.report.heatmaps.heat_map", lambda slide: Figure((1, 1)))
+    ids = ["x" * 300, "x" * 301, "é" * 200, "a/b", "a%2Fb", "a%252Fb", "a\\b", "50%"]
+    bags = milgpu.Bags.from_rows(np.ones((len(ids), 1)), ids)
+    write_slides(tmp_path, scored(milgpu.Dataset(bags, coords=np.zeros((len(ids), 2)))), overwrite=False)
+    assert len(os.listdir(tmp_path)) == 2 * len(ids)
+    assert {"a%2Fb.png", "50%.png"} <= set(os.listdir(tmp_path))
 
 
 def test_a_users_slides_folder_costs_train_only_its_maps(command, tmp_path, capsys):

@@ -212,7 +212,7 @@ def test_a_device_gives_the_cpus_features(folder, accelerator):
 
 def test_a_missing_extra_is_one_line(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"needs transformers .* pip install 'milgpu\[images\]'"):
+    with pytest.raises(InputError, match=r"needs transformers .* scripts/setup images"):
         extracted(folder, encoder="any/model")
 
 

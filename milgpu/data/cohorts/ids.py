@@ -8,7 +8,8 @@ from typing import NamedTuple
 from milgpu.runtime.errors import InputError, listed
 
 _EXTENSIONS = re.compile(
-    r"(\.(h5|hdf5|h5ad|pt|np[yz]|csv|svs|(ome\.|qp)?tiff?|ndpi|mrxs|scn|vms|vsi|bif|czi|dcm|isyntax|png|jpe?g))+$",
+    r"(\.(h5|hdf5|h5ad|pt|np[yz]|csv|svs|svslide|ome|(qp)?tiff?|btf|tf[28]|ndpi|mrxs|scn|vm[su]|vsi|bif|czi|dcm|isyntax"
+    r"|png|jpe?g|jfif|jp2|bmp|gif|webp|p[pg]m))+$",
     re.IGNORECASE,
 )
 _UUID = re.compile(r"(?<=.)\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.IGNORECASE)

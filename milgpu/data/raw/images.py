@@ -1,36 +1,47 @@
 """From a folder of images or whole slides to a folder of features, one `.h5` for each."""
 
 import json
+import logging
 import os
 import shutil
 import warnings
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 import torch
 
 from milgpu.core.dataset import Dataset
+from milgpu.core.origins import OF_ONE_IMAGE
 from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
 from milgpu.data.assembly import warn_left_out
 from milgpu.data.raw.common import Extracted, ahead, check_same_settings, relative_path
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
-from milgpu.data.raw.pictures import IMAGES, SLIDES, Picture, open_picture
-from milgpu.data.raw.tiles import Points, read_points, tile_side, tissue_grid
+from milgpu.data.raw.headers import AT_POWER_ONE, Header
+from milgpu.data.raw.image_files import find_images
+from milgpu.data.raw.pictures import LONGEST_SIDE, Picture, Size, open_picture, read_header
+from milgpu.data.raw.scales import check_one_scale, scale_of, tile_size, users_resolutions, with_users
+from milgpu.data.raw.tiles import Points, read_points, tissue_grid
+from milgpu.data.raw.tissue import lies_on_tinted_glass, not_blank, tissue_on_glass
 from milgpu.data.reading import read
 from milgpu.data.slides.arrays import opened
 from milgpu.data.slides.sidecars import EXTRACTION, extraction_of, tiling_of
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import DataWarning, InputError, WriteError, listed
-from milgpu.runtime.files import Location, replacing
+from milgpu.runtime.files import Location, replacing, sharing
+
+log = logging.getLogger(__name__)
+MOST_PIXELS = 4096  # along the side of the encoder's input
+USUAL_MPP = 0.5  # for judging the size of a fat cell, where a slide's resolution is not known
 
 
 def from_images(path: Location, out: Location, labels: Any = None, **settings: Any) -> Dataset:
@@ -62,6 +73,7 @@ def extract_images(
     encoder: Any = DEFAULT_ENCODER,
     tile: int = 224,
     mpp: float | None = 0.5,
+    slide_mpp: Any = None,
     overlap: float = 0.0,
     min_tissue: float = 0.25,
     points: Any = None,
@@ -93,11 +105,15 @@ def extract_images(
     tile : int
         The side of a tile, in pixels.
     mpp : float or None
-        For whole slides, the micrometres to one of those pixels; 0.5 is about 20 times. None takes the slide's own.
+        The micrometres to one of those pixels, for images of a known resolution; 0.5 is about 20 times. None takes
+        their own pixels. If the tiles of two images would differ in scale, nothing is extracted.
+    slide_mpp : float, str, path, data frame or dict, optional
+        The images' own micrometres to a pixel. A number is for those whose files state none. A table with the columns
+        image and mpp, or mpp_x and mpp_y, overrules the files that it names.
     overlap : float
         The share of its side that a tile has in common with the next.
     min_tissue : float
-        The least share of a tile that is neither white nor black. 0 keeps every tile.
+        The least share of a tile that is tissue, and not glass or black. 0 keeps every tile.
     points : str, path or data frame, optional
         A table with the columns image, x and y. Tiles are then centred on those points, in place of a grid.
     instance_label, positive : optional
@@ -124,14 +140,28 @@ def extract_images(
     at_least(1).check("tile", tile)
     at_least(1).check("batch_size", batch_size)
     (at_least(1) | one_of(None)).check("pixels", pixels)
+    if tile > LONGEST_SIDE:
+        raise InputError(f"tile is {tile:,}, and the limit is {LONGEST_SIDE:,}; lower it, and raise mpp to see as much")
+    if (pixels or tile) > MOST_PIXELS:
+        limit = f"and the limit is {MOST_PIXELS:,}"
+        raise InputError(f"the encoder would get tiles of {pixels or tile:,} pixels, {limit}; set pixels to fewer")
     (POSITIVE | one_of(None)).check("mpp", mpp)
     SHARE.check("overlap", overlap)
     (FRACTION | SHARE).check("min_tissue", min_tissue)
     if points is None and instance_label is not None:
         raise InputError("instance_label names a column of a table; name that table with points=")
     folder = Path(out).expanduser()
-    files = _find_images(Path(path).expanduser())
+    files = find_images(Path(path).expanduser())
     by_image = None if points is None else _points_by_image(read_points(points, instance_label, positive), files)
+    report = Extracted(folder)
+    sources = _sources(files, by_image, slide_mpp, tile, mpp, report)
+    if not sources:
+        report.check("images")
+    outputs = {name: _output(folder, name, source.image) for name, source in sources.items()}
+    stored = _stored_settings(folder)
+    own_files = {*outputs.values(), *(folder / f"{name}.h5" for name in files)}
+    _check_scales(sources, {path: own for path, own in stored.items() if path not in own_files}, mpp)
+
     on = resolve_device(device)
     model = Encoder.of(
         encoder, tile, pixels, on, mean=mean, std=std, pooling=pooling, crop=crop, arguments=encoder_args
@@ -140,25 +170,109 @@ def extract_images(
     model.check()  # after the checksum, since a call may change a module's attributes
     placing = {"overlap": overlap, "min_tissue": min_tissue} if by_image is None else {"points": True}
     extraction = _Extraction(model, settings | {"tile": tile, "mpp": mpp} | placing, batch_size)
-    for earlier in sorted(folder.rglob("*.h5")):
-        with opened(earlier) as content:
-            check_same_settings(earlier, extraction_of(content), extraction.settings)
+    for earlier, own in stored.items():
+        shared = own and {key: value for key, value in own.items() if key not in OF_ONE_IMAGE}
+        check_same_settings(earlier, shared, extraction.settings)
 
-    report = Extracted(folder)
-    for name in monitor.counted("images", files):
+    for name in report.failed:
+        _drop_if_changed(files[name][0], _output(folder, name, files[name][0]))
+    with sharing(folder, ".h5", nested=True):
+        for name in monitor.counted("images", sources):
+            try:
+                extraction.one(sources[name], outputs[name], report)
+            except WriteError:  # no image's fault
+                raise
+            except InputError as error:
+                report.fail(name, str(error))
+    report.check("images")
+    if extraction.on_tinted_glass:
+        message = f"the grey or tinted background of {listed(extraction.on_tinted_glass)} counts as tissue"
+        warnings.warn(f"{message}; if it is glass, state their resolution with slide_mpp", DataWarning, stacklevel=2)
+    _warn_of_orphans(folder, files, report.failed)
+    return report
+
+
+class _Source(NamedTuple):
+    """One image, and how it is to be cut. `size` is a tile's, and `scale` the micrometres to a pixel of a tile."""
+
+    image: Path
+    header: Header
+    size: Size
+    scale: float | None
+    points: Points | None
+
+
+def _sources(
+    files: dict[str, list[Path]],
+    by_image: dict[str, Points] | None,
+    slide_mpp: Any,
+    tile: int,
+    mpp: float | None,
+    report: Extracted,
+) -> dict[str, _Source]:
+    """Those images whose headers show no fault. The others are noted in the report."""
+    users = users_resolutions(slide_mpp, list(files))
+    headers = {}
+    for name in monitor.counted("headers", files):
         try:
             if len(files[name]) > 1:
                 raise InputError(f"{' and '.join(file.name for file in files[name])} have one name; rename one")
             if by_image is not None and name not in by_image:
                 raise InputError("the table has no point in it")
-            extraction.one(files[name][0], folder / f"{name}.h5", None if by_image is None else by_image[name], report)
-        except WriteError:  # no image's fault
-            raise
+            headers[name] = read_header(files[name][0])
         except InputError as error:
             report.fail(name, str(error))
-    report.check("images")
-    _warn_of_orphans(folder, files, report.failed)
-    return report
+    sources = {}
+    for name, header in with_users(headers, users, overrule=not isinstance(slide_mpp, Real)).items():
+        try:
+            size = tile_size(header, tile, mpp)
+        except InputError as error:
+            report.fail(name, str(error))
+        else:
+            sources[name] = _Source(files[name][0], header, size, scale_of(header, mpp), (by_image or {}).get(name))
+    if any(source.scale for source in sources.values()):
+        _drop_unusable([name for name, source in sources.items() if not source.scale], sources, report)
+    nominal = [name for name, source in sources.items() if source.header.is_nominal]
+    if nominal:
+        log.info("the resolution of %s is taken from the objective's power; slide_mpp can state it", listed(nominal))
+    return sources
+
+
+def _drop_unusable(names: list[str], sources: dict[str, _Source], report: Extracted) -> None:
+    """Try these images until one can be read, so that none stops the run for its scale that would fail anyway."""
+    for name in names:
+        try:
+            with open_picture(sources[name].image):
+                return
+        except InputError as error:
+            report.fail(name, str(error))
+            del sources[name]
+
+
+def _output(folder: Path, name: str, image: Path) -> Path:
+    """The file for an image's features. Those of `a.ome.tif` may be stored already, as `a.ome.h5`."""
+    path = folder / f"{name}.h5"
+    stored = path.with_name(f"{image.stem}.h5")
+    return stored if image.stem.lower().endswith(".ome") and stored.exists() else path
+
+
+def _stored_settings(folder: Path) -> dict[Path, dict[str, Any] | None]:
+    settings = {}
+    for path in sorted(folder.rglob("*.h5")):
+        with opened(path) as content:
+            settings[path] = extraction_of(content)
+    return settings
+
+
+def _check_scales(sources: dict[str, _Source], others: dict[Path, dict[str, Any] | None], mpp: float | None) -> None:
+    """`others` are the settings of the other features in the folder. Those of another `mpp` are refused later."""
+    scales = {path.name: own.get("scale") for path, own in others.items() if own and own.get("mpp") == mpp}
+    known = {name: scale for name, scale in scales.items() if scale}
+    check_one_scale({name: source.scale for name, source in sources.items()}, known, mpp)
+    unknown = [name for name in scales if name not in known]
+    if unknown and any(source.scale for source in sources.values()):
+        message = f"the features {listed(unknown)} state no scale, so their tiles may be cut otherwise"
+        warnings.warn(f"{message}; extract their images again, into the same folder", DataWarning, stacklevel=3)
 
 
 def _image_of(path: Path) -> Path | None:
@@ -180,30 +294,6 @@ def _warn_of_orphans(folder: Path, names: Collection[str], failed: Collection[st
         warnings.warn(f"{message}; delete those files, or they count as bags", DataWarning, stacklevel=3)
 
 
-def _find_images(path: Path) -> dict[str, list[Path]]:
-    """The files by their names without extensions, below the folder."""
-    if not path.exists():
-        raise InputError(f"there is no folder or file {path}")
-    found: dict[str, list[Path]] = {}
-    for file in sorted(_files_below(path)) if path.is_dir() else [path]:
-        below = file.relative_to(path if path.is_dir() else path.parent)
-        is_hidden = any(part.startswith((".", "__MACOSX")) for part in below.parts)
-        if file.suffix.lower() in (*IMAGES, *SLIDES) and file.is_file() and not is_hidden:
-            found.setdefault(below.with_suffix("").as_posix(), []).append(file)
-    if not found:
-        raise InputError(f"{path} has no file of the kinds {', '.join((*IMAGES, *SLIDES))}")
-    return found
-
-
-def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links to folders are followed, unless they lead back up."""
-    if not os.access(folder, os.R_OK | os.X_OK):
-        warnings.warn(f"{folder} may not be read, so any images in it are left out", DataWarning, stacklevel=2)
-    elif folder.resolve() not in above:
-        for path in folder.iterdir():
-            yield from _files_below(path, (*above, folder.resolve())) if path.is_dir() else [path]
-
-
 def _points_by_image(points: dict[str, Points], files: dict[str, list[Path]]) -> dict[str, Points]:
     """A table may name an image without its subfolder, if no other has that name."""
     short = Counter(Path(name).name for name in files)
@@ -220,52 +310,101 @@ class _Extraction:
     encoder: Encoder
     settings: dict[str, Any]
     batch_size: int
+    on_tinted_glass: list[str] = field(default_factory=list)
 
-    def one(self, image: Path, path: Path, points: Points | None, report: Extracted) -> None:
-        """Write an image's features, unless they are there and the image and its points are as they were."""
-        stamp = _stamp(image, points)
-        count = None
+    def one(self, source: _Source, path: Path, report: Extracted) -> None:
+        """Write an image's features, unless they are there, and are of the tiles that would be cut."""
+        stamp = _stamp(source.image, source.points)
+        other = None
+        is_unchanged = False
         if path.exists():
-            with opened(path) as earlier:
-                count = len(earlier["coords"]) if earlier.attrs.get("stamp") == stamp else None
             other = _image_of(path)
-            if count is None and other is not None and other.exists() and not other.samefile(image):
+            with opened(path) as earlier:
+                is_unchanged = earlier.attrs.get("stamp") == stamp
+                is_current = is_unchanged and earlier.attrs.get("cut") == _cut(source)
+                count = len(earlier["coords"])
+            if not is_unchanged and other is not None and other.exists() and not other.samefile(source.image):
                 raise InputError(f"{path} holds the features of {other}; rename one image, or choose another out")
-            if count is not None and other is not None and not other.exists():
-                _point_to(image, path)
-        if count is None:
+        if not is_unchanged:
             path.unlink(missing_ok=True)  # those of the image as it was must not outlive a failure
-            count = self._write(image, path, points, stamp)
-        else:
+        if is_unchanged and is_current:
             report.reused += 1
+            if other is not None and not other.exists():
+                with _editing(path) as file:
+                    file.attrs["image"] = relative_path(source.image, path)
+        else:
+            count = self._write(source, path, stamp, report)
         report.done += 1
         report.instances += count
 
-    def _write(self, image: Path, path: Path, points: Points | None, stamp: str) -> int:
-        with open_picture(image) as picture:
-            side = tile_side(picture, self.settings["tile"], self.settings["mpp"])
-            if points is None:
-                corners = tissue_grid(picture, side, self.settings["overlap"], self.settings["min_tissue"])
+    def _write(self, source: _Source, path: Path, stamp: str, report: Extracted) -> int:
+        """Features that are stored for the same pixels are kept, and only described anew."""
+        with open_picture(source.image) as picture, ExitStack() as stack:
+            corners = self._corners(source, picture)
+            if path.exists() and _has_tiles(path, picture, corners, source.size):
+                file = stack.enter_context(_editing(path))
+                report.reused += 1
             else:
-                corners = points.corners(picture, side)
-            with replacing(path) as temporary, h5py.File(temporary, "w") as file:
-                self._encode(picture, corners, side, file)
-                file["features"].attrs.update(encoder=self.encoder.name, name=image.stem)
+                if path.exists():
+                    log.warning("%s is extracted again, since its tiles are cut otherwise", path.name)
+                file = stack.enter_context(h5py.File(stack.enter_context(replacing(path)), "w"))
+                self._encode(picture, corners, source.size, file)
+                file["features"].attrs.update(encoder=self.encoder.name, name=path.stem)
                 file["coords"] = corners
-                file["coords"].attrs.update(patch_size=self.settings["tile"], patch_size_level0=side, name=image.stem)
-                file["coords"].attrs.update(level0_width=picture.width, level0_height=picture.height)
-                if points is not None and points.labels is not None:
-                    file["instance_labels"] = points.labels
-                file.attrs[EXTRACTION] = json.dumps(self.settings)
-                file.attrs.update(stamp=stamp, image=relative_path(image, path))
+                if source.points is not None and source.points.labels is not None:
+                    file["instance_labels"] = source.points.labels
+            file["coords"].attrs.update(self._layout(source, picture, path))
+            file.attrs[EXTRACTION] = json.dumps(self.settings | self._of_one_image(source, picture))
+            file.attrs.update(stamp=stamp, cut=_cut(source), image=relative_path(source.image, path))
         return len(corners)
 
-    def _encode(self, picture: Picture, corners: np.ndarray, side: int, file: h5py.File) -> None:
+    def _corners(self, source: _Source, picture: Picture) -> np.ndarray:
+        if source.points is not None:
+            return source.points.corners(picture, source.size)
+
+        def find_tissue(overview: np.ndarray) -> np.ndarray:
+            if source.header.is_slide or source.header.mpp:
+                mpp = source.header.mpp[0] if source.header.mpp else USUAL_MPP
+                return tissue_on_glass(overview, mpp * picture.width / overview.shape[1])
+            if lies_on_tinted_glass(overview):  # or on a photographer's backdrop
+                self.on_tinted_glass.append(source.image.name)
+            return not_blank(overview)
+
+        return tissue_grid(picture, source.size, self.settings["overlap"], self.settings["min_tissue"], find_tissue)
+
+    def _layout(self, source: _Source, picture: Picture, path: Path) -> dict[str, Any]:
+        """TRIDENT's attributes of `coords`, and two more. Its tools get a tile's side from the two magnifications."""
+        tile = self.settings["tile"]
+        width, height = source.size
+        target = AT_POWER_ONE / source.scale if source.scale else 1.0
+        full = target * width / tile
+        return {
+            "patch_size": tile,
+            "patch_size_level0": width,
+            "level0_magnification": int(full) if full.is_integer() else full,
+            "target_magnification": int(target) if target.is_integer() else target,
+            "overlap": round(tile * self.settings.get("overlap", 0)),
+            "name": path.stem,
+            "savetodir": os.fsencode(path.parent).decode(errors="replace"),
+            "level0_width": picture.width,
+            "level0_height": picture.height,
+            "patch_height_level0": height,
+            "level0_origin": source.header.origin,
+        }
+
+    def _of_one_image(self, source: _Source, picture: Picture) -> dict[str, Any]:
+        """Those of `OF_ONE_IMAGE` that apply."""
+        width, height = source.size
+        is_resized = width != height or (not source.header.is_slide and width != self.settings["tile"])
+        own = {"scale": source.scale, "corrected": is_resized or picture.is_stretched}
+        return {key: value for key, value in own.items() if value}
+
+    def _encode(self, picture: Picture, corners: np.ndarray, size: Size, file: h5py.File) -> None:
         """The next tiles are read while the last are encoded."""
         starts = range(0, len(corners), self.batch_size)
         batches = (corners[start : start + self.batch_size] for start in starts)
         readers = 1 if self.encoder.device.type == "cpu" else torch.get_num_threads()
-        with closing(ahead(partial(self._tiles, picture, side), batches, readers)) as read_ahead:
+        with closing(ahead(partial(self._tiles, picture, size), batches, readers)) as read_ahead:
             for start, tiles in zip(monitor.counted("batches", starts), read_ahead, strict=True):
                 features = self.encoder(tiles)
                 if not np.isfinite(features).all():
@@ -273,15 +412,39 @@ class _Extraction:
                 shape = (len(corners), features.shape[1])
                 file.require_dataset("features", shape, np.float32)[start : start + len(features)] = features
 
-    def _tiles(self, picture: Picture, side: int, corners: np.ndarray) -> np.ndarray:
-        squares = (picture.square(x, y, side, self.encoder.cut) for x, y in corners.tolist())
+    def _tiles(self, picture: Picture, size: Size, corners: np.ndarray) -> np.ndarray:
+        squares = (picture.tile(x, y, size, self.encoder.cut) for x, y in corners.tolist())
         return np.stack([self.encoder.resized(square) for square in squares])
 
 
-def _point_to(image: Path, path: Path) -> None:
-    """Tell a file of features where its image has moved."""
+@contextmanager
+def _editing(path: Path) -> Iterator[h5py.File]:
+    """A copy of a file of features, which then takes its place."""
     with replacing(path) as temporary, h5py.File(shutil.copyfile(path, temporary), "r+") as file:
-        file.attrs["image"] = relative_path(image, path)
+        yield file
+
+
+def _drop_if_changed(image: Path, path: Path) -> None:
+    """Delete the features of an image as it was, now that it has become unusable."""
+    if path.exists() and image.exists() and _image_of(path) == image.resolve():
+        with opened(path) as content:
+            has_changed = content.attrs["stamp"].split()[:2] != _stamp(image, None).split()[:2]
+        if has_changed:
+            path.unlink()
+
+
+def _has_tiles(path: Path, picture: Picture, corners: np.ndarray, size: Size) -> bool:
+    """Whether the stored features of a picture are those of these tiles."""
+    with opened(path) as content:
+        tiling = tiling_of(path, content)
+        has_same_range = "cut" in content.attrs or not picture.is_stretched
+        is_same_size = tiling is not None and (tiling.size, tiling.height or tiling.size) == size
+        return has_same_range and is_same_size and np.array_equal(content["coords"], corners)
+
+
+def _cut(source: _Source) -> str:
+    """What decides an image's tiles, beside the image and the settings. A file without it is checked tile by tile."""
+    return f"{source.size} at {source.header.mpp}" if source.header.mpp or source.header.is_slide else "pixels"
 
 
 def _stamp(image: Path, points: Points | None) -> str:

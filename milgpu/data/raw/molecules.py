@@ -30,7 +30,7 @@ from milgpu.data.reading import read
 from milgpu.data.tables.conformers import KEY, ROLES
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
-from milgpu.runtime.files import Location, replacing
+from milgpu.runtime.files import Location, replacing, sharing
 
 if TYPE_CHECKING:
     from milgpu.data.raw.molecule_files import Molecules
@@ -234,7 +234,11 @@ class _Extraction:
         report = Extracted(self.out)
         stated = {"options": ROLES | options, "features": self.features, "extraction": self.settings}
         stated |= {"source": self.source, "mark": self.mark}
-        with replacing(self.out) as table_file, replacing(self.sdf) as sdf_file:
+        with (
+            sharing(self.out.parent, self.out.name, self.sdf.name),
+            replacing(self.out) as table_file,
+            replacing(self.sdf) as sdf_file,
+        ):
             with sdf_file.open("w", encoding="utf-8") as sdf:
                 self._write(self._tables(report, sdf), table_file, stated | {"conformers": self.sdf.name})
             if not report.done:

@@ -1,6 +1,6 @@
 """Where an image's instances lie: on a grid over its tissue, or at the points of a table."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,50 +11,50 @@ from milgpu.data.cohorts.sheets import open_sheet
 from milgpu.data.files import errors_named
 from milgpu.data.numbers import MISSING
 from milgpu.data.options import Options
-from milgpu.data.raw.pictures import IMAGES, SLIDES, Picture
+from milgpu.data.raw.image_files import without_extension
+from milgpu.data.raw.pictures import Picture, Size
 from milgpu.data.tables.columns import Texts, as_feature
 from milgpu.data.tables.roles import find_roles
 from milgpu.runtime.errors import InputError, listed
 
 OVERVIEW = 2048  # pixels along the longer side of the picture in which tissue is found
-GLASS = 205  # a pixel is background if no channel is darker than this, and it is grey
-GREY = 20  # the most by which a grey pixel's channels differ
-BLACK = 15  # it is also background if no channel is brighter than this
+MOST_PLACES = 30_000_000  # on one image's grid
 
 
-def tile_side(picture: Picture, tile: int, mpp: float | None) -> int:
-    """The side, at the full resolution, of a tile of `tile` pixels at `mpp`. That applies only to slides."""
-    if mpp is None or not picture.is_slide:
-        return tile
-    if picture.mpp is None:
-        raise InputError("the slide does not say its resolution; mpp=null takes its pixels as they are")
-    return max(1, round(tile * mpp / picture.mpp))
+def _grid(picture: Picture, size: Size, overlap: float) -> tuple[np.ndarray, np.ndarray]:
+    """The left edges and the top edges of the whole tiles of a grid."""
+    across, down = (
+        range(0, length - side + 1, max(1, round(side * (1 - overlap))))
+        for length, side in zip((picture.width, picture.height), size, strict=True)
+    )
+    if not across or not down:
+        raise InputError(
+            f"it is {picture.width} by {picture.height} pixels, which is less than one tile of {size[0]}; "
+            "lower tile or mpp"
+        )
+    if len(across) * len(down) > MOST_PLACES:
+        count = f"{len(across) * len(down):,} tiles, and the limit is {MOST_PLACES:,}"
+        raise InputError(f"its grid would have {count}; raise tile or mpp, or lower overlap")
+    return np.array(across), np.array(down)
 
 
-def tissue_grid(picture: Picture, side: int, overlap: float, min_tissue: float) -> np.ndarray:
-    """The top left corners, of shape (tiles, 2), of the whole tiles of a grid that have enough tissue, row by row."""
-    step = max(1, round(side * (1 - overlap)))
-    xs = np.arange(0, picture.width - side + 1, step)
-    ys = np.arange(0, picture.height - side + 1, step)
-    if not len(xs) or not len(ys):
-        raise InputError(f"it is {picture.width} by {picture.height} pixels, which is less than one tile of {side}")
+def tissue_grid(
+    picture: Picture, size: Size, overlap: float, min_tissue: float, find_tissue: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """The top left corners, of shape (tiles, 2), of the whole tiles of a grid that have enough tissue, row by row.
+
+    `find_tissue` makes a mask from the pixels of an overview.
+    """
+    xs, ys = _grid(picture, size, overlap)
     kept = np.ones((len(ys), len(xs)), bool)
     if min_tissue:
-        is_tissue = tissue_mask(np.asarray(picture.overview(OVERVIEW)))
-        by_row = _means_over(is_tissue, ys / picture.height, side / picture.height)
-        kept = min_tissue <= _means_over(by_row.T, xs / picture.width, side / picture.width).T
+        is_tissue = find_tissue(np.asarray(picture.overview(OVERVIEW)))
+        by_row = _means_over(is_tissue, ys / picture.height, size[1] / picture.height)
+        kept = min_tissue <= _means_over(by_row.T, xs / picture.width, size[0] / picture.width).T
     if not kept.any():
         raise InputError("no tile has enough tissue; lower min_tissue")
     rows, columns = np.nonzero(kept)
     return np.column_stack([xs[columns], ys[rows]])
-
-
-def tissue_mask(rgb: np.ndarray) -> np.ndarray:
-    """Of shape (height, width): the pixels that are neither blank glass nor black."""
-    darkest = rgb.min(2)
-    brightest = rgb.max(2)
-    is_glass = (darkest > GLASS) & (brightest - darkest < GREY)
-    return ~is_glass & (brightest > BLACK)
 
 
 def _means_over(values: np.ndarray, starts: np.ndarray, length: float) -> np.ndarray:
@@ -70,13 +70,14 @@ class Points(NamedTuple):
     centres: np.ndarray
     labels: np.ndarray | None
 
-    def corners(self, picture: Picture, side: int) -> np.ndarray:
-        """Those of the squares around the points."""
-        outside = ((self.centres < -side) | (self.centres > np.add([picture.width, picture.height], side))).any(1)
+    def corners(self, picture: Picture, size: Size) -> np.ndarray:
+        """Those of the tiles around the points."""
+        sides = np.array(size)
+        outside = ((self.centres < -sides) | (self.centres > np.add([picture.width, picture.height], sides))).any(1)
         if outside.any():
             x, y = self.centres[outside.argmax()]
             raise InputError(f"the point ({x:g}, {y:g}) lies outside its {picture.width} by {picture.height} pixels")
-        return (self.centres - side / 2).round().astype(np.int64)
+        return (self.centres - sides / 2).round().astype(np.int64)
 
 
 def read_points(table: Any, instance_label: str | None, positive: Any) -> dict[str, Points]:
@@ -97,7 +98,7 @@ def read_points(table: Any, instance_label: str | None, positive: Any) -> dict[s
         labels = None
         if instance_label is not None:
             labels = _flags(sheet.texts(source.require(instance_label, "instance_label")), str(positive))
-        names = pd.Series(list(map(_without_extension, sheet.texts(roles["bag"]))))
+        names = pd.Series([without_extension(name).replace("\\", "/") for name in sheet.texts(roles["bag"])])
     rows_by_name = names.groupby(names).indices
     return {
         name: Points(centres[rows], None if labels is None else labels[rows]) for name, rows in rows_by_name.items()
@@ -121,8 +122,3 @@ def _flags(texts: np.ndarray, positive: str) -> np.ndarray:
     if not (flags == 1).any():
         raise InputError(f"no point is {positive!r}; they are {listed(levels)}")
     return flags[level_of_row].astype(np.float32)
-
-
-def _without_extension(name: str) -> str:
-    suffix = Path(name).suffix
-    return name.removesuffix(suffix if suffix.lower() in (*IMAGES, *SLIDES) else "").replace("\\", "/")

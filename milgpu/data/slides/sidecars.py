@@ -61,7 +61,7 @@ def per_patch(path: Path, content: Any, role: str, name: str | None, n_patches: 
 
 def _from_sidecar(path: Path, role: str, name: str | None) -> np.ndarray | None:
     for other in _sidecars(path, role, name):
-        if other != path and other.is_file():
+        if other != path and os.path.isfile(other):  # which is false for a name that is too long
             with opened(other) as content:
                 found = find_array(content, (*USUAL[role], "arr_0")) if hasattr(content, "keys") else content
                 return None if found is None else as_array(found)
@@ -90,7 +90,11 @@ def extraction_of(content: Any) -> dict[str, Any] | None:
 
 
 def tiling_of(path: Path, content: Any) -> Tiling | None:
-    """What an HDF5 file of milgpu's, TRIDENT's or CLAM's says of its tiles."""
+    """What an HDF5 file of milgpu's, TRIDENT's, CLAM's or STAMP's says of its tiles."""
+    of_file = getattr(content, "attrs", {})
+    if "unit" in of_file and str(as_array(of_file["unit"])) == "um":
+        size = as_number(of_file.get("tile_size_um", of_file.get("tile_size")))
+        return Tiling(size or 0.0, in_micrometres=True)
     attributes = getattr(find_array(content, ["coords"]), "attrs", {})
     is_at_full_resolution = attributes.get("patch_level") == 0
     size = as_number(
@@ -99,7 +103,10 @@ def tiling_of(path: Path, content: Any) -> Tiling | None:
     if not size:
         return None
     image = content.attrs.get("image") if EXTRACTION in content.attrs else None
-    return Tiling(size, image and Path(os.path.normpath(path.resolve().parent / image)))
+    height = as_number(attributes.get("patch_height_level0"))
+    origin = tuple(attributes["level0_origin"].tolist()) if "level0_origin" in attributes else None
+    image = image and Path(os.path.normpath(path.resolve().parent / image))
+    return Tiling(size, image, None if height == size else height, origin)
 
 
 def encoder_of(content: Any, features: Any) -> str:
