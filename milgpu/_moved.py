@@ -25,7 +25,6 @@ MOVED: dict[str, list[str]] = {
     "data.slides.files:find_files": ["data.slides.folders:find_files"],
     "data.slides.tables": ["data.cohorts.ids", "data.cohorts.splits"],
     "data.tables.columns:log": ["data.tables.features:log"],
-    "data.tables.roles:is_id_name": ["data.tables.suspects:is_id_name"],
     "data.uci": ["data.public.uci"],
     "device": ["runtime.device"],
     "errors": ["runtime.errors"],

@@ -212,10 +212,10 @@ def _target(options: dict[str, Any]) -> str | None:
 def _normalised(name: str, value: Any) -> Any:
     """An option's value in one form. A command line gives a number for a column such as `2024`."""
     if name == "time" and isinstance(value, list | tuple):
-        columns = tuple(dict.fromkeys(map(str, value)))
-        if len(columns) not in (1, 2):
+        times = tuple(dict.fromkeys(map(str, value)))
+        if len(times) not in (1, 2):
             raise InputError("time= takes one column, or two: the time of the event, and that of the last follow-up")
-        return columns if len(columns) == 2 else columns[0]
+        return times if len(times) == 2 else times[0]
     if name in (*ROLES, "weight", "instance_id", "features", "sheet", "time", "event", "censored"):
         if np.ndim(value):
             raise InputError(f"{name}= takes one name, not a {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""`read`: finds a file's format, and hands the file to that format's module."""
+"""`read`: hands a source to its format's module, adds the tables of labels and splits, and checks the whole."""
 
 import importlib
 import os
@@ -11,14 +11,20 @@ from types import ModuleType
 from typing import Any
 
 from milgpu.core.dataset import Dataset
+from milgpu.core.labels import as_number
+from milgpu.core.schema import find_name
+from milgpu.core.targets import Regression
 from milgpu.data.assembly import warn_of_unknown_class
+from milgpu.data.cohorts.merging import merge_groups
+from milgpu.data.cohorts.other_ties import join_other_ties
+from milgpu.data.cohorts.patients import with_barcode_patients
 from milgpu.data.files import content_suffix, errors_named, table_format
-from milgpu.data.finishing import finished
 from milgpu.data.formats import FORMATS
+from milgpu.data.leaks import check_covariates, without_label_copies
 from milgpu.data.options import DIALECT, ROLES, Options
 from milgpu.data.public.uci import TABLES
 from milgpu.data.text import find_encoding, open_text
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
 
 # Files that only `fetch` can make sense of, each with the name of its public data set.
@@ -143,9 +149,39 @@ def read(path: Any, **options: Any) -> Dataset:
         from milgpu.data.cohorts.cohort import with_tables
 
         data = with_tables(data, given, _module(format_name).OPTIONS)
-    warn_of_unknown_class(data.labels)
     with _errors_named_after(source):
-        return finished(data, given, judges_features=not are_slides)  # theirs stay on disk
+        return _finished(data, given, judges_features=not are_slides)  # theirs stay on disk
+
+
+def _finished(data: Dataset, options: Options, judges_features: bool) -> Dataset:
+    """Check that the data have what the target and the covariates need, settle their groups, and look for leaks."""
+    warn_of_unknown_class(data.labels)
+    if options.covariates and data.bags.covariates is None:
+        raise InputError(
+            f"the covariates {listed(options.covariates)} need a table that has them; name it with labels="
+        )
+    outcomes = {options.label, data.bags.schema.options.get("label"), *options.outcome_columns()}
+    leaked = [name for name in options.covariates if any(find_name(name, [own]) for own in outcomes if own)]
+    if leaked:
+        raise InputError(f"the covariate {listed(leaked)} is the label itself, which would give it away; leave it out")
+    if options.target == Regression.name and data.labels is not None and data.labels.dtype.kind not in "iuf":
+        where = " in the table of labels" if options.labels else ""
+        for bag, label in zip(data.bag_ids.tolist(), data.labels.tolist(), strict=True):
+            if as_number(label) is None:
+                fault = f"bag {bag} has the label {label!r}{where}, which is no number"
+                raise InputError(f"{fault}; correct it, or name it under missing=")
+        data.labels = data.labels.astype(float)
+    with_barcode_patients(data, options)
+    if not options.merge_groups:  # which merges the patients alone
+        join_other_ties(data, options)
+    if judges_features:
+        data = without_label_copies(data, options)
+    if options.merge_groups:
+        data = merge_groups(data)
+        join_other_ties(data, options)
+    if options.like is None:
+        check_covariates(data, options)
+    return data
 
 
 def _holds_slides(path: Path, options: Options) -> bool:

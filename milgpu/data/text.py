@@ -92,7 +92,10 @@ def find_encoding(path: Path, given: str | None = None) -> str:
     with open_bytes(path) as file:
         found = chardet.detect(file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)["encoding"]
     if found is None:
-        raise InputError("it is not text, nor any other format that milgpu reads; save it as CSV")
+        raise InputError(
+            "it is not text, nor any other format that milgpu reads; save it as CSV, or if it is text with control "
+            "characters, remove them or name its encoding="
+        )
     if found == "ascii":
         return "utf-8"
     log.info("%s is read as %s; encoding= names another", path.name, found)

@@ -29,6 +29,7 @@ TABLES = {
     "REDCap": ("record_id,dx\nRecord ID,Diagnosis\n", WORDS, "record_id,dx"),
     "long names": ("key,age,size\nWhich slide,Age in years,Size (mm)\n", NUMBERS, "key,age,size"),
     "units": ("key,age,size\n,years,mm\n", NUMBERS, "key,age,size"),
+    "units with a dash": ("key,age,size\n,-,mm\n", NUMBERS, "key,age,size"),
     "a first row with words": ("key,age,size\n", "s9,unknown,pending\n" + NUMBERS, "key,age,size"),
     "a first row of gaps": ("key,age,size\n", "control,[Not Available],--\n" + NUMBERS, "key,age,size"),
     "ids with a hash": ("key,kind\n", "#a,x\n#b,y\n#c,x\n", "key,kind"),

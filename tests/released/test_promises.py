@@ -23,7 +23,7 @@ DELETED = {
     "milgpu.data.formats.parquet.CELLS_PER_CHUNK",
     *(f"milgpu.data.slides.tables.{name}" for name in ("Cells", "SlideTable", "read_table")),
     *(f"milgpu.data.tables.columns.{name}" for name in ("FeatureColumn", "TextColumn")),
-    "milgpu.data.tables.features.LARGEST_COPY",
+    *(f"milgpu.data.tables.features.{name}" for name in ("Features", "LARGEST_COPY")),
     "milgpu.data.tables.reader.with_label_table",
     "milgpu.data.slides.reader.read_slides",  # `milgpu.read` takes its options
     # Constants of the training code.

@@ -13,7 +13,7 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import are_alike, as_number, as_weights, same_label
 from milgpu.data.cohorts.other_ties import with_bag_columns
-from milgpu.data.cohorts.patients import Grouping, completed
+from milgpu.data.cohorts.patients import completed
 from milgpu.data.options import Options
 from milgpu.data.outcomes import has_all, with_covariates
 from milgpu.runtime.errors import InputError, listed
@@ -66,7 +66,7 @@ class BagTable:
         if has_all(self.of("value"), options.covariates):
             data.bags = with_covariates(data.bags, self.of("value"), options)
         if GROUP in self.columns:
-            data.groups = completed(Grouping(self.names.get("group", ""), self.columns[GROUP]), data.bag_ids, options)
+            data.groups = completed(self.names.get("group", ""), self.columns[GROUP], data.bag_ids, options)
         if self.of("split"):
             data.parts = np.stack(list(self.of("split").values()), 1)
         if WEIGHT in self.columns:

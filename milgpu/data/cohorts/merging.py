@@ -16,7 +16,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.labels import differs, is_unknown
 from milgpu.core.lazy import LazyBags
 from milgpu.core.splits import as_groups
-from milgpu.data.cohorts.patients import Grouping, completed, without_placeholders
+from milgpu.data.cohorts.patients import completed, without_placeholders
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 
@@ -40,7 +40,7 @@ def merge_groups(data: Dataset) -> Dataset:
         raise InputError("merge_groups needs the patients; name their column with group=, or say merge_groups=false")
     groups = as_groups(data.groups, len(data)).astype(str)
     if not np.array_equal(groups, data.bag_ids):
-        groups = completed(Grouping("groups", without_placeholders(groups)), data.bag_ids, Options(merge_groups=True))
+        groups = completed("groups", without_placeholders(groups), data.bag_ids, Options(merge_groups=True))
     _, first_bags, group_of_bag = np.unique(groups, return_index=True, return_inverse=True)
     order = np.argsort(first_bags[group_of_bag], kind="stable")
     ordered = data[order]

@@ -63,7 +63,7 @@ def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered:
 
     A loose one, which the labels do not go by and which names no person, has no say against a given split.
     """
-    from milgpu.data.tables.suspects import is_id_name  # here, since it loads Arrow
+    from milgpu.data.tables.roles import is_id_name  # here, since it loads Arrow
 
     ids = (data.bag_ids if data.source_bags is None else data.source_bags[data.bags.starts]).tolist()
     candidates = []

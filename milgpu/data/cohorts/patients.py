@@ -4,7 +4,6 @@ import logging
 import re
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -29,13 +28,6 @@ _NOBODY = {"", "na", "n/a", "nan", "null", "none", "unknown", "unk", "missing", 
 FEW = 3  # a column with no more values than this holds a study's arms, or a sex, and no patients
 
 
-class Grouping(NamedTuple):
-    """The name of the column of groups and its values; or "" and None."""
-
-    column: str
-    groups: np.ndarray | None
-
-
 def group_columns(free: Mapping[int, str], of_bags: bool = False) -> list[int]:
     """The columns that could hold the groups, from their plain names. `of_bags` says that a row is a whole bag."""
     kinds = [_PATIENT, _PERHAPS_PATIENT, _PATIENT_IN_BAG_TABLE] if of_bags else [_PATIENT, _PERHAPS_PATIENT]
@@ -44,12 +36,12 @@ def group_columns(free: Mapping[int, str], of_bags: bool = False) -> list[int]:
     return [index for index, name in free.items() if _GROUP.fullmatch(name)] + patients
 
 
-def one_grouping(columns: Mapping[str, np.ndarray], options: Options) -> Grouping:
-    """The first of some columns, each of shape (bags,). All must group the bags alike, unless the bags are new data."""
+def one_grouping(columns: Mapping[str, np.ndarray], options: Options) -> tuple[str, np.ndarray | None]:
+    """The name and the cells of the first column of groups. All must group the bags alike, but in new data."""
     known = [find_name(name, columns) for name in (options.group, options.remembered("group")) if name]
     columns = {name: cells for name, cells in columns.items() if name in known or _may_be_groups(name, cells)}
     if not columns:
-        return Grouping("", None)
+        return "", None
     first, groups = next(iter(columns.items()))
     for others in columns.values():
         pairs = set(zip(groups.tolist(), others.tolist(), strict=True))
@@ -57,7 +49,7 @@ def one_grouping(columns: Mapping[str, np.ndarray], options: Options) -> Groupin
             raise InputError(
                 f"each of {listed(columns)} could be the group that folds keep together; name one with group="
             )
-    return Grouping(first, groups)
+    return first, groups
 
 
 def is_group_name(name: str) -> bool:
@@ -81,21 +73,20 @@ def without_placeholders(cells: np.ndarray) -> np.ndarray:
     return np.where(np.isin(cells, nobody), "", cells)
 
 
-def completed(grouping: Grouping, ids: np.ndarray, options: Options) -> np.ndarray:
+def completed(column: str, groups: np.ndarray, ids: np.ndarray, options: Options) -> np.ndarray:
     """The groups, in which a bag without one stands alone. That is an error if the column is surely the patient's."""
-    assert grouping.groups is not None
-    is_blank = grouping.groups == ""
+    is_blank = groups == ""
     if not is_blank.any():
-        return grouping.groups
-    fault = f"bag {listed(ids[is_blank])} has no patient or group in {grouping.column or 'its split table'!r}"
+        return groups
+    fault = f"bag {listed(ids[is_blank])} has no patient or group in {column or 'its split table'!r}"
     fix = "fill that column, in which NA, none, unknown and the like count as blank"
     if options.merge_groups:
         raise InputError(f"{fault}, so it cannot be merged; {fix}")
-    if options.like is None and (options.group or is_group_name(grouping.column)):
+    if options.like is None and (options.group or is_group_name(column)):
         raise InputError(f"{fault}, so its folds could leak; {fix}")
     if options.like is None:
         warnings.warn(f"{fault}, and counts as a patient of its own", DataWarning, stacklevel=2)
-    return np.where(is_blank, np.char.add("patient of ", ids.astype(str)), grouping.groups)
+    return np.where(is_blank, np.char.add("patient of ", ids.astype(str)), groups)
 
 
 def barcode_patient(name: str) -> str:

@@ -19,7 +19,7 @@ from milgpu.data.assembly import (
     per_bag,
     whole_if_possible,
 )
-from milgpu.data.cohorts.patients import Grouping, completed, without_placeholders
+from milgpu.data.cohorts.patients import completed, without_placeholders
 from milgpu.data.digits import dtype_for
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
@@ -116,7 +116,7 @@ def from_variables(variables: dict[str, Any], options: Options, export: str) -> 
 def _with_rest(data: Dataset, vectors: dict[str, np.ndarray], coords: np.ndarray | None, options: Options) -> Dataset:
     """Check the groups, and add the instances' ids and coordinates. Guessed ones that do not fit are left out."""
     if data.groups is not None and data.groups.dtype.kind == "U" and not np.array_equal(data.groups, data.bag_ids):
-        data.groups = completed(Grouping("group", without_placeholders(data.groups)), data.bag_ids, options)
+        data.groups = completed("group", without_placeholders(data.groups), data.bag_ids, options)
     n_instances = data.bags.n_instances
     order = np.arange(n_instances) if data.bags.source_rows is None else data.bags.source_rows
     if coords is not None and coords.dtype == object:  # a cell for each bag

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import replace
 
 from milgpu.data.options import Options
-from milgpu.data.tables.layout import find_layout
+from milgpu.data.tables.layout import Layout
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import DataWarning, listed
 
@@ -26,7 +26,7 @@ def as_extracted(source: Source, options: Options) -> tuple[Source, Options]:
     free = {role: name for role, name in ROLES.items() if not getattr(options, role) and name not in named}
     source = replace(source, stated_features=descriptors)
     options = replace(options, **free)  # type: ignore[arg-type]
-    left_out = set(find_layout(source, options).ignored) - source.find_all(["energy", "scaffold", KEY, *options.ignore])
+    left_out = Layout(source, options).ignored - source.find_all(["energy", "scaffold", KEY, *options.ignore])
     if left_out and options.like is None:
         names = listed(source.columns[index] for index in sorted(left_out))
         message = f"this looks like a table from milgpu.extract, so column {names} is no feature"

@@ -1,17 +1,18 @@
-"""From a table's columns to the feature matrix: text one-hot coded, and missing values reported."""
+"""From a table's columns to the feature matrix: ids left out, text one-hot coded, and missing values reported."""
 
 import logging
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from milgpu.core.labels import usual_levels
 from milgpu.core.schema import find_name
 from milgpu.data import dates
+from milgpu.data.assembly import FEWEST_TO_JUDGE
 from milgpu.data.digits import AUTO, dtype_for, sample_of_table
 from milgpu.data.numbers import as_text
 from milgpu.data.options import Options
@@ -21,14 +22,6 @@ from milgpu.runtime.limits import MOST_LEVELS, check_fits
 
 log = logging.getLogger(__name__)
 BLOCK_CELLS = 2**17  # that are turned from columns into rows at a time
-
-
-class Features(NamedTuple):
-    """A matrix of shape (instances, features), the features' names, and the levels of each text column."""
-
-    x: np.ndarray
-    names: list[str]
-    levels: dict[str, tuple[str, ...]]
 
 
 def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> Texts:
@@ -60,6 +53,33 @@ def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> T
     return joined
 
 
+def why_not_a_feature(column: pa.ChunkedArray | Texts, order: np.ndarray, sizes: np.ndarray) -> str | None:
+    """The reason to leave a column out, or None. In `order`, the rows form bags of these `sizes`."""
+    n_rows = len(order)
+    is_numeric = not isinstance(column, Texts)
+    if not isinstance(column, Texts):
+        head = column[:FEWEST_TO_JUDGE].to_numpy()
+        if np.isnan(head).all() and pc.all(column.is_null(nan_is_null=True)).as_py():
+            return "is empty"
+        if (head != head.round()).any():  # ids are whole numbers
+            return None
+    elif len(column.values) > max(n_rows / 2, FEWEST_TO_JUDGE - 1):
+        return "has a different text in most rows, like an id,"
+    if n_rows < FEWEST_TO_JUDGE:
+        return None
+
+    values = (column.codes if isinstance(column, Texts) else column.to_numpy())[order]
+    steps_within_bags = np.delete(np.diff(values), sizes.cumsum()[:-1] - 1)
+    if is_numeric and (steps_within_bags == 1).all() and len(steps_within_bags) >= FEWEST_TO_JUDGE // 2:
+        return "counts the rows, like an id,"
+    one_for_each_bag = (steps_within_bags == 0).all() and len(np.unique(values)) == len(sizes) >= FEWEST_TO_JUDGE // 2
+    if one_for_each_bag and (not is_numeric or np.ptp(values) == len(sizes) - 1):
+        return "names the bags a second time"
+    if is_numeric and np.ptp(values) == n_rows - 1 and len(np.unique(values)) == n_rows:
+        return "counts the rows, like an id,"
+    return None
+
+
 def warn_of_serial_dates(numbers: pa.ChunkedArray, name: str) -> None:
     """A spreadsheet's date that has lost its format is a count of days, which only its column's name gives away."""
     if dates.is_date_name(name) and dates.from_serials(list(map(as_text, numbers.drop_null().unique().to_pylist()))):
@@ -69,7 +89,7 @@ def warn_of_serial_dates(numbers: pa.ChunkedArray, name: str) -> None:
 
 def build_features(
     columns: dict[str, pa.ChunkedArray | Texts], rows: pd.Index, order: np.ndarray, options: Options
-) -> Features:
+) -> tuple[np.ndarray, list[str], dict[str, tuple[str, ...]]]:
     """Build the feature matrix. The one-hot features of a text column are named `column=level`.
 
     Parameters
@@ -83,7 +103,9 @@ def build_features(
 
     Returns
     -------
-    Features
+    x : ndarray of shape (instances, features)
+    names : list of str
+    levels : dict of str to tuple of str
     """
     names: list[str] = []
     starts = {}  # each column's first feature
@@ -112,7 +134,7 @@ def build_features(
         x[:, starts[name] : starts[name] + len(own)] = one_hot[texts.codes[order]]
     if levels:
         log.info("one-hot coded: %s", listed(f"{name} ({len(own)} levels)" for name, own in levels.items()))
-    return Features(x, names, levels)
+    return x, names, levels
 
 
 def _sorted_levels(texts: Texts, name: str, options: Options) -> tuple[str, ...]:

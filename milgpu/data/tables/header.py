@@ -88,13 +88,14 @@ def _count_descriptions(header: list[str], body: list[list[str]]) -> int:
 
 def _is_second_header(header: list[str], row: list[str], below: list[list[str]]) -> bool:
     """Whether a row names the first column again, or has units or names wherever the rows below have numbers."""
-    if _count_numbers(row) or _recurs(row, below):
+    row_of_words = [cell for cell in row if not is_missing_label(cell)]  # a dash may stand for no unit
+    if _count_numbers(row_of_words) or _recurs(row, below):
         return False
     columns = zip(row, map(_filled, zip_longest(*below, fillvalue="")), strict=False)
     above_numbers = [cell for cell, column in columns if column and _count_numbers(column) == len(column)]
-    words = {cell for cell in above_numbers if not (is_missing_label(cell) or looks_like_quantity(cell))}
+    words = {cell for cell in above_numbers if cell in row_of_words and not looks_like_quantity(cell)}
     if not row[0]:
-        return bool(words and header[0] and all(own[0] for own in below)) and len(_filled(row)) <= len(above_numbers)
+        return bool(header[0]) and all(own[0] for own in below) and _filled(row) == _filled(above_numbers)
     is_unlike_ids = not re.search(r"\d", row[0]) and all(re.search(r"\d", own[0]) for own in below)
     return plain(row[0]) == plain(header[0]) or (is_unlike_ids and len(words) == len(above_numbers) > 1)
 

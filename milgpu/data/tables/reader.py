@@ -17,11 +17,10 @@ from milgpu.data.outcomes import Cells, flag_columns, has_all, is_labelled, outc
 from milgpu.data.tables.cells import read_cells
 from milgpu.data.tables.columns import Texts, as_feature
 from milgpu.data.tables.conformers import KEY, as_extracted
-from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates
-from milgpu.data.tables.layout import Layout, find_layout
+from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates, why_not_a_feature
+from milgpu.data.tables.layout import Layout
 from milgpu.data.tables.rows import Rows
 from milgpu.data.tables.source import Source
-from milgpu.data.tables.suspects import why_not_a_feature
 from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
@@ -43,7 +42,7 @@ def read_table(source: Source, options: Options, row_labels: bool = False) -> Da
     Dataset
     """
     source, options = as_extracted(source, options)
-    layout = find_layout(source, options)
+    layout = Layout(source, options)
     if "bag" not in layout.roles and not _is_one_new_bag(source, layout, options):
         raise InputError(
             f"no column names the bags; name one of {listed(filter(None, source.columns), 8)} with bag=, "
@@ -86,7 +85,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     x, names, levels = build_features(columns, rows.frame.index, rows.order, rows.options)
 
     taken = {role: rows.names[index] for role, index in layout.roles.items()} | table.names
-    ignore = [*(rows.names[index] for index in layout.ignored), *left_out, *used]
+    ignore = [*(rows.names[index] for index in sorted(layout.ignored)), *left_out, *used]
     undeclared = sorted(set(levels) - {rows.names[index] for index in layout.categorical})
     schema = rows.options.schema(
         names,

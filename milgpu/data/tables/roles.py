@@ -1,5 +1,6 @@
 """Which column is the bag, the label and the instance label, and which ones the options name."""
 
+import re
 from typing import Any
 
 from milgpu.core.schema import plain
@@ -19,6 +20,16 @@ USUAL = {
     "label": (("baglabel", "bagclass"), _GENERIC_LABELS, ("active", "activity", "outcome"), ("y",)),
     "instance_label": (("instancelabel", "instlabel", "instanceclass"),),
 }
+_ID_WORDS = r"id|uuid|index|idx|row|row number|name|instance|inst|conformer|conformation|unnamed: \d+"
+_ID_NAME = re.compile(
+    rf"{_ID_WORDS}|.+ (id|uuid)|(instance|inst|conformer|conf|row|patch)(id| no| number| index| name)"
+)
+
+
+def is_id_name(name: str) -> bool:
+    """Whether a column's name, such as `conformer_id`, `MachineID` or `Unnamed: 0`, says that it holds ids."""
+    words = re.split(r"[-_\s]+", re.sub(r"(?<=[a-z]{2})I[Dd]$", " id", name).casefold())
+    return bool(_ID_NAME.fullmatch(" ".join(words)))
 
 
 def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES) -> dict[str, int]:

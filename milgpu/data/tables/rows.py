@@ -47,7 +47,6 @@ class Rows:
         self.roles = layout.roles
         self.options = options
         bag_ids = self._bag_ids()
-        self._codes = bag_ids.codes
         if not bag_ids.values:
             raise InputError("it has a header but no rows")
         has_bag = bag_ids.codes >= 0
@@ -55,7 +54,6 @@ class Rows:
         if not wanted.all():
             self.frame = frame[wanted]
             bag_ids = self._bag_ids()
-            self._codes = bag_ids.codes
         _warn_of_letter_case(bag_ids.values)
         self.order = np.argsort(bag_ids.codes, kind="stable")
         featureless = np.zeros((len(self.order), 1), np.float32)
@@ -75,7 +73,8 @@ class Rows:
 
     def values(self) -> Cells:
         """The outcomes and the covariates, in the frame's order."""
-        return read_cells(self.source, self.frame, self.layout.of_bags, self.options, self._codes)
+        bags = self._bag_ids().codes if self.options.time else None
+        return read_cells(self.source, self.frame, self.layout.of_bags, self.options, bags)
 
     def ids(self, role: str) -> np.ndarray:
         """A role's ids, bag by bag: those of a file as text, and those of a user's frame in their own type."""
