@@ -88,7 +88,7 @@ def _count_descriptions(header: list[str], body: list[list[str]]) -> int:
 
 def _is_second_header(header: list[str], row: list[str], below: list[list[str]]) -> bool:
     """Whether a row names the first column again, or has units or names wherever the rows below have numbers."""
-    row_of_words = [cell for cell in row if not is_missing_label(cell)]  # a dash may stand for no unit
+    row_of_words = [cell for cell in row if cell != "-" and not is_missing_label(cell)]  # a dash may stand for no unit
     if _count_numbers(row_of_words) or _recurs(row, below):
         return False
     columns = zip(row, map(_filled, zip_longest(*below, fillvalue="")), strict=False)
