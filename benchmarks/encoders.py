@@ -92,7 +92,8 @@ def _transformers(name: str) -> Pipeline:
 def _timm(name: str) -> Pipeline:
     import timm
 
-    model = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0).eval()
+    file = {"hf_hub_filename": "open_clip_model.safetensors"} if name.endswith(".openai") else None
+    model = timm.create_model(name.removeprefix("timm/"), True, pretrained_cfg_overlay=file, num_classes=0).eval()
     stated = timm.data.resolve_model_data_config(model)
 
     def pipeline(tiles: list[Image.Image], crop: bool) -> torch.Tensor:

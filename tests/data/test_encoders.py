@@ -455,3 +455,10 @@ def test_a_model_of_timm_with_a_fixed_size_takes_another(timm, folder, features)
     model = timm.create_model("vit_tiny_patch16_224", True, pretrained_cfg_overlay=weights, **resized).eval()
     assert_same(features(folder, pixels=48), model(prepared(48)))
     assert_same(features(folder, encoder_args={"img_size": 48}), model(prepared(48)))
+
+
+def test_a_model_of_timm_is_built_for_the_size_that_its_recipe_states(timm, folder, features):
+    stated = {key: value for key, value in TIMM_VIT.items() if key != "img_size"}
+    model = published_by_timm(timm, folder, "vit_giant_patch14_reg4_dinov2", stated, img_size=32)
+    write(folder / "config.json", {"pretrained_cfg": PRETRAINED_CFG | {"fixed_input_size": True}})
+    assert_same(features(folder), model(prepared()))

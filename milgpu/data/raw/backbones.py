@@ -272,10 +272,12 @@ def _load_timm(files: ModelFiles, config: dict[str, Any], given: Mapping[str, An
     written = "".join(f", {key}={_as_code(key, value)}" for key, value in (card | dict(given)).items())
     paths = _safetensors(files, f"timm.create_model('{source}', pretrained=True{written})")
     arguments = card | (config.get("model_args") or {}) | dict(given)
-    model = _build(timm, config["architecture"], arguments, files.name)
+    stated = config.get("pretrained_cfg") or config
+    size = {key: stated[key] for key in ("input_size", "fixed_input_size") if key in stated}  # timm builds for it
+    model = _build(timm, config["architecture"], arguments | {"pretrained_cfg": size}, files.name)
     weights = {key.removeprefix("timm_model."): value for path in paths for key, value in load_file(path).items()}
     _fill(model, weights, "img_size" in given, files.name)
-    backbone = TimmBackbone(model, config.get("pretrained_cfg") or config, files.name, is_users=False)
+    backbone = TimmBackbone(model, stated, files.name, is_users=False)
     changed = {key: value for key, value in given.items() if card.get(key) != _layer_name(key, value)}
     backbone.arguments = "".join(f"{key}={_layer_name(key, changed[key])} " for key in sorted(changed))
     return backbone
@@ -355,7 +357,8 @@ def _safetensors(files: ModelFiles, call: str) -> list[Path]:
     if not paths:
         raise InputError(
             f"cannot load the encoder {files.name} since it has no safetensors weights, and milgpu opens no pickled "
-            f"ones, which can run code; if you trust it, give the module {call} as the encoder"
+            f"ones, which can run code; if you trust it, save its weights as model.safetensors in a folder with its "
+            f"config.json, or give the module {call} as the encoder"
         )
     return paths
 

@@ -54,7 +54,8 @@ class ModelFiles:
         optional("transformers", "images")  # which brings the Hub's client
         config = _download(name, "config.json", named["revision"], is_needed=True)
         if config is None:
-            raise InputError(f"the encoder {name} has no config.json, so load it yourself and give the torch module")
+            _check_not_a_path(name)
+            raise InputError(f"there is no model {name} with a config.json; correct the name, or give a torch module")
         return cls(name, config.parent, is_local=False)
 
     def get(self, file: str, is_needed: bool = False) -> Path | None:
@@ -145,7 +146,8 @@ def _download(name: str, file: str, revision: str | None, is_needed: bool) -> Pa
             "is private, log in with `hf auth login`"
         ) from error
     except errors.LocalEntryNotFoundError as error:
-        if not is_needed:
+        response = getattr(error.__cause__, "response", None)
+        if not is_needed or getattr(response, "status_code", None) == 404:  # as a mirror of the Hub answers
             return None
         _check_not_a_path(name)
         lacking = f"the encoder {name} is not a folder, and its {file} has not been downloaded"
