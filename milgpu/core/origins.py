@@ -53,7 +53,10 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         keys.remove("scale")
     explained = before.keys() & now.keys() if "weights" in keys else set()
     keys = [key for key in keys if key not in ENCODER_DETAILS or key in explained]
-    return ", ".join(f"{key} {before.get(key)} against {now.get(key)}" for key in keys)
+    changes = [f"{key} {before.get(key)} against {now.get(key)}" for key in keys]
+    if "weights" in keys and ("pooling" in before) != ("pooling" in now):
+        changes.append("and one of them has no record of the encoder's recipe, which it may not have followed")
+    return ", ".join(changes)
 
 
 def changes_since_training(trained_on: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -6,6 +6,7 @@ import sys
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -101,10 +102,13 @@ def test_a_model_gives_its_own_pooled_output_at_its_own_size(family, folder, fea
 
 
 def test_the_recipe_is_found_wherever_it_is_kept_and_is_never_assumed(folder, features):
-    expected = published(folder, processor=None)(prepared()).last_hidden_state[:, 0]  # ViT's pooler is not used
+    model = published(folder, processor=None)
+    expected = model(prepared()).last_hidden_state[:, 0]  # ViT's pooler is not used
     with pytest.raises(InputError, match=r"does not state how its input is normalised; .* source\.mean="):
         features(folder)
-    assert_same(features(folder, mean=MEAN, std=STD, pixels=48), bare(folder)(prepared(48), **ANY_SIZE)[0][:, 0])
+    assert_same(features(folder, mean=MEAN, std=STD), expected)
+    larger = model(prepared(48), interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    assert_same(features(folder, mean=MEAN, std=STD, pixels=48), larger)
 
     write(folder / "config.json", {"pretrained_cfg": PRETRAINED_CFG})
     assert_same(features(folder), expected)
@@ -113,13 +117,6 @@ def test_the_recipe_is_found_wherever_it_is_kept_and_is_never_assumed(folder, fe
     write(folder / "preprocessor_config.json", {"image_mean": 0.5, "image_std": 0.5})
     write(folder / "processor_config.json", {"image_processor": PROCESSOR})
     assert_same(features(folder), expected)
-
-
-ANY_SIZE = {"interpolate_pos_encoding": True}
-
-
-def bare(folder):
-    return transformers.AutoModel.from_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +150,7 @@ def test_clip_gives_its_projection_and_runs_as_a_module_too(folder, features):
     model = published(folder, "clip")
     pooled = model.vision_model(prepared()).pooler_output
     assert_same(features(folder, pooling="projection"), model.visual_projection(pooled))
-    assert_same(features(bare(folder)), pooled)
+    assert_same(features(transformers.AutoModel.from_pretrained(folder)), pooled)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +250,7 @@ def test_features_that_state_no_recipe_are_reused_only_if_they_followed_it(famil
     if was_right:
         assert extract_images(image, out, encoder=folder, tile=32, min_tissue=0).reused == 1
     else:
-        with pytest.raises(InputError, match="extracted with other settings"):
+        with pytest.raises(InputError, match=r"other settings .* no record of the encoder's recipe"):
             extract_images(image, out, encoder=folder, tile=32, min_tissue=0)
 
 
@@ -389,6 +386,36 @@ TIMM_FAMILIES = {
 }
 
 
+class Halves(nn.Module):
+    """A network with the interface of timm's. It has LayerScale only if it is built with `init_values`."""
+
+    output_fmt = "NHWC"
+
+    def __init__(self, num_classes, init_values=None, **_):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 5, 8, 8)
+        self.ls1 = nn.ParameterDict({"gamma": torch.ones(5)} if init_values else {})
+        self.head = nn.Linear(5, num_classes) if num_classes else nn.Identity()
+
+    def forward_features(self, x):
+        return self.stem(x).permute(0, 2, 3, 1) * self.ls1.get("gamma", 1)
+
+    def forward_head(self, x, pre_logits=False):
+        return x.amax((1, 2)) if pre_logits else self.head(x.amax((1, 2)))
+
+
+def test_timms_route_with_a_stand_in_for_timm(folder, features, monkeypatch):
+    stand_in = SimpleNamespace(is_model=bool, create_model=lambda _, **arguments: Halves(**arguments), layers=None)
+    monkeypatch.setitem(sys.modules, "timm", stand_in)
+    hidden = published_by_timm(stand_in, folder, "halves", {}, num_classes=3, init_values=1).forward_features(
+        prepared()
+    )
+    with pytest.raises(InputError, match=r"1 of its weights unused \('ls1.gamma'\).*\{init_values:1e-5\}"):
+        features(folder)
+    assert_same(features(folder, encoder_args={"init_values": 1e-5}), hidden.amax((1, 2)))
+    assert_same(features(folder.rename(folder.with_name("UNI")), pooling="mean"), hidden.mean((1, 2)))
+
+
 @pytest.fixture
 def timm():
     try:
@@ -404,7 +431,7 @@ def published_by_timm(timm, folder, architecture, stated, **unstated):
     save_file(model.state_dict(), folder / "model.safetensors")
     write(folder / "config.json", {"architecture": architecture, "model_args": stated})
     write(folder / "config.json", {"pretrained_cfg": PRETRAINED_CFG})
-    model.pretrained_cfg |= PRETRAINED_CFG
+    model.pretrained_cfg = PRETRAINED_CFG
     return model
 
 
