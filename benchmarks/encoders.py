@@ -4,8 +4,8 @@ The pipeline is the library's own processor or transform, its own loader, and it
 the least cosine over the tiles: with `crop=True` against the pipeline as it is, and with milgpu's defaults against the
 pipeline without its central crop. Tiles are of 256 pixels, so that every model resizes them.
 
-A stand-in has the published architecture and processor, with random weights. It needs `MILGPU_DATA`, the extra `images`,
-timm and the Hugging Face Hub. `--task` takes the models whose names contain some text.
+A stand-in has the published architecture and processor, with random weights. It needs `MILGPU_DATA`, the extra
+`images`, timm and the Hugging Face Hub. `--task` takes the models whose names contain some text.
 """
 
 import os
@@ -59,7 +59,7 @@ def _compare(name: str, tiles: list[Image.Image], scratch: Path, device: str) ->
     encoder = _stand_in(name, scratch / "model") if name.startswith("stand-in") else name
     pipeline = _timm(encoder) if name in TIMM else _transformers(encoder)
     image = scratch / "tiles.png"
-    Image.fromarray(np.hstack(tiles)).save(image)
+    Image.fromarray(np.hstack([np.asarray(tile) for tile in tiles])).save(image)
     notes = []
     for crop, words in ((True, "cropped"), (False, "whole")):
         data = from_images(image, scratch / words, encoder=encoder, tile=TILE, min_tissue=0, crop=crop, device=device)

@@ -331,6 +331,10 @@ def test_a_name_is_downloaded_once_and_never_when_offline(hub, folder, features,
     assert_same(features("lab/open"), expected)
 
     hub.clear()
+    features("lab/open")
+    assert [path.rpartition("/")[2] for path in hub] == ["config.json"]
+
+    hub.clear()
     monkeypatch.setenv("MILGPU_OFFLINE", "1")
     assert_same(features("hf-hub:lab/open"), expected)
     assert not hub
@@ -449,7 +453,9 @@ def test_a_model_of_timm_gives_its_own_pooled_output(architecture, timm, folder,
 def test_registers_and_layer_scale_are_never_lost(timm, folder, features):
     card = {"init_values": 1e-5, "reg_tokens": 2, "no_embed_class": True}
     model = published_by_timm(timm, folder, "vit_tiny_patch16_224", TIMM_VIT, num_classes=0, **card)
-    with pytest.raises(InputError, match=r"unused .* 'source.encoder_args=\{init_values:1e-5,reg_tokens:2\}'"):
+    with pytest.raises(
+        InputError, match=r"unused .* 'source.encoder_args=\{init_values:1e-5,reg_tokens:2,no_embed_class:true\}'"
+    ):
         features(folder)
     assert_same(features(folder, encoder_args=card), model(prepared()))
     with pytest.raises(InputError, match=r"cannot build .* correct encoder_args"):

@@ -29,9 +29,9 @@ NEEDLESS = re.compile(
     r"(^|\.)(pooler|text_model|text_projection|logit_scale|logit_bias)(\.|$)"
     r"|(mask_token|num_batches_tracked|position_ids|relative_position_index|relative_coords_table|attn_mask)$"
 )
-HEADS = re.compile(r"^(\w*(classifier|head|decoder|predictor|projection)\w*|fc|last_linear)\.")
+HEADS = re.compile(r"^(\w*(classifier|head|decoder|predictor|projection)\w*|fc|last_linear)(\.|$)")
 
-# What these models' publishers pass to timm beside their config.json, by the last part of the name or of the folder.
+# What these models need beside their config.json. They are known by the last part of their name or folder.
 _SWIGLU = {"mlp_layer": "SwiGLUPacked", "act_layer": "SiLU"}
 _LAYER_SCALE = {"init_values": 1e-5}
 _UNI2 = {"embed_dim": 1536, "depth": 24, "num_heads": 24, "mlp_ratio": 5.33334, "reg_tokens": 8, "no_embed_class": True}
@@ -40,10 +40,14 @@ CARD_ARGUMENTS: dict[str, dict[str, Any]] = {
     "uni2-h": _LAYER_SCALE | _SWIGLU | _UNI2 | {"img_size": 224, "patch_size": 14, "dynamic_img_size": True},
     "virchow": _SWIGLU,
     "virchow2": _SWIGLU,
-    "h-optimus-0": _LAYER_SCALE,
-    "h-optimus-1": _LAYER_SCALE,
+    "h-optimus-0": _LAYER_SCALE | {"img_size": 224},
+    "h-optimus-1": _LAYER_SCALE | {"img_size": 224},
 }
-CARD_POOLINGS = {"virchow": "cls+mean", "virchow2": "cls+mean"}
+CARD_RECIPES = {
+    "virchow": Recipe(pooling="cls+mean"),
+    "virchow2": Recipe(pooling="cls+mean"),
+    "prov-gigapath": Recipe(margins=(16 / 224, 16 / 224)),
+}
 
 
 class Backbone(nn.Module):
@@ -87,17 +91,17 @@ class Backbone(nn.Module):
 
 
 class TimmBackbone(Backbone):
-    """A model of timm, or another module that states its recipe in `pretrained_cfg` as they do."""
+    """A model of timm, or another module that states its recipe in `pretrained_cfg` as timm's do."""
 
     def __init__(self, model: Any, stated: Mapping[str, Any], name: str, is_users: bool) -> None:
         super().__init__(model)
         # A model may have been built for another size than its `pretrained_cfg` states.
         size = getattr(getattr(model, "patch_embed", None), "img_size", None)
         self.built_for = size[0] if isinstance(size, tuple) and not getattr(model, "dynamic_img_size", False) else None
-        self.recipe = Recipe(pixels=self.built_for, pooling=CARD_POOLINGS.get(_card(name))) | Recipe.of_timm(stated)
-        self.is_in_halves = hasattr(model, "forward_features") and hasattr(model, "forward_head")
+        self.recipe = Recipe(pixels=self.built_for) | CARD_RECIPES.get(_card(name), Recipe()) | Recipe.of_timm(stated)
+        self.has_two_halves = hasattr(model, "forward_features") and hasattr(model, "forward_head")
         # A user may have replaced a module's head or its `forward`, so it is called whole unless it classifies.
-        self.is_whole = is_users and not _has_classifier(model)
+        self.is_called_whole = is_users and not _has_classifier(model)
         self.pools_itself = True
 
     def prepare(self, tile: int, recipe: Recipe) -> int:
@@ -109,7 +113,7 @@ class TimmBackbone(Backbone):
 
     def forward(self, x: Tensor) -> tuple[Any, Any]:
         model: Any = self.model
-        if not self.is_in_halves or (self.pools_itself and self.is_whole):
+        if not self.has_two_halves or (self.pools_itself and self.is_called_whole):
             return super().forward(x)
         hidden = model.forward_features(x)
         pooled = model.forward_head(hidden, pre_logits=True) if self.pools_itself else None
@@ -149,10 +153,11 @@ class TransformersBackbone(Backbone):
         if files is not None:
             nested = files.settings("processor_config.json").get("image_processor")
             recipe = Recipe.of_processor(nested or files.settings("preprocessor_config.json"))
+        if recipe.pixels and self.config.model_type == "vit":
+            recipe |= Recipe(interpolation="bilinear")  # its processor's default, which old files leave out
         recipe |= Recipe.of_timm(getattr(self.config, "pretrained_cfg", None) or {})
         size = getattr(self.config, "image_size", None) if self.options else None  # that of its position embeddings
-        usual = "bilinear" if self.config.model_type == "vit" else None  # its processor's, which old files leave out
-        recipe |= Recipe(pixels=size if isinstance(size, int) else None, interpolation=usual)
+        recipe |= Recipe(pixels=size if isinstance(size, int) else None)
         if all(getattr(self.config, key, None) == value for key, value in DINOV2_SMALL.items()):
             # The default encoder learnt from crops of several sizes, and takes a tile at the tile's own.
             return replace(recipe, pixels=None)
@@ -276,7 +281,7 @@ def _load_timm(files: ModelFiles, config: dict[str, Any], given: Mapping[str, An
     size = {key: stated[key] for key in ("input_size", "fixed_input_size") if key in stated}  # timm builds for it
     model = _build(timm, config["architecture"], arguments | {"pretrained_cfg": size}, files.name)
     weights = {key.removeprefix("timm_model."): value for path in paths for key, value in load_file(path).items()}
-    _fill(model, weights, "img_size" in given, files.name)
+    _fill(model, weights, given, files.name)
     backbone = TimmBackbone(model, stated, files.name, is_users=False)
     changed = {key: value for key, value in given.items() if card.get(key) != _layer_name(key, value)}
     backbone.arguments = "".join(f"{key}={_layer_name(key, changed[key])} " for key in sorted(changed))
@@ -314,8 +319,9 @@ def _build(timm: ModuleType, architecture: str, arguments: dict[str, Any], name:
         raise InputError("encoder_args gives SwiGLU without its activation; add act_layer, which is usually SiLU")
     built = {}
     for key, value in arguments.items():
-        is_named_layer = key.endswith("_layer") and isinstance(value, str)
         layer = _layer_name(key, value)
+        # timm looks up names in lower case by itself.
+        is_named_layer = key.endswith("_layer") and isinstance(value, str) and not layer.islower()
         built[key] = getattr(nn, layer, getattr(timm.layers, layer, value)) if is_named_layer else value
     try:
         return timm.create_model(architecture, **built | {"num_classes": 0, "pretrained": False, "checkpoint_path": ""})
@@ -323,7 +329,7 @@ def _build(timm: ModuleType, architecture: str, arguments: dict[str, Any], name:
         raise InputError(f"timm cannot build the encoder {name} ({reason_of(error)}); correct encoder_args") from error
 
 
-def _fill(model: nn.Module, weights: dict[str, Tensor], is_resized: bool, name: str) -> None:
+def _fill(model: nn.Module, weights: dict[str, Tensor], given: Mapping[str, Any], name: str) -> None:
     """Load weights into a model of timm, or refuse them. timm's own loader would reshape or drop those that misfit."""
     own = model.state_dict()
 
@@ -335,20 +341,33 @@ def _fill(model: nn.Module, weights: dict[str, Tensor], is_resized: bool, name: 
 
     # A file may name its weights as their first publisher did, and the architecture's module then translates them.
     translate = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
-    if misfit() and translate and set(misshapen()) <= ({"pos_embed"} if is_resized else set()):
+    if misfit() and translate and set(misshapen()) <= ({"pos_embed"} if "img_size" in given else set()):
         with suppress(RuntimeError, KeyError):  # they are not what it translates, and the misfit is reported below
             weights = translate(weights, model)
     if problem := misfit():
-        unused = " ".join(weights.keys() - own.keys())
-        hints = ["init_values:1e-5"] if "ls1.gamma" in unused else []
-        if "reg_token" in unused and "reg_token" in weights:
-            hints.append(f"reg_tokens:{weights['reg_token'].shape[1]}")
-        example = ",".join(hints) or "mlp_layer:SwiGLUPacked,act_layer:SiLU"
+        shown = {key: _layer_name(key, value) for key, value in given.items()} | _arguments_shown(weights, model)
+        example = ",".join(f"{key}:{value}" for key, value in shown.items()) or "NAME:VALUE"
         raise InputError(
             f"the encoder {name} {problem}; give encoder_args all the arguments that its model card passes to "
             f"timm.create_model, as in 'source.encoder_args={{{example}}}'"
         )
     model.load_state_dict({key: weights[key] for key in own.keys() & weights.keys()}, strict=False)
+
+
+def _arguments_shown(weights: dict[str, Tensor], model: nn.Module) -> dict[str, Any]:
+    """Those arguments of timm's vision transformer that the weights give away."""
+    shown: dict[str, Any] = {}
+    if any(key.endswith("ls1.gamma") for key in weights):
+        shown["init_values"] = "1e-5"
+    if "reg_token" in weights:
+        shown["reg_tokens"] = weights["reg_token"].shape[1]
+    patches = getattr(getattr(model, "patch_embed", None), "num_patches", None)
+    if "pos_embed" in weights and weights["pos_embed"].shape[1] == patches:
+        shown["no_embed_class"] = "true"
+    first, second = (weights.get(f"blocks.0.mlp.{layer}.weight") for layer in ("fc1", "fc2"))
+    if first is not None and second is not None and len(first) == 2 * second.shape[1]:
+        shown |= _SWIGLU
+    return shown
 
 
 def _safetensors(files: ModelFiles, call: str) -> list[Path]:

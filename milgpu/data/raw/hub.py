@@ -125,8 +125,10 @@ def _download(name: str, file: str, revision: str | None, is_needed: bool) -> Pa
 
     If the cache lacks the file and the Hub cannot be asked, that is an error only where the file `is_needed`.
     """
-    from huggingface_hub import constants, errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
+    if not is_needed and not isinstance(try_to_load_from_cache(name, file, revision=revision), str | None):
+        return None  # the cache knows that this commit lacks it, which spares a node without a network the wait
     switch = "MILGPU_OFFLINE" if is_offline() else "HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else ""
     try:
         return Path(hf_hub_download(name, file, revision=revision, local_files_only=bool(switch)))

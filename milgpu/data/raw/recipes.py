@@ -80,7 +80,7 @@ class Recipe:
         std = _channels("the encoder's image_std", stated.get("image_std") if is_normalised else 1)
         if mean and std:
             # The processor's other steps are linear too, so they are folded into the mean and the deviation.
-            white = 255 * stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale") is not False else 255
+            white = 255 * (stated.get("rescale_factor") or 1 / 255) if stated.get("do_rescale") is not False else 255
             white = 1 if math.isclose(white, 1, rel_tol=1e-6) else white
             mean = tuple((value + bool(stated.get("rescale_offset"))) / white for value in mean)
             divisions = 2 if stated.get("include_top") else 1  # EfficientNet divides by the deviation twice
