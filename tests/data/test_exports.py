@@ -141,7 +141,7 @@ def test_a_split_table_s_bags_under_another_name():
 def test_bounds_are_never_taken_as_exact_unasked(read, columns):
     label, *others = columns
     options = {"label": label, "target": "regression", "ignore": others}
-    with pytest.raises(InputError, match=r"only a bound in [48] of its rows .* bounds=drop"):
+    with pytest.raises(InputError, match=r"only a bound in 4 of its (bags|rows) .* bounds=drop"):
         read(columns, **options)
     with pytest.warns(DataWarning, match="left out, since 4"):
         assert read(columns, bounds="drop", **options).labels.tolist() == DAYS[~DIED].tolist()

@@ -530,15 +530,15 @@ def test_seeds_share_no_conformer_and_the_first_gives_those_of_rdkits_seed_1():
 
 
 def test_a_molecule_that_would_stall_the_run_is_left_out(tmp_path):
-    smiles = ["C" * 201, "C" * 1001, "C" * 20_001, "CCO"]
-    blocks = [Chem.MolToMolBlock(Chem.MolFromSmiles(own)) for own in ("C" * 201, "C." * 1000 + "C", "CCO")]
-    blocks.insert(2, blocks[2].replace("M  END", "M  STY  0\n" * 10_000 + "M  END"))
+    smiles = ["C" * 201, "C" * 501, "C" * 10_001, "CCO"]
+    blocks = [Chem.MolToMolBlock(Chem.MolFromSmiles(own)) for own in ("C" * 201, "C." * 500 + "C", "CCO")]
+    blocks.insert(2, blocks[2].replace("M  END", "M  STY  0\n" * 5000 + "M  END"))
     (tmp_path / "in.sdf").write_text("".join(f"{number}{block}$$$$\n" for number, block in enumerate(blocks, 1)))
     for number, source in enumerate([pd.DataFrame({"smiles": smiles}), tmp_path / "in.sdf"]):
         with pytest.warns(DataWarning, match="3 of 4 molecules"):
             failed = extract_molecules(source, tmp_path / f"{number}.parquet", **QUICK).failed
         assert "201 heavy atoms, and conformers are made for at most 200" in failed["1"]
-        assert "1,001 heavy atoms, and the limit is 1,000" in failed["2"]
+        assert "501 heavy atoms, and the limit is 500" in failed["2"]
         assert "the limit is" in failed["3"]
 
 
@@ -637,3 +637,20 @@ def test_a_list_may_begin_with_names_that_have_spaces(tmp_path):
     (tmp_path / "in.smi").write_text("Compound Name\tSMILES\nethyl alcohol\tCCO\nethyl amine\tCCN\n")
     found = read_molecules(tmp_path / "in.smi", None, None)
     assert (found.names, found.structure(1)) == (["ethyl alcohol", "ethyl amine"], "CCN")
+
+
+def test_values_of_chembl_that_are_only_bounds_are_not_taken_as_exact(tmp_path):
+    rows = [("Molecule ChEMBL ID", "Smiles", "Standard Relation", "Standard Value")]
+    rows += [
+        ("CHEMBL1", "NCCCCO", "'>'", "10000.0"),
+        ("CHEMBL2", "CCN", "'='", "20.0"),
+        ("CHEMBL3", "CCF", "'='", "30.0"),
+    ]
+    (tmp_path / "in.csv").write_text("\n".join(";".join(f'"{cell}"' for cell in row) for row in rows))
+    settings = {"label": "Standard Value", "target": "regression", "descriptors": "shape"}
+    out = extract_molecules(tmp_path / "in.csv", tmp_path / "out.parquet", **settings).out
+    with pytest.raises(InputError, match="'Standard Value' is only a bound in 1 of its bags"):
+        milgpu.read(out)
+    assert milgpu.read(out, bounds="exact").labels.tolist() == [10000, 20, 30]
+    with pytest.warns(DataWarning, match="CHEMBL1"):
+        assert from_molecules(tmp_path / "in.csv", bounds="drop", **settings).labels.tolist() == [20, 30]

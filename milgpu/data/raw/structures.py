@@ -12,7 +12,7 @@ from milgpu.runtime.errors import InputError
 Transforms = optional("rdkit.Chem.rdMolTransforms", "molecules")
 Murcko = optional("rdkit.Chem.Scaffolds.MurckoScaffold", "molecules")
 
-MOST_ATOMS = 1000  # heavy ones, in all the fragments of a SMILES or a record
+MOST_ATOMS = 500  # heavy ones, in all the fragments of a SMILES or a record
 MOST_CHARACTERS = 20 * MOST_ATOMS  # of a SMILES
 MOST_LINES = 10 * MOST_ATOMS  # of a record's atoms and bonds
 # In ångströms:

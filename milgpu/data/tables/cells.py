@@ -56,10 +56,13 @@ def read_weights(source: Source, frame: pd.DataFrame, index: int, decimal: str |
     return np.array(["" if text == "nan" else text for text in (*texts, "")])[codes]
 
 
-def read_amounts(source: Source, frame: pd.DataFrame, index: int, options: Options) -> np.ndarray:
+def read_amounts(
+    source: Source, frame: pd.DataFrame, index: int, options: Options, bag: int | None = None
+) -> np.ndarray:
     """A regression's labels as text, of shape (rows,). One that is only a bound is an error, without `options.bounds`.
 
     A bound is written in its cell, as `>10000`, or in a column beside it, as ChEMBL's `Standard Relation`.
+    `bag` is the column of the bags, where a bag has many rows.
     """
     name = source.columns[index]
     (texts,) = read_cells(source, frame, {name: index}, options).values()
@@ -79,8 +82,9 @@ def read_amounts(source: Source, frame: pd.DataFrame, index: int, options: Optio
     row = is_bound.argmax()
     column = next(own for own in marked if marked[own][row])
     cell = f"row {frame.index[row]} has {said[column][row].item()!r} in {column!r}"
+    count = f"{is_bound.sum():,} of its rows" if bag is None else f"{frame[bag][is_bound].nunique():,} of its bags"
     raise InputError(
-        f"{name!r} is only a bound in {is_bound.sum():,} of its rows ({cell}); "
+        f"{name!r} is only a bound in {count} ({cell}); "
         "bounds=drop leaves those out, and bounds=exact takes their numbers"
     )
 

@@ -87,7 +87,7 @@ class Rows:
             return None
         cells = self.frame[index]
         if self.options.target == Regression.name:
-            cells = pd.Series(read_amounts(self.source, self.frame, index, self.options))
+            cells = pd.Series(read_amounts(self.source, self.frame, index, self.options, self.roles.get("bag")))
         return as_row_labels(cells, self.names[index], self.options.missing)
 
     def _bag_ids(self) -> Texts:
