@@ -231,6 +231,18 @@ def test_it_is_so_beside_a_scanners_white_but_a_photographs_backdrop_stays(image
     assert_tiles("photo", 64, out="photos")
 
 
+def test_grey_tissue_is_not_taken_for_glass(images):
+    pixels = tissue(256, 256, (255, 255, 255))[..., 1].copy()
+    pixels[64:192, 64:192] = 165
+    pixels[64:192:16, 64:192] = 60
+    write_tiff(images / "on_white.tif", pixels, dots=20_000)
+    textured = np.random.default_rng(0).integers(60, 180, (256, 256), np.uint8)
+    textured[:56, :56] = 170
+    write_tiff(images / "without_glass.tif", textured, dots=20_000)
+    extract(tile=64)
+    assert milgpu.read("out").bags.sizes.tolist() == [4, 16]
+
+
 @pytest.mark.parametrize("tiled", [True, False])
 def test_pale_tissue_and_fat_are_tissue_but_a_shadow_and_a_hole_are_not(images, tiled):
     pixels = np.full((5 * 64, 10 * 64, 3), GLASS, np.uint8)  # a tile of 64 pixels is 128 micrometres

@@ -13,6 +13,8 @@ DARKEST_GLASS = 150
 MOST_TINT = 50  # by which the channels of glass differ
 EVEN = 6  # the most by which neighbouring parts of glass differ
 LEAST_GLASS = 0.02  # of an overview, for its colour to be measured
+LEAST_TINTED = 0.1  # the same for tinted glass, since a smaller even part may be tissue
+DARKEST_INNER = 180  # glass that lies beside pure white
 
 PALE_TINT = 8  # the least by which the channels of pale tissue differ
 PALE_SHADE = 12  # and by which its green is darker than the glass's, since the usual stains all absorb green
@@ -55,7 +57,7 @@ def glass_colour(rgb: np.ndarray) -> np.ndarray | None:
     could_be = is_even & ~is_pink & (darkest >= DARKEST_GLASS) & (brightest - darkest <= MOST_TINT)
     # What a scanner skipped is filled with pure white. Grey or yellowed glass inside that has darker tissue on it.
     is_scanned = darkest < 254
-    is_inner = could_be & is_scanned & (blue <= green + EVEN)
+    is_inner = could_be & is_scanned & (blue <= green + EVEN) & (darkest >= DARKEST_INNER)
     has_tissue = np.mean(green < DARKEST_GLASS) > 0.002
     if has_tissue and is_inner.sum() > 0.25 * is_scanned.sum():
         could_be &= is_scanned
@@ -63,7 +65,8 @@ def glass_colour(rgb: np.ndarray) -> np.ndarray | None:
         return None
     colours = small[could_be]
     lightness = colours.sum(1)
-    return np.median(colours[lightness >= np.quantile(lightness, 0.8)], axis=0)
+    glass = np.median(colours[lightness >= np.quantile(lightness, 0.8)], axis=0)
+    return None if is_tinted(glass) and could_be.sum() < LEAST_TINTED * np.sum(brightest > BLACK) else glass
 
 
 def is_tinted(glass: np.ndarray) -> bool:
