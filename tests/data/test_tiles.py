@@ -153,6 +153,7 @@ def test_a_table_overrules_the_files_and_only_what_it_changes_is_done_again(imag
         ({"slide_mpp": 0}, "slide_mpp must be a number"),
         ({"slide_mpp": {"z": 0.5}}, "names the image 'z'"),
         ({"slide_mpp": {"a": "40x"}}, "bare number"),
+        ({"slide_mpp": {"a": np.nan}}, "gives no image an mpp"),
         ({"slide_mpp": {"a": -1}}, "number of micrometres"),
         ({"slide_mpp": {"a": 40}}, "too coarse"),
         ({"slide_mpp": pd.DataFrame({"image": ["a", "a"], "mpp": [0.5, 0.25]})}, "two resolutions"),

@@ -83,6 +83,8 @@ def _read_table(sheet: Sheet) -> tuple[list[str], np.ndarray]:
     if any(isinstance(column, Texts) for column in columns):
         raise InputError("each mpp must be a bare number of micrometres, such as 0.25, or be empty")
     values = np.column_stack([np.asarray(column, np.float64) for column in columns])
+    if np.isnan(values[:, 0]).all():
+        raise InputError("it gives no image an mpp; fill in that column, or leave slide_mpp out")
     if ((values < FINEST) | np.isinf(values)).any():
         raise InputError(f"each mpp must be a number of micrometres from {FINEST}, such as 0.25, or be empty")
     return sheet.texts(image).tolist(), values
