@@ -338,7 +338,10 @@ def warn_of_outliers(bags: Bags, ranges: Ranges, is_tamed: bool, kind: str = "fe
     ids = bags.ids[run_totals(in_blocks(is_extreme, x), sizes) > 0]
     names = bags.schema.names or range(bags.n_features)
     blank = "leave them blank " + ("and use impute=" if kind == "feature" else "or name them under missing=")
-    if is_tamed:
+    if is_tamed and not ranges.has_sentinels.any():
+        outcome = "so they are clipped"
+        otherwise = "if they are true values, nothing need be done"
+    elif is_tamed:
         outcome = "so a code such as -9999 counts as missing, and any other is clipped"
         otherwise = "if a code is a true value, use scale='robust'"
     else:
