@@ -53,6 +53,8 @@ def errors_named(name: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     except UnicodeError as error:
-        raise InputError(f"{name}: its text cannot be decoded ({error}); name its encoding=") from error
+        raise InputError(
+            f"{name}: its text cannot be decoded ({error}); name its encoding, as in encoding=cp1252"
+        ) from error
     except (EOFError, OSError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{name}: it is cut short or damaged ({error}); copy it again") from error

@@ -138,9 +138,9 @@ def read(path: Any, **options: Any) -> Dataset:
     is_path = isinstance(path, str | os.PathLike)
     given = Options.of(options)
     are_slides = is_path and _holds_slides(Path(path).expanduser(), given)
-    source = os.fspath(path) if are_slides else existing_file(path) if is_path else path
-    with _errors_named_after(source):
-        format_name = "slides" if are_slides else (given.format or _find_format(source, given)) if is_path else "frame"
+    source = existing_file(path) if is_path and not are_slides else path
+    with _errors_named_after(None if are_slides else source):
+        format_name = "slides" if are_slides else _find_format(source, given)
         if format_name == "parquet":
             given = Options.of(_module(format_name).with_stated_options(source, options))
         _check_options_apply(format_name, given, options)
@@ -149,7 +149,7 @@ def read(path: Any, **options: Any) -> Dataset:
         from milgpu.data.cohorts.cohort import with_tables
 
         data = with_tables(data, given, _module(format_name).OPTIONS)
-    with _errors_named_after(source):
+    with _errors_named_after(None if are_slides else source):
         return _finished(data, given, judges_features=not are_slides)  # theirs stay on disk
 
 
@@ -235,9 +235,11 @@ def _module(format_name: str) -> ModuleType:
     return importlib.import_module(f"milgpu.data.formats.{FORMATS.get(format_name, format_name)}")
 
 
-def _find_format(path: Path, options: Options) -> str:
-    """By the suffix, else by the first bytes, else by the first lines."""
-    return table_format(path) or _find_text_format(path, content_suffix(path), options)
+def _find_format(source: Any, options: Options) -> str:
+    """As the options say, else by a file's suffix, else by its first bytes, else by its first lines."""
+    if not isinstance(source, Path):
+        return "frame"
+    return options.format or table_format(source) or _find_text_format(source, content_suffix(source), options)
 
 
 def _find_text_format(path: Path, suffix: str, options: Options) -> str:

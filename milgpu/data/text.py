@@ -19,7 +19,7 @@ from milgpu.runtime.limits import check_unpacked
 
 log = logging.getLogger(__name__)
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-SAMPLE_BYTES = 2**26  # from which the encoding is judged
+SAMPLE_BYTES = 2**24  # from which the encoding is judged
 
 
 def _only_member(file: IO[bytes]) -> IO[bytes]:
@@ -90,7 +90,8 @@ def find_encoding(path: Path, given: str | None = None) -> str:
         except LookupError as error:
             raise InputError(f"there is no encoding {given!r}; try utf-8, utf-16 or cp1252") from error
     with open_bytes(path) as file:
-        found = chardet.detect(file.read(SAMPLE_BYTES), max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)["encoding"]
+        sample = file.read(SAMPLE_BYTES + 4)  # so that chardet sees that a letter at the end goes on
+    found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)["encoding"]
     if found is None:
         raise InputError(
             "it is not text, nor any other format that milgpu reads; save it as CSV, or if it is text with control "

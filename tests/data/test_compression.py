@@ -12,7 +12,9 @@ import scipy.io
 
 import milgpu
 from milgpu import InputError
+from milgpu.data import text
 from milgpu.data.formats import xlsx
+from milgpu.data.options import Options
 from milgpu.runtime import limits
 
 TABLE = pd.DataFrame({"bag": list("aabbccdd"), "label": [0, 0, 1, 1] * 2, "x": np.arange(8) / 4})
@@ -39,8 +41,8 @@ def packed(path, ending):
     return target
 
 
-def written(path, text):
-    path.write_text(text)
+def written(path, content):
+    path.write_text(content)
     return path
 
 
@@ -103,8 +105,22 @@ def test_stray_cells_far_out_in_a_sheet_cost_nothing_and_its_area_is_limited(tmp
     book.active["XFD2"] = " "
     book.active["XFC3"] = "a note"
     book.save(tmp_path / "bags.xlsx")
-    assert xlsx.source(tmp_path / "bags.xlsx", milgpu.data.options.Options()).columns == [*TABLE, ""]
+    assert xlsx.source(tmp_path / "bags.xlsx", Options()).columns == [*TABLE, ""]
     assert milgpu.read(tmp_path / "bags.xlsx").bags.x.flatten().tolist() == TABLE.x.tolist()
     monkeypatch.setattr(xlsx, "MOST_CELLS", 20_000)
     with pytest.raises(InputError, match="spans over 20,000 cells"):
         milgpu.read(tmp_path / "bags.xlsx")
+
+
+def test_text_beyond_the_sample_is_utf_8_unless_its_encoding_is_named(tmp_path, monkeypatch):
+    content = "bag,label,x\n" + "plain,0,0.5\n" * 9 + "café,1,1.5\n"
+    path = tmp_path / "bags.csv"
+    for size in (content.index("é"), content.index("é") + 1):  # the second ends within the letter
+        monkeypatch.setattr(text, "SAMPLE_BYTES", size)
+        path.write_text(content, encoding="utf-8")
+        assert milgpu.read(path).bag_ids.tolist() == ["plain", "café"]
+    monkeypatch.setattr(text, "SAMPLE_BYTES", 50)
+    path.write_text(content, encoding="cp1252")
+    with pytest.raises(InputError, match="encoding=cp1252"):
+        milgpu.read(path)
+    assert milgpu.read(path, encoding="cp1252").bag_ids.tolist() == ["plain", "café"]

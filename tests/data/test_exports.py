@@ -151,3 +151,10 @@ def test_bounds_are_never_taken_as_exact_unasked(read, columns):
 def test_another_value_s_relation_says_nothing_of_the_label(read):
     columns = {"Ki": DAYS, "Kd relation": ">", "operator": ["<", "+"] * 6}
     assert read(columns, label="Ki", target="regression").labels.tolist() == DAYS.tolist()
+
+
+def test_without_a_target_a_relation_speaks_of_amounts_and_not_of_classes(read):
+    columns = {"Standard Value": DAYS, "Standard Relation": np.where(DAYS > 190, ">", "="), "active": DIED}
+    with pytest.raises(InputError, match="only a bound"):
+        read(columns, label="Standard Value")
+    assert read(columns, label="active", ignore="Standard Value").labels.tolist() == DIED.tolist()

@@ -32,6 +32,7 @@ TABLES = {
     "units with a dash": ("key,age,size\n,-,mm\n", NUMBERS, "key,age,size"),
     "a first row with words": ("key,age,size\n", "s9,unknown,pending\n" + NUMBERS, "key,age,size"),
     "a first row of gaps": ("key,age,size\n", "control,[Not Available],--\n" + NUMBERS, "key,age,size"),
+    "ids like PubChem's rows": ("key,kind\n", "RESULT_A,x\nRESULT_B,y\n", "key,kind"),
     "ids with a hash": ("key,kind\n", "#a,x\n#b,y\n#c,x\n", "key,kind"),
 }
 ONLY_AS_TEXT = {

@@ -47,8 +47,9 @@ def is_split_name(name: str) -> bool:
 
 def holds_parts(texts: Iterable[str]) -> bool:
     """Whether a column's distinct texts are the training part and some other, whatever its name."""
-    parts = {part_named(text) for text in texts if text not in MISSING}
-    return "train" in parts and "" not in parts and len(parts) > 1
+    filled = [text for text in texts if text not in MISSING]
+    parts = set(map(part_named, filled)) if all(map(part_named, filled)) else set()
+    return "train" in parts and len(parts) > 1
 
 
 def as_flags(cells: np.ndarray) -> np.ndarray | None:

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from milgpu.core.schema import plain
-from milgpu.core.targets import Regression
 from milgpu.data.assembly import is_missing_label
 from milgpu.data.cohorts.bag_table import GROUP, LABEL, WEIGHT, BagTable
 from milgpu.data.cohorts.patients import group_columns, one_grouping, without_placeholders
@@ -16,7 +15,7 @@ from milgpu.data.cohorts.sheets import FILE_COLUMN, Sheet
 from milgpu.data.cohorts.splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.options import Options
 from milgpu.data.outcomes import has_all, is_labelled
-from milgpu.data.tables.cells import find_cells, read_amounts, read_cells, read_weights
+from milgpu.data.tables.cells import are_amounts, find_cells, read_amounts, read_cells, read_weights
 from milgpu.data.tables.roles import USUAL, find_roles, free_columns
 from milgpu.runtime.errors import InputError, listed
 
@@ -134,7 +133,7 @@ def _add_labels(table: BagTable, sheet: Sheet, label: int | None, options: Optio
         table.columns[LABEL] = np.where(is_labelled(cells, options), list(map(" / ".join, outcomes)), "")
     elif label is not None:
         table.columns[LABEL] = sheet.texts(label)
-        if options.target == Regression.name:
+        if are_amounts(sheet.source, sheet.frame, label, options):
             table.columns[LABEL] = read_amounts(sheet.source, sheet.frame, label, options)
 
 

@@ -18,6 +18,7 @@ from milgpu.data.options import Options
 from milgpu.data.slides.arrays import as_array, find_array, naming_faults
 from milgpu.data.tables.frames import frame_source
 from milgpu.data.tables.reader import read_table
+from milgpu.data.text import seekable
 from milgpu.runtime.errors import InputError, listed
 
 OPTIONS = ("features",)
@@ -42,7 +43,7 @@ def holds_many_bags(path: Path, options: Options) -> bool:
 def read(path: Path, options: Options) -> Dataset:
     """Read an AnnData file with a row for each cell. A column of `obs` is a feature only if `keep` names it."""
     features = options.features or options.remembered("features") or "X"
-    with h5py.File(path, "r") as file:
+    with h5py.File(seekable(path), "r") as file:
         x, names = _matrix(file, features)
         obs = _table(file.get("obs"), len(x))
         spatial = find_array(file, ["obsm/spatial"])

@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 
 from milgpu.core.schema import plain
-from milgpu.data.numbers import MISSING, as_float, as_text
+from milgpu.core.targets import Regression
+from milgpu.data.numbers import MISSING, as_float, as_text, looks_like_quantity
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, tidy_cell, with_times
 from milgpu.data.tables.columns import as_texts, distinct
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import InputError
 
+MOST_GRADES = 5  # so few numbers may be classes
 _RELATION = re.compile(r"relation(ship)?|qualifier|operator|modifier|prefix|sign$")  # in a column's plain name
 _OF_ANY_LABEL = ("", "standard", "activity", "value", "result")  # what else such a name may have
 _SYMBOL = re.compile(r"""['"]?([<>=~≈≤≥]+|None|ca\.?)['"]?""")
@@ -54,6 +56,15 @@ def read_weights(source: Source, frame: pd.DataFrame, index: int, decimal: str |
     numbers = [as_float(value, decimal) for value in values]
     texts = [as_text(value) if own is None else repr(own) for value, own in zip(values, numbers, strict=True)]
     return np.array(["" if text == "nan" else text for text in (*texts, "")])[codes]
+
+
+def are_amounts(source: Source, frame: pd.DataFrame, index: int, options: Options) -> bool:
+    """Whether labels are a regression's: as the options say, or else as a relation beside many numbers shows."""
+    name = source.columns[index]
+    if options.target is not None or not _relations(source, frame, name):
+        return options.target == Regression.name
+    values = as_texts(frame[index], name, MISSING).values
+    return len(values) > MOST_GRADES and all(map(looks_like_quantity, values))
 
 
 def read_amounts(

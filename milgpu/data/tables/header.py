@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 Row = tuple[int, list[str]]  # a line number from 1, and the cells there
 MOST_DESCRIPTIONS = 20  # rows below a header
 _USUAL_NAME = re.compile(r"(bag|slide|molecule)(id)?|(patient|case|sample|subject|compound)?id|filename|label|smiles")
-_DESCRIPTION = re.compile(r'RESULT_[A-Z_]+|\{"ImportId":.*|CDE_ID:\d*')  # of PubChem, Qualtrics and TCGA
+# How a row that describes the columns begins in the files of PubChem, Qualtrics and TCGA.
+_DESCRIPTION = re.compile(r'RESULT_(TYPE|DESCR|UNIT|IS_\w+|ATTR_\w+)|\{"ImportId":.*|CDE_ID:\d*')
 
 
 def as_name(cell: str) -> str:

@@ -8,13 +8,12 @@ import pandas as pd
 
 from milgpu.core.bags import Bags
 from milgpu.core.labels import is_unknown
-from milgpu.core.targets import Regression
 from milgpu.data.assembly import warn_left_out
 from milgpu.data.cohorts.bag_table import Match
 from milgpu.data.numbers import as_text
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, has_all, is_labelled
-from milgpu.data.tables.cells import read_amounts, read_cells
+from milgpu.data.tables.cells import are_amounts, read_amounts, read_cells
 from milgpu.data.tables.columns import Texts, as_row_labels, as_texts
 from milgpu.data.tables.layout import Layout
 from milgpu.data.tables.source import Source
@@ -86,7 +85,7 @@ class Rows:
         if index is None:
             return None
         cells = self.frame[index]
-        if self.options.target == Regression.name:
+        if are_amounts(self.source, self.frame, index, self.options):
             cells = pd.Series(read_amounts(self.source, self.frame, index, self.options, self.roles.get("bag")))
         return as_row_labels(cells, self.names[index], self.options.missing)
 
