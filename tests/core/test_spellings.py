@@ -107,7 +107,7 @@ def test_missing_takes_only_the_class_that_it_names(read):
 @pytest.mark.parametrize("both", [("Co", "CO"), ("1.1", "1.10"), ("AABB", "aabb")])
 def test_a_bag_that_a_table_repeats_cannot_have_both(both):
     labels = pd.DataFrame({"bag": ["x", "x", "y"], "label": [*both, "other"]})
-    with pytest.raises(InputError, match="x has two labels"):
+    with pytest.raises(InputError, match="bag x disagree on its label"):
         milgpu.read(pd.DataFrame({"bag": ["x", "y"], "a": [1.0, 2.0]}), labels=labels)
 
 
