@@ -82,13 +82,13 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
 
 def find_encoding(path: Path, given: str | None = None) -> str:
     """The name of a file's codec: the one that is given, or what chardet makes of the file."""
-    import chardet
-
     if given is not None:
         try:
             return "utf-8-sig" if codecs.lookup(given).name == "utf-8" else given
         except LookupError as error:
             raise InputError(f"there is no encoding {given!r}; try utf-8, utf-16 or cp1252") from error
+    import chardet
+
     with open_bytes(path) as file:
         sample = file.read(SAMPLE_BYTES + 4)  # so that chardet sees that a letter at the end goes on
     found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)["encoding"]
