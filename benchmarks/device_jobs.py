@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+import pandas as pd
 import torch
 
 import milgpu
@@ -176,16 +177,14 @@ def _folds_from_files(device: str, scale: float) -> Work:
     """The files are in the system's page cache, and each run opens them anew."""
     data = _slides(scale)
     folder = Path(tempfile.mkdtemp())  # inside the check's own folder, which goes at the end
-    lines = ["slide_id,label"]
-    for number, (slide, label) in enumerate(zip(data.bags, data.y, strict=True)):
+    for number, slide in enumerate(data.bags):
         with h5py.File(folder / f"slide_{number}.h5", "w") as file:
             file["features"] = slide.numpy()
-        lines.append(f"slide_{number},{label}")
-    (folder / "labels.csv").write_text("\n".join(lines) + "\n")
+    labels = pd.DataFrame({"slide_id": [f"slide_{number}" for number in range(len(data.y))], "label": data.y})
     learner = ABMIL(device=device, threshold=None)
 
     def work() -> str:
-        result = milgpu.cross_validate(learner, milgpu.read(folder, labels=folder / "labels.csv"), 5)
+        result = milgpu.cross_validate(learner, milgpu.read(folder, labels=labels), 5)
         return f"bag AUC {result.metrics['bag_auc']:.3f}"
 
     return _timing(work)
