@@ -17,9 +17,9 @@ import torch
 
 from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, threads
 from milgpu import Bags
+from milgpu.fitting.pool import Pool
 from milgpu.learners import ABMIL, DeepLearner
 from milgpu.learners.base import Job
-from milgpu.learners.base.pool import Pool
 from milgpu.training.stacked.together import new_stack
 from milgpu.training.trainer import Run, Trainer
 

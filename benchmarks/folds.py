@@ -18,7 +18,7 @@ import milgpu
 from benchmarks.tools import PLAIN, Row, Settings, load, timed
 from milgpu.core.splits import Split, make_splits
 from milgpu.learners import ABMIL, DeepLearner, Net
-from milgpu.learners.base.scaling import Scaler
+from milgpu.preprocessing.scaling import Scaler
 
 FOLDS = 10
 LOOPED_FOLDS = 3

@@ -69,7 +69,7 @@ MOVED: dict[str, list[str]] = {
     "learners.optimal_ball": ["learners.neighbours.optimal_ball"],
     "learners.reduction": ["learners.reductions.reduction"],
     "learners.rules": ["core.rules"],
-    "learners.scaling": ["learners.base.scaling"],
+    "learners.scaling": ["preprocessing.scaling"],
     "learners.sil": ["learners.svm.sil", "learners.linear.sil_logistic"],
     "learners.sil_wrapper": ["learners.reductions.sil_wrapper"],
     "learners.simple_mi": ["learners.reductions.simple_mi"],

@@ -23,7 +23,7 @@ def main(config: DictConfig) -> None:
 
     from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
     from milgpu.evaluation.validation import evaluate
-    from milgpu.learners.base.drift import warn_if_seen
+    from milgpu.preprocessing.drift import warn_if_seen
     from milgpu.report import terminal
 
     check_reporting(settings)

@@ -24,10 +24,10 @@ from milgpu.evaluation.baselines import baselines_of, need_baselines
 from milgpu.evaluation.fold_models import packed, unpacked
 from milgpu.evaluation.groups import by_group, in_measured_groups
 from milgpu.evaluation.results import Fold, Result
+from milgpu.fitting.overlap import fit_in_stages
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
-from milgpu.learners.base.drift import warn_if_seen
-from milgpu.learners.base.overlap import fit_in_stages
+from milgpu.preprocessing.drift import warn_if_seen
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.storage import checkpoints

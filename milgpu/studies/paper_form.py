@@ -1,7 +1,7 @@
 """A learner as the papers ran it."""
 
 from milgpu.learners import BagClassifier
-from milgpu.learners.base.scaling import AUTO_KINDS
+from milgpu.preprocessing.scaling import AUTO_KINDS
 
 
 def paper_form(learner: BagClassifier) -> BagClassifier:

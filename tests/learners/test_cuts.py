@@ -11,6 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import milgpu
 from milgpu import BagSearchCV, InputError
 from milgpu.core.cuts import Scored, cut_at_share, find_cuts
+from milgpu.fitting.held_out import inner_splits
 from milgpu.learners import (
     ABMIL,
     LEARNERS,
@@ -25,7 +26,6 @@ from milgpu.learners import (
     Thresholded,
 )
 from milgpu.learners.base import Job, Learner, parameter, with_parameters
-from milgpu.learners.base.held_out import inner_splits
 from milgpu.learners.base.readable import ReadableLearner
 from milgpu.learners.meta.calibration import without_fold_offsets
 from milgpu.learners.svm import sil

@@ -11,8 +11,8 @@ import torch
 import milgpu
 from milgpu.core.schema import Schema
 from milgpu.learners import MILR, Auto
-from milgpu.learners.base.drift import bag_digests, warn_if_seen
 from milgpu.learners.meta.average import Averaged
+from milgpu.preprocessing.drift import bag_digests, warn_if_seen
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import make
 

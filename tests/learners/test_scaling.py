@@ -13,7 +13,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 import milgpu
 from milgpu.core.schema import Schema
 from milgpu.learners import LEARNERS, MILR, SIL, SILLogistic
-from milgpu.learners.base.scaling import Scaler
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import make, planted, with_target
 

@@ -11,7 +11,7 @@ from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 import milgpu
 from milgpu import InputError
 from milgpu.learners import LEARNERS, SIL, Thresholded
-from milgpu.learners.base.drift import warn_if_seen
+from milgpu.preprocessing.drift import warn_if_seen
 from milgpu.runtime.errors import DataWarning
 from milgpu.storage import modelfile
 from tests.fixtures.add_targets import bags_of

@@ -34,7 +34,7 @@ from milgpu.core.targets import (
     target_of_classes,
     target_of_labels,
 )
-from milgpu.learners.base.jobs import Fit, Job, apply_seed, fit_jobs, fit_one_by_one
+from milgpu.fitting.jobs import Fit, Job, apply_seed, fit_jobs, fit_one_by_one
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError, listed
 from milgpu.storage.encoding import is_fitted_name

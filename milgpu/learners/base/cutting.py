@@ -23,9 +23,9 @@ from milgpu.core.rules import one_of
 from milgpu.core.splits import Split
 from milgpu.core.targets import MultiClass
 from milgpu.data.matching import in_layout_of
+from milgpu.fitting.held_out import LEVELS, ScoredBags, Scores, binary_labels, inner_splits
+from milgpu.fitting.jobs import Fit, Job
 from milgpu.learners.base.classifier import BagClassifier
-from milgpu.learners.base.held_out import LEVELS, ScoredBags, Scores, binary_labels, inner_splits
-from milgpu.learners.base.jobs import Fit, Job
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError
 

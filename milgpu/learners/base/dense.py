@@ -24,15 +24,15 @@ from milgpu.core.labels import as_labels
 from milgpu.core.parameters import with_parameters
 from milgpu.core.segments import bag_max
 from milgpu.core.targets import Binary, MultiClass, MultiLabel, Target, target_of_classes
-from milgpu.learners.base.against_rest import fit_against_rest
-from milgpu.learners.base.batches import Batch, make_batches
-from milgpu.learners.base.held_out import LEVELS, Scores
-from milgpu.learners.base.jobs import Fit, Job, is_in_force
+from milgpu.fitting.against_rest import fit_against_rest
+from milgpu.fitting.batches import Batch, make_batches
+from milgpu.fitting.held_out import LEVELS, Scores
+from milgpu.fitting.jobs import Fit, Job, is_in_force
+from milgpu.fitting.overlap import overlapped
+from milgpu.fitting.pool import Pool, Prepared, Task
 from milgpu.learners.base.learner import BaseLearner
-from milgpu.learners.base.overlap import overlapped
-from milgpu.learners.base.pool import Pool, Prepared, Task
-from milgpu.learners.base.scaling import Scaler
 from milgpu.nn.aggregators import AGGREGATORS
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget, retry_with_less_memory
 from milgpu.runtime.errors import ConstantScoresWarning

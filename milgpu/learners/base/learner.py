@@ -15,13 +15,13 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES
 from milgpu.data.matching import is_first_look
+from milgpu.fitting.jobs import Fit, Job, refuse_weights
+from milgpu.fitting.pool import Pool, Prepared, by_pool
 from milgpu.learners.base.constancy import warn_if_constant
-from milgpu.learners.base.covariates import CovariateScaler
 from milgpu.learners.base.cutting import CutClassifier
-from milgpu.learners.base.drift import TrainingBags, warn_if_strange
-from milgpu.learners.base.jobs import Fit, Job, refuse_weights
-from milgpu.learners.base.pool import Pool, Prepared, by_pool
-from milgpu.learners.base.scaling import Scaler
+from milgpu.preprocessing.covariates import CovariateScaler
+from milgpu.preprocessing.drift import TrainingBags, warn_if_strange
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError

@@ -8,13 +8,13 @@ import torch
 from milgpu.core.schema import Schema
 from milgpu.core.targets import Hazards, MultiLabel, Regression, Survival, target_entries
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
-from milgpu.learners.base.covariates import CovariateScaler
-from milgpu.learners.base.drift import TrainingBags
-from milgpu.learners.base.outliers import Ranges
-from milgpu.learners.base.scaling import AutoScaler, RobustScaler, Scaler
 from milgpu.learners.reductions.predictor import Division, Layer, Neighbours, Predictor, SupportVectors
 from milgpu.learners.trees.forest import Forest
 from milgpu.nn.aggregators import AGGREGATORS
+from milgpu.preprocessing.covariates import CovariateScaler
+from milgpu.preprocessing.drift import TrainingBags
+from milgpu.preprocessing.outliers import Ranges
+from milgpu.preprocessing.scaling import AutoScaler, RobustScaler, Scaler
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 from milgpu.storage.modelfile import read_model, write_model
 from milgpu.storage.registry import register

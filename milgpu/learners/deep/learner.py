@@ -15,9 +15,8 @@ from torch import nn
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import KINDS
+from milgpu.fitting.held_out import LEVELS, Scores
 from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, with_parameters
-from milgpu.learners.base.held_out import LEVELS, Scores
-from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.deep.parameters import AUTO_SHARE, DEVICE_INSTANCES, HOST_INSTANCES, DeepParameters
 from milgpu.learners.deep.parts import made, probe, with_arguments
 from milgpu.learners.deep.patches import FEATURES_OF_USUAL, PatchEncoder
@@ -25,6 +24,7 @@ from milgpu.learners.deep.scaling import streaming_scaler
 from milgpu.learners.deep.stacking import fit_in_stacks
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import processes
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from milgpu.core.bags import Bags
-from milgpu.learners.base.outliers import sample_rows
-from milgpu.learners.base.scaling import Scaler
+from milgpu.preprocessing.outliers import sample_rows
+from milgpu.preprocessing.scaling import Scaler
 
 FEATURES_OF_USUAL = 256  # a micro-batch of patches has as many values as a usual one with this many features
 SCALER_VALUES = 2**22  # the most that a scaler of channels is fitted to

@@ -9,9 +9,9 @@ import torch
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
 from milgpu.core.moments import Moments
-from milgpu.learners.base.outliers import Ranges, sample_rows
-from milgpu.learners.base.scaling import AUTO_KINDS, AutoScaler, Scaler
 from milgpu.learners.deep.patches import by_channel
+from milgpu.preprocessing.outliers import Ranges, sample_rows
+from milgpu.preprocessing.scaling import AUTO_KINDS, AutoScaler, Scaler
 from milgpu.runtime.device import retry_with_less_memory
 from milgpu.training.resident import moments_on_device
 

@@ -13,8 +13,8 @@ from torch import nn
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
 from milgpu.core.parameters import module_arguments
+from milgpu.fitting.pool import Pool, Prepared
 from milgpu.learners.base import Fit, Job
-from milgpu.learners.base.pool import Pool, Prepared
 from milgpu.runtime import monitor, processes
 from milgpu.runtime.device import is_out_of_memory, memory_budget, resolve_device
 from milgpu.storage import checkpoints

@@ -16,9 +16,9 @@ from milgpu.core.spaces import Range
 from milgpu.core.targets import Regression, Survival
 from milgpu.learners.base import Learner, LogOddsClassifier, Solution, Task, parameter, with_parameters
 from milgpu.learners.base.moments import feature_variance
-from milgpu.learners.base.scaling import AutoScaler
 from milgpu.learners.base.survival import SurvivalLearner
 from milgpu.learners.linear.values import fit_values
+from milgpu.preprocessing.scaling import AutoScaler
 from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
 from milgpu.solvers.logistic.design import Design
 from milgpu.solvers.logistic.losses import Loss

@@ -14,9 +14,9 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.splits import CV
 from milgpu.core.targets import KINDS, NAMES
+from milgpu.fitting.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.base import BagClassifier, Fit, Job
 from milgpu.learners.base.cutting import CutClassifier
-from milgpu.learners.base.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.meta.calibration import tempered
 from milgpu.learners.meta.ensembling import Ensembling
 from milgpu.learners.meta.portfolio import EFFORTS

@@ -14,9 +14,9 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import SEED, at_least, one_of
 from milgpu.core.targets import MultiClass
+from milgpu.fitting.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
 from milgpu.learners.base.cutting import CutClassifier
-from milgpu.learners.base.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.base.learner import BaseLearner
 from milgpu.learners.meta.wrapper import Wrapper
 

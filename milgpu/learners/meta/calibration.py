@@ -14,9 +14,9 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Target
+from milgpu.fitting.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.base import BagClassifier, Fit, Job, LogOddsClassifier, fit_jobs
 from milgpu.learners.base.cutting import CutClassifier
-from milgpu.learners.base.held_out import LEVELS, Scores, scores_at
 from milgpu.learners.meta.search import BagSearchCV
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
 from milgpu.runtime.errors import InputError

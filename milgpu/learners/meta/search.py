@@ -19,8 +19,8 @@ from milgpu.core.rules import SEED, at_least
 from milgpu.core.spaces import random_candidates
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import bag_metric, metric_for
+from milgpu.fitting.held_out import binary_labels
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
-from milgpu.learners.base.held_out import binary_labels
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError

@@ -18,8 +18,8 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import FRACTION, SEED, one_of
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import Binary, Classes, MultiLabel
+from milgpu.fitting.held_out import ScoredBags, Scores, binary_labels
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
-from milgpu.learners.base.held_out import ScoredBags, Scores, binary_labels
 from milgpu.learners.meta.auto import Auto
 from milgpu.learners.meta.calibration import Calibrated
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter

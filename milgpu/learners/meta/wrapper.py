@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.schema import Schema
 from milgpu.core.targets import Target
+from milgpu.fitting.jobs import Fit, Job
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
-from milgpu.learners.base.jobs import Fit, Job
 
 DEFAULT_FOLDS = 5
 CV_HELP = "A number of stratified folds, a list of (train, test) bag indices, or a scikit-learn splitter."

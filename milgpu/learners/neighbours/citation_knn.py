@@ -8,9 +8,9 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags, micro_batches
 from milgpu.core.rules import at_least, one_of
+from milgpu.fitting.held_out import Scores
+from milgpu.fitting.jobs import is_in_force
 from milgpu.learners.base import Learner, parameter, with_parameters
-from milgpu.learners.base.held_out import Scores
-from milgpu.learners.base.jobs import is_in_force
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
 

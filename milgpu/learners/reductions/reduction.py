@@ -15,9 +15,9 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.targets import Regression
 from milgpu.learners.base import Learner, parameter, with_parameters
-from milgpu.learners.base.outliers import Ranges
-from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.reductions.conversion import PROBES, as_predictor
+from milgpu.preprocessing.outliers import Ranges
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime.errors import InputError
 from milgpu.storage.sklearn_settings import is_fitted_sklearn
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Solution, Task, with_parameters
-from milgpu.learners.base.scaling import Scaler
 from milgpu.learners.base.summaries import SummaryLearner, bag_quantiles
 from milgpu.learners.svm.on_bags import GaussianBagSVM
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.solvers.kernels import Gram, KernelExpansion, Points
 from milgpu.solvers.svm import SVMSolution
 

@@ -14,8 +14,8 @@ from milgpu.core.bags import Bags
 from milgpu.core.cuts import Scored
 from milgpu.core.splits import Split
 from milgpu.core.targets import Classes, Target
+from milgpu.fitting.jobs import Job
 from milgpu.learners.base.classifier import BagClassifier
-from milgpu.learners.base.jobs import Job
 
 Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
 Scorer: TypeAlias = Callable[[np.ndarray], Scores]  # from the indices of some bags, among those given to `fit_jobs`

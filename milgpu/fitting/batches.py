@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from milgpu.core.labels import differs
-from milgpu.learners.base.pool import Prepared
+from milgpu.fitting.pool import Prepared
 
 
 class Batch:

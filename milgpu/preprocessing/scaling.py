@@ -11,7 +11,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.blocks import column_quantiles, in_blocks
 from milgpu.core.moments import Moments
-from milgpu.learners.base.outliers import CODES, Ranges
+from milgpu.preprocessing.outliers import CODES, Ranges
 from milgpu.runtime.errors import InputError
 
 ROBUST_LIMIT = 10.0  # interquartile ranges
@@ -362,7 +362,7 @@ def _fill(x: Tensor, impute: str) -> Tensor:
 
 def _scale_in_place(x: Tensor, shift: Tensor, scale: Tensor) -> None:
     if x.device.type == "cpu":
-        from milgpu.learners.base.host_scaling import scale_in_place
+        from milgpu.preprocessing.host_scaling import scale_in_place
 
         scale_in_place(x.numpy(), shift.numpy(), scale.numpy())
     else:

@@ -9,7 +9,7 @@ from itertools import chain, islice
 import torch
 
 from milgpu.core.bags import Bags
-from milgpu.learners.base.jobs import Fit, Job, fit_jobs
+from milgpu.fitting.jobs import Fit, Job, fit_jobs
 from milgpu.runtime.device import memory_budget, on_this_stream, resolve_device, sharing_memory
 from milgpu.solvers.gathering import gathered
 from milgpu.solvers.workers import team

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from milgpu.core.bags import Bags
-from milgpu.learners.base.jobs import Fit, Job
+from milgpu.fitting.jobs import Fit, Job
 from milgpu.runtime.errors import DataWarning, listed
 
 CERTAIN = 10.0  # the score, with either sign, of a label on which all the training bags agree

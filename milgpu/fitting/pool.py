@@ -11,10 +11,10 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.labels import as_labels
 from milgpu.core.targets import Target
-from milgpu.learners.base.drift import TrainingBags
-from milgpu.learners.base.jobs import Job
-from milgpu.learners.base.outliers import Ranges, warn_of_outliers
-from milgpu.learners.base.scaling import Scaler
+from milgpu.fitting.jobs import Job
+from milgpu.preprocessing.drift import TrainingBags
+from milgpu.preprocessing.outliers import Ranges, warn_of_outliers
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime.device import retry_with_less_memory
 from milgpu.runtime.errors import InputError
 

@@ -16,7 +16,7 @@ from milgpu.core.blocks import run_totals
 from milgpu.core.hashing import mixed, row_hashes
 from milgpu.core.lazy import LazyBags
 from milgpu.data.matching import in_layout_of
-from milgpu.learners.base.outliers import FAR, TAIL, Ranges, column_extremes, is_code, rows_at
+from milgpu.preprocessing.outliers import FAR, TAIL, Ranges, column_extremes, is_code, rows_at
 from milgpu.runtime.errors import DataWarning, listed
 
 FACTOR = 10  # by which values or sizes must differ from the usual ones to be strange

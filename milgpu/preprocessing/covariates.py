@@ -9,8 +9,8 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.covariates import Covariates
 from milgpu.core.schema import Schema
-from milgpu.learners.base.outliers import Ranges
-from milgpu.learners.base.scaling import Scaler
+from milgpu.preprocessing.outliers import Ranges
+from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime.errors import InputError, listed
 
 

@@ -1,0 +1,1 @@
+"""How fits are scheduled: jobs, and how they become batches."""
