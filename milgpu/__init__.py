@@ -6,8 +6,6 @@ The public names load on first use, so that a command can answer `--help` withou
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from milgpu import _moved
-
 if TYPE_CHECKING:
     from milgpu.core.bags import Bags
     from milgpu.core.dataset import Dataset
@@ -61,15 +59,13 @@ _HOMES = {
 }
 _PACKAGES = ("core", "data", "evaluation", "learners", "nn", "runtime", "solvers", "storage")
 
-_moved.install()
-
 
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"milgpu.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"milgpu.{_HOMES[name]}"), name)
-    return _moved.find("milgpu", name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

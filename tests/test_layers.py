@@ -1,8 +1,5 @@
 import ast
-import importlib
 from pathlib import Path
-
-from milgpu._moved import MOVED
 
 PACKAGE = Path(__file__).parents[1] / "milgpu"
 COMMANDS = {"train", "predict", "compare", "study", "extract"}
@@ -22,7 +19,7 @@ LAYERS = [
     COMMANDS,
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
-SOURCES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "_moved.py"})
+SOURCES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
 def imports(path):
@@ -45,22 +42,5 @@ def test_imports_run_one_way_and_only_the_commands_know_hydra():
     assert wrong == []
 
 
-def test_the_top_holds_only_the_entry_points_and_the_moved_names():
-    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "_moved", *COMMANDS}
-
-
-def exists(name):
-    path = Path(PACKAGE.parent, *name.split("."))
-    return path.is_dir() or path.with_suffix(".py").exists()
-
-
-def test_the_package_uses_no_old_path():
-    old = []
-    for path in SOURCES:
-        for name in imports(path):
-            module, _, last = name.rpartition(".")
-            if name.startswith("milgpu.") and not exists(name):
-                lost_names = module.removeprefix("milgpu.") in MOVED
-                if not exists(module) or (lost_names and last not in vars(importlib.import_module(module))):
-                    old.append(f"{path.name} imports {name}")
-    assert old == []
+def test_the_top_holds_only_the_entry_points():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", *COMMANDS}

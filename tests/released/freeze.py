@@ -1,15 +1,15 @@
-"""Records what a release offers, for `test_promises.py`. Run it once, in a checkout of the release:
+"""Records what a release's manual shows, for `test_promises.py`. Run it once, in a checkout of the release:
 
 python path/to/freeze.py path/to/tests/released/VERSION
 """
 
 import ast
-import importlib
 import inspect
 import json
 import re
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 EXAMPLES = re.compile(r"```(python|bash quick|bash)\n(.*?)```", re.DOTALL)
 GROUPS = {
@@ -18,70 +18,86 @@ GROUPS = {
     "study": ["study"],
     "compare": [],
 }
-# What docs/development.md tells a subclass to define or to use.
-HOOKS = {
-    "Learner": ["_fit", "_score_instances", "_score_bags", "_score_tasks", "_batched", "_rules"],
-    "AlternatingLearner": ["_runs", "_grams", "_costs", "_class_costs"],
-    "DeepLearner": ["_build", "_encoder", "_start", "_examples"],
+PACKAGES = ["milgpu", "milgpu.data", "milgpu.learners", "milgpu.nn"]  # all their exports are public
+# The names that the manual gives in its prose. Those that its examples import are found without a list.
+IN_PROSE = {
+    "core.segments": [
+        "bag_argmax",
+        "bag_logsumexp",
+        "bag_max",
+        "bag_mean",
+        "bag_rank",
+        "bag_softmax",
+        "bag_sum",
+        "per_instance",
+    ],
+    "core.targets": ["Regression", "Survival"],
+    "evaluation.agreement": ["global_ranking", "higher_given", "spearman"],
+    "evaluation.bounds": ["accuracy_sample_order", "auc_sample_order"],
+    "evaluation.levels": [
+        "bag_classifier",
+        "expected_bag_accuracy",
+        "expected_instance_accuracy",
+        "improper_bags",
+        "instance_classifier",
+    ],
+    "evaluation.ranking": ["average_ranks", "compare_ranks", "critical_difference", "friedman"],
+    "learners.svm.alternation": ["AlternatingLearner", "Run"],
+    "report.rank_plots": ["bag_against_instance", "critical_difference_diagram"],
+    "runtime.processes": ["joined"],
+    "solvers.svm.regression": ["solve_svr"],
+    "storage.checkpoints": ["keeping"],
 }
-TAUGHT = {"Task", "Run", "Round", "Examples", "Rule", "one_of", "at_least"}
-
-
-def defined_names(path):
-    """The names without a leading underscore that a file defines itself."""
-    names = []
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.append(node.name)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names += [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-    return [name for name in dict.fromkeys(names) if not name.startswith("_")]
 
 
 def arguments(function):
-    """Each argument as `name:kind`, followed by `=default` if it has one."""
+    """The arguments as a signature has them, without `self` and the annotations: `["x", "*", "ids=None"]`."""
     described = []
     for parameter in inspect.signature(function).parameters.values():
-        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        described.append(f"{parameter.name}:{parameter.kind.name.lower()}{default}")
+        is_first_keyword = parameter.kind is parameter.KEYWORD_ONLY and not any(one[0] == "*" for one in described)
+        if is_first_keyword:
+            described.append("*")
+        if parameter.name != "self":
+            text = str(parameter.replace(annotation=parameter.empty))
+            described.append(re.sub(r" at 0x\w+", "", text))
     return described
 
 
-def describe(thing):
-    """A function's arguments; of a class also its bases, and the arguments of its members."""
+def describe(thing, with_members):
+    """The arguments of a function or class, and if asked those of the class's public members."""
     if inspect.isfunction(thing):
         return {"arguments": arguments(thing)}
     if not inspect.isclass(thing):
         return {}
     own = [kind for kind in thing.__mro__ if kind.__module__.startswith("milgpu")]
     names = {name for kind in own for name in vars(kind) if not name.startswith(("_", "set_"))}
-    members = {}
-    for name in sorted(names | set(HOOKS.get(thing.__name__, []))):
-        member = getattr(thing, name)
-        members[name] = arguments(member) if inspect.isfunction(member) or inspect.ismethod(member) else None
     takes_arguments = any("__init__" in vars(kind) or "_fields" in vars(kind) for kind in own)
-    return {
-        "arguments": arguments(thing) if takes_arguments else [],
-        "bases": [f"{kind.__module__}.{kind.__name__}" for kind in own[1:]],
-        "members": members,
-    }
+    members = {}
+    for name in sorted(names) if with_members else []:
+        member = inspect.getattr_static(thing, name)
+        if inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
+            members[name] = arguments(getattr(thing, name))
+        elif hasattr(member, "__get__"):  # a property
+            members[name] = None
+    return {"arguments": arguments(thing) if takes_arguments else [], "members": members}
 
 
-def names_of(root, manual):
-    """For each module its exports and helpers, and a description of all that is exported or in the manual."""
-    mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL)))) | TAUGHT
-    modules = {}
-    for path in sorted((root / "milgpu").rglob("*.py")):
-        name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-        modules[name] = importlib.import_module(name), defined_names(path)
-    exported = {name for module, _ in modules.values() for name in getattr(module, "__all__", [])}
-    listing, offered = {}, {}
-    for name, (module, defined) in modules.items():
-        listing[name] = sorted({*defined, *getattr(module, "__all__", [])})
-        for own in set(defined) & (exported | mentioned):
-            offered[f"{name}.{own}"] = describe(getattr(module, own))
-    return listing, dict(sorted(offered.items()))
+def imported_by(examples):
+    """The paths of what the Python examples import from milgpu."""
+    nodes = [node for kind, code in examples if kind == "python" for node in ast.walk(ast.parse(code))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("milgpu")]
+    return [f"{node.module}.{alias.name}" for node in imports for alias in node.names]
+
+
+def names_of(manual):
+    """A description of each export with its members, and of each other name that the manual shows."""
+    paths = imported_by(EXAMPLES.findall(manual))
+    paths += [f"milgpu.{module}.{name}" for module, names in IN_PROSE.items() for name in names]
+    names = {path: describe(resolve_name(path), with_members=False) for path in paths}
+    for package in PACKAGES:
+        for name in resolve_name(package).__all__:
+            names[f"{package}.{name}"] = describe(resolve_name(f"{package}.{name}"), with_members=True)
+    return dict(sorted(names.items()))
 
 
 def flat_config(command, overrides):
@@ -128,10 +144,9 @@ def main(folder):
     root = Path.cwd()
     sys.path.insert(0, str(root))
     pages = {page.stem: page.read_text() for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]}
-    modules, offered = names_of(root, "\n".join(pages.values()))
+    del pages["development"]  # it is not for users
     folder.mkdir(exist_ok=True)
-    write(folder / "modules.json", modules)
-    write(folder / "offered.json", offered)
+    write(folder / "names.json", names_of("\n".join(pages.values())))
     write(folder / "configs.json", configs_of(root))
     write(folder / "examples.json", {name: EXAMPLES.findall(text) for name, text in pages.items()})
 

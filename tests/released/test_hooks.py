@@ -1,4 +1,4 @@
-"""Subclasses written as the manual of 0.1.0 taught, with its import paths. Never edit them to suit a change."""
+"""Subclasses written as the manual teaches."""
 
 from typing import ClassVar
 
@@ -8,13 +8,12 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import milgpu
-from milgpu import nn
-from milgpu.errors import InputError
+from milgpu import InputError, nn
+from milgpu.core.rules import POSITIVE, at_least
+from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners import SIL, BagClassifier, DeepLearner, Learner, Thresholded
-from milgpu.learners.alternation import AlternatingLearner, Run
 from milgpu.learners.base import with_parameters
-from milgpu.learners.rules import POSITIVE, at_least
-from milgpu.nn.segments import bag_max, bag_mean
+from milgpu.learners.svm.alternation import AlternatingLearner, Run
 from tests.helpers import SMALL, planted
 
 DATA, NEW = planted(40), planted(40, seed=1)

@@ -20,7 +20,6 @@ from milgpu.solvers import logistic
 from milgpu.solvers.logistic import Problems, design, solve_logistic
 from milgpu.solvers.logistic.hessians import inverse_hessians
 from milgpu.solvers.logistic.losses import InstanceLoss, MeanLoss, NoisyOrLoss, SoftmaxLoss
-from milgpu.solvers.noisy_or import fit_noisy_or
 from tests.helpers import planted
 
 DATA = planted(24, features=4, shift=1.5)
@@ -205,13 +204,16 @@ def test_a_feature_whose_square_overflows_is_named():
         MILR(scale=None).fit(BAGS.with_features(BAGS.x * torch.tensor(np.array([1, 1, 1e200, 1]))), DATA.labels)
 
 
-def test_fit_noisy_or_takes_any_design_matrix():
+def test_the_solver_takes_any_design_matrix():
     z = np.column_stack([np.ones(BAGS.n_instances), 3 * BAGS.x.numpy() + 1])
     penalty = np.array([0, 0.1, 0.2, 0.1, 0.3])
-    theta, gradient = fit_noisy_or(z, BAGS.sizes, POSITIVE, WEIGHTS[0].numpy(), penalty, np.zeros(5), 1e-7, 200)
+    start = torch.zeros(1, 5, dtype=torch.float64)
+    loss = NoisyOrLoss(BAGS, POSITIVE)
+    problems = Problems(torch.tensor(z), loss, torch.tensor(penalty), WEIGHTS, start, np.array([0]), np.array([2.0]))
+    result = solve_logistic(problems, 1e-7, 200)
     expected = minimize(lambda t: float(plain_loss("noisy_or", torch.tensor(z @ t))) + penalty @ t**2, np.zeros(5))
-    np.testing.assert_allclose(theta, expected.x, atol=1e-3)
-    assert gradient <= 1e-7
+    np.testing.assert_allclose(result.theta[0], expected.x, atol=1e-3)
+    assert result.gradient_norm[0] <= 1e-7
 
 
 def test_the_benchmarks_peer_does_the_same_search():
