@@ -6,22 +6,24 @@ The public names load on first use, so that a command can answer `--help` withou
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from milgpu.runtime import VERSION
+
 if TYPE_CHECKING:
     from milgpu.core.bags import Bags
     from milgpu.core.dataset import Dataset
+    from milgpu.core.registry import register
     from milgpu.data.public.catalogue import fetch
     from milgpu.data.reading import read
     from milgpu.evaluation.importance import feature_importance
     from milgpu.evaluation.metrics import scorer
     from milgpu.evaluation.validation import cross_validate, evaluate
-    from milgpu.learners.base.saving import load, save
     from milgpu.learners.meta.average import Averaged
     from milgpu.learners.meta.search import BagSearchCV
     from milgpu.learners.meta.transformer import InstanceTransformer
+    from milgpu.learners.saving import load, save
     from milgpu.runtime.errors import InputError
-    from milgpu.storage.registry import register
 
-__version__ = "0.2.0"
+__version__ = VERSION
 __all__ = [
     "Averaged",
     "BagSearchCV",
@@ -51,10 +53,10 @@ _HOMES = {
     "evaluate": "evaluation.validation",
     "feature_importance": "evaluation.importance",
     "fetch": "data.public.catalogue",
-    "load": "learners.base.saving",
+    "load": "learners.saving",
     "read": "data.reading",
-    "register": "storage.registry",
-    "save": "learners.base.saving",
+    "register": "core.registry",
+    "save": "learners.saving",
     "scorer": "evaluation.metrics",
 }
 _PACKAGES = ("core", "data", "evaluation", "learners", "nn", "runtime", "solvers", "storage")

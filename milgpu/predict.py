@@ -56,8 +56,8 @@ def _resolved(named: Any) -> list[str]:
 
 
 def _load_model(settings: dict[str, Any], device: Any) -> Any:
-    from milgpu.learners.base.saving import load
     from milgpu.learners.meta.average import Averaged
+    from milgpu.learners.saving import load
 
     imports = settings.get("imports") or []
     for name in imports if isinstance(imports, list) else [imports]:

@@ -133,7 +133,7 @@ def _save_folds(result: "Result") -> None:
 
 
 def _save(model: "BagClassifier", path: Path) -> None:
-    from milgpu.learners.base.saving import save
+    from milgpu.learners.saving import save
     from milgpu.storage.encoding import NotStorableError
 
     try:

@@ -36,7 +36,7 @@ def test_imports_run_one_way_and_only_the_commands_know_hydra():
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for name in imports(path):
             top, other, *_ = f"{name}.".split(".")
-            upward = top == "milgpu" and other not in (own, "__version__") and HEIGHT[other] >= HEIGHT[own]
+            upward = top == "milgpu" and other != own and HEIGHT[other] >= HEIGHT[own]
             if upward or (top in ("hydra", "omegaconf") and own not in {"cli", *COMMANDS}):
                 wrong.append(f"{path.name} imports {name}")
     assert wrong == []

@@ -6,11 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from milgpu.core.registry import storable
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 IMPUTATIONS = ("mean", "median")
 
 
+@storable("Schema")
 @dataclass(frozen=True)
 class Schema:
     """The names and the coding of a data set's features, and how its source was read.

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from milgpu.learners.base import BagClassifier
-from milgpu.learners.base.saving import load, save
+from milgpu.learners.saving import load, save
 from milgpu.runtime.errors import InputError
 from milgpu.storage.encoding import NotStorableError
 

@@ -1,5 +1,6 @@
 """The estimators. A class that is exported here can be saved, and is picked up by the contract suite."""
 
+from milgpu.core.registry import storable
 from milgpu.learners.base import BagClassifier, Learner
 from milgpu.learners.deep.abmil import ABMIL
 from milgpu.learners.deep.clam import CLAM
@@ -45,7 +46,6 @@ from milgpu.learners.trees.mi_trees import ID3MI, MITI
 from milgpu.learners.trees.sil_forest import SILForest
 from milgpu.learners.trees.summary_forest import SummaryForest
 from milgpu.learners.trees.tree import C45, Stump
-from milgpu.storage.registry import register
 
 __all__ = [
     "ABMIL",
@@ -110,6 +110,6 @@ LEARNERS: dict[str, type[BagClassifier]] = {}  # the exported classifiers of bag
 for _name in __all__:
     _kind = globals()[_name]
     if _kind not in (BagClassifier, DeepLearner, Learner):
-        register(_kind, migrations=_MIGRATIONS.get(_kind, ()))
+        storable(_name, _MIGRATIONS.get(_kind, ()))(_kind)
         if issubclass(_kind, BagClassifier):
             LEARNERS[_name] = _kind

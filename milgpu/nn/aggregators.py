@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.registry import storable
 from milgpu.core.segments import bag_exp, bag_logsumexp, bag_max, bag_mean, bag_rank, bag_sum
 from milgpu.runtime.errors import InputError
 
@@ -174,6 +175,8 @@ AGGREGATORS: dict[str, type[Aggregator]] = {
     "softmax": SoftmaxAggregator,
     "topk": TopKAggregator,
 }
+for _name, _aggregator in AGGREGATORS.items():
+    storable(_name)(_aggregator)
 
 
 def _logit_of_weighted_mean(s: Tensor, log_weights: Tensor | float, bags: Bags) -> Tensor:

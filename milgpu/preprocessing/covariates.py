@@ -8,12 +8,14 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.covariates import Covariates
+from milgpu.core.registry import storable
 from milgpu.core.schema import Schema
 from milgpu.preprocessing.outliers import Ranges
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime.errors import InputError, listed
 
 
+@storable("CovariateScaler")
 @dataclass(frozen=True, eq=False)
 class CovariateScaler:
     """Standardises covariates, with the training bags' mean in place of a missing one. Each bag counts once.

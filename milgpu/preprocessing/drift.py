@@ -15,6 +15,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.blocks import run_totals
 from milgpu.core.hashing import mixed, row_hashes
 from milgpu.core.lazy import LazyBags
+from milgpu.core.registry import storable
 from milgpu.data.matching import in_layout_of
 from milgpu.preprocessing.outliers import FAR, TAIL, Ranges, column_extremes, is_code, rows_at
 from milgpu.runtime.errors import DataWarning, listed
@@ -27,6 +28,7 @@ JUDGED_BAGS = 200  # of which one row each is judged
 JUDGED_ON_DISK = 20
 
 
+@storable("TrainingBags")
 @dataclass(frozen=True, eq=False)
 class TrainingBags:
     """What a model remembers of its training bags. The ranges of their features are in its scaler.

@@ -16,6 +16,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.blocks import blocks_of, extremes, in_blocks, run_totals
 from milgpu.core.lazy import LazyBags
 from milgpu.core.moments import KEPT_ROWS
+from milgpu.core.registry import storable
 from milgpu.runtime.errors import DataWarning, listed
 
 # The magnitudes that stand for a missing value: rows of nines, and the limits of integers. They are compared in
@@ -40,6 +41,7 @@ SAMPLE_VALUES = 2**18  # from which the medians and the spreads are taken
 FEWEST_ROWS = 500  # of that sample, however many features there are
 
 
+@storable("Ranges")
 @dataclass(frozen=True, eq=False)
 class Ranges:
     """What the training instances say of each feature. Every attribute has the shape (features,).

@@ -11,6 +11,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.blocks import column_quantiles, in_blocks
 from milgpu.core.moments import Moments
+from milgpu.core.registry import storable
 from milgpu.preprocessing.outliers import CODES, Ranges
 from milgpu.runtime.errors import InputError
 
@@ -22,6 +23,7 @@ LARGER_UNIT = 30.0  # a sparse feature has another unit than the rest if it is t
 SMALLER_UNIT = 1000.0  # or as small, which must allow for the weight of a rare word
 
 
+@storable("Scaler")
 @dataclass(frozen=True, eq=False)
 class Scaler:
     """`(x - shift) / scale`, with `fill` in place of NaN. A constant feature is shifted to zero and not scaled.
@@ -159,6 +161,7 @@ class Scaler:
         return np.asarray(values, np.float64) * self.scale[feature] + self.shift[feature]
 
 
+@storable("RobustScaler")
 @dataclass(frozen=True, eq=False)
 class RobustScaler(Scaler):
     """`(x - median) / interquartile range`, clipped at `limit` either side of zero.
@@ -190,6 +193,7 @@ class RobustScaler(Scaler):
         return super().unscaled(feature, _opened(values, -self.limit, self.limit))
 
 
+@storable("AutoScaler")
 @dataclass(frozen=True, eq=False)
 class AutoScaler(Scaler):
     """The standard scaler or the one to [0, 1], after each feature has had the treatment that its `ranges` call for.

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from milgpu import __version__
 from milgpu.core.targets import target_entries
 from milgpu.evaluation.frames import join_folds, table_columns, unlabelled_columns
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.report.figures import save_figure
 from milgpu.report.target_plots import plots_of
+from milgpu.runtime import VERSION
 from milgpu.runtime.files import replacing
 
 FORMAT_VERSION = 2
@@ -57,7 +57,7 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
         _write_fold_metrics(folder / "folds.csv", result.fold_metrics)
     facts = {
         "format_version": FORMAT_VERSION,
-        "milgpu_version": __version__,
+        "milgpu_version": VERSION,
         **about,
         **target_entries(result.target),
         "folds": len(result.folds) // result.repeats,

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.core.registry import storable
 from milgpu.runtime.device import memory_budget
 from milgpu.runtime.errors import InputError
 
@@ -37,6 +38,7 @@ def tile_side(device: torch.device, memory: int | None = None) -> int:
     return side
 
 
+@storable("Kernel")
 @dataclass(frozen=True)
 class Kernel:
     """A kernel function. Its fields are part of the model file format.
@@ -134,6 +136,7 @@ def _rbf_of_factors(left: Tensor, right: Tensor) -> Tensor:
     return (left @ right.T).clamp_max_(0).expm1_()
 
 
+@storable("KernelExpansion")
 @dataclass(frozen=True, eq=False)
 class KernelExpansion:
     """The decision function `x -> sum_i coef[i] kernel(support[i], x - origin) + bias`, held in NumPy arrays.

@@ -1,1 +1,1 @@
-"""Model files and checkpoints. Nothing here knows a learner; learners register themselves."""
+"""Model files and checkpoints. Nothing here knows a learner."""

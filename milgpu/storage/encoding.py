@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from milgpu import __version__
 from milgpu.core.parameters import UNSTATED, module_arguments, parameters_in_effect, unstated_values
+from milgpu.core.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
+from milgpu.runtime import VERSION
 from milgpu.runtime.errors import InputError
 from milgpu.storage import sklearn_settings
-from milgpu.storage.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
 
 
 class NotStorableError(InputError):
@@ -183,4 +183,4 @@ def _registered_class(value: dict[str, Any]) -> type:
             f"it holds a {name.removeprefix(USER_PREFIX)!r}, which is not registered here; first import the module "
             "that registers it, or for predict add 'imports=[MODULE]'"
         )
-    raise InputError(f"it holds a {name!r}, which milgpu {__version__} does not have; upgrade milgpu")
+    raise InputError(f"it holds a {name!r}, which milgpu {VERSION} does not have; upgrade milgpu")

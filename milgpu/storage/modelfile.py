@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from milgpu import __version__
+from milgpu.runtime import VERSION
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import existing_file, replacing
 from milgpu.storage.encoding import decode, encode
@@ -32,7 +32,7 @@ def write_model(path: str | os.PathLike[str], model: Any, about: Mapping[str, An
     """
     arrays: dict[str, np.ndarray] = {}
     body = encode(model, "model", arrays)
-    header = {"format_version": FORMAT_VERSION, "milgpu_version": __version__, **about, **body}
+    header = {"format_version": FORMAT_VERSION, "milgpu_version": VERSION, **about, **body}
     header["checksum"] = _checksum(header, arrays)
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(arrays, metadata={"milgpu": json.dumps(header)}))
@@ -81,7 +81,7 @@ def _check_version(header: Any, path: Path) -> None:
         raise InputError(f"{path.name} is a safetensors file, but not a milgpu model")
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{path.name} has format version {version}, and milgpu {__version__} reads up to "
+            f"{path.name} has format version {version}, and milgpu {VERSION} reads up to "
             f"{FORMAT_VERSION}; upgrade milgpu"
         )
 

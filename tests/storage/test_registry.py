@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from dataclasses import dataclass
 
@@ -8,10 +9,11 @@ import torch
 
 import milgpu
 from milgpu import InputError, nn
+from milgpu.core import registry
 from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners import SIL, Learner, Thresholded
 from milgpu.learners.base import with_parameters
-from milgpu.storage import registry
+from milgpu.storage.fingerprint import fingerprint
 from tests.helpers import make, planted
 
 DATA = planted()
@@ -114,6 +116,45 @@ def test_a_users_name_never_takes_the_place_of_another(tmp_path):
         milgpu.register(Renamed, name="SIL")
     with pytest.raises(InputError, match="register takes the class"):
         milgpu.register(Difference())
+
+
+def test_loading_knows_the_records_and_aggregators_by_the_names_that_files_hold():
+    records = (
+        "AutoScaler CovariateScaler Division Forest Hazards Kernel KernelExpansion Layer MultiLabel Neighbours "
+        "Predictor Ranges Regression RobustScaler Scaler Schema SupportVectors Survival TrainingBags"
+    )
+    aggregators = "logsumexp max mean noisy_or softmax topk"
+    script = f"""
+from milgpu import load
+from milgpu.core.registry import BY_TAG
+assert set(BY_TAG["record"]) >= set({records.split()})
+assert set(BY_TAG["aggregator"]) >= set({aggregators.split()})
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_neither_a_file_nor_a_fingerprint_says_where_a_class_lives(tmp_path, monkeypatch):
+    models = [Thresholded(SIL()), make("Net", aggregator=nn.TopKAggregator(2))]
+    models = [model.fit(DATA.bags, DATA.labels) for model in models]
+
+    def stored():
+        for index, model in enumerate(models):
+            milgpu.save(model, tmp_path / str(index))
+        return [path.read_bytes() for path in sorted(tmp_path.iterdir())], fingerprint(models, DATA)
+
+    before = stored()
+    for classes in registry.BY_TAG.values():
+        for name, kind in classes.items():
+            if not name.startswith(registry.USER_PREFIX):
+                monkeypatch.setattr(kind, "__module__", "milgpu.elsewhere")
+    assert stored() == before
+    np.testing.assert_array_equal(scores(milgpu.load(tmp_path / "0")), scores(models[0]))
+
+
+def test_a_class_is_a_users_because_of_how_it_is_registered(monkeypatch):
+    monkeypatch.setattr(Line, "__module__", "milgpu.plugins")
+    milgpu.register(Line)
+    assert registry.stored_name(Line) == ("record", "user.Line")
 
 
 def test_a_registered_aggregator_need_not_be_given_again(tmp_path):

@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from milgpu.core.labels import as_flags, find_labels, is_unknown
 from milgpu.core.metrics import MULTI_LABEL_METRICS, MULTI_LABEL_PROBABILITY_METRICS
+from milgpu.core.registry import storable
 from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, numbers_of_cells, or_none, without_nan
 from milgpu.runtime.errors import InputError, listed
 
 
+@storable("MultiLabel")
 @dataclass(frozen=True, eq=False)
 class MultiLabel(Target):
     """Several labels, each of which a bag has or lacks. Labels, codes and scores have shape (rows, labels).

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from milgpu.core.labels import as_numbers, is_unknown
 from milgpu.core.metrics import REGRESSION_METRICS
+from milgpu.core.registry import storable
 from milgpu.core.targets.base import Evidence, Target, numbers_of_cells, or_none, spread_of, without_nan
 from milgpu.runtime.errors import InputError
 
@@ -17,6 +18,7 @@ MOST_STRATA = 5
 STRATUM_BAGS = 20  # the fewest
 
 
+@storable("Regression")
 @dataclass(frozen=True, eq=False)
 class Regression(Target):
     """A number for each bag. Codes and scores have shape (rows,), and are in the labels' own units.

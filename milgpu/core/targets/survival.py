@@ -13,6 +13,7 @@ from torch.nn import functional
 from milgpu.core.arrays import on_host
 from milgpu.core.labels import as_numbers
 from milgpu.core.metrics import Metric, Weights
+from milgpu.core.registry import storable
 from milgpu.core.survival import breslow, c_index
 from milgpu.core.targets.base import Evidence, Target, numbers_of_cells, or_none, spread_of, without_nan
 from milgpu.runtime.errors import InputError
@@ -34,6 +35,7 @@ def _c_index(codes: np.ndarray, scores: np.ndarray, weights: Weights) -> float:
     return c_index(codes[:, 0] == 1, codes[:, 1], scores, weights)
 
 
+@storable("Survival")
 @dataclass(frozen=True, eq=False)
 class Survival(Target):
     """Right-censored times, learnt by Cox's partial likelihood, with Breslow's treatment of ties.
@@ -142,6 +144,7 @@ class Survival(Target):
         return np.column_stack([numbers_of_cells(table["event"]), numbers_of_cells(table["time"])])
 
 
+@storable("Hazards")
 @dataclass(frozen=True, eq=False)
 class Hazards(Survival):
     """Right-censored times, learnt as the chance of the event in each of some intervals, for one who has reached it.

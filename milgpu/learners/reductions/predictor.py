@@ -11,6 +11,7 @@ import torch
 from scipy.special import expit
 from sklearn.utils.metaestimators import available_if
 
+from milgpu.core.registry import storable
 from milgpu.solvers.kernels import KernelExpansion
 
 Step = Callable[[np.ndarray], np.ndarray]
@@ -23,6 +24,7 @@ ACTIVATIONS: dict[str, Step] = {
 }
 
 
+@storable("Layer")
 @dataclass(frozen=True, eq=False)
 class Layer:
     """`activation(x @ weights + bias)`. Weights of shape (features,) multiply each feature by itself."""
@@ -36,6 +38,7 @@ class Layer:
         return ACTIVATIONS[self.activation](products + self.bias)
 
 
+@storable("Division")
 @dataclass(frozen=True, eq=False)
 class Division:
     """`x / divisors`. Multiplying by their inverses rounds otherwise, which breaks ties between neighbours."""
@@ -46,6 +49,7 @@ class Division:
         return x / self.divisors
 
 
+@storable("SupportVectors")
 @dataclass(frozen=True, eq=False)
 class SupportVectors:
     """A `KernelExpansion` of NumPy's rows."""
@@ -56,6 +60,7 @@ class SupportVectors:
         return self.expansion(torch.tensor(x)).numpy()
 
 
+@storable("Neighbours")
 @dataclass(frozen=True, eq=False)
 class Neighbours:
     """The mean of `values` over the nearest of `rows`. The `settings` are those of `KNeighborsRegressor`."""
@@ -70,6 +75,7 @@ class Neighbours:
         return KNeighborsRegressor(**self.settings).fit(self.rows, self.values).predict(x)
 
 
+@storable("Predictor")
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """Answers as the estimator did, which was a regressor or a classifier of 0 and 1.

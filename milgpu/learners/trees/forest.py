@@ -6,9 +6,12 @@ from typing import Self
 
 import numpy as np
 
+from milgpu.core.registry import storable
+
 LEAF = -1
 
 
+@storable("Forest")
 @dataclass(frozen=True, eq=False)
 class Forest:
     """The sum, over some binary trees, of the value of the leaf that a row reaches.

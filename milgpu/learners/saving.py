@@ -1,48 +1,13 @@
-"""`save` and `load`. They lie among the learners so that importing them registers every learner."""
+"""`save` and `load`. They lie among the learners so that importing them registers every class that a file names."""
 
 import os
 from typing import Any
 
 import torch
 
-from milgpu.core.schema import Schema
-from milgpu.core.targets import Hazards, MultiLabel, Regression, Survival, target_entries
+from milgpu.core.targets import target_entries
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
-from milgpu.learners.reductions.predictor import Division, Layer, Neighbours, Predictor, SupportVectors
-from milgpu.learners.trees.forest import Forest
-from milgpu.nn.aggregators import AGGREGATORS
-from milgpu.preprocessing.covariates import CovariateScaler
-from milgpu.preprocessing.drift import TrainingBags
-from milgpu.preprocessing.outliers import Ranges
-from milgpu.preprocessing.scaling import AutoScaler, RobustScaler, Scaler
-from milgpu.solvers.kernels import Kernel, KernelExpansion
 from milgpu.storage.modelfile import read_model, write_model
-from milgpu.storage.registry import register
-
-for _record in (
-    Kernel,
-    KernelExpansion,
-    AutoScaler,
-    Ranges,
-    RobustScaler,
-    Scaler,
-    Schema,
-    CovariateScaler,
-    TrainingBags,
-    Hazards,
-    MultiLabel,
-    Regression,
-    Survival,
-    Forest,
-    Division,
-    Layer,
-    Neighbours,
-    Predictor,
-    SupportVectors,
-):
-    register(_record)
-for _name, _aggregator in AGGREGATORS.items():
-    register(_aggregator, name=_name)
 
 
 def save(model: BagClassifier, path: str | os.PathLike[str]) -> None:

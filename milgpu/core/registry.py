@@ -1,21 +1,26 @@
-"""The classes that a model file may name. Loading builds no other class, and imports nothing."""
+"""The classes that a model file may name. Loading builds no other class, and imports nothing that a file names.
+
+A file knows a class by the name under which it is registered, so the class may move or be renamed.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from milgpu.runtime.errors import InputError
 
 Migration: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], None]
+Kind = TypeVar("Kind", bound=type)
 USER_PREFIX = "user."  # so that no class of a later release can take the name of a user's
 
-ESTIMATORS: dict[str, type] = {}  # stored as their parameters, and their attributes that end in `_`
-RECORDS: dict[str, type] = {}  # dataclasses, stored as their fields
-MODULES: dict[str, type] = {}  # torch modules such as aggregators, stored as their constructor's arguments
-BY_TAG = {"learner": ESTIMATORS, "record": RECORDS, "aggregator": MODULES}
+BY_TAG: dict[str, dict[str, type]] = {
+    "learner": {},  # estimators, stored as their parameters, and their attributes that end in `_`
+    "record": {},  # dataclasses, stored as their fields
+    "aggregator": {},  # torch modules, stored as their constructor's arguments
+}
 MIGRATIONS: dict[type, tuple[Migration, ...]] = {}
 
 
@@ -43,17 +48,24 @@ def register(kind: type | None = None, *, name: str | None = None, migrations: S
     """
     if kind is None:
         return partial(register, name=name, migrations=migrations)
-    classes = BY_TAG[_tag_for(kind)]
-    name = name or kind.__name__
-    if kind.__module__.partition(".")[0] != "milgpu":
-        name = USER_PREFIX + name
-    taken_by = classes.get(name, kind)
-    # Running a notebook's cell again makes a new class of the same name, which takes the old one's place.
-    if _full_name(taken_by) != _full_name(kind):
-        raise InputError(f"{_full_name(taken_by)} is registered as {name!r} already; give another name=")
-    classes[name] = kind
-    MIGRATIONS[kind] = tuple(migrations)
-    return kind
+    _tag_for(kind)  # which refuses anything but a class
+    return storable(USER_PREFIX + (name or kind.__name__), migrations)(kind)
+
+
+def storable(name: str, migrations: Sequence[Migration] = ()) -> Callable[[Kind], Kind]:
+    """Make a decorator that registers one of milgpu's own classes. Files hold `name`, so it must never change."""
+
+    def decorate(kind: Kind) -> Kind:
+        classes = BY_TAG[_tag_for(kind)]
+        taken_by = classes.get(name, kind)
+        # Running a notebook's cell again makes a new class of the same name, which takes the old one's place.
+        if _full_name(taken_by) != _full_name(kind):
+            raise InputError(f"{_full_name(taken_by)} is registered as {name!r} already; give another name=")
+        classes[name] = kind
+        MIGRATIONS[kind] = tuple(migrations)
+        return kind
+
+    return decorate
 
 
 def stored_name(kind: type) -> tuple[str, str] | None:
