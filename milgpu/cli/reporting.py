@@ -62,9 +62,10 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
         write_best_conformers(folder / "best_conformers.sdf", result)
     wanted = settings.get("heatmaps", False)
     extras = [key for key in ("top_tiles", "geojson") if settings.get(key)]
-    if result.data.coords is None or not (wanted or extras):
+    coords = result.data.coords
+    if coords is None or coords.shape[1] < 2 or not (wanted or extras):
         if extras:
-            log.warning("warning: %s needs coordinates, and these data have none", extras[0])
+            log.warning("warning: %s needs coordinates in a plane, and these data have none", extras[0])
         return
     slides = scored_slides(result)
     heatmaps.check_free(folder / "slides", slides)

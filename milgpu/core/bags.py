@@ -2,9 +2,11 @@
 
 import copy
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias, overload
+from typing import Any, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 import scipy.sparse
@@ -15,9 +17,9 @@ from torch import Tensor
 from milgpu.core.arrays import as_array, from_dlpack, on_host
 from milgpu.core.coding import Coding
 from milgpu.core.covariates import Covariates
-from milgpu.core.frames import by_bag_id, in_one_order, row_index
+from milgpu.core.frames import by_bag_id, by_source_row, in_one_order, row_index
 from milgpu.core.labels import is_unknown
-from milgpu.core.matrices import as_matrix, patches_as_rows, with_column_names
+from milgpu.core.matrices import as_coords, as_matrix, as_tensor, patches_as_rows, with_column_names
 from milgpu.core.schema import Schema
 from milgpu.runtime.device import staged
 from milgpu.runtime.errors import InputError
@@ -26,6 +28,38 @@ from milgpu.runtime.limits import check_fits
 BagsLike: TypeAlias = "Bags | Iterable[Any]"
 CHUNK = 128  # rows
 FEW_ROWS = 2**14  # up to which the host makes or sorts a number for each row sooner than it could ask a GPU to
+SomeBags = TypeVar("SomeBags", bound="Bags")
+
+
+def row_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """`range(start, start + size)` for each start and size, end to end."""
+    return np.arange(sizes.sum()) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+
+
+class _InstanceAttrs:
+    """Named tensors with a row for each instance of some bags. Indexing gives those of some of the bags.
+
+    Indexing copies no rows. They are gathered when `values` is read, so a fit that does not use them pays nothing.
+    """
+
+    def __init__(self, source: Mapping[str, Tensor], sizes: np.ndarray, starts: np.ndarray | None = None) -> None:
+        self.source = source
+        self.sizes = sizes
+        self.starts = starts  # each bag's first row in `source`; None if that has just these bags, in order
+
+    def __getitem__(self, key: Any) -> "_InstanceAttrs":
+        starts = np.cumsum(self.sizes) - self.sizes if self.starts is None else self.starts
+        return _InstanceAttrs(self.source, self.sizes[key], starts[key])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InstanceAttrs, (self.values, self.sizes)  # without the rows of other bags
+
+    @cached_property
+    def values(self) -> Mapping[str, Tensor]:
+        if self.starts is None:
+            return self.source
+        rows = torch.from_numpy(row_ranges(self.starts, self.sizes))
+        return {name: values.index_select(0, rows.to(values.device)) for name, values in self.source.items()}
 
 
 class Bags:
@@ -64,6 +98,10 @@ class Bags:
         For the bags of a `Dataset` of classes, what tells its `y` from its `labels`.
     covariates : Covariates or None
         Values that belong to the bags themselves. See `with_covariates`.
+    coords : tensor of shape (instances, 1 to 3), or None
+        Where each instance lies, unscaled. See `with_coords`.
+    instance_attrs : dict from str to tensor of shape (instances, ...)
+        All that belongs to the instances beside their features, `coords` included. See `with_instance_attrs`.
 
     Examples
     --------
@@ -72,11 +110,13 @@ class Bags:
     array([2, 1])
     """
 
+    source_rows: np.ndarray | None = None
     source_index: Any = None
     has_own_ids = True
     has_given_order = False
     coding: Coding | None = None
     covariates: Covariates | None = None
+    _attrs: _InstanceAttrs | None = None
 
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
         self.x = as_matrix(x, "x")
@@ -86,7 +126,7 @@ class Bags:
         self.schema = with_column_names(schema, x)
         self.source_index = row_index([x])
         self.has_given_order = self.source_index is not None
-        self.source_rows: np.ndarray | None = None if self.source_index is None else np.arange(len(self.x))
+        self.source_rows = None if self.source_index is None else np.arange(len(self.x))
         self._check_shapes()
         self._check_values()
 
@@ -179,6 +219,64 @@ class Bags:
         bags.source_index = source_index
         return bags
 
+    @classmethod
+    def from_offsets(
+        cls,
+        x: Tensor,
+        sizes: np.ndarray,
+        offsets: Tensor,
+        index: Tensor,
+        *,
+        ids: np.ndarray | None = None,
+        schema: Schema | None = None,
+        instance_attrs: Mapping[str, Tensor] | None = None,
+    ) -> Self:
+        """Make bags from parts that are on the device already. Nothing is checked, copied or sent, as a step needs.
+
+        Parameters
+        ----------
+        x : tensor of shape (instances, features)
+        sizes : ndarray of shape (bags,)
+        offsets : int64 tensor of shape (bags + 1,)
+        index : int64 tensor of shape (instances,)
+            These two are on the device of `x`, and must agree with `sizes`.
+        ids : ndarray of shape (bags,), optional
+        schema : Schema, optional
+        instance_attrs : dict from str to tensor of shape (instances, ...), optional
+            On any device. They move to that of `x` if they are read.
+
+        Returns
+        -------
+        Bags
+        """
+        bags = object.__new__(cls)
+        bags.x = x
+        bags.sizes = sizes
+        bags.offsets = offsets
+        bags.index = index
+        bags.ids = np.arange(len(sizes)) if ids is None else ids
+        bags.has_own_ids = ids is not None
+        bags.schema = schema or Schema()
+        bags._attrs = _InstanceAttrs(instance_attrs, sizes) if instance_attrs else None
+        return bags
+
+    def _rebuilt(self, kind: type[SomeBags], key: Any = None) -> SomeBags:
+        """New bags with all that is known of these, or of those that `key` chooses. The caller adds the features.
+
+        This is the one list of what bags carry, so whatever is added here passes through every operation.
+        """
+        other = object.__new__(kind)
+        other.schema = self.schema
+        other.source_index = self.source_index
+        other.has_own_ids = self.has_own_ids
+        other.has_given_order = self.has_given_order
+        for name in ("sizes", "ids", "coding", "covariates", "_attrs"):
+            of_bags = getattr(self, name)
+            setattr(other, name, of_bags if key is None or of_bags is None else of_bags[key])
+        is_whole = key is None or self.source_rows is None
+        other.source_rows = self.source_rows if is_whole else np.asarray(self.source_rows)[self.rows_of(key)]
+        return other
+
     def _check_shapes(self) -> None:
         if self.sizes.ndim != 1 or self.sizes.sum() != len(self.x) or self.ids.shape != self.sizes.shape:
             raise InputError(
@@ -225,22 +323,14 @@ class Bags:
         """A bag's instances for an integer; `Bags` for a slice, indices or a mask."""
         if isinstance(key, tuple) and key[1:] == (...,):  # as scikit-learn asks
             key = key[0]
-        key = on_host(key)
-        part = self._select(key)
-        if isinstance(part, Bags) and self.coding is not None:
-            part.coding = self.coding[key]
-        return part
+        return self._select(on_host(key))
 
     def _select(self, key: Any) -> "Tensor | Bags":
         sizes = self.sizes[key]
         if sizes.ndim == 0:
             return self.x[self.starts[key] : self.starts[key] + sizes]
-        part = self._like(self.x.index_select(0, self._rows_on_device(key)), sizes, self.ids[key])
-        part.source_rows = None if self.source_rows is None else self.source_rows[self.rows_of(key)]
-        part.source_index = self.source_index
-        part.has_own_ids = self.has_own_ids
-        part.has_given_order = self.has_given_order
-        part.covariates = self.covariates and self.covariates[key]
+        part = self._rebuilt(Bags, key)
+        part.x = self.x.index_select(0, self._rows_on_device(key))
         return part
 
     def take(self, indices: np.ndarray) -> "Bags":
@@ -296,11 +386,24 @@ class Bags:
         bag_offsets = torch.arange(len(self) + 1, device=self.device) + cuts_before
         return torch.cat([self.offsets, cuts]).sort().values, bag_offsets
 
+    @cached_property
+    def instance_attrs(self) -> dict[str, Tensor]:
+        """Tensors of shape (instances, ...) by name. They move to the device of `x` when they are first read."""
+        return {name: values.to(self.device) for name, values in self.stored_instance_attrs.items()}
+
+    @property
+    def stored_instance_attrs(self) -> Mapping[str, Tensor]:
+        """`instance_attrs` on the device where they were given, which is usually the host."""
+        return {} if self._attrs is None else self._attrs.values
+
+    @property
+    def coords(self) -> Tensor | None:
+        """Tensor of shape (instances, 1 to 3), on the device of `x`: where each instance lies, if that is known."""
+        return self.instance_attrs.get("coords")
+
     def rows_of(self, key: Any) -> np.ndarray:
         """The indices of the rows of `x` that `self[key]` holds."""
-        sizes = self.sizes[key]
-        new_starts = np.cumsum(sizes) - sizes
-        return np.arange(sizes.sum()) + np.repeat(self.starts[key] - new_starts, sizes)
+        return row_ranges(self.starts[key], self.sizes[key])
 
     def _rows_on_device(self, key: Any) -> Tensor:
         """`rows_of`, on the device of `x`. For many rows, the host does no work for each."""
@@ -317,8 +420,6 @@ class Bags:
 
         Bags that are read on demand stay where they are.
         """
-        if "x" not in vars(self):
-            return self
         x = staged(self.x, device)
         return self if x is self.x else self.with_features(x, self.schema)
 
@@ -342,12 +443,56 @@ class Bags:
         """
         if len(x) != len(self.x):
             raise InputError(f"expected {len(self.x)} rows, one for each instance, got {len(x)}")
-        other = copy.copy(self)
+        other = copy.copy(self) if x.device == self.device else self._rebuilt(Bags)  # a copy keeps the offsets
         other.x = x
         other.schema = schema or Schema()
-        if x.device != self.device:
-            for name in ("offsets", "index", "chunks"):
-                vars(other).pop(name, None)
+        return other
+
+    def with_coords(self, values: Any) -> "Bags":
+        """The same bags, whose instances have positions, such as those of tiles in a slide or of windows in time.
+
+        Parameters
+        ----------
+        values : array or data frame of shape (instances, 1 to 3) or (instances,), or a list of one matrix for each bag
+            Numbers in any units, with NaN where a position is unknown. They are never scaled. An array follows the
+            rows of `x`, and a data frame goes by its index if the bags came from one. None removes the positions.
+
+        Returns
+        -------
+        Bags
+
+        Examples
+        --------
+        >>> bags = Bags(np.zeros((3, 5)), [2, 1]).with_coords([[0, 0], [0, 256], [512, 0]])
+        >>> bags[[1]].coords
+        tensor([[512,   0]])
+        """
+        return self.with_instance_attrs(coords=values)
+
+    def with_instance_attrs(self, **attrs: Any) -> "Bags":
+        """The same bags with more `instance_attrs`, which stay with their instances through every operation.
+
+        Parameters
+        ----------
+        **attrs : arrays of numbers of shape (instances, ...)
+            Their rows are ordered as in `with_coords`. None removes an attribute.
+
+        Returns
+        -------
+        Bags
+        """
+        kept = {name: values for name, values in self.stored_instance_attrs.items() if name not in attrs}
+        for name, given in attrs.items():
+            if given is None:
+                continue
+            given = by_source_row(given, self)
+            kept[name] = as_coords(given, self.sizes) if name == "coords" else as_tensor(given, name)
+            if len(kept[name]) != self.n_instances:
+                raise InputError(f"{name} has {len(kept[name])} entries, but there are {self.n_instances} instances")
+        other = copy.copy(self)
+        other._attrs = _InstanceAttrs(kept, self.sizes) if kept else None
+        with suppress(AttributeError):  # it is there only if it has been read
+            del other.instance_attrs
         return other
 
     def with_covariates(self, covariates: Any) -> "Bags":
@@ -377,19 +522,32 @@ class Bags:
     def singletons(self) -> "Bags":
         """Each instance as a bag of one."""
         bag_of_row = np.repeat(np.arange(len(self)), self.sizes)
-        singletons = self._like(self.x, np.ones(len(bag_of_row), np.int64), self.ids[bag_of_row])
+        singletons = self.regrouped(np.ones(len(bag_of_row), np.int64), self.ids[bag_of_row])
         singletons.covariates = self.covariates and self.covariates[bag_of_row]
+        singletons.source_rows = singletons.source_index = None
         return singletons
 
-    def _like(self, x: Tensor, sizes: np.ndarray, ids: np.ndarray) -> "Bags":
-        """Bags of the same schema, without the constructor's checks."""
-        other = object.__new__(Bags)
-        other.x = x
+    def regrouped(self, sizes: np.ndarray, ids: np.ndarray) -> "Bags":
+        """The same instances in the same order, as other bags. What belonged to the old bags as wholes is dropped."""
+        other = self._rebuilt(Bags)
+        other.x = self.x
         other.sizes = sizes
         other.ids = ids
-        other.schema = self.schema
-        other.source_rows = None
-        other.coding = self.coding if ids is self.ids else None
+        other.has_own_ids = True
+        other.has_given_order = False
+        other.coding = other.covariates = None
+        other._attrs = self._attrs and _InstanceAttrs(self._attrs.values, sizes)
+        return other
+
+    def renamed(self, ids: ArrayLike | None = None, feature_names: Sequence[str] | None = None) -> "Bags":
+        """The same bags in memory, with other ids or other names for their features."""
+        other = copy.copy(self.loaded())
+        if ids is not None:
+            other.ids = as_array(ids)
+            other.has_own_ids = other.has_given_order = True
+        if feature_names is not None:
+            other.schema = replace(self.schema, names=tuple(feature_names))
+        other._check_shapes()
         return other
 
 

@@ -35,7 +35,7 @@ class Coding:
     def of(cls, labels: np.ndarray, schema: Schema) -> "Coding":
         """Code labels of shape (bags,). Raise `InputError` if they are no classes, or do not say which is positive."""
         distinct, inverse = np.unique(labels, return_inverse=True)
-        classes = np.array(schema.options.get("classes", ()))  # a model's or a whole data set's, if they are known
+        classes = np.array(schema.classes)  # a model's or a whole data set's, if they are known
         if schema.coded_classes and set(distinct.tolist()) <= set(range(len(classes))):
             return cls(classes, labels.astype(np.int64))
         positive = told_positive(distinct, schema)
@@ -113,7 +113,7 @@ def told_positive(labels: np.ndarray, schema: Schema) -> Any:
 
 def positive_code(positive: Any, schema: Schema) -> int | None:
     """A learner's `positive` for a fit to `Dataset.y`, in which the coding has already made the positive class 1."""
-    classes = schema.options["classes"]
+    classes = schema.classes
     if positive is None or len(classes) > 2:
         return positive
     if are_alike(positive, classes[1]) or (schema.positive is not None and as_number(positive) == 1):

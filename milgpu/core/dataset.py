@@ -22,7 +22,7 @@ from milgpu.core.targets import NAMES, Classes, MultiLabel, Target
 from milgpu.runtime.errors import InputError
 
 _PER_BAG = ("labels", "groups", "parts", "weights", "given_ids", "given_groups", "structures")
-_PER_INSTANCE = ("instance_labels", "coords", "instance_ids", "source_bags", "source_instances")
+_PER_INSTANCE = ("instance_labels", "instance_ids", "source_bags", "source_instances")
 
 
 class Dataset:
@@ -46,8 +46,8 @@ class Dataset:
     groups : array of shape (bags,), optional
         Bags of one group, such as a patient's slides, stay in one fold.
     feature_names : sequence of str of length features, optional
-    coords : array of shape (instances, 2), optional
-        Where each instance lies in its image; NaN where that is unknown.
+    coords : array of shape (instances, 1 to 3), optional
+        Where each instance lies, as in `Bags.with_coords`. They travel with the bags.
     parts : array of shape (bags, splits), optional
         For splits that came with the data: "train", "val", "test" or "" for each bag.
     weights : array of shape (bags,), optional
@@ -79,7 +79,7 @@ class Dataset:
         The SDF that holds the instances, under their `instance_ids`.
     """
 
-    # Also for a data set that was pickled without them:
+    labels: np.ndarray | None = None
     weights: np.ndarray | None = None
     instance_ids: np.ndarray | None = None
     given_ids: np.ndarray | None = None
@@ -109,7 +109,11 @@ class Dataset:
     ) -> None:
         if bag_ids is not None and isinstance(bags, list | tuple):
             bags = Bags.from_list(bags, ids=bag_ids)  # so that its errors name the bags
-        self.bags = _renamed(as_bags(bags), bag_ids, feature_names)
+        self.bags = as_bags(bags)
+        if bag_ids is not None or feature_names is not None:
+            self.bags = self.bags.renamed(bag_ids, feature_names)
+        if coords is not None:
+            self.bags = self.bags.with_coords(coords)
         if covariates is not None:
             self.bags = self.bags.with_covariates(covariates)
         if target is not None:
@@ -128,15 +132,21 @@ class Dataset:
         self.weights = None if weights is None else as_weights(by_bag_id(weights, self.bags, "weights"), self.bags.ids)
         self.instance_labels = self._instance_labels(instance_labels)
         self.instance_ids = self._per_instance(_joined(instance_ids), "instance_ids")
-        self.coords = self._per_instance(coords, "coords")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Keep the bags' `coding` true to the labels, whichever of the two is replaced."""
         super().__setattr__(name, value)
         if name == "groups":
-            vars(self).pop("given_groups", None)
-        if name in ("bags", "labels") and "labels" in vars(self):
+            self.given_groups = None
+        if name in ("bags", "labels"):
             super().__setattr__("bags", self._coded_bags())
+
+    def _replaced(self, **values: Any) -> "Dataset":
+        """A copy with other attributes, which agree with each other already, so that `__setattr__` has no work."""
+        other = copy.copy(self)
+        for name, value in values.items():
+            object.__setattr__(other, name, value)
+        return other
 
     def _coded_bags(self) -> Bags:
         if not self._has_classes():
@@ -162,7 +172,7 @@ class Dataset:
         coding = self.bags.coding
         if coding is not None and len(coding.classes) == 2 and labels.ndim == 1:
             refuse_table_order(labels, self.bags, coding.codes == 0)
-        names = self.bags.schema.options.get("label_columns", ())
+        names = self.bags.schema.label_columns
         columns = column_names(given) or ()
         return labels[:, [columns.index(name) for name in names]] if names and set(names) == set(columns) else labels
 
@@ -194,9 +204,8 @@ class Dataset:
         coding = self.bags.coding
         if coding is None or coding.is_plain or self.labels is None or not isinstance(target, Classes):
             return self
-        restated = copy.copy(self)
         labels = coding.in_terms_of(target, self.labels)
-        vars(restated)["labels"] = labels
+        restated = self._replaced(labels=labels)
         is_changed = not np.array_equal(labels, self.labels)
         codes = self._instance_codes(coding) if is_changed or coding.is_reversed else None
         if codes is not None:
@@ -229,6 +238,16 @@ class Dataset:
         return self.bags.ids
 
     @property
+    def coords(self) -> np.ndarray | None:
+        """ndarray of shape (instances, 1 to 3), or None: `bags.coords`, on the host."""
+        coords = self.bags.stored_instance_attrs.get("coords")
+        return None if coords is None else as_array(coords)
+
+    @coords.setter
+    def coords(self, values: ArrayLike | None) -> None:
+        self.bags = self.bags.with_coords(values)
+
+    @property
     def feature_names(self) -> list[str] | None:
         """The names of the features, if they are known."""
         return None if self.bags.schema.names is None else list(self.bags.schema.names)
@@ -254,14 +273,10 @@ class Dataset:
     def __getitem__(self, key: slice | Sequence[int] | np.ndarray) -> "Dataset":
         """Some of the bags, with all that is known about them."""
         chosen = np.atleast_1d(np.arange(len(self))[on_host(key)])
-        part = copy.copy(self)
-        vars(part)["bags"] = self.bags[chosen]  # with their part of the coding, which `__setattr__` need not find
+        part: dict[str, Any] = {"bags": self.bags[chosen]}
         for names, indices in ((_PER_BAG, chosen), (_PER_INSTANCE, self.bags.rows_of(chosen))):
-            for name in names:
-                values = getattr(self, name)
-                if values is not None:
-                    vars(part)[name] = values[indices]
-        return part
+            part |= {name: getattr(self, name)[indices] for name in names if getattr(self, name) is not None}
+        return self._replaced(**part)
 
 
 def with_label_names(bags: Bags, labels: Any) -> Bags:
@@ -272,8 +287,8 @@ def with_label_names(bags: Bags, labels: Any) -> Bags:
     """
     if bags.coding is not None:
         bags = _with_class_names(bags, as_labels(by_bag_id(labels, bags), bags.ids))
-    elif "classes" in bags.schema.options and not bags.schema.coded_classes:  # they were made anew from a data set's
-        refuse_doubtful(as_labels(by_bag_id(labels, bags), bags.ids), bags.schema.options["classes"])
+    elif bags.schema.classes and not bags.schema.coded_classes:  # they were made anew from a data set's
+        refuse_doubtful(as_labels(by_bag_id(labels, bags), bags.ids), bags.schema.classes)
     return _with_column_names(bags, labels)
 
 
@@ -314,24 +329,10 @@ def labels_for(target: Target, bags: Bags, y: ArrayLike) -> np.ndarray:
     """A user's labels for some bags, in the bags' order, and as a model of this target has them."""
     labels = as_labels(by_bag_id(y, bags), bags.ids)
     if not isinstance(target, Classes):
-        return target.in_own_order(labels, column_names(y) or bags.schema.options.get("label_columns"))
+        return target.in_own_order(labels, column_names(y) or bags.schema.label_columns)
     if labels.ndim > 1:
         raise InputError(f"{len(bags)} bags need one label each, got labels of shape {labels.shape}")
     return labels if bags.coding is None else bags.coding.in_terms_of(target, labels)
-
-
-def _renamed(bags: Bags, ids: ArrayLike | None, feature_names: Sequence[str] | None) -> Bags:
-    if ids is None and feature_names is None:
-        return bags
-    schema = bags.schema if feature_names is None else replace(bags.schema, names=tuple(feature_names))
-    renamed = Bags(bags.x, bags.sizes, ids=bags.ids if ids is None else ids, schema=schema)
-    renamed.source_rows = bags.source_rows
-    renamed.source_index = bags.source_index
-    renamed.covariates = bags.covariates
-    renamed.coding = bags.coding
-    renamed.has_given_order = bags.has_given_order or ids is not None
-    renamed.has_own_ids = bags.has_own_ids or ids is not None
-    return renamed
 
 
 def _beside(values: Any, bag_ids: Any) -> Any:

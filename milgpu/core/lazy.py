@@ -259,7 +259,6 @@ class LazyBags(Bags):
         self.sizes = np.array([bag.shape[0] for bag in bags], dtype=np.int64)
         self.ids = np.asarray(ids)
         self.schema = schema or Schema()
-        self.source_rows = None
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self.cache[number] for number in self.numbers.tolist())
@@ -268,14 +267,9 @@ class LazyBags(Bags):
         numbers = self.numbers[key]
         if numbers.ndim == 0:
             return self.cache[int(numbers)]
-        subset = object.__new__(LazyBags)
+        subset = self._rebuilt(LazyBags, key)
         subset.cache = self.cache
         subset.numbers = numbers
-        subset.sizes = self.sizes[key]
-        subset.ids = self.ids[key]
-        subset.schema = self.schema
-        subset.source_rows = None
-        subset.covariates = self.covariates and self.covariates[key]
         return subset
 
     @property
@@ -290,6 +284,9 @@ class LazyBags(Bags):
     @property
     def device(self) -> torch.device:
         return torch.device("cpu")
+
+    def staged(self, device: torch.device | None) -> Bags:
+        return self
 
     def loaded(self) -> Bags:
         """Read all the bags into memory. Raise `InputError` if a learner could not hold them there."""
@@ -313,8 +310,8 @@ class LazyBags(Bags):
                 yield result
 
     def with_features(self, x: Tensor, schema: Schema | None = None) -> Bags:
-        featureless = self._like(torch.empty((self.n_instances, 0)), self.sizes, self.ids)  # so that nothing is read
-        featureless.covariates = self.covariates
+        featureless = self._rebuilt(Bags)
+        featureless.x = torch.empty((self.n_instances, 0))  # so that nothing is read
         return featureless.with_features(x, schema)
 
     def digest(self) -> int:

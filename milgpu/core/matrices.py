@@ -8,7 +8,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from milgpu.core.arrays import from_dlpack
+from milgpu.core.arrays import as_array, from_dlpack
 from milgpu.core.frames import column_names
 from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
@@ -59,3 +59,36 @@ def as_matrix(values: Any, name: str) -> Tensor:
     if values.ndim != 2 or values.shape[1] == 0:
         raise InputError(f"{name} has shape {tuple(values.shape)}; expected (instances, features)")
     return values if values.is_floating_point() else values.double()
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A tensor of real numbers, of at least one dimension. It keeps the type and the memory of `values` if it can."""
+    values = from_dlpack(values)
+    if isinstance(values, Tensor) and not values.is_complex():
+        return torch.atleast_1d(values.detach())
+    try:
+        array = np.atleast_1d(as_array(values))
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"they are of the type {array.dtype}")
+        # Torch cannot index unsigned integers of more than a byte, nor take the other byte order.
+        dtype = array.dtype.name if array.dtype.kind in "bif" else np.int64 if array.dtype.kind == "u" else np.float64
+        array = np.require(array, dtype, ["C", "W"])
+        return torch.from_numpy(array.copy() if min(array.strides) < 0 else array)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of real numbers: {error}") from error
+
+
+def as_coords(values: Any, sizes: np.ndarray) -> Tensor:
+    """A tensor of shape (instances, 1 to 3), from what `Bags.with_coords` takes for bags of these sizes."""
+    if isinstance(values, list | tuple) and values and all(getattr(part, "ndim", 0) == 2 for part in values):
+        if [tuple(part.shape) for part in values] != [(size, values[0].shape[1]) for size in sizes]:
+            raise InputError("a list of coords needs one matrix for each bag, with a row for each of its instances")
+        values = np.concatenate(list(map(as_array, values)))
+    coords = as_tensor(values, "coords")
+    coords = coords[:, None] if coords.ndim == 1 else coords
+    if coords.ndim != 2 or not 1 <= coords.shape[1] <= 3:
+        raise InputError(f"coords has the shape {tuple(coords.shape)}; expected (instances, 1 to 3)")
+    if coords.isinf().any():
+        row = int(coords.isinf().any(1).int().argmax())
+        raise InputError(f"row {row} of coords is infinite; make it NaN if the position is unknown")
+    return coords

@@ -30,7 +30,8 @@ class Schema:
     positive : label, optional
         The label of the positive class, if the reader was told.
     options : dict
-        The reader's options that would read a similar file in the same way.
+        The reader's options that would read a similar file in the same way. Model files store them. Those that matter
+        beyond reading, such as `target` and `patch_shape`, are also typed properties.
     """
 
     names: tuple[str, ...] | None = None
@@ -49,9 +50,24 @@ class Schema:
         return self.options.get("target")
 
     @property
+    def label_columns(self) -> list[str] | None:
+        """The names of several labels, if they are known."""
+        return self.options.get("label_columns")
+
+    @property
+    def classes(self) -> list[Any]:
+        """The classes of the whole data set, or of the model whose data these are read like; empty if unknown."""
+        return self.options.get("classes", [])
+
+    @property
+    def allow_overlap(self) -> bool:
+        """Whether the user allows copies of a bag, or the bags of one group, on both sides of a split."""
+        return bool(self.options.get("allow_overlap"))
+
+    @property
     def coded_classes(self) -> list[Any] | None:
         """If the labels that came with the bags are `Dataset.y`, the classes that its 0, 1, ... stand for."""
-        return self.options["classes"] if self.options.get("labels_are_codes") else None
+        return self.classes if self.options.get("labels_are_codes") else None
 
     @property
     def patch_shape(self) -> tuple[int, ...] | None:
@@ -64,6 +80,11 @@ class Schema:
         return replace(
             self, options=self.options | {name: value for name, value in options.items() if value is not None}
         )
+
+    def of_labels(self) -> "Schema":
+        """What stays true of bags that get other features: all that concerns their labels, and `impute`."""
+        kept = {name: self.options.get(name) for name in ("target", "label_columns", "classes", "labels_are_codes")}
+        return Schema(impute=self.impute, positive=self.positive).with_options(**kept)
 
     def without_options(self, *names: str) -> "Schema":
         """This schema without some of its `options`."""

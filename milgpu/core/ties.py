@@ -63,7 +63,7 @@ def joined_groups(bags: Bags, groups: np.ndarray | None, same: np.ndarray | None
 
 def same_bags(bags: Bags, structures: np.ndarray | None = None) -> np.ndarray | None:
     """For each bag, the index of the first that has its id, its rows or its structure. None if each stands alone."""
-    parts_copies = bags.schema.options.get("without_copies") or bags.schema.options.get("allow_overlap")
+    parts_copies = bags.schema.options.get("without_copies") or bags.schema.allow_overlap
     first = np.arange(len(bags)) if parts_copies else copies([bags])
     if structures is not None and not parts_copies:
         first = connected([first, structures])

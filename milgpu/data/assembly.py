@@ -90,7 +90,7 @@ def check_spellings(labels: np.ndarray | None, schema: Schema) -> None:
     if labels is None or labels.ndim > 1 or labels.dtype.kind != "U" or schema.target is not None:
         return
     classes = np.unique(labels).tolist()
-    if set(classes) <= set(schema.options.get("classes", ())):  # a model knows them
+    if set(classes) <= set(schema.classes):  # a model knows them
         return
     for mark in schema.options.get("missing", ()):
         if marks := [name for name in classes if are_alike(name, mark)]:
@@ -223,7 +223,7 @@ def assemble(
     Dataset
     """
     if bags.coding is not None:  # it is that of the labels which these replace
-        vars(bags).update(vars(without_coding(bags)))
+        bags = without_coding(bags)
     check_spellings(labels, bags.schema)
     if instance_labels is None or is_unknown(instance_labels).all():
         return Dataset(bags, labels, groups=groups)

@@ -74,7 +74,7 @@ def table_columns(result: "Result", level: str, predictions: Predictions, bag_id
     if level == "bag" and data.groups is not None:
         columns["group"] = data.groups[indices]
     if level == "instance" and data.coords is not None:
-        columns |= dict(zip("xy", data.coords[indices].T, strict=False))
+        columns |= dict(zip("xyz", data.coords[indices].T, strict=False))
     return columns
 
 

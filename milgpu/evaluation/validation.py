@@ -156,7 +156,7 @@ def _feasible_folds(folds: int, data: Dataset, target: Target) -> int:
 
 
 def _forbids_overlap(data: Dataset) -> bool:
-    return not data.bags.schema.options.get("allow_overlap")
+    return not data.bags.schema.allow_overlap
 
 
 def _classes_to_keep(data: Dataset) -> np.ndarray:
@@ -396,7 +396,7 @@ def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     """The codes of all the labels at each level."""
     data = data.in_terms_of(target)
     truth = {"bag": target.unknown(len(data)), "instance": target.unknown(data.bags.n_instances)}
-    columns = data.bags.schema.options.get("label_columns")
+    columns = data.bags.schema.label_columns
     if data.labels is not None:
         truth["bag"] = target.encode(target.in_own_order(data.labels, columns), "bag label")
     if data.instance_labels is not None:

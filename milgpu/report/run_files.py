@@ -101,7 +101,7 @@ def _blocks(result: Result, level: str) -> Iterator[dict[str, np.ndarray]]:
         order = np.argsort(predictions.indices, kind="stable")
         for rows in np.array_split(order, math.ceil(len(order) / BLOCK_ROWS)):
             block = table_columns(result, level, predictions.take(rows), result.data.bag_ids)
-            coords = [block.pop(axis) for axis in "xy" if axis in block]
+            coords = [block.pop(axis) for axis in "xyz" if axis in block]
             yield as_cells(block) | (coordinate_columns(np.column_stack(coords)) if coords else {})
 
 
@@ -127,12 +127,12 @@ def from_text(cell: str) -> str:
 
 
 def coordinate_columns(coords: np.ndarray) -> dict[str, np.ndarray]:
-    """The columns "x" and "y" for `coords` of shape (rows, 2). Whole numbers become integers, and NaN an empty cell."""
+    """The columns "x", "y" and "z", as many as `coords` has. Whole numbers become integers, and NaN an empty cell."""
     cells = coords.astype(object)
     is_whole = np.isfinite(coords) & (coords == coords.round())
     cells[is_whole] = coords[is_whole].astype(np.int64)
     cells[np.isnan(coords)] = ""
-    return dict(zip("xy", cells.T, strict=False))
+    return dict(zip("xyz", cells.T, strict=False))
 
 
 def rows_of_columns(columns: Mapping[str, np.ndarray]) -> Iterator[tuple[Any, ...]]:

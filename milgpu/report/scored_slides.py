@@ -131,7 +131,7 @@ class ScoredSlide:
 
 
 def scored_slides(result: Result) -> list[ScoredSlide]:
-    """The held-out slides whose instances all have coordinates."""
+    """The held-out slides whose instances all have coordinates. Those are at least two, and a third is not shown."""
     slides = (slide for bag in scored_bags(result) for slide in _slides_of(bag, result))
     return [slide for slide in slides if np.isfinite(slide.coords).all()]
 
@@ -145,7 +145,7 @@ def _slides_of(bag: ScoredBag, result: Result) -> Iterator[ScoredSlide]:
     for start, stop in pairwise([*starts, bag.rows.stop - bag.rows.start]):
         name = bag_id if data.source_bags is None else str(data.source_bags[bag.rows.start + start])
         title = f"{name if name == bag_id else f'{name}, of {bag_id}'}: predicted {evidence.prediction}"
-        coords = data.coords[bag.rows][start:stop]
+        coords = data.coords[bag.rows, :2][start:stop]
         tiling = (data.tilings or {}).get(name)
         yield ScoredSlide(name, title, coords, bag.of_bag, slice(start, stop), evidence, result.target, tiling)
 

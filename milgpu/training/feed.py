@@ -174,9 +174,9 @@ class Feed:
         indices_on_device, offsets, bag_of_row = self._send(integers).split([len(indices), len(indices) + 1, len(x)])
         if self.covariates is not None:
             x = torch.cat([x, self.covariates.index_select(0, indices_on_device).index_select(0, bag_of_row)], 1)
-        micro_batch = self.bags._like(x, sizes, self.bags.ids[indices])
-        # Fill the cached properties, which would otherwise make transfers of their own.
-        vars(micro_batch).update(offsets=offsets, index=bag_of_row)
+        micro_batch = Bags.from_offsets(
+            x, sizes, offsets, bag_of_row, ids=self.bags.ids[indices], schema=self.bags.schema
+        )
         return micro_batch, indices_on_device
 
     def _send(self, integers: np.ndarray) -> Tensor:

@@ -207,6 +207,8 @@ def with_tables(data: Dataset, options: Options, own_dialect: Sequence[str]) -> 
         chosen = _labelled(cohort, options.skip_unlabelled)
         data = data if len(chosen) == len(data) else data[chosen]
         labelled = assemble(data.bags, cohort.labels_of(chosen), data.instance_labels)
+        data.labels = None  # the old ones do not fit the new bags' coding
+        data.bags = labelled.bags
         data.labels = labelled.labels
         data.instance_labels = labelled.instance_labels
         named = {role: name for role in ("label", "group") if (name := getattr(options, role))}

@@ -100,11 +100,8 @@ def _joined(bags: Bags, starts: np.ndarray, ids: np.ndarray) -> Bags:
     if isinstance(bags, LazyBags):
         runs = np.split(bags.numbers, starts[1:])
         joined = [_JoinedBag([bags.cache.bags[number] for number in run]) for run in runs]
-        return LazyBags(joined, ids, bags.cache.capacity, bags.schema)
-    merged = bags._like(bags.x, np.add.reduceat(bags.sizes, starts), ids)
-    merged.source_rows = bags.source_rows
-    merged.source_index = bags.source_index
-    return merged
+        return LazyBags(joined, ids, bags.cache.capacity, bags.schema).with_instance_attrs(**bags.instance_attrs)
+    return bags.regrouped(np.add.reduceat(bags.sizes, starts), ids)
 
 
 @dataclass(frozen=True)

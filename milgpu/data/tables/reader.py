@@ -73,8 +73,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         data.given_ids = rows.ids("bag")[rows.bags.starts]
     if rows.source.stated_features is not None and KEY in rows.names:
         data.structures = rows.texts(rows.names.index(KEY)).by_row()[rows.order[rows.bags.starts]]
-    if len(layout.coords) == 2:
-        data.coords = np.stack([_coordinate(rows, index, decimal) for index in layout.coords], 1)
+    axes = [_coordinate(rows, index, decimal) for index in layout.coords] if len(layout.coords) == 2 else None
 
     columns, left_out = _feature_columns(rows, layout, decimal, used)
     orders = [find_order(own.values) for own in columns.values() if isinstance(own, Texts) and are_dates(own.values)]
@@ -99,7 +98,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     )
     roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
     log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
-    data.bags = rows.bags.with_features(torch.from_numpy(x), schema)
+    data.bags = rows.bags.with_features(torch.from_numpy(x), schema).with_coords(axes and np.stack(axes, 1))
     table.fill(data, rows.options)
     return data
 

@@ -51,9 +51,7 @@ class InstanceTransformer(TransformerMixin, BaseEstimator):
         """The same bags with transformed instances, whose features have no names."""
         check_is_fitted(self)
         bags = in_layout_of(bags, self.schema_)
-        schema = Schema(impute=bags.schema.impute, positive=bags.schema.positive)
-        of_labels = ("target", "label_columns", "classes", "labels_are_codes")
-        schema = schema.with_options(**{name: bags.schema.options.get(name) for name in of_labels})
+        schema = bags.schema.of_labels()
         checked = Bags(
             self.transformer_.transform(_instances(bags, self.schema_)), bags.sizes, ids=bags.ids, schema=schema
         )

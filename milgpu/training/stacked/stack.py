@@ -128,10 +128,8 @@ class Stack(ABC):
         return x
 
     def _as_bags(self, x: Tensor, sizes: np.ndarray, offsets: Tensor, index: Tensor) -> Bags:
-        """A step's input. Its cached properties are filled in, since they would make transfers of their own."""
-        bags = self.runs[0].trainer.feed.bags._like(x, sizes, np.arange(len(sizes)))
-        vars(bags).update(offsets=offsets, index=index)
-        return bags
+        """A step's input."""
+        return Bags.from_offsets(x, sizes, offsets, index, schema=self.runs[0].trainer.feed.bags.schema)
 
     def _mean_losses(self, weighted: np.ndarray, models: np.ndarray) -> np.ndarray:
         """Each model's mean of some bags' weighted losses, given the model of each; NaN if it has none."""
