@@ -122,8 +122,29 @@ def test_labels_from_a_second_table_and_repeated_genes(tmp_path):
 
 
 def test_a_file_of_one_patient_is_one_slide(tmp_path):
-    data = milgpu.read(write(tmp_path / "a.h5ad", obs=OBS.assign(donor="P1")))
+    data = milgpu.read(write(tmp_path / "a.h5ad", obs=OBS.assign(donor="P1", group=OBS["class"])))
     assert (data.bag_ids.tolist(), data.bags.sizes.tolist()) == (["a"], [60])
+    with pytest.raises(InputError, match="label= names a column of a table"):
+        milgpu.read(tmp_path, label="disease")
+
+
+def test_the_samples_are_the_bags_and_the_cells_own_labels_do_no_harm(tmp_path):
+    obs = OBS.rename(columns={"donor": "sample"}).assign(label=OBS["class"])
+    labels = obs[["sample", "disease"]].drop_duplicates()
+    data = milgpu.read(write(tmp_path / "cells.h5ad", obs=obs), labels=labels, label="disease", positive="sick")
+    np.testing.assert_array_equal(data.y, as_frame().y)
+    with pytest.raises(InputError, match="labels= gives already; name them under ignore="):
+        milgpu.read(obs, bag="sample", labels=labels, label="disease")
+
+
+def test_an_entry_of_obsm_may_be_a_data_frame(tmp_path):
+    path = write(tmp_path / "cells.h5ad", **{"obsm/spatial/x": X[:, 0], "obsm/spatial/y": X[:, 1]})
+    with h5py.File(path, "r+") as file:
+        file["obsm/spatial"].attrs["column-order"] = ["x", "y"]
+    data = milgpu.read(path, features="spatial", **ROLES)
+    for found in (data.coords, data.bags.x):
+        np.testing.assert_array_equal(found, as_frame(X[:, :2]).bags.x)
+    np.testing.assert_array_equal(milgpu.read(tmp_path).coords, X[:, :2])
 
 
 @pytest.mark.parametrize(
@@ -131,6 +152,7 @@ def test_a_file_of_one_patient_is_one_slide(tmp_path):
     [
         ({}, {}, "no column names the bags; name one of .*'donor'"),
         ({"obs": OBS.rename(columns={"donor": "who"})}, {"bag": "whom"}, "bag='whom' is not a column"),
+        ({"obs": OBS.rename(columns={"donor": "batch"})}, {"label": "disease"}, "no column names the bags"),
         ({}, ROLES | {"features": "pca"}, "no matrix 'pca'; name one of 'X' with features="),
         ({"x": X[:50]}, ROLES, "a row for each of the matrix's 50 cells"),
         ({"x": np.where(X > 2, np.nan, X)}, ROLES, "bag Pé.. has NaN in instance ., feature"),

@@ -99,6 +99,17 @@ def test_a_name_in_a_smi_file_may_have_spaces(tmp_path, text, names, values, rec
     assert any("part columns by tabs" in str(warning.message) for warning in recwarn) == ("ethyl" in text)
 
 
+@pytest.mark.filterwarnings("ignore:.*part columns by tabs")
+@pytest.mark.parametrize("value", ["", " 5.2"])
+@pytest.mark.parametrize("name", ["BI 2536", "SB 203580", "GW 501516X"])
+def test_a_companys_code_is_a_name_though_its_letters_are_atoms(tmp_path, name, value):
+    (tmp_path / "in.smi").write_text(f"CCO a{value}\nCCN {name}{value}\nCCF c{value}\n")
+    found = read_molecules(tmp_path / "in.smi", None, None)
+    assert (found.names, found.structure(1)) == (["a", name, "c"], "CCN")
+    (tmp_path / "in.smi").write_text("CCO 11\nCCC O 12\nCCF 13\n")
+    assert read_molecules(tmp_path / "in.smi", None, None).structure(1) == "CCC O"
+
+
 def test_a_workbook_may_hold_smiles_alone(tmp_path):
     TABLE[["SMILES"]].to_excel(tmp_path / "in.xlsx", index=False)
     found = read_molecules(tmp_path / "in.xlsx", None, None)
@@ -280,6 +291,15 @@ def test_an_sdfs_molecules_are_not_joined_without_a_word(tmp_path):
     assert read_molecules(twins, None, "title").names == ["A", "B"]
 
 
+@pytest.mark.parametrize(
+    ("titles", "are_conformers"),
+    [("EN300-21234 EN300-31234", False), ("CP-12 CP-37", False), ("a_1 a_17", True), ("a_conf8 a_conf12", True)],
+)
+def test_a_catalogues_number_is_not_taken_for_a_conformers(tmp_path, titles, are_conformers, recwarn):
+    read_molecules(write_sdf(tmp_path / "in.sdf", [(title, "CCCO", True) for title in titles.split()]), None, None)
+    assert any("differ in title" in str(warning.message) for warning in recwarn) != are_conformers
+
+
 def test_a_bad_record_costs_no_other_its_name(tmp_path):
     path = write_sdf(tmp_path / "in.sdf", [("A", "CCCO", True), ("B", "CCCS", True), ("C", "CCCN", True)])
     path.write_text(path.read_text().replace(" S   0", " Qq  0"))
@@ -350,6 +370,10 @@ def parents_in(data):
         ("C[N+](C)(C)CCO", "[O-]C(=O)C(O)C(O)C(=O)O"),
         ("O=C([O-])c1ccccc1", "[Na+]"),
         ("CC(=O)O", "OP(=O)(O)OP(=O)(O)O.Cc1ccccc1"),
+        ("CN(C)CCOC(c1ccccc1)c1ccccc1", "CN1C2=C(C(=O)N(C1=O)C)N=C(N2)Cl"),
+        ("C[NH+](C)CCOC(c1ccccc1)c1ccccc1", "CN1C2=NC(=NC2=C(N(C1=O)C)[O-])Cl"),
+        ("Nc1ccncc1", "C[S+](C)[O-].COC(C)(C)C.CN1CCCC1=O"),
+        ("O=C(O)c1ccc(Cl)cc1", "CCN(C(C)C)C(C)C.OS(=O)(=O)c1cccc2ccccc12"),
         ("NCCCF", "NCCCF.OC(=O)/C=C/C(=O)O"),
     ],
 )
@@ -456,7 +480,7 @@ def record_of(smiles, kind):
 
 @pytest.mark.parametrize("kind", ["drawn", "drawn with hydrogens", "drawn and turned", "collapsed"])
 def test_a_flat_or_collapsed_record_that_says_3d_gets_conformers(tmp_path, kind):
-    smiles = ["OC1CCCCC1", "CC(C)(C)CCO", "CCCCO", "c1ccccc1", "NC(=O)c1ccsc1"]
+    smiles = ["OC1CCCCC1", "CC(C)(C)CCO", "CCCCO", "c1ccccc1", "NC(=O)c1ccsc1", "c1cc[se]c1", "S=c1ccss1"]
     (tmp_path / "in.sdf").write_text("".join(record_of(own, kind) for own in smiles))
     with pytest.warns(DataWarning, match="say 3D but are flat or collapsed"):
         data = from_molecules(tmp_path / "in.sdf", **QUICK)
@@ -466,7 +490,7 @@ def test_a_flat_or_collapsed_record_that_says_3d_gets_conformers(tmp_path, kind)
 @pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
 @pytest.mark.parametrize("kind", ["true", "true with hydrogens", "collapsed hydrogens"])
 def test_a_truly_planar_molecule_keeps_its_geometry(tmp_path, kind):
-    smiles = ["c1ccccc1", "Cc1ccsc1", "CCO", "O=c1cc[nH]c(=O)[nH]1", "OC1CCCCC1"]
+    smiles = ["c1ccccc1", "Cc1ccsc1", "CCO", "O=c1cc[nH]c(=O)[nH]1", "OC1CCCCC1", "c1cc[se]c1", "S=c1ccss1"]
     (tmp_path / "in.sdf").write_text("".join(record_of(own, kind) for own in smiles))
     data = from_molecules(tmp_path / "in.sdf", tmp_path / "out.parquet", **QUICK)
     for given, kept in zip(sdf_of(tmp_path / "in.sdf"), sdf_of(data.conformers), strict=True):

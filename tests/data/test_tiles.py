@@ -85,7 +85,9 @@ def test_so_is_that_of_a_png_or_a_jpeg(images):
         assert_tiles(name, 32)
 
 
-@pytest.mark.parametrize(("dots", "unit"), [(72, 2), (300, 2), (1440, 2), (4800, 2), (10, 3), (1, 1)])
+@pytest.mark.parametrize(
+    ("dots", "unit"), [(72, 2), (300, 2), (1440, 2), (4800, 2), (10, 3), (1, 1), (2540, 2), (12_800, 2)]
+)
 def test_a_writers_default_is_no_resolution(images, dots, unit):
     write_tiff(images / "slide.tif", tissue(), dots=dots, unit=unit)
     with pytest.raises(InputError, match=r"does not say its resolution.* slide_mpp"):
@@ -98,6 +100,15 @@ def test_a_writers_default_is_no_resolution(images, dots, unit):
     extract()
     for name in ("slide", "photo"):
         assert_tiles(name, 16)
+
+
+def test_a_scanners_dots_may_be_rounded_to_the_centimetre_but_a_shrunk_slide_is_believed(images):
+    Image.fromarray(tissue()).save(images / "a.tif", resolution=945, resolution_unit=3)
+    extract()
+    assert_tiles("a", 16)
+    write_tiff(images / "a.tif", tissue(), dots=1_000)
+    with pytest.raises(InputError, match=r"10 micrometres, too coarse.* mpp=null"):
+        extract()
 
 
 def test_one_cohort_has_one_scale_and_the_user_can_state_it(images):
@@ -193,6 +204,29 @@ def test_a_part_of_16_bits_is_stretched_if_the_file_says_how_many_and_else_refus
     for name in ("xml", "tag", "shifted"):
         assert_tiles(name, 16)
     assert_tiles("grey", 16, [PINK[1]] * 3)
+
+
+@pytest.mark.parametrize("tiled", [True, False])
+def test_a_dim_image_of_16_bits_is_read_if_it_says_so_or_another_uses_them_all(images, tiled):
+    options = {"dots": 20_000, "tiled": tiled}
+    dim = np.full((32, 32), 12_000, np.uint16)
+    write_tiff(Path("stated.tif"), dim, description=ome('SignificantBits="16"'), **options)
+    extract("stated.tif", min_tissue=0)
+    write_tiff(images / "a.tif", dim, **options)
+    write_tiff(images / "b.tif", 5 * dim, **options)
+    with pytest.warns(DataWarning, match="'a.tif' use at most 14 of their 16 bits, and count as dim"):
+        extract(min_tissue=0)
+    means = [float(bag.mean()) for bag in milgpu.read("out").bags]
+    np.testing.assert_allclose(means, np.divide([12_000, 60_000, 12_000], 2**16), atol=0.005)
+
+
+@pytest.mark.parametrize("stain", [(185, 195, 220), (200, 180, 160), (190, 185, 215)])
+def test_evenly_stained_tissue_with_nuclei_is_no_tinted_glass(images, stain):
+    pixels = np.full((512, 512, 3), stain, np.uint8)
+    for x, y in np.random.default_rng(0).integers(0, 500, (20, 2)):
+        pixels[y : y + 12, x : x + 12] = (80, 70, 140)
+    write_tiff(images / "a.tif", pixels, dots=20_000, tiled=False)
+    assert extract(tile=128).instances == 16
 
 
 @pytest.mark.parametrize("tiled", [True, False])

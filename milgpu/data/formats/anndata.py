@@ -18,6 +18,7 @@ from milgpu.data.options import Options
 from milgpu.data.slides.arrays import as_array, find_array, naming_faults
 from milgpu.data.tables.frames import frame_source
 from milgpu.data.tables.reader import read_table
+from milgpu.data.tables.roles import find_roles
 from milgpu.data.text import seekable
 from milgpu.runtime.errors import InputError, listed
 
@@ -35,7 +36,9 @@ def holds_many_bags(path: Path, options: Options) -> bool:
         names = _column_names(file.get("obs"))
         if bag is not None and find_name(bag, names):
             return True
-        by_index = dict(enumerate(map(plain, names)))
+        if options.labels is None and find_name(options.label or "", names):
+            return True
+        by_index = {index: plain(name) for index, name in enumerate(names) if plain(name) != "group"}  # a cell's kind
         likely = [*group_columns(by_index, of_bags=True), *(k for k, name in by_index.items() if name in _BAG_LIKE)]
         return any(pd.Series(_column(file["obs"], names[index])).nunique() > 1 for index in likely)
 
@@ -54,6 +57,9 @@ def read(path: Path, options: Options) -> Dataset:
     obs[placeholder] = np.arange(len(x), dtype=np.float64)
     source = replace(frame_source(obs, list(obs)), stated_features=[placeholder])
     of_obs = replace(options, dtype="float64", instance_id=options.instance_id or source.if_present(CELL_NAMES))
+    samples = [name for name in obs if plain(name) in _BAG_LIKE and name not in options.ignore]
+    if len(samples) == 1 and "bag" not in find_roles(source, options, ("bag",)):
+        of_obs = replace(of_obs, bag=samples[0])
     if options.like is not None and options.like.names:
         from_x = set(names)
         others = [name for name in options.like.names if name not in from_x]
@@ -93,7 +99,8 @@ def _matrix(file: h5py.File, name: str) -> tuple[np.ndarray, list[str]]:
     place = choices.get(name, name)
     found: Any = find_array(file, [place]) if place in choices.values() else None
     if getattr(getattr(found, "dtype", None), "kind", "O") not in "biuf" or found.ndim != 2:
-        raise InputError(f"it has no matrix {name!r}; name one of {listed(choices, 8)} with features=")
+        others = [own for own in choices if own != name]
+        raise InputError(f"it has no matrix {name!r}; name one of {listed(others, 8)} with features=")
     x = np.asarray(found)
     genes = None if place.startswith("obsm/") else _index(file.get("raw/var" if place == "raw/X" else "var"))
     if genes is None:

@@ -19,6 +19,8 @@ Resolution = tuple[float, float]  # micrometres to a pixel, across and down
 FINEST = 0.01
 COARSEST = 20.0  # 72 dots to an inch are 353 micrometres, and 1,200 are 21
 INCH = 25_400
+SCANNER_DPI = (1270, 2540, 2720, 2820, 12_800, 14_400, 19_200)  # of film and paper, besides the round ones
+USUAL_DPI = (*range(1600, 10_000, 400), 12_800)
 AT_POWER_ONE = 10.0  # the nominal micrometres to a pixel of an objective that magnifies once; 20 times gives 0.5
 TIFF_UNITS = {2: INCH, 3: 10_000, "inch": INCH, "centimeter": 10_000}
 MICROMETRES = {"nm": 1e-3, "um": 1, "µm": 1, "μm": 1, "\\u00b5m": 1, "micron": 1, "microns": 1, "mm": 1e3, "cm": 1e4}
@@ -51,7 +53,8 @@ def slide_header(properties: Mapping[str, str]) -> Header:
     own = _pair(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y"))
     dots = _pair(properties.get("tiff.XResolution"), properties.get("tiff.YResolution"))
     description = properties.get("tiff.ImageDescription", "")
-    stated = [own, _from_dots(dots, TIFF_UNITS.get(properties.get("tiff.ResolutionUnit")))]
+    of_tags = _of_tags(dots, TIFF_UNITS.get(properties.get("tiff.ResolutionUnit")))
+    stated = [of_tags] if properties.get("openslide.vendor") == "generic-tiff" else [own, of_tags]
     origin = (int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0)))
     header = _header(description, dots, stated, properties.get("openslide.objective-power"))
     return header._replace(is_slide=True, origin=origin)
@@ -60,9 +63,9 @@ def slide_header(properties: Mapping[str, str]) -> Header:
 def image_header(tags: Mapping[int, Any], dpi: tuple[float, float] | None) -> Header:
     """From an image's TIFF or EXIF tags, and the dots to an inch that its format states in a way of its own."""
     dots = _pair(tags.get(Tag.XResolution), tags.get(Tag.YResolution))
-    stated = [_from_dots(dots, TIFF_UNITS.get(tags.get(Tag.ResolutionUnit, 2)))]
+    stated = [_of_tags(dots, TIFF_UNITS.get(tags.get(Tag.ResolutionUnit, 2)))]
     if dpi and 2**16 - 1 not in dpi:  # the most that a JPEG's field holds
-        stated.append(_from_dots(_pair(*dpi), INCH))
+        stated.append(_of_tags(_pair(*dpi), INCH))
     header = _header(_description(tags), dots, stated)
     is_turned = tags.get(Tag.Orientation) in (5, 6, 7, 8)
     return header._replace(mpp=header.mpp[::-1]) if header.mpp and is_turned else header
@@ -95,6 +98,16 @@ def _of_ome(description: str) -> Resolution | None:
     if sizes is None or across not in MICROMETRES or down not in MICROMETRES:
         return None
     return sizes[0] * MICROMETRES[across], sizes[1] * MICROMETRES[down]
+
+
+def _of_tags(dots: Resolution | None, micrometres: float | None) -> Resolution | None:
+    """From the dots to an inch or to a centimetre, unless they are a setting of a scanner of paper or film."""
+    mpp = _from_dots(dots, micrometres)
+    if mpp is None:
+        return None
+    is_setting = micrometres == INCH and round(INCH / mpp[0], 1) in SCANNER_DPI
+    is_rounded = any(round(10_000 / mpp[0], 2) == round(dpi / 2.54) for dpi in USUAL_DPI)  # to whole dots in a cm
+    return None if is_setting or is_rounded else mpp
 
 
 def _from_dots(dots: Resolution | None, micrometres: float | None) -> Resolution | None:
@@ -162,11 +175,11 @@ def _pages(path: Path) -> Iterator[Mapping[int, Any]]:
 
 
 def stated_bits(tags: Mapping[int, Any]) -> int | None:
-    """How many of a TIFF's 16 bits are in use, if it says that they are fewer."""
+    """How many of a TIFF's 16 bits are in use, if it says so."""
     most = tags.get(Tag.MaxSampleValue, (0,))[0]
     of_range = most.bit_length() if most & (most + 1) == 0 else 0  # else it is only this image's brightest value
     bits = int(as_number(_attribute("SignificantBits", _description(tags))) or of_range)
-    return bits if has_16_bits(tags) and 8 <= bits < 16 else None
+    return bits if has_16_bits(tags) and 8 <= bits <= 16 else None
 
 
 def has_16_bits(tags: Mapping[int, Any]) -> bool:

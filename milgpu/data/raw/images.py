@@ -27,7 +27,7 @@ from milgpu.data.raw.common import Extracted, ahead, check_same_settings, relati
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
 from milgpu.data.raw.headers import AT_POWER_ONE, Header
 from milgpu.data.raw.image_files import find_images
-from milgpu.data.raw.pictures import LONGEST_SIDE, Picture, Size, open_picture, read_header
+from milgpu.data.raw.pictures import LONGEST_SIDE, BitDepth, Picture, Size, open_picture, read_header
 from milgpu.data.raw.scales import check_one_scale, scale_of, tile_size, users_resolutions, with_users
 from milgpu.data.raw.tiles import Points, read_points, tissue_grid
 from milgpu.data.raw.tissue import lies_on_tinted_glass, not_blank, tissue_on_glass
@@ -155,6 +155,8 @@ def extract_images(
     by_image = None if points is None else _points_by_image(read_points(points, instance_label, positive), files)
     report = Extracted(folder)
     sources = _sources(files, by_image, slide_mpp, tile, mpp, report)
+    depth = BitDepth([source.image for source in sources.values()])
+    _drop_unusable(sources, depth, report)
     if not sources:
         report.check("images")
     outputs = {name: _output(folder, name, source.image) for name, source in sources.items()}
@@ -169,7 +171,7 @@ def extract_images(
     settings = {"source": "images"} | model.settings()
     model.check()  # after the checksum, since a call may change a module's attributes
     placing = {"overlap": overlap, "min_tissue": min_tissue} if by_image is None else {"points": True}
-    extraction = _Extraction(model, settings | {"tile": tile, "mpp": mpp} | placing, batch_size)
+    extraction = _Extraction(model, settings | {"tile": tile, "mpp": mpp} | placing, batch_size, depth)
     for earlier, own in stored.items():
         shared = own and {key: value for key, value in own.items() if key not in OF_ONE_IMAGE}
         check_same_settings(earlier, shared, extraction.settings)
@@ -188,6 +190,9 @@ def extract_images(
     if extraction.on_tinted_glass:
         message = f"the grey or tinted background of {listed(extraction.on_tinted_glass)} counts as tissue"
         warnings.warn(f"{message}; if it is glass, state their resolution with slide_mpp", DataWarning, stacklevel=2)
+    if depth.dim:
+        message = f"the images {listed(dict.fromkeys(depth.dim))} use at most 14 of their 16 bits, and count as dim"
+        warnings.warn(f"{message}; if their camera has fewer bits, scale them to 16", DataWarning, stacklevel=2)
     _warn_of_orphans(folder, files, report.failed)
     return report
 
@@ -230,19 +235,19 @@ def _sources(
             report.fail(name, str(error))
         else:
             sources[name] = _Source(files[name][0], header, size, scale_of(header, mpp), (by_image or {}).get(name))
-    if any(source.scale for source in sources.values()):
-        _drop_unusable([name for name, source in sources.items() if not source.scale], sources, report)
     nominal = [name for name, source in sources.items() if source.header.is_nominal]
     if nominal:
         log.info("the resolution of %s is taken from the objective's power; slide_mpp can state it", listed(nominal))
     return sources
 
 
-def _drop_unusable(names: list[str], sources: dict[str, _Source], report: Extracted) -> None:
-    """Try these images until one can be read, so that none stops the run for its scale that would fail anyway."""
-    for name in names:
+def _drop_unusable(sources: dict[str, _Source], depth: BitDepth, report: Extracted) -> None:
+    """Try the images without a scale until one can be read, so that none stops the run that would fail anyway."""
+    without_scale = [name for name, source in sources.items() if not source.scale]
+    for name in without_scale if len(without_scale) < len(sources) else ():
         try:
-            with open_picture(sources[name].image):
+            with open_picture(sources[name].image) as picture:
+                depth.check(picture, sources[name].image.name)
                 return
         except InputError as error:
             report.fail(name, str(error))
@@ -310,6 +315,7 @@ class _Extraction:
     encoder: Encoder
     settings: dict[str, Any]
     batch_size: int
+    depth: BitDepth
     on_tinted_glass: list[str] = field(default_factory=list)
 
     def one(self, source: _Source, path: Path, report: Extracted) -> None:
@@ -340,6 +346,7 @@ class _Extraction:
     def _write(self, source: _Source, path: Path, stamp: str, report: Extracted) -> int:
         """Features that are stored for the same pixels are kept, and only described anew."""
         with open_picture(source.image) as picture, ExitStack() as stack:
+            self.depth.check(picture, source.image.name)
             corners = self._corners(source, picture)
             if path.exists() and _has_tiles(path, picture, corners, source.size):
                 file = stack.enter_context(_editing(path))

@@ -31,6 +31,7 @@ NAMES = re.compile(r"(molecule|mol|compound|cmpd|ligand)?(chembl)?(id|name)|mole
 LISTS = (".smi", ".smiles", ".ism", ".can", ".cxsmi", ".cxsmiles")
 MOST_NAME_CHARACTERS = 1000
 _EXTENSION = r" \|[^|\t]*\|"  # of CXSMILES, in which commas and spaces part nothing
+_CODE = re.compile(r"[A-Z]{1,4} \d[\dA-Za-z-]+")  # a company's name for a compound, such as `BI 2536`
 _WORD = re.compile(rf"\S+(?: *{_EXTENSION})?")
 
 
@@ -126,9 +127,7 @@ def _read_smi(path: Path, smiles: str | None, dialect: Options) -> pd.DataFrame:
     header = rows.pop(0) if has_header else ["smiles", "name"]
     if rows and delimiter == " ":
         width = len(header) if has_header else min(multimode(map(len, rows)))
-        if _is_smiles_name(header[0], smiles):
-            rows = [_with_whole_smiles(row) if len(row) > width else row for row in rows]
-        rows = _with_whole_names(rows, header, max(2, width))
+        rows = _without_surplus_words(rows, header, width, _is_smiles_name(header[0], smiles))
     table = pd.DataFrame(rows, dtype=str).fillna("")
     names = [header[n] if n < len(header) else f"column_{n + 1}" for n in range(table.shape[1])]
     return table.set_axis(names, axis=1).drop(columns="", errors="ignore")
@@ -147,27 +146,30 @@ def _delimiter(lines: list[str], smiles: str | None) -> str:
     return min(multimode(marks), key="\t;, ".index, default=" ")
 
 
-def _with_whole_smiles(row: list[str]) -> list[str]:
-    """A line's words, of which the first two are one if they may be a SMILES with a stray space."""
-    return [" ".join(row[:2]), *row[2:]] if is_smiles("".join(row[:2]).partition(" |")[0]) else row
+def _without_surplus_words(rows: list[list[str]], header: list[str], width: int, smiles_first: bool) -> list[list[str]]:
+    """Where spaces part the columns, give a line's surplus words to its SMILES or to its name.
 
-
-def _with_whole_names(rows: list[list[str]], header: list[str], width: int) -> list[list[str]]:
-    """Where spaces part the columns, a line's surplus words belong to its name, unless a number follows that.
-
-    Either reading may be wrong, so such lines are warned of.
+    The first two are one if they may be a SMILES with a stray space. The others belong to the name, unless a number
+    follows that. Either reading of a name may be wrong, so such lines are warned of.
     """
     name = next((index for index, column in enumerate(header) if NAMES.fullmatch(plain(column))), None)
-    whole = list(rows)
-    too_long = [index for index, row in enumerate(rows) if len(row) > width]
-    for index in too_long:
-        row = rows[index]
-        if name is not None and parse_number(row[name + 1]) is None:
-            after = name + 1 + len(row) - width
-            whole[index] = [*row[:name], " ".join(row[name:after]), *row[after:]]
+    usual_names = [row[name] for row in rows if name is not None and name < len(row) <= width]
+    are_numbered = 2 * sum(own[:1].isdigit() for own in usual_names) > len(usual_names)
+    whole = []
+    too_long = []
+    for row in rows:
+        is_code = name is not None and not are_numbered and _CODE.fullmatch(" ".join(row[name : name + 2]))
+        is_code = is_code and len(row) == max(2, width) + 1
+        if smiles_first and len(row) > width and not is_code and is_smiles("".join(row[:2]).partition(" |")[0]):
+            row = [" ".join(row[:2]), *row[2:]]
+        surplus = len(row) - max(2, width)
+        if surplus > 0 and name is not None and (is_code or parse_number(row[name + 1]) is None):
+            row = [*row[:name], " ".join(row[name : name + surplus + 1]), *row[name + surplus + 1 :]]
+        whole.append(row)
+        too_long += [row] if surplus > 0 else []
     if too_long:
-        count = f"{len(too_long):,} of the lines have more than {width} words"
-        message = f"{count}; the first was read as {listed(whole[too_long[0]])}. If that is wrong, part columns by tabs"
+        count = f"{len(too_long):,} of the lines have more than {max(2, width)} words"
+        message = f"{count}; the first was read as {listed(too_long[0])}. If that is wrong, part columns by tabs"
         warnings.warn(message, DataWarning, stacklevel=2)
     return whole
 
@@ -248,7 +250,11 @@ def _by_structure(titles: pd.Series, structures: pd.Series) -> pd.Series:
     # structures share, such as a program's name, says nothing.
     names_one = titles.duplicated(keep=False) & (titles != "") & (flat.groupby(titles).transform("nunique") == 1)
     keys = (titles + " " + flat).where(names_one, structures)
-    stems = titles.str.replace(r"(?i)[\W_]+(conf(ormer)?|pose)?[\W_]*\d+$", "", regex=True)  # less a conformer's number
+    # A bare number at a title's end counts conformers only if it begins at 0 or 1. Else it is a catalogue's.
+    stems = titles.str.replace(r"(?i)[\W_]+(conf(ormer)?|pose)[\W_]*\d+$", "", regex=True)
+    parts = stems.str.extract(r"(?P<stem>.*?)[\W_]+(?P<number>[0-9]{1,4})$")
+    numbers = parts["number"].astype(float).fillna(0)
+    stems = stems.mask(parts["stem"].notna() & (numbers.groupby(keys).transform("min") <= 1), parts["stem"])
     for values, what in ((structures, "stereochemistry"), (stems, "title")):
         doubtful = titles[values.groupby(keys).transform("nunique") > 1].unique()
         if len(doubtful):

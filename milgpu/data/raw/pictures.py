@@ -5,8 +5,9 @@ import struct
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,15 @@ class Picture(ABC):
     width, height : int
     is_stretched : bool
         Whether it uses only some of its 16 bits, whose range has been stretched to that of a byte.
+    bits_used : int or None
+        For a picture of 16 bits: 16 if its file says so, and else the fewest of 12, 14 and 16 that hold its brightest
+        pixel. None if it is stretched, or uses more bits than its file says.
     """
 
     width: int
     height: int
     is_stretched = False
+    bits_used: int | None = None
 
     @abstractmethod
     def tile(self, x: int, y: int, size: Size, pixels: int) -> Image.Image:
@@ -65,10 +70,10 @@ class _Plain(Picture):
             ImageOps.exif_transpose(file, in_place=True)
             self.image = _in_bytes(file)
             bits = stated_bits(tags)
-            if bits and np.max(self.image.getextrema()) < 2 ** (bits - 8):  # else it uses more than it says
+            if bits and bits < 16 and np.max(self.image.getextrema()) < 2 ** (bits - 8):  # else it says too few
                 self._stretch(path, file, tags, bits)
         if had_16_bits and not self.is_stretched:
-            _check_range(self.image)
+            self.bits_used = _bits_used(self.image, bits)
         self.width, self.height = self.image.size
 
     def _stretch(self, path: Path, file: Image.Image, tags: Mapping[int, Any], bits: int) -> None:
@@ -124,14 +129,42 @@ def _check_held(size: Size) -> None:
         raise InputError(f"a tile would be {max(size):,} pixels long, and the limit is {LONGEST_SIDE:,}; lower tile")
 
 
-def _check_range(image: Image.Image) -> None:
-    """For the upper bytes of an image of 16 bits."""
-    brightest = np.max(image.getextrema())
-    if brightest <= DIM:
-        used = 12 if brightest <= DIM // 4 else 14
-        raise InputError(
-            f"it uses at most {used} of its 16 bits, so its range is unknown; scale it to 8 bits or to all 16"
-        )
+def _bits_used(upper_bytes: Image.Image, stated: int | None) -> int | None:
+    brightest = np.max(upper_bytes.getextrema())
+    if stated != 16 and brightest <= DIM:
+        return 12 if brightest <= DIM // 4 else 14
+    return 16 if stated in (None, 16) else None
+
+
+class BitDepth:
+    """Whether the dark images of a cohort have 16 bits and are dim, or have fewer and so no known range.
+
+    Attributes
+    ----------
+    dim : list of str
+        The names of those that were taken to be dim.
+    """
+
+    def __init__(self, cohort: Sequence[Path]) -> None:
+        self._cohort = cohort
+        self.dim: list[str] = []
+
+    def check(self, picture: Picture, name: str) -> None:
+        """Refuse a picture that uses only some of its 16 bits, unless another of the cohort uses all."""
+        if picture.bits_used in (None, 16):
+            return
+        if not self._is_16:
+            fault = f"it uses at most {picture.bits_used} of its 16 bits, so its range is unknown"
+            raise InputError(f"{fault}; scale it to 8 bits or to all 16")
+        self.dim.append(name)
+
+    @cached_property
+    def _is_16(self) -> bool:
+        for path in self._cohort:
+            with suppress(InputError), open_picture(path) as picture:  # a fault is reported when its turn comes
+                if picture.bits_used == 16:
+                    return True
+        return False
 
 
 def _in_bytes(image: Image.Image) -> Image.Image:
@@ -167,10 +200,11 @@ def open_picture(path: Path) -> Iterator[Picture]:
         # A scanner's own format shows one plane. Of any other TIFF, OpenSlide would show the first page's upper bytes.
         tags = only_plane(path) if slide.properties["openslide.vendor"] == "generic-tiff" else {}
         picture: Picture = _Slide(slide)
-        if stated_bits(tags) and picture.width * picture.height <= LONGEST_SIDE**2:
+        bits = stated_bits(tags)
+        if bits and bits < 16 and picture.width * picture.height <= LONGEST_SIDE**2:
             picture = _Plain(path)
         elif has_16_bits(tags):
-            _check_range(picture.overview(BLOCK))
+            picture.bits_used = _bits_used(picture.overview(BLOCK), bits)
         yield picture
 
 

@@ -30,6 +30,8 @@ SOLVENTS = {
     "dimethyl sulfoxide": "CS(C)=O",
     "dimethylformamide": "CN(C)C=O",
     "dimethylacetamide": "CN(C)C(C)=O",
+    "methylpyrrolidone": "CN1CCCC1=O",
+    "methyl tert-butyl ether": "COC(C)(C)C",
     "dichloromethane": "ClCCl",
     "chloroform": "ClC(Cl)Cl",
     "methyl iodide": "CI",
@@ -73,6 +75,7 @@ COUNTER_IONS = {
     "hibenzate": "OC(=O)c1ccccc1C(=O)c1ccc(O)cc1",
     "trifenatate": "OC(=O)C(c1ccccc1)(c1ccccc1)c1ccccc1",
     "teoclate": "Cn1c(=O)c2[nH]c(Cl)nc2n(C)c1=O",
+    "teoclate as an enol": "Cn1c2nc(Cl)nc-2c(O)n(C)c1=O",
     "picrate": "Oc1c([N+](=O)[O-])cc([N+](=O)[O-])cc1[N+](=O)[O-]",
     "styphnate": "Oc1c([N+](=O)[O-])cc([N+](=O)[O-])c(O)c1[N+](=O)[O-]",
     "mesylate": "CS(=O)(=O)O",
@@ -87,6 +90,7 @@ COUNTER_IONS = {
     "mesitylenesulfonate": "Cc1cc(C)c(c(C)c1)S(=O)(=O)O",
     "sulfosalicylate": "OC(=O)c1cc(ccc1O)S(=O)(=O)O",
     "napsylate": "OS(=O)(=O)c1ccc2ccccc2c1",
+    "naphthalene-1-sulfonate": "OS(=O)(=O)c1cccc2ccccc12",
     "napadisylate": "OS(=O)(=O)c1cccc2c1cccc2S(=O)(=O)O",
     "camsylate": "CC1(C)C2CCC1(CS(=O)(=O)O)C(=O)C2",
     "methyl sulfate": "COS(=O)(=O)O",
@@ -104,6 +108,7 @@ COUNTER_IONS = {
     "dimethylamine": "CNC",
     "diethylamine": "CCNCC",
     "triethylamine": "CCN(CC)CC",
+    "diisopropylethylamine": "CCN(C(C)C)C(C)C",
     "isopropylamine": "CC(C)N",
     "erbumine": "CC(C)(C)N",
     "cyclohexylamine": "NC1CCCCC1",
@@ -175,7 +180,7 @@ def parent_of(mol: Any) -> Parent:
         return Parent(mol, [])
     in_order = sorted(Chem.GetMolFrags(mol, asMols=True), key=Chem.MolToSmiles)
     fragments = {flat_smiles(fragment): fragment for fragment in in_order}  # each once, however often it is there
-    ranks = {smiles: _rank(smiles, fragment) for smiles, fragment in fragments.items()}
+    ranks = {smiles: _rank(fragment) for smiles, fragment in fragments.items()}
     sizes = {smiles: fragment.GetNumHeavyAtoms() for smiles, fragment in fragments.items()}
     best, *others = sorted(fragments, key=lambda smiles: (ranks[smiles], sizes[smiles]), reverse=True)
     rivals = [smiles for smiles in others if ranks[smiles] == ranks[best]]
@@ -200,15 +205,20 @@ def flat_smiles(mol: Any) -> str:
     return Chem.MolToSmiles(neutral(mol))
 
 
-def _rank(smiles: str, fragment: Any) -> int:
+def structure_key(mol: Any) -> str:
+    """The first block of the InChIKey, which a compound's stereoisomers, tautomers and charged forms share."""
+    return Chem.MolToInchiKey(neutral(mol))[:14] or flat_smiles(mol)
+
+
+def _rank(fragment: Any) -> int:
     has_carbon = any(atom.GetAtomicNum() == 6 for atom in fragment.GetAtoms())
-    return _known_ranks().get(smiles, UNKNOWN) if has_carbon else INORGANIC
+    return _known_ranks().get(structure_key(fragment), UNKNOWN) if has_carbon else INORGANIC
 
 
 @cache
 def _known_ranks() -> dict[str, int]:
     lists = {SOLVENT: SOLVENTS, COUNTER_ION: COUNTER_IONS, EITHER: COMPOUNDS_TOO}
-    return {flat_smiles(Chem.MolFromSmiles(smiles)): rank for rank, own in lists.items() for smiles in own.values()}
+    return {structure_key(Chem.MolFromSmiles(smiles)): rank for rank, own in lists.items() for smiles in own.values()}
 
 
 def _ionised(mol: Any) -> Any:

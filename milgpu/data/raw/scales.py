@@ -124,7 +124,7 @@ def tile_size(header: Header, tile: int, mpp: float | None) -> Size:
     if max(across, down) > MOST_ENLARGED * mpp:
         raise InputError(
             f"its pixels are {max(across, down):.3g} micrometres, too coarse for mpp={mpp:g}; "
-            "raise mpp, or correct its resolution in a table, slide_mpp"
+            "raise mpp, take its pixels as they are with mpp=null, or correct its resolution in a table, slide_mpp"
         )
     return max(1, round(tile * mpp / across)), max(1, round(tile * mpp / down))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from milgpu.data.raw.common import optional
-from milgpu.data.raw.salts import Chem, Parent, neutral, parent_of
+from milgpu.data.raw.salts import Chem, Parent, neutral, parent_of, structure_key
 from milgpu.runtime.errors import InputError
 
 Transforms = optional("rdkit.Chem.rdMolTransforms", "molecules")
@@ -152,7 +152,9 @@ def _is_drawn(mol: Any) -> bool:
 def _usual_length(bond: Any) -> float:
     atoms = (bond.GetBeginAtom(), bond.GetEndAtom())
     radii = sum(Chem.GetPeriodicTable().GetRcovalent(atom.GetAtomicNum()) for atom in atoms)
-    return radii * _SHARES.get(bond.GetBondType().name, _SHARES["CONJUGATED"] if bond.GetIsConjugated() else 1)
+    share = _SHARES.get(bond.GetBondType().name, _SHARES["CONJUGATED"] if bond.GetIsConjugated() else 1)
+    has_large_atom = any(atom.GetAtomicNum() > 10 for atom in atoms)  # as sulfur is, whose bonds shorten half as much
+    return radii * ((1 + share) / 2 if has_large_atom else share)
 
 
 def scaffold_and_key(parent: Any) -> tuple[str, str]:
@@ -161,5 +163,4 @@ def scaffold_and_key(parent: Any) -> tuple[str, str]:
     Neither depends on protonation, isotopes or stereochemistry, nor the key on where a mobile hydrogen is drawn.
     """
     mol = neutral(parent)
-    smiles = Chem.MolToSmiles(mol)
-    return Murcko.MurckoScaffoldSmiles(mol=mol) or smiles, Chem.MolToInchiKey(mol)[:14] or smiles
+    return Murcko.MurckoScaffoldSmiles(mol=mol) or Chem.MolToSmiles(mol), structure_key(parent)

@@ -15,6 +15,8 @@ EVEN = 6  # the most by which neighbouring parts of glass differ
 LEAST_GLASS = 0.02  # of an overview, for its colour to be measured
 LEAST_TINTED = 0.1  # the same for tinted glass, since a smaller even part may be tissue
 DARKEST_INNER = 180  # glass that lies beside pure white
+SPECK = 1000  # square micrometres; a smaller piece is a nucleus or a few, and no section
+LEAST_SPECKS = 0.001  # of an overview; fewer are dust
 
 PALE_TINT = 8  # the least by which the channels of pale tissue differ
 PALE_SHADE = 12  # and by which its green is darker than the glass's, since the usual stains all absorb green
@@ -38,6 +40,8 @@ def tissue_on_glass(rgb: np.ndarray, mpp: float) -> np.ndarray:
     `mpp` is the micrometres to a pixel of the overview.
     """
     glass = glass_colour(rgb)
+    if glass is not None and not_blank(glass) and _has_only_specks(not_blank(_cleared(rgb, glass)), mpp):
+        glass = None  # it is evenly stained tissue, with its nuclei
     cleared = rgb if glass is None else _cleared(rgb, glass)
     is_stained = not_blank(cleared if glass is not None and is_tinted(glass) else rgb)
     darkest, brightest = _extremes(cleared)
@@ -88,6 +92,13 @@ def _cleared(rgb: np.ndarray, glass: np.ndarray) -> np.ndarray:
     """The picture as it would be on ordinary glass. What is lighter than the glass becomes glass."""
     tables = CLEAR * np.minimum(np.arange(256) / glass[:, None], 1)
     return np.asarray(Image.fromarray(rgb).point(tables.round().astype(int).ravel().tolist()))
+
+
+def _has_only_specks(is_darker: np.ndarray, mpp: float) -> bool:
+    """Whether most of what is darker than an even background is scattered over it, and not in large pieces."""
+    areas = np.bincount(ndimage.label(is_darker)[0].ravel())[1:]
+    in_specks = areas[areas * mpp**2 < SPECK].sum()
+    return bool(in_specks > max(areas.sum() / 2, LEAST_SPECKS * is_darker.size))
 
 
 def _fat(is_clear: np.ndarray, is_stained: np.ndarray, mpp: float) -> np.ndarray:

@@ -98,6 +98,10 @@ def find_array(content: Any, names: Sequence[str]) -> Any:
     if name is None:
         return None
     array = content[name]
+    if isinstance(array, h5py.Group) and "column-order" in array.attrs:  # AnnData's data frame, less its text
+        columns = [as_array(find_array(array, [own])) for own in as_array(array.attrs["column-order"]).tolist()]
+        numbers = [column for column in columns if column.dtype.kind in "biuf"]
+        return np.column_stack(numbers) if numbers else None
     if isinstance(array, h5py.Group) and "categories" in array:  # AnnData's categorical column
         return _decoded(array["codes"], as_array(find_array(array, ["categories"])))
     if isinstance(array, h5py.Dataset) and isinstance(array.attrs.get("categories"), h5py.Reference):  # before 0.8

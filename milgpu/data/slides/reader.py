@@ -53,6 +53,8 @@ def read(path: Location, options: Options) -> Dataset:
     if options.needs_outcomes() and cohort.labels is None:
         raise InputError(f"{listed(options.outcome_columns())} are columns of a table; name that table with labels=")
     by_folder = _learn_from_subfolders(cohort, files, folder, options)
+    if options.label is not None and cohort.labels is None and options.like is None:
+        raise InputError("label= names a column of a table; name that table with labels=")
 
     named = {role: name for role, name in arrays.items() if name}
     remembered = {role: name for role in arrays if isinstance(name := options.remembered(role), str)}

@@ -67,10 +67,16 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
     left_out = source.find_all(options.remembered("ignore", ()))  # in training
     free = {index: name for index, name in free_columns(source, options, found).items() if index not in left_out}
     for role in roles:
-        index = _guess(source, role, free) if role in USUAL and role not in found else None
-        if index is not None:
-            found[role] = index
-            del free[index]
+        matches = _usual_columns(source, role, free) if role not in found else []
+        if len(matches) == 1:
+            found[role] = matches[0]
+            del free[matches[0]]
+        elif matches:
+            fault = f"each of {listed(source.columns[index] for index in matches)} could be the"
+            if role != "label" or options.labels is None or "instance_label" not in roles:
+                raise InputError(f"{fault} {role.replace('_', ' ')}; name one with {role}=")
+            if source.stated_features is None:  # else they can do no harm
+                raise InputError(f"{fault} label, which labels= gives already; name them under ignore= or keep=")
     has_label = "label" in found or (options.outcome_columns() and "instance_label" in roles)
     if has_label and source.stated_features is None:
         _check_no_second_label(source, free)
@@ -86,18 +92,11 @@ def free_columns(source: Source, options: Options, roles: dict[str, int]) -> dic
     return {index: plain(name) for index, name in enumerate(source.columns) if index not in taken}
 
 
-def _guess(source: Source, role: str, free: dict[int, str]) -> int | None:
-    """The column with one of the role's usual names, among `free`, which maps indices to plain names."""
-    for tier in USUAL[role]:
-        matches = [index for index, name in free.items() if name in tier]
-        if len(matches) > 1:
-            names = listed(source.columns[index] for index in matches)
-            raise InputError(f"each of {names} could be the {role.replace('_', ' ')}; name one with {role}=")
-        if tier == ("y",) and "x" in map(plain, source.columns):  # then y is a coordinate
-            continue
-        if matches:
-            return matches[0]
-    return None
+def _usual_columns(source: Source, role: str, free: dict[int, str]) -> list[int]:
+    """The columns with the likeliest of a role's usual names, among `free`, which maps indices to plain names."""
+    has_x = "x" in map(plain, source.columns)  # then y is a coordinate
+    tiers = [tier for tier in USUAL.get(role, ()) if not (tier == ("y",) and has_x)]
+    return next(filter(None, ([index for index, name in free.items() if name in tier] for tier in tiers)), [])
 
 
 def _check_no_second_label(source: Source, free: dict[int, str]) -> None:
