@@ -127,7 +127,7 @@ def _with_plain_kernels(monkeypatch):
 def no_failed_launch(monkeypatch):
     """Triton and graphs are tried whatever happened in earlier tests, and a failure here is forgotten."""
     monkeypatch.setattr("milgpu.training.graphs._failed", set())
-    monkeypatch.setattr("milgpu.solvers.launching._failed", set())
+    monkeypatch.setattr("milgpu.runtime.compiling._failed", set())
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import torch
 from benchmarks import device_jobs, gpu_check, tools
 from benchmarks.device_jobs import Job, Timing
 from benchmarks.gpu_check import Result
-from milgpu.solvers.launching import LaunchError, launching
+from milgpu.runtime.compiling import LaunchError, launching
 from milgpu.training import graphs
 
 ONE_OF_EACH_KIND = {getattr(job.prepare, "func", job.prepare): job for job in device_jobs.FIRST}

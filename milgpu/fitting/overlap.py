@@ -11,8 +11,7 @@ import torch
 from milgpu.core.bags import Bags
 from milgpu.fitting.jobs import Fit, Job, fit_jobs
 from milgpu.runtime.device import memory_budget, on_this_stream, resolve_device, sharing_memory
-from milgpu.solvers.gathering import gathered
-from milgpu.solvers.workers import team
+from milgpu.runtime.threads import gathered, team
 
 BYTES_PER_PAIR = 32  # of instances: with this much memory, the kernel solver stores all that it would store alone
 BYTES_PER_VALUE = 48  # of a feature: the float64 copies that scaling and the solver make

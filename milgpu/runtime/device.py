@@ -30,11 +30,15 @@ OUT_OF_MEMORY = (
     "CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate",
 )
 CUDA_ERRORS = (RuntimeError, torch.cuda.DeferredCudaCallError)
+# P100, V100, A100 and A30, H100 and H200, B200. They take float64 at half the speed of float32, and others at a 32nd
+# or less. That includes the data-centre cards for inference, such as the T4 (7.5), L40 (8.9) and B300 (10.3).
+FAST_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 
 log = logging.getLogger(__name__)
 
+# Into how many shares the memory budget is divided. It has to reach the solvers through a learner, even a user's.
 _sharers: ContextVar[int] = ContextVar("sharers", default=1)
-_jobs_on_gpu: ContextVar[int] = ContextVar("jobs_on_gpu", default=1)
+_jobs_on_gpu = 1  # the processes of a sweep that may use this one's GPU at once
 _working: set[int] = set()  # the GPUs that have run a kernel
 _passed_over: set[int] = set()  # those that "auto" has warned of
 _reported: set[str] = set()
@@ -198,6 +202,16 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def has_fast_float64(device: torch.device) -> bool:
+    """Whether a GPU has the float64 units that dense factorisations need. Any other device counts as having them."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) in FAST_FLOAT64
+
+
+def has_tf32(device: torch.device) -> bool:
+    """Whether a GPU has tensor cores that multiply in TF32. Any other device counts as having them."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error says that a GPU's memory has run out. Only torch's own allocator raises `OutOfMemoryError`."""
     has_sign = isinstance(error, RuntimeError) and any(sign in str(error) for sign in OUT_OF_MEMORY)
@@ -268,7 +282,8 @@ def retry_with_less_memory(function: Callable[[], Result]) -> Result:
 
 def share_gpu(jobs: int) -> None:
     """Say that from now on this many jobs, this one included, may use its GPU at once."""
-    _jobs_on_gpu.set(jobs)
+    global _jobs_on_gpu
+    _jobs_on_gpu = jobs
 
 
 def _whole_budget(device: torch.device) -> int:
@@ -284,4 +299,4 @@ def _whole_budget(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     with torch.cuda.device(device):  # which the call would otherwise leave as the current one
         cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return max(0, min((free + cached_by_torch) // _jobs_on_gpu.get(), cap - allocated)) // 2
+    return max(0, min((free + cached_by_torch) // _jobs_on_gpu, cap - allocated)) // 2

@@ -20,33 +20,30 @@ class Monitor:
         """A point of a curve."""
 
 
-_current: ContextVar[Monitor] = ContextVar("monitor", default=Monitor())  # noqa: B039  (it has no state)
-_section: ContextVar[str] = ContextVar("section", default="")
+# The monitor that is watching, and the end of the tags of its curves.
+_watching: ContextVar[tuple[Monitor, str]] = ContextVar("watching", default=(Monitor(), ""))
 
 
 @contextmanager
-def watch(monitor: Monitor) -> Iterator[None]:
-    """Work inside reports to `monitor`."""
-    token = _current.set(monitor)
+def watch(monitor: Monitor, suffix: str = "") -> Iterator[None]:
+    """Work inside reports to `monitor`. The tags of its curves end in `suffix`."""
+    token = _watching.set((monitor, suffix))
     try:
         yield
     finally:
-        _current.reset(token)
+        _watching.reset(token)
 
 
-@contextmanager
-def section(name: str) -> Iterator[None]:
+def section(name: str) -> AbstractContextManager[None]:
     """Curves made inside get `/name` after their tags, so that those of one fold do not run into another's."""
-    token = _section.set(f"{_section.get()}/{name}" if name else _section.get())
-    try:
-        yield
-    finally:
-        _section.reset(token)
+    monitor, suffix = _watching.get()
+    return watch(monitor, f"{suffix}/{name}" if name else suffix)
 
 
 def progress(name: str, total: int) -> AbstractContextManager[Advance]:
     """`Monitor.progress` of the monitor that is watching."""
-    return _current.get().progress(name, total)
+    monitor, _ = _watching.get()
+    return monitor.progress(name, total)
 
 
 def counted(name: str, steps: Collection[Step]) -> Iterator[Step]:
@@ -59,4 +56,5 @@ def counted(name: str, steps: Collection[Step]) -> Iterator[Step]:
 
 def scalar(tag: str, value: float, step: int) -> None:
     """`Monitor.scalar` of the monitor that is watching, with the current section after the tag."""
-    _current.get().scalar(tag + _section.get(), value, step)
+    monitor, suffix = _watching.get()
+    monitor.scalar(tag + suffix, value, step)

@@ -1,7 +1,6 @@
 """The choice of device, and its memory budget, on imitated cards."""
 
 import contextlib
-import contextvars
 import re
 import warnings
 from types import SimpleNamespace
@@ -65,12 +64,13 @@ def announce(monkeypatch):
 
     from milgpu.cli.command import announce_device
 
+    monkeypatch.setattr(devices, "_jobs_on_gpu", 1)
+
     def of_job(name, number=0):
         config = SimpleNamespace(mode=RunMode.MULTIRUN, job=SimpleNamespace(num=number), launcher={"n_jobs": 5})
         monkeypatch.setattr("milgpu.cli.command.HydraConfig.get", lambda: config)
-        context = contextvars.copy_context()
-        device = context.run(announce_device, name)
-        return str(device), context.run(memory_budget, device)
+        device = announce_device(name)
+        return str(device), memory_budget(device)
 
     return of_job
 

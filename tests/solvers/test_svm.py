@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC, SVR
 
 from milgpu import InputError
+from milgpu.runtime.threads import Workers
 from milgpu.solvers.kernels import Gram, Kernel, Points
 from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm import (
@@ -28,7 +29,6 @@ from milgpu.solvers.svm import (
 from milgpu.solvers.svm.batch import SVMSolution
 from milgpu.solvers.svm.fused import schedule
 from milgpu.solvers.svm.regression import solve_svr
-from milgpu.solvers.workers import Workers
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, settings
 
 budgets = pytest.mark.parametrize("memory", [None, 0], ids=["stored", "streamed"])

@@ -11,10 +11,10 @@ from sklearn.svm import SVC, SVR
 
 import milgpu
 from milgpu.learners import MICA, MISMO, SIL, MISVMBag, MISVMInstance, SbMIL
-from milgpu.runtime.device import sharing_memory
+from milgpu.runtime.device import has_fast_float64, has_tf32, sharing_memory
 from milgpu.solvers.kernels import Gram, Kernel, Points, tile_side
 from milgpu.solvers.svm import cpu, interior_point, solve_svm
-from milgpu.solvers.svm.fused import cards, matrices, rounds, schedule
+from milgpu.solvers.svm.fused import matrices, rounds, schedule
 from milgpu.solvers.svm.fused.plans import plan
 from milgpu.solvers.svm.regression import solve_svr
 from milgpu.solvers.svm.tuning import ROUNDS_PER_SYNC
@@ -161,7 +161,7 @@ def test_where_the_factorisation_fails_the_cpu_finishes_with_a_warning(fault, ac
 def test_what_a_card_is_good_at(capability, float64, tf32, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     card = torch.device("cuda", 0)
-    assert (cards.has_fast_float64(card), cards.has_tf32(card)) == (float64, tf32)
+    assert (has_fast_float64(card), has_tf32(card)) == (float64, tf32)
 
 
 @pytest.mark.usefixtures("fast_float64")

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import milgpu
 from milgpu.learners import MILR, SILLogistic
-from milgpu.solvers.launching import can_launch
+from milgpu.runtime.compiling import can_launch
 from milgpu.solvers.logistic import Problems, design, fused, ladder, solve_logistic
 from milgpu.solvers.logistic.descent import Descent, Goal
 from milgpu.solvers.logistic.hessians import inverse_hessians

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits
+from milgpu.runtime.threads import single_threaded_blas
 from milgpu.solvers.kernels import Kernel, KernelExpansion
 from milgpu.solvers.svm import LARGEST_KERNEL_VALUE
-from milgpu.solvers.workers import single_threaded_blas
 
 # A landmark is dropped if the others span it but for this share of its squared norm in feature space.
 LEAST_PIVOT = 1e-13

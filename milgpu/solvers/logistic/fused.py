@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.solvers.launching import LaunchError, can_launch, give_up, launching
+from milgpu.runtime.compiling import LaunchError, can_launch, give_up, launching
 from milgpu.solvers.logistic.descent import Descent, Goal
 from milgpu.solvers.logistic.losses import InstanceLoss, MeanLoss, NoisyOrLoss, SoftmaxLoss
 from milgpu.solvers.logistic.problems import LogisticResult, Problems, penalised

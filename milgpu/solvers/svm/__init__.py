@@ -19,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget
 from milgpu.runtime.errors import InputError
-from milgpu.solvers.gathering import solve_with_others
+from milgpu.runtime.threads import solve_with_others
 from milgpu.solvers.svm.batch import AnyGram, Batch, SVMSolution, feasible
 from milgpu.solvers.svm.fused import Request, solve_requests
 from milgpu.solvers.svm.merging import find_merging

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from milgpu.runtime.threads import Workers, team
 from milgpu.solvers.kernels import Gram, Points
 from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm import vectors
@@ -14,7 +15,6 @@ from milgpu.solvers.svm.batch import AnyGram, Batch, feasible, is_feasible
 from milgpu.solvers.svm.descent import Descent
 from milgpu.solvers.svm.host_gram import HostGram, Pairs
 from milgpu.solvers.svm.host_mixture import HostMixture
-from milgpu.solvers.workers import Workers, team
 
 CERTIFICATES = 6  # how many times a problem's certificate is checked before it is given up
 SIMILAR_COST = 1.7  # problems whose total costs are within this factor start from one another

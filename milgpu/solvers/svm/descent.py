@@ -10,12 +10,12 @@ The choice rests on counts, never on clocks, so results repeat exactly.
 
 import numpy as np
 
+from milgpu.runtime.threads import Workers
 from milgpu.solvers.svm import smo, vectors
 from milgpu.solvers.svm.active_set import ActiveSet
 from milgpu.solvers.svm.host_gram import HostGram
 from milgpu.solvers.svm.host_mixture import HostMixture
 from milgpu.solvers.svm.tuning import CRAWL, MOST_BASIC, REDUCTION, WIDTH
-from milgpu.solvers.workers import Workers
 
 PLAIN_ROUNDS = 6  # of SMO in one pass on the stored matrix
 WIDE_ROUNDS = 100  # of SMO in one pass on a subproblem

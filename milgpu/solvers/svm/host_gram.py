@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from milgpu.runtime.threads import Workers
 from milgpu.solvers.kernels import Kernel
 from milgpu.solvers.svm import host_loops, smo, vectors
-from milgpu.solvers.workers import Workers
 
 TILE_ROWS = 64  # of a tile of an exact product
 TILE_COLUMNS = 1024

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from milgpu.runtime.threads import Workers
 from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm import host_loops, smo, vectors
 from milgpu.solvers.svm.host_gram import HostGram
-from milgpu.solvers.workers import Workers
 
 MANY_POINTS = 32  # an example of as many is large
 TABLE_BYTES = 2**27  # the most that the rows of the large examples may take

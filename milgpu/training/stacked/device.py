@@ -12,8 +12,8 @@ from milgpu.core.bags import Bags
 from milgpu.nn.dropout import later_keys, threshold_of
 from milgpu.nn.scorers import MLPEncoder
 from milgpu.nn.stacked.padded import PaddedLayout, ReluDropout, relu_dropout
+from milgpu.runtime.compiling import LaunchError, can_launch, launching
 from milgpu.runtime.device import memory_budget
-from milgpu.solvers.launching import LaunchError, can_launch, launching
 from milgpu.training.graphs import Graphs
 from milgpu.training.sampling import Sample
 from milgpu.training.stacked.adam import N_COEFFICIENTS, StackedAdam

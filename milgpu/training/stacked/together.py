@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from milgpu.runtime import monitor
-from milgpu.solvers.workers import Workers, single_threaded_blas, single_threaded_torch
+from milgpu.runtime.threads import Workers, single_threaded_blas, single_threaded_torch
 from milgpu.storage import checkpoints
 from milgpu.training.stacked.device import DeviceStack
 from milgpu.training.stacked.stack import Losses, Stack

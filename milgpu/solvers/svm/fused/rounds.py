@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.runtime.compiling import launching
+from milgpu.runtime.device import has_tf32
 from milgpu.solvers.kernels import Gram
-from milgpu.solvers.launching import launching
-from milgpu.solvers.svm.fused.cards import has_tf32
 from milgpu.solvers.svm.fused.matrices import stored_matrices
 from milgpu.solvers.svm.fused.requests import Part
 from milgpu.solvers.svm.fused.state import State

@@ -12,16 +12,15 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from milgpu.runtime.device import is_out_of_memory, on_this_stream
-from milgpu.solvers.launching import LaunchError, can_launch
+from milgpu.runtime.compiling import LaunchError, can_launch
+from milgpu.runtime.device import has_fast_float64, is_out_of_memory, on_this_stream
+from milgpu.runtime.threads import Workers, team
 from milgpu.solvers.svm import interior_point
 from milgpu.solvers.svm.batch import feasible
-from milgpu.solvers.svm.fused.cards import has_fast_float64
 from milgpu.solvers.svm.fused.plans import interior_batches, plan
 from milgpu.solvers.svm.fused.requests import Part, Request, select
 from milgpu.solvers.svm.fused.rounds import Rounds, StoredRounds, StreamedRounds
 from milgpu.solvers.svm.tuning import MOST_BASIC
-from milgpu.solvers.workers import Workers, team
 
 CERTIFICATES = 4  # how many times SMO goes on from the exact residual before it gives a problem up
 PATIENCE = 8  # SMO steps per row, after which a problem goes to a method that suits it, if there is one

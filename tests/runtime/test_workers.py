@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import threadpoolctl
 
-from milgpu.solvers.workers import Workers, single_threaded_blas, team
+from milgpu.runtime.threads import Workers, single_threaded_blas, team
 
 PATIENCE = 20  # seconds after which a barrier that is never reached fails its test
 

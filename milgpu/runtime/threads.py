@@ -1,32 +1,40 @@
-"""Threads that share out compiled loops, and that an error or Ctrl-C stops within one round of work."""
+"""Threads that work side by side, and that an error or Ctrl-C stops within one round of work.
+
+On the CPU, a `team` shares out compiled loops. For a GPU, fits are `gathered`: each has a thread, and their calls of a
+solver are answered as one batch. A learner need not know of either, and calls the solver as it would alone.
+"""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
 from functools import cache
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 
 from milgpu.runtime.caller import ProcessSetting
+from milgpu.runtime.device import is_out_of_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_depth: ContextVar[int] = ContextVar("depth", default=0)  # how many calls of `Workers.map` the running code is inside
-_team: ContextVar["Workers | None"] = ContextVar("team", default=None)
+# Whom the running code works beside: its team, or the inbox of the thread that solves for all gathered fits. It cannot
+# be an argument, since a learner, which may be a user's, lies between the scheduler and the solver.
+_peers: ContextVar["Workers | SimpleQueue[_Call | None] | None"] = ContextVar("peers", default=None)
 
 
 class _Map:
     """One call of `Workers.map`."""
 
-    def __init__(self, function: Callable[[Any], Any], items: list[Any], at_once: int) -> None:
+    def __init__(self, function: Callable[[Any], Any], items: list[Any], at_once: int, depth: int) -> None:
         self.function = function
         self.items = items
-        self.depth = _depth.get()
+        self.depth = depth
         self.context = copy_context()
         self.at_once = at_once
         self.results: list[Any] = [None] * len(items)
@@ -52,13 +60,12 @@ class Workers:
     ----------
     count : int
         The number of threads, the caller's included.
-    stopped : threading.Event, optional
-        Set when the work is cancelled. Teams that share one stop together.
     """
 
-    def __init__(self, count: int, stopped: threading.Event | None = None) -> None:
+    def __init__(self, count: int) -> None:
         self.count = count
-        self.stopped = stopped or threading.Event()
+        self.stopped = threading.Event()  # set when the work is cancelled
+        self._depths: dict[int, int] = {}  # how many calls of `map` each thread is inside
         self._changed = threading.Condition()
         self._maps: list[_Map] = []
         self._threads: list[threading.Thread] = []
@@ -92,7 +99,7 @@ class Workers:
         items = list(items)
         if len(items) < 2 or self.count < 2 or at_once == 1:
             return [function(item) for item in items]
-        own = _Map(function, items, at_once or len(items))
+        own = _Map(function, items, at_once or len(items), self._depths.get(threading.get_ident(), 0))
         with self._changed:
             self._maps.append(own)
             self._start_threads(min(own.at_once, len(items)) - 1)
@@ -167,9 +174,13 @@ class Workers:
         return min(offers, key=lambda call: call.depth, default=None)
 
     def _run(self, call: _Map, index: int) -> None:
-        context = call.context.copy()
-        context.run(_depth.set, call.depth + 1)
-        call.results[index] = context.run(call.function, call.items[index])
+        thread = threading.get_ident()
+        depth = self._depths.get(thread, 0)
+        self._depths[thread] = call.depth + 1
+        try:
+            call.results[index] = call.context.copy().run(call.function, call.items[index])
+        finally:
+            self._depths[thread] = depth
         with self._changed:
             call.running -= 1
             self._changed.notify_all()
@@ -222,13 +233,97 @@ def single_threaded_torch() -> Iterator[None]:
 @contextmanager
 def team() -> Iterator[Workers]:
     """The `Workers` of an enclosing `team()`, or else new ones: as many as torch has threads."""
-    enclosing = _team.get()
-    if enclosing is not None:
+    enclosing = _peers.get()
+    if isinstance(enclosing, Workers):
         yield enclosing
         return
     with single_threaded_blas(), Workers(torch.get_num_threads()) as workers:
-        token = _team.set(workers)
+        token = _peers.set(workers)
         try:
             yield workers
         finally:
-            _team.reset(token)
+            _peers.reset(token)
+
+
+@dataclass(frozen=True)
+class _Call:
+    solver: Callable[[list[Any]], None]
+    request: Any
+    reply: Future[str | None] = field(default_factory=Future)  # the message, if the GPU ran out of memory
+
+
+def solve_with_others(solver: Callable[[list[Item]], None], request: Item) -> None:
+    """Call `solver([request])`. Inside `gathered`, the list has the requests of the other threads too."""
+    inbox = _peers.get()
+    if not isinstance(inbox, SimpleQueue):
+        solver([request])
+        return
+    call = _Call(solver, request)
+    inbox.put(call)
+    lack_of_memory = call.reply.result()
+    if lack_of_memory is not None:
+        raise torch.OutOfMemoryError(lack_of_memory)
+
+
+def gathered(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`function(item)` for all items at once. Whenever all wait in `solve_with_others`, this thread calls the solver.
+
+    An error of the solver is raised in each thread that waited for it.
+    """
+    inbox: SimpleQueue[_Call | None] = SimpleQueue()  # None says that a thread has ended
+    all_started: Future[None] = Future()
+
+    def member(item: Item) -> Result:
+        all_started.result()
+        _peers.set(inbox)
+        try:
+            return function(item)
+        finally:
+            inbox.put(None)
+
+    with ThreadPoolExecutor(len(items), "milgpu-fit") as threads:
+        waiting: list[_Call] = []
+        running = len(items)
+        try:
+            outcomes = [threads.submit(copy_context().run, member, item) for item in items]
+            all_started.set_result(None)
+            while running:
+                call = inbox.get()
+                if call is None:
+                    running -= 1
+                else:
+                    waiting.append(call)
+                if len(waiting) == running:
+                    _answer(waiting)
+                    waiting = []
+        finally:  # after Ctrl-C, each thread ends at its next call
+            if not all_started.cancel():
+                _cancel(waiting, inbox, running)
+    return [outcome.result() for outcome in outcomes]
+
+
+def _answer(calls: list[_Call]) -> None:
+    for solver in dict.fromkeys(call.solver for call in calls):
+        own = [call for call in calls if call.solver == solver]
+        try:
+            solver([call.request for call in own])
+        except Exception as error:  # noqa: BLE001  (the callers raise it)
+            for call in own:
+                if is_out_of_memory(error):  # the error itself would keep the failed call's tensors alive
+                    call.reply.set_result(str(error))
+                else:
+                    call.reply.set_exception(error)
+        else:
+            for call in own:
+                call.reply.set_result(None)
+
+
+def _cancel(waiting: list[_Call], inbox: SimpleQueue[_Call | None], running: int) -> None:
+    for unanswered in waiting:
+        unanswered.reply.cancel()
+    while running:
+        call = inbox.get()
+        if call is None:
+            running -= 1
+        else:
+            call.reply.cancel()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from milgpu.runtime.device import retry_with_less_memory
-from milgpu.solvers.gathering import gathered, solve_with_others
+from milgpu.runtime.threads import gathered, solve_with_others
 
 
 def caller(solver):
