@@ -6,13 +6,13 @@ scikit-learn. So the bags of a data set remember their codes, and an array is co
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from milgpu.core.labels import any_classes, are_alike, as_number, find_labels, is_positive_alone
 from milgpu.core.schema import Schema
-from milgpu.core.targets import Classes
+from milgpu.core.targets import Classes, Target
 from milgpu.runtime.errors import InputError
 
 
@@ -73,10 +73,11 @@ class Coding:
         """Whether some values are the codes of these bags, and not their classes as well."""
         return values.dtype.kind in "biuf" and np.array_equal(values, self.codes) and not self.are_labels(values)
 
-    def in_terms_of(self, target: Classes, values: np.ndarray) -> np.ndarray:
+    def in_terms_of(self, target: Target, values: np.ndarray) -> np.ndarray:
         """These bags' labels or codes, whichever `values` are, as a model has them. Others stay as they are."""
-        if self.is_plain:
+        if self.is_plain or not target.has_classes:
             return values
+        target = cast(Classes, target)
         are_codes = self.are_codes(values)
         if not (are_codes or self.are_labels(values)):
             refuse_doubtful(values, self.classes.tolist())

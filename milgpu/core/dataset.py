@@ -18,7 +18,7 @@ from milgpu.core.labels import as_labels, as_weights, encode, find_labels, is_po
 from milgpu.core.origins import Tiling
 from milgpu.core.row_order import refuse_table_order
 from milgpu.core.rules import one_of
-from milgpu.core.targets import NAMES, Classes, MultiLabel, Target
+from milgpu.core.targets import NAMES, Target, target_kind
 from milgpu.runtime.errors import InputError
 
 _PER_BAG = ("labels", "groups", "parts", "weights", "given_ids", "given_groups", "structures")
@@ -149,7 +149,7 @@ class Dataset:
         return other
 
     def _coded_bags(self) -> Bags:
-        if not self._has_classes():
+        if not self.has_classes:
             return self.bags
         labels = np.asarray(self.labels)
         if len(labels) != len(self.bags) or labels.dtype.kind not in "biufU":
@@ -185,7 +185,7 @@ class Dataset:
         """
         if self.labels is None:
             raise InputError("the bags have no labels; name their column with label=, or a table of them with labels=")
-        if not self._has_classes():
+        if not self.has_classes:
             return self.labels
         coding = self._coded_bags().coding
         if coding is not None:
@@ -194,15 +194,17 @@ class Dataset:
             return Coding.of(self.labels, self.bags.schema).codes
         return np.full(len(self), int(is_positive_alone(self.labels[0].item(), self.bags.schema.positive)))
 
-    def _has_classes(self) -> bool:
+    @property
+    def has_classes(self) -> bool:
+        """Whether there are labels, and they are one class for each bag."""
         if self.labels is None or np.ndim(self.labels) != 1 or np.asarray(self.labels).dtype.names:
             return False
-        return self.bags.schema.target in (None, Classes.name)
+        return target_kind(self.bags.schema.target).has_classes
 
     def in_terms_of(self, target: Target) -> "Dataset":
         """These data, with the labels of both levels as a model of this target has them: as classes, or as codes."""
         coding = self.bags.coding
-        if coding is None or coding.is_plain or self.labels is None or not isinstance(target, Classes):
+        if coding is None or coding.is_plain or self.labels is None or not target.has_classes:
             return self
         labels = coding.in_terms_of(target, self.labels)
         restated = self._replaced(labels=labels)
@@ -294,7 +296,8 @@ def with_label_names(bags: Bags, labels: Any) -> Bags:
 
 def _with_column_names(bags: Bags, labels: Any) -> Bags:
     names = column_names(labels)
-    if names is None or len(names) < 2 or bags.schema.target not in (None, MultiLabel.name):
+    may_be_several = bags.schema.target is None or target_kind(bags.schema.target).has_several_labels
+    if names is None or len(names) < 2 or not may_be_several:
         return bags
     named = copy.copy(bags)
     named.schema = bags.schema.with_options(label_columns=list(names))
@@ -328,7 +331,7 @@ def without_coding(bags: Bags) -> Bags:
 def labels_for(target: Target, bags: Bags, y: ArrayLike) -> np.ndarray:
     """A user's labels for some bags, in the bags' order, and as a model of this target has them."""
     labels = as_labels(by_bag_id(y, bags), bags.ids)
-    if not isinstance(target, Classes):
+    if not target.has_classes:
         return target.in_own_order(labels, column_names(y) or bags.schema.label_columns)
     if labels.ndim > 1:
         raise InputError(f"{len(bags)} bags need one label each, got labels of shape {labels.shape}")

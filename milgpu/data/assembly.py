@@ -22,7 +22,7 @@ from milgpu.core.labels import (
     usual_spellings,
 )
 from milgpu.core.schema import Schema
-from milgpu.core.targets import Classes
+from milgpu.core.targets import target_kind
 from milgpu.data.numbers import MISSING
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -227,7 +227,7 @@ def assemble(
     check_spellings(labels, bags.schema)
     if instance_labels is None or is_unknown(instance_labels).all():
         return Dataset(bags, labels, groups=groups)
-    if bags.schema.target not in (None, Classes.name):  # the instances' labels then do not settle the bags'
+    if not target_kind(bags.schema.target).has_classes:  # the instances' labels then do not settle the bags'
         return Dataset(bags, labels, instance_labels=instance_labels, groups=groups)
     if labels is None:
         labels = _labels_from_instances(bags, instance_labels)

@@ -10,7 +10,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.labels import differs, is_unknown
 from milgpu.core.metrics import spearman
 from milgpu.core.schema import find_name
-from milgpu.core.targets import Classes
+from milgpu.core.targets import target_kind
 from milgpu.core.ties import first_equal
 from milgpu.data.assembly import FEWEST_TO_JUDGE, is_copy, label_codes
 from milgpu.data.cohorts.other_ties import SAME_RANKS, behaves_like_patients, join_other_ties, with_bag_columns
@@ -227,7 +227,7 @@ def _changes_along(values: np.ndarray, is_text: bool, data: Dataset) -> float:
     for labels in _columns_of(data.labels):
         known = np.flatnonzero(~is_unknown(labels))
         with_value = known[~is_missing[known]]
-        are_classes = (data.bags.schema.target or Classes.name) == Classes.name or labels.dtype.kind == "U"
+        are_classes = target_kind(data.bags.schema.target).has_classes or labels.dtype.kind == "U"
         if not are_classes and len(np.unique(labels[known])) > 2:
             shares.append(0 if _ranks_alike(values[with_value], labels[with_value]) else 1)
             continue

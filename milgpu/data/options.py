@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema, find_name
-from milgpu.core.targets import NAMES, MultiLabel, Survival
+from milgpu.core.targets import MultiLabel, Survival, target_kind
 from milgpu.data.dates import ORDERS
 from milgpu.data.digits import AUTO
 from milgpu.runtime.errors import InputError, listed
@@ -186,21 +185,21 @@ def _take_outcomes_of(like: Schema, options: dict[str, Any]) -> None:
 def _target(options: dict[str, Any]) -> str | None:
     """The kind of target that the options name or imply."""
     target = options.get("target")
-    one_of(None, *NAMES).check("target", target)
+    kind = target_kind(target)
     flags = [name for name in ("event", "censored") if name in options]
-    if target == Survival.name or "time" in options or flags:
+    if kind.has_times or "time" in options or flags:
         is_new_data = "like" in options and "time" not in options and not flags
         if not is_new_data and ("time" not in options or len(flags) != 1):
             raise InputError(
                 "survival needs time=, and one more column: event= if 1 means that the event was seen, "
                 "or censored= if 1 means that it was not"
             )
-        if "label" in options or "label_columns" in options or target not in (None, Survival.name):
+        if "label" in options or "label_columns" in options or (target and not kind.has_times):
             raise InputError("time= with event= or censored= gives the labels of target=survival; leave out the rest")
         return Survival.name
-    if "label_columns" in options and target not in (None, MultiLabel.name):
+    if "label_columns" in options and target and not kind.has_several_labels:
         raise InputError(f"target={target} takes one column of labels; only target=multilabel takes several")
-    if target == MultiLabel.name and "label_columns" not in options and "like" not in options:
+    if kind.has_several_labels and "label_columns" not in options and "like" not in options:
         raise InputError("target=multilabel needs a column for each of two labels or more, as in label=[a,b]")
     if "instance_label_columns" in options and len(options["instance_label_columns"]) != len(
         options.get("label_columns", ())

@@ -13,7 +13,7 @@ from typing import Any
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import as_number
 from milgpu.core.schema import find_name
-from milgpu.core.targets import Regression
+from milgpu.core.targets import target_kind
 from milgpu.data.assembly import warn_of_unknown_class
 from milgpu.data.cohorts.merging import merge_groups
 from milgpu.data.cohorts.other_ties import join_other_ties
@@ -164,7 +164,7 @@ def _finished(data: Dataset, options: Options, judges_features: bool) -> Dataset
     leaked = [name for name in options.covariates if any(find_name(name, [own]) for own in outcomes if own)]
     if leaked:
         raise InputError(f"the covariate {listed(leaked)} is the label itself, which would give it away; leave it out")
-    if options.target == Regression.name and data.labels is not None and data.labels.dtype.kind not in "iuf":
+    if target_kind(options.target).has_amounts and data.labels is not None and data.labels.dtype.kind not in "iuf":
         where = " in the table of labels" if options.labels else ""
         for bag, label in zip(data.bag_ids.tolist(), data.labels.tolist(), strict=True):
             if as_number(label) is None:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from milgpu.core.targets import Classes, MultiLabel
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
 from milgpu.runtime.errors import listed
@@ -52,7 +51,7 @@ def _no_fit(result: Result) -> str | None:
 def _labels_never_told_apart(result: Result, is_thresholded: bool) -> str | None:
     target = result.target
     codes, scores = result.pooled("bag")
-    if not isinstance(target, MultiLabel) or target.is_known(codes).sum() < FEWEST_BAGS:
+    if not target.has_several_labels or target.is_known(codes).sum() < FEWEST_BAGS:
         return None
     predicted = target.predict(scores).mean(0)
     true = (codes == 1).sum(0) / np.maximum((~np.isnan(codes)).sum(0), 1)
@@ -60,7 +59,7 @@ def _labels_never_told_apart(result: Result, is_thresholded: bool) -> str | None
     is_always = (predicted >= NEARLY_ALL) & (1 - predicted < NEGLECTED * (1 - true))
     is_stuck = is_never | is_always
     is_stuck[list(set().union(*result.held_out().lone_labels))] = False  # no cut could help those
-    names = target.names[is_stuck]
+    names = np.array(target.output_names)[is_stuck]
     if not len(names):
         return None
     return f"the label {listed(names)} is predicted nearly always or nearly never. {_remedy(is_thresholded)}"
@@ -70,17 +69,17 @@ def _one_class(result: Result, is_thresholded: bool) -> str | None:
     target = result.target
     codes, scores = result.pooled("bag")
     known = target.is_known(codes)
-    if known.sum() < FEWEST_BAGS or not isinstance(target, Classes):
+    if known.sum() < FEWEST_BAGS or not target.has_classes:
         return None
-    n_classes = len(target.classes)
+    n_classes = len(target.class_names)
     n_bags = int(known.sum())
-    predicted = np.bincount(target.predict_codes(scores[known]), minlength=n_classes)
+    predicted = np.bincount(target.encode(target.predict(scores[known])), minlength=n_classes)
     true = np.bincount(codes[known], minlength=n_classes)
     usual = int(predicted.argmax())
     if predicted[usual] < NEARLY_ALL * n_bags or (predicted >= NEGLECTED * true).all():
         return None
     n_predicted, n_true, n_bags = (round(count / result.repeats) for count in (predicted[usual], true[usual], n_bags))
-    label = target.classes.tolist()[usual]
+    label = target.class_names.tolist()[usual]
     finding = f"the model gives the label {label!r} to {n_predicted:,} of {n_bags:,} bags, but only {n_true:,} have it"
     return f"{finding}. {_remedy(is_thresholded)}"
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from milgpu.core.targets import Target, target_of_classes
+from milgpu.core.targets import Target
 from milgpu.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -78,9 +78,8 @@ def table_columns(result: "Result", level: str, predictions: Predictions, bag_id
     return columns
 
 
-def score_columns(scores: dict[str, np.ndarray], level: str, classes: np.ndarray | Target) -> dict[str, np.ndarray]:
-    """The columns that hold a model's output, given its classes or its target: `columns`, and then any attention."""
-    target = classes if isinstance(classes, Target) else target_of_classes(classes)
+def score_columns(scores: dict[str, np.ndarray], level: str, target: Target) -> dict[str, np.ndarray]:
+    """The columns that hold a model's output, given its target: `columns`, and then any attention."""
     columns = target.columns(scores[level])
     if "attention" in scores:
         columns |= target.output_columns("attention", scores["attention"])

@@ -14,7 +14,7 @@ from scipy.special import chdtrc
 
 from milgpu.core.labels import differs
 from milgpu.core.metrics import Metric, OfWeights, Weights, binary_columns, defined_mean
-from milgpu.core.targets import Classes, MultiLabel, Target
+from milgpu.core.targets import Target
 from milgpu.evaluation.intervals import CROSS_VALIDATED, LEFT_ONE_OUT, UNSTEADY, Estimate, bootstrap_errors
 
 POOLED = "_pooled"  # ends the name of a figure that treats the scores of all the folds as one model's
@@ -129,7 +129,7 @@ class HeldOut:
         Each model is then tested on the very mix that it saw least of. A metric that judges each prediction by itself
         is worse than on new bags, by more than the variation between the folds shows. In regression it does show.
         """
-        if self.n_folds == 1 or not isinstance(self.target, Classes | MultiLabel):
+        if self.n_folds == 1 or not self.target.is_categorical:
             return False
         fold = self.rows["bag"].fold
         unit = self.units("bag")
@@ -193,7 +193,7 @@ class HeldOut:
         """
         lone: list[list[int]] = [[] for _ in range(self.n_repeats)]
         codes, _, fold, _ = self.rows["bag"]
-        if self.n_folds == 1 or not isinstance(self.target, MultiLabel):
+        if self.n_folds == 1 or not self.target.has_several_labels:
             return lone
         unit = self.units("bag")
         for number, columns in enumerate(lone):

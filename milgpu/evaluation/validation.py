@@ -16,7 +16,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.core.splits import CV, as_groups, in_whole_groups, most_folds, splits_for, without_overlap
-from milgpu.core.targets import Regression, Target
+from milgpu.core.targets import Target
 from milgpu.core.ties import copies, joined_groups, same_bags, same_groups
 from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.matching import in_layout_of
@@ -117,7 +117,7 @@ def cross_validate(
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
-    return Result(data, _classes(target), folds, repeats)
+    return Result(data, target.class_names, folds, repeats)
 
 
 def _tied(data: Dataset, bags: Bags, says_so: bool = True) -> tuple[Dataset, list[np.ndarray]]:
@@ -320,7 +320,7 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
         warn_if_seen(model, bags)
     everything = np.arange(len(data))
     fold = _fold(data, target, truth, everything, _answers(model, bags, everything), model, has_groups)
-    return Result(data, _classes(target), [fold])
+    return Result(data, target.class_names, [fold])
 
 
 def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None = None) -> BagClassifier:
@@ -367,29 +367,13 @@ def check_test_labels(learner: BagClassifier, data: Dataset, test: Dataset) -> N
 def _without_mask(data: Dataset, target: Target) -> Dataset:
     """The data without their instance labels, if those only mark some instances and say nothing of the target."""
     marks = data.instance_labels
-    if marks is None or data.labels is None:
-        return data
-    if target.name == Regression.name:
-        is_mask = _is_mask_beside_amounts(marks, data)
-    else:
-        is_mask = target.may_be_mask(marks, data.labels.repeat(data.bags.sizes, 0))
-    if not is_mask:
+    if marks is None or data.labels is None or not target.may_be_mask(marks, data.labels, data.bags.sizes):
         return data
     message = "the instance labels are only 0 and 1, though the bags have other labels, so instances are not measured"
     warnings.warn(f"{message}; label them as the bags are labelled", DataWarning, stacklevel=3)
     unmarked = copy.copy(data)
     unmarked.instance_labels = None
     return unmarked
-
-
-def _is_mask_beside_amounts(marks: np.ndarray, data: Dataset) -> bool:
-    """Marks of 0 and 1 are amounts themselves only if the bags' labels are their shares or their counts."""
-    if marks.ndim > 1 or marks.dtype.kind not in "biuf" or not np.isin(marks[~is_unknown(marks)], (0, 1)).all():
-        return False
-    amounts = np.asarray(data.labels, float)
-    are_shares = ((amounts >= 0) & (amounts <= 1)).all()
-    counts = np.add.reduceat(marks.astype(float), data.bags.starts)
-    return not (are_shares or (np.isnan(counts) | (counts == amounts)).all())
 
 
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
@@ -431,7 +415,3 @@ def _fold(
         own = measured[test]
         groups = by_group(data.groups[test][own], held_out["bag"][own], answers.scores["bag"][own])
     return Fold(test, answers.scores, held_out, answers.best_params, target, groups, model)
-
-
-def _classes(target: Target) -> np.ndarray:
-    return getattr(target, "classes", np.empty(0))

@@ -14,7 +14,6 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from milgpu.core.metrics import aligned_scores, counts_by_score
-from milgpu.core.targets import Classes, MultiLabel
 from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
 from milgpu.report.settings import flattened
@@ -102,7 +101,7 @@ class Board:
             canvas.draw()
             self.writer.add_image(name, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")
         for level in LEVELS:
-            if f"{level}_auc" in result.metrics and isinstance(result.target, Classes | MultiLabel):
+            if f"{level}_auc" in result.metrics and result.target.is_categorical:
                 positives, negatives = counts_by_score(*_on_one_scale(result, level))
                 # True and false positives at each threshold, from above the highest score down.
                 tp = np.cumsum([0, *positives])

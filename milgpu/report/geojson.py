@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.core.targets import Classes
 from milgpu.data.raw.headers import Resolution
 from milgpu.data.raw.pictures import IMAGES, read_header
 from milgpu.data.raw.scales import users_resolutions
@@ -71,8 +70,7 @@ def _features(slide: ScoredSlide, pixel: Resolution) -> Iterator[dict[str, Any]]
     }
     corners = slide.coords.astype(np.float64) / pixel - _origin(slide)
     sides = None if slide.sides is None else (slide.sides / pixel).tolist()
-    classes = list(slide.target.classes) if isinstance(slide.target, Classes) else []
-    colours = {str(name): COLOURS[number % len(COLOURS)] for number, name in enumerate(classes)}
+    colours = {str(name): COLOURS[number % len(COLOURS)] for number, name in enumerate(slide.target.class_names)}
     for row, (x, y) in enumerate(corners.tolist()):
         properties: dict[str, Any] = {"objectType": "detection" if slide.size is None else "tile"}
         properties["measurements"] = {name: values[row] for name, values in measurements.items()}

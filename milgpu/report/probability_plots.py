@@ -3,7 +3,6 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from milgpu.core.targets import Classes, MultiLabel
 from milgpu.evaluation.intervals import share_estimate
 from milgpu.evaluation.results import Result
 
@@ -17,7 +16,6 @@ def reliability_plot(result: Result) -> Figure:
     More classes, or several labels, are pooled, each against the rest.
     """
     target = result.target
-    assert isinstance(target, Classes | MultiLabel)
     held_out = result.held_out()
     repeat = held_out.repeats("bag")[0]
     assert repeat.probabilities is not None

@@ -4,7 +4,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from milgpu.core.survival import kaplan_meier
-from milgpu.core.targets import Regression, Survival
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.report.probability_plots import reliability_plot
@@ -16,10 +15,8 @@ def plots_of(result: Result) -> dict[str, Figure]:
     """A result's plots, by the names of their files without the suffix."""
     if "bag_log_loss" in result.metrics:
         return {"reliability": reliability_plot(result)}
-    if not result.metrics or result.target.name not in _PLOTS:
-        return {}
-    name, draw = _PLOTS[result.target.name]
-    return {name: draw(result)}
+    name = result.target.plot
+    return {name: _PLOTS[name](result)} if name and result.metrics else {}
 
 
 def kaplan_meier_plot(result: Result) -> Figure:
@@ -62,7 +59,4 @@ def true_and_predicted_plot(result: Result) -> Figure:
     return figure
 
 
-_PLOTS = {
-    Survival.name: ("kaplan_meier", kaplan_meier_plot),
-    Regression.name: ("true_and_predicted", true_and_predicted_plot),
-}
+_PLOTS = {"kaplan_meier": kaplan_meier_plot, "true_and_predicted": true_and_predicted_plot}

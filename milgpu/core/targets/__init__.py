@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from milgpu.core.metrics import Metric, Weights
+from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema
 from milgpu.core.targets.base import Target
 from milgpu.core.targets.classes import Binary, Classes, MultiClass
@@ -41,6 +42,7 @@ __all__ = [
     "metric_for",
     "predicted",
     "target_entries",
+    "target_kind",
     "target_of_classes",
     "target_of_entries",
     "target_of_labels",
@@ -50,6 +52,12 @@ __all__ = [
 KINDS: tuple[type[Target], ...] = (Binary, MultiClass, MultiLabel, Regression, Survival, Hazards)
 NAMES = tuple(dict.fromkeys(kind.name for kind in KINDS))  # what `target=` takes
 MANY_CLASSES = 20
+
+
+def target_kind(name: str | None) -> type[Target]:
+    """The class of the targets of one of `NAMES`, or of classes for None. It answers before any label is read."""
+    one_of(None, *NAMES).check("target", name)
+    return {kind.name: kind for kind in (MultiLabel, Regression, Survival)}.get(name or "", Classes)
 
 
 def target_of_labels(labels: np.ndarray, positive: Any = None, name: str | None = None, columns: Any = None) -> Target:
@@ -113,8 +121,8 @@ def target_of_entries(entries: Mapping[str, Any]) -> Target:
 
 def target_of_classes(classes: np.ndarray, schema: Schema | None = None) -> Classes:
     """The target of a fitted model or of a run folder, from the classes that it has stored, and its bags' schema."""
-    coded_classes = np.array(schema.coded_classes) if schema and schema.coded_classes else None
-    return (Binary if len(classes) == 2 else MultiClass)(classes, coded_classes)
+    target = (Binary if len(classes) == 2 else MultiClass)(classes)
+    return target if schema is None else target.for_schema(schema)
 
 
 def target_of_scores(scores: np.ndarray | Tensor) -> Classes:

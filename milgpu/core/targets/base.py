@@ -9,6 +9,7 @@ from torch import Tensor
 
 from milgpu.core.labels import is_unknown
 from milgpu.core.metrics import Metric
+from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
 
 RARE = 0.25  # a class is rare if it has less than this part of an even share
@@ -61,6 +62,24 @@ class Target(ABC):
         Whether the loss depends on the other bags' logits, through `with_baseline`.
     has_probabilities : bool
         Whether scores can be log odds, for `probabilities`.
+    is_categorical : bool
+        Whether the labels are classes or flags, so that each column of scores ranks positives against negatives.
+    has_classes : bool
+        Whether each bag has exactly one of the `class_names`.
+    has_several_labels : bool
+        Whether the labels have a named column for each output.
+    has_amounts : bool
+        Whether the labels are numbers to be predicted.
+    has_times : bool
+        Whether the labels are times to an event, which may be censored.
+    needs_one_vs_rest : bool
+        Whether a method of two classes needs a model for each of the `binary_problems`.
+    outputs_compete : bool
+        Whether the highest of a row's scores decides, so that the columns cannot be cut one by one.
+    predicts_by_sign : bool
+        Whether each score predicts by its sign alone, so that a threshold can move it.
+    plot : str or None
+        The name of the picture that shows a run's predictions, if there is one.
     """
 
     name: ClassVar[str]
@@ -72,6 +91,15 @@ class Target(ABC):
     needs_every_stratum: ClassVar[bool] = False
     has_baseline: ClassVar[bool] = False
     has_probabilities: ClassVar[bool] = False
+    is_categorical: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = False
+    has_several_labels: ClassVar[bool] = False
+    has_amounts: ClassVar[bool] = False
+    has_times: ClassVar[bool] = False
+    needs_one_vs_rest: ClassVar[bool] = False
+    outputs_compete: ClassVar[bool] = False
+    predicts_by_sign: ClassVar[bool] = False
+    plot: ClassVar[str | None] = None
 
     @classmethod
     @abstractmethod
@@ -82,7 +110,42 @@ class Target(ABC):
     def describe(self, labels: np.ndarray | None) -> str:
         """A few words on some bags' labels, for the log; empty if there is nothing to say."""
 
+    def in_words(self) -> str:
+        """The kind, for a message: "3 classes" or "target=survival"."""
+        return f"target={self.name}"
+
+    def for_schema(self, schema: Schema) -> "Target":
+        """This target, with what the schema of its training bags says of their labels."""
+        return self
+
+    def with_intervals(self, labels: np.ndarray, intervals: int) -> "Target":
+        """The target that learns these training labels in discrete intervals of time. Without times, it is this one."""
+        return self
+
     # Labels and their codes
+
+    @property
+    def class_names(self) -> np.ndarray:
+        """ndarray of shape (classes,): the label that each code stands for. It is empty unless `has_classes`."""
+        return np.empty(0)
+
+    @property
+    def output_names(self) -> list[Any]:
+        """A name for each column of values that have several: the classes, the labels, or else numbers."""
+        return list(range(max(2, self.n_outputs)))
+
+    @property
+    def units(self) -> tuple[float, float]:
+        """The mean and the standard deviation of labels that have units of their own, and else 0 and 1."""
+        return 0.0, 1.0
+
+    def standardised(self, values: np.ndarray) -> np.ndarray:
+        """Codes or scores without their `units`."""
+        return values
+
+    def as_trained(self, labels: np.ndarray) -> np.ndarray:
+        """A data set's own labels, of shape (rows, ...), as the training labels were given."""
+        return labels
 
     @abstractmethod
     def encode(self, labels: np.ndarray, what: str = "label") -> np.ndarray:
@@ -92,8 +155,8 @@ class Target(ABC):
         """The codes of instance labels. They are unknown if they say nothing of this target."""
         return self.encode(labels, "instance label")
 
-    def may_be_mask(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
-        """Whether instance labels may be a mask, as of tumour. `bag_labels` has each instance's bag's label."""
+    def may_be_mask(self, labels: np.ndarray, bag_labels: np.ndarray, sizes: np.ndarray) -> bool:
+        """Whether the instance labels of some bags may be a mask, as of tumour, that says nothing of this target."""
         return False
 
     def in_own_order(self, labels: np.ndarray, columns: Sequence[str] | None) -> np.ndarray:
@@ -123,6 +186,21 @@ class Target(ABC):
             return codes.astype(np.float64)
         labels = np.column_stack(columns)
         return np.where(labels >= 0, labels, np.nan)
+
+    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For the curves of a categorical target: all the known labels as 0 and 1, flat, and their scores."""
+        has_label = self.is_known(codes)
+        labels = self.signal(codes[has_label])
+        known = ~np.isnan(labels)
+        return labels[known].astype(np.int64), scores[has_label][known]
+
+    def binary_weights(self, class_weight: Any, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The factors that `class_weight` puts on labels of 1, 0 and -1 for unknown, of shape (rows, outputs).
+
+        They broadcast to that shape. `counts`, of shape (rows,), says how many times each row counts.
+        """
+        self.refuse_class_weight(class_weight)
+        return np.ones(labels.shape)
 
     # Networks
 
@@ -178,6 +256,14 @@ class Target(ABC):
     def predict(self, scores: np.ndarray) -> np.ndarray:
         """What each row's scores predict."""
 
+    def votes(self, scores: np.ndarray) -> np.ndarray:
+        """Of a categorical target, a mask in the shape of the scores: those that speak for their class or label."""
+        return scores == scores.max(-1, keepdims=True) if self.outputs_compete else scores > 0
+
+    def default_score(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> float:
+        """What a learner's `score` gives: the accuracy for classes, as in scikit-learn, and else `default_metric`."""
+        return self.metrics[self.default_metric.removeprefix("bag_")](self.encode(labels), scores, weights)
+
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """Probabilities of shape (rows, classes or labels), from scores that are log odds."""
         raise InputError(f"target={self.name} has no probabilities; use predict")
@@ -219,17 +305,13 @@ class Target(ABC):
         """Table columns for values of shape (rows,), or (rows, outputs), such as attention weights."""
         if values.ndim == 1:  # one value serves all the outputs
             return {name: values}
-        return {f"{name}_{output}": column for output, column in zip(self._outputs(), values.T, strict=True)}
+        return {f"{name}_{output}": column for output, column in zip(self.output_names, values.T, strict=True)}
 
     def outputs_from_columns(self, name: str, table: Mapping[str, Any]) -> np.ndarray:
         """Undo `output_columns`."""
         if name in table:
             return np.asarray(table[name], dtype=np.float64)
-        return np.column_stack([table[f"{name}_{output}"] for output in self._outputs()]).astype(np.float64)
-
-    def _outputs(self) -> list[Any]:
-        """A name for each column of values that have several."""
-        return list(range(max(2, self.n_outputs)))
+        return np.column_stack([table[f"{name}_{output}"] for output in self.output_names]).astype(np.float64)
 
     @abstractmethod
     def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:

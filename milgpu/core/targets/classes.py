@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from milgpu.core.labels import any_classes, binary_classes, encode, is_unknown
 from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS, PROBABILITY_METRICS
+from milgpu.core.schema import Schema
 from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, or_none, without_nan
 
 
@@ -36,12 +37,27 @@ class Classes(Target):
     default_metric = "bag_auc"
     needs_every_stratum = True
     has_probabilities = True
+    is_categorical = True
+    has_classes = True
+
+    def in_words(self) -> str:
+        return f"{len(self.classes)} classes"
+
+    def for_schema(self, schema: Schema) -> "Classes":
+        return replace(self, coded_classes=np.array(schema.coded_classes) if schema.coded_classes else None)
+
+    @property
+    def class_names(self) -> np.ndarray:
+        return self.classes
+
+    @property
+    def output_names(self) -> list[Any]:
+        return self.classes.tolist()
 
     def encode(self, labels: np.ndarray, what: str = "label") -> np.ndarray:
         return encode(labels, self.classes, what)
 
     def as_trained(self, labels: np.ndarray) -> np.ndarray:
-        """A data set's own labels, of shape (rows,), as the training labels were given."""
         return labels if self.coded_classes is None else encode(labels, self.coded_classes)
 
     def unknown(self, count: int) -> np.ndarray:
@@ -68,6 +84,14 @@ class Classes(Target):
     def predict(self, scores: np.ndarray) -> np.ndarray:
         return self.classes[self.predict_codes(scores)]
 
+    def default_score(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> float:
+        is_right = encode(labels, self.classes, may_be_new=True) == self.predict_codes(scores)
+        return float(np.average(is_right, weights=weights))
+
+    def binary_weights(self, class_weight: Any, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        codes = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
+        return self.class_weights(class_weight, codes, counts)[codes, None]
+
     def suffices_to_validate(self, codes: np.ndarray) -> bool:
         return bool(np.bincount(codes).min() >= FEWEST_TO_VALIDATE)
 
@@ -88,9 +112,6 @@ class Classes(Target):
 
     def label_columns(self, codes: np.ndarray) -> dict[str, np.ndarray]:
         return {"label": or_none(self.classes[codes], self.is_known(codes))}
-
-    def _outputs(self) -> list[Any]:
-        return self.classes.tolist()
 
     def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
         code_of_cell = {str(label): code for code, label in enumerate(self.classes.tolist())} | {"": -1}
@@ -124,10 +145,6 @@ class Classes(Target):
         """The code of the class that each row's scores predict, of shape (rows,)."""
 
     @abstractmethod
-    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For ROC and PR curves: flat labels of 0 and 1, and their scores, of the rows that have a label."""
-
-    @abstractmethod
     def class_to_explain(self, predicted: int) -> int:
         """The code of the class whose evidence a heat map shows, for a bag of this predicted code."""
 
@@ -136,6 +153,7 @@ class Binary(Classes):
     """Two classes, `[negative, positive]`. Scores have shape (rows,), and one above zero predicts positive."""
 
     metrics = BINARY_METRICS
+    predicts_by_sign = True
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
@@ -157,10 +175,6 @@ class Binary(Classes):
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         return {"score": scores, "prediction": self.predict(scores)}
 
-    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        known = self.is_known(codes)
-        return codes[known], scores[known]
-
     def class_to_explain(self, predicted: int) -> int:
         return 1
 
@@ -174,6 +188,8 @@ class MultiClass(Classes):
     """More than two classes, sorted. Scores have shape (rows, classes): each class's log odds against the rest."""
 
     metrics = MULTI_CLASS_METRICS
+    needs_one_vs_rest = True
+    outputs_compete = True
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
@@ -183,15 +199,15 @@ class MultiClass(Classes):
     def n_outputs(self) -> int:
         return len(self.classes)
 
-    def may_be_mask(self, labels: np.ndarray, bag_labels: np.ndarray) -> bool:
+    def may_be_mask(self, labels: np.ndarray, bag_labels: np.ndarray, sizes: np.ndarray) -> bool:
         """They may if they are 0 and 1, and 1 occurs in bags of a class that is neither."""
         known = labels[~is_unknown(labels)].tolist()
         if labels.ndim > 1 or not set(known) <= {0, 1}:
             return False
-        return not set(bag_labels[labels == 1].tolist()) <= {0, 1}
+        return not set(bag_labels.repeat(sizes)[labels == 1].tolist()) <= {0, 1}
 
     def binary_problems(self, codes: np.ndarray) -> dict[Any, np.ndarray]:
-        return {label: (codes == code).astype(np.int64) for code, label in enumerate(self._outputs())}
+        return {label: (codes == code).astype(np.int64) for code, label in enumerate(self.output_names)}
 
     def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
         return functional.cross_entropy(logits, codes, reduction="none")
@@ -217,12 +233,7 @@ class MultiClass(Classes):
         return {"score": scores.max(1), "prediction": self.predict(scores), **self.output_columns("score", scores)}
 
     def scores_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
-        return np.column_stack([table[f"score_{label}"] for label in self.classes.tolist()]).astype(np.float64)
-
-    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        known = self.is_known(codes)
-        is_class = codes[known, None] == np.arange(len(self.classes))
-        return is_class.ravel().astype(np.int64), scores[known].ravel()
+        return np.column_stack([table[f"score_{label}"] for label in self.output_names]).astype(np.float64)
 
     def class_to_explain(self, predicted: int) -> int:
         return predicted

@@ -35,6 +35,10 @@ class MultiLabel(Target):
     probability_metrics = MULTI_LABEL_PROBABILITY_METRICS
     default_metric = "bag_auc"
     has_probabilities = True
+    is_categorical = True
+    has_several_labels = True
+    needs_one_vs_rest = True
+    predicts_by_sign = True
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, positive: Any = None, names: Any = None) -> Self:
@@ -83,7 +87,7 @@ class MultiLabel(Target):
         return np.where(has.any(1), np.where(has, has.sum(0), np.inf).argmin(1), -1)
 
     def binary_problems(self, codes: np.ndarray) -> dict[Any, np.ndarray]:
-        return dict(zip(self._outputs(), np.nan_to_num(codes, nan=-1).astype(np.int64).T, strict=True))
+        return dict(zip(self.output_names, np.nan_to_num(codes, nan=-1).astype(np.int64).T, strict=True))
 
     @property
     def n_outputs(self) -> int:
@@ -105,6 +109,10 @@ class MultiLabel(Target):
             weights += (codes == value) * own
         return np.stack([codes == 1, weights], 1), np.ones(len(codes))
 
+    def binary_weights(self, class_weight: Any, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        outcomes, _ = self.for_loss(np.where(labels < 0, np.nan, labels), class_weight, counts)
+        return outcomes[:, 1]
+
     def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
         has, weights = codes.to(logits.dtype).unbind(1)
         return (functional.binary_cross_entropy_with_logits(logits, has, reduction="none") * weights).sum(1)
@@ -123,13 +131,8 @@ class MultiLabel(Target):
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         return expit(without_nan(scores))
 
-    def against_the_rest(self, codes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For ROC and PR curves: all the known labels, flat, and their scores."""
-        known = ~np.isnan(codes)
-        return codes[known].astype(np.int64), scores[known]
-
     def summarise(self, scores: np.ndarray) -> str:
-        counts = zip(self._outputs(), self.predict(scores).sum(0).tolist(), strict=True)
+        counts = zip(self.output_names, self.predict(scores).sum(0).tolist(), strict=True)
         return ", ".join(f"{count:,} with {name!r}" for name, count in counts)
 
     def evidence(self, bag_scores: np.ndarray) -> Evidence:
@@ -144,11 +147,12 @@ class MultiLabel(Target):
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         return self.output_columns("score", scores) | self.output_columns("prediction", self.predict(scores))
 
-    def _outputs(self) -> list[Any]:
+    @property
+    def output_names(self) -> list[Any]:
         return self.names.tolist()
 
     def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
-        return np.column_stack([numbers_of_cells(table[f"label_{name}"]) for name in self._outputs()])
+        return np.column_stack([numbers_of_cells(table[f"label_{name}"]) for name in self.output_names])
 
     def scores_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
-        return np.column_stack([table[f"score_{name}"] for name in self._outputs()]).astype(np.float64)
+        return np.column_stack([table[f"score_{name}"] for name in self.output_names]).astype(np.float64)

@@ -38,6 +38,8 @@ class Regression(Target):
     metrics = REGRESSION_METRICS
     default_metric = "bag_r2"
     pooling = "mean"
+    has_amounts = True
+    plot = "true_and_predicted"
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
@@ -47,9 +49,13 @@ class Regression(Target):
         unit = 2.0 ** np.frexp(np.ptp(values))[1]  # changes no digit, and keeps the squares within range
         return cls(float(values.mean()), float(unit * (values / unit).std()))
 
-    def standardised(self, codes: np.ndarray) -> np.ndarray:
+    @property
+    def units(self) -> tuple[float, float]:
+        return self.mean, self.deviation
+
+    def standardised(self, values: np.ndarray) -> np.ndarray:
         """The inverse of `scores`."""
-        return (codes - self.mean) / self.deviation
+        return (values - self.mean) / self.deviation
 
     def describe(self, labels: np.ndarray | None) -> str:
         return "" if labels is None else f"labels {spread_of(self.encode(labels))}"
@@ -63,6 +69,15 @@ class Regression(Target):
         """Labels of at most two values mark instances, as a mask of tumour does, and are no numbers to predict."""
         are_marks = labels.ndim == 1 and len(set(labels[~is_unknown(labels)].tolist())) <= 2
         return self.unknown(len(labels)) if are_marks else super().encode_instances(labels)
+
+    def may_be_mask(self, labels: np.ndarray, bag_labels: np.ndarray, sizes: np.ndarray) -> bool:
+        """Marks of 0 and 1 are amounts themselves only if the bags' labels are their shares or their counts."""
+        if labels.ndim > 1 or labels.dtype.kind not in "biuf" or not np.isin(labels[~is_unknown(labels)], (0, 1)).all():
+            return False
+        amounts = np.asarray(bag_labels, float)
+        are_shares = ((amounts >= 0) & (amounts <= 1)).all()
+        counts = np.add.reduceat(labels.astype(float), np.cumsum(sizes) - sizes)
+        return not (are_shares or (np.isnan(counts) | (counts == amounts)).all())
 
     def unknown(self, count: int) -> np.ndarray:
         return np.full(count, np.nan)

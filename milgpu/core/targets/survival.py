@@ -55,6 +55,8 @@ class Survival(Target):
     pooling = "logsumexp"  # a bag's hazard is the mean of its instances'
     pools_folds = False
     has_baseline = True
+    has_times = True
+    plot = "kaplan_meier"
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
@@ -62,6 +64,9 @@ class Survival(Target):
         if not target.encode(labels)[:, 0].any():
             raise InputError("no training bag has an event; check whether the column means event= or censored=")
         return target
+
+    def with_intervals(self, labels: np.ndarray, intervals: int) -> "Hazards":
+        return Hazards.of(self.encode(labels), intervals)
 
     def describe(self, labels: np.ndarray | None) -> str:
         if labels is None:

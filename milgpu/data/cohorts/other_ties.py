@@ -11,7 +11,7 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import as_number
 from milgpu.core.metrics import spearman
-from milgpu.core.targets import Classes, Regression
+from milgpu.core.targets import target_kind
 from milgpu.core.ties import FEWEST_GROUPS, connected, first_equal, same_groups, same_names
 from milgpu.data.cohorts.patients import FEW, without_placeholders
 from milgpu.data.options import Options
@@ -118,7 +118,7 @@ def behaves_like_patients(values: np.ndarray, data: Dataset, is_named_so: bool =
     first = first_equal(values)
     codes = _label_codes(data)
     # Fewer values may be the subtypes of the classes.
-    fewest = max(min(len(data) / 20, 2 * FEWEST_GROUPS), 2 * codes.max() + 3 if _has_classes(data) else 0)
+    fewest = max(min(len(data) / 20, 2 * FEWEST_GROUPS), 2 * codes.max() + 3 if data.has_classes else 0)
     if n_values < fewest or (codes[first] != codes).any():
         return False
     return is_named_so or (n_values >= FEWEST_GROUPS and _labels_go_by(first, data))
@@ -141,7 +141,7 @@ def _suits_folds(first: np.ndarray, before: np.ndarray, data: Dataset) -> bool:
     """Whether joined groups leave room for the usual ten folds, or are needed since the labels go by them."""
     counts = np.bincount(first)
     n_groups = np.count_nonzero(counts)
-    classes = _label_codes(data) if _has_classes(data) else np.zeros(len(data), int)
+    classes = _label_codes(data) if data.has_classes else np.zeros(len(data), int)
     of_class, of_class_before = (
         np.bincount(np.unique(np.column_stack([classes, groups]), axis=0)[:, 0]) for groups in (first, before)
     )
@@ -154,14 +154,9 @@ def _suits_folds(first: np.ndarray, before: np.ndarray, data: Dataset) -> bool:
     return bool(leaves_room or n_groups >= min(2 * FEWEST_GROUPS, n_before / 3) or _labels_go_by(first, data))
 
 
-def _has_classes(data: Dataset) -> bool:
-    labels = data.labels
-    is_one_column = labels is not None and labels.ndim == 1 and not labels.dtype.names
-    return is_one_column and data.bags.schema.target in (None, Classes.name)
-
-
 def _has_amounts(data: Dataset) -> bool:
-    return data.labels is not None and data.labels.dtype.kind in "iuf" and data.bags.schema.target == Regression.name
+    are_numbers = data.labels is not None and data.labels.dtype.kind in "iuf"
+    return are_numbers and target_kind(data.bags.schema.target).has_amounts
 
 
 def _label_codes(data: Dataset) -> np.ndarray:

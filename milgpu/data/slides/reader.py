@@ -14,7 +14,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
 from milgpu.core.origins import differences
 from milgpu.core.schema import plain
-from milgpu.core.targets import Classes
+from milgpu.core.targets import target_kind
 from milgpu.data.assembly import check_spellings, warn_left_out
 from milgpu.data.cohorts.bag_table import LABEL
 from milgpu.data.cohorts.cohort import Cohort
@@ -104,7 +104,7 @@ def _learn_from_subfolders(cohort: Cohort, files: dict[str, Path], folder: Path,
     are_classes = all(classes) and (1 < len(set(classes)) < len(classes))
     if options.like is not None:
         are_classes = all(classes) and bool(options.remembered("by_folder"))
-    if cohort.labels is not None or not are_classes or options.target not in (None, Classes.name):
+    if cohort.labels is not None or not are_classes or not target_kind(options.target).has_classes:
         return False
     log.info("took the subfolders %s for the labels; labels= names a table instead", listed(sorted(set(classes))))
     cohort.table.columns[LABEL] = np.array(classes)

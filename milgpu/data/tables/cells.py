@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from milgpu.core.schema import plain
-from milgpu.core.targets import Regression
+from milgpu.core.targets import target_kind
 from milgpu.data.numbers import MISSING, as_float, as_text, looks_like_quantity
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, tidy_cell, with_times
@@ -62,7 +62,7 @@ def are_amounts(source: Source, frame: pd.DataFrame, index: int, options: Option
     """Whether labels are a regression's: as the options say, or else as a relation beside many numbers shows."""
     name = source.columns[index]
     if options.target is not None or not _relations(source, frame, name):
-        return options.target == Regression.name
+        return target_kind(options.target).has_amounts
     values = as_texts(frame[index], name, MISSING).values
     return len(values) > MOST_GRADES and all(map(looks_like_quantity, values))
 

@@ -45,7 +45,7 @@ class ReadableLearner(Learner):
         if "columns_" not in vars(self):
             return self._as_text(*map(_in_words, self.classes_.tolist()))
         parts = []
-        for name, column in zip(self.target_._outputs(), self.columns_, strict=True):
+        for name, column in zip(self.target_.output_names, self.columns_, strict=True):
             is_constant = isinstance(column, float)
             text = (
                 "the same for every bag" if is_constant else column._as_text(f"not {_in_words(name)}", _in_words(name))
