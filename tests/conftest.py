@@ -111,13 +111,13 @@ def pretend_device(monkeypatch, no_failed_launch):
 
 
 def _with_plain_kernels(monkeypatch):
-    from milgpu.solvers.logistic import fused
-    from milgpu.solvers.svm.fused import rounds
+    from milgpu.solvers.logistic import gpu
+    from milgpu.solvers.svm.gpu import rounds
     from milgpu.training import graphs
     from tests.solvers import naive_kernels, naive_steps
     from tests.training import tape
 
-    monkeypatch.setattr(fused, "load_kernels", lambda: naive_steps)
+    monkeypatch.setattr(gpu, "load_kernels", lambda: naive_steps)
     monkeypatch.setattr(rounds, "load_kernels", lambda: naive_kernels)
     monkeypatch.setattr(graphs, "recorder_for", lambda device: tape.record if device == pretend.DEVICE else None)
     return pretend.DEVICE

@@ -16,7 +16,7 @@ from milgpu.learners.rules.ripper import Ripper, _precision
 from milgpu.learners.rules.rule_set import Condition
 from milgpu.learners.trees.growing import Table
 from milgpu.runtime.errors import ConstantScoresWarning
-from milgpu.solvers import splits
+from milgpu.solvers import trees
 from tests.helpers import planted, with_target
 
 READABLE = [APR, MITI, MIRI, ID3MI, RIPPERMI]
@@ -71,11 +71,11 @@ def test_the_compiled_searches_find_what_brute_force_does(seed):
         return p and p * np.log(p / (p + n) * (p_before + n_before) / p_before)
 
     lefts = [left for _, left in all_sides(table)]
-    feature, threshold = table.search(splits.purest_split, table.order, 5.0)
+    feature, threshold = table.search(trees.purest_split, table.order, 5.0)
     assert purity(table.columns[feature] <= threshold) == pytest.approx(max(map(purity, lefts)))
-    feature, threshold = table.search(splits.least_entropy_split, table.order)
+    feature, threshold = table.search(trees.least_entropy_split, table.order)
     assert entropy(table.columns[feature] <= threshold) == pytest.approx(min(map(entropy, lefts)))
-    condition = Condition(*table.search(splits.best_condition, table.order))
+    condition = Condition(*table.search(trees.best_condition, table.order))
     assert foil(condition.holds(table.columns)) == pytest.approx(max(foil(s) for left in lefts for s in (left, ~left)))
 
 

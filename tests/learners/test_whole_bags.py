@@ -14,7 +14,7 @@ from milgpu.learners import DDSVM, MILES, MIGraph, MInD, SILForest, SummaryFores
 from milgpu.learners.base.summaries import bag_quantiles
 from milgpu.learners.svm.mi_graph import clique_weights
 from milgpu.solvers import distances
-from milgpu.solvers.sparse_svm import solve_sparse_svm
+from milgpu.solvers.linear_svm import solve_sparse_svm
 from tests.helpers import arrays, planted
 
 DATA = planted(40, shift=1.5, largest=9)

@@ -20,15 +20,15 @@ from milgpu.runtime.device import has_tf32
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.logistic import MOST_FEATURES
 from milgpu.solvers.logistic import triton_kernels as logistic_kernels
-from milgpu.solvers.logistic.fused import LINKS
-from milgpu.solvers.logistic.losses import SoftmaxLoss
-from milgpu.solvers.svm.fused import rounds
+from milgpu.solvers.logistic.losses import LINKS, SoftmaxLoss
+from milgpu.solvers.svm.gpu import rounds
+from milgpu.solvers.svm.gpu import state as svm_state
 from tests.solvers.problems import KERNELS, noisy, whole_part
 
 
 def recorded_launches(architecture):
     torch.cuda.get_device_capability = lambda device: divmod(architecture, 10)
-    rounds.has_tf32 = lambda device: has_tf32(torch.device("cuda"))
+    svm_state.has_tf32 = lambda device: has_tf32(torch.device("cuda"))
     launches = []
     triton.runtime.JITFunction.run = lambda kernel, *args, grid, warmup, **options: launches.append(
         (kernel, args, options)

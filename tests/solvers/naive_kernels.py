@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from milgpu.solvers.svm import smo
-from milgpu.solvers.svm.tuning import LEAST_RANGE
+from milgpu.solvers.svm.batch import LEAST_RANGE
 
 
 def host(tensor):

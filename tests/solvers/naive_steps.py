@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from milgpu.solvers.logistic.descent import EPS, LONGEST_STEP, Descent
+from milgpu.solvers.logistic.bfgs import BFGS, EPS, LONGEST_STEP
 from tests import pretend
 
 CHANGED = ("theta", "value", "gradient", "direction", "decrement", "share", "scale", "store")
@@ -41,7 +41,7 @@ def take_step(state, goals, trial, loss, slope):
     pretend.count()
     after = on_host(state)
     after.problems = SimpleNamespace(loss_and_gradient=lambda *_: (loss.real_values, slope.real_values))
-    Descent.step(after)
+    BFGS.step(after)
     tol, decrement, left, taken = goals.real_values.T
     rows = left.nonzero()[:, 0]
     for name in CHANGED:

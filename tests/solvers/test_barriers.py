@@ -9,16 +9,15 @@ import torch
 
 from milgpu import Bags
 from milgpu.solvers.kernels import Gram, Kernel
-from milgpu.solvers.logistic.fused import LINKS
-from milgpu.solvers.logistic.losses import SoftmaxLoss
-from milgpu.solvers.svm.fused import rounds
-from milgpu.solvers.svm.fused.state import State
+from milgpu.solvers.logistic.losses import LINKS, SoftmaxLoss
+from milgpu.solvers.svm.gpu import rounds
+from milgpu.solvers.svm.gpu.state import Features, State
 from tests.solvers.problems import noisy, whole_part
 from tests.solvers.triton_device import ON_CARD
 
 pytest.importorskip("triton")
 from milgpu.solvers.logistic import triton_kernels as logistic_kernels
-from milgpu.solvers.svm.fused import triton_kernels as svm_kernels
+from milgpu.solvers.svm.gpu import triton_kernels as svm_kernels
 from tests.solvers.barriers import barriers, logged_events, races
 
 pytestmark = pytest.mark.skipif(ON_CARD, reason="with a card, Triton's interpreter is off")
@@ -34,7 +33,7 @@ def launch_svm_kernels():
     assert state.counts[0, 1] > len(y)
 
     state = State.of([part], 64)
-    features = rounds.Features.of(part.batch.grams)
+    features = Features.of(part.batch.grams)
     first = torch.tensor([0])
     svm_kernels.choose(state, first, len(y))
     svm_kernels.compute_blocks(state, first, features)

@@ -84,7 +84,7 @@ def test_samples_working_sets_blocks_and_float32_change_little(noise, megabytes,
     monkeypatch.setattr(landmarks, "LEAST_FOR_FLOAT32", 0)
     monkeypatch.setattr(landmarks.features, "block_rows", lambda device, width: 1000)
     monkeypatch.setattr(landmarks.features, "PANEL", 8)
-    monkeypatch.setattr(landmarks.hessian, "PANEL", 8)
+    monkeypatch.setattr(newton, "PANEL", 8)
     cache = {}
     svm = solve(gram, y, costs, cache=cache)
     scores, objective = smoothed_svm(nystroem(gram.kernel, x, 20), y, costs, gram.smoothing(1e-3))

@@ -17,9 +17,10 @@ from milgpu.learners import MILR, SILLogistic
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.nn import MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
 from milgpu.solvers import logistic
-from milgpu.solvers.logistic import Problems, design, solve_logistic
-from milgpu.solvers.logistic.hessians import inverse_hessians
+from milgpu.solvers.logistic import Problems, solve_logistic
+from milgpu.solvers.logistic.bfgs import inverse_hessians
 from milgpu.solvers.logistic.losses import InstanceLoss, MeanLoss, NoisyOrLoss, SoftmaxLoss
+from milgpu.solvers.logistic.problems import Design
 from tests.helpers import planted
 
 DATA = planted(24, features=4, shift=1.5)
@@ -38,7 +39,7 @@ LEARNERS = [SILLogistic(**PLAIN), MILR(**PLAIN), MILR(link="softmax", **PLAIN), 
 COSTS = [{"C": C} for C in np.logspace(-3, 2, 6)]
 
 
-@pytest.fixture(params=["ladder", "lbfgs"])
+@pytest.fixture(params=["path", "lbfgs"])
 def method(request, monkeypatch):
     if request.param == "lbfgs":
         monkeypatch.setattr(logistic, "MOST_FEATURES", 0)
@@ -54,7 +55,7 @@ def plain_loss(name, s):
 
 
 def problems_of(name, strengths):
-    standard = design.Design(BAGS.x)
+    standard = Design(BAGS.x)
     fold = np.zeros(len(strengths), int)
     start = torch.zeros(1, 5).double()
     return Problems(standard.x, LOSSES[name][0], standard.ridge, WEIGHTS, start, fold, np.array(strengths))
@@ -111,7 +112,7 @@ def test_every_problem_ends_within_tol_by_autograd(name, method):
         assert gradient < 2e-7  # a strong penalty stops at rounding, a little above tol
 
 
-def test_max_iter_counts_the_ladder_and_a_batch_does_not_change_the_count():
+def test_max_iter_counts_the_path_and_a_batch_does_not_change_the_count():
     problems = problems_of("noisy_or", np.logspace(0, -3, 4))
     free = solve_logistic(problems, 1e-6, 2000)
     alone = [solve_logistic(problems.take(np.array([p])), 1e-6, 2000).iterations[0] for p in range(4)]

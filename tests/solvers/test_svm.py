@@ -18,16 +18,14 @@ from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm import (
     _checked_batch,
     cpu,
-    descent,
+    duplicates,
     host_gram,
     host_loops,
-    host_mixture,
     interior_point,
-    merging,
     solve_svm,
 )
 from milgpu.solvers.svm.batch import SVMSolution
-from milgpu.solvers.svm.fused import schedule
+from milgpu.solvers.svm.gpu import schedule
 from milgpu.solvers.svm.regression import solve_svr
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, settings
 
@@ -150,7 +148,7 @@ def test_equal_rows_are_found_on_a_device_without_fetching_them(accelerator, mon
     fetched = []
     fetch = torch.Tensor.cpu
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: fetched.append(tensor.numel()) or fetch(tensor))
-    np.testing.assert_array_equal(merging._first_equal_rows(points), firsts[group.ravel()])
+    np.testing.assert_array_equal(duplicates._first_equal_rows(points), firsts[group.ravel()])
     assert len(x) <= sum(fetched) <= 2 * len(x)
 
 
@@ -232,8 +230,8 @@ def test_large_examples_are_mixed_once_and_give_their_explicit_matrix(memory, mo
     root = rng.normal(size=(12, 3)) / 20
     extra = root @ root.T
     tables = []
-    make_table = host_mixture._Table.__init__
-    monkeypatch.setattr(host_mixture._Table, "__init__", lambda *given: tables.append(make_table(*given)))
+    make_table = host_gram._Table.__init__
+    monkeypatch.setattr(host_gram._Table, "__init__", lambda *given: tables.append(make_table(*given)))
     grams = [MixedGram(Gram(points, kernel), owner, weights, extra) for kernel in KERNELS]
     solution = solve_svm(grams, y, 1e3, memory=memory)
     assert len(tables) == len(KERNELS)
@@ -297,7 +295,7 @@ def test_the_certificate_refuses_a_closed_gap_with_another_sum_or_outside_the_bo
 @pytest.mark.parametrize("target", ["classes", "regression"])
 def test_on_the_cpu_coefficients_that_lose_their_sum_are_brought_back(target, monkeypatch):
     x, y, points = noisy(100)
-    run = descent.Descent.run
+    run = cpu.Dual.run
     runs = itertools.count()
 
     def faulty(self, tol):
@@ -309,8 +307,8 @@ def test_on_the_cpu_coefficients_that_lose_their_sum_are_brought_back(target, mo
         run(self, tol)
 
     explicit = matrix(KERNELS[0], x)
-    monkeypatch.setattr(descent.Descent, "run", faulty)
-    monkeypatch.setattr(descent.vectors, "restore_zero_sum", lambda *_: None)
+    monkeypatch.setattr(cpu.Dual, "run", faulty)
+    monkeypatch.setattr(cpu.vectors, "restore_zero_sum", lambda *_: None)
     grams = [Gram(points, KERNELS[0])]
     if target == "classes":
         solution = solve_svm(grams, y, 1.0)
@@ -333,7 +331,7 @@ def test_ctrl_c_stops_every_worker_within_a_pass(monkeypatch):
         time.sleep(0.01)
         return True
 
-    monkeypatch.setattr(descent.Descent, "_smo", endless)
+    monkeypatch.setattr(cpu.Dual, "_smo", endless)
     old_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     threads = threading.active_count()
     with pytest.raises(KeyboardInterrupt):

@@ -14,10 +14,10 @@ from milgpu.learners import MICA, MISMO, SIL, MISVMBag, MISVMInstance, SbMIL
 from milgpu.runtime.device import has_fast_float64, has_tf32, sharing_memory
 from milgpu.solvers.kernels import Gram, Kernel, Points, tile_side
 from milgpu.solvers.svm import cpu, interior_point, solve_svm
-from milgpu.solvers.svm.fused import matrices, rounds, schedule
-from milgpu.solvers.svm.fused.plans import plan
+from milgpu.solvers.svm.gpu import rounds, schedule
+from milgpu.solvers.svm.gpu.rounds import ROUNDS_PER_SYNC
+from milgpu.solvers.svm.gpu.schedule import plan
 from milgpu.solvers.svm.regression import solve_svr
-from milgpu.solvers.svm.tuning import ROUNDS_PER_SYNC
 from tests.helpers import planted, with_target
 from tests.solvers import naive_kernels
 from tests.solvers.problems import check_optimal, matrix, noisy, settings, whole_part
@@ -25,7 +25,7 @@ from tests.solvers.problems import check_optimal, matrix, noisy, settings, whole
 RBF = Kernel("rbf", 0.3)
 DATA = planted()
 CANDIDATES = [{"C": C, "gamma": gamma} for C, gamma in ((1.0, 0.3), (10.0, 0.1), (0.5, 1.0))]
-SMOOTH = Kernel("rbf", 0.01)  # SMO crawls on it, at a large C
+SMOOTH = Kernel("rbf", 0.01)  # SMO is slow on it, at a large C
 
 
 @pytest.fixture
@@ -102,14 +102,14 @@ def test_few_large_problems_run_from_their_points(n, problems, is_stored, preten
 
 @pytest.mark.parametrize("kind", [MISVMBag, MISVMInstance, MICA])
 def test_an_alternation_makes_each_matrix_once(kind, accelerator, monkeypatch):
-    made = spy(monkeypatch, matrices, "centred_matrix")
+    made = spy(monkeypatch, rounds, "centred_matrix")
     solved = spy(monkeypatch, schedule, "StoredRounds")
     kind(10.0, device=accelerator).fit(DATA.bags, DATA.labels)
     assert len(solved) > 1
     assert len(made) == len(set(made)) <= 2  # MI-SVM's first SVM has other points
 
 
-def test_without_fast_float64_the_cpu_takes_a_crawling_problem_early_while_the_device_goes_on(accelerator, monkeypatch):
+def test_without_fast_float64_the_cpu_takes_a_slow_problem_early_while_the_device_goes_on(accelerator, monkeypatch):
     monkeypatch.setattr(schedule, "has_fast_float64", lambda device: False)
     monkeypatch.setattr(interior_point, "solve", None)
     launches = spy(monkeypatch, rounds.StoredRounds, "run")

@@ -11,10 +11,10 @@ from sklearn.exceptions import ConvergenceWarning
 import milgpu
 from milgpu.learners import MILR, SILLogistic
 from milgpu.runtime.compiling import can_launch
-from milgpu.solvers.logistic import Problems, design, fused, ladder, solve_logistic
-from milgpu.solvers.logistic.descent import Descent, Goal
-from milgpu.solvers.logistic.hessians import inverse_hessians
+from milgpu.solvers.logistic import Problems, gpu, path, solve_logistic
+from milgpu.solvers.logistic.bfgs import BFGS, Goal, inverse_hessians
 from milgpu.solvers.logistic.losses import InstanceLoss, MeanLoss, NoisyOrLoss, SoftmaxLoss
+from milgpu.solvers.logistic.problems import Design
 from tests.helpers import planted
 from tests.solvers.triton_device import DEVICE, marks, slow_but_first
 
@@ -35,7 +35,7 @@ LEARNERS = [SILLogistic(**PLAIN), MILR(**PLAIN), MILR(link="softmax", **PLAIN), 
 def problems_of(name, features=4, strengths=(0.1, 0.003)):
     data = planted(24, features=features, shift=1.5)
     bags = data.bags.with_features(data.bags.x.double().to(DEVICE))
-    standard = design.Design(bags.x)
+    standard = Design(bags.x)
     weights = torch.tensor(np.arange(24) > 3, device=DEVICE).double()[None] / 20
     start = standard.x.new_zeros((1, features + 1))
     loss = LOSSES[name](bags, data.labels == 1)
@@ -62,16 +62,16 @@ def test_losses_and_slopes_keep_their_digits_at_any_logit(name, sizes):
 
 @marks
 @pytest.mark.parametrize("features", [4, 300])
-def test_a_fused_step_is_torchs_and_a_row_stops_at_its_goal(features):
+def test_a_triton_step_is_torchs_and_a_row_stops_at_its_goal(features):
     problems = problems_of("softmax", features, strengths=[0.1] * 3)
     theta = problems.start.repeat(3, 1)
     penalty = 0.1 * problems.ridge.repeat(3, 1)
     weights = problems.weights.repeat(3, 1)
     inverse = inverse_hessians(problems, theta, weights, penalty)
-    plain = Descent(problems, theta, penalty, weights, inverse)
+    plain = BFGS(problems, theta, penalty, weights, inverse)
     plain.share[1] = 1000.0  # so that its first step fails
     ours = copy.deepcopy(plain)
-    ours.__class__ = fused.FusedDescent
+    ours.__class__ = gpu.TritonBFGS
     ours.advance([Goal(0.0, 0.0, 3), Goal(0.0, 0.0, 2), Goal(1e9, 0.0, 3)])
     assert [steps for *_, steps in ours.status()] == [3, 2, 1]
     for row in (2, 1, 0):
@@ -86,8 +86,8 @@ def test_a_fused_step_is_torchs_and_a_row_stops_at_its_goal(features):
 def test_whole_fits_take_the_steps_that_torch_takes(name, monkeypatch):
     problems = problems_of(name)
     results = []
-    for kind in (Descent, fused.FusedDescent):
-        monkeypatch.setattr(ladder, "descent_for", lambda problems, kind=kind: kind)
+    for kind in (BFGS, gpu.TritonBFGS):
+        monkeypatch.setattr(path, "solver_for", lambda problems, kind=kind: kind)
         results.append(solve_logistic(problems, 1e-6, 200))
     plain, ours = results
     assert ours.converged.all()
@@ -110,7 +110,7 @@ def test_where_triton_cannot_launch_torch_takes_the_steps(accelerator, monkeypat
     def fail():
         raise RuntimeError("no C compiler")
 
-    monkeypatch.setattr(fused, "load_kernels", fail)
+    monkeypatch.setattr(gpu, "load_kernels", fail)
     data = planted()
     with pytest.warns(UserWarning, match="Triton cannot run here.*no C compiler") as caught:
         model = MILR(device=accelerator, **PLAIN).fit(data.bags, data.labels)
@@ -149,9 +149,9 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("learner", LEARNERS[:2], ids=["SILLogistic", "MILR"])
 def test_a_faulty_kernel_is_caught_and_the_model_is_right(learner, fault, accelerator, monkeypatch):
-    kernels = fused.load_kernels()
+    kernels = gpu.load_kernels()
     faulty = SimpleNamespace(**vars(kernels) | FAULTS[fault](kernels))
-    monkeypatch.setattr(fused, "load_kernels", lambda: faulty)
+    monkeypatch.setattr(gpu, "load_kernels", lambda: faulty)
     data = planted(shift=1.5)
     learner = learner.with_params({"max_iter": 50})
     with pytest.warns(UserWarning, match="1 of 1 logistic fits by Triton failed their check") as caught:
@@ -163,8 +163,8 @@ def test_a_faulty_kernel_is_caught_and_the_model_is_right(learner, fault, accele
 
 
 def test_a_kernel_that_does_nothing_cannot_hang_a_fit(accelerator, monkeypatch):
-    idle = SimpleNamespace(**vars(fused.load_kernels()) | {"take_step": lambda *_: None})
-    monkeypatch.setattr(fused, "load_kernels", lambda: idle)
+    idle = SimpleNamespace(**vars(gpu.load_kernels()) | {"take_step": lambda *_: None})
+    monkeypatch.setattr(gpu, "load_kernels", lambda: idle)
     data = planted()
     with pytest.warns(ConvergenceWarning):
         MILR(device=accelerator, max_iter=5, **PLAIN).fit(data.bags, data.labels)

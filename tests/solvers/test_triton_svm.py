@@ -8,14 +8,14 @@ import torch
 
 from milgpu.solvers.kernels import Gram, Kernel
 from milgpu.solvers.svm import cpu, interior_point, solve_svm
-from milgpu.solvers.svm.fused import rounds, schedule, solve_requests
-from milgpu.solvers.svm.fused.state import State
+from milgpu.solvers.svm.gpu import rounds, schedule, solve_requests
+from milgpu.solvers.svm.gpu.state import Features, State
 from tests.solvers import naive_kernels
 from tests.solvers.problems import KERNELS, check_optimal, dual, matrix, noisy, whole_part
 from tests.solvers.triton_device import DEVICE, ON_CARD, marks, slow_but_first
 
 pytest.importorskip("triton")
-from milgpu.solvers.svm.fused import triton_kernels
+from milgpu.solvers.svm.gpu import triton_kernels
 
 GAMMAS = [1e-6, 1e-4, 1e-2, 0.3, 10.0]
 
@@ -31,7 +31,7 @@ def midway(kernel, n=700, d=21, C=1.0, problems=2):
     x, y, points = noisy(n, d, device=DEVICE)
     costs = [C * (np.arange(n) % 7 != fold) for fold in range(problems)]
     part = whole_part([Gram(points, kernel)] * problems, y, costs)
-    features = rounds.Features.of(part.batch.grams)
+    features = Features.of(part.batch.grams)
     state = on_host(State.of([part], 256))
     every = torch.arange(problems)
     for _ in range(2):

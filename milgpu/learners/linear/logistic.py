@@ -20,8 +20,8 @@ from milgpu.learners.base.survival import SurvivalLearner
 from milgpu.learners.linear.values import fit_values
 from milgpu.preprocessing.scaling import AutoScaler
 from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
-from milgpu.solvers.logistic.design import Design
 from milgpu.solvers.logistic.losses import Loss
+from milgpu.solvers.logistic.problems import Design
 
 
 @with_parameters

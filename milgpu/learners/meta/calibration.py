@@ -20,7 +20,7 @@ from milgpu.learners.base.cutting import CutClassifier
 from milgpu.learners.meta.search import BagSearchCV
 from milgpu.learners.meta.wrapper import CV_HELP, DEFAULT_FOLDS, Wrapper, final_job, without_splitter
 from milgpu.runtime.errors import InputError
-from milgpu.solvers.platt import fit_sigmoid
+from milgpu.solvers.logistic import fit_sigmoid
 
 
 @with_parameters

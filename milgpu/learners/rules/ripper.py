@@ -130,7 +130,7 @@ class Ripper:
 
     def grown(self, rule: Rule, bags: np.ndarray) -> Rule:
         """A rule with more conditions, until it covers none of the negative ones of some bags, or none gains."""
-        from milgpu.solvers.splits import best_condition, rows_where  # loads numba
+        from milgpu.solvers.trees import best_condition, rows_where  # loads numba
 
         table = self.table
         order = rows_where(table.order, covered_rows(rule, table) & bags[table.bag])

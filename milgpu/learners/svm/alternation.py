@@ -22,8 +22,7 @@ from milgpu.runtime import monitor
 from milgpu.solvers.kernels import KernelExpansion
 from milgpu.solvers.landmarks import LandmarkGram, LandmarkSVM, solve_landmark_svm
 from milgpu.solvers.svm import matrices_that_fit, solve_svm
-from milgpu.solvers.svm.batch import AnyGram
-from milgpu.solvers.svm.tuning import LEAST_RANGE
+from milgpu.solvers.svm.batch import LEAST_RANGE, AnyGram
 
 SAME_OPTIMUM = 1e-7  # objectives that differ by less than this share are a tie
 ROUNDING = 1e-8  # of scores

@@ -12,7 +12,7 @@ from milgpu.core.rules import CLASS_WEIGHT, NUMBER, POSITIVE, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.learners.base import Learner, Task, parameter, with_parameters
 from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
-from milgpu.solvers.svm.tuning import LEAST_RANGE
+from milgpu.solvers.svm.batch import LEAST_RANGE
 
 MOST_FOR_ALL_FOLDS = 10_000  # instances
 

@@ -18,7 +18,7 @@ from milgpu.runtime import monitor
 from milgpu.runtime.limits import check_fits
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
 from milgpu.solvers.kernels import Kernel, Points
-from milgpu.solvers.sparse_svm import solve_sparse_svm
+from milgpu.solvers.linear_svm import solve_sparse_svm
 
 
 @with_parameters

@@ -12,8 +12,8 @@ from milgpu.core.targets import Regression
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
 from milgpu.solvers.kernels import Gram, Kernel, Points
 from milgpu.solvers.svm import SVMSolution, solve_svm
+from milgpu.solvers.svm.batch import LEAST_RANGE
 from milgpu.solvers.svm.regression import solve_svr
-from milgpu.solvers.svm.tuning import LEAST_RANGE
 
 
 @with_parameters

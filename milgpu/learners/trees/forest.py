@@ -78,7 +78,7 @@ class Forest:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """The sums, of shape (rows,), for rows of shape (rows, features)."""
-        from milgpu.solvers.forests import sum_leaves  # loads numba
+        from milgpu.solvers.trees import sum_leaves  # loads numba
 
         if self.feature.max() >= x.shape[1]:
             raise ValueError(f"the trees split on feature {self.feature.max()}, but the rows have {x.shape[1]}")

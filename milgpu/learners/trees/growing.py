@@ -96,7 +96,7 @@ class Growth:
 
     def positive_leaves(self) -> Iterator[Node]:
         """Grow the tree, and stop at each positive leaf once its bags have retired."""
-        from milgpu.solvers.splits import rows_where  # loads numba
+        from milgpu.solvers.trees import rows_where  # loads numba
 
         table = self.table
         wanted = np.zeros(len(table.bag), bool)
@@ -140,7 +140,7 @@ class BestFirst(Growth):
         self.starts = np.searchsorted(table.bag, np.arange(len(table.labels) + 1))
 
     def split_of(self, node: Node, order: np.ndarray) -> tuple[int, float]:
-        from milgpu.solvers.splits import purest_split
+        from milgpu.solvers.trees import purest_split
 
         return self.table.search(purest_split, order, self.k)
 
@@ -183,7 +183,7 @@ class DepthFirst(Growth):
         self.max_depth = max_depth
 
     def split_of(self, node: Node, order: np.ndarray) -> tuple[int, float]:
-        from milgpu.solvers.splits import least_entropy_split
+        from milgpu.solvers.trees import least_entropy_split
 
         if node.depth == self.max_depth or self._bags_of(order[0])[1] < self.min_bags:
             return LEAF, 0.0

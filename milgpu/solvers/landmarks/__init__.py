@@ -1,8 +1,8 @@
 """The SVM solver for Gram matrices with landmarks: a linear SVM on Nystroem features, in the primal, on any device.
 
 `nystroem.py` draws the landmarks and makes the feature map, and `gram.py` says what is approximated. `features.py`
-computes the features in blocks. `newton.py` states the problem and solves it, with the Hessian of `hessian.py`;
-`working_sets.py` spares it most of the examples where it can.
+computes the features in blocks. `newton.py` states the problem and solves it, and `working_sets.py` spares it most of
+the examples where it can.
 """
 
 import warnings

@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 
 from milgpu.runtime.errors import InputError
-from milgpu.solvers.landmarks.features import Features
-from milgpu.solvers.landmarks.hessian import Hessian
+from milgpu.solvers.landmarks.features import PANEL, Features, block_rows
 from milgpu.solvers.landmarks.nystroem import OVERFLOW
-from milgpu.solvers.svm.tuning import LEAST_RANGE
+from milgpu.solvers.svm.batch import LEAST_RANGE
 
 FIRST_WIDTH = 2.5  # at w = 0 every example is curved
 FIRST_WARM_WIDTH = 0.1  # narrower, and even a good start takes many steps
@@ -35,6 +34,11 @@ SMALL_CHANGE = 0.2
 SMALL_LAST_CHANGE = 0.03
 SCORE_CHANGE = 4  # times `tol`: the root mean square change of the scores in the very last step
 
+# The sample starts at the largest of these sizes.
+SAMPLE_PER_FEATURE = 6
+SAMPLE_SHARE = 1 / 40  # of the examples
+LEAST_SAMPLE = 2000
+
 
 def share_of_cost(slack: Tensor, width: float) -> Tensor:
     """The slope of the smoothed hinge, from 0 to 1."""
@@ -46,8 +50,8 @@ def smoothed_hinge(slack: Tensor, width: float) -> Tensor:
     return share_of_cost(slack, width).square_().mul_(width / 2).add_((slack - width / 2).clamp_min_(0))
 
 
-class Descent:
-    """One problem, on its way to the optimum.
+class Newton:
+    """The state of Newton's method on one problem.
 
     Parameters
     ----------
@@ -256,16 +260,105 @@ class Descent:
         return low
 
 
-def descend(descents: Sequence[Descent]) -> None:
+def run_newton(solvers: Sequence[Newton]) -> None:
     """Take problems on the same features to their optima, as columns of one product."""
-    active = list(descents)
+    active = list(solvers)
     for _ in range(MOST_STEPS):
         if not active:
             break
         features = active[0].features
-        combined = features.combine(torch.stack([descent.change_of_beta() for descent in active]))
-        directions = [descent.choose_direction(row) for descent, row in zip(active, combined, strict=True)]
+        combined = features.combine(torch.stack([solver.change_of_beta() for solver in active]))
+        directions = [solver.choose_direction(row) for solver, row in zip(active, combined, strict=True)]
         changes = features.scores(torch.stack(directions))
-        for descent, direction, change in zip(active, directions, changes, strict=True):
-            descent.step(direction, change)
-        active = [descent for descent in active if not descent.converged]
+        for solver, direction, change in zip(active, directions, changes, strict=True):
+            solver.step(direction, change)
+        active = [solver for solver in active if not solver.converged]
+
+
+class Hessian:
+    """`I + sum of (C / width) f f'` over the examples f on the curved part of the loss.
+
+    It follows that set from step to step, adding the examples that come and subtracting those that go. If there are
+    many, it takes a sample of them, in which an example's chance is proportional to its cost.
+
+    Parameters
+    ----------
+    features : Features
+    costs : ndarray of shape (n,)
+    like : tensor of shape (rank + 1,)
+        Gives the size and the device.
+
+    Attributes
+    ----------
+    is_exact : bool
+        Whether the last `update` took every curved example.
+    """
+
+    def __init__(self, features: Features, costs: np.ndarray, like: Tensor) -> None:
+        self._features = features
+        self._costs = costs
+        self._largest_cost = float(costs.max())
+        self._draws = np.random.default_rng(0).random(len(costs), np.float32)
+        self._sample_size = max(LEAST_SAMPLE, SAMPLE_PER_FEATURE * len(like), SAMPLE_SHARE * len(costs))
+        self._unit = 0.0  # of the weights: the cost that one member of the sample stands for
+        self._counted = np.zeros(len(costs))  # each example's weight in `_sum`
+        self._sum = like.new_zeros((len(like), len(like)), dtype=features.dtype)  # its lower triangle
+        self._step = block_rows(like.device, len(like))
+        self.is_exact = True
+
+    def update(self, curved: np.ndarray, width: float) -> None:
+        """Factorise the Hessian, given a mask of shape (n,) of the curved examples and the width of the curved part."""
+        weights = self._sample(self._costs * curved)
+        changed = np.flatnonzero(weights != self._counted)
+        members = np.flatnonzero(weights)
+        if len(changed) < len(members):
+            self._add(changed, (weights - self._counted)[changed])
+        else:
+            self._sum.zero_()
+            self._add(members, weights[members])
+        self._counted = weights
+
+        matrix = self._sum.double() * (self._unit / width)
+        diagonal = matrix.diagonal()
+        diagonal[:-1] += 1
+        if not len(members):  # nothing determines the bias; the line search will
+            diagonal[-1:] += self._largest_cost / width
+        damping = 10 * torch.finfo(self._sum.dtype).eps
+        while True:
+            self._factor, failed = torch.linalg.cholesky_ex(matrix)
+            if not failed:
+                break
+            if not matrix.isfinite().all():
+                raise InputError(OVERFLOW)
+            diagonal.add_(damping * diagonal.abs().max())  # rounding has made it indefinite
+            damping *= 10
+
+    def double_sample(self) -> None:
+        """Take twice as many examples from the next `update` on."""
+        self._sample_size *= 2
+
+    def solve(self, vector: Tensor) -> Tensor:
+        """The inverse times a vector of shape (rank + 1,)."""
+        half = torch.linalg.solve_triangular(self._factor, vector[:, None], upper=False)
+        return torch.linalg.solve_triangular(self._factor.T, half, upper=True)[:, 0]
+
+    def _sample(self, costs: np.ndarray) -> np.ndarray:
+        """Weights whose expectation is `costs / _unit`. The unit moves seldom, so that the sample stays the same."""
+        self.is_exact = int(np.count_nonzero(costs)) <= 1.5 * self._sample_size
+        if self.is_exact:
+            self._unit = self._largest_cost
+            return costs / self._unit
+        wanted = costs.sum() / self._sample_size
+        if not wanted / 1.5 < self._unit < wanted * 1.5:
+            self._unit = wanted
+        chances = costs / self._unit
+        return np.maximum(chances, 1) * (self._draws < chances)
+
+    def _add(self, examples: np.ndarray, weights: np.ndarray) -> None:
+        for first in range(0, len(examples), self._step):
+            some = slice(first, first + self._step)
+            rows = self._features.rows(examples[some])
+            weighted = rows * torch.from_numpy(weights[some, None]).to(rows)
+            for start in range(0, len(self._sum), PANEL):
+                stop = start + PANEL
+                self._sum[start:stop, :stop].addmm_(weighted[:, start:stop].T, rows[:, :stop])

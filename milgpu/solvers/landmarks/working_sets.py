@@ -15,7 +15,7 @@ from milgpu.runtime.errors import InputError
 from milgpu.solvers.kernels import Gram, KernelExpansion
 from milgpu.solvers.landmarks.features import Features, MixedFeatures, PointFeatures, StoredFeatures
 from milgpu.solvers.landmarks.gram import LandmarkGram
-from milgpu.solvers.landmarks.newton import Descent, descend, share_of_cost, smoothed_hinge
+from milgpu.solvers.landmarks.newton import Newton, run_newton, share_of_cost, smoothed_hinge
 from milgpu.solvers.mixtures import MixedGram
 
 REACH = 0.25  # how far beyond the curved part of the loss an example may lie, and be in a working set
@@ -122,14 +122,12 @@ class Problem:
         sample = StoredFeatures(self._examples(features).rows(rows))
         costs = self.costs[rows] / chances[rows]
         zeros = torch.zeros_like(features.map.offset)
-        descent = Descent(
-            sample, self.y[rows], costs, zeros, np.zeros(len(rows)), self.width, SAMPLE_TOL, is_warm=False
-        )
-        descend([descent])
-        self.take(descent)
+        solver = Newton(sample, self.y[rows], costs, zeros, np.zeros(len(rows)), self.width, SAMPLE_TOL, is_warm=False)
+        run_newton([solver])
+        self.take(solver)
         return True
 
-    def descent(self, features: PointFeatures, most_rows: int) -> Descent:
+    def make_solver(self, features: PointFeatures, most_rows: int) -> Newton:
         """The problem on a copy of the examples near or inside the margin if they are few, and else on all."""
         examples = self._examples(features)
         scores = self._example_scores()
@@ -143,14 +141,12 @@ class Problem:
         else:
             self.working[:] = True
         start = _on_device(self.weights, features)
-        return Descent(
-            examples, self.y[rows], self.costs[rows], start, scores[rows], self.width, self.tol, self.is_warm
-        )
+        return Newton(examples, self.y[rows], self.costs[rows], start, scores[rows], self.width, self.tol, self.is_warm)
 
-    def take(self, descent: Descent) -> None:
-        """Go on from where a descent ended. `scores` are then out of date."""
-        self.weights = descent.weights.cpu().numpy()
-        self.converged = descent.converged
+    def take(self, solver: Newton) -> None:
+        """Go on from where a solver ended. `scores` are then out of date."""
+        self.weights = solver.weights.cpu().numpy()
+        self.converged = solver.converged
         self.is_warm = True
 
     def finish(self, features: PointFeatures) -> bool:
@@ -181,17 +177,17 @@ def solve_together(problems: Sequence[Problem], features: PointFeatures, memory:
         sharing = {}
         apart = []
         for problem in problems:
-            descent = problem.descent(features, most_rows)
-            if descent.features is features:
-                sharing[problem] = descent
+            solver = problem.make_solver(features, most_rows)
+            if solver.features is features:
+                sharing[problem] = solver
             else:
-                descend([descent])
-                problem.take(descent)
+                run_newton([solver])
+                problem.take(solver)
                 apart.append(problem)
-            del descent  # and its working set, before the next is copied
+            del solver  # and its working set, before the next is copied
         _score(apart, features)
 
-        descend(list(sharing.values()))
+        run_newton(list(sharing.values()))
         for problem in list(sharing):
             problem.take(sharing[problem])
             problem.scores = sharing.pop(problem).scores().cpu().numpy()

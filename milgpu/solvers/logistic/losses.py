@@ -186,3 +186,7 @@ class SoftmaxLoss(Loss):
             return diagonal, self.per_instance(weights.sqrt() / hit_votes) * vote_rate * growth
 
         return Expansion(vecdot(weights, loss), slope, curvature)
+
+
+# The losses that the Triton kernels know, by the names that they have there.
+LINKS = {InstanceLoss: "none", NoisyOrLoss: "noisy_or", MeanLoss: "mean", SoftmaxLoss: "softmax"}

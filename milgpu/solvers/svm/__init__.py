@@ -1,12 +1,11 @@
 """The batched kernel-SVM solver.
 
-`batch.py` states the problem and the notation, and `merging.py` takes out equal rows. `cpu.py` and `fused/` are the
-back ends. On the CPU, `descent.py` solves one problem, by SMO (`smo.py`) or by an active-set method (`active_set.py`,
-`pivoting.py`), and reads the kernel matrix through `host_gram.py` or `host_mixture.py`. On a GPU, `interior_point.py`
-finishes what SMO is slow at. `regression.py` solves epsilon-SVRs as sequences of such problems.
+`batch.py` states the problem and the notation, and `duplicates.py` merges equal rows. `cpu.py` and `gpu/` are the
+back ends. The CPU solves a problem by SMO (`smo.py`) or by an active-set method (`active_set.py`), and reads the kernel
+matrix through `host_gram.py`. On a GPU, `interior_point.py` finishes what SMO is slow at. `regression.py` solves
+epsilon-SVRs as sequences of such problems.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,15 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.exceptions import ConvergenceWarning
 
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.threads import solve_with_others
 from milgpu.solvers.svm.batch import AnyGram, Batch, SVMSolution, feasible
-from milgpu.solvers.svm.fused import Request, solve_requests
-from milgpu.solvers.svm.merging import find_merging
+from milgpu.solvers.svm.duplicates import find_merging
+from milgpu.solvers.svm.gpu import Request, solve_requests
 
 __all__ = ["SVMSolution", "matrices_that_fit", "solve_svm"]
 
@@ -90,13 +88,7 @@ def solve_svm(
         beta, products = merging.unmerge(batch, merged, beta, products)
 
     solution = SVMSolution.certify(batch, beta, products, tol)
-    if not solution.converged.all():
-        warnings.warn(
-            f"{(~solution.converged).sum()} of {len(beta)} SVMs stopped with an optimality gap of up to "
-            f"{solution.gap.max():.2g}, above tol={tol:g}; scale the features, or lower C or gamma",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
+    solution.warn_unless_converged("SVMs", tol)
     return solution
 
 

@@ -13,11 +13,13 @@ The *certificate* of a solution is that it meets the constraints, and that its g
 tolerance. The gap alone proves nothing: a `beta` with another sum can be the optimum of another problem.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
@@ -25,6 +27,15 @@ from milgpu.solvers.mixtures import MixedGram
 AnyGram = Gram | MixedGram
 
 SUM_ROUNDING = 1e-11  # how far from zero `sum(beta)` may be, as a share of `sum(|beta|)`
+
+# The constants that both back ends use. numba freezes them into its cache: after a change, delete the `__pycache__`.
+WIDTH = 256  # rows of a working set: its float32 block fits a core's L2 cache, and its vectors a few warps' registers
+STEPS_PER_ROW = 20  # the most SMO steps of a round, per row of its working set
+REDUCTION = 0.1  # a round ends once the KKT gap of its working set has fallen to this fraction
+MOST_BASIC = 3000  # the most free rows for the CPU's active-set method, whose basis is a dense float64 matrix
+# Under strong regularisation all scores lie within `tol` of each other, and their order would be noise. So the target
+# gap is `tol` times the range of the scores, where that range is below 1, but no less than this fraction of `tol`.
+LEAST_RANGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -163,6 +174,16 @@ class SVMSolution:
         objective = -(beta * (batch.y + f - bias[:, None])).sum(1) / 2
         converged = is_feasible(beta, batch.lo, batch.hi) & (gap < tol)
         return cls(beta, bias, products + bias[:, None], objective, gap, converged)
+
+    def warn_unless_converged(self, kind: str, tol: float) -> None:
+        """Warn the caller's caller of the problems, "SVMs" or "SVRs", that failed their certificate."""
+        if not self.converged.all():
+            warnings.warn(
+                f"{(~self.converged).sum()} of {len(self.beta)} {kind} stopped with an optimality gap of up to "
+                f"{self.gap.max():.2g}, above tol={tol:g}; scale the features, or lower C or gamma",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
 
 
 def _bias(batch: Batch, beta: np.ndarray, f: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A batched primal-dual interior-point method, in float64, for the SVMs on which SMO crawls.
+"""A batched primal-dual interior-point method, in float64, for the SVMs on which SMO is slow.
 
 It takes about twenty Cholesky factors of K plus a diagonal, however ill-conditioned K is. That is too much arithmetic
 for a CPU, and little for a GPU with fast float64. The problem and its notation are those of `batch.py`. Each bound has
@@ -17,8 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.solvers.svm.batch import AnyGram, Batch
-from milgpu.solvers.svm.tuning import LEAST_RANGE
+from milgpu.solvers.svm.batch import LEAST_RANGE, AnyGram, Batch
 
 BLOCK = 256  # columns of a Cholesky factor that are computed at a time
 MOST_STEPS = 50

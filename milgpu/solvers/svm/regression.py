@@ -10,12 +10,10 @@ labels. A row whose coefficient is zero may change sides at no cost. So each rou
 solution, and moves those rows to the side of their residual. The objective falls in every round.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.svm import check_kernels, matrices_that_fit, solve_batch
@@ -65,13 +63,7 @@ def solve_svr(
         chosen = np.flatnonzero([gram in distinct[first : first + at_once] for gram in grams])
         duals.solve(chosen, tol, {} if cache is None else cache)
     solution = duals.solution(tol)
-    if not solution.converged.all():
-        warnings.warn(
-            f"{(~solution.converged).sum()} of {len(grams)} SVRs stopped with an optimality gap of up to "
-            f"{solution.gap.max():.2g}, above tol={tol:g}; scale the features, or lower C or gamma",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
+    solution.warn_unless_converged("SVRs", tol)
     return solution
 
 

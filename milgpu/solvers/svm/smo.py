@@ -7,7 +7,7 @@ The notation is that of `batch.py`.
 import numpy as np
 
 from milgpu.runtime.compiling import compiled
-from milgpu.solvers.svm.tuning import REDUCTION, STEPS_PER_ROW, WIDTH
+from milgpu.solvers.svm.batch import REDUCTION, STEPS_PER_ROW, WIDTH
 
 BLOCKED = np.float32(1e30)  # subtracted from the score of a row that cannot move, to mask it without a branch
 INDEX_BITS = 1023  # the low bits of a float32 that carry an index; so a working set holds at most 1024 rows

@@ -6,7 +6,7 @@ They take microseconds, so they keep the GIL: NumPy would give it up in each ope
 import numpy as np
 
 from milgpu.runtime.compiling import compiled
-from milgpu.solvers.svm.tuning import LEAST_RANGE
+from milgpu.solvers.svm.batch import LEAST_RANGE
 
 
 @compiled(brief=True)

@@ -1,6 +1,6 @@
-"""`Descent` on a GPU: a step is six launches, and the host waits once in several steps.
+"""`BFGS` on a GPU: a step is six launches, and the host waits once in several steps.
 
-A row stops on the device as soon as the ladder would have something to decide for it. So it takes just the steps that
+A row stops on the device as soon as the host would have something to decide for it. So it takes just the steps that
 it would on the CPU.
 """
 
@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from milgpu.runtime.compiling import LaunchError, can_launch, give_up, launching
-from milgpu.solvers.logistic.descent import Descent, Goal
-from milgpu.solvers.logistic.losses import InstanceLoss, MeanLoss, NoisyOrLoss, SoftmaxLoss
+from milgpu.solvers.logistic.bfgs import BFGS, Goal
+from milgpu.solvers.logistic.losses import LINKS
 from milgpu.solvers.logistic.problems import LogisticResult, Problems, penalised
 
-LINKS = {InstanceLoss: "none", NoisyOrLoss: "noisy_or", MeanLoss: "mean", SoftmaxLoss: "softmax"}
 AGREEMENT = 1e-8  # of two evaluations, relative to 1 + their size; rounding parts them by about 1e-14
-FLAT = 1e-8  # an estimate of the decrement, below which a descent may have found it to be mere rounding
+FLAT = 1e-8  # an estimate of the decrement, below which BFGS may have found it to be mere rounding
 
 
 def load_kernels() -> ModuleType:
@@ -29,14 +28,14 @@ def load_kernels() -> ModuleType:
     return triton_kernels
 
 
-def descent_for(problems: Problems) -> type[Descent]:
-    """`FusedDescent` where its kernels know the loss and can run, and else `Descent`."""
+def solver_for(problems: Problems) -> type[BFGS]:
+    """`TritonBFGS` where its kernels know the loss and can run, and else `BFGS`."""
     device = problems.x.device
-    return FusedDescent if device.type != "cpu" and can_launch(device) and type(problems.loss) in LINKS else Descent
+    return TritonBFGS if device.type != "cpu" and can_launch(device) and type(problems.loss) in LINKS else BFGS
 
 
 def is_confirmed(problems: Problems, result: LogisticResult, values: np.ndarray, tol: float) -> bool:
-    """Whether plain torch, in one evaluation, finds the objectives and the gradients that a `FusedDescent` reported.
+    """Whether plain torch, in one evaluation, finds the objectives and the gradients that a `TritonBFGS` reported.
 
     If not, there is a warning, and no kernel is launched on that device again.
     """
@@ -54,8 +53,8 @@ def is_confirmed(problems: Problems, result: LogisticResult, values: np.ndarray,
     return bool(is_sound.all())
 
 
-class FusedDescent(Descent):
-    """A `Descent` whose steps are Triton kernels around the two products with the design matrix."""
+class TritonBFGS(BFGS):
+    """A `BFGS` whose steps are Triton kernels around the two products with the design matrix."""
 
     steps_per_wait = 8
     _goals: Tensor | None = None  # (rows, 4): a `Goal`, and the steps taken towards it since the last `status`
@@ -66,12 +65,12 @@ class FusedDescent(Descent):
             on_device = torch.tensor([(*goal, 0) for goal in goals], dtype=torch.float64).to(device)
             with suppress(LaunchError):  # it has warned, and no row has moved
                 for _ in range(max(goal.most_steps for goal in goals)):
-                    self._fused_step(on_device)
+                    self._triton_step(on_device)
                 self._goals = on_device
                 return
         super().advance(goals)
 
-    def _fused_step(self, goals: Tensor) -> None:
+    def _triton_step(self, goals: Tensor) -> None:
         x = self.problems.x
         with launching(x.device):
             kernels = load_kernels()

@@ -1,19 +1,19 @@
 """Triton functions that choose a working set and solve it. The tensors are those of `State`, for one problem.
 
-The rows are dealt into *stripes*, and each stripe gives the set four rows: its worst violator on either side, and two
+The rows are divided into *stripes*, and each stripe gives the set four rows: its worst violator on either side, and two
 free rows of its last four, or else its next worst. So the set needs no sort, and holds the worst pair of all.
 """
 
 import triton
 import triton.language as tl
 
-from milgpu.solvers.svm import tuning
-from milgpu.solvers.svm.fused import state
+from milgpu.solvers.svm import batch
+from milgpu.solvers.svm.gpu import state
 
 PICKS = tl.constexpr(state.PICKS)
-LEAST_RANGE = tl.constexpr(tuning.LEAST_RANGE)
-REDUCTION = tl.constexpr(tuning.REDUCTION)
-STEPS_PER_ROW = tl.constexpr(tuning.STEPS_PER_ROW)
+LEAST_RANGE = tl.constexpr(batch.LEAST_RANGE)
+REDUCTION = tl.constexpr(batch.REDUCTION)
+STEPS_PER_ROW = tl.constexpr(batch.STEPS_PER_ROW)
 INFINITY = tl.constexpr(float("inf"))
 
 

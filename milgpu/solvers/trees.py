@@ -1,6 +1,6 @@
-"""The compiled searches of the tree and rule learners, for one threshold on one feature.
+"""The compiled loops of the tree and rule learners: searches for one threshold on one feature, and prediction.
 
-They all take
+The searches all take
 
     columns    (features, instances), the features' values
     order      (features, rows), some of the instances, sorted by each feature
@@ -18,6 +18,8 @@ import numpy as np
 from milgpu.runtime.compiling import compiled
 
 TIE = 1e-12  # merits that differ by less are equal
+
+BLOCK_ROWS = 256  # that go down one tree while it is in the cache
 
 
 @compiled(reorder=False)
@@ -162,3 +164,19 @@ def best_condition(
             covered[labels[owner]] += weights[owner]
             last = values[row]
     return best
+
+
+@compiled(reorder=False, finite=False)
+def sum_leaves(
+    x: np.ndarray, roots: np.ndarray, left: np.ndarray, right: np.ndarray, feature: np.ndarray, value: np.ndarray
+) -> np.ndarray:
+    """For each row of `x`, the sum of its leaves' values. The other arguments are the fields of a `Forest`."""
+    sums = np.zeros(len(x))
+    for first in range(0, len(x), BLOCK_ROWS):
+        for root in roots:
+            for row in range(first, min(first + BLOCK_ROWS, len(x))):
+                node = root
+                while feature[node] >= 0:
+                    node = left[node] if x[row, feature[node]] <= value[node] else right[node]
+                sums[row] += value[node]
+    return sums

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.solvers.svm.fused.requests import Part
+from milgpu.runtime.device import has_tf32
+from milgpu.solvers.kernels import Gram
+from milgpu.solvers.svm.gpu.requests import Part
 
 PICKS = 4  # rows that each stripe gives to a working set
 ALIGNMENT = 16  # Triton would compile a kernel once for strides that are a multiple of this, and again for others
@@ -89,3 +91,45 @@ class State:
 
     def _index(self, problems: np.ndarray) -> Tensor:
         return torch.from_numpy(problems).to(self.vectors.device)
+
+
+@dataclass(frozen=True)
+class Features:
+    """The points that some problems share, and each problem's kernel on them, all in float32.
+
+    Attributes
+    ----------
+    x : tensor of shape (n, features)
+        Scaled into the unit ball, so that nothing overflows.
+    norms : tensor of shape (n,)
+        Squared.
+    parameters : tensor of shape (problems, 2)
+        gamma, for the scaled points, and coef0.
+    degree : int
+        Of a polynomial kernel; 1 for the linear kernel, and 0 for RBF.
+    tf32 : bool
+        Whether the update takes each product of points as three in TF32, which keep nearly the digits of float32.
+    """
+
+    x: Tensor
+    norms: Tensor
+    parameters: Tensor
+    degree: int
+    tf32: bool
+
+    @classmethod
+    def of(cls, grams: Sequence[Gram]) -> "Features":
+        """From Gram matrices that differ only in gamma and coef0."""
+        first = grams[0]
+        norms = first.x.square().sum(1)
+        largest = float(norms.max()) or 1.0
+        kernels = [gram.kernel for gram in grams]
+        pairs = [(1.0, 0.0) if kernel.name == "linear" else (kernel.gamma, kernel.coef0) for kernel in kernels]
+        parameters = torch.tensor([(min(gamma * largest, 1e30), coef0) for gamma, coef0 in pairs], dtype=torch.float32)
+        return cls(
+            (first.x / largest**0.5).float().contiguous(),
+            (norms / largest).float(),
+            parameters.to(first.x.device),
+            degree={"rbf": 0, "linear": 1}.get(first.kernel.name, first.kernel.degree),
+            tf32=has_tf32(first.x.device),
+        )

@@ -5,7 +5,7 @@ under one memory budget results repeat exactly.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from queue import SimpleQueue
@@ -15,12 +15,12 @@ import numpy as np
 from milgpu.runtime.compiling import LaunchError, can_launch
 from milgpu.runtime.device import has_fast_float64, is_out_of_memory, on_this_stream
 from milgpu.runtime.threads import Workers, team
+from milgpu.solvers.kernels import Gram
 from milgpu.solvers.svm import interior_point
-from milgpu.solvers.svm.batch import feasible
-from milgpu.solvers.svm.fused.plans import interior_batches, plan
-from milgpu.solvers.svm.fused.requests import Part, Request, select
-from milgpu.solvers.svm.fused.rounds import Rounds, StoredRounds, StreamedRounds
-from milgpu.solvers.svm.tuning import MOST_BASIC
+from milgpu.solvers.svm.batch import MOST_BASIC, WIDTH, feasible
+from milgpu.solvers.svm.gpu.requests import Part, Request, select
+from milgpu.solvers.svm.gpu.rounds import WIDE, Rounds, StoredRounds, StreamedRounds, own_bytes
+from milgpu.solvers.svm.gpu.state import State
 
 CERTIFICATES = 4  # how many times SMO goes on from the exact residual before it gives a problem up
 PATIENCE = 8  # SMO steps per row, after which a problem goes to a method that suits it, if there is one
@@ -28,6 +28,9 @@ MOST_STEPS_PER_ROW = 150  # after which any problem leaves SMO
 MOST_CHEAP_ROWS = 23_000  # beyond, the interior-point method's cubic cost makes it worth waiting for SMO
 MOST_INTERIOR_BYTES = 24 * 2**30  # of one batch of that method
 ON_CPU = "milgpu takes a slower path, on the CPU"
+
+FEW_ROWS = 2048  # up to here, even a single problem stores its matrix
+ROWS_PER_PROBLEM = 512  # above, storing needs a problem for every so many rows, since each is only one program
 
 
 def solve_requests(requests: Sequence[Request]) -> None:
@@ -217,3 +220,65 @@ def _finish_on_host(part: Part) -> None:
     beta, products = cpu.solve(part.batch, start, request.tol, request.host_memory, request.advance, request.host_cache)
     request.beta[part.problems] = beta
     request.products[part.problems] = products
+
+
+def plan(request: Request) -> tuple[list[Part], list[Part]]:
+    """The parts that run on stored matrices, and those that run from the points; each within the request's memory.
+
+    Mixtures and precomputed kernels cannot run from the points. If they do not fit either, both lists are empty.
+    """
+    stored = list(_stored_parts(request))
+    can_stream = all(isinstance(gram, Gram) and gram.kernel.name != "precomputed" for gram in request.batch.grams)
+    if stored:
+        is_cached = any(gram in request.matrices for gram in request.batch.by_base())
+        keeps_card_busy = len(stored[0]) * ROWS_PER_PROBLEM >= request.n_rows
+        if is_cached or keeps_card_busy or request.n_rows <= FEW_ROWS or not can_stream:
+            return stored, []
+    return [], list(_streamed_parts(request)) if can_stream else []
+
+
+def _stored_parts(request: Request) -> Iterator[Part]:
+    """The problems of one matrix stay together where they can. There are no parts if one problem is too large."""
+    matrix_bytes = 4 * request.n_points**2
+    problem_bytes = State.bytes_per_problem(request.n_rows, WIDTH) + max(map(own_bytes, request.batch.grams))
+    if matrix_bytes + problem_bytes > request.memory:
+        return
+    at_once = (request.memory - matrix_bytes) // problem_bytes
+    waiting: list[int] = []
+    used = 0
+    for problems in request.batch.by_base().values():
+        for start in range(0, len(problems), at_once):
+            some = problems[start : start + at_once]
+            needed = matrix_bytes + len(some) * problem_bytes
+            if used + needed > request.memory:
+                yield Part(request, np.array(waiting))
+                waiting = []
+                used = 0
+            waiting += some
+            used += needed
+    yield Part(request, np.array(waiting))
+
+
+def _streamed_parts(request: Request) -> Iterator[Part]:
+    """The problems of a part share their points and their kind of kernel."""
+    alike: dict[Hashable, list[int]] = {}
+    for problem, gram in enumerate(request.batch.grams):
+        base = gram.base
+        alike.setdefault((base.points, base.kernel.name, base.kernel.degree), []).append(problem)
+    at_once = max(1, request.memory // State.bytes_per_problem(request.n_rows, WIDE))
+    for problems in alike.values():
+        for start in range(0, len(problems), at_once):
+            yield Part(request, np.array(problems[start : start + at_once]))
+
+
+def interior_batches(parts: list[Part], memory: int) -> Iterator[tuple[list[Part], int]]:
+    """Batches for the interior-point method within `memory`, each with its bytes. Every problem must fit alone.
+
+    A batch is padded to its longest problem, so the problems go in the order of their rows.
+    """
+    rows = np.array([n for part in parts for n in part.training_rows])
+    waiting = np.argsort(-rows, kind="stable")
+    while len(waiting):
+        problem_bytes = interior_point.bytes_per_problem(int(rows[waiting[0]]))
+        chosen, waiting = np.split(waiting, [memory // problem_bytes])
+        yield list(select(parts, np.sort(chosen))), len(chosen) * problem_bytes
