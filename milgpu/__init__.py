@@ -9,38 +9,23 @@ from typing import TYPE_CHECKING, Any
 from milgpu.runtime import VERSION
 
 if TYPE_CHECKING:
-    from milgpu.core.bags import Bags
-    from milgpu.core.dataset import Dataset
-    from milgpu.core.registry import register
-    from milgpu.data.public.catalogue import fetch
-    from milgpu.data.reading import read
-    from milgpu.evaluation.importance import feature_importance
-    from milgpu.evaluation.metrics import scorer
-    from milgpu.evaluation.validation import cross_validate, evaluate
-    from milgpu.learners.meta.average import Averaged
-    from milgpu.learners.meta.search import BagSearchCV
-    from milgpu.learners.meta.transformer import InstanceTransformer
-    from milgpu.learners.saving import load, save
-    from milgpu.runtime.errors import InputError
+    from milgpu.core.bags import Bags as Bags
+    from milgpu.core.dataset import Dataset as Dataset
+    from milgpu.core.registry import register as register
+    from milgpu.data.public.catalogue import fetch as fetch
+    from milgpu.data.reading import read as read
+    from milgpu.evaluation.importance import feature_importance as feature_importance
+    from milgpu.evaluation.metrics import scorer as scorer
+    from milgpu.evaluation.validation import cross_validate as cross_validate
+    from milgpu.evaluation.validation import evaluate as evaluate
+    from milgpu.learners.meta.average import Averaged as Averaged
+    from milgpu.learners.meta.search import BagSearchCV as BagSearchCV
+    from milgpu.learners.meta.transformer import InstanceTransformer as InstanceTransformer
+    from milgpu.learners.saving import load as load
+    from milgpu.learners.saving import save as save
+    from milgpu.runtime.errors import InputError as InputError
 
 __version__ = VERSION
-__all__ = [
-    "Averaged",
-    "BagSearchCV",
-    "Bags",
-    "Dataset",
-    "InputError",
-    "InstanceTransformer",
-    "cross_validate",
-    "evaluate",
-    "feature_importance",
-    "fetch",
-    "load",
-    "read",
-    "register",
-    "save",
-    "scorer",
-]
 
 _HOMES = {
     "Averaged": "learners.meta.average",
@@ -59,6 +44,7 @@ _HOMES = {
     "save": "learners.saving",
     "scorer": "evaluation.metrics",
 }
+__all__ = list(_HOMES)
 _PACKAGES = ("core", "data", "evaluation", "learners", "nn", "runtime", "solvers", "storage")
 
 

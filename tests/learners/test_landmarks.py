@@ -52,7 +52,7 @@ def test_so_it_is_at_the_default_tol():
 
 @pytest.mark.parametrize("normalize", [True, False])
 def test_mi_smo_is_svc_on_the_sums_of_nystroem_features(normalize, monkeypatch):
-    monkeypatch.setattr("milgpu.solvers.landmarks.gram.tile_side", lambda device: 7)  # bags straddle blocks
+    monkeypatch.setattr("milgpu.solvers.landmarks.nystroem.tile_side", lambda device: 7)  # bags straddle blocks
     model = MISMO(gamma=0.1, scale=None, normalize=normalize, landmarks=15, tol=1e-10, threshold=None)
     model.fit(DATA.bags, DATA.labels)
     features = Nystroem(gamma=0.1, n_components=15).fit(model.expansion_.support + model.expansion_.origin)

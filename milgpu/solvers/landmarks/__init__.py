@@ -1,8 +1,7 @@
 """The SVM solver for Gram matrices with landmarks: a linear SVM on Nystroem features, in the primal, on any device.
 
-`nystroem.py` draws the landmarks and makes the feature map, and `gram.py` says what is approximated. `features.py`
-computes the features in blocks. `newton.py` states the problem and solves it, and `working_sets.py` spares it most of
-the examples where it can.
+`nystroem.py` draws the landmarks and makes the feature map, and `features.py` computes the features in blocks.
+`newton.py` states the problem and solves it, and `working_sets.py` spares it most of the examples where it can.
 """
 
 import warnings
@@ -14,8 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from milgpu.runtime.device import memory_budget
 from milgpu.solvers.landmarks.features import PointFeatures
-from milgpu.solvers.landmarks.gram import LandmarkGram, LandmarkSetGram
-from milgpu.solvers.landmarks.nystroem import LandmarkSampler
+from milgpu.solvers.landmarks.nystroem import LandmarkGram, LandmarkSampler, LandmarkSetGram
 from milgpu.solvers.landmarks.working_sets import LandmarkSVM, Problem, solve_together
 from milgpu.solvers.svm.batch import AnyGram
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from milgpu.solvers.kernels import tile_side
-from milgpu.solvers.landmarks.gram import LandmarkGram, add_by_owner
-from milgpu.solvers.landmarks.nystroem import FeatureMap
+from milgpu.solvers.landmarks.nystroem import FeatureMap, LandmarkGram, add_by_owner
 from milgpu.solvers.mixtures import MixedGram
 
 PANEL = 128  # columns of a triangular or symmetric product that are computed at once

@@ -34,7 +34,7 @@ SMALL_CHANGE = 0.2
 SMALL_LAST_CHANGE = 0.03
 SCORE_CHANGE = 4  # times `tol`: the root mean square change of the scores in the very last step
 
-# The sample starts at the largest of these sizes.
+# The Hessian's sample starts at the largest of these sizes.
 SAMPLE_PER_FEATURE = 6
 SAMPLE_SHARE = 1 / 40  # of the examples
 LEAST_SAMPLE = 2000

@@ -2,6 +2,8 @@
 
 With `K = L L'` the kernel matrix of the landmarks z, the features of a point x are `inverse(L) k(z, x)`. Williams and
 Seeger, "Using the Nystroem method to speed up kernel machines", NIPS 2000.
+
+A `LandmarkGram` says which Gram matrix a map approximates. Like a `Gram`, it stores nothing.
 """
 
 import math
@@ -16,7 +18,7 @@ from torch import Tensor
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits
 from milgpu.runtime.threads import single_threaded_blas
-from milgpu.solvers.kernels import Kernel, KernelExpansion
+from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, tile_side
 from milgpu.solvers.svm import LARGEST_KERNEL_VALUE
 
 # A landmark is dropped if the others span it but for this share of its squared norm in feature space.
@@ -24,6 +26,8 @@ LEAST_PIVOT = 1e-13
 LEAST_PIVOT_OF_SPREAD = 1e-10
 LEAST_EXPONENT = -50.0  # far below it, `exp` gives subnormal numbers, which are slow
 OVERFLOW = "the kernel overflows; scale the features, or lower gamma or degree"
+
+WIDTH_PER_ROOT_TOL = 16
 
 
 class LandmarkSampler:
@@ -183,3 +187,95 @@ def _whitening(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     kept = pivots[:rank].astype(np.int64) - 1
     inverse, _ = lapack.dtrtri(np.triu(factor[:rank, :rank]))
     return kept, np.ascontiguousarray(inverse / norms[kept, None])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LandmarkGram(Gram):
+    """A `Gram`, with the landmarks through which `solve_landmark_svm` sees it. It is equal only to itself.
+
+    Parameters
+    ----------
+    points : Points
+    kernel : Kernel
+    landmarks : int ndarray of shape (m,)
+        Indices of points.
+    coverage : float
+        The landmarks' share of the distinct training points.
+    """
+
+    landmarks: np.ndarray
+    coverage: float
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def smoothing(self, tol: float) -> float:
+        """The width, in units of score, over which the corner of the hinge is rounded.
+
+        It is `16 sqrt(tol) (1 - coverage)`, and at least `tol`. Where the kernel is exact, so is the hinge, to `tol`.
+        """
+        return max(tol, WIDTH_PER_ROOT_TOL * math.sqrt(tol) * (1 - self.coverage))
+
+    def feature_map(self) -> FeatureMap:
+        """Factorise the landmarks' kernel matrix. The same landmarks give the same map."""
+        chosen = self.points.x[torch.from_numpy(self.landmarks).to(self.points.x.device)]
+        origin = chosen.mean(0) if self._is_centred() else torch.zeros_like(chosen[0])
+        return FeatureMap.of(self.kernel, chosen, origin)
+
+    def _is_centred(self) -> bool:
+        return self.kernel.name != "poly"
+
+    def kernel_rows(self, rows: slice | np.ndarray, feature_map: FeatureMap, out: Tensor) -> Tensor:
+        """Write some rows' kernel values with the landmarks into `out`, of shape `(rows, rank)`, and return it."""
+        x = self.points.x
+        chosen = x[rows] if isinstance(rows, slice) else x[torch.from_numpy(rows).to(x.device)]
+        return feature_map.kernel_values(chosen, out)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LandmarkSetGram(LandmarkGram):
+    """The same for n sets of consecutive points. A set's features are the sum of its points', over its norm.
+
+    Parameters
+    ----------
+    sizes : int ndarray of shape (n,)
+    norms : float64 tensor of shape (n,)
+    """
+
+    sizes: np.ndarray
+    norms: Tensor
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum(self.sizes) - self.sizes
+
+    def _is_centred(self) -> bool:
+        return self.kernel.name == "rbf"  # moving the origin of the linear kernel would move each set by its size
+
+    def kernel_rows(self, rows: slice | np.ndarray, feature_map: FeatureMap, out: Tensor) -> Tensor:
+        x = self.points.x
+        sets = np.arange(len(self))[rows]
+        sizes = self.sizes[sets]
+        owners = np.repeat(np.arange(len(sets)), sizes)
+        members = np.arange(len(owners)) + (self._starts[sets] - (np.cumsum(sizes) - sizes))[owners]
+        lowered = self.kernel.lowered
+        step = tile_side(x.device)
+        out.zero_()
+        for start in range(0, len(members), step):
+            some = x[torch.from_numpy(members[start : start + step]).to(x.device)]
+            values = feature_map.kernel_values(some, out.new_empty((len(some), out.shape[1])))
+            add_by_owner(out, values, owners[start : start + step])
+        out.add_(torch.from_numpy(lowered * sizes[:, None]).to(out))
+        return out.div_(self.norms[torch.from_numpy(sets).to(x.device), None]).sub_(lowered)
+
+
+def add_by_owner(totals: Tensor, values: Tensor, owners: np.ndarray) -> None:
+    """Add each row of `values` to the row of `totals` that `owners` names. `owners` rises in steps of 0 or 1."""
+    if totals.device.type == "cpu":
+        totals.index_add_(0, torch.from_numpy(owners), values)
+    else:  # `index_add_` is not repeatable on CUDA
+        lengths = torch.from_numpy(np.bincount(owners - owners[0])).to(totals.device)
+        totals[owners[0] : owners[-1] + 1] += torch.segment_reduce(values, "sum", lengths=lengths, unsafe=True)

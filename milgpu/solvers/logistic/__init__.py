@@ -2,6 +2,8 @@
 
 It is torch code for any device, and float64 throughout. A matrix product rounds a row by the rows beside it, and in
 float32 that is enough to send a few problems of a search to another local optimum.
+
+`fit_sigmoid` is the case of one feature, a model's score, which SciPy solves.
 """
 
 import numpy as np

@@ -21,7 +21,7 @@ SMALL_PAIRS = 2**25  # bytes; larger `Pairs` are stored only for several Gram ma
 SMALL_MATRIX = 2**29  # bytes; a larger Gram matrix is stored at once only for `MANY_PROBLEMS`, and else when it pays
 MANY_PROBLEMS = 3
 SMALL_MIXTURE = 2**26  # bytes; a mixture's matrix up to this size is formed, if that many problems share it
-MOST_BASES_KEPT = 10  # active-set bases of one Gram matrix that stay in memory until that check
+MOST_BASES_KEPT = 10  # active-set bases of one Gram matrix that stay in memory until the certificates are checked
 
 PLAIN_ROUNDS = 6  # of SMO in one pass on the stored matrix
 WIDE_ROUNDS = 100  # of SMO in one pass on a subproblem
