@@ -20,8 +20,9 @@ from milgpu import Bags
 from milgpu.fitting.pool import Pool
 from milgpu.learners import ABMIL, DeepLearner
 from milgpu.learners.base import Job
-from milgpu.training.stacked.together import new_stack
-from milgpu.training.trainer import Run, Trainer
+from milgpu.training import Trainer
+from milgpu.training.device_stack import DeviceStack
+from milgpu.training.eager import EagerSteps
 
 ATTENTION = 128
 # Bags, their median and greatest size, features, and the width of the embeddings.
@@ -37,23 +38,22 @@ def generated(workload: str) -> tuple[Bags, np.ndarray, int]:
 
 
 def new_trainer(learner: DeepLearner, bags: Bags, y: np.ndarray) -> Trainer:
-    """The trainer that `learner.fit` would run, so that its epochs can be taken one by one."""
+    """The trainer that `learner.fit` would run without validation bags, so that its epochs can be taken one by one."""
     job = Job.on_all(learner, bags, y)
     prepared = Pool(bags, job).prepare(job)
-    model = prepared.task.learner
-    return model._trainer(model._feed(prepared.bags, reused=True), prepared.y, seed=0)
+    return next(prepared.task.learner._trainers(prepared.bags, prepared.y, None, np.zeros(len(y), bool), None, ""))
 
 
 def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:
     plain: dict[str, Any] = {"dropout": 0.0, "weight_decay": 0.0, "scale": None, "precision": "float32"}
+    plain["epochs"] = 1000  # more than are timed
     learner = ABMIL(hidden=(width,), attention_width=ATTENTION, batch_size=batch, lr=1e-4, device=device, **plain)
     trainer = new_trainer(learner, bags, y)
-    every = np.arange(len(bags))
-    stack = None if device == "cpu" else new_stack([Run(trainer, every, every[:0], None, "")])  # as in a fit
+    steps = EagerSteps(trainer) if device == "cpu" else DeviceStack([trainer])  # as in a fit
 
     def epoch() -> float:
-        loss = trainer.epoch(every, len(trainer.history)) if stack is None else stack.epoch()[stack.runs[0]][0]
-        trainer.record(loss, np.nan, has_validation=False)
+        (loss,) = steps.train(lambda: None)
+        trainer.record(loss, np.nan)
         return loss
 
     return epoch

@@ -10,10 +10,9 @@ from milgpu.nn.aggregators import (
     TopKAggregator,
 )
 from milgpu.nn.attention import ABMILNetwork, AttentionScorer, ConjunctiveNetwork
-from milgpu.nn.average import AverageNetwork
 from milgpu.nn.clam import CLAMNetwork
 from milgpu.nn.dsmil import DSMILNetwork
-from milgpu.nn.network import BagNetwork, Explanation, MILNetwork, SILNetwork
+from milgpu.nn.network import AverageNetwork, BagNetwork, Explanation, MILNetwork, SILNetwork
 from milgpu.nn.scorers import LinearScorer, MLPEncoder, MLPScorer
 from milgpu.nn.transmil import TransMILNetwork
 

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from milgpu.core.bags import BagsLike, as_bags
 from milgpu.core.segments import bag_mean, bag_softmax, bag_sum
-from milgpu.nn import fused
 from milgpu.nn.network import Explanation, MILNetwork, widened
-from milgpu.nn.scorers import LinearScorer
+from milgpu.nn.scorers import LinearScorer, can_fuse
 
 
 class AttentionScorer(nn.Module):
@@ -39,6 +38,10 @@ class AttentionScorer(nn.Module):
         if self.u is not None:
             hidden = hidden * self.u(h).sigmoid_()
         return widened(self.w(hidden))
+
+    def is_gated_as_built(self) -> bool:
+        """Whether it has the gate, and a user has replaced none of its layers."""
+        return [type(layer) for layer in self.children()] == [nn.Linear, nn.Linear, LinearScorer]
 
 
 class ABMILNetwork(MILNetwork):
@@ -89,11 +92,11 @@ class ABMILNetwork(MILNetwork):
     def _logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each instance's attention logit, and its class logits."""
         h = self.encoder(x)
-        attention = self.attention
-        is_plain = isinstance(self.head, nn.Linear)  # and not stacked
-        if not is_plain or attention.u is None or not fused.applies(h, attention, self.head):
+        attention: Any = self.attention
+        is_plain = type(self.head) is LinearScorer and type(attention) is AttentionScorer
+        if not (is_plain and can_fuse(h, attention, self.head) and attention.is_gated_as_built()):
             return attention(h), widened(self.head(h))
-        from milgpu.nn.fused.gate import GatedLogits
+        from milgpu.nn.fused import GatedLogits
 
         weight = torch.cat([attention.v.weight, attention.u.weight / 2, self.head.weight])
         bias = torch.cat([attention.v.bias, attention.u.bias / 2, self.head.bias])

@@ -52,3 +52,22 @@ def dropped(h: Tensor, keys: Tensor, first_unit: int, rate: float) -> Tensor:
         return h
     is_kept = random_numbers(keys, first_unit, h.shape[1]) >= threshold_of(rate)
     return h * is_kept * (1 / (1 - rate))
+
+
+def relu_dropout(z: Tensor, keys: Tensor, first_unit: int, thresholds: Tensor, scales: Tensor) -> Tensor:
+    """A layer's ReLU and dropout, for several models whose rates are on the device.
+
+    Parameters
+    ----------
+    z : tensor of shape (rows, width)
+        Each model has an equal share of the rows.
+    keys : int64 tensor of shape (rows,)
+    first_unit : int
+    thresholds, scales : tensor of shape (models, 1)
+
+    Returns
+    -------
+    tensor of the shape and the type of `z`
+    """
+    is_kept = random_numbers(keys, first_unit, z.shape[1]).view(len(scales), -1) >= thresholds
+    return (z.relu() * (is_kept * scales).view_as(z)).to(z.dtype)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.segments import bag_argmax, bag_max, bag_softmax, bag_sum, per_instance
 from milgpu.nn.network import Explanation, MILNetwork, widened
-from milgpu.nn.stacked.modules import terms
 
 
 class _Streams(NamedTuple):
@@ -54,7 +53,7 @@ class DSMILNetwork(MILNetwork):
         self.query = nn.Sequential(
             nn.Linear(width, attention_width), nn.ReLU(), nn.Linear(attention_width, attention_width), nn.Tanh()
         )
-        self.head = nn.Linear(outputs * width, outputs)
+        self.head = BlockLinear(outputs * width, outputs)
 
     def explain(self, bags: BagsLike) -> Explanation:
         streams = self._streams(as_bags(bags))
@@ -82,7 +81,7 @@ class DSMILNetwork(MILNetwork):
 
         # The head is linear, so it can come before the sums: added[j, o, c] is what h_j adds to output o through the
         # sum of class c. A sum's weights add up to 1, so the bias can come before it too.
-        added = widened(terms(self.head, h)).view(n_instances, outputs, outputs)
+        added = widened(self.head(h)).view(n_instances, outputs, outputs)
         pooled_logits = bag_sum((added * a[:, None]).sum(2), bags)
         instance_logits = (critic_logits + added.sum(2)) / 2
         return _Streams(max_logits, pooled_logits, instance_logits, a)
@@ -99,3 +98,33 @@ def _attention(q: Tensor, critical_rows: Tensor, bags: Bags) -> Tensor:
     else:
         similarity = (q[:, None] * per_instance(critical_q, bags)).sum(2)
     return bag_softmax(widened(similarity) / d**0.5, bags)
+
+
+class BlockLinear(nn.Linear):
+    """A linear layer whose input is several blocks of one width. It gives what `h` would add, as each of those.
+
+    It maps (rows, width) to (rows, outputs * blocks). Each block's term has an equal share of the bias.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, *in_blocks(self.weight, self.bias, input.shape[-1]))
+
+
+def in_blocks(weight: Tensor, bias: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of the plain linear layer that equals a `BlockLinear` with blocks of `width` inputs.
+
+    Parameters
+    ----------
+    weight : tensor of shape (..., outputs, blocks * width)
+    bias : tensor of shape (..., outputs)
+    width : int
+
+    Returns
+    -------
+    weight : tensor of shape (..., outputs * blocks, width)
+    bias : tensor of shape (..., outputs * blocks)
+    """
+    blocks = weight.shape[-1] // width
+    if blocks == 1:
+        return weight, bias
+    return weight.unflatten(-1, (blocks, width)).flatten(-3, -2), bias.repeat_interleave(blocks, -1) / blocks

@@ -1,6 +1,7 @@
-"""The base class of the MIL networks, and the two networks that score each instance by itself."""
+"""The base class of the MIL networks, the two networks that score each instance by itself, and ensembles."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -98,22 +99,6 @@ class MILNetwork(nn.Module):
         return target_of_scores(logits) if self.learner_target is None else self.learner_target
 
 
-def log_loss(logits: Tensor, y: Tensor) -> Tensor:
-    """The cross-entropy of each row, computed in at least float32.
-
-    Parameters
-    ----------
-    logits : tensor of shape (rows,) for two classes, or (rows, classes)
-    y : tensor of shape (rows,)
-        The classes, counted from 0.
-
-    Returns
-    -------
-    tensor of shape (rows,)
-    """
-    return target_of_scores(logits).loss(widened(logits), y)
-
-
 def widened(values: Tensor) -> Tensor:
     """The values in at least float32, which sums over a bag need under mixed precision."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
@@ -180,3 +165,35 @@ class SILNetwork(BagNetwork):
         logits = self._instance_logits(bags.x)
         instance_y = y.index_select(0, bags.index)
         return bag_mean(self.target_loss(logits, instance_y), bags)
+
+
+class AverageNetwork(MILNetwork):
+    """The mean of several networks' logits, and of their attention weights.
+
+    Parameters
+    ----------
+    members : iterable of MILNetwork
+        Their outputs have the same shapes.
+
+    Attributes
+    ----------
+    members : torch.nn.ModuleList
+    """
+
+    def __init__(self, members: Iterable[MILNetwork]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def explain(self, bags: BagsLike) -> Explanation:
+        bags = as_bags(bags)
+        members: Iterable[Any] = self.members
+        bag, instance, attention = zip(*(member.explain(bags) for member in members), strict=True)
+        return Explanation(_mean(bag), _mean(instance), None if attention[0] is None else _mean(attention))
+
+    def forward(self, bags: BagsLike) -> Tensor:
+        bags = as_bags(bags)
+        return _mean(member(bags) for member in self.members)
+
+
+def _mean(values: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(values)).mean(0)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from milgpu.nn import fused
 from milgpu.nn.dropout import dropped, later_keys
 
 # Adam moves every weight at about one speed, so without this a covariate would lag far behind a wide embedding.
 # Stored weights depend on it.
 COVARIATE_GAIN = 30.0
 LAYER = [nn.Linear, nn.ReLU, nn.Dropout]  # the modules that make one layer of an `MLPEncoder`
+FEWEST_FUSED_ROWS = 256  # fewer do not repay loading the compiled code
 
 
 class LinearScorer(nn.Linear):
@@ -64,17 +64,18 @@ class MLPEncoder(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         modules: list[Any] = list(self)
-        can_fuse = fused.applies(input, *modules)
+        is_fused = can_fuse(input, *modules)
         keys = self.keys
-        if keys is None and can_fuse:  # in a user's own loop, the masks follow torch's global generator
+        if keys is None and is_fused:  # in a user's own loop, the masks follow torch's global generator
             keys = later_keys(torch.randint(2**62, ()), torch.arange(len(input)))
-        if keys is None or keys.shape != input.shape[:-1] or not _are_as_built(modules):
+        has_keys = keys is not None and keys.shape == input.shape[:-1]
+        if not (has_keys and self.is_as_built() and all(dropout.training for dropout in modules[2::3])):
             return super().forward(input)
 
         first_unit = 0
         for linear, relu, dropout in zip(modules[::3], modules[1::3], modules[2::3], strict=True):
-            if can_fuse:
-                from milgpu.nn.fused.layer import Layer
+            if is_fused:
+                from milgpu.nn.fused import Layer
 
                 input = Layer.apply(input, linear.weight, linear.bias, keys, first_unit, dropout.p)
             else:
@@ -82,12 +83,12 @@ class MLPEncoder(nn.Sequential):
             first_unit += linear.out_features
         return input
 
-
-def _are_as_built(modules: list[Any]) -> bool:
-    """Whether an encoder's modules, some of which a user may have changed, are the usual ones in training."""
-    if [type(module) for module in modules] != LAYER * (len(modules) // 3):
-        return False
-    return all(dropout.training and dropout.p < 1 and not dropout._forward_hooks for dropout in modules[2::3])
+    def is_as_built(self) -> bool:
+        """Whether the modules, some of which a user may have changed, are the usual ones."""
+        modules: list[Any] = list(self)
+        if [type(module) for module in modules] != LAYER * (len(modules) // 3):
+            return False
+        return all(dropout.p < 1 and not dropout._forward_hooks for dropout in modules[2::3])
 
 
 class MLPScorer(nn.Module):
@@ -175,3 +176,48 @@ class CovariateEncoder(nn.Module):
         h = self.encoder(x[:, : -self.n_covariates].contiguous())
         covariates = self.gain * x[:, -self.n_covariates :]
         return torch.cat([h, nn.functional.pad(covariates.to(h.dtype), (0, self.padding))], 1)
+
+
+class PatchEncoder(nn.Module):
+    """Gives a user's encoder patches of shape (instances, channels, height, width), as torch's layers take them."""
+
+    def __init__(self, encoder: nn.Module, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.shape = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.encoder(x.unflatten(1, self.shape).permute(0, 3, 1, 2))
+
+
+def can_fuse(x: Tensor, *replaced: nn.Module) -> bool:
+    """Whether a layer of `nn.fused` may stand in for some modules.
+
+    It may in eager training on the CPU, at full precision, on enough rows, and where no hook would go uncalled.
+
+    Parameters
+    ----------
+    x : tensor of shape (instances, features)
+        The modules' input.
+    *replaced : Module
+
+    Returns
+    -------
+    bool
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and x.device.type == "cpu"
+        and x.ndim == 2
+        and len(x) >= FEWEST_FUSED_ROWS
+        and x.dtype in (torch.float32, torch.float64)
+        and torch.is_grad_enabled()
+        and not torch.is_autocast_enabled("cpu")
+        and all(own.training and not has_hooks(own) for module in replaced for own in module.modules())
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether torch calls other functions in the module's forward or backward pass, its children aside."""
+    forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward_hooks or module._backward_hooks or module._backward_pre_hooks)

@@ -3,21 +3,43 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, row_ranges
 from milgpu.core.lazy import LazyBags
-from milgpu.runtime.device import staged
-from milgpu.training.buffers import Buffers
+from milgpu.runtime import processes
+from milgpu.runtime.device import is_out_of_memory, staged
 from milgpu.training.resident import Resident
-from milgpu.training.sampling import Sample
-from milgpu.training.uploads import PIECE_BYTES, Pieces, read_ahead, uploaded
+from milgpu.training.uploads import PIECE_BYTES, Buffers, Pieces, read_ahead, uploaded
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class Sample(NamedTuple):
+    """One epoch's choice of instances. A bag's part depends neither on its batch nor on the process that reads it.
+
+    Attributes
+    ----------
+    size : int
+        The most instances of a bag.
+    seed, epoch : int
+    """
+
+    size: int
+    seed: int
+    epoch: int
+
+    def rows(self, bag: int, n_instances: int) -> np.ndarray | None:
+        """Distinct rows of a bag in their own order, which TransMIL may rely on; or None, for all of them."""
+        if n_instances <= self.size:
+            return None
+        rng = np.random.default_rng(np.random.SeedSequence([self.seed, self.epoch], spawn_key=[bag]))
+        return np.sort(rng.choice(n_instances, self.size, replace=False, shuffle=False))
 
 
 class _Request(NamedTuple):
@@ -80,7 +102,9 @@ class Feed:
         elif device.type != "cpu":
             self._resident = Resident.of(bags, device, make=reused)
 
-    def __call__(self, plan: Iterable[np.ndarray], sample: Sample | None = None) -> Iterator[tuple[Bags, Tensor]]:
+    def __call__(
+        self, plan: Iterable[np.ndarray], sample: Sample | None = None, with_attrs: bool = True
+    ) -> Iterator[tuple[Bags, Tensor]]:
         """Give micro-batches, one after another.
 
         Parameters
@@ -89,6 +113,8 @@ class Feed:
             The indices of the bags of each micro-batch.
         sample : Sample, optional
             The instances to give. The default is all.
+        with_attrs : bool
+            Whether to give the instances' attributes, such as `coords`. They go to the device only if they are read.
 
         Yields
         ------
@@ -99,7 +125,7 @@ class Feed:
         """
         requests = [self._request(indices, sample) for indices in plan]
         for request, x in zip(requests, self._features(requests), strict=True):
-            yield self._as_bags(request, x)
+            yield self._as_bags(request, x, self._attrs(request) if with_attrs else {})
 
     def release(self) -> bool:
         """Give up the device's copy of bags from disk, for good. Say whether there was one."""
@@ -168,14 +194,22 @@ class Feed:
                 cache.read_into(number, out, rows)
         return self._prepare_copy(x)
 
-    def _as_bags(self, request: _Request, x: Tensor) -> tuple[Bags, Tensor]:
+    def _attrs(self, request: _Request) -> dict[str, Tensor]:
+        """The attributes of a micro-batch's instances, on the device where they are stored."""
+        stored = self.bags.stored_instance_attrs
+        if not stored:
+            return {}
+        rows = torch.from_numpy(_rows_of(request, self.bags.starts))
+        return {name: values[rows] for name, values in stored.items()}
+
+    def _as_bags(self, request: _Request, x: Tensor, attrs: dict[str, Tensor]) -> tuple[Bags, Tensor]:
         indices, sizes, _ = request
         integers = np.concatenate([indices, [0], np.cumsum(sizes), np.repeat(np.arange(len(sizes)), sizes)])
         indices_on_device, offsets, bag_of_row = self._send(integers).split([len(indices), len(indices) + 1, len(x)])
         if self.covariates is not None:
             x = torch.cat([x, self.covariates.index_select(0, indices_on_device).index_select(0, bag_of_row)], 1)
         micro_batch = Bags.from_offsets(
-            x, sizes, offsets, bag_of_row, ids=self.bags.ids[indices], schema=self.bags.schema
+            x, sizes, offsets, bag_of_row, ids=self.bags.ids[indices], schema=self.bags.schema, instance_attrs=attrs
         )
         return micro_batch, indices_on_device
 
@@ -187,15 +221,53 @@ class Feed:
         return values.to(self.device)
 
 
+class Budget:
+    """A limit on the instances of a micro-batch, which halves each time that the GPU runs out of memory.
+
+    Parameters
+    ----------
+    instances : int
+        The limit to begin with.
+    feed : Feed
+        As the last resort, its bags are taken off the device.
+    """
+
+    def __init__(self, instances: int, feed: Feed) -> None:
+        self.instances = instances
+        self.feed = feed
+
+    def reduce(self, sizes: np.ndarray) -> bool:
+        """Note that bags of these sizes did not fit, and say whether to try them again.
+
+        Halving is no use once each bag goes alone. And one of several processes cannot go back, since the others would
+        not.
+        """
+        if processes.count() > 1:
+            return False
+        largest = min(self.instances, int(sizes.sum()))
+        if len(sizes) == 1 or largest < np.sort(sizes)[:2].sum():
+            return self.feed.release()
+        self.instances = largest // 2
+        log.warning("the GPU ran out of memory; going on with max_instances=%d", self.instances)
+        return True
+
+    def retry(self, function: Callable[[], Result], sizes: np.ndarray) -> Result:
+        """Call `function`, which works on bags of these sizes within this budget, until the memory suffices."""
+        while True:
+            try:
+                return function()
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.reduce(sizes)):
+                    raise
+
+
 def _rows_of(request: _Request, starts: np.ndarray) -> np.ndarray:
     """A micro-batch's rows in a matrix where the bags have these `starts`."""
     indices, sizes, parts = request
     if parts is None:
-        within_bag = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    else:
-        pairs = zip(sizes, parts, strict=True)
-        within_bag = np.concatenate([np.arange(size) if rows is None else rows for size, rows in pairs])
-    return np.repeat(starts[indices], sizes) + within_bag
+        return row_ranges(starts[indices], sizes)
+    within_bag = [np.arange(size) if rows is None else rows for size, rows in zip(sizes, parts, strict=True)]
+    return np.repeat(starts[indices], sizes) + np.concatenate(within_bag)
 
 
 def _stored(bags: LazyBags, request: _Request) -> list[tuple[int, np.ndarray | None]]:

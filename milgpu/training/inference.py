@@ -11,9 +11,9 @@ from milgpu.core.targets import Target
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import monitor
 from milgpu.storage.fingerprint import fingerprint
-from milgpu.training.budget import Budget
-from milgpu.training.feed import Feed
-from milgpu.training.seeding import has_unknown_parts, seeded
+from milgpu.training.feed import Budget, Feed
+from milgpu.training.seeding import seeded
+from milgpu.training.structure import has_unknown_parts
 
 ROUNDING = 1e-5  # how far apart the scores of two copies of a bag may be
 
@@ -40,7 +40,7 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
         Under "bag" of shape (bags, ...), and under "instance" and "attention" of shape (instances, ...).
     """
     bags = feed.bags
-    limit = Budget(budget, feed.release)
+    limit = Budget(budget, feed)
     with seeded(feed.device, 0) if has_unknown_parts(network) else nullcontext():
         scores = limit.retry(lambda: _score_in_turn(network, feed, target, limit.instances, bags_only), bags.sizes)
     first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])

@@ -9,17 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from milgpu.nn.network import MILNetwork
-from milgpu.nn.scorers import MLPEncoder
-from milgpu.runtime.randomness import Stream, seed_of
-
-__all__ = ["drawing_from", "has_unknown_parts", "keyed_encoders", "seed_of", "seeded"]
-
-# Torch's layers that are known to draw nothing themselves. Any other is redirected, which costs a little time.
-PLAIN_LAYERS = frozenset(
-    {nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Unflatten}
-    | {nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm}
-    | {nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid}
-)
+from milgpu.runtime.randomness import Stream
+from milgpu.training.structure import is_known
 
 
 def seeded(device: torch.device, *keys: int) -> AbstractContextManager[None]:
@@ -44,41 +35,16 @@ def drawing_from(stream: Stream, network: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         modules = [network]
         for module in modules:  # the list grows as it is read
-            if _is_known(module):
+            if is_known(module):
                 modules += [child for child in module.children() if child not in modules]
             for name, value in _replacements(module, stream).items():
                 stack.enter_context(_replaced(module, name, value))
         yield
 
 
-def keyed_encoders(network: nn.Module) -> list[MLPEncoder]:
-    """The encoders whose dropout takes the instances' keys: those that no class of a user's may call in its own way."""
-    modules = [network] if _is_of_known_class(network) else []
-    for module in modules:  # the list grows as it is read
-        modules += [child for child in module.children() if _is_of_known_class(child) and child not in modules]
-    return [module for module in modules if isinstance(module, MLPEncoder)]
-
-
-def has_unknown_parts(network: nn.Module) -> bool:
-    """Whether a network runs a user's code or compiled code, which may draw random numbers in any way."""
-    return not all(map(_is_known, network.modules()))
-
-
-def _is_known(module: nn.Module) -> bool:
-    """Whether a call of the module, its children aside, draws only in the ways that `_replacements` provides for."""
-    if module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl:
-        return False
-    return _is_of_known_class(module)
-
-
-def _is_of_known_class(module: nn.Module) -> bool:
-    kind = type(module)
-    return kind in PLAIN_LAYERS or kind is nn.Dropout or kind.__module__.startswith("milgpu.")
-
-
 def _replacements(module: nn.Module, stream: Stream) -> dict[str, Any]:
     """The attributes with which a module draws from a stream."""
-    if not _is_known(module):
+    if not is_known(module):
         methods = ["_compiled_call_impl" if module._compiled_call_impl else "_call_impl"]  # these run the hooks too
         if isinstance(module, MILNetwork):
             methods.append("losses")

@@ -118,11 +118,11 @@ def test_a_stopped_run_ends_as_an_unbroken_one(target, settings, max_instances, 
     epochs = []
     batches = Trainer.batches
 
-    def counted(self, train, epoch):
-        epochs.append(epoch)
+    def counted(self):
+        epochs.append(len(self.history))
         if len(epochs) == 5:
             raise KeyboardInterrupt
-        return batches(self, train, epoch)
+        return batches(self)
 
     monkeypatch.setattr(Trainer, "batches", counted)
     with pytest.raises(KeyboardInterrupt), checkpoints.keeping(tmp_path, every=0):

@@ -77,14 +77,14 @@ def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkey
     ],
 )
 def test_early_stopping_splits_no_group_in_any_inner_fit(wrap, monkeypatch):
-    data, runs, sides = planted(96), DeepLearner._runs, []
+    data, trainers, sides = planted(96), DeepLearner._trainers, []
 
     def watched(*arguments):
-        for run in runs(*arguments):
-            sides.append([set(run.trainer.feed.bags.ids[part] // 4) for part in (run.train, run.validation)])
-            yield run
+        for trainer in trainers(*arguments):
+            sides.append([set(trainer.feed.bags.ids[part] // 4) for part in (trainer.train, trainer.validation)])
+            yield trainer
 
-    monkeypatch.setattr(DeepLearner, "_runs", watched)
+    monkeypatch.setattr(DeepLearner, "_trainers", watched)
     cross_validate(wrap(make("Net", epochs=1)), Dataset(data.bags, data.labels, groups=np.arange(96) // 4), 2)
     assert len(sides) >= 6
     assert all(validation and not train & validation for train, validation in sides)

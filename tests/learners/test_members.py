@@ -8,7 +8,7 @@ from scipy.special import logit, softmax
 
 import milgpu
 from milgpu import InputError
-from milgpu.training.seeding import seed_of
+from milgpu.runtime.randomness import seed_of
 from tests.fixtures.add import FIXTURES
 from tests.helpers import DEEP, make, planted
 

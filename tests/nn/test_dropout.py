@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from milgpu.nn.dropout import dropped, first_key, later_keys, random_numbers, threshold_of
-from milgpu.nn.fused.masks import kept_units
-from milgpu.nn.stacked.padded import relu_dropout
-from milgpu.training.stacked.device import check_activation
+from milgpu.nn.dropout import dropped, first_key, later_keys, random_numbers, relu_dropout, threshold_of
+from milgpu.nn.kernels import kept_units
+from milgpu.training.device_stack import check_activation
 from tests.helpers import DEEP, make, needles, planted
 from tests.solvers.triton_device import DEVICE, marks
 
@@ -77,7 +76,7 @@ def test_nor_on_whether_the_layers_are_fused():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *[torch.bfloat16] * (DEVICE.type == "cuda")])
 def test_tritons_kernels_give_plain_torchs_results(dtype):
     pytest.importorskip("triton")
-    from milgpu.nn.stacked.triton_dropout import ReluDropout
+    from milgpu.training.triton_dropout import ReluDropout
 
     check_activation(ReluDropout.apply, DEVICE, dtype, (256, 9))  # two blocks for each model, and part of one
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from milgpu import Bags, nn
+from milgpu.nn.fused import BLOCK
 
-ROWS = 2 * nn.fused.BLOCK + 7
+ROWS = 2 * BLOCK + 7
 
 
 def outputs_and_gradients(network, x, sizes):

@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from milgpu import Bags, nn
 from milgpu.core.targets import Binary, target_of_classes
-from milgpu.nn.network import log_loss
 
 WIDTH = 8
 NETWORKS = {
@@ -137,7 +136,7 @@ NAIVE = {
 @pytest.mark.parametrize("sizes", [[4, 1, 47], [3, 1, 4, 8, 64, 3]])  # TransMIL's landmarks divide 49 + 1 and 64 + 1
 @pytest.mark.parametrize("name", NETWORKS)
 def test_logits_losses_and_gradients(name, sizes, outputs, monkeypatch):
-    monkeypatch.setattr(nn.fused, "FEWEST_ROWS", 60)  # so that the two sizes take different paths
+    monkeypatch.setattr(nn.scorers, "FEWEST_FUSED_ROWS", 60)  # so that the two sizes take different paths
     torch.manual_seed(0)
     network = NETWORKS[name](outputs).double()
     bags = Bags(torch.randn(sum(sizes), 3).double(), sizes)
@@ -202,7 +201,7 @@ def test_half_precision_logits_have_a_float32_loss_with_or_without_a_target(shap
     y = torch.arange(4) % n_classes
     expected = torch.stack([loss(row, label) for row, label in zip(logits.float(), y, strict=True)])
     network = nn.MILNetwork()
-    torch.testing.assert_close(log_loss(logits, y), expected)
+    torch.testing.assert_close(nn.MILNetwork().target_loss(logits, y), expected)
     torch.testing.assert_close(network.target_loss(logits, y), expected)
     network.learner_target = target_of_classes(np.arange(n_classes))
     torch.testing.assert_close(network.target_loss(logits, y), expected)

@@ -15,7 +15,6 @@ import torch
 import triton
 
 from milgpu import Bags
-from milgpu.nn.stacked.triton_dropout import ReluDropout
 from milgpu.runtime.device import has_tf32
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.logistic import MOST_FEATURES
@@ -23,6 +22,7 @@ from milgpu.solvers.logistic import triton_kernels as logistic_kernels
 from milgpu.solvers.logistic.losses import LINKS, SoftmaxLoss
 from milgpu.solvers.svm.gpu import rounds
 from milgpu.solvers.svm.gpu import state as svm_state
+from milgpu.training.triton_dropout import ReluDropout
 from tests.solvers.problems import KERNELS, noisy, whole_part
 
 

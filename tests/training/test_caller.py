@@ -20,7 +20,7 @@ from milgpu.nn import ABMILNetwork, MLPEncoder
 from milgpu.runtime.caller import isolated_steps
 from milgpu.runtime.randomness import Stream, seed_of
 from milgpu.training.seeding import drawing_from
-from milgpu.training.stacked.stack import Stack
+from milgpu.training.stack import Stack
 from tests.helpers import DEEP, make, needles, planted
 
 DATA = planted()

@@ -12,6 +12,7 @@ from benchmarks.deep import new_trainer
 from milgpu.core.bags import micro_batches
 from milgpu.nn import transmil
 from milgpu.storage import checkpoints
+from milgpu.training.eager import EagerSteps
 from milgpu.training.trainer import Trainer
 from tests.helpers import DEEP, make, planted
 
@@ -53,9 +54,9 @@ def test_an_epoch_waits_for_the_device_once(name, budget, accelerator, monkeypat
     losses = []
     for device in (accelerator, "cpu"):
         learner = make(name, device=device, batch_size=4, max_instances=10)
-        trainer = new_trainer(learner, DATA.bags, DATA.labels)
+        steps = EagerSteps(new_trainer(learner, DATA.bags[:8], DATA.labels[:8]))
         with Waits() as waits:
-            losses.append(trainer.epoch(np.arange(8), 0))
+            losses += steps.train(lambda: None)
         assert waits.calls.total() == (device != "cpu")
     assert losses[0] == pytest.approx(losses[1])
 
@@ -91,10 +92,10 @@ def test_slides_are_streamed_to_a_device_and_a_fit_there_resumes(accelerator, tm
 
     with monkeypatch.context() as patch:
         patch.setenv("MILGPU_MEMORY_MB", "0")
-        patch.setattr(Trainer, "batches", lambda self, train, n: batches(self, train, n) if n < 2 else sys.exit())
+        patch.setattr(Trainer, "batches", lambda self: batches(self) if len(self.history) < 2 else sys.exit())
         with pytest.raises(SystemExit):
             scores(accelerator)
-        patch.setattr(Trainer, "batches", lambda self, train, n: batches(self, train, n) if n == 2 else sys.exit())
+        patch.setattr(Trainer, "batches", lambda self: batches(self) if len(self.history) == 2 else sys.exit())
         resumed = scores(accelerator)
     np.testing.assert_allclose(resumed, scores("cpu"), atol=1e-5)
 

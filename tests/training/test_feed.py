@@ -8,9 +8,8 @@ import milgpu
 from milgpu import Bags, InputError
 from milgpu.core.lazy import LazyBags
 from milgpu.learners import ABMIL
-from milgpu.training.buffers import Buffers
-from milgpu.training.feed import Feed
-from milgpu.training.sampling import Sample
+from milgpu.training.feed import Feed, Sample
+from milgpu.training.uploads import Buffers
 from tests.helpers import DEEP, make, planted
 
 CPU = torch.device("cpu")

@@ -15,11 +15,9 @@ import torch
 import milgpu
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.storage import checkpoints
-from milgpu.training import graphs, uploads
-from milgpu.training.stacked import device as device_stacks
-from milgpu.training.stacked import padded_steps, together
-from milgpu.training.stacked.device import DeviceStack
-from milgpu.training.stacked.stack import Stack
+from milgpu.training import device_stack, graphs, uploads
+from milgpu.training.device_stack import DeviceStack
+from milgpu.training.stack import Stack
 from milgpu.training.trainer import Trainer
 from tests.helpers import each, needles, with_target
 from tests.training.test_stacks import DATA, EVERY, STACKED, VARIANTS, in_the_loop, small, unlike_jobs
@@ -42,7 +40,7 @@ def graphed(accelerator, monkeypatch):
         return counted
 
     monkeypatch.setattr(graphs, "recorder_for", counting_recorder)
-    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)
+    monkeypatch.setattr(device_stack, "LEAST_ROWS", 0)
     return tally
 
 
@@ -129,9 +127,9 @@ def test_a_model_that_stops_early_causes_no_capture(graphed):
 
 
 def test_a_large_stack_is_made_anew_once_half_has_stopped(graphed, monkeypatch):
-    monkeypatch.setattr(device_stacks, "FEW_MODELS", 2)
+    monkeypatch.setattr(device_stack, "FEW_MODELS", 2)
     sizes = []
-    monkeypatch.setattr(together, "new_stack", lambda runs: sizes.append(len(runs)) or DeviceStack(runs))
+    monkeypatch.setattr("milgpu.training.fit.DeviceStack", lambda own: sizes.append(len(own)) or DeviceStack(own))
     jobs = [Job(small("Net", epochs=epochs), EVERY, DATA.labels) for epochs in (1, 2, 3, 4)]
     assert_replays_give_the_loops_models(graphed, jobs)
     assert sizes == [4, 2]
@@ -158,12 +156,13 @@ def test_a_resumed_checkpoint(on_disk, slides, graphed, tmp_path, monkeypatch):
     batches = Trainer.batches
     epochs = []
 
-    def stopping(trainer, train, epoch):
+    def stopping(trainer):
+        epoch = len(trainer.history)
         if epoch == 2 and 2 not in epochs:
             epochs.append(epoch)
             raise KeyboardInterrupt
         epochs.append(epoch)
-        return batches(trainer, train, epoch)
+        return batches(trainer)
 
     monkeypatch.setattr(Trainer, "batches", stopping)
     with checkpoints.keeping(tmp_path / "checkpoints", every=0):
@@ -193,15 +192,15 @@ def test_a_planted_python_counter_is_noticed(graphed):
 def test_and_one_that_the_first_replay_hides_fails_these_tests(graphed, monkeypatch):
     """The keys of the first epoch are baked in. Eager steps would be right."""
     first_keys = Stack._first_keys
-    later_keys = device_stacks.later_keys
+    later_keys = device_stack.later_keys
     epoch = SimpleNamespace(number=0)
 
     def keys_less_the_epoch(stack):
-        epoch.number = len(stack.runs[0].trainer.history)
+        epoch.number = len(stack.trainers[0].history)
         return first_keys(stack) - epoch.number
 
     monkeypatch.setattr(Stack, "_first_keys", keys_less_the_epoch)
-    monkeypatch.setattr(device_stacks, "later_keys", lambda keys, rows: later_keys(keys + epoch.number, rows))
+    monkeypatch.setattr(device_stack, "later_keys", lambda keys, rows: later_keys(keys + epoch.number, rows))
     jobs = jobs_for("ABMIL")[:1]
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_replays_give_the_loops_models(graphed, jobs)
@@ -238,7 +237,7 @@ def test_a_bad_capture_leads_to_eager_steps_and_one_warning(fault, sound_capture
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_the_hosts_work_in_an_epoch_does_not_grow_with_its_steps(on_disk, slides, graphed, counting, monkeypatch):
-    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 256)
+    monkeypatch.setattr(device_stack, "LEAST_ROWS", 256)
     tallies = []
     epoch = Stack.epoch
 

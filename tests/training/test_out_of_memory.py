@@ -6,8 +6,8 @@ import torch
 
 import milgpu
 from milgpu.learners import Net
+from milgpu.training.device_stack import DeviceStack
 from milgpu.training.feed import Feed
-from milgpu.training.stacked.device import DeviceStack
 from tests.helpers import make, planted
 from tests.training.test_stacks import assert_same, small
 
@@ -65,8 +65,8 @@ def test_a_stack_starts_again_in_halves_and_at_last_in_the_loop(accelerator, roo
     stacks = {}
 
     def cramped(self, batches):  # by now the epoch's steps have changed the networks
-        stacks[self] = len(self.runs)
-        if len(self.runs) > room:
+        stacks[self] = len(self.trainers)
+        if len(self.trainers) > room:
             raise torch.OutOfMemoryError("full")
         return validate(self, batches)
 

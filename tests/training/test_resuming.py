@@ -39,7 +39,7 @@ with checkpoints.keeping(sys.argv[1], every=0):
 @pytest.fixture
 def epochs(monkeypatch):
     seen, batches = [], Trainer.batches
-    monkeypatch.setattr(Trainer, "batches", lambda self, train, n: seen.append(n) or batches(self, train, n))
+    monkeypatch.setattr(Trainer, "batches", lambda self: seen.append(len(self.history)) or batches(self))
     return seen
 
 

@@ -1,6 +1,8 @@
 """A network learns the same in a stack as alone. The loop, with torch's own layers and Adam, is the oracle."""
 
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,14 +10,14 @@ import torch
 
 import milgpu
 from milgpu import BagSearchCV, InputError, nn
-from milgpu.learners import LEARNERS
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.runtime import monitor
 from milgpu.storage import checkpoints
-from milgpu.training.stacked import padded_steps, together
-from milgpu.training.stacked.device import DeviceStack
-from milgpu.training.stacked.stack import Stack
+from milgpu.training import device_stack
+from milgpu.training import fit as training
+from milgpu.training.eager import EagerSteps
+from milgpu.training.stack import Stack
 from milgpu.training.trainer import Trainer
 from tests.helpers import make, planted
 from tests.training.test_device import Operations, Waits
@@ -44,10 +46,22 @@ def unlike_jobs(learner, labels=DATA.labels, pool=None):
     ]
 
 
+@contextmanager
+def without_stacks():
+    """Inside, networks train as plain torch modules. It fails unless one has, and no stack was made."""
+    with (
+        mock.patch.object(training, "can_stack", return_value=False),
+        mock.patch.object(Stack, "__init__", side_effect=AssertionError("a stack was made")),
+        mock.patch.object(EagerSteps, "train", autospec=True, side_effect=EagerSteps.train) as train,
+    ):
+        yield
+    assert train.called
+
+
 def in_the_loop(job, bags=DATA.bags):
-    kind = type("Looped", (type(job.learner),), {})  # a subclass is never stacked
-    (fit,) = fit_jobs(bags, [replace(job, learner=kind(**job.learner.get_params(deep=False)))])
-    return fit.model
+    with without_stacks():
+        (fit,) = fit_jobs(bags, [job])
+        return fit.model
 
 
 def assert_same(found, expected, atol=1e-9):
@@ -65,7 +79,7 @@ def stacks(monkeypatch):
     make_stack = Stack.__init__
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(
-        Stack, "__init__", lambda self, runs, *rest: sizes.append(len(runs)) or make_stack(self, runs, *rest)
+        Stack, "__init__", lambda self, own, *rest: sizes.append(len(own)) or make_stack(self, own, *rest)
     )
     return sizes
 
@@ -73,7 +87,7 @@ def stacks(monkeypatch):
 @pytest.fixture
 def padded(monkeypatch):
     """The form that a GPU takes, on the CPU."""
-    monkeypatch.setattr(together, "new_stack", DeviceStack)
+    monkeypatch.setattr(training, "_fit_on_host", training._fit_on_device)
 
 
 VARIANTS = [
@@ -96,8 +110,8 @@ def test_a_stack_gives_the_loops_models(name, changes, classes, stacks):
 
 
 def test_so_it_does_in_float32_on_threads_and_where_some_batches_take_the_fused_layers(monkeypatch):
-    monkeypatch.setattr(nn.fused, "FEWEST_ROWS", 27)
-    monkeypatch.setattr(together, "PYTHON_WORK", 1)
+    monkeypatch.setattr(nn.scorers, "FEWEST_FUSED_ROWS", 27)
+    monkeypatch.setattr(training, "PYTHON_WORK", 1)
     threads = torch.get_num_threads()
     jobs = unlike_jobs(small("ABMIL", precision="float32"), pool=EVERY)
     torch.set_num_threads(2)
@@ -121,7 +135,7 @@ def test_the_padded_form_gives_the_loops_models(name, padded):
 @pytest.mark.parametrize("name", STACKED)
 def test_in_mixed_precision_it_stays_near_float32(name, members, padded, monkeypatch):
     monkeypatch.setattr("milgpu.learners.deep.learner.has_fast_bfloat16", lambda device: True)
-    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)
+    monkeypatch.setattr(device_stack, "LEAST_ROWS", 0)
     bags = DATA.bags.with_covariates(np.sin(EVERY))
     learner = small(name, members=members, epochs=1, lr=0.001)
     mixed, exact = (learner.with_params({"precision": own}).fit(bags, DATA.labels) for own in ("auto", "float32"))
@@ -136,7 +150,7 @@ def test_the_padded_form_learns_in_mixed_precision(padded, monkeypatch):
 
 @pytest.mark.parametrize("name", STACKED)
 def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the_models(name, accelerator, monkeypatch):
-    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)  # the spare bags of few models would be long enough for chunks
+    monkeypatch.setattr(device_stack, "LEAST_ROWS", 0)  # the spare bags of few models would be long enough for chunks
     monkeypatch.setattr("milgpu.training.graphs.recorder_for", lambda device: None)
     counts = []
     epoch = Stack.epoch
@@ -160,7 +174,7 @@ def test_on_a_device_an_epoch_waits_once_and_its_operations_do_not_grow_with_the
     "name", ["ABMIL", *(pytest.param(name, marks=pytest.mark.slow) for name in STACKED if name != "ABMIL")]
 )
 def test_fifty_networks_take_the_launches_of_five_and_upload_once_an_epoch(name, pretend_device, counting, monkeypatch):
-    monkeypatch.setattr(padded_steps, "LEAST_ROWS", 0)
+    monkeypatch.setattr(device_stack, "LEAST_ROWS", 0)
     monkeypatch.setattr("milgpu.training.graphs.recorder_for", lambda device: None)
     tallies = []
     epoch = Stack.epoch
@@ -196,7 +210,7 @@ def test_jobs_are_taken_only_as_they_are_trained(stacks):
     taken = []
     job = Job(small("Net", epochs=1), EVERY, DATA.labels)
     next(fit_jobs(DATA.bags, (taken.append(seed) or replace(job, seed=seed) for seed in range(100))))
-    assert stacks == [len(taken)] == [together.HOST_STACK]
+    assert stacks == [len(taken)] == [training.HOST_STACK]
 
 
 class Halved(nn.MeanAggregator):
@@ -207,8 +221,8 @@ class Halved(nn.MeanAggregator):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"encoder": lambda features: torch.nn.Linear(features, 4)},
-        {"scorer": torch.nn.Linear(3, 1)},
+        {"encoder": lambda features: torch.nn.Sequential(torch.nn.Linear(features, 4), torch.nn.LayerNorm(4))},
+        {"scorer": torch.nn.Linear(3, 1, bias=False)},
         {"aggregator": Halved()},
         {"aggregator": nn.LogSumExpAggregator(torch.nn.Parameter(torch.tensor(1.0)))},
         {"max_instances": 10},
@@ -246,7 +260,7 @@ def test_a_lone_network_with_much_work_has_all_the_threads_in_the_loop(stacks, m
     job = Job(small("Net"), EVERY, DATA.labels)
     (stacked,) = fit_jobs(DATA.bags, [job])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(together, "SHARED_WORK", 1)
+    monkeypatch.setattr(training, "SHARED_WORK", 1)
     assert_same(next(fit_jobs(DATA.bags, [job])).model, stacked.model)
     assert stacks == [1]
 
@@ -283,11 +297,11 @@ def epochs(monkeypatch):
     begun = Begun()
     batches = Trainer.batches
 
-    def watched(trainer, train, epoch):
+    def watched(trainer):
         if len(begun) == begun.last:
             raise KeyboardInterrupt
-        begun.append(epoch)
-        return batches(trainer, train, epoch)
+        begun.append(len(trainer.history))
+        return batches(trainer)
 
     monkeypatch.setattr(Trainer, "batches", watched)
     return begun
@@ -313,18 +327,17 @@ def test_a_killed_stack_ends_as_an_unbroken_one(name, epochs, stacks, tmp_path):
 
 
 @pytest.mark.parametrize("stacked_first", [True, False])
-def test_a_stack_and_the_loop_resume_each_others_checkpoints(stacked_first, epochs, tmp_path, monkeypatch):
+def test_a_stack_and_the_loop_resume_each_others_checkpoints(stacked_first, epochs, tmp_path):
     learner = small("ABMIL", epochs=4, members=2)
     unbroken = held_out(learner, tmp_path)
     epochs.clear()
     epochs.last = 14 if stacked_first else 6
-    monkeypatch.setattr(LEARNERS["ABMIL"], "_stacks", stacked_first)
-    with pytest.raises(KeyboardInterrupt):
+    with nullcontext() if stacked_first else without_stacks(), pytest.raises(KeyboardInterrupt):
         held_out(learner, tmp_path)
     epochs.clear()
     epochs.last = None
-    monkeypatch.setattr(LEARNERS["ABMIL"], "_stacks", not stacked_first)
-    np.testing.assert_allclose(held_out(learner, tmp_path), unbroken, atol=1e-9)
+    with without_stacks() if stacked_first else nullcontext():
+        np.testing.assert_allclose(held_out(learner, tmp_path), unbroken, atol=1e-9)
     assert len(epochs) == (12 if stacked_first else 18)
 
 

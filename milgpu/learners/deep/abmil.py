@@ -29,8 +29,6 @@ class ABMIL(AttentiveLearner):
     attention_width: int = parameter(default=128, allowed=at_least(1), help="The number of rows of V and U.")
     gated: bool = parameter(default=True, allowed=BOOLEAN, help="Whether attention has the gate `sigmoid(U h)`.")
 
-    _stacks = True
-
     def _build(self, outputs: int) -> MILNetwork:
         encoder, width = self._encoder()
         return ABMILNetwork(encoder, width, outputs, self.attention_width, self.gated)

@@ -36,8 +36,6 @@ class CLAM(AttentiveLearner):
         help="Whether the classes exclude one another, so that the others must reject a bag's attended instances.",
     )
 
-    _stacks = True
-
     def _build(self, outputs: int) -> MILNetwork:
         encoder, width = self._encoder()
         return CLAMNetwork(

@@ -16,8 +16,6 @@ class Conjunctive(ABMIL):
     Early et al., "Inherently interpretable time series classification via multiple instance learning", ICLR 2024.
     """
 
-    _stacks = True
-
     def _build(self, outputs: int) -> MILNetwork:
         encoder, width = self._encoder()
         return ConjunctiveNetwork(encoder, width, outputs, self.attention_width, self.gated)

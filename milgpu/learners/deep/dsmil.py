@@ -20,8 +20,6 @@ class DSMIL(AttentiveLearner):
         default=128, allowed=at_least(1), help="The length of the query vectors whose similarity gives the attention."
     )
 
-    _stacks = True
-
     def _build(self, outputs: int) -> MILNetwork:
         encoder, width = self._encoder()
         return DSMILNetwork(encoder, width, outputs, self.attention_width)

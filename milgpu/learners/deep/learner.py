@@ -19,21 +19,23 @@ from milgpu.fitting.held_out import LEVELS, Scores
 from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, with_parameters
 from milgpu.learners.deep.parameters import AUTO_SHARE, DEVICE_INSTANCES, HOST_INSTANCES, DeepParameters
 from milgpu.learners.deep.parts import made, probe, with_arguments
-from milgpu.learners.deep.patches import FEATURES_OF_USUAL, PatchEncoder
+from milgpu.learners.deep.patches import FEATURES_OF_USUAL
 from milgpu.learners.deep.scaling import streaming_scaler
 from milgpu.learners.deep.stacking import fit_in_stacks
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
-from milgpu.nn.scorers import CovariateEncoder
+from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import processes
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError
+from milgpu.runtime.randomness import seed_of
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
+from milgpu.training.fit import fit_alone
 from milgpu.training.inference import score
-from milgpu.training.seeding import seed_of, seeded
-from milgpu.training.trainer import Outcome, Plan, Run, Trainer
+from milgpu.training.seeding import seeded
+from milgpu.training.trainer import Outcome, Plan, Trainer
 
 HOST = torch.device("cpu")
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
@@ -70,8 +72,6 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
 
     _targets = KINDS
     _takes_covariates = True
-    # Whether the networks can be stacked. No class inherits this, since a stack knows nothing of what it changes.
-    _stacks = False
 
     def _build(self, outputs: int) -> MILNetwork:
         """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""
@@ -83,10 +83,6 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
     def _shift(self, network: MILNetwork, logits: torch.Tensor) -> None:
         """Raise a new network's logits by about these, of shape (outputs,)."""
         network.shift(logits)
-
-    def _has_own_parts(self) -> bool:
-        """Whether the network holds no module of a user's."""
-        return self.encoder is None
 
     def _examples(self, bags: Bags) -> np.ndarray:
         """How much each bag counts in the loss, of shape (bags,)."""
@@ -121,12 +117,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        pools = cls._by_pool(bags, jobs)
-        if vars(cls).get("_stacks"):
-            yield from fit_in_stacks(bags, pools)
-        else:
-            for neighbours in pools:
-                yield from cls._fit_in_turn(bags, neighbours)
+        return fit_in_stacks(bags, cls._by_pool(bags, jobs))
 
     def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
         """Half of the bags, since a network's cuts should cost less than the network."""
@@ -217,21 +208,26 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         validation: ArrayLike | None = None,
         sample_weight: np.ndarray | None = None,
     ) -> None:
+        self._train_in_turn(self._trainers(bags, y, groups, validation, sample_weight, ""))
+
+    @torch.inference_mode(False)
+    def _train_in_turn(self, trainers: Iterable[Trainer]) -> None:
         outcomes = []
-        for run in self._runs(bags, y, groups, validation, sample_weight):
-            run.fit()
-            outcomes.append(run.trainer.outcome())
+        for trainer in trainers:
+            fit_alone(trainer, checkpoints.current())
+            outcomes.append(trainer.outcome())
         self._keep(outcomes)
 
-    def _runs(
+    def _trainers(
         self,
         bags: Bags,
         y: np.ndarray,
         groups: ArrayLike | None,
         validation: ArrayLike | None,
         sample_weight: np.ndarray | None,
-    ) -> Iterator[Run]:
-        """The fit of each member. The first is that of `members=1`."""
+        section: str,
+    ) -> Iterator[Trainer]:
+        """The trainer of each member, whose curves are in `section`. The first is that of `members=1`."""
         first_seed = self.random_state
         if first_seed is None:
             first_seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
@@ -249,9 +245,9 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
                     earlier = hold_out(self.target_.strata(y), AUTO_SHARE, groups, np.random.default_rng(seed))
                     aside = earlier if store.holds(name_for(earlier)) else aside
                 name = name_for(aside)
-            section = f"member_{member}" if self.members > 1 else ""
-            trainer = self._trainer(feed, y, seed, sample_weight)
-            yield Run(trainer, np.flatnonzero(~aside), np.flatnonzero(aside), name, section)
+            own_section = f"{section}/member_{member}".lstrip("/") if self.members > 1 else section
+            network, codes, weights, plan = self._setup(feed, y, seed, sample_weight)
+            yield Trainer(network, feed, codes, weights, plan, aside, name, own_section)
 
     def _keep(self, outcomes: list[Outcome]) -> None:
         """Set the fitted attributes from the outcome of each member."""
@@ -280,7 +276,10 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         share = auto_share if isinstance(self.validation, str) else self.validation
         return hold_out(strata, share, groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
 
-    def _trainer(self, feed: Feed, y: np.ndarray, seed: int, sample_weight: np.ndarray | None = None) -> Trainer:
+    def _setup(
+        self, feed: Feed, y: np.ndarray, seed: int, sample_weight: np.ndarray | None
+    ) -> tuple[MILNetwork, np.ndarray, np.ndarray, Plan]:
+        """A new network, the labels' codes, the bags' weights in the loss, and the settings of its training."""
         bags = feed.bags
         counts = self._examples(bags)
         if sample_weight is not None:
@@ -307,7 +306,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         first_logits = self.target_.first_logits(y, weights)
         if first_logits.any():
             self._shift(network, torch.tensor(first_logits, dtype=self._dtype()))
-        return Trainer(network, feed, codes, weights / weights.mean(), plan)
+        return network, codes, weights / weights.mean(), plan
 
     def _new_network(self, seed: int) -> MILNetwork:
         with seeded(HOST, seed):

@@ -39,9 +39,6 @@ class InstanceLearner(DeepLearner):
         else:
             super()._set_arguments(part, changes)
 
-    def _has_own_parts(self) -> bool:
-        return super()._has_own_parts() and isinstance(self.scorer, str)
-
     def _shift(self, network: MILNetwork, logits: torch.Tensor) -> None:
         if isinstance(self.scorer, str) and isinstance(network, BagNetwork):  # a user's scorer starts as it was given
             with torch.no_grad():
@@ -78,13 +75,6 @@ class Net(InstanceLearner):
         help="Turns the logits of a bag's instances into the bag's.",
     )
 
-    _stacks = True
-
-    def _has_own_parts(self) -> bool:
-        aggregator = self._new_aggregator()
-        learns = any(True for _ in aggregator.parameters())
-        return super()._has_own_parts() and type(aggregator) in AGGREGATORS.values() and not learns
-
     def _set_arguments(self, part: str, changes: dict[str, Any]) -> None:
         if part == "aggregator":
             self.aggregator = self._new_aggregator()
@@ -119,8 +109,6 @@ class SILNet(InstanceLearner):
     ----------
     Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
     """
-
-    _stacks = True
 
     def _build(self, outputs: int) -> MILNetwork:
         return SILNetwork(self._scorer(outputs), AGGREGATORS[self.target_.pooling]())

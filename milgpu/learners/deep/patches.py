@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor, nn
 
 from milgpu.core.bags import Bags
 from milgpu.preprocessing.outliers import sample_rows
@@ -11,18 +10,6 @@ from milgpu.preprocessing.scaling import Scaler
 
 FEATURES_OF_USUAL = 256  # a micro-batch of patches has as many values as a usual one with this many features
 SCALER_VALUES = 2**22  # the most that a scaler of channels is fitted to
-
-
-class PatchEncoder(nn.Module):
-    """Gives a user's encoder patches of shape (instances, channels, height, width), as torch's layers take them."""
-
-    def __init__(self, encoder: nn.Module, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.shape = shape
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.encoder(x.unflatten(1, self.shape).permute(0, 3, 1, 2))
 
 
 def by_channel(bags: Bags, kind: str) -> Scaler:

@@ -1,5 +1,11 @@
-"""Where a stack keeps its weights, and how its layers find each model's rows."""
+"""Several networks of one shape as one network, whose weights have a leading model axis.
 
+Its input is the bags of the first model, then those of the second, and so on. Pooling and losses treat each bag by
+itself anyway, so an architecture's code runs as it is. Only the linear layers and dropout must know whose rows are
+whose, and a `Layout` tells them.
+"""
+
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -9,7 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from milgpu.nn.attention import AttentionScorer
 from milgpu.nn.dropout import threshold_of
+from milgpu.nn.network import MILNetwork, widened
+from milgpu.nn.scorers import LinearScorer, MLPEncoder
 
 
 class Slot(NamedTuple):
@@ -26,7 +35,7 @@ class Layout(ABC):
     Parameters
     ----------
     networks : sequence of Module
-        They differ in their weights and their rates of dropout only. All their weights are in linear layers.
+        `can_stack` holds for each, and they have one `architecture`.
 
     Attributes
     ----------
@@ -56,7 +65,7 @@ class Layout(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, slot: Slot) -> Tensor:
-        """A linear layer, from (rows, inputs) to (rows, outputs); on a narrower `x`, its `terms`, flattened."""
+        """A linear layer, from (rows, inputs) to (rows, outputs); on a narrower `x`, as a `BlockLinear`."""
 
     @abstractmethod
     def encode(self, x: Tensor, slots: Sequence[Slot], training: bool) -> Tensor:
@@ -80,21 +89,58 @@ def with_first_units(slots: Sequence[Slot]) -> Iterator[tuple[Slot, int]]:
     return zip(slots, accumulate((slot.outputs for slot in slots), initial=0), strict=False)
 
 
-def in_blocks(weight: Tensor, bias: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """The weight and the bias that give a linear layer's `terms` for blocks of `width` inputs, flattened.
+class _StackedLinear(nn.Module):
+    def __init__(self, layer: nn.Linear, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.slot = layout.slots[layer]
+        self.is_scorer = isinstance(layer, LinearScorer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.layout.linear(x, self.slot)
+        return z.squeeze(-1) if self.is_scorer else z
+
+
+class _StackedEncoder(nn.Module):
+    def __init__(self, encoder: MLPEncoder, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.slots = [layout.slots[layer] for layer in encoder if isinstance(layer, nn.Linear)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layout.encode(x, self.slots, self.training) if self.slots else x
+
+
+class _StackedGate(nn.Module):
+    def __init__(self, scorer: AttentionScorer, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.slots = [layout.slots[layer] for layer in scorer.children()]
+
+    def forward(self, h: Tensor) -> Tensor:
+        return widened(self.layout.attend(h, *self.slots).squeeze(-1))
+
+
+def stacked(network: MILNetwork, layout: Layout) -> MILNetwork:
+    """One network that computes what each of a layout's would on its own rows.
 
     Parameters
     ----------
-    weight : tensor of shape (..., outputs, blocks * width)
-    bias : tensor of shape (..., outputs)
-    width : int
+    network : MILNetwork
+        The first of the layout's networks.
+    layout : Layout
 
     Returns
     -------
-    weight : tensor of shape (..., outputs * blocks, width)
-    bias : tensor of shape (..., outputs * blocks)
+    MILNetwork
+        Of the same class. It has no parameters: the layout has the weights, and gives their gradient.
     """
-    blocks = weight.shape[-1] // width
-    if blocks == 1:
-        return weight, bias
-    return weight.unflatten(-1, (blocks, width)).flatten(-3, -2), bias.repeat_interleave(blocks, -1) / blocks
+    stand_ins: dict[int, nn.Module] = {}
+    for module in network.modules():
+        if isinstance(module, MLPEncoder):
+            stand_ins[id(module)] = _StackedEncoder(module, layout)
+        elif isinstance(module, AttentionScorer) and module.is_gated_as_built():
+            stand_ins[id(module)] = _StackedGate(module, layout)
+        elif isinstance(module, nn.Linear):
+            stand_ins[id(module)] = _StackedLinear(module, layout)
+    return copy.deepcopy(network, memo=stand_ins)  # which takes them for copies that it has already made

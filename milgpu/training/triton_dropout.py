@@ -1,4 +1,4 @@
-"""`padded.relu_dropout` as one Triton kernel forward and one back. It loads Triton.
+"""`nn.dropout.relu_dropout` as one Triton kernel forward and one back. It loads Triton.
 
 In plain torch the hash is seven passes over 64-bit integers, which take longer than the layer's product.
 """

@@ -1,0 +1,256 @@
+"""Training many small networks as one. Each learns what it would alone, and keeps its state in its own `Trainer`."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import micro_batches
+from milgpu.nn.dropout import first_key, later_keys
+from milgpu.training.loop import Steps
+from milgpu.training.stacked_layers import Layout, stacked
+from milgpu.training.trainer import Trainer
+
+# Torch's defaults, which a `Trainer` uses.
+BETA_1 = 0.9
+BETA_2 = 0.999
+EPSILON = 1e-8
+
+N_COEFFICIENTS = 5  # of each model, in a step
+
+Batches: TypeAlias = list[list[np.ndarray]]  # for each model, the indices of each batch's bags among its own
+
+
+class Stack(Steps):
+    """Does the epochs of several trainers at once. After each, their networks and optimizers are up to date.
+
+    Parameters
+    ----------
+    trainers : sequence of Trainer
+        Their networks have one architecture, device and precision.
+    layout : Layout
+        Of those networks.
+    adam : type
+
+    Attributes
+    ----------
+    sizes, starts : ndarray of shape (bags,)
+        Of the first model's bags, then of the second's, and so on.
+    firsts : ndarray of shape (models,)
+        Each model's first bag among those.
+    y, weights : tensor of shape (bags, ...)
+        Their labels' codes and their weights in the loss. They keep their addresses.
+    """
+
+    def __init__(self, trainers: Sequence[Trainer], layout: Layout, adam: type["StackedAdam"]) -> None:
+        super().__init__(trainers)
+        self.sizes = np.concatenate([trainer.feed.bags.sizes for trainer in trainers])
+        self.starts = self.sizes.cumsum() - self.sizes
+        self.firsts = np.cumsum([0, *(len(trainer.feed.bags) for trainer in trainers[:-1])])
+        self.y = torch.cat([trainer.y for trainer in trainers])
+        self.weights = torch.cat([trainer.weights for trainer in trainers])
+
+        self.network = stacked(trainers[0].network, layout)
+        self.optimizer = adam(layout.weights, [trainer.optimizer for trainer in trainers])
+        # The networks' own parameters, and the parts of the stack's weights that are copied to them.
+        self._own = [parameter.detach() for trainer in trainers for parameter in trainer.network.parameters()]
+        self._parts = shaped_like(self._own, layout.weights.flatten())
+
+    def train(self, check: Callable[[], None]) -> list[float]:
+        if any(trainer.callbacks for trainer in self.trainers):  # which may have changed the weights
+            torch._foreach_copy_(self._parts, self._own)
+        self.network.train()
+        losses = self._train([[] if trainer.finished else trainer.batches() for trainer in self.trainers], check)
+        torch._foreach_copy_(self._own, self._parts)
+        return losses
+
+    @torch.no_grad()
+    def validate(self) -> list[float]:
+        if self.trainers[0].has_baseline:
+            self.y.copy_(torch.cat([trainer.y for trainer in self.trainers]))
+        self.network.eval()
+        batches = [[] if trainer.finished else self._validation_batches(trainer) for trainer in self.trainers]
+        return self._validate(batches) if any(batches) else [math.nan] * len(batches)
+
+    @abstractmethod
+    def _train(self, batches: Batches, check: Callable[[], None]) -> list[float]:
+        """Call `check` and take a step for each batch, and give each model's mean loss."""
+
+    @abstractmethod
+    def _validation_batches(self, trainer: Trainer) -> list[np.ndarray]:
+        """A model's validation bags, cut as suits this kind of stack."""
+
+    @abstractmethod
+    def _validate(self, batches: Batches) -> list[float]:
+        """Each model's mean loss; NaN if it has no batch."""
+
+    def _first_keys(self) -> np.ndarray:
+        """The dropout key of each bag's first instance in its model's next epoch, of shape (bags,)."""
+        keys = []
+        for trainer in self.trainers:
+            keys.append(later_keys(first_key(trainer.plan.seed, len(trainer.history)), trainer.feed.bags.starts))
+        return np.concatenate(keys)
+
+    def _all_features(self, dtype: torch.dtype) -> Tensor:
+        """The instances of all the bags, each prepared as its own model's feed would, on the device."""
+        trainers = self.trainers
+        x = torch.empty((self.sizes.sum(), trainers[0].feed.width), dtype=dtype, device=trainers[0].device)
+        filled = 0
+        for trainer in trainers:
+            sizes = trainer.feed.bags.sizes
+            plan = micro_batches(np.arange(len(sizes)), sizes, trainer.budget.instances)
+            for bags, _ in trainer.feed(plan, with_attrs=False):
+                x[filled : filled + len(bags.x)] = bags.x
+                filled += len(bags.x)
+        return x
+
+
+class StepTable:
+    """Step k holds micro-batch k of every model. Each model has a fixed number of *slots*, each for one bag.
+
+    A slot without a bag of the micro-batch holds a spare one, which repeats one row and counts for nothing.
+
+    Parameters
+    ----------
+    batches : list of list of ndarray
+        For each model, the indices of each batch's bags among its own.
+    firsts : ndarray of shape (models,)
+        Each model's first bag among those of the stack.
+    sizes : ndarray of shape (bags,)
+        How many instances are taken of each bag of the stack.
+    n_slots : int
+        At least as many as a batch has bags.
+    budget : int or None
+        The most instances of a micro-batch; None if no batch has more.
+
+    Attributes
+    ----------
+    chosen, sizes, is_real, shares : ndarray of shape (steps, models, slots)
+        Each slot's bag among those of the stack, its rows, whether it is not spare, and its share in its batch's mean.
+    ends_batch : bool ndarray of shape (steps, models)
+        Whether a step completes the gradient of one of a model's batches.
+    """
+
+    def __init__(
+        self, batches: Batches, firsts: np.ndarray, sizes: np.ndarray, n_slots: int, budget: int | None = None
+    ) -> None:
+        parts = batches
+        if budget is not None:
+            parts = [_cut(own, sizes[first:], budget) for own, first in zip(batches, firsts, strict=True)]
+        shape = (max(map(len, parts)), len(parts), n_slots)
+        self.chosen = np.broadcast_to(firsts[:, None], shape).copy()
+        self.shares = np.zeros(shape)
+        self.ends_batch = np.zeros(shape[:2], bool)
+        for model, own in enumerate(parts):
+            if own:
+                self._place(model, batches[model], own)
+        self.is_real = self.shares > 0
+        self.sizes = np.where(self.is_real, sizes[self.chosen], 1)
+
+    def _place(self, model: int, batches: list[np.ndarray], parts: list[np.ndarray]) -> None:
+        batch_lengths = np.array([len(batch) for batch in batches])
+        lengths = np.array([len(part) for part in parts])
+        ends = lengths.cumsum()
+        step = np.repeat(np.arange(len(parts)), lengths)
+        slot = np.arange(ends[-1]) - (ends - lengths)[step]
+        self.chosen[step, model, slot] += np.concatenate(parts)
+        self.shares[step, model, slot] = np.repeat(1 / batch_lengths, batch_lengths)
+        self.ends_batch[np.searchsorted(ends, batch_lengths.cumsum()), model] = True
+
+    def mean_losses(self, weighted: np.ndarray) -> list[float]:
+        """Each model's mean of the weighted losses of the slots that are not spare; NaN if it has none."""
+        _, models, _ = self.is_real.nonzero()
+        counts = self.is_real.sum((0, 2))
+        totals = np.bincount(models, weighted, len(counts))
+        return np.where(counts > 0, totals / counts.clip(1), math.nan).tolist()
+
+
+def _cut(batches: list[np.ndarray], sizes: np.ndarray, budget: int) -> list[np.ndarray]:
+    return [part for batch in batches for part in micro_batches(batch, sizes, budget)]
+
+
+class StackedAdam:
+    """Continues the work of several `torch.optim.Adam`, in a number of operations that does not depend on theirs.
+
+    Each model has its own learning rate, L2 penalty and count of steps (Kingma and Ba, ICLR 2015).
+    The optimizers' states become views of this one's, so they can be checkpointed after the scheduled steps.
+
+    Parameters
+    ----------
+    weights : tensor of shape (models, weights)
+        They are updated in place.
+    optimizers : sequence of torch.optim.Adam
+        One for each model, with its parameters in the same order.
+    """
+
+    def __init__(self, weights: Tensor, optimizers: Sequence[torch.optim.Adam]) -> None:
+        self.weights = weights
+        self.means = torch.zeros_like(weights)
+        self.squares = torch.zeros_like(weights)
+        self._groups = [optimizer.param_groups[0] for optimizer in optimizers]
+        self.taken = np.zeros(len(optimizers), np.float32)  # steps; torch counts them in this type
+        for model, optimizer in enumerate(optimizers):
+            self._adopt(model, optimizer)
+
+    def _adopt(self, model: int, optimizer: torch.optim.Adam) -> None:
+        """Move an optimizer's state into this one's."""
+        parameters = optimizer.param_groups[0]["params"]
+        self.taken[model] = float(optimizer.state[parameters[0]].get("step", 0))
+        counter = torch.from_numpy(self.taken)[model]
+        for name, moments in (("exp_avg", self.means), ("exp_avg_sq", self.squares)):
+            for parameter, moment in zip(parameters, shaped_like(parameters, moments[model]), strict=True):
+                state = optimizer.state[parameter]
+                if name in state:
+                    moment.copy_(state[name])
+                state.update({name: moment, "step": counter})
+
+    def schedule(self, active: np.ndarray) -> Tensor:
+        """Count some steps as taken, and give their coefficients.
+
+        Parameters
+        ----------
+        active : bool ndarray of shape (steps, models)
+            Whether a step ends one of a model's batches. If not, the step leaves it as it is.
+
+        Returns
+        -------
+        tensor of shape (steps, N_COEFFICIENTS, models, 1)
+            On the host. Each row is for one call of `step`.
+        """
+        lr, weight_decay = np.array([(group["lr"], group["weight_decay"]) for group in self._groups], np.float64).T
+        taken = self.taken + active.cumsum(0)
+        self.taken[:] = taken[-1]
+        taken = taken.clip(1)  # a model may be idle before its first step
+        coefficients = np.broadcast_arrays(
+            weight_decay,
+            active * (1 - BETA_1),
+            active * (1 - BETA_2),
+            active * lr / (1 - BETA_1**taken),
+            1 / np.sqrt(1 - BETA_2**taken),
+        )
+        return torch.from_numpy(np.stack(coefficients, 1)[..., None]).to(self.means.dtype)
+
+    @staticmethod
+    def is_idle(coefficients: Tensor) -> Tensor:
+        """Whether a step leaves each model as it is, of shape (models, 1)."""
+        _, mean_share, *_ = coefficients
+        return mean_share == 0
+
+    def step(self, gradient: Tensor, coefficients: Tensor) -> None:
+        """Update the weights from their gradient, which may be overwritten, and the next row of `schedule`."""
+        weight_decay, mean_share, square_share, step_size, correction = coefficients
+        gradient.addcmul_(self.weights, weight_decay)
+        self.means.lerp_(gradient, mean_share)
+        self.squares.lerp_(gradient.square_(), square_share)
+        spread = self.squares.sqrt().mul_(correction).add_(EPSILON)
+        self.weights.addcdiv_(self.means * step_size, spread, value=-1)
+
+
+def shaped_like(parameters: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
+    """Views of consecutive parts of a vector, in the shapes of some parameters."""
+    parts = flat.split([parameter.numel() for parameter in parameters])
+    return [part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True)]

@@ -1,0 +1,86 @@
+"""What follows from the modules that a network is made of: whether it can be stacked, and how it draws its dropout.
+
+Only a module of exactly one of the classes that are listed here is known. A subclass may compute anything.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import nn
+
+import milgpu.nn as mil
+from milgpu.nn import transmil
+from milgpu.nn.aggregators import AGGREGATORS
+from milgpu.nn.dsmil import BlockLinear
+from milgpu.nn.scorers import CovariateEncoder, PatchEncoder, has_hooks
+
+# Each treats every instance or every bag by itself, calls each child once, and takes no number from the bags' sizes
+# on the host, which a CUDA graph would repeat.
+STACKABLE = frozenset(
+    {mil.ABMILNetwork, mil.BagNetwork, mil.CLAMNetwork, mil.ConjunctiveNetwork, mil.DSMILNetwork, mil.SILNetwork}
+    | {mil.AttentionScorer, mil.LinearScorer, mil.MLPEncoder, mil.MLPScorer, BlockLinear, CovariateEncoder}
+    | {nn.Sequential, nn.Identity, nn.Linear, nn.Dropout, *AGGREGATORS.values()}
+    | {nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid}
+)
+# Dropout aside, none of these draws a random number itself.
+KNOWN = (
+    STACKABLE
+    | {mil.TransMILNetwork, transmil.NystromLayer, transmil.ClassTokenLayer, transmil.PositionalConvolution}
+    | {mil.AverageNetwork, PatchEncoder, nn.ModuleList, nn.Flatten, nn.Unflatten, nn.Conv1d, nn.Conv2d, nn.LayerNorm}
+)
+
+
+def can_stack(network: nn.Module) -> bool:
+    """Whether a stack computes a network as torch does.
+
+    All its modules must be `STACKABLE`, and run no other code. All its parameters must be the weights and the biases
+    of linear layers, and be trained, unshared and without hooks. And a stack has one rate of dropout for each network,
+    in the layers of a single `MLPEncoder`.
+    """
+    modules = [module for _, module in network.named_modules(remove_duplicate=False)]
+    if not all(type(module) in STACKABLE and is_known(module) for module in modules):
+        return False
+
+    parameters = list(network.parameters())  # a shared one is here only once
+    of_layers = [own for layer in modules if isinstance(layer, nn.Linear) for own in (layer.weight, layer.bias)]
+    if list(map(id, parameters)) != list(map(id, of_layers)):
+        return False
+    if any(not own.requires_grad or own._backward_hooks or own._post_accumulate_grad_hooks for own in parameters):
+        return False
+
+    encoders = [module for module in modules if isinstance(module, mil.MLPEncoder)]
+    dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
+    if len(encoders) > 1 or not all(encoder.is_as_built() for encoder in encoders):
+        return False
+    of_encoder = [dropout for encoder in encoders for dropout in list(encoder)[2::3]]
+    return dropouts == of_encoder and len({dropout.p for dropout in dropouts}) <= 1
+
+
+def architecture(network: mil.MILNetwork) -> Hashable:
+    """All that decides the losses of a network that `can_stack`, but for its weights and its rate of dropout."""
+    description: list[Any] = [type(network.learner_target)]
+    for name, module in network.named_modules():
+        description += [name, type(module)]
+        for key, value in (vars(module) | module._buffers).items():
+            if not key.startswith("_") and key not in ("training", "p", "learner_target"):
+                description += [key, value.tolist() if hasattr(value, "tolist") else value]
+    return repr(description)
+
+
+def is_known(module: nn.Module) -> bool:
+    """Whether a call of the module, its children aside, runs only the code of a `KNOWN` class."""
+    has_own_methods = any(map(callable, vars(module).values()))  # as a compiled module has
+    return type(module) in KNOWN and not has_hooks(module) and not has_own_methods
+
+
+def has_unknown_parts(network: nn.Module) -> bool:
+    """Whether a network runs a user's code or compiled code, which may draw random numbers in any way."""
+    return not all(map(is_known, network.modules()))
+
+
+def keyed_encoders(network: nn.Module) -> list[mil.MLPEncoder]:
+    """The encoders whose dropout takes the instances' keys: those that no class of a user's may call in its own way."""
+    modules = [network] if type(network) in KNOWN else []
+    for module in modules:  # the list grows as it is read
+        modules += [child for child in module.children() if type(child) in KNOWN and child not in modules]
+    return [module for module in modules if isinstance(module, mil.MLPEncoder)]
