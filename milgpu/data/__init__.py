@@ -3,11 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from milgpu.data.cohorts.merging import merge_groups
+from milgpu.data.cohorts.group_bags import merge_groups
 from milgpu.data.public.catalogue import fetch
 from milgpu.data.reading import read
-from milgpu.data.synthetic.gaussian import GaussianMixture
-from milgpu.data.synthetic.generative import BagProcess, FiniteProcess, IIDTuples
+from milgpu.data.synthetic.generative import BagProcess, FiniteProcess, GaussianMixture, IIDTuples
 from milgpu.data.synthetic.generators import digits, make_bags
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from milgpu.core.schema import find_name
 from milgpu.core.targets import target_kind
 from milgpu.core.ties import first_equal
 from milgpu.data.assembly import FEWEST_TO_JUDGE, is_copy, label_codes
-from milgpu.data.cohorts.other_ties import SAME_RANKS, behaves_like_patients, join_other_ties, with_bag_columns
+from milgpu.data.cohorts.patients import SAME_RANKS, behaves_like_patients, join_other_ties, with_bag_columns
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 

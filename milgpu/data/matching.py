@@ -8,6 +8,7 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import pandas as pd
 import torch
 
 from milgpu.core.bags import Bags, BagsLike, as_bags
@@ -15,6 +16,8 @@ from milgpu.core.frames import column_names
 from milgpu.core.origins import changes_since_training
 from milgpu.core.schema import Schema
 from milgpu.data.options import Options
+from milgpu.data.tables.reader import read_table
+from milgpu.data.tables.source import as_pandas, users_source
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _BAG = "(bag)"  # a column that no user's frame has
@@ -77,11 +80,6 @@ def _names(table: Any, schema: Schema) -> tuple[str, ...] | None:
 
 
 def _read_frames(tables: list[Any] | tuple[Any, ...], schema: Schema) -> Bags:
-    import pandas as pd
-
-    from milgpu.data.tables.frames import as_pandas, users_source
-    from milgpu.data.tables.reader import read_table
-
     frames = list(map(as_pandas, tables))
     for number, frame in enumerate(frames):
         odd = set(frame.columns) ^ set(frames[0].columns)

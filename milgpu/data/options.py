@@ -11,7 +11,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.schema import Schema, find_name
 from milgpu.core.targets import MultiLabel, Survival, target_kind
 from milgpu.data.dates import ORDERS
-from milgpu.data.digits import AUTO
+from milgpu.data.numbers import AUTO
 from milgpu.runtime.errors import InputError, listed
 
 ROLES = ("bag", "label", "instance_label", "group")

@@ -1,51 +1,66 @@
 """`read`: hands a source to its format's module, adds the tables of labels and splits, and checks the whole."""
 
-import importlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import as_number
 from milgpu.core.schema import find_name
 from milgpu.core.targets import target_kind
 from milgpu.data.assembly import warn_of_unknown_class
-from milgpu.data.cohorts.merging import merge_groups
-from milgpu.data.cohorts.other_ties import join_other_ties
-from milgpu.data.cohorts.patients import with_barcode_patients
-from milgpu.data.files import content_suffix, errors_named, table_format
-from milgpu.data.formats import FORMATS
+from milgpu.data.cohorts.cohort import with_tables
+from milgpu.data.cohorts.group_bags import merge_groups
+from milgpu.data.cohorts.patients import join_other_ties, with_barcode_patients
+from milgpu.data.formats import anndata, arff, delimited, headerless, matlab, npz, parquet, xlsx
 from milgpu.data.leaks import check_covariates, without_label_copies
+from milgpu.data.opening import content_suffix, errors_named, find_encoding, open_text, table_format
 from milgpu.data.options import DIALECT, ROLES, Options
-from milgpu.data.public.uci import TABLES
-from milgpu.data.text import find_encoding, open_text
+from milgpu.data.public.download import sources
+from milgpu.data.slides.reader import read_slides
+from milgpu.data.tables.reader import read_table
+from milgpu.data.tables.source import users_source
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
 
-# Files that only `fetch` can make sense of, each with the name of its public data set.
-_NEEDS_THE_CATALOGUE = {
-    **{file: "uci" for table in TABLES.values() for file in table.files},
-    **{f"hja_birdsong_{part}.txt": "birds" for part in ("features", "bag_labels", "instance_labels", "class_names")},
-    "sival.mat": "sival",
-}
 _OF_ONE_SLIDE = (".h5", ".hdf5", ".h5ad", ".pt")  # of these, only AnnData's may hold many bags
-# A format takes one of these options only if its module lists it in `OPTIONS`.
+# A format takes one of these options only if it says so.
 _FORMAT_OPTIONS = ("features", "names", "label_options", "skip_empty", "cache_mb", "copy_to", *DIALECT)
-_NOT_FOR_SLIDES = ("impute", "dates", "dtype", "instance_id")
-# The formats without named columns, and the options that they therefore refuse.
 _OF_COLUMNS = ("bounds", "ignore", "categorical", "dates", "missing", "skip_unlabelled")
-_WITHOUT_COLUMNS = {
-    "mat": _OF_COLUMNS,
-    "npz": _OF_COLUMNS,
-    "mill": (*_OF_COLUMNS, *ROLES, "instance_id", "coords"),
-}
 _MILL_ROW = re.compile(r"([^,]*,){2}[^,:]*(?P<pair>,\s*-?\d+:[^,:]+)*,?")  # instance,bag,label,index:value,...
 _UCI_MI_ROW = re.compile(r"[^\s,;]+\s+-?[01]\s+[^\s,;]+\s+-?[01](\s+[^\s,;]+)+")  # bag label instance label ...
+
+
+class Format(NamedTuple):
+    """A kind of source: its reader, which of `_FORMAT_OPTIONS` it takes, and which other options it refuses."""
+
+    read: Callable[[Any, Options], Dataset]
+    takes: tuple[str, ...]
+    refuses: tuple[str, ...] = ()
+
+
+FORMATS = {
+    "csv": Format(delimited.read, delimited.OPTIONS),
+    "xlsx": Format(xlsx.read, xlsx.OPTIONS),
+    "parquet": Format(parquet.read, parquet.OPTIONS),
+    "arff": Format(arff.read, ("encoding",)),
+    "c45": Format(headerless.read_c45, ("names", "encoding")),
+    "mill": Format(headerless.read_mill, ("encoding",), (*_OF_COLUMNS, *ROLES, "instance_id", "coords")),
+    "uci_mi": Format(headerless.read_uci_mi, ("encoding",)),
+    "mat": Format(matlab.read, ("features",), _OF_COLUMNS),
+    "npz": Format(npz.read, ("features",), _OF_COLUMNS),
+    "anndata": Format(anndata.read, ("features",)),
+    "slides": Format(
+        read_slides,
+        ("features", "skip_empty", "cache_mb", "copy_to", "decimal"),
+        ("impute", "dates", "dtype", "instance_id"),
+    ),
+    "frame": Format(lambda table, options: read_table(users_source(table), options), ("decimal",)),
+}
 
 
 def read(path: Any, **options: Any) -> Dataset:
@@ -142,13 +157,11 @@ def read(path: Any, **options: Any) -> Dataset:
     with _errors_named_after(None if are_slides else source):
         format_name = "slides" if are_slides else _find_format(source, given)
         if format_name == "parquet":
-            given = Options.of(_module(format_name).with_stated_options(source, options))
+            given = Options.of(parquet.with_stated_options(source, options))
         _check_options_apply(format_name, given, options)
-        data = _module(format_name).read(source, given)
+        data = FORMATS[format_name].read(source, given)
     if (given.labels or given.splits) and not are_slides:  # slides are matched first, so that no other is opened
-        from milgpu.data.cohorts.cohort import with_tables
-
-        data = with_tables(data, given, _module(format_name).OPTIONS)
+        data = with_tables(data, given, FORMATS[format_name].takes)
     with _errors_named_after(None if are_slides else source):
         return _finished(data, given, judges_features=not are_slides)  # theirs stay on disk
 
@@ -187,24 +200,27 @@ def _finished(data: Dataset, options: Options, judges_features: bool) -> Dataset
 def _holds_slides(path: Path, options: Options) -> bool:
     is_one_slide = options.format is None and path.suffix.lower() in _OF_ONE_SLIDE
     if is_one_slide and path.suffix.lower() == ".h5ad" and path.is_file():
-        return not _module("anndata").holds_many_bags(path, options)
+        return not anndata.holds_many_bags(path, options)
     return options.format == "slides" or path.is_dir() or is_one_slide
 
 
 def _check_options_apply(format_name: str, options: Options, given: dict[str, Any]) -> None:
     """Refuse an option that would have no effect on this format."""
-    if options.needs_outcomes() and not options.labels and format_name in _WITHOUT_COLUMNS:
+    if format_name not in FORMATS:
+        raise InputError(f"format must be one of {', '.join(list(FORMATS)[:-1])}; got {format_name!r}")
+    _, takes, refused = FORMATS[format_name]
+    needs_table = "ignore" in refused and not options.labels  # since it has no named columns
+    if options.needs_outcomes() and needs_table:
         raise InputError(f"the format {format_name} holds one label for a bag; put the others in a table of labels=")
     for option in ("weight", "split"):
-        if getattr(options, option) and not (options.labels or options.splits) and format_name in _WITHOUT_COLUMNS:
+        if getattr(options, option) and needs_table and not options.splits:
             raise InputError(
                 f"{option}= does not apply to the format {format_name}, unless it names a column of labels="
             )
-    accepted = set(_module(format_name).OPTIONS)
+    accepted = set(takes)
     if options.labels:  # then these may be meant for that table
         accepted |= {"label", "group", "ignore", "missing", "skip_unlabelled", "bounds", "label_options", *DIALECT}
     accepted |= {"label_options"} if options.splits else set()
-    refused = _NOT_FOR_SLIDES if format_name == "slides" else _WITHOUT_COLUMNS.get(format_name, ())
     for option in (*_FORMAT_OPTIONS, *refused):
         if option not in accepted and given.get(option) is not None and getattr(options, option):
             kind = {"frame": "a data frame", "slides": "slides"}.get(format_name, f"the format {format_name}")
@@ -221,18 +237,11 @@ def _errors_named_after(source: Any) -> Iterator[None]:
         with errors_named(source.name):
             yield
     except InputError as error:
-        if source.name not in _NEEDS_THE_CATALOGUE:
+        name = next((own for own in ("uci", "birds", "sival") if f"{own}/{source.name}" in sources()), None)
+        name = "birds" if source.name.startswith("hja_birdsong_") else name
+        if name is None:  # only `fetch` can make sense of those sets' files
             raise
-        name = _NEEDS_THE_CATALOGUE[source.name]
         raise InputError(f"{source.name} is part of a public set: use dataset={name}, or fetch({name!r})") from error
-
-
-def _module(format_name: str) -> ModuleType:
-    if format_name == "slides":
-        return importlib.import_module("milgpu.data.slides.reader")
-    if format_name not in (*FORMATS, "frame"):
-        raise InputError(f"format must be one of {', '.join(FORMATS)}; got {format_name!r}")
-    return importlib.import_module(f"milgpu.data.formats.{FORMATS.get(format_name, format_name)}")
 
 
 def _find_format(source: Any, options: Options) -> str:
@@ -248,7 +257,7 @@ def _find_text_format(path: Path, suffix: str, options: Options) -> str:
     rows = [line for line in lines if line and not line.startswith("%")]
     if rows and rows[0].lower().startswith("@relation"):
         return "arff"
-    if options.names or (suffix in (".data", ".test") and _module("c45").beside(path, ".names").is_file()):
+    if options.names or (suffix in (".data", ".test") and headerless.beside(path, ".names").is_file()):
         return "c45"
     matches = [_MILL_ROW.fullmatch(row) for row in rows[:20]]
     if all(matches) and any(match and match["pair"] for match in matches):

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from milgpu.data.numbers import one_line
+from milgpu.data.raw.molecules import as_record, records
 from milgpu.data.raw.pictures import open_picture
-from milgpu.data.raw.sdf import as_record, one_line, records
 from milgpu.evaluation.results import Result
 from milgpu.report.figures import literal, save_figure
 from milgpu.report.scored_slides import ScoredSlide, scored_bags, shown

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.data.raw.headers import Resolution
-from milgpu.data.raw.pictures import IMAGES, read_header
+from milgpu.data.raw.pictures import IMAGES, Resolution, read_header
 from milgpu.data.raw.scales import users_resolutions
 from milgpu.evaluation.frames import score_columns
 from milgpu.report.scored_slides import ScoredSlide

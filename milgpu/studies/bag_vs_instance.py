@@ -9,8 +9,7 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import one_of
 from milgpu.core.splits import hold_out
-from milgpu.data.public.catalogue import fetch
-from milgpu.data.public.uci import CONFIGURATIONS
+from milgpu.data.public.catalogue import CONFIGURATIONS, fetch
 from milgpu.evaluation.agreement import global_ranking, higher_given, spearman
 from milgpu.evaluation.validation import evaluate, fit_on
 from milgpu.learners import BagClassifier

@@ -9,8 +9,7 @@ from sklearn.base import clone
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.spaces import random_candidates
-from milgpu.data.public.catalogue import SPECIES, fetch
-from milgpu.data.public.sival import CLASSES
+from milgpu.data.public.catalogue import SIVAL_CLASSES, SPECIES, fetch
 from milgpu.evaluation.ranking import compare_ranks
 from milgpu.evaluation.validation import cross_validate
 from milgpu.learners import BagClassifier, Thresholded
@@ -161,10 +160,10 @@ def _compare_by(
 
 
 def _sival_tasks(n_pairs: int, seed: int) -> dict[str, Dataset]:
-    max_pairs = len(CLASSES) // 2
+    max_pairs = len(SIVAL_CLASSES) // 2
     if not 0 <= n_pairs <= max_pairs:
-        raise InputError(f"SIVAL's {len(CLASSES)} classes make up to {max_pairs} pairs, not {n_pairs}")
-    shuffled = np.random.default_rng(seed).permutation(CLASSES)
+        raise InputError(f"SIVAL's {len(SIVAL_CLASSES)} classes make up to {max_pairs} pairs, not {n_pairs}")
+    shuffled = np.random.default_rng(seed).permutation(SIVAL_CLASSES)
     pairs = shuffled[: 2 * n_pairs].reshape(-1, 2).tolist()
     tasks = {}
     for positive, negative in pairs:

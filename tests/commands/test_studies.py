@@ -102,19 +102,19 @@ def test_sample_complexity(command):
 def test_the_sival_preset_on_a_small_file_in_its_layout(command, tmp_path, monkeypatch):
     import scipy.io
 
-    from milgpu.data.public.sival import CLASSES
+    from milgpu.data.public.catalogue import SIVAL_CLASSES
 
     data = planted(2 * 8 * 25, shift=0.0)
     shown = data.bags.index.numpy() // 16
     on_object = np.arange(len(shown)) == np.repeat(data.bags.starts, data.bags.sizes)
     x = np.hstack([data.bags.x.numpy() / 4, 3 * np.eye(25)[shown] * on_object[:, None]])
     ids = [
-        [f"room_{CLASSES[c]}_{bag:03}", str(row)]
+        [f"room_{SIVAL_CLASSES[c]}_{bag:03}", str(row)]
         for row, (c, bag) in enumerate(zip(shown, data.bags.index.tolist(), strict=True))
     ]
     variables = {"X": x, "y": (shown + 1) * on_object, "instance_ids": np.array(ids, object)}
-    scipy.io.savemat(tmp_path / "sival.mat", variables | {"class_names": np.array(CLASSES, object)})
-    monkeypatch.setattr("milgpu.data.public.sival.local_file", lambda name: tmp_path / "sival.mat")
+    scipy.io.savemat(tmp_path / "sival.mat", variables | {"class_names": np.array(SIVAL_CLASSES, object)})
+    monkeypatch.setattr("milgpu.data.public.catalogue.local_file", lambda name: tmp_path / "sival.mat")
     small = ("study.candidates=1", "study.folds=2", "study.inner_folds=2", "study.space.gamma.low=0.01")
     run = command("study", "study=sil_vs_mi", *small, "n_jobs=1")
     results = pd.read_csv(run / "results.csv").pivot(index="task", columns="learner", values="instance_auc_pooled")

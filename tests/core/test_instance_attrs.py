@@ -11,7 +11,7 @@ from sklearn.model_selection import cross_val_score
 
 import milgpu
 from milgpu import Bags, Dataset, InputError
-from milgpu.data.cohorts.merging import merge_groups
+from milgpu.data.cohorts.group_bags import merge_groups
 from milgpu.learners.base import Learner, with_parameters
 from milgpu.storage.fingerprint import fingerprint
 

@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 import milgpu
 from milgpu import InputError
 from milgpu.data import make_bags
-from milgpu.data.public import download, sival
+from milgpu.data.public import catalogue, download
 
 CONTENT = b"hello\n"
 CHECKSUMS = {
@@ -91,11 +91,11 @@ def test_sival_in_its_documented_layout(tmp_path, monkeypatch):
     variables = {
         "X": np.arange(150.0).reshape(5, 30),
         "y": [[0], [24], [3], [2], [0]],
-        "class_names": np.array(sival.CLASSES),
+        "class_names": np.array(catalogue.SIVAL_CLASSES),
         "instance_ids": np.array([[image.ljust(20), str(n).ljust(20)] for n, image in enumerate(images)]),
     }
     scipy.io.savemat(tmp_path / "sival.mat", variables)
-    monkeypatch.setattr(sival, "local_file", lambda name: tmp_path / "sival.mat")
+    monkeypatch.setattr(catalogue, "local_file", lambda name: tmp_path / "sival.mat")
     data = milgpu.fetch("sival", positive="Apple", negative=24)
     assert (data.bag_ids.tolist(), data.labels.tolist()) == (images[:2], [1, 0])
     assert (data.bags.x[:, 0].tolist(), data.instance_labels.tolist()) == ([0, 90, 30, 120], [0, 1, 0, 0])

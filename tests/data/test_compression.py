@@ -12,7 +12,7 @@ import scipy.io
 
 import milgpu
 from milgpu import InputError
-from milgpu.data import text
+from milgpu.data import opening
 from milgpu.data.formats import xlsx
 from milgpu.data.options import Options
 from milgpu.runtime import limits
@@ -116,10 +116,10 @@ def test_text_beyond_the_sample_is_utf_8_unless_its_encoding_is_named(tmp_path, 
     content = "bag,label,x\n" + "plain,0,0.5\n" * 9 + "café,1,1.5\n"
     path = tmp_path / "bags.csv"
     for size in (content.index("é"), content.index("é") + 1):  # the second ends within the letter
-        monkeypatch.setattr(text, "SAMPLE_BYTES", size)
+        monkeypatch.setattr(opening, "SAMPLE_BYTES", size)
         path.write_text(content, encoding="utf-8")
         assert milgpu.read(path).bag_ids.tolist() == ["plain", "café"]
-    monkeypatch.setattr(text, "SAMPLE_BYTES", 50)
+    monkeypatch.setattr(opening, "SAMPLE_BYTES", 50)
     path.write_text(content, encoding="cp1252")
     with pytest.raises(InputError, match="encoding=cp1252"):
         milgpu.read(path)

@@ -19,7 +19,7 @@ from torch import nn
 import milgpu
 from milgpu.core.origins import differences
 from milgpu.data import extract_images, from_images
-from milgpu.data.slides.sidecars import EXTRACTION
+from milgpu.data.slides.survey import EXTRACTION
 from milgpu.runtime.errors import InputError
 
 transformers = pytest.importorskip("transformers")

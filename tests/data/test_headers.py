@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from milgpu.data.cohorts.sheets import open_sheet
+from milgpu.data.cohorts.label_tables import open_sheet
 from milgpu.data.options import Options
 
 NUMBERS = "s0,50,1.5\ns1,51,2.5\ns2,52,3.5\ns3,53,4.5\n"

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import milgpu
 from milgpu import InputError
-from milgpu.data.cohorts.merging import merge_groups
+from milgpu.data.cohorts.group_bags import merge_groups
 from milgpu.evaluation.validation import apart_from, given_splits
 from milgpu.learners import MILR, SILLogistic
 from milgpu.runtime.errors import DataWarning

@@ -20,7 +20,6 @@ Chem = pytest.importorskip("rdkit.Chem")
 AllChem = pytest.importorskip("rdkit.Chem.AllChem")
 conformers = pytest.importorskip("milgpu.data.raw.conformers")
 salts = pytest.importorskip("milgpu.data.raw.salts")
-structures = pytest.importorskip("milgpu.data.raw.structures")
 read_molecules = pytest.importorskip("milgpu.data.raw.molecule_files").read_molecules
 TABLE = pd.DataFrame(
     {
@@ -379,7 +378,7 @@ def parents_in(data):
 )
 def test_the_parent_of_a_salt_is_kept_in_either_order(parent, others):
     for smiles in (f"{parent}.{others}", f"{others}.{parent}"):
-        found = structures.from_smiles(smiles)
+        found = conformers.from_smiles(smiles)
         assert (Chem.MolToSmiles(found.mol), found.doubts) == (Chem.CanonSmiles(parent), [])
 
 
@@ -519,9 +518,9 @@ def test_a_truly_planar_molecule_keeps_its_geometry(tmp_path, kind):
 def test_a_smiles_is_never_cut_at_a_stray_space(text, meant):
     if meant is None:
         with pytest.raises(InputError, match=r"has a space|is no SMILES"):
-            structures.from_smiles(text)
+            conformers.from_smiles(text)
     else:
-        assert Chem.MolToSmiles(structures.from_smiles(text).mol, isomericSmiles=False) == meant
+        assert Chem.MolToSmiles(conformers.from_smiles(text).mol, isomericSmiles=False) == meant
 
 
 @pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")

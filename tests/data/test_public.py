@@ -6,7 +6,7 @@ import pytest
 import milgpu
 from milgpu import InputError
 from milgpu.core.labels import binary_classes
-from milgpu.data.public.uci import CONFIGURATIONS
+from milgpu.data.public.catalogue import CONFIGURATIONS
 
 pytestmark = pytest.mark.filterwarnings("error::milgpu.runtime.errors.DataWarning")
 MUSK1 = ["clean1.data", "musk1.arff", "musk1_sparse.data", "musk1_prtools.mat", "musk1norm_matlab.mat"]

@@ -8,7 +8,7 @@ import torch
 
 import milgpu
 from milgpu import InputError
-from milgpu.data.slides.files import SlideFile
+from milgpu.data.slides.streaming import SlideFile
 from milgpu.evaluation.validation import given_splits
 from milgpu.learners import SILLogistic
 from milgpu.runtime.errors import DataWarning

@@ -16,8 +16,7 @@ from milgpu import InputError
 from milgpu.core.lazy import count_readers
 from milgpu.core.moments import Moments
 from milgpu.data.slides.extents import Extents
-from milgpu.data.slides.files import SlideFile
-from milgpu.data.slides.streaming import StreamedSlide
+from milgpu.data.slides.streaming import SlideFile, StreamedSlide
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import make, planted
 

@@ -9,8 +9,7 @@ import milgpu
 from milgpu import Bags, BagSearchCV, Dataset, InputError, cross_validate
 from milgpu.core import ties
 from milgpu.core.ties import tied_groups
-from milgpu.data.slides.files import SlideFile
-from milgpu.data.slides.streaming import StreamedSlide
+from milgpu.data.slides.streaming import SlideFile, StreamedSlide
 from milgpu.evaluation.validation import apart_from, evaluate, fit_on, given_splits
 from milgpu.learners import MILR, SIL, SILLogistic
 from milgpu.runtime.errors import DataWarning

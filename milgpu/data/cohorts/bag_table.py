@@ -12,8 +12,7 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import are_alike, as_number, as_weights, same_label
-from milgpu.data.cohorts.other_ties import with_bag_columns
-from milgpu.data.cohorts.patients import completed
+from milgpu.data.cohorts.patients import completed, with_bag_columns
 from milgpu.data.options import Options
 from milgpu.data.outcomes import has_all, with_covariates
 from milgpu.runtime.errors import InputError, listed

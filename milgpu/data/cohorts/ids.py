@@ -1,4 +1,4 @@
-"""Matching a table's ids to bags, with or without folders, extensions and TCGA's UUID."""
+"""Columns of ids, and matching a table's ids to bags, with or without folders, extensions and TCGA's UUID."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,10 @@ _EXTENSIONS = re.compile(
     re.IGNORECASE,
 )
 _UUID = re.compile(r"(?<=.)\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.IGNORECASE)
+_ID_WORDS = r"id|uuid|index|idx|row|row number|name|instance|inst|conformer|conformation|unnamed: \d+"
+_ID_NAME = re.compile(
+    rf"{_ID_WORDS}|.+ (id|uuid)|(instance|inst|conformer|conf|row|patch)(id| no| number| index| name)"
+)
 
 
 class _Name(NamedTuple):
@@ -105,3 +109,9 @@ def _best_fit(entry: _Name, possible: list[_Name]) -> _Name | None:
     if len(ties) > 1:
         raise InputError(f"its id {entry.text!r} fits each of {listed(ties)}; write it in full")
     return best
+
+
+def is_id_name(name: str) -> bool:
+    """Whether a column's name, such as `conformer_id`, `MachineID` or `Unnamed: 0`, says that it holds ids."""
+    words = re.split(r"[-_\s]+", re.sub(r"(?<=[a-z]{2})I[Dd]$", " id", name).casefold())
+    return bool(_ID_NAME.fullmatch(" ".join(words)))

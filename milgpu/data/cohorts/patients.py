@@ -1,17 +1,27 @@
-"""Finding the patients, so that folds do not leak them."""
+"""Finding the patients, so that folds do not leak them.
+
+They may be in a column of a usual name, in the bags' barcodes, or in a column such as `machine_id` that ties bags
+together although no option says so.
+"""
 
 import logging
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from milgpu.core.dataset import Dataset
+from milgpu.core.labels import as_number
+from milgpu.core.metrics import spearman
 from milgpu.core.schema import find_name, plain
-from milgpu.core.ties import connected
+from milgpu.core.targets import target_kind
+from milgpu.core.ties import FEWEST_GROUPS, connected, first_equal, same_groups, same_names
 from milgpu.data.assembly import is_missing_label
-from milgpu.data.cohorts.splits import holds_parts
+from milgpu.data.cohorts.given_splits import holds_parts
+from milgpu.data.cohorts.ids import is_id_name
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -26,6 +36,10 @@ _BARCODE = re.compile(r"(TCGA-[A-Z0-9]{2}-[A-Z0-9]{4}|C3[LN]-\d{5}|patient_\d{3}
 _BARCODE_STARTS = ("TCGA-", "C3", "PATIENT_")
 _NOBODY = {"", "na", "n/a", "nan", "null", "none", "unknown", "unk", "missing", "notknown", "unspecified"}
 FEW = 3  # a column with no more values than this holds a study's arms, or a sex, and no patients
+_PERSON = re.compile("patient|subject|donor|participant|individual", re.IGNORECASE)
+_PENDING = "bag_columns"  # the schema's option that holds the columns until the labels and the patients are known
+SAME_RANKS = 0.99  # Spearman's correlation
+FEWEST_REPEATS = 8  # fewer bags may agree with their namesakes on a label by chance
 
 
 def group_columns(free: Mapping[int, str], of_bags: bool = False) -> list[int]:
@@ -120,3 +134,143 @@ def with_barcode_patients(data: Dataset, options: Options) -> None:
     elif are_parted:
         log.info("joined the groups that share a patient, as the barcodes in the ids show")
         data.groups = data.groups[first]
+
+
+def with_bag_columns(data: Dataset, columns: Mapping[str, np.ndarray], ids: np.ndarray) -> None:
+    """Keep for `join_other_ties` some columns that are no features. Each has a text for each of the bags `ids`."""
+    if columns:
+        by_id = {name: dict(zip(ids.tolist(), cells.tolist(), strict=True)) for name, cells in columns.items()}
+        schema = data.bags.schema
+        data.bags.schema = schema.with_options(**{_PENDING: schema.options.get(_PENDING, {}) | by_id})
+
+
+def join_other_ties(data: Dataset, options: Options) -> None:
+    """Join the groups that are one name spelt in two ways, and those that share a value in a column of ids.
+
+    A column is passed over if it would leave too few groups for folds, as a site's or a sex's would.
+    """
+    remembered = dict(data.bags.schema.options)
+    pending = remembered.pop(_PENDING, {})
+    columns = pending if options.group is None else {}
+    if data.groups is not None:
+        data.groups = data.groups[same_groups(data.bags, data.groups)]
+    if columns:
+        _join_columns(data, columns, remembered)
+    if not options.allow_overlap:
+        _join_structures(data)
+    data.bags.schema = replace(data.bags.schema, options=remembered)
+
+
+def _join_structures(data: Dataset) -> None:
+    """Join the groups that hold one compound. A few large ones stay apart, and a fold then trains without repeats."""
+    if data.groups is None or data.structures is None:
+        return
+    joined = connected([data.groups, data.structures])
+    n_joined, n_groups, n_structures = (len(np.unique(own)) for own in (joined, data.groups, data.structures))
+    if min(FEWEST_GROUPS, n_groups, n_structures) <= n_joined < n_groups:
+        data.groups = data.groups[joined]
+
+
+def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered: dict[str, Any]) -> None:
+    """Join the columns one by one: first those that the labels go by, then the finest. `remembered` notes them.
+
+    A loose one, which the labels do not go by and which names no person, has no say against a given split.
+    """
+    ids = (data.bag_ids if data.source_bags is None else data.source_bags[data.bags.starts]).tolist()
+    candidates = []
+    for name, by_id in columns.items():
+        cells = without_placeholders(np.array([by_id.get(bag, "") for bag in ids]))
+        names = np.where(cells == "", np.char.add(f"{name} of ", data.bag_ids.astype(str)), cells)
+        first = same_names(names)
+        is_named_so = bool(_PERSON.search(name))
+        is_like_patients = data.groups is None and behaves_like_patients(first, data, is_named_so)
+        if is_id_name(name) or (is_like_patients and (is_named_so or not _are_amounts(cells, data))):
+            candidates.append((not _labels_go_by(first, data), -len(np.unique(first)), name, names[first]))
+    given = np.char.add("patient of ", data.bag_ids.astype(str)) if data.groups is None else data.groups
+    for is_apart_from_labels, _, name, names in sorted(candidates, key=lambda candidate: candidate[:3]):
+        is_loose = is_apart_from_labels and not _PERSON.search(name)
+        if is_loose and data.parts is not None:
+            continue
+        before = np.arange(len(data)) if data.groups is None else first_equal(data.groups)
+        joined = connected([before, names])
+        if len(np.unique(joined)) == len(np.unique(before)):
+            continue
+        if not _suits_folds(joined, before, data):
+            log.info("column %r is no feature, and would leave too few groups for folds; group= takes it", name)
+            continue
+        log.info("bags with the same %r stay in one fold; group= names another column, and ignore= turns it down", name)
+        if data.groups is None and is_id_name(name):
+            remembered["group"] = name  # so that a test set's are read too
+            remembered["ignore"] = [other for other in remembered.get("ignore", ()) if other != name]
+        remembered["inferred_groups"] = True
+        remembered["loose_groups"] = is_loose and remembered.get("loose_groups", True)
+        data.groups = (names if data.groups is None else data.groups)[joined]
+        data.given_groups = given
+
+
+def _are_amounts(cells: np.ndarray, data: Dataset) -> bool:
+    """Whether a column holds fractions, or restates labels that are amounts. Equal values then tie no bags."""
+    numbers = np.array([as_number(text.replace(",", ".")) for text in cells.tolist()], np.float64)
+    known = ~np.isnan(numbers)
+    if not known[cells != ""].all():
+        return False
+    if (numbers[known] % 1).any():
+        return True
+    assert data.labels is not None
+    return _has_amounts(data) and abs(spearman(data.labels[known], numbers[known])) > SAME_RANKS
+
+
+def behaves_like_patients(values: np.ndarray, data: Dataset, is_named_so: bool = False) -> bool:
+    """Whether a value for each bag takes many values, some on several bags, which then share their label."""
+    counts = np.unique(values, return_counts=True)[1]
+    n_values = len(counts)
+    if data.labels is None or n_values == len(data) or 4 * counts.max() > len(data):
+        return False
+    first = first_equal(values)
+    codes = _label_codes(data)
+    # Fewer values may be the subtypes of the classes.
+    fewest = max(min(len(data) / 20, 2 * FEWEST_GROUPS), 2 * codes.max() + 3 if data.has_classes else 0)
+    if n_values < fewest or (codes[first] != codes).any():
+        return False
+    return is_named_so or (n_values >= FEWEST_GROUPS and _labels_go_by(first, data))
+
+
+def _labels_go_by(first: np.ndarray, data: Dataset) -> bool:
+    """Whether nearly every bag has the label of the first bag of its group, where chance would not give it that."""
+    if data.labels is None:
+        return False
+    codes = (data.labels > np.median(data.labels)).astype(int) if _has_amounts(data) else _label_codes(data)
+    repeats = first != np.arange(len(first))
+    n_repeats = np.count_nonzero(repeats)
+    chance = np.square(np.bincount(codes) / len(codes)).sum()  # that two bags agree
+    n_differing = np.count_nonzero(codes[first] != codes)
+    expected = n_repeats * (1 - chance)
+    return bool(n_repeats >= FEWEST_REPEATS and expected >= FEWEST_REPEATS / 2 and n_differing <= expected / 4)
+
+
+def _suits_folds(first: np.ndarray, before: np.ndarray, data: Dataset) -> bool:
+    """Whether joined groups leave room for the usual ten folds, or are needed since the labels go by them."""
+    counts = np.bincount(first)
+    n_groups = np.count_nonzero(counts)
+    classes = _label_codes(data) if data.has_classes else np.zeros(len(data), int)
+    of_class, of_class_before = (
+        np.bincount(np.unique(np.column_stack([classes, groups]), axis=0)[:, 0]) for groups in (first, before)
+    )
+    if 2 * counts.max() > len(data) or n_groups <= FEW or (of_class < np.minimum(of_class_before, 2)).any():
+        return False
+    leaves_room = (of_class >= np.minimum(of_class_before, FEWEST_GROUPS)).all()
+    n_before = len(np.unique(before))
+    if data.groups is not None and n_groups < n_before / 10:  # beside patients, a hospital asks another question
+        return bool(leaves_room) and _labels_go_by(first, data)
+    return bool(leaves_room or n_groups >= min(2 * FEWEST_GROUPS, n_before / 3) or _labels_go_by(first, data))
+
+
+def _has_amounts(data: Dataset) -> bool:
+    are_numbers = data.labels is not None and data.labels.dtype.kind in "iuf"
+    return are_numbers and target_kind(data.bags.schema.target).has_amounts
+
+
+def _label_codes(data: Dataset) -> np.ndarray:
+    """A number from 0 for each distinct label, of whatever kind."""
+    assert data.labels is not None
+    return np.unique(list(map(repr, data.labels.tolist())), return_inverse=True)[1]

@@ -13,16 +13,15 @@ from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name, plain
 from milgpu.data.cohorts.patients import group_columns
-from milgpu.data.digits import dtype_for
+from milgpu.data.numbers import dtype_for
+from milgpu.data.opening import seekable
 from milgpu.data.options import Options
 from milgpu.data.slides.arrays import as_array, find_array, naming_faults
-from milgpu.data.tables.frames import frame_source
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.roles import find_roles
-from milgpu.data.text import seekable
+from milgpu.data.tables.source import frame_source
 from milgpu.runtime.errors import InputError, listed
 
-OPTIONS = ("features",)
 CELL_NAMES = "obs_names"
 _BAG_LIKE = {"bag", "bagid", "sample", "sampleid", "slide", "slideid", "libraryid", "origident"}
 

@@ -7,13 +7,12 @@ from pathlib import Path
 import pandas as pd
 
 from milgpu.core.dataset import Dataset
+from milgpu.data.opening import find_encoding, open_text
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
-from milgpu.data.text import find_encoding, open_text
 from milgpu.runtime.errors import InputError
 
-OPTIONS = ("encoding",)
 _QUOTED = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
 # A value, then a separator, a comment or the end. The separator is a comma, or else any white space too.
 _VALUE = re.compile(rf"""\s*({_QUOTED}|[^,'"%]*)\s*(,|%.*|$)""")

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.numbers import tidy
+from milgpu.data.opening import find_encoding, open_text
 from milgpu.data.options import Options
-from milgpu.data.tables.header import Row, as_name, find_header
 from milgpu.data.tables.parsing import Delimited
 from milgpu.data.tables.reader import read_table
-from milgpu.data.tables.source import Source
-from milgpu.data.text import find_encoding, open_text
+from milgpu.data.tables.source import Row, Source, as_name, find_header
 from milgpu.runtime.errors import InputError
 
 OPTIONS = ("delimiter", "decimal", "encoding")

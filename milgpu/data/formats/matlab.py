@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
+import h5py
 import numpy as np
 import scipy.io
 import scipy.sparse
@@ -11,12 +12,11 @@ import scipy.sparse
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import simplified
 from milgpu.data.formats.variables import USUAL, from_variables
+from milgpu.data.opening import seekable
 from milgpu.data.options import Options
-from milgpu.data.text import seekable
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
-OPTIONS = ("features",)
 EXPORT = (
     "export plain arrays from MATLAB, with a row for each instance: "
     "save('bags.mat', 'features', 'bag_ids', 'labels', '-v7')"
@@ -99,16 +99,12 @@ def _load_with_scipy(path: Path | IO[bytes]) -> dict[str, Any]:
 
 
 def _load_hdf5(path: Path | IO[bytes]) -> dict[str, Any]:
-    import h5py
-
     with h5py.File(path, "r") as file:
         return {name: _hdf5_value(file[name]) for name in file if not name.startswith("#")}
 
 
 def _hdf5_value(node: Any) -> Any:
     """A variable or a cell of a version 7.3 file, as SciPy would give it from an older one."""
-    import h5py
-
     kind = np.asarray(node.attrs.get("MATLAB_class", b"")).astype(str).item()
     if "MATLAB_sparse" in node.attrs:
         return _hdf5_sparse(node)

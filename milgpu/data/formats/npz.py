@@ -8,12 +8,11 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.formats.variables import from_variables
+from milgpu.data.opening import seekable
 from milgpu.data.options import Options
-from milgpu.data.text import seekable
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits, check_unpacked
 
-OPTIONS = ("features",)
 EXPORT = "save it as np.savez(path, x=rows, bag_ids=id_of_each_row, labels=label_of_each_row)"
 
 

@@ -3,6 +3,7 @@
 import json
 import warnings
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from milgpu.core.dataset import Dataset
+from milgpu.data.opening import seekable
 from milgpu.data.options import Options
-from milgpu.data.raw.sdf import records
-from milgpu.data.tables.frames import frame_source, from_arrow
 from milgpu.data.tables.reader import read_table
-from milgpu.data.tables.source import Source
-from milgpu.data.text import seekable
+from milgpu.data.tables.source import Source, frame_source, from_arrow
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.runtime.limits import check_fits
 
@@ -36,10 +35,13 @@ def read(path: Path, options: Options) -> Dataset:
 
 def _own_sdf(path: Path, mark: str) -> Path | None:
     """A table's SDF, unless another extraction's has taken its place."""
-    if path.is_file() and mark not in next(records(path), ("", ""))[1]:
-        warnings.warn(f"{path.name} holds another table's conformers, so none is written out", DataWarning, 2)
-        return None
-    return path
+    if not path.is_file():
+        return path
+    with path.open(encoding="utf-8") as file:
+        if any(mark in line for line in takewhile("$$$$\n".__ne__, file)):  # in its first record
+            return path
+    warnings.warn(f"{path.name} holds another table's conformers, so none is written out", DataWarning, 2)
+    return None
 
 
 def stated_in(path: Path) -> dict[str, Any]:

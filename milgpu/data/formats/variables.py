@@ -20,7 +20,7 @@ from milgpu.data.assembly import (
     whole_if_possible,
 )
 from milgpu.data.cohorts.patients import completed, without_placeholders
-from milgpu.data.digits import dtype_for
+from milgpu.data.numbers import dtype_for
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits

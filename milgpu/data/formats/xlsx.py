@@ -13,12 +13,10 @@ import pandas as pd
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name
 from milgpu.data.numbers import as_text
+from milgpu.data.opening import open_bytes, seekable
 from milgpu.data.options import Options
-from milgpu.data.tables.frames import frame_source
-from milgpu.data.tables.header import find_header
 from milgpu.data.tables.reader import read_table
-from milgpu.data.tables.source import Source
-from milgpu.data.text import open_bytes, seekable
+from milgpu.data.tables.source import Source, find_header, frame_source
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.limits import MOST_CELLS, MOST_WORKBOOK_BYTES, check_unpacked
 

@@ -15,9 +15,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from milgpu.core.rules import BOOLEAN
-from milgpu.data.raw.backbones import Backbone, backbone_of, load_backbone, plainly_pooled
+from milgpu.data.raw.backbones import Backbone, Recipe, backbone_of, load_backbone, plainly_pooled
 from milgpu.data.raw.hub import ModelFiles
-from milgpu.data.raw.recipes import Recipe
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.device import is_out_of_memory
 from milgpu.runtime.errors import InputError

@@ -25,15 +25,22 @@ from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
 from milgpu.data.assembly import warn_left_out
 from milgpu.data.raw.common import Extracted, ahead, check_same_settings, relative_path
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
-from milgpu.data.raw.headers import AT_POWER_ONE, Header
 from milgpu.data.raw.image_files import find_images
-from milgpu.data.raw.pictures import LONGEST_SIDE, BitDepth, Picture, Size, open_picture, read_header
+from milgpu.data.raw.pictures import (
+    AT_POWER_ONE,
+    LONGEST_SIDE,
+    BitDepth,
+    Header,
+    Picture,
+    Size,
+    open_picture,
+    read_header,
+)
 from milgpu.data.raw.scales import check_one_scale, scale_of, tile_size, users_resolutions, with_users
-from milgpu.data.raw.tiles import Points, read_points, tissue_grid
-from milgpu.data.raw.tissue import lies_on_tinted_glass, not_blank, tissue_on_glass
+from milgpu.data.raw.tiles import Points, lies_on_tinted_glass, not_blank, read_points, tissue_grid, tissue_on_glass
 from milgpu.data.reading import read
 from milgpu.data.slides.arrays import opened
-from milgpu.data.slides.sidecars import EXTRACTION, extraction_of, tiling_of
+from milgpu.data.slides.survey import EXTRACTION, extraction_of, tiling_of
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import DataWarning, InputError, WriteError, listed

@@ -15,13 +15,11 @@ from typing import Any
 import pandas as pd
 
 from milgpu.core.schema import find_name, plain
-from milgpu.data.cohorts.sheets import open_sheet
-from milgpu.data.files import content_suffix, errors_named
-from milgpu.data.numbers import parse_number, tidy
+from milgpu.data.cohorts.label_tables import open_sheet
+from milgpu.data.numbers import one_line, parse_number, tidy
+from milgpu.data.opening import content_suffix, errors_named, find_encoding, open_text, unpacker
 from milgpu.data.options import Options
-from milgpu.data.raw.sdf import one_line
-from milgpu.data.raw.structures import MOST_ATOMS, Chem, is_smiles, is_too_long
-from milgpu.data.text import find_encoding, open_text, unpacker
+from milgpu.data.raw.conformers import MOST_ATOMS, Chem, is_smiles, is_too_long
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
 

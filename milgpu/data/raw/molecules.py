@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,24 +23,25 @@ from milgpu.core.rules import NOT_NEGATIVE, at_least, one_of
 from milgpu.core.schema import find_name
 from milgpu.core.targets import NAMES
 from milgpu.data.formats.parquet import STATED, stated_in
+from milgpu.data.numbers import one_line
 from milgpu.data.options import Options
 from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional, relative_path
-from milgpu.data.raw.sdf import as_record
 from milgpu.data.reading import read
-from milgpu.data.tables.conformers import KEY, ROLES
+from milgpu.data.tables.roles import EXTRACTED_ROLES, KEY
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import Location, replacing, sharing
 
+log = logging.getLogger(__name__)
 if TYPE_CHECKING:
     from milgpu.data.raw.molecule_files import Molecules
 
-log = logging.getLogger(__name__)
 CHUNK = 8  # molecules that one thread takes at a time, and that are kept together for resuming
 GROUP_ROWS = 4096  # of the table that are written at a time
 OWN = ("molecule", "conformer", "scaffold", KEY)  # the columns of text that the table begins with
 REVISION = 2  # of the rules that lead from a structure and a seed to conformers; work under others is not resumed
 MOST_NAME_BYTES = 200  # of the table's file, since the names of its SDF and of temporary files are longer
+END = "$$$$\n"
 
 
 def from_molecules(path: Any, out: Location | None = None, **settings: Any) -> Dataset:
@@ -232,7 +233,7 @@ class _Extraction:
     def run(self, options: dict[str, Any]) -> Extracted:
         """Compute what is not yet kept, write both files, and delete what was kept."""
         report = Extracted(self.out)
-        stated = {"options": ROLES | options, "features": self.features, "extraction": self.settings}
+        stated = {"options": EXTRACTED_ROLES | options, "features": self.features, "extraction": self.settings}
         stated |= {"source": self.source, "mark": self.mark}
         with (
             sharing(self.out.parent, self.out.name, self.sdf.name),
@@ -336,25 +337,25 @@ class _Extraction:
 
     def _conformers(self, structure: str | list[str]) -> dict[str, Any]:
         """A molecule's conformers, its scaffold and key, and what its owner should be told."""
-        from milgpu.data.raw import conformers, salts, structures
+        from milgpu.data.raw import conformers, salts
 
         settings = self.settings
         given = []
         n_false = 0  # records that only claim to be 3D
         if isinstance(structure, str):
-            parent = structures.from_smiles(structure)
+            parent = conformers.from_smiles(structure)
         else:
-            parents = [salts.parent_of(structures.from_record(record)) for record in structure]
+            parents = [salts.parent_of(conformers.from_record(record)) for record in structure]
             parent = parents[0]
-            given = [mol for own in parents if (mol := structures.with_true_geometry(own.mol)) is not None]
+            given = [mol for own in parents if (mol := conformers.with_true_geometry(own.mol)) is not None]
             n_false = sum(own.mol.GetConformer().Is3D() for own in parents) - len(given)
         if given:
             found = conformers.as_given(given, settings["descriptors"])
         else:
-            mol = parent.mol if isinstance(structure, str) else structures.without_coordinates(parent.mol)
+            mol = parent.mol if isinstance(structure, str) else conformers.without_coordinates(parent.mol)
             pruning = (settings["energy_window"], settings["rmsd"])
             found = conformers.generated(mol, settings["descriptors"], settings["conformers"], *pruning, self.seed)
-        scaffold, key = structures.scaffold_and_key(parent.mol)
+        scaffold, key = conformers.scaffold_and_key(parent.mol)
         return {
             "scaffold": scaffold,
             "key": key,
@@ -362,3 +363,22 @@ class _Extraction:
             "has_false_3d": n_false > 0,
             "conformers": [(energy, values.tolist(), block) for energy, values, block in found],
         }
+
+
+def as_record(title: str, block: str, properties: Mapping[str, Any]) -> str:
+    """A record from a mol block, which may have properties already, under a new title and with more properties."""
+    _, _, body = block.partition("\n")
+    fields = "".join(f">  <{one_line(key)}>\n{one_line(value)}\n\n" for key, value in properties.items())
+    return f"{one_line(title)}\n{body}{fields}{END}"
+
+
+def records(path: Path) -> Iterator[tuple[str, str]]:
+    """Each record's title, and its text without the line that ends it."""
+    lines: list[str] = []
+    with path.open(encoding="utf-8") as file:
+        for line in file:
+            if line != END:
+                lines.append(line)
+            elif lines:
+                yield lines[0].strip(), "".join(lines)
+                lines = []

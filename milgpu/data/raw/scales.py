@@ -12,11 +12,10 @@ import pandas as pd
 from milgpu.core.origins import are_one_scale
 from milgpu.core.rules import Rule
 from milgpu.data.cohorts.ids import match_ids
-from milgpu.data.cohorts.sheets import Sheet, open_sheet
-from milgpu.data.files import errors_named
+from milgpu.data.cohorts.label_tables import Sheet, open_sheet
+from milgpu.data.opening import errors_named
 from milgpu.data.options import Options
-from milgpu.data.raw.headers import FINEST, Header, Resolution
-from milgpu.data.raw.pictures import Size
+from milgpu.data.raw.pictures import FINEST, Header, Resolution, Size
 from milgpu.data.tables.columns import Texts, as_feature
 from milgpu.data.tables.roles import find_roles
 from milgpu.runtime.errors import DataWarning, InputError, listed

@@ -13,12 +13,13 @@ from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
 import scipy.sparse
 import torch
 from torch import Tensor
 
 from milgpu.core.labels import as_number
-from milgpu.data.digits import dtype_for
+from milgpu.data.numbers import dtype_for
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
@@ -75,8 +76,6 @@ def _load_weights(path: Path) -> Any:
 
 def _load_table(path: Path) -> dict[str, np.ndarray]:
     """A row for each patch. DSMIL's header counts the columns; other files have names there, or no header."""
-    import pandas as pd
-
     table = pd.read_csv(path)
     numbers = [as_number(name) for name in table if name != "Unnamed: 0"]
     if None not in numbers and numbers not in ([*range(len(numbers))], [*range(1, len(numbers) + 1)]):

@@ -18,20 +18,19 @@ from milgpu.core.targets import target_kind
 from milgpu.data.assembly import check_spellings, warn_left_out
 from milgpu.data.cohorts.bag_table import LABEL
 from milgpu.data.cohorts.cohort import Cohort
-from milgpu.data.cohorts.splits import part_named
+from milgpu.data.cohorts.given_splits import part_named
 from milgpu.data.options import Options
-from milgpu.data.slides.files import SlideFile, Survey, survey
 from milgpu.data.slides.folders import find_files
-from milgpu.data.slides.streaming import StreamedSlide
+from milgpu.data.slides.streaming import SlideFile, StreamedSlide
+from milgpu.data.slides.survey import Survey, survey
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import Location
 
 log = logging.getLogger(__name__)
-OPTIONS = ("features", "skip_empty", "cache_mb", "copy_to", "decimal")
 
 
-def read(path: Location, options: Options) -> Dataset:
+def read_slides(path: Location, options: Options) -> Dataset:
     """Read a folder with one file of features for each slide, or one such file. The features are read on demand."""
     if options.weight is not None and not options.labels:
         raise InputError("weight= names a column of the table of labels; name that table with labels=")

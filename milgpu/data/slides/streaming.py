@@ -1,18 +1,132 @@
-"""A slide that is read again and again, each time straight into the reader's buffer."""
+"""One slide's file of features, which is read again and again, each time straight into the reader's buffer.
 
+It may be read from a plain copy, in a folder that the user names. A copy is the bytes of the rows, then their CRC-32.
+"""
+
+import hashlib
+import warnings
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.core.bags import Bags
 from milgpu.core.lazy import in_pieces
-from milgpu.data.slides.arrays import naming_faults
-from milgpu.data.slides.copies import copied
-from milgpu.data.slides.extents import Extents
-from milgpu.data.slides.files import SlideFile, checksum_of_ends
+from milgpu.data.slides.arrays import find_features, naming_faults, opened
+from milgpu.data.slides.extents import Extents, find_extents
+from milgpu.runtime.errors import DataWarning, InputError
+from milgpu.runtime.files import replacing
+
+CRC_BYTES = 4
+
+
+@dataclass(frozen=True)
+class SlideFile:
+    """One slide's file of features, which is read on demand.
+
+    Attributes
+    ----------
+    path : Path
+    shape : (patches, features)
+    checksum : int
+        Of the first and the last row.
+    dtype : torch.dtype
+        Of the tensor that `read` gives.
+    array : str or None
+        The name of the features in the file, if it is not a usual one.
+    surveyed : (int, int) or None
+        The file's `stamp` when it was found. A file that has another by now is not read.
+    """
+
+    path: Path
+    shape: tuple[int, int]
+    checksum: int
+    dtype: torch.dtype = torch.float32
+    array: str | None = field(default=None, kw_only=True)
+    surveyed: tuple[int, int] | None = field(default=None, kw_only=True, compare=False)
+
+    def read(self) -> Tensor:
+        """Read the features, as a float tensor of shape (patches, features)."""
+        with self._features() as features:
+            x = as_tensor(features, slice(None), self.dtype)
+        self.check_values(x)
+        return x
+
+    def decode_into(self, out: Tensor, rows: np.ndarray | None) -> None:
+        """Fill `out` with all the rows, or with some, through the file's own library. No value is checked."""
+        with self._features() as features:
+            if isinstance(features, Tensor):  # it is mapped into memory, so only the rows that are copied are read
+                x = features.detach().reshape(self.shape)
+            else:
+                x = as_tensor(features, slice(None), self.dtype)
+            out.copy_(x if rows is None else x[rows])
+
+    def extents(self) -> Extents | None:
+        """Where the rows lie in the file, if they can be read as they are."""
+        with self._features() as features:
+            return find_extents(self.path, features)
+
+    def stamp(self) -> tuple[int, int]:
+        """The file's size, and the time of its last change."""
+        return stamp_of(self.path)
+
+    def has_changed(self) -> bool:
+        """Whether the file's stamp is no longer the one that was surveyed."""
+        return self.surveyed is not None and self.stamp() != self.surveyed
+
+    def warn_if_changed(self) -> None:
+        """Warn of a changed file, for a reader that holds its old features."""
+        if not self.path.exists() or self.has_changed():
+            message = f"{self.path.name} has changed since it was read; its earlier features are used"
+            warnings.warn(message, DataWarning, stacklevel=2)
+
+    def check_values(self, x: Tensor) -> None:
+        """Raise `InputError` if one of the slide's features is not finite."""
+        Bags(x, [len(x)], ids=[self.path.stem])
+
+    def changed(self) -> InputError:
+        """The error for a file that is no longer the one that was surveyed."""
+        return InputError(f"{self.path.name} has changed since the run began; start it again")
+
+    @contextmanager
+    def _features(self) -> Iterator[Any]:
+        with opened(self.path) as content:
+            features = find_features(self.path, content, self.array)
+            if tuple(features.shape) not in (self.shape, (1, *self.shape)):
+                raise self.changed()
+            yield features
+        if self.has_changed():  # checked last, since it may change while it is read
+            raise self.changed()
+
+
+def stamp_of(path: Path) -> tuple[int, int]:
+    with naming_faults(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def checksum_of_ends(first: Tensor, last: Tensor) -> int:
+    """A slide's checksum, from its first and its last row, each of shape (1, features)."""
+    return zlib.crc32(torch.cat([first, last]).double().cpu().numpy().tobytes())
+
+
+def as_tensor(features: Any, rows: slice, of_integers: torch.dtype = torch.float32) -> Tensor:
+    """Some rows as a float tensor that owns its memory, and so outlives the file's memory map.
+
+    Floats keep their type, and integers take the type `of_integers`.
+    """
+    part = features[0, rows] if len(features.shape) == 3 else features[rows]
+    if isinstance(part, Tensor):
+        dtype = part.dtype if part.is_floating_point() else of_integers
+        return part.detach().to(dtype, copy=True)
+    native = part.dtype.newbyteorder("=") if part.dtype.kind == "f" else f"f{of_integers.itemsize}"
+    return torch.from_numpy(np.require(part, native, ["C_CONTIGUOUS", "WRITEABLE", "OWNDATA", "ENSUREARRAY"]))
 
 
 @dataclass
@@ -92,3 +206,34 @@ class StreamedSlide(SlideFile):
         with naming_faults(chosen.path):
             if not chosen.read_into(out):
                 raise EOFError("it ends before its last row")
+
+
+def copied(slide: SlideFile, folder: Path) -> Extents:
+    """The extents of a slide's copy, which is made unless the folder has a sound one of the source as it is now."""
+    path = folder / f"{slide.path.stem}.{_version(slide)}.rows"
+    n_patches, n_features = slide.shape
+    row_bytes = n_features * slide.dtype.itemsize
+    if not path.exists():
+        _write(path, slide.read())
+    elif not _is_sound(path, n_patches * row_bytes):
+        warnings.warn(f"the copy {path} is damaged, and is made again", DataWarning, stacklevel=2)
+        _write(path, slide.read())
+    return Extents.single(path, 0, row_bytes)
+
+
+def _version(slide: SlideFile) -> str:
+    """Sixteen hexadecimal digits, which change if the source does."""
+    facts = (str(slide.path.resolve()), slide.stamp(), slide.shape, str(slide.dtype), slide.checksum)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _write(path: Path, x: Tensor) -> None:
+    rows = x.contiguous().view(torch.uint8).numpy().data
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(rows)
+        file.write(zlib.crc32(rows).to_bytes(CRC_BYTES))
+
+
+def _is_sound(path: Path, n_bytes: int) -> bool:
+    content = memoryview(path.read_bytes())
+    return content[n_bytes:] == zlib.crc32(content[:n_bytes]).to_bytes(CRC_BYTES)

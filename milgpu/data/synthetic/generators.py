@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from milgpu.core.bags import Bags
@@ -52,8 +53,6 @@ def make_bags(
         With bag labels and instance labels, both 0 or 1. `bags.source_rows` has each instance's row in `x`.
     """
     if hasattr(x, "columns"):
-        import pandas as pd
-
         x = pd.get_dummies(x, prefix_sep="=")
         feature_names = [str(name) for name in x.columns] if feature_names is None else feature_names
     features = Bags(x, np.ones(len(x), np.int64)).x  # checked, and as a float tensor

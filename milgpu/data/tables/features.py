@@ -13,8 +13,7 @@ from milgpu.core.labels import usual_levels
 from milgpu.core.schema import find_name
 from milgpu.data import dates
 from milgpu.data.assembly import FEWEST_TO_JUDGE
-from milgpu.data.digits import AUTO, dtype_for, sample_of_table
-from milgpu.data.numbers import as_text
+from milgpu.data.numbers import AUTO, as_text, dtype_for, sample_of_table
 from milgpu.data.options import Options
 from milgpu.data.tables.columns import Texts
 from milgpu.runtime.errors import DataWarning, InputError, listed

@@ -15,9 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from milgpu.data.digits import AUTO, may_have_lost_digits, sample_of_table
-from milgpu.data.numbers import MISSING
-from milgpu.data.text import open_bytes, open_text, unpacker
+from milgpu.data.numbers import AUTO, MISSING, may_have_lost_digits, sample_of_table
+from milgpu.data.opening import open_bytes, open_text, unpacker
 from milgpu.runtime.errors import InputError
 
 BLOCK_BYTES = 2**19  # so that a block stays in the cache

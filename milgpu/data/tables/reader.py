@@ -1,29 +1,139 @@
 """A `Dataset` from a data frame with one instance in each row. Every tabular format ends here."""
 
 import logging
+import warnings
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import torch
 
+from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
-from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag
-from milgpu.data.cohorts.in_rows import of_bags
+from milgpu.core.labels import is_unknown
+from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag, warn_left_out
+from milgpu.data.cohorts.bag_table import GROUP, WEIGHT, BagTable, Match
+from milgpu.data.cohorts.given_splits import PARTS, holds_parts, read_splits
+from milgpu.data.cohorts.patients import is_group_name, one_grouping, without_placeholders
 from milgpu.data.dates import are_dates, find_order
 from milgpu.data.leaks import warn_of_columns_left_out
-from milgpu.data.numbers import MISSING
+from milgpu.data.numbers import MISSING, as_text
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, flag_columns, has_all, is_labelled, outcome_labels
-from milgpu.data.tables.cells import read_cells
-from milgpu.data.tables.columns import Texts, as_feature
-from milgpu.data.tables.conformers import KEY, as_extracted
+from milgpu.data.tables.columns import (
+    Texts,
+    are_amounts,
+    as_feature,
+    as_row_labels,
+    as_texts,
+    distinct,
+    read_amounts,
+    read_cells,
+    read_weights,
+)
 from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates, why_not_a_feature
-from milgpu.data.tables.layout import Layout
-from milgpu.data.tables.rows import Rows
+from milgpu.data.tables.roles import KEY, Layout, as_extracted
 from milgpu.data.tables.source import Source
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
+
+
+class Rows:
+    """The rows that are neither blank nor to be skipped, given the column of each role.
+
+    Attributes
+    ----------
+    frame : DataFrame
+        Those rows, in the table's order.
+    order : ndarray of shape (instances,)
+        The frame's rows, bag by bag.
+    bags : Bags
+        With a placeholder for their features.
+    match : Match
+        Of the frame's rows to those bags.
+    """
+
+    def __init__(self, source: Source, frame: pd.DataFrame, layout: Layout, options: Options) -> None:
+        self.source = source
+        self.layout = layout
+        self.names = source.columns
+        self.is_users_frame = source.index_levels is not None
+        self.frame = frame
+        self.roles = layout.roles
+        self.options = options
+        bag_ids = self._bag_ids()
+        if not bag_ids.values:
+            raise InputError("it has a header but no rows")
+        has_bag = bag_ids.codes >= 0
+        wanted = has_bag & self._in_labelled_bag(bag_ids) if options.skip_unlabelled else has_bag
+        if not wanted.all():
+            self.frame = frame[wanted]
+            bag_ids = self._bag_ids()
+        _warn_of_letter_case(bag_ids.values)
+        self.order = np.argsort(bag_ids.codes, kind="stable")
+        featureless = np.zeros((len(self.order), 1), np.float32)
+        self.bags = Bags(featureless, np.bincount(bag_ids.codes), ids=bag_ids.values, schema=options.schema())
+        self.bags.source_rows = self.order if wanted.all() else np.flatnonzero(wanted[has_bag])[self.order]
+        self.bags.source_index = frame.index[has_bag] if self.is_users_frame else pd.RangeIndex(has_bag.sum())
+        self.match = Match(self.bags.ids, self.order, bag_ids.codes[self.order])
+
+    def texts(self, index: int, missing: tuple[str, ...] = ()) -> Texts:
+        """A column as text, in the frame's order."""
+        return as_texts(self.frame[index], self.names[index], missing)
+
+    def labels(self, role: str) -> np.ndarray | None:
+        """A role's labels, bag by bag, of shape (instances,); None if it has no column, or an empty one."""
+        labels = self._labels(role)
+        return None if labels is None else labels[self.order]
+
+    def values(self) -> Cells:
+        """The outcomes and the covariates, in the frame's order."""
+        bags = self._bag_ids().codes if self.options.time else None
+        return read_cells(self.source, self.frame, self.layout.of_bags, self.options, bags)
+
+    def ids(self, role: str) -> np.ndarray:
+        """A role's ids, bag by bag: those of a file as text, and those of a user's frame in their own type."""
+        index = self.roles[role]
+        return (self.frame[index].to_numpy() if self.is_users_frame else self.texts(index).by_row())[self.order]
+
+    def _labels(self, role: str) -> np.ndarray | None:
+        index = self.roles.get(role)
+        if index is None:
+            return None
+        cells = self.frame[index]
+        if are_amounts(self.source, self.frame, index, self.options):
+            cells = pd.Series(read_amounts(self.source, self.frame, index, self.options, self.roles.get("bag")))
+        return as_row_labels(cells, self.names[index], self.options.missing)
+
+    def _bag_ids(self) -> Texts:
+        if "bag" not in self.roles:
+            log.info("no column names the bags, so all the rows are one bag")
+            return Texts(["0"] * bool(len(self.frame)), np.zeros(len(self.frame), np.int64))
+        ids = self.texts(self.roles["bag"])
+        if (ids.codes < 0).any():
+            cells = self.frame[ids.codes < 0].astype(object)
+            filled = (cells.notna() & cells.map(as_text).ne("")).any(axis=1)
+            if filled.any():
+                name = self.names[self.roles["bag"]]
+                raise InputError(f"row {filled.idxmax()} has no bag id in column {name!r}; fill or delete it")
+        return ids
+
+    def _in_labelled_bag(self, bag_ids: Texts) -> np.ndarray:
+        """A mask of the rows. With a table of `labels`, that table decides later."""
+        labelled_rows = None if self.options.labels else self._labelled_rows()
+        if labelled_rows is None:
+            return np.ones(len(self.frame), bool)
+        is_wanted = np.isin(range(len(bag_ids.values)), bag_ids.codes[labelled_rows])
+        warn_left_out(np.array(bag_ids.values)[~is_wanted].tolist(), "bag", "no label")
+        return is_wanted[bag_ids.codes]
+
+    def _labelled_rows(self) -> np.ndarray | None:
+        cells = self.values()
+        if has_all(cells, self.options.outcome_columns()):
+            return is_labelled(cells, self.options)
+        labels = self._labels("label" if "label" in self.roles else "instance_label")
+        return None if labels is None else ~is_unknown(labels)
 
 
 def read_table(source: Source, options: Options, row_labels: bool = False) -> Dataset:
@@ -157,3 +267,83 @@ def _feature_columns(
         columns[name] = column
     warn_of_columns_left_out(reasons)
     return columns, list(reasons)
+
+
+def _warn_of_letter_case(bag_ids: list[str]) -> None:
+    if len(set(map(str.casefold, bag_ids))) == len(bag_ids):
+        return
+    spellings = {bag.casefold(): bag for bag in reversed(bag_ids)}
+    other = next(bag for bag in bag_ids if spellings[bag.casefold()] != bag)
+    message = f"the bag ids {spellings[other.casefold()]!r} and {other!r} differ only in letter case"
+    warnings.warn(f"{message}; they count as two bags, which share a fold", DataWarning, stacklevel=2)
+
+
+def of_bags(rows: Rows, decimal: str) -> tuple[BagTable, list[str]]:
+    """A table with a row for each bag, and the names of the columns that it has taken from the possible features."""
+    table = BagTable(rows.bags.ids)
+    of_groups = _add_groups(table, rows)
+    used = [*_add_splits(table, rows), *of_groups]
+    table.add("value", {name: rows.match.per_bag(texts, "value", name) for name, texts in rows.values().items()})
+    if "weight" in rows.roles:
+        weights = read_weights(rows.source, rows.frame, rows.roles["weight"], decimal)
+        table.columns[WEIGHT] = rows.match.per_bag(weights, "weight")
+    if rows.options.like is None and rows.options.group is None:
+        table.add("other", _repeated_ids(rows, used))
+    return table, [*used, *table.of("other")]
+
+
+def _add_groups(table: BagTable, rows: Rows) -> list[str]:
+    """Give the columns of the groups. One that only may be the patient is not if it varies within bags."""
+    columns = {}
+    for index in rows.layout.groups:
+        name = rows.names[index]
+        texts = as_levels(rows.texts(index), name, rows.options, is_declared=True)
+        if index != rows.roles.get("bag"):
+            texts = texts.renamed(without_placeholders(np.array(texts.values, str)).tolist())
+        if rows.options.group or is_group_name(name) or rows.match.is_constant(texts.by_row()):
+            fix = f"name another column with group=, or {name!r} under keep="
+            columns[name] = rows.match.per_bag(texts.by_row(), "group", fix=fix)
+    table.names["group"], groups = one_grouping(columns, rows.options)
+    if groups is None:
+        return []
+    table.columns[GROUP] = groups
+    return list(columns)
+
+
+def _add_splits(table: BagTable, rows: Rows) -> list[str]:
+    """Give the columns of the splits. One that varies within bags is such only if it is called so."""
+    columns = {rows.names[index]: rows.texts(index).by_row() for index in rows.layout.splits}
+    constant = {name for name, cells in columns.items() if rows.match.is_constant(cells)}
+    called_so = {name for name in columns if "split" in name.casefold()}
+    columns = {name: cells for name, cells in columns.items() if rows.options.split or name in constant | called_so}
+    splits, used = read_splits(columns, bool(rows.options.split), constant & called_so)
+    if not (splits or rows.options.splits or rows.options.like):
+        _refuse_unused_splits(rows)
+    table.add_splits([rows.match.per_bag(parts, "split", fix="split whole bags") for parts in splits])
+    return used
+
+
+def _refuse_unused_splits(rows: Rows) -> None:
+    """A column of another name that holds a split would be trained on, test bags and all."""
+    for index in {*rows.layout.groups, *rows.layout.features} - rows.layout.trusted:
+        name = rows.names[index]
+        is_text = rows.frame[index].dtype.kind not in "biuf"
+        _, values = distinct(rows.frame[index], name) if is_text else (None, [])
+        if len(values) <= len(PARTS) and holds_parts(map(as_text, values)):
+            raise InputError(f"column {name!r} holds a split; name it with split=, or under ignore= or keep=")
+
+
+def _repeated_ids(rows: Rows, used: list[str]) -> dict[str, np.ndarray]:
+    """The columns that are named like ids, are constant in every bag and repeat over bags, with each bag's text."""
+    columns = {}
+    starts = rows.bags.starts[rows.bags.sizes > 1][:20]  # they rule out the instances' own ids cheaply
+    for index in rows.layout.ids:
+        name = rows.names[index]
+        pairs = rows.frame[index].iloc[rows.order[np.concatenate([starts, starts + 1])]]
+        first, second = np.split(without_placeholders(as_texts(pairs, name).by_row()), 2)
+        if name in used or ((first != second) & (first != "") & (second != "")).any():
+            continue
+        cells = without_placeholders(rows.texts(index).by_row())
+        if rows.match.is_constant(cells):
+            columns[name] = rows.match.per_bag(cells, "other")
+    return {name: cells for name, cells in columns.items() if len(np.unique(cells)) < len(cells)}

@@ -1,12 +1,25 @@
-"""Which column is the bag, the label and the instance label, and which ones the options name."""
+"""What each column of a table is for, as far as the header and the options say."""
 
+import logging
 import re
+import warnings
+from dataclasses import replace
 from typing import Any
 
 from milgpu.core.schema import plain
+from milgpu.data.cohorts.given_splits import is_split_name
+from milgpu.data.cohorts.ids import is_id_name
+from milgpu.data.cohorts.patients import group_columns, is_group_name
 from milgpu.data.options import ROLES, Options
+from milgpu.data.tables.columns import find_cells, find_columns
 from milgpu.data.tables.source import Source
-from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
+
+log = logging.getLogger(__name__)
+EXTRACTED_ROLES = {"bag": "molecule", "instance_id": "conformer", "group": "scaffold"}
+KEY = "structure_key"  # the column that all the spellings and salts of one compound share
+DESCRIPTOR = re.compile(r"shape_[A-Z]\w+|(usrcat|autocorr3d|rdf|morse|whim)_\d+")
+FEWEST_DESCRIPTORS = 9  # that an extraction gives
 
 
 def _named(*things: str) -> tuple[str, ...]:
@@ -20,16 +33,6 @@ USUAL = {
     "label": (("baglabel", "bagclass"), _GENERIC_LABELS, ("active", "activity", "outcome"), ("y",)),
     "instance_label": (("instancelabel", "instlabel", "instanceclass"),),
 }
-_ID_WORDS = r"id|uuid|index|idx|row|row number|name|instance|inst|conformer|conformation|unnamed: \d+"
-_ID_NAME = re.compile(
-    rf"{_ID_WORDS}|.+ (id|uuid)|(instance|inst|conformer|conf|row|patch)(id| no| number| index| name)"
-)
-
-
-def is_id_name(name: str) -> bool:
-    """Whether a column's name, such as `conformer_id`, `MachineID` or `Unnamed: 0`, says that it holds ids."""
-    words = re.split(r"[-_\s]+", re.sub(r"(?<=[a-z]{2})I[Dd]$", " id", name).casefold())
-    return bool(_ID_NAME.fullmatch(" ".join(words)))
 
 
 def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES) -> dict[str, int]:
@@ -107,3 +110,100 @@ def _check_no_second_label(source: Source, free: dict[int, str]) -> None:
                 f"column {source.columns[index]!r} looks like a second label; "
                 "name it under instance_label=, ignore= or keep="
             )
+
+
+class Layout:
+    """The columns of a table by their index. What it lacks may be in the tables of `labels`.
+
+    Attributes
+    ----------
+    roles : dict of str to int
+    groups, splits : list of int
+        The columns that could hold the groups, and given splits. Their values decide.
+    coords, features : list of int
+    categorical : set of int
+        The features that are text whatever they hold.
+    trusted : set of int
+        The features that are kept whatever they look like.
+    ignored : set of int
+    ids : list of int
+        Left out: by the options, and by their names.
+    of_bags, of_instances : dict of str to int
+        By their names in the options: the outcomes and the covariates, and several instance labels.
+    """
+
+    def __init__(self, source: Source, options: Options) -> None:
+        names = source.columns
+        if options.labels is not None:
+            options = replace(
+                options,
+                label=None,
+                group=source.if_present(options.group),
+                weight=source.if_present(options.weight),
+                split=list(filter(source.if_present, options.split)),
+                ignore=list(filter(source.if_present, options.ignore)),
+            )
+        self.roles = find_roles(source, options, (*ROLES, "weight", "instance_id"))
+        free = free_columns(source, options, self.roles)
+        self.groups = [self.roles.pop("group")] if "group" in self.roles else group_columns(free)
+        self.splits = [source.require(name, "split") for name in options.split]
+        coords = options.coords or filter(source.if_present, options.remembered("coords", ()))
+        self.coords = [source.require(name, "coords") for name in coords]
+        if len(options.coords) not in (0, 2):
+            raise InputError(f"coords= takes the two columns of x and y, got {listed(options.coords)}")
+
+        trained_on = options.like.features() if options.like else {}
+        categorical = [name for name in options.categorical if name not in options.covariates]
+        self.categorical = {source.require(name, "categorical") for name in categorical}
+        self.categorical |= source.find_all(name for name, levels in trained_on.items() if None not in levels)
+        self.trusted = {source.require(name, "keep") for name in options.keep if name not in options.covariates}
+        self.trusted |= self.categorical | source.find_all(trained_on)
+        sure_groups = [index for index in self.groups if index not in free or is_group_name(names[index])]
+        if options.labels is None:
+            self.of_bags = find_cells(source, options, needs_outcomes=True, needs_covariates=True)
+        else:
+            self.of_bags = find_columns(source, options.covariates, "covariates", is_needed=False)
+        self.of_instances = find_columns(source, options.instance_label_columns, "instance_label", options.like is None)
+        has_role = {*self.roles.values(), *sure_groups, *self.splits, *self.coords}
+        has_role |= source.find_all([*options.outcome_columns(), *options.instance_label_columns, *options.covariates])
+        self.ignored = {source.require(name, "ignore") for name in options.ignore}
+        # Scoring needs no weights, so new data's are skipped unless they are named again.
+        self.ignored |= source.find_all(options.weight_columns()) - source.find_all(trained_on) - has_role
+        self.ignored |= source.find_all(options.remembered("ignore", ())) - self.trusted - has_role
+        no_features = has_role | self.ignored | (set(source.index_levels or ()) - self.trusted)
+
+        others = [index for index in range(len(names)) if index not in no_features]
+        self.ids = [index for index in others if index not in self.trusted and is_id_name(names[index])]
+        unnamed = [str(index + 1) for index in others if not names[index]]
+        if unnamed:
+            log.info("left out, since it has no name: column %s", ", ".join(unnamed))
+        self.features = [index for index in others if index not in self.ids and names[index]]
+        if not self.splits and not options.splits:
+            self.splits = [index for index in self.features if index in free and is_split_name(names[index])]
+        if source.stated_features is not None:
+            self.trusted |= source.find_all(source.stated_features)
+            self.ignored |= {*self.ids, *self.features} - self.trusted - {*self.splits, *self.groups}
+            self.features = [index for index in self.features if index in self.trusted]
+            self.ids = []
+
+
+def as_extracted(source: Source, options: Options) -> tuple[Source, Options]:
+    """Know a table of conformers from `milgpu.extract` by its columns, where an edit has lost its metadata.
+
+    Only its descriptors are then features, and its columns have their usual roles.
+    """
+    if source.stated_features is not None or not {*EXTRACTED_ROLES.values(), "energy"} <= set(source.columns):
+        return source, options
+    descriptors = list(filter(DESCRIPTOR.fullmatch, source.columns))
+    if len(descriptors) < FEWEST_DESCRIPTORS:
+        return source, options
+    named = (*options.ignore, *options.keep, *options.categorical)
+    free = {role: name for role, name in EXTRACTED_ROLES.items() if not getattr(options, role) and name not in named}
+    source = replace(source, stated_features=descriptors)
+    options = replace(options, **free)  # type: ignore[arg-type]
+    left_out = Layout(source, options).ignored - source.find_all(["energy", "scaffold", KEY, *options.ignore])
+    if left_out and options.like is None:
+        names = listed(source.columns[index] for index in sorted(left_out))
+        message = f"this looks like a table from milgpu.extract, so column {names} is no feature"
+        warnings.warn(f"{message}; name it under keep= to use it, or under ignore=", DataWarning, stacklevel=2)
+    return source, options

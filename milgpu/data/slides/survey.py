@@ -1,19 +1,23 @@
-"""What is stored with a slide's features, in their file or beside it: coordinates, instance labels, its making."""
+"""The first look at a slide's file: its shape, and the coordinates, instance labels and settings in or beside it."""
 
 import json
 import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from milgpu.core.labels import as_number
 from milgpu.core.origins import Tiling
-from milgpu.data.slides.arrays import as_array, find_array, opened
+from milgpu.data.numbers import EXACT
+from milgpu.data.slides.arrays import as_array, find_array, find_features, opened
 from milgpu.data.slides.folders import SIDECARS
+from milgpu.data.slides.streaming import SlideFile, as_tensor, checksum_of_ends, stamp_of
 from milgpu.runtime.errors import DataWarning, InputError
+from milgpu.runtime.limits import check_fits
 
 USUAL = {
     "coords": ("coords", "coords_patching", "coordinates", "obsm/spatial"),
@@ -21,6 +25,50 @@ USUAL = {
 }
 EXTRACTION = "milgpu_extraction"  # the attribute that holds the settings of `milgpu.extract`
 _ENCODER = ("extractor", "feature_extractor", "encoder", "patch_encoder", "model", "model_name")
+
+
+class Survey(NamedTuple):
+    """What a slide's file and its sidecars hold, but for the features themselves."""
+
+    slide: SlideFile | None  # None for a slide without patches
+    coords: np.ndarray | None = None
+    instance_labels: np.ndarray | None = None
+    encoder: str = ""
+    tiling: Tiling | None = None
+    extraction: dict[str, Any] | None = None
+
+
+def survey(
+    path: Path, features: str | None = None, coords: str | None = None, instance_label: str | None = None
+) -> Survey:
+    """Check a slide's file and find its shape, from two rows of its features. The other arguments name arrays."""
+    stamp = stamp_of(path)
+    with opened(path) as content:
+        x = find_features(path, content, features)
+        shape = tuple(x.shape)
+        if len(shape) == 3 and shape[0] == 1:  # a batch of one slide
+            shape = shape[1:]
+        if shape and shape[0] == 0:
+            return Survey(None)
+        if len(shape) == 1:
+            raise InputError(f"{path.name} holds one vector for the whole slide, not one for each patch")
+        if len(shape) != 2 or 0 in shape:
+            raise InputError(f"{path.name} holds an array of shape {shape}; expected (patches, features)")
+        check_fits(path.name, shape, 4)
+        n_patches, n_features = shape
+        ends = [slice(0, 1), slice(n_patches - 1, None)]
+        first, last = (as_tensor(x, rows) for rows in ends)
+        if torch.cat([first, last]).double().abs().max() >= EXACT:
+            first, last = (as_tensor(x, rows, torch.float64) for rows in ends)
+        checksum = checksum_of_ends(first, last)
+        return Survey(
+            SlideFile(path, (n_patches, n_features), checksum, first.dtype, array=features, surveyed=stamp),
+            per_patch(path, content, "coords", coords, n_patches),
+            per_patch(path, content, "instance_label", instance_label, n_patches),
+            encoder_of(content, x),
+            tiling_of(path, content),
+            extraction_of(content),
+        )
 
 
 def per_patch(path: Path, content: Any, role: str, name: str | None, n_patches: int) -> np.ndarray | None:
