@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 import milgpu
 from benchmarks.tools import Row, Settings
 from milgpu import learners
-from milgpu.studies.paper_form import paper_form
+from milgpu.studies.cells import paper_form
 
 SETTINGS: dict[str, learners.Learner] = {
     **{f"CitationKNN-{k}": learners.CitationKNN(k) for k in (1, 3, 5, 7)},

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from milgpu.data.public.catalogue import fetch as fetch
     from milgpu.data.reading import read as read
     from milgpu.evaluation.importance import feature_importance as feature_importance
-    from milgpu.evaluation.metrics import scorer as scorer
+    from milgpu.evaluation.scoring import scorer as scorer
     from milgpu.evaluation.validation import cross_validate as cross_validate
     from milgpu.evaluation.validation import evaluate as evaluate
     from milgpu.learners.meta.average import Averaged as Averaged
@@ -42,7 +42,7 @@ _HOMES = {
     "read": "data.reading",
     "register": "core.registry",
     "save": "learners.saving",
-    "scorer": "evaluation.metrics",
+    "scorer": "evaluation.scoring",
 }
 __all__ = list(_HOMES)
 _PACKAGES = ("core", "data", "evaluation", "learners", "nn", "runtime", "solvers", "storage")

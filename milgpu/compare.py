@@ -7,31 +7,25 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import hydra
-from omegaconf import DictConfig
-
-from milgpu.cli import command, jobs
+from milgpu.cli import command
 from milgpu.cli.command import log
+from milgpu.cli.lifecycle import run_folder
 from milgpu.report.run_folder import FIGURES
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from milgpu.report.comparison.runs import Run
+    from milgpu.report.comparison.runs import FinishedRun
 
 
-@hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="compare")
-@jobs.job_of("compare")
-def main(config: DictConfig) -> None:
-    """Compare the runs that `config.runs` holds: print the tables, and write them as CSV, HTML and LaTeX."""
-    settings = command.plain(config)
-
+@command.entry_point("compare")
+def main(settings: dict[str, Any]) -> None:
+    """Compare the runs that the setting `runs` holds: print the tables, and write them as CSV, HTML and LaTeX."""
     from milgpu.core.rules import FRACTION, at_least, one_of
     from milgpu.core.targets import METRICS
-    from milgpu.report.comparison import outputs, paper
-    from milgpu.report.comparison.findings import Comparison
+    from milgpu.report.comparison import figures, latex, outputs
+    from milgpu.report.comparison.findings import Comparison, find_reference
     from milgpu.report.comparison.names import name_runs
-    from milgpu.report.comparison.pairing import find_reference
 
     measures = _as_list(settings["measures"])
     for measure in measures:
@@ -47,12 +41,12 @@ def main(config: DictConfig) -> None:
     reference = find_reference(settings.get("reference"), runs)
     comparison = Comparison(runs, unfinished, measures, settings["alpha"], reference)
 
-    folder = jobs.run_folder()
+    folder = run_folder()
     outputs.write_results(folder / "results.csv", comparison)
     if comparison.differences:
         outputs.write_differences(folder / "differences.csv", comparison)
-    paper.write_latex(folder / "tables.tex", comparison)
-    paper.write_figures(folder / FIGURES, comparison)
+    latex.write_latex(folder / "tables.tex", comparison)
+    figures.write_figures(folder / FIGURES, comparison)
     outputs.write_page(folder / "report.html", comparison)
     log.info("%s", outputs.as_terminal_text(comparison))
     log.info("report: %s", folder / "report.html")
@@ -62,7 +56,9 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _read_runs(roots: list[Any], measures: list[str], resamples: int, seed: int) -> tuple[list["Run"], dict[Path, str]]:
+def _read_runs(
+    roots: list[Any], measures: list[str], resamples: int, seed: int
+) -> tuple[list["FinishedRun"], dict[Path, str]]:
     """The finished runs at or below `roots`, of which there must be one; and for each other run, why it is not."""
     from milgpu.report.comparison.runs import find_runs, read_run
     from milgpu.report.terminal import Progress

@@ -1,11 +1,9 @@
 """`python -m milgpu.extract`: make bags of conformers from molecules, or of tiles from images."""
 
 import shlex
+from typing import Any
 
-import hydra
-from omegaconf import DictConfig
-
-from milgpu.cli import command, jobs
+from milgpu.cli import command
 from milgpu.cli.command import log
 from milgpu.runtime import monitor
 
@@ -15,12 +13,9 @@ NEXT = {
 }
 
 
-@hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="extract")
-@jobs.job_of("extract")
-def main(config: DictConfig) -> None:
+@command.entry_point("extract")
+def main(settings: dict[str, Any]) -> None:
     """Run one job."""
-    settings = command.plain(config)
-
     from milgpu.report.terminal import Progress
 
     source = command.choices()["source"]

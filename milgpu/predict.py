@@ -5,22 +5,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-import hydra
-from omegaconf import DictConfig
-
-from milgpu.cli import command, jobs
+from milgpu.cli import command
 from milgpu.cli.command import log
+from milgpu.cli.lifecycle import run_folder
 from milgpu.report.run_folder import model_files
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
 
-@hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="predict")
-@jobs.job_of("predict")
-def main(config: DictConfig) -> None:
+@command.entry_point("predict")
+def main(settings: dict[str, Any]) -> None:
     """Run one job."""
-    settings = command.plain(config)
-
     from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
     from milgpu.evaluation.validation import evaluate
     from milgpu.preprocessing.drift import warn_if_seen
@@ -28,7 +23,7 @@ def main(config: DictConfig) -> None:
 
     check_reporting(settings)
     device = command.announce_device(settings["device"])
-    folder = jobs.run_folder()
+    folder = run_folder()
     model = _load_model(settings, device)
     with monitor.watch(terminal.Progress()):
         data = _load_data(settings["dataset"], model)

@@ -2,11 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-import hydra
-from omegaconf import DictConfig
-
-from milgpu.cli import command, jobs
+from milgpu.cli import command
 from milgpu.cli.command import build, log
+from milgpu.cli.lifecycle import run_folder
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -14,16 +12,13 @@ if TYPE_CHECKING:
     import torch
 
 
-@hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="study")
-@jobs.job_of("study")
-def main(config: DictConfig) -> None:
-    """Run the study that `config.study` describes, and log its report."""
-    settings = command.plain(config)
-
+@command.entry_point("study")
+def main(settings: dict[str, Any]) -> None:
+    """Run the study that the setting `study` describes, and log its report."""
     from milgpu.report.terminal import Progress
 
     device = command.announce_device(settings["device"])
-    folder = jobs.run_folder()
+    folder = run_folder()
     study = settings["study"]
     n_jobs = settings["n_jobs"]
     if n_jobs is None:

@@ -8,11 +8,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import hydra
-from omegaconf import DictConfig
-
-from milgpu.cli import command, jobs
+from milgpu.cli import command
 from milgpu.cli.command import build, log
+from milgpu.cli.lifecycle import run_folder
 from milgpu.report.run_folder import FOLD_MODELS, MODEL
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -24,12 +22,9 @@ if TYPE_CHECKING:
     from milgpu.learners import BagClassifier
 
 
-@hydra.main(version_base="1.3", config_path=str(command.CONF), config_name="train")
-@jobs.job_of("train")
-def main(config: DictConfig) -> float:
+@command.entry_point("train")
+def main(settings: dict[str, Any]) -> float:
     """Run one job, and return the held-out figure that `metric` names, for a sweeper."""
-    settings = command.plain(config)
-
     import torch
 
     from milgpu.runtime import processes
@@ -42,7 +37,7 @@ def main(config: DictConfig) -> float:
         _check_deep(learner)
     with (
         processes.joined(device) if processes.launched() else nullcontext(),
-        checkpoints.keeping(jobs.run_folder() / "checkpoints", settings["checkpoint_seconds"]),
+        checkpoints.keeping(run_folder() / "checkpoints", settings["checkpoint_seconds"]),
     ):
         metric, metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
     if metric not in metrics:
@@ -60,10 +55,10 @@ def _train(
     from milgpu.evaluation.validation import apart_from, check_test_labels, fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
-    from milgpu.report.explanations import write_leaderboard, write_text
+    from milgpu.report.explanations import write_leaderboard, write_model_text
 
     check_reporting(settings)
-    folder = jobs.run_folder()
+    folder = run_folder()
     with monitor.watch(terminal.Progress()):
         data, test = load_data(settings["dataset"])
     _check_measurable(settings["metric"]["name"], data if test is None else test)
@@ -95,7 +90,7 @@ def _train(
     if getattr(model, "best_params_", None):
         log.info("chosen on all training bags: %s", terminal.parameters(model.best_params_))
     _save(model, folder / MODEL)
-    as_text = write_text(folder, model)
+    as_text = write_model_text(folder, model)
     if as_text:
         log.info("the model as text: %s", as_text)
     leaderboard = write_leaderboard(folder, model)
@@ -129,7 +124,7 @@ def _metric_of(learner: "BagClassifier", target: "Target", name: str) -> str:
 def _save_folds(result: "Result") -> None:
     for number, fold in enumerate(result.folds):
         assert fold.model is not None
-        _save(fold.model, jobs.run_folder() / FOLD_MODELS / f"fold_{number}.safetensors")
+        _save(fold.model, run_folder() / FOLD_MODELS / f"fold_{number}.safetensors")
 
 
 def _save(model: "BagClassifier", path: Path) -> None:

@@ -1,5 +1,6 @@
 """What the commands share: starting Hydra, building objects from a config, and choosing the device."""
 
+import functools
 import inspect
 import logging
 import math
@@ -18,7 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from milgpu.cli.jobs import StartAgain, folder_refusal, is_of_disk
+from milgpu.cli.lifecycle import StartAgain, folder_refusal, is_disk_error, running
 from milgpu.cli.mistakes import one_line, slurm_failure, unknown
 from milgpu.runtime.errors import InputError
 
@@ -27,8 +28,23 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 log = logging.getLogger("milgpu")
 
 
+def entry_point(name: str) -> Callable[[Callable[[dict[str, Any]], Any]], Callable[..., Any]]:
+    """Make a command of a function that runs one job. It gets the job's config in `plain` form."""
+
+    def decorate(job: Callable[[Any], Any]) -> Callable[..., Any]:
+        @hydra.main(version_base="1.3", config_path=str(CONF), config_name=name)
+        @functools.wraps(job)  # Hydra names the job, and so its log, by this function's file
+        def main(config: DictConfig) -> Any:
+            with running(name, config):
+                return job(plain(config))
+
+        return main
+
+    return decorate
+
+
 def run(main: Callable[[], Any]) -> None:
-    """Call a function that is under `hydra.main`. A user's mistake ends without a traceback."""
+    """Call an `entry_point`. A user's mistake ends without a traceback."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra passes errors on
     sys.argv[1:] = _with_sweeper_direction(_with_swept_keys_added(sys.argv[1:]))
     try:
@@ -36,7 +52,7 @@ def run(main: Callable[[], Any]) -> None:
     except (InputError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {one_line(error)}")
     except OSError as error:  # Hydra makes the folder
-        if not is_of_disk(error):
+        if not is_disk_error(error):
             raise
         sys.exit(f"error: {folder_refusal(error)}")
     except RuntimeError as error:

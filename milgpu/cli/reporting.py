@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from milgpu.cli import jobs
 from milgpu.cli.command import log
+from milgpu.cli.lifecycle import run_folder
 from milgpu.core.rules import at_least, one_of
 from milgpu.core.targets import Classes
 from milgpu.data.raw.scales import check_slide_mpp
@@ -38,7 +38,7 @@ def report(
     """Write a result into the run folder, with its intervals, and log its table and what speaks against it."""
     resamples = settings.get("resamples", RESAMPLES)
     intervals = result.intervals(None, resamples, settings["seed"]) if resamples else {}
-    write_run(jobs.run_folder(), result, about | {"intervals": intervals}, held_out)
+    write_run(run_folder(), result, about | {"intervals": intervals}, held_out)
     if result.metrics:
         log.info(terminal.table(result, intervals))
     for line in terminal.notes(result):
@@ -52,12 +52,12 @@ def report_importance(result: Result, settings: dict[str, Any], metric: str = Cl
     metric = metric if metric.startswith("bag_") else Classes.default_metric
     with monitor.watch(terminal.Progress()):
         table = feature_importance(result, metric=metric, random_state=settings["seed"])
-    log.info(write_importance(jobs.run_folder(), table))
+    log.info(write_importance(run_folder(), table))
 
 
 def report_instances(result: Result, settings: dict[str, Any]) -> None:
     """Write what the settings ask for of the instances: maps, tiles and GeoJSON of slides, or the best conformers."""
-    folder = jobs.run_folder()
+    folder = run_folder()
     if result.data.conformers is not None and settings.get("best_conformers"):
         write_best_conformers(folder / "best_conformers.sdf", result)
     wanted = settings.get("heatmaps", False)

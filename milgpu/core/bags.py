@@ -14,12 +14,22 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from milgpu.core.arrays import as_array, from_dlpack, on_host
+from milgpu.core.alignment import by_bag_id, by_source_row
+from milgpu.core.arrays import (
+    as_array,
+    as_coords,
+    as_matrix,
+    as_tensor,
+    from_dlpack,
+    in_one_order,
+    on_host,
+    patches_as_rows,
+    row_index,
+    with_column_names,
+)
 from milgpu.core.coding import Coding
 from milgpu.core.covariates import Covariates
-from milgpu.core.frames import by_bag_id, by_source_row, in_one_order, row_index
 from milgpu.core.labels import is_unknown
-from milgpu.core.matrices import as_coords, as_matrix, as_tensor, patches_as_rows, with_column_names
 from milgpu.core.schema import Schema
 from milgpu.runtime.device import staged
 from milgpu.runtime.errors import InputError

@@ -1,6 +1,7 @@
 """Passes over a tall matrix on the device where it lies, a block of rows at a time, so that nothing large is copied."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ LEAST_DEVICE_BLOCK = 2**19
 BYTES_PER_VALUE = 64  # of the copies that the work on a block makes
 NARROW = 128  # columns, below which the CPU finds their extremes ten times as fast if rows are laid side by side
 WIDE = 1024
+GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 
 
 def block_values(device: torch.device) -> int:
@@ -86,3 +88,35 @@ def run_totals(values: Tensor, sizes: np.ndarray) -> np.ndarray:
     """The sums, modulo 2^64, of consecutive runs of whole numbers or flags. Only those sums come to the host."""
     last_rows = torch.from_numpy(np.cumsum(sizes) - 1).to(values.device)
     return np.diff(values.cumsum(0).index_select(0, last_rows).cpu().numpy(), prepend=0)
+
+
+def row_hashes(x: Tensor, prepare: Callable[[Tensor], Tensor]) -> Tensor:
+    """A hash of the bits of each row of a matrix, as `prepare` leaves a block of them: in float32 or float64.
+
+    Hashes are the same on every device. Model files hold some, so they must never change. They are 64-bit words without
+    a sign. Torch keeps those as int64, whose sums and products wrap around alike.
+    """
+
+    def of_block(block: Tensor) -> Tensor:
+        values = prepare(block) + 0.0  # the sum turns -0 into 0
+        words = values.reshape(-1).view(torch.int32).view(len(block), -1)
+        factors = _factors(words.shape[1])
+        if x.device.type == "cpu":  # NumPy needs no widened copy
+            return torch.from_numpy(np.einsum("ij,j->i", words.numpy().view(np.uint32), factors).view(np.int64))
+        on_device = torch.from_numpy(factors.view(np.int64)).to(x.device)
+        return (words.long() & (2**32 - 1)).mul_(on_device).sum(1)
+
+    return in_blocks(of_block, x)
+
+
+def mixed(numbers: Tensor) -> Tensor:
+    """A hash of each int64, such that sums of hashes do not agree where sums of numbers do."""
+    for _ in range(3):
+        high_bits = (numbers >> 31).bitwise_and_(2**33 - 1)  # less the copies of the sign
+        numbers = high_bits.bitwise_xor_(numbers).mul_(GOLDEN_RATIO)
+    return numbers
+
+
+@cache
+def _factors(count: int) -> np.ndarray:
+    return (mixed(torch.arange(1, count + 1, device="cpu")) | 1).numpy().view(np.uint64)

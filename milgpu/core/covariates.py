@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.core.arrays import as_array
-from milgpu.core.frames import column_names
+from milgpu.core.arrays import as_array, column_names
 from milgpu.core.labels import folded
 from milgpu.core.schema import Schema, find_name
 from milgpu.runtime.errors import InputError

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milgpu.core.arrays import as_array, on_host
+from milgpu.core.alignment import by_bag_id, by_source_row, refuse_table_order
+from milgpu.core.arrays import as_array, column_names, on_host
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import Coding, refuse_doubtful
-from milgpu.core.frames import by_bag_id, by_source_row, column_names
 from milgpu.core.labels import as_labels, as_weights, encode, find_labels, is_positive_alone, is_unknown
 from milgpu.core.origins import Tiling
-from milgpu.core.row_order import refuse_table_order
 from milgpu.core.rules import one_of
 from milgpu.core.targets import NAMES, Target, target_kind
 from milgpu.runtime.errors import InputError

@@ -25,7 +25,7 @@ from milgpu.runtime.limits import most_bytes
 
 FEWEST_READERS = 2  # threads
 MOST_READERS = 8  # which keep a fast card's bus busy
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 @cache
@@ -302,7 +302,7 @@ class LazyBags(Bags):
         """The moments of all the instances, joined from each bag's."""
         return Moments.joined(self.for_each(self.cache.moments, "scaling"))
 
-    def for_each(self, work: Callable[[int], Result], name: str) -> Iterator[Result]:
+    def for_each(self, work: Callable[[int], Returned], name: str) -> Iterator[Returned]:
         """Call `work` with each of `numbers`, on the readers' threads. `name` is that of the progress bar."""
         with ThreadPoolExecutor(count_readers(), "milgpu-reader") as pool, monitor.progress(name, len(self)) as advance:
             for result in pool.map(work, self.numbers.tolist()):

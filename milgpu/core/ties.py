@@ -13,8 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from milgpu.core.bags import FEW_ROWS, Bags
-from milgpu.core.blocks import ascending, block_rows, run_totals
-from milgpu.core.hashing import mixed, row_hashes
+from milgpu.core.blocks import ascending, block_rows, mixed, row_hashes, run_totals
 from milgpu.core.lazy import LazyBags
 
 FEWEST_GROUPS = 10  # that must remain, if copies are to join the user's groups

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from milgpu.core.arrays import column_names
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.frames import column_names
 from milgpu.core.origins import changes_since_training
 from milgpu.core.schema import Schema
 from milgpu.data.options import Options

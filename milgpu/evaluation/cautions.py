@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
+from milgpu.evaluation.scoring import LEVELS
 from milgpu.runtime.errors import listed
 
 FEWEST_BAGS = 10  # that can be judged
@@ -58,7 +58,7 @@ def _labels_never_told_apart(result: Result, is_thresholded: bool) -> str | None
     is_never = (1 - predicted >= NEARLY_ALL) & (predicted < NEGLECTED * true)
     is_always = (predicted >= NEARLY_ALL) & (1 - predicted < NEGLECTED * (1 - true))
     is_stuck = is_never | is_always
-    is_stuck[list(set().union(*result.held_out().lone_labels))] = False  # no cut could help those
+    is_stuck[list(set().union(*result.held_out().unlearnable_labels))] = False  # no cut could help those
     names = np.array(target.output_names)[is_stuck]
     if not len(names):
         return None

@@ -1,19 +1,16 @@
-"""Held-out predictions, and their metrics."""
+"""Held-out predictions, their metrics, and their tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import at_least
 from milgpu.core.targets import Target, target_of_classes
-from milgpu.evaluation.baselines import KEYS
-from milgpu.evaluation.frames import as_frame
-from milgpu.evaluation.groups import GroupAnswers
-from milgpu.evaluation.held_out import HeldOut, Rows, defined_values, without_labels
-from milgpu.evaluation.metrics import LEVELS, measure
+from milgpu.evaluation.out_of_fold import HeldOut, LevelRows, defined_values, without_labels
+from milgpu.evaluation.scoring import LEVELS, measure
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
 
@@ -22,10 +19,20 @@ if TYPE_CHECKING:
 
     from milgpu.learners.base import BagClassifier
 
+BASELINE_KEYS = {"bag": "bag_baseline", "instance": "instance_baseline"}  # of a fold's scores, by level
+
+
+class GroupScores(NamedTuple):
+    """Some groups' ids, the codes of their labels, and their scores. Each has a row for each group."""
+
+    ids: np.ndarray
+    truth: np.ndarray
+    scores: np.ndarray
+
 
 @dataclass(frozen=True)
 class Fold:
-    """One model's answers on bags that it was not trained on.
+    """One model's scores of bags that it was not trained on.
 
     Attributes
     ----------
@@ -40,7 +47,7 @@ class Fold:
     best_params : dict or None
         What a search chose.
     target : Target
-    groups : GroupAnswers or None
+    groups : GroupScores or None
         Where groups hold several bags with one label.
     model : BagClassifier or None
         From `evaluate`, or from `cross_validate` with `keep_models`.
@@ -51,7 +58,7 @@ class Fold:
     truth: dict[str, np.ndarray]
     best_params: dict[str, Any] | None = None
     target: Target | None = field(default=None, repr=False)
-    groups: GroupAnswers | None = field(default=None, repr=False)
+    groups: GroupScores | None = field(default=None, repr=False)
     model: "BagClassifier | None" = field(default=None, repr=False)
 
     def at(self, level: str) -> tuple[np.ndarray, np.ndarray]:
@@ -111,9 +118,9 @@ class Result:
     def __post_init__(self) -> None:
         held_out = self.held_out()
         self.metrics = held_out.metrics()
-        lone_labels = held_out.lone_labels
+        unlearnable_labels = held_out.unlearnable_labels
         self.fold_metrics = [
-            fold._metrics(lone_labels[number // held_out.n_folds]) for number, fold in enumerate(self.folds)
+            fold._metrics(unlearnable_labels[number // held_out.n_folds]) for number, fold in enumerate(self.folds)
         ]
         if len(self.folds) > 1:
             for name, values in defined_values(self.fold_metrics).items():
@@ -141,7 +148,7 @@ class Result:
         for level in self.levels:
             truths = [fold.at(level)[0] for fold in self.folds]
             if level != "instance" or any(self.target.is_known(truth).any() for truth in truths):
-                rows[level] = Rows(*self.pooled(level), np.repeat(np.arange(len(truths)), list(map(len, truths))))
+                rows[level] = LevelRows(*self.pooled(level), np.repeat(np.arange(len(truths)), list(map(len, truths))))
         if self.has_probabilities:
             rows["bag"] = rows["bag"]._replace(probabilities=self._joined("probability"))
         return HeldOut(self.target, rows, len(self.folds) // self.repeats, self.repeats, self._units, self.baselines)
@@ -149,9 +156,9 @@ class Result:
     @property
     def baselines(self) -> dict[str, np.ndarray]:
         """By level, the mean score of each fold's model over all the bags; empty unless the folds need that."""
-        if not all(KEYS["bag"] in fold.scores for fold in self.folds):
+        if not all(BASELINE_KEYS["bag"] in fold.scores for fold in self.folds):
             return {}
-        return {level: self._joined(key) for level, key in KEYS.items()}
+        return {level: self._joined(key) for level, key in BASELINE_KEYS.items()}
 
     def _joined(self, key: str) -> np.ndarray:
         return np.concatenate([fold.scores[key] for fold in self.folds])
@@ -222,8 +229,111 @@ class Result:
         DataFrame
             One repeat after another. It has no `fold` if there is only one, and no `label` if none is known.
         """
-        return as_frame(self, level)
+        import pandas as pd
+
+        if level not in (*LEVELS, "group"):
+            raise InputError(f"level must be 'bag', 'instance' or 'group', got {level!r}")
+        if level not in self.levels:
+            raise InputError("level 'group' needs groups that hold several bags with one label")
+        frames = [_frame_of_repeat(self, level, repeat) for repeat in range(self.repeats)]
+        frame = pd.concat(frames, ignore_index=level != "instance")
+        if len(self.folds) == 1:
+            del frame["fold"]
+        return frame.drop(columns=unlabelled_columns(self, level))
 
 
 def _levels(folds: list[Fold]) -> tuple[str, ...]:
     return LEVELS if folds[0].groups is None else (*LEVELS, "group")
+
+
+class Predictions(NamedTuple):
+    """Those of one level and one repeat. Each array has a row for each held-out bag, instance or group.
+
+    Attributes
+    ----------
+    indices : ndarray
+        Into the data's bags or instances; of groups, their ids.
+    folds, codes : ndarray
+    scores : dict from str to ndarray
+        Under the level's name, for instances perhaps under "attention", and for bags under "probability".
+    """
+
+    indices: np.ndarray
+    folds: np.ndarray
+    codes: np.ndarray
+    scores: dict[str, np.ndarray]
+
+    def take(self, rows: np.ndarray) -> "Predictions":
+        """Some of the rows."""
+        scores = {kind: values[rows] for kind, values in self.scores.items()}
+        return Predictions(self.indices[rows], self.folds[rows], self.codes[rows], scores)
+
+
+def join_folds(result: Result, level: str, repeat: int) -> Predictions:
+    """The predictions of one repeat's folds, one fold after another."""
+    n_folds = len(result.folds) // result.repeats
+    numbers = range(repeat * n_folds, (repeat + 1) * n_folds)
+    folds = [result.folds[number] for number in numbers]
+    if level == "group":
+        indices = [fold.groups.ids for fold in folds if fold.groups is not None]
+    else:
+        indices = [fold.test if level == "bag" else result.data.bags.rows_of(fold.test) for fold in folds]
+    codes, own_scores = (np.concatenate(parts) for parts in zip(*(fold.at(level) for fold in folds), strict=True))
+    scores = {level: own_scores}
+    if level == "instance" and "attention" in folds[0].scores:
+        scores["attention"] = np.concatenate([fold.scores["attention"] for fold in folds])
+    if level == "bag" and result.has_probabilities:
+        scores["probability"] = np.concatenate([fold.scores["probability"] for fold in folds])
+    return Predictions(np.concatenate(indices), np.repeat(numbers, list(map(len, indices))), codes, scores)
+
+
+def table_columns(result: Result, level: str, predictions: Predictions, bag_ids: np.ndarray) -> dict[str, Any]:
+    """The columns of a table of predictions, by name. `bag_ids`, of shape (bags,), names the bags."""
+    data = result.data
+    indices = predictions.indices
+    if level == "instance":
+        bag_of_row = np.searchsorted(data.bags.starts, indices, "right") - 1
+        columns = {"bag_id": bag_ids[bag_of_row], "instance": indices - data.bags.starts[bag_of_row]}
+        known = {"source_bag": data.source_bags, "source_instance": data.source_instances}
+        known["instance_id"] = data.instance_ids
+        columns |= {name: values[indices] for name, values in known.items() if values is not None}
+    else:
+        columns = {"bag_id": bag_ids[indices]} if level == "bag" else {"group": indices}
+    columns["fold"] = predictions.folds
+    columns |= result.target.label_columns(predictions.codes)
+    columns |= score_columns(predictions.scores, level, result.target)
+    if "probability" in predictions.scores:
+        columns |= result.target.output_columns("probability", predictions.scores["probability"])
+    if level == "bag" and data.groups is not None:
+        columns["group"] = data.groups[indices]
+    if level == "instance" and data.coords is not None:
+        columns |= dict(zip("xyz", data.coords[indices].T, strict=False))
+    return columns
+
+
+def score_columns(scores: dict[str, np.ndarray], level: str, target: Target) -> dict[str, np.ndarray]:
+    """The columns that hold a model's output, given its target: `columns`, and then any attention."""
+    columns = target.columns(scores[level])
+    if "attention" in scores:
+        columns |= target.output_columns("attention", scores["attention"])
+    return columns
+
+
+def unlabelled_columns(result: Result, level: str) -> list[str]:
+    """The names of the columns of labels if none is known at this level, and else no name."""
+    codes, _ = result.pooled(level)
+    return [] if result.target.is_known(codes).any() else list(result.target.label_columns(codes[:1]))
+
+
+def _frame_of_repeat(result: Result, level: str, repeat: int) -> "pd.DataFrame":
+    import pandas as pd
+
+    data = result.data
+    bags = data.bags
+    predictions = join_folds(result, level, repeat)
+    columns = table_columns(result, level, predictions, bags.ids if data.given_ids is None else data.given_ids)
+    rows = index = predictions.indices
+    if level == "instance" and bags.source_rows is not None:
+        rows = bags.source_rows[rows]
+        index = rows if bags.source_index is None else bags.source_index[rows]
+    return pd.DataFrame(columns, index).iloc[np.argsort(rows, kind="stable")].infer_objects()

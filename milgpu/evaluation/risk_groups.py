@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from milgpu.core.survival import LogRank, hazard_ratio, log_rank
-from milgpu.evaluation.frames import join_folds
-from milgpu.evaluation.results import Result
+from milgpu.evaluation.results import Result, join_folds
 
 
 class RiskGroups(NamedTuple):

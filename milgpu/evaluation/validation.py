@@ -3,9 +3,11 @@
 import copy
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,23 +16,22 @@ from sklearn.base import clone
 from milgpu.core.arrays import as_array
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
-from milgpu.core.labels import is_unknown
+from milgpu.core.labels import differs, is_unknown
 from milgpu.core.splits import CV, as_groups, in_whole_groups, most_folds, splits_for, without_overlap
 from milgpu.core.targets import Target
 from milgpu.core.ties import copies, joined_groups, same_bags, same_groups
 from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.matching import in_layout_of
-from milgpu.evaluation.baselines import baselines_of, need_baselines
-from milgpu.evaluation.fold_models import packed, unpacked
-from milgpu.evaluation.groups import by_group, in_measured_groups
-from milgpu.evaluation.results import Fold, Result
+from milgpu.evaluation.results import BASELINE_KEYS, Fold, GroupScores, Result
 from milgpu.fitting.overlap import fit_in_stages
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
+from milgpu.learners.saving import load, save
 from milgpu.preprocessing.drift import warn_if_seen
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.storage import checkpoints
+from milgpu.storage.encoding import NotStorableError
 from milgpu.storage.fingerprint import fingerprint
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class OuterSplit(NamedTuple):
     validation: np.ndarray | None = None
 
 
-class Answers(NamedTuple):
+class FoldScores(NamedTuple):
     """A model's `all_scores` on some bags, with any probabilities, and what its search chose."""
 
     scores: dict[str, np.ndarray]
@@ -97,9 +98,9 @@ def cross_validate(
         data.bags.schema = data.bags.schema.with_options(allow_overlap=True)
     has_groups = data.groups is not None
     bags = data.bags.staged(learner._staging_device())  # one upload serves all the folds
-    data, ties = _tied(_without_mask(data, target), bags)
+    data, ties = _with_tied_groups(_without_mask(data, target), bags)
     truth = _truth(data, target)
-    ties = ties if _forbids_overlap(data) else []
+    ties = [] if data.bags.schema.allow_overlap else ties
     if isinstance(cv, str) and cv == "given":
         splits = _given_splits(data, ties)
         splits_for(target, [split[:2] for split in splits], labels, None, repeats, None)  # checks them
@@ -111,16 +112,16 @@ def cross_validate(
     with_baselines = need_baselines(target, truth["bag"], [split.test for split in splits])
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
-        held_out = _held_out_answers(learner, data, bags, splits, keep_models, with_baselines)
-        for number, (answers, model) in enumerate(held_out):
-            folds.append(_fold(data, target, truth, splits[number].test, answers, model, has_groups))
+        held_out = _out_of_fold_scores(learner, data, bags, splits, keep_models, with_baselines)
+        for number, (scored, model) in enumerate(held_out):
+            folds.append(_fold(data, target, truth, splits[number].test, scored, model, has_groups))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
     return Result(data, target.class_names, folds, repeats)
 
 
-def _tied(data: Dataset, bags: Bags, says_so: bool = True) -> tuple[Dataset, list[np.ndarray]]:
+def _with_tied_groups(data: Dataset, bags: Bags, verbose: bool = True) -> tuple[Dataset, list[np.ndarray]]:
     """The data with their `tied_groups`, and all that ties their bags, as `without_overlap` takes it.
 
     `bags` are those of the data, on any device.
@@ -132,7 +133,7 @@ def _tied(data: Dataset, bags: Bags, says_so: bool = True) -> tuple[Dataset, lis
     if groups is not given:
         data = copy.copy(data)
         data.groups = groups
-    if same is not None and says_so:
+    if same is not None and verbose:
         count = np.count_nonzero(same != np.arange(len(data)))
         log.info("%s bags repeat the rows, id or structure of another, and are never parted from it", f"{count:,}")
     ties = (kept_apart, joined_groups(data.bags, None, same))  # copies do not join large groups
@@ -155,20 +156,16 @@ def _feasible_folds(folds: int, data: Dataset, target: Target) -> int:
     return most
 
 
-def _forbids_overlap(data: Dataset) -> bool:
-    return not data.bags.schema.allow_overlap
-
-
 def _classes_to_keep(data: Dataset) -> np.ndarray:
     """For `without_overlap`: the labels if they are two classes, and else one class. A fit checks the rest."""
     labels = data.labels
     return labels if labels is not None and labels.ndim == 1 and len(np.unique(labels)) == 2 else np.zeros(len(data))
 
 
-def _held_out_answers(
+def _out_of_fold_scores(
     learner: BagClassifier, data: Dataset, bags: Bags, splits: list[OuterSplit], keep_models: bool, with_baselines: bool
-) -> Iterator[tuple[Answers, BagClassifier | None]]:
-    """Each split's answers, and its model if that is kept: from its checkpoint, or from a fit, which then gets one."""
+) -> Iterator[tuple[FoldScores, BagClassifier | None]]:
+    """Each split's scores, and its model if that is kept: from its checkpoint, or from a fit, which then gets one."""
     store = checkpoints.current()
     names = []
     finished = {}
@@ -182,10 +179,10 @@ def _held_out_answers(
                 continue
             facts, scores = checkpoint
             stored = scores.pop("model", None)
-            model = unpacked(stored, learner) if keep_models else None
+            model = _unpacked(stored, learner) if keep_models else None
             if model is not None or not keep_models:
                 log.info("fold %d was finished before", number)
-                finished[number] = Answers(scores, facts["best_params"]), model
+                finished[number] = FoldScores(scores, facts["best_params"]), model
 
     whole = _job(learner, data, bags)
     jobs = (
@@ -199,14 +196,14 @@ def _held_out_answers(
             yield finished[number]
             continue
         model = next(fits).model
-        answers = _answers(model, bags, split.test)
+        scored = _scores_of_fold(model, bags, split.test)
         if with_baselines:
-            answers = answers._replace(scores=answers.scores | baselines_of(model, bags))
+            scored = scored._replace(scores=scored.scores | baselines_of(model, bags))
         if store:
-            arrays = answers.scores | (packed(model) if keep_models else {})
-            store.save(names[number], {"best_params": answers.best_params}, arrays)
+            arrays = scored.scores | (_packed(model) if keep_models else {})
+            store.save(names[number], {"best_params": scored.best_params}, arrays)
             store.discard("fit-")
-        yield answers, model if keep_models else None
+        yield scored, model if keep_models else None
 
 
 def _checkpoint_names(
@@ -231,8 +228,8 @@ def given_splits(data: Dataset) -> list[OuterSplit]:
     -------
     list of OuterSplit
     """
-    data, ties = _tied(data, data.bags, says_so=False)
-    return _given_splits(data, ties if _forbids_overlap(data) else [])
+    data, ties = _with_tied_groups(data, data.bags, verbose=False)
+    return _given_splits(data, [] if data.bags.schema.allow_overlap else ties)
 
 
 def _given_splits(data: Dataset, ties: list[np.ndarray]) -> list[OuterSplit]:
@@ -261,7 +258,7 @@ def apart_from(data: Dataset, test: Dataset) -> Dataset:
     There is a warning if any are left out. Data that were read with `allow_overlap` stay whole, and so do data that
     are their own test set, since that asks for the figures on the training bags.
     """
-    if not _forbids_overlap(data):
+    if data.bags.schema.allow_overlap:
         return data
     if _are_the_same(data, test):
         message = "the test set is the training set, so its figures are too good; leave it out to cross-validate"
@@ -314,12 +311,12 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     bags = data.bags.staged(model._staging_device())
     if data.labels is not None and not (data.groups is not None and is_unknown(data.groups).any()):
         # Intervals are to count a bag and its copy once.
-        data, _ = _tied(data, bags, says_so=False)
+        data, _ = _with_tied_groups(data, bags, verbose=False)
     truth = _truth(data, target)
     if data.labels is not None:
         warn_if_seen(model, bags)
     everything = np.arange(len(data))
-    fold = _fold(data, target, truth, everything, _answers(model, bags, everything), model, has_groups)
+    fold = _fold(data, target, truth, everything, _scores_of_fold(model, bags, everything), model, has_groups)
     return Result(data, target.class_names, [fold])
 
 
@@ -340,7 +337,7 @@ def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None 
     _labels(data)
     bags = data.bags.staged(check_classifier(learner)._staging_device())
     job = _job(clone(learner), data, bags)
-    if validation is not None and _forbids_overlap(data):
+    if validation is not None and not data.bags.schema.allow_overlap:
         validation = in_whole_groups(as_array(validation), job.groups)
     (fit,) = fit_jobs(bags, [replace(job, validation=validation)])
     return fit.model
@@ -388,7 +385,7 @@ def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
     return truth
 
 
-def _answers(model: BagClassifier, bags: Bags, test: np.ndarray) -> Answers:
+def _scores_of_fold(model: BagClassifier, bags: Bags, test: np.ndarray) -> FoldScores:
     scores = model.all_scores(bags.take(test))
     finite = np.isfinite(scores["bag"]).reshape(len(test), -1).all(1)
     if not finite.all():
@@ -396,7 +393,7 @@ def _answers(model: BagClassifier, bags: Bags, test: np.ndarray) -> Answers:
     probabilities = model._probabilities(scores["bag"])
     if probabilities is not None:
         scores = scores | {"probability": probabilities}
-    return Answers(scores, getattr(model, "best_params_", None))
+    return FoldScores(scores, getattr(model, "best_params_", None))
 
 
 def _fold(
@@ -404,14 +401,87 @@ def _fold(
     target: Target,
     truth: dict[str, np.ndarray],
     test: np.ndarray,
-    answers: Answers,
+    scored: FoldScores,
     model: BagClassifier | None,
     measures_groups: bool,
 ) -> Fold:
     held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
     groups = None
-    measured = in_measured_groups(data, truth["bag"]) if measures_groups else None
+    measured = _in_measured_groups(data, truth["bag"]) if measures_groups else None
     if measured is not None and data.groups is not None:
         own = measured[test]
-        groups = by_group(data.groups[test][own], held_out["bag"][own], answers.scores["bag"][own])
-    return Fold(test, answers.scores, held_out, answers.best_params, target, groups, model)
+        groups = _mean_by_group(data.groups[test][own], held_out["bag"][own], scored.scores["bag"][own])
+    return Fold(test, scored.scores, held_out, scored.best_params, target, groups, model)
+
+
+def _in_measured_groups(data: Dataset, truth: np.ndarray) -> np.ndarray | None:
+    """A mask of the bags whose group has one label.
+
+    It is None if no group has two bags, or if the label is not the groups', since most of those have several.
+    """
+    if data.groups is None or data.labels is None:
+        return None
+    _, first_bags, group_of_bag = np.unique(data.groups.astype(str), return_index=True, return_inverse=True)
+    is_mixed = np.bincount(group_of_bag, differs(truth, truth[first_bags[group_of_bag]])) > 0
+    has_several = np.bincount(group_of_bag) > 1
+    return ~is_mixed[group_of_bag] if 2 * is_mixed.sum() < has_several.sum() else None
+
+
+def _mean_by_group(groups: np.ndarray, truth: np.ndarray, scores: np.ndarray) -> GroupScores:
+    """From the group, the code and the scores of each of some bags, those of each group."""
+    _, first_bags, group_of_bag = np.unique(groups.astype(str), return_index=True, return_inverse=True)
+    sums = np.zeros((len(first_bags), *scores.shape[1:]))
+    np.add.at(sums, group_of_bag, scores)
+    return GroupScores(groups[first_bags], truth[first_bags], (sums.T / np.bincount(group_of_bag)).T)
+
+
+def need_baselines(target: Target, codes: np.ndarray, tests: Sequence[np.ndarray]) -> bool:
+    """Whether most test bags lie in folds whose labels are too alike to be ranked. `tests` has each fold's indices.
+
+    A fold with a single label, as in leave-one-out, holds no pair to compare, so its scores must be set against those
+    of other folds. But its model's offset runs against that very label, which the model has seen less of. A model's
+    baseline is its mean score over all the bags. Those are the same for every fold, so two baselines differ only as the
+    two models do.
+    """
+    if len(tests) == 1:
+        return False
+    metric = target.metrics[target.default_metric.removeprefix("bag_")]
+    shape = np.shape(target.signal(codes))[1:]
+    unranked = [test for test in tests if np.isnan(metric(codes[test], np.zeros((len(test), *shape))))]
+    return 2 * sum(map(len, unranked)) > sum(map(len, tests))
+
+
+def baselines_of(model: BagClassifier, bags: Bags) -> dict[str, np.ndarray]:
+    """A model's mean scores of some bags and of their instances, each of shape (1, ...), under `BASELINE_KEYS`."""
+    scores = model.all_scores(bags)
+    return {key: scores[level].mean(0, np.float64, keepdims=True) for level, key in BASELINE_KEYS.items()}
+
+
+def _packed(model: BagClassifier) -> dict[str, np.ndarray]:
+    """The bytes of a model's file, under "model"; nothing if it cannot be saved.
+
+    They go into a fold's checkpoint, so that a run which keeps its models can resume.
+    """
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model")
+        try:
+            save(model, path)
+        except NotStorableError as error:
+            log.info("a fold's checkpoint lacks its model: %s", error)
+            return {}
+        return {"model": np.fromfile(path, np.uint8)}
+
+
+def _unpacked(content: np.ndarray | None, learner: BagClassifier) -> BagClassifier | None:
+    """The model of `_packed` bytes, on the device of the learner that gave it; None if it must be fitted again."""
+    if content is None:
+        return None
+    devices = [value for key, value in learner.get_params().items() if key.rpartition("__")[2] == "device"]
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "model")
+        content.tofile(path)
+        try:
+            return load(path, *devices[:1])
+        except InputError as error:
+            log.info("a fold is fitted again, since its stored model does not open: %s", error)
+            return None

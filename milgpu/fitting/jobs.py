@@ -15,9 +15,9 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
 
+from milgpu.core.alignment import by_bag_id
 from milgpu.core.arrays import as_array
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels, as_weights
 from milgpu.core.splits import Split, as_groups, in_whole_groups
 from milgpu.core.ties import tied_groups

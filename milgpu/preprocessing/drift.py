@@ -12,8 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.blocks import run_totals
-from milgpu.core.hashing import mixed, row_hashes
+from milgpu.core.blocks import mixed, row_hashes, run_totals
 from milgpu.core.lazy import LazyBags
 from milgpu.core.registry import storable
 from milgpu.data.matching import in_layout_of

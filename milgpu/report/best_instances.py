@@ -14,7 +14,7 @@ from milgpu.data.numbers import one_line
 from milgpu.data.raw.molecules import as_record, records
 from milgpu.data.raw.pictures import open_picture
 from milgpu.evaluation.results import Result
-from milgpu.report.figures import literal, save_figure
+from milgpu.report.plots import literal, save_figure
 from milgpu.report.scored_slides import ScoredSlide, scored_bags, shown
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import replacing

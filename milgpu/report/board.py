@@ -14,10 +14,10 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from milgpu.core.metrics import aligned_scores, counts_by_score
-from milgpu.evaluation.metrics import LEVELS
 from milgpu.evaluation.results import Result
-from milgpu.report.settings import flattened
-from milgpu.report.target_plots import plots_of
+from milgpu.evaluation.scoring import LEVELS
+from milgpu.report.plots import plots_of
+from milgpu.report.run_files import flattened
 
 log = logging.getLogger(__name__)
 

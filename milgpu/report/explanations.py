@@ -7,11 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from milgpu.learners.base.readable import text_of
-from milgpu.report.figures import literal, save_figure
-from milgpu.report.numbers import as_figure
-from milgpu.report.run_files import as_text, write_csv
-from milgpu.report.terminal import aligned
-from milgpu.runtime.files import replacing
+from milgpu.report.plots import literal, save_figure
+from milgpu.report.run_files import as_text, write_csv, write_text
+from milgpu.report.terminal import aligned, format_metric
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +24,7 @@ def write_importance(folder: Path, table: "pd.DataFrame") -> str:
     write_csv(folder / "importance.csv", list(table), [(as_text(name), *values) for name, *values in rows])
     save_figure(importance_plot(table), folder / "importance.png")
     metric = table.attrs["metric"]
-    lines = [[name, as_figure(mean, metric, 4), as_figure(sd, metric, 4)] for name, mean, sd in rows[:PRINTED]]
+    lines = [[name, format_metric(mean, metric, 4), format_metric(sd, metric, 4)] for name, mean, sd in rows[:PRINTED]]
     return aligned([["shuffled feature", f"worsens {metric} by", "sd"], *lines])
 
 
@@ -46,13 +44,12 @@ def importance_plot(table: "pd.DataFrame") -> Figure:
     return figure
 
 
-def write_text(folder: Path, model: Any) -> Path | None:
+def write_model_text(folder: Path, model: Any) -> Path | None:
     """If a model is a tree, a set of rules or a box, or wraps one, write it to `model.txt`, and give that path."""
     text = text_of(model)
     if text is None:
         return None
-    with replacing(folder / "model.txt") as temporary:
-        temporary.write_text(text + "\n", encoding="utf-8")
+    write_text(folder / "model.txt", text)
     return folder / "model.txt"
 
 

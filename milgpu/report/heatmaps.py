@@ -12,15 +12,12 @@ from matplotlib.colors import Normalize, TwoSlopeNorm
 from matplotlib.figure import Figure
 
 from milgpu.data.raw.pictures import open_picture
-from milgpu.evaluation.frames import score_columns
-from milgpu.evaluation.results import Result
-from milgpu.report.figures import literal, save_figure
+from milgpu.evaluation.results import score_columns
+from milgpu.report.plots import literal, save_figure
 from milgpu.report.run_files import as_cells, coordinate_columns, rows_of_columns, write_csv
-from milgpu.report.scored_slides import MOST_CELLS, ScoredSlide, grid_step, scored_slides
+from milgpu.report.scored_slides import ScoredSlide
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
-
-__all__ = ["MOST_CELLS", "check_free", "heat_map", "raster", "write_maps", "write_slides", "write_table"]
 
 log = logging.getLogger(__name__)
 BACKDROP = 800  # pixels along the longer side of the image under a map
@@ -41,23 +38,6 @@ class _Panel(NamedTuple):
 class _Backdrop(NamedTuple):
     pixels: np.ndarray
     extent: tuple[float, float, float, float]
-
-
-def write_slides(folder: Path, result: Result, overwrite: bool = True) -> None:
-    """Write `ID.csv` and `ID.png` for each bag whose instances all have coordinates; of merged bags, for each slide.
-
-    Parameters
-    ----------
-    folder : Path
-    result : Result
-        On data with coordinates. Of a repeated cross-validation, the first repeat is drawn.
-    overwrite : bool
-        Without it, a file in the way is an `InputError`, and nothing is written.
-    """
-    slides = scored_slides(result)
-    if not overwrite:
-        check_free(folder, slides)
-    write_maps(folder, slides)
 
 
 def check_free(folder: Path, slides: Iterable[ScoredSlide]) -> None:
@@ -158,32 +138,3 @@ def _drawn(axes: Axes, slide: ScoredSlide, panel: _Panel, backdrop: _Backdrop | 
     left, right, bottom, top = (low[0], high[0], high[1], low[1]) if backdrop is None else backdrop.extent
     axes.set(xlim=(left, right), ylim=(bottom, top), aspect="equal")
     return drawn
-
-
-def raster(coords: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, tuple[float, float, float, float]]:
-    """Lay patches' values out as an image.
-
-    A cell is as wide as the step of the patches' grid. Off a grid, there are `MOST_CELLS` along the longer side.
-
-    Parameters
-    ----------
-    coords : ndarray of shape (instances, 2)
-        The x and y of each patch.
-    values : ndarray of shape (instances,)
-
-    Returns
-    -------
-    image : ndarray of shape (height, width)
-        The highest value in each cell; NaN where there is no patch.
-    extent : (left, right, bottom, top)
-        In the units of `coords`, as `imshow` takes it.
-    """
-    coords = coords.astype(np.float64)
-    origin = coords.min(0)
-    cell = max(grid_step(coords) or 0.0, np.ptp(coords, axis=0).max() / MOST_CELLS) or 1.0  # one point has no span
-    columns, rows = np.floor((coords - origin) / cell + 0.5).astype(np.int64).T
-    image = np.full((rows.max() + 1, columns.max() + 1), np.nan)
-    np.fmax.at(image, (rows, columns), values)
-    left, top = origin
-    height, width = image.shape
-    return image, (left, left + cell * width, top + cell * height, top)

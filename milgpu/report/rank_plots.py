@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from milgpu.evaluation.ranking import Ranks
-from milgpu.report.figures import literal
+from milgpu.report.plots import literal
 
 
 def critical_difference_diagram(names: Sequence[str], ranks: Ranks, title: str = "") -> Figure:

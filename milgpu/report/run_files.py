@@ -13,11 +13,9 @@ from typing import Any
 import numpy as np
 
 from milgpu.core.targets import target_entries
-from milgpu.evaluation.frames import join_folds, table_columns, unlabelled_columns
-from milgpu.evaluation.results import Result
+from milgpu.evaluation.results import Result, join_folds, table_columns, unlabelled_columns
 from milgpu.evaluation.risk_groups import risk_groups
-from milgpu.report.figures import save_figure
-from milgpu.report.target_plots import plots_of
+from milgpu.report.plots import plots_of, save_figure
 from milgpu.runtime import VERSION
 from milgpu.runtime.files import replacing
 
@@ -150,5 +148,37 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write a JSON file, whole or not at all. A value that JSON cannot hold becomes text."""
+    write_text(path, json.dumps(content, indent=2, default=str))
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file that ends in a newline, whole or not at all."""
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "", with_space: bool = False) -> Iterator[tuple[str, Any]]:
+    """The leaves of a nested config, except those that are None.
+
+    Parameters
+    ----------
+    settings : dict
+    prefix : str
+        Put before every key.
+    with_space : bool
+        Whether to include a learner's search `space`.
+
+    Yields
+    ------
+    key : str
+        Such as "learner.C".
+    value : number or str
+    """
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            if with_space or key != "space":
+                yield from flattened(value, f"{prefix}{key}.", with_space)
+        elif isinstance(value, int | float):
+            yield f"{prefix}{key}", value
+        elif value is not None:
+            yield f"{prefix}{key}", str(value)

@@ -101,7 +101,7 @@ def model_files(named: Any) -> list[Path]:
     return files
 
 
-def is_guest(folder: Path, command: str) -> bool:
+def owned_by_other_command(folder: Path, command: str) -> bool:
     """Whether `.hydra` and `error.txt` are another command's, as when `compare` writes into a folder of `train`."""
     of_runs = ("run.json", "train.log", "predict.log")
     of_hosts = {"compare": (*of_runs, "study.log"), "study": of_runs, "extract": (*of_runs, "study.log")}

@@ -13,18 +13,19 @@ from tqdm import tqdm
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.core.metrics import auc_within_folds, defined_mean
-from milgpu.core.targets import Target, target_of_classes
-from milgpu.evaluation.held_out import HeldOut
+from milgpu.core.targets import Target
+from milgpu.evaluation.out_of_fold import HeldOut
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.risk_groups import risk_groups
-from milgpu.report.numbers import as_figure
 from milgpu.runtime.errors import listed
 from milgpu.runtime.monitor import Advance, Monitor
 
-UNLIKE_FOLDS = (
+SKEWED_FOLDS = (
     "the folds have very different shares of the classes, so accuracy, log loss and the like may be worse than on "
     "new bags from the same mix, and have no interval. AUC and average precision are not affected."
 )
+IN_USERS_UNITS = ("rmse", "mae")
+SMALL = 0.1
 
 
 class Progress(Monitor):
@@ -74,22 +75,10 @@ def _every_second(action: Callable[[], None]) -> Iterator[None]:
         ticker.join()
 
 
-def describe(data: Dataset, classes: np.ndarray | Target | None) -> str:
-    """One line for the log, which counts the bags, instances, features, labels and groups.
-
-    Parameters
-    ----------
-    data : Dataset
-    classes : ndarray of shape (classes,), Target, or None
-        Those of the learner, or its target. Without them, nothing is said of the bags' labels.
-
-    Returns
-    -------
-    str
-    """
+def describe(data: Dataset, target: Target) -> str:
+    """One line for the log, which counts the bags, instances, features, labels and groups."""
     bags = f"{len(data):,} bags"
-    target = target_of_classes(classes) if isinstance(classes, np.ndarray) else classes
-    about_labels = "" if target is None else target.describe(data.in_terms_of(target).labels)
+    about_labels = target.describe(data.in_terms_of(target).labels)
     if about_labels:
         bags += f" ({about_labels})"
     instances = f"{data.bags.n_instances:,} instances"
@@ -143,15 +132,15 @@ def notes(result: Result) -> list[str]:
     held_out = result.held_out()
     if "bag_auc" in result.metrics and result.target.n_outputs > 1:
         lines.append(_by_label(held_out))
-    lone_columns = sorted(set().union(*held_out.lone_labels))
+    lone_columns = sorted(set().union(*held_out.unlearnable_labels))
     if lone_columns:
         names = list(result.target.binary_problems(held_out.rows["bag"].codes))
         lines.append(
             f"left out of the means: {listed([names[column] for column in lone_columns])}. Only one fold has such a "
             "label, or lacks it, so the model that is tested on it could not learn it."
         )
-    if held_out.has_unlike_folds:
-        lines.append(UNLIKE_FOLDS)
+    if held_out.has_skewed_folds:
+        lines.append(SKEWED_FOLDS)
     if "bag_c_index" in result.metrics:
         lines.append(f"high against low risk: {risk_groups(result).summary()}")
     return lines
@@ -167,19 +156,19 @@ def _by_label(held_out: HeldOut) -> str:
     for column, (name, labels) in enumerate(held_out.target.binary_problems(held_out.rows["bag"].codes).items()):
         value = defined_mean(aucs[column])
         n_positive = np.count_nonzero(labels == 1) // held_out.n_repeats
-        rows.append([str(name), f"{n_positive:,}", "-" if np.isnan(value) else as_figure(value, "bag_auc")])
+        rows.append([str(name), f"{n_positive:,}", "-" if np.isnan(value) else format_metric(value, "bag_auc")])
     return aligned(rows)
 
 
 def _value_cell(metrics: Mapping[str, float], name: str) -> str:
-    return as_figure(metrics[name], name) if name in metrics else "-"
+    return format_metric(metrics[name], name) if name in metrics else "-"
 
 
 def _interval_cell(intervals: Mapping[str, tuple[float, float]], name: str) -> str:
     if name not in intervals:
         return ""
     low, high = intervals[name]
-    return f"{as_figure(low, name, 2)} to {as_figure(high, name, 2)}"
+    return f"{format_metric(low, name, 2)} to {format_metric(high, name, 2)}"
 
 
 def _spread_cell(metrics: Mapping[str, float], name: str) -> str:
@@ -187,14 +176,20 @@ def _spread_cell(metrics: Mapping[str, float], name: str) -> str:
         return "-"
     mean = metrics[f"{name}_mean"]
     deviation = metrics[f"{name}_std"]
-    return f"{as_figure(mean, name)} ({as_figure(deviation, name)})"
+    return f"{format_metric(mean, name)} ({format_metric(deviation, name)})"
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """Rows of cells as a text table between two newlines. The first column is aligned left, and the rest right."""
+    """LevelRows of cells as a text table between two newlines. The first column is aligned left, and the rest right."""
     name_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for name, *cells in rows:
         padded = [cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True)]
         lines.append(name.ljust(name_width) + "".join(padded))
     return "\n" + "\n".join(lines) + "\n"
+
+
+def format_metric(value: float, metric: str, digits: int = 3, signed: bool = False) -> str:
+    """With so many decimals; or significant digits, for a small error in the labels' own units, such as mol/l."""
+    is_small = metric.partition("_")[2] in IN_USERS_UNITS and 0 < abs(value) < SMALL
+    return f"{value:{'+' if signed else ''}.{digits}{'g' if is_small else 'f'}}"

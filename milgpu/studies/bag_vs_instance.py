@@ -13,12 +13,11 @@ from milgpu.data.public.catalogue import CONFIGURATIONS, fetch
 from milgpu.evaluation.agreement import global_ranking, higher_given, spearman
 from milgpu.evaluation.validation import evaluate, fit_on
 from milgpu.learners import BagClassifier
-from milgpu.report.figures import save_figure
+from milgpu.report.plots import save_figure
 from milgpu.report.rank_plots import bag_against_instance
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.runtime.errors import InputError, listed
-from milgpu.studies.cells import Cell, Outcome, run_cells
-from milgpu.studies.paper_form import paper_form
+from milgpu.studies.cells import Cell, CellOutcome, paper_form, run_cells
 from milgpu.studies.write_up import grid, table, write_up
 
 PAPER = {"mean_rho": 0.60, "global_rho": 0.465, "instance_given_bag": 0.69, "bag_given_instance": 0.72}
@@ -131,7 +130,7 @@ def _test_metrics(learner: BagClassifier, train: Dataset, test: Dataset) -> dict
     return evaluate(fit_on(learner, train), test).metrics
 
 
-def _report(folder: Path, outcomes: Sequence[Outcome], splits: Mapping[str, _Split]) -> dict[str, Any]:
+def _report(folder: Path, outcomes: Sequence[CellOutcome], splits: Mapping[str, _Split]) -> dict[str, Any]:
     set_names, learner_names, bag_accuracy = grid(outcomes, "bag_accuracy")  # (sets, learners)
     _, _, instance_accuracy = grid(outcomes, "instance_accuracy")
 

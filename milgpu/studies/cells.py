@@ -16,7 +16,9 @@ from typing import Any
 
 from joblib import Parallel, delayed
 
-from milgpu.evaluation.held_out import POOLED
+from milgpu.evaluation.out_of_fold import POOLED
+from milgpu.learners import BagClassifier
+from milgpu.preprocessing.scaling import AUTO_KINDS
 from milgpu.report.run_files import write_json
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -53,7 +55,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CellOutcome:
     """What running a cell gave.
 
     Attributes
@@ -78,7 +80,7 @@ class Outcome:
     traceback: str | None = None
 
 
-def run_cells(folder: Path, cells: Sequence[Cell], n_jobs: int = -1) -> list[Outcome]:
+def run_cells(folder: Path, cells: Sequence[Cell], n_jobs: int = -1) -> list[CellOutcome]:
     """Run the cells that have no saved outcome, and those that failed before.
 
     Parameters
@@ -91,7 +93,7 @@ def run_cells(folder: Path, cells: Sequence[Cell], n_jobs: int = -1) -> list[Out
 
     Returns
     -------
-    list of Outcome
+    list of CellOutcome
         In the order of `cells`.
     """
     outcomes = {}
@@ -120,7 +122,7 @@ def run_cells(folder: Path, cells: Sequence[Cell], n_jobs: int = -1) -> list[Out
     return [outcomes[index] for index in range(len(cells))]
 
 
-def _load_outcome(path: Path) -> Outcome | None:
+def _load_outcome(path: Path) -> CellOutcome | None:
     if not path.exists():
         return None
     try:
@@ -128,7 +130,7 @@ def _load_outcome(path: Path) -> Outcome | None:
         version = content.pop("format_version")
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; upgrade milgpu")
-        outcome = Outcome(**content)
+        outcome = CellOutcome(**content)
         return replace(outcome, figures=_with_pooled_names(outcome.figures)) if version == 1 else outcome
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}); delete it to redo its work") from error
@@ -143,7 +145,7 @@ def _with_pooled_names(figures: dict[str, Any]) -> dict[str, Any]:
     return renamed
 
 
-def _run(index: int, cell: Cell, path: Path) -> tuple[int, Outcome]:
+def _run(index: int, cell: Cell, path: Path) -> tuple[int, CellOutcome]:
     """Run a cell and save its outcome. `index` is handed back, since cells end in any order."""
     start = time.perf_counter()
     figures = {}
@@ -160,6 +162,14 @@ def _run(index: int, cell: Cell, path: Path) -> tuple[int, Outcome]:
             error_traceback = traceback.format_exc()
     seconds = time.perf_counter() - start
     distinct_warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
-    outcome = Outcome(cell.row, cell.column, figures, seconds, distinct_warnings, error_line, error_traceback)
+    outcome = CellOutcome(cell.row, cell.column, figures, seconds, distinct_warnings, error_line, error_traceback)
     write_json(path, {"format_version": FORMAT_VERSION} | asdict(outcome))
     return index, outcome
+
+
+def paper_form(learner: BagClassifier) -> BagClassifier:
+    """A learner without the two defaults that no paper has: fitted cuts, and scaling that adapts to each feature."""
+    learner = learner.without_cuts()
+    scales = {key: value for key, value in learner.get_params().items() if key.split("__")[-1] == "scale"}
+    plain = {key: AUTO_KINDS[value] for key, value in scales.items() if isinstance(value, str) and value in AUTO_KINDS}
+    return learner.with_params(plain) if plain else learner

@@ -16,13 +16,12 @@ from milgpu.core.metrics import accuracy, auc
 from milgpu.core.rules import FRACTION, POSITIVE, at_least
 from milgpu.data.synthetic.generative import GaussianMixture
 from milgpu.learners import BlumKalai
-from milgpu.report.figures import save_figure
+from milgpu.report.plots import save_figure
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.half_spaces import best_half_space
 from milgpu.solvers.linear_svm import solve_squared_hinge
-from milgpu.studies.cells import Cell, Outcome, run_cells
-from milgpu.studies.paper_form import paper_form
+from milgpu.studies.cells import Cell, CellOutcome, paper_form, run_cells
 from milgpu.studies.write_up import grid, table, write_up
 
 MOST_ROWS = 2**25  # over all the training sets of a batch
@@ -107,7 +106,7 @@ def run(
 
 
 def _plot_and_fit_lines(
-    path: Path, outcomes: Sequence[Outcome], gammas: Sequence[float], target: float
+    path: Path, outcomes: Sequence[CellOutcome], gammas: Sequence[float], target: float
 ) -> dict[str, dict[str, float]]:
     """Plot the sample sizes against 1 / gamma. Return the fitted line of each noise that has two points or more."""
     _, noises, sizes = grid(outcomes, "examples")  # (gammas, noises)
@@ -130,7 +129,7 @@ def _plot_and_fit_lines(
     return lines
 
 
-def _noise_section(noise: str, outcomes: Sequence[Outcome], line: dict[str, float] | None) -> list[str]:
+def _noise_section(noise: str, outcomes: Sequence[CellOutcome], line: dict[str, float] | None) -> list[str]:
     """The report's paragraphs on one kind of noise."""
     rows = []
     for outcome in outcomes:
@@ -211,7 +210,7 @@ def _smallest_sample(
     y_test = process.instance_labels(x_test).astype(int)
 
     @cache
-    def svm_metrics(size: int) -> tuple[np.ndarray, np.ndarray]:
+    def svm_metrics(size: int) -> np.ndarray:
         x, y = training_sets(process, trials, size, seed)
         return _aucs_and_accuracies(y_test, _svm_scores(x, y, x_test, C, device))
 
@@ -220,21 +219,17 @@ def _smallest_sample(
         return bool(np.mean(aucs >= target) >= 0.5)
 
     size = least_sufficient(suffices, MOST_ROWS // trials)
-    svm_aucs, svm_accuracies = svm_metrics(size)
-    x, y = training_sets(process, trials, size, seed)
-    one_sided_scores = (_one_sided_scores(x[trial], y[trial], x_test, seed) for trial in range(trials))
-    one_sided_aucs, one_sided_accuracies = _aucs_and_accuracies(y_test, one_sided_scores)
-    corrected_scores = (_blum_kalai_scores(x[trial], y[trial], x_test) for trial in range(trials))
-    corrected_aucs, corrected_accuracies = _aucs_and_accuracies(y_test, corrected_scores)
-    return {
-        "examples": size,
-        "auc": float(np.median(svm_aucs)),
-        "accuracy": float(np.median(svm_accuracies)),
-        "one_sided_auc": float(np.median(one_sided_aucs)),
-        "one_sided_accuracy": float(np.median(one_sided_accuracies)),
-        "blum_kalai_auc": float(np.median(corrected_aucs)),
-        "blum_kalai_accuracy": float(np.median(corrected_accuracies)),
+    sets = list(zip(*training_sets(process, trials, size, seed), strict=True))
+    by_prefix = {
+        "": svm_metrics(size),
+        "one_sided_": _aucs_and_accuracies(y_test, (_one_sided_scores(x, y, x_test, seed) for x, y in sets)),
+        "blum_kalai_": _aucs_and_accuracies(y_test, (_blum_kalai_scores(x, y, x_test) for x, y in sets)),
     }
+    figures: dict[str, float] = {"examples": size}
+    for prefix, (aucs, accuracies) in by_prefix.items():
+        figures[f"{prefix}auc"] = float(np.median(aucs))
+        figures[f"{prefix}accuracy"] = float(np.median(accuracies))
+    return figures
 
 
 def _svm_scores(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, C: float, device: torch.device) -> np.ndarray:
@@ -264,10 +259,6 @@ def _blum_kalai_scores(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.n
     return model.instance_scores([x_test])
 
 
-def _aucs_and_accuracies(y_test: np.ndarray, scores_by_trial: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    aucs = []
-    accuracies = []
-    for scores in scores_by_trial:
-        aucs.append(auc(y_test, scores))
-        accuracies.append(accuracy(y_test, scores))
-    return np.array(aucs), np.array(accuracies)
+def _aucs_and_accuracies(y_test: np.ndarray, scores_by_trial: Iterable[np.ndarray]) -> np.ndarray:
+    """Of shape (2, trials)."""
+    return np.transpose([(auc(y_test, scores), accuracy(y_test, scores)) for scores in scores_by_trial])

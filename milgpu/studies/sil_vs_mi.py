@@ -14,11 +14,10 @@ from milgpu.evaluation.ranking import compare_ranks
 from milgpu.evaluation.validation import cross_validate
 from milgpu.learners import BagClassifier, Thresholded
 from milgpu.learners.meta.search import BagSearchCV
-from milgpu.report.figures import save_figure
+from milgpu.report.plots import save_figure
 from milgpu.report.rank_plots import critical_difference_diagram
 from milgpu.runtime.errors import InputError
-from milgpu.studies.cells import Cell, Outcome, run_cells
-from milgpu.studies.paper_form import paper_form
+from milgpu.studies.cells import Cell, CellOutcome, paper_form, run_cells
 from milgpu.studies.write_up import grid, table, write_up
 
 # The metrics by which the learners are ranked, with their titles in the report.
@@ -127,7 +126,7 @@ def _cross_validated_metrics(learner: BagClassifier, data: Dataset, folds: int, 
 
 
 def _compare_by(
-    metric: str, outcomes: Sequence[Outcome], alpha: float, folder: Path
+    metric: str, outcomes: Sequence[CellOutcome], alpha: float, folder: Path
 ) -> tuple[list[str], dict[str, Any]]:
     """Rank the learners by one metric, and save the diagram. Return the report's paragraphs and the summary's entry."""
     title = FIGURES[metric]

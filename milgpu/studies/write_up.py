@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.report.run_files import as_text, write_csv, write_json
-from milgpu.runtime.files import replacing
-from milgpu.studies.cells import Outcome
+from milgpu.report.run_files import as_text, write_csv, write_json, write_text
+from milgpu.studies.cells import CellOutcome
 
 
-def grid(outcomes: Sequence[Outcome], figure: str) -> tuple[list[str], list[str], np.ndarray]:
+def grid(outcomes: Sequence[CellOutcome], figure: str) -> tuple[list[str], list[str], np.ndarray]:
     """Arrange one result of every cell as a matrix.
 
     Parameters
     ----------
-    outcomes : sequence of Outcome
+    outcomes : sequence of CellOutcome
     figure : str
-        The result's name in `Outcome.figures`.
+        The result's name in `CellOutcome.figures`.
 
     Returns
     -------
@@ -57,7 +56,11 @@ def _markdown_cell(value: Any) -> str:
 
 
 def write_up(
-    folder: Path, axes: tuple[str, str], outcomes: Sequence[Outcome], summary: Mapping[str, Any], parts: Sequence[str]
+    folder: Path,
+    axes: tuple[str, str],
+    outcomes: Sequence[CellOutcome],
+    summary: Mapping[str, Any],
+    parts: Sequence[str],
 ) -> dict[str, Any]:
     """Write a study's `results.csv`, `summary.json` and `report.md`.
 
@@ -66,7 +69,7 @@ def write_up(
     folder : Path
     axes : tuple of two str
         What the cells' rows and columns are, such as `("task", "learner")`.
-    outcomes : sequence of Outcome
+    outcomes : sequence of CellOutcome
     summary : mapping
         The study's findings, for `summary.json`.
     parts : sequence of str
@@ -88,12 +91,11 @@ def write_up(
     problems = _problems(outcomes)
     if problems:
         paragraphs.append(table([*axes, "error, or first warning"], problems))
-    with replacing(folder / "report.md") as temporary:
-        temporary.write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+    write_text(folder / "report.md", "\n\n".join(paragraphs))
     return summary
 
 
-def _write_results(path: Path, axes: tuple[str, str], outcomes: Sequence[Outcome]) -> None:
+def _write_results(path: Path, axes: tuple[str, str], outcomes: Sequence[CellOutcome]) -> None:
     """A row for each cell, with a column for each result that is a number."""
     names = []
     for outcome in outcomes:
@@ -107,7 +109,7 @@ def _write_results(path: Path, axes: tuple[str, str], outcomes: Sequence[Outcome
     write_csv(path, [*axes, *names, "seconds", "error"], rows)
 
 
-def _problems(outcomes: Sequence[Outcome]) -> list[tuple[str, str, str]]:
+def _problems(outcomes: Sequence[CellOutcome]) -> list[tuple[str, str, str]]:
     """The row, the column and the text of each cell's error, and of its first warning."""
     problems = []
     for outcome in outcomes:

@@ -10,7 +10,8 @@ from milgpu.core.metrics import Metric
 from milgpu.core.targets import METRICS
 from milgpu.report.comparison import outputs
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.comparison.runs import Run, name_runs
+from milgpu.report.comparison.names import name_runs
+from milgpu.report.comparison.runs import FinishedRun
 
 FILE = ("dataset=file", "cv.folds=2")
 HOSTILE = "<img src=x onerror=alert(1)>$_$.csv"
@@ -96,7 +97,7 @@ def runs_with_error_rates():
         for learner, (on_bags, on_instances) in error_rates.items():
             metrics = {"bag_error_rate": on_bags, "instance_error_rate": on_instances}
             intervals = dict.fromkeys(metrics, (0.0, 1.0))
-            runs.append(Run(Path(dataset, learner), {}, metrics, "folds", intervals, learner, dataset))
+            runs.append(FinishedRun(Path(dataset, learner), {}, metrics, "folds", intervals, learner, dataset))
     return runs
 
 
@@ -132,7 +133,7 @@ def test_the_lack_of_cuts_is_named_beside_runs_that_have_them():
         for threshold, own in chosen:
             choices = {"learner": "sil", "dataset": "musk1", "threshold": threshold}
             settings = {"learner": own, "threshold": {} if threshold == "none" else {"method": threshold}}
-            runs.append(Run(Path(), {"choices": choices, "settings": settings}, {}, ""))
+            runs.append(FinishedRun(Path(), {"choices": choices, "settings": settings}, {}, ""))
         name_runs(runs)
         return [run.learner for run in runs]
 
@@ -147,7 +148,8 @@ def test_columns_name_a_learner_only_where_they_vary_on_one_data_set():
     chosen = [("a", {"ignore": ["id"]}), ("b", {"ignore": ["name"]}), ("b", {"ignore": ["name"], "covariates": "age"})]
     choices = {"learner": "milr", "dataset": "file"}
     runs = [
-        Run(Path(), {"choices": choices, "settings": {"dataset": {"path": path} | own}}, {}, "") for path, own in chosen
+        FinishedRun(Path(), {"choices": choices, "settings": {"dataset": {"path": path} | own}}, {}, "")
+        for path, own in chosen
     ]
     name_runs(runs)
     assert [(run.dataset, run.learner) for run in runs] == [("a", "milr"), ("b", "milr"), ("b", "milr covariates=age")]
@@ -155,7 +157,7 @@ def test_columns_name_a_learner_only_where_they_vary_on_one_data_set():
 
 def test_a_run_from_before_members_is_a_replicate_of_one_with_a_single_member():
     runs = [
-        Run(Path(), {"choices": {"learner": "abmil", "dataset": "musk1"}, "settings": {"learner": own}}, {}, "")
+        FinishedRun(Path(), {"choices": {"learner": "abmil", "dataset": "musk1"}, "settings": {"learner": own}}, {}, "")
         for own in ({}, {"members": 1}, {"members": 5})
     ]
     name_runs(runs)

@@ -17,7 +17,7 @@ from milgpu.core.origins import Tiling
 from milgpu.learners import SILLogistic
 from milgpu.report import best_instances
 from milgpu.report.geojson import write_geojson
-from milgpu.report.heatmaps import heat_map, write_slides
+from milgpu.report.heatmaps import heat_map, write_maps
 from milgpu.report.scored_slides import grid_step, scored_slides
 from tests.data.slide_files import tissue, write_leica, write_tiff
 
@@ -180,7 +180,7 @@ def test_every_id_gets_files_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr("milgpu.report.heatmaps.heat_map", lambda slide: Figure((1, 1)))
     ids = ["x" * 300, "x" * 301, "é" * 200, "a/b", "a%2Fb", "a%252Fb", "a\\b", "50%"]
     bags = milgpu.Bags.from_rows(np.ones((len(ids), 1)), ids)
-    write_slides(tmp_path, scored(milgpu.Dataset(bags, coords=np.zeros((len(ids), 2)))), overwrite=False)
+    write_maps(tmp_path, scored_slides(scored(milgpu.Dataset(bags, coords=np.zeros((len(ids), 2))))))
     assert len(os.listdir(tmp_path)) == 2 * len(ids)
     assert {"a%2Fb.png", "50%.png"} <= set(os.listdir(tmp_path))
 

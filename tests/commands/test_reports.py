@@ -70,7 +70,7 @@ def test_fold_models_give_the_held_out_scores_and_predict_averages_them(command,
 
 @pytest.mark.slow
 def test_a_resumed_run_keeps_the_models_of_its_finished_folds(command, table, monkeypatch, capsys):
-    answers = validation._answers
+    answers = validation._scores_of_fold
     calls = []
 
     def dying(*arguments):
@@ -79,7 +79,7 @@ def test_a_resumed_run_keeps_the_models_of_its_finished_folds(command, table, mo
             raise milgpu.InputError("killed")
         return answers(*arguments)
 
-    monkeypatch.setattr(validation, "_answers", dying)
+    monkeypatch.setattr(validation, "_scores_of_fold", dying)
     with pytest.raises(SystemExit, match="killed"):
         command(*TRAIN, "cv.keep_models=true")
     resumed = command(*TRAIN, "cv.keep_models=true")

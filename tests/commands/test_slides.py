@@ -1,12 +1,10 @@
 import json
 
 import matplotlib.image
-import numpy as np
 import pandas as pd
 import pytest
 
 from benchmarks.slides import write_slides
-from milgpu.report.heatmaps import raster
 
 TRAIN = (
     "learner=abmil",
@@ -53,10 +51,3 @@ def test_given_splits_and_three_classes(command, tmp_path):
     assert json.loads((run / "metrics.json").read_text())["bag_accuracy"] == (bags.label == bags.prediction).mean()
     out = predict(command, run, bags.bag_id.tolist())
     assert pd.read_csv(out / "bags.csv").score.tolist() == pytest.approx(bags.score.tolist(), abs=1e-4)
-
-
-def test_a_raster_puts_each_patch_in_its_cell():
-    image, extent = raster(np.array([[100, 50], [356, 50], [100, 562], [612, 50]]), np.array([1.0, 2, 3, 4]))
-    np.testing.assert_array_equal(image, [[1, 2, 4], [np.nan] * 3, [3, np.nan, np.nan]])
-    assert extent == (100, 868, 818, 50)
-    assert raster(np.array([[7, 7]]), np.ones(1))[0].shape == (1, 1)

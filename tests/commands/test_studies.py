@@ -12,7 +12,7 @@ import milgpu
 from milgpu.data import GaussianMixture
 from milgpu.learners import SIL, CitationKNN, MIEnsemble
 from milgpu.studies import cells, sample_complexity
-from milgpu.studies.paper_form import paper_form
+from milgpu.studies.cells import paper_form
 from tests.fixtures import add_v2
 from tests.helpers import planted
 

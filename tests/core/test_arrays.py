@@ -9,7 +9,7 @@ import milgpu
 from milgpu import Bags, Dataset, InputError
 from milgpu.core.arrays import as_array
 from milgpu.evaluation.agreement import spearman
-from milgpu.evaluation.metrics import measure
+from milgpu.evaluation.scoring import measure
 from milgpu.learners import MILR
 from tests.helpers import arrays, planted
 

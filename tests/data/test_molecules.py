@@ -440,7 +440,7 @@ def test_no_fold_trains_on_a_compound_that_it_tests(repeats, monkeypatch, option
         seen.extend(splits)
         raise InterruptedError
 
-    monkeypatch.setattr("milgpu.evaluation.validation._held_out_answers", spy)
+    monkeypatch.setattr("milgpu.evaluation.validation._out_of_fold_scores", spy)
     with pytest.raises(InterruptedError):
         cross_validate(SummaryForest(), data, cv=cv)
     assert seen

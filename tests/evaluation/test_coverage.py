@@ -13,7 +13,7 @@ import milgpu
 from benchmarks import statistics
 from milgpu.core.metrics import aligned_scores
 from milgpu.core.targets import Binary
-from milgpu.evaluation.held_out import HeldOut, Rows
+from milgpu.evaluation.out_of_fold import HeldOut, LevelRows
 from milgpu.learners import MILR
 from milgpu.report import terminal
 from milgpu.report.comparison.findings import Comparison
@@ -27,7 +27,7 @@ PLAIN = MILR(threshold=None)
 def held_out(y, fold, unit=None, scores=None):
     scores = np.zeros(len(y)) if scores is None else scores
     unit = np.arange(len(y)) if unit is None else unit
-    rows = {"bag": Rows(y, scores, fold, expit(scores))}
+    rows = {"bag": LevelRows(y, scores, fold, expit(scores))}
     return HeldOut(Binary(np.arange(2)), rows, fold.max() + 1, 1, lambda level: unit, {})
 
 
@@ -46,14 +46,14 @@ def test_unlike_hospitals_keep_only_the_intervals_of_rankings(target, tmp_path):
     learner = MILR(threshold=None, target="multilabel") if target == "multilabel" else PLAIN
     result = milgpu.cross_validate(learner, noise(labels, HOSPITAL), 5)
     assert set(result.intervals(resamples=20)) == {"bag_auc", "bag_average_precision"}
-    assert terminal.UNLIKE_FOLDS in terminal.notes(result)
+    assert terminal.SKEWED_FOLDS in terminal.notes(result)
 
     write_run(tmp_path, result, {"settings": {}})
     run = replace(read_run(tmp_path, ["accuracy", "auc"], 20, 0), learner="milr", dataset="noise")
     comparison = Comparison([run], {}, ["accuracy", "auc"], 0.1)
     assert comparison.rows("bag_accuracy")[1] == ["milr", f"{result.metrics['bag_accuracy']:.3f}"]
     assert " to " in comparison.rows("bag_auc")[1][1]
-    assert list(comparison.cautions()) == [f"On noise {terminal.UNLIKE_FOLDS}"]
+    assert list(comparison.cautions()) == [f"On noise {terminal.SKEWED_FOLDS}"]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_ordinary_runs_keep_every_interval(labels, groups, cv):
     learner = MILR(target="regression") if labels.dtype == float else PLAIN
     result = milgpu.cross_validate(learner, noise(labels, groups), cv)
     assert set(result.intervals(resamples=20)) >= {f"bag_{name}" for name in result.target.all_metrics}
-    assert terminal.UNLIKE_FOLDS not in terminal.notes(result)
+    assert terminal.SKEWED_FOLDS not in terminal.notes(result)
 
 
 def test_folds_are_unlike_where_scipys_chi_squared_test_says_so():
@@ -80,7 +80,7 @@ def test_folds_are_unlike_where_scipys_chi_squared_test_says_so():
     for spread in np.linspace(0, 0.3, 13):
         y = in_hospitals(0.5 - spread, 0.5 + spread)
         verdicts.append(stats.chi2_contingency(stats.contingency.crosstab(y, HOSPITAL).count).pvalue < 0.01)
-        assert held_out(y, HOSPITAL, HOSPITAL).has_unlike_folds == verdicts[-1]
+        assert held_out(y, HOSPITAL, HOSPITAL).has_skewed_folds == verdicts[-1]
     assert set(verdicts) == {False, True}
 
 
@@ -92,7 +92,7 @@ def test_random_folds_are_seldom_unlike(n_folds):
     for seed in range(200):
         for number, (_, test) in enumerate(KFold(n_folds, shuffle=True, random_state=seed).split(y)):
             fold[test] = number
-        verdicts.append(held_out(y, fold).has_unlike_folds)
+        verdicts.append(held_out(y, fold).has_skewed_folds)
     assert np.mean(verdicts) < 0.03
 
 

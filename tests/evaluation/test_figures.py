@@ -13,10 +13,10 @@ from milgpu.core.metrics import BINARY_METRICS, aligned_scores, auc
 from milgpu.core.survival import hazard_ratio, log_rank
 from milgpu.core.targets import Binary, Survival
 from milgpu.core.targets.survival import survival_labels
-from milgpu.evaluation.baselines import baselines_of, need_baselines
-from milgpu.evaluation.held_out import HeldOut, Rows
+from milgpu.evaluation.out_of_fold import HeldOut, LevelRows
 from milgpu.evaluation.results import Fold, Result
 from milgpu.evaluation.risk_groups import risk_groups
+from milgpu.evaluation.validation import baselines_of, need_baselines
 from milgpu.learners import MILR, SILLogistic
 from milgpu.report import board, terminal
 from milgpu.report.comparison.runs import read_run
@@ -30,7 +30,7 @@ UNEVEN = 1 * (np.arange(300) % 30 < np.linspace(3, 27, 10)[HOSPITAL])  # from 10
 
 
 def held_out(y, scores, fold):
-    return HeldOut(BINARY, {"bag": Rows(y, scores, fold)}, fold.max() + 1, 1, lambda level: np.arange(len(y)), {})
+    return HeldOut(BINARY, {"bag": LevelRows(y, scores, fold)}, fold.max() + 1, 1, lambda level: np.arange(len(y)), {})
 
 
 def least_squares(x, y, fold):

@@ -4,7 +4,7 @@ from sklearn import metrics as sk
 from sklearn.model_selection import cross_val_score
 
 import milgpu
-from milgpu.evaluation.metrics import measure
+from milgpu.evaluation.scoring import measure
 from milgpu.learners import SILLogistic
 from tests.helpers import planted
 

@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_predict
 import milgpu
 from milgpu.core.targets import METRICS
 from milgpu.learners import MILR, SIL, Calibrated, SILLogistic, Thresholded
-from milgpu.report.probability_plots import reliability
+from milgpu.report.plots import reliability
 from milgpu.runtime.errors import DataWarning, InputError
 from tests.helpers import planted, with_target
 

@@ -2,7 +2,7 @@
 defaults: [default, _self_]
 handlers:
   file:
-    class: milgpu.cli.jobs.LogFile
+    class: milgpu.cli.lifecycle.LogFile
     delay: true
 loggers: # these libraries report their routine work
   fontTools: {level: WARNING}

@@ -40,14 +40,13 @@ __all__ = [
     "Target",
     "bag_metric",
     "metric_for",
-    "predicted",
     "target_entries",
     "target_kind",
     "target_of_classes",
     "target_of_entries",
     "target_of_labels",
     "target_of_scores",
-]  # fmt: skip
+]
 
 KINDS: tuple[type[Target], ...] = (Binary, MultiClass, MultiLabel, Regression, Survival, Hazards)
 NAMES = tuple(dict.fromkeys(kind.name for kind in KINDS))  # what `target=` takes
@@ -128,11 +127,6 @@ def target_of_classes(classes: np.ndarray, schema: Schema | None = None) -> Clas
 def target_of_scores(scores: np.ndarray | Tensor) -> Classes:
     """For scores or logits that come without a learner, as in a user's own training loop. Classes count from 0."""
     return Binary(np.arange(2)) if scores.ndim == 1 else MultiClass(np.arange(scores.shape[1]))
-
-
-def predicted(scores: np.ndarray) -> np.ndarray:
-    """The codes, of shape (rows,), that scores of shape (rows,) or (rows, classes) predict."""
-    return target_of_scores(scores).predict_codes(scores)
 
 
 def _by_shape(name: str, codes: np.ndarray, scores: np.ndarray, weights: Weights) -> float:

@@ -205,9 +205,9 @@ class Target(ABC):
     # Networks
 
     @property
-    @abstractmethod
     def n_outputs(self) -> int:
         """How many logits a network gives for a bag."""
+        return 1
 
     def suffices_to_validate(self, codes: np.ndarray) -> bool:
         """Whether these training labels are enough for a network to gain by setting some aside to stop early."""
@@ -252,9 +252,9 @@ class Target(ABC):
 
     # Scores
 
-    @abstractmethod
     def predict(self, scores: np.ndarray) -> np.ndarray:
         """What each row's scores predict."""
+        return without_nan(scores)
 
     def votes(self, scores: np.ndarray) -> np.ndarray:
         """Of a categorical target, a mask in the shape of the scores: those that speak for their class or label."""
@@ -297,9 +297,9 @@ class Target(ABC):
     def label_columns(self, codes: np.ndarray) -> dict[str, np.ndarray]:
         """The columns of an output table that hold the labels, by name. An unknown label is None."""
 
-    @abstractmethod
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         """The columns of an output table that hold the scores and the predictions, by name."""
+        return {"score": scores, "prediction": self.predict(scores)}
 
     def output_columns(self, name: str, values: np.ndarray) -> dict[str, np.ndarray]:
         """Table columns for values of shape (rows,), or (rows, outputs), such as attention weights."""
@@ -319,6 +319,8 @@ class Target(ABC):
 
     def scores_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
         """The scores back from a table that has their `columns`."""
+        if self.needs_one_vs_rest:
+            return np.column_stack([table[f"score_{output}"] for output in self.output_names]).astype(np.float64)
         return np.asarray(table["score"], dtype=np.float64)
 
 

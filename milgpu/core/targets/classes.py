@@ -107,7 +107,7 @@ class Classes(Target):
 
     def evidence(self, bag_scores: np.ndarray) -> Evidence:
         (predicted,) = self.predict_codes(bag_scores).tolist()
-        shown = self.class_to_explain(predicted)
+        shown = predicted if self.outputs_compete else 1
         return Evidence(str(self.classes[predicted]), f"evidence for {self.classes[shown]} (log odds)", shown, 0.0)
 
     def label_columns(self, codes: np.ndarray) -> dict[str, np.ndarray]:
@@ -144,10 +144,6 @@ class Classes(Target):
     def predict_codes(self, scores: np.ndarray) -> np.ndarray:
         """The code of the class that each row's scores predict, of shape (rows,)."""
 
-    @abstractmethod
-    def class_to_explain(self, predicted: int) -> int:
-        """The code of the class whose evidence a heat map shows, for a bag of this predicted code."""
-
 
 class Binary(Classes):
     """Two classes, `[negative, positive]`. Scores have shape (rows,), and one above zero predicts positive."""
@@ -159,10 +155,6 @@ class Binary(Classes):
     def from_labels(cls, labels: np.ndarray, positive: Any = None) -> Self:
         return cls(binary_classes(labels, positive))
 
-    @property
-    def n_outputs(self) -> int:
-        return 1
-
     def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, codes.to(logits.dtype), reduction="none")
 
@@ -171,12 +163,6 @@ class Binary(Classes):
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         return expit(without_nan(np.column_stack([-scores, scores])))
-
-    def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
-        return {"score": scores, "prediction": self.predict(scores)}
-
-    def class_to_explain(self, predicted: int) -> int:
-        return 1
 
     def describe(self, labels: np.ndarray | None) -> str:
         if labels is None:
@@ -231,12 +217,6 @@ class MultiClass(Classes):
 
     def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         return {"score": scores.max(1), "prediction": self.predict(scores), **self.output_columns("score", scores)}
-
-    def scores_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
-        return np.column_stack([table[f"score_{label}"] for label in self.output_names]).astype(np.float64)
-
-    def class_to_explain(self, predicted: int) -> int:
-        return predicted
 
     def describe(self, labels: np.ndarray | None) -> str:
         return f"for {len(self.classes)} classes"

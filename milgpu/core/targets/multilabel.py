@@ -153,6 +153,3 @@ class MultiLabel(Target):
 
     def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
         return np.column_stack([numbers_of_cells(table[f"label_{name}"]) for name in self.output_names])
-
-    def scores_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
-        return np.column_stack([table[f"score_{name}"] for name in self.output_names]).astype(np.float64)

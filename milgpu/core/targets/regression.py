@@ -11,7 +11,7 @@ from torch import Tensor
 from milgpu.core.labels import as_numbers, is_unknown
 from milgpu.core.metrics import REGRESSION_METRICS
 from milgpu.core.registry import storable
-from milgpu.core.targets.base import Evidence, Target, numbers_of_cells, or_none, spread_of, without_nan
+from milgpu.core.targets.base import Evidence, Target, numbers_of_cells, or_none, spread_of
 from milgpu.runtime.errors import InputError
 
 MOST_STRATA = 5
@@ -87,10 +87,6 @@ class Regression(Target):
         n_strata = int(np.clip(len(values) // STRATUM_BAGS, 1, MOST_STRATA))
         return np.searchsorted(np.quantile(values, np.arange(1, n_strata) / n_strata), values)
 
-    @property
-    def n_outputs(self) -> int:
-        return 1
-
     def for_loss(self, codes: np.ndarray, class_weight: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return super().for_loss(self.standardised(codes), class_weight, counts)
 
@@ -103,9 +99,6 @@ class Regression(Target):
     def scores(self, logits: Tensor) -> Tensor:
         return logits * self.deviation + self.mean
 
-    def predict(self, scores: np.ndarray) -> np.ndarray:
-        return without_nan(scores)
-
     def summarise(self, scores: np.ndarray) -> str:
         return spread_of(scores)
 
@@ -114,9 +107,6 @@ class Regression(Target):
 
     def label_columns(self, codes: np.ndarray) -> dict[str, np.ndarray]:
         return {"label": or_none(codes, self.is_known(codes))}
-
-    def columns(self, scores: np.ndarray) -> dict[str, np.ndarray]:
-        return {"score": scores, "prediction": self.predict(scores)}
 
     def codes_from_columns(self, table: Mapping[str, Any]) -> np.ndarray:
         return numbers_of_cells(table["label"])

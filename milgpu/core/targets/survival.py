@@ -102,10 +102,6 @@ class Survival(Target):
         log_cumulative, _ = breslow(event, codes[:, 1], np.zeros(len(codes)), np.ones(len(codes)))
         return event - np.exp(log_cumulative)
 
-    @property
-    def n_outputs(self) -> int:
-        return 1
-
     def suffices_to_validate(self, codes: np.ndarray) -> bool:
         """Times are so noisy that a network overfits them within a few epochs, so even a rough stop is a gain."""
         return bool(codes[:, 0].sum() >= FEWEST_EVENTS)
@@ -128,9 +124,6 @@ class Survival(Target):
 
     def memberships(self, codes: Tensor) -> Tensor:
         return torch.stack([codes[:, 0] == 0, codes[:, 0] == 1], 1)
-
-    def predict(self, scores: np.ndarray) -> np.ndarray:
-        return without_nan(scores)
 
     def summarise(self, scores: np.ndarray) -> str:
         return f"risks {spread_of(scores)}"

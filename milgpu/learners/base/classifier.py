@@ -11,11 +11,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import RegressorTags
 
+from milgpu.core.alignment import by_bag_id
 from milgpu.core.arrays import from_dlpack
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import positive_code, told_positive
 from milgpu.core.dataset import labels_for, with_label_names
-from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import are_alike, as_weights, encode
 from milgpu.core.metrics import Metric
 from milgpu.core.parameters import declared_space

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 
+from milgpu.core.alignment import by_bag_id
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.frames import by_bag_id
 from milgpu.core.labels import as_labels
 from milgpu.core.schema import Schema
 from milgpu.data.matching import in_layout_of

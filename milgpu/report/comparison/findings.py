@@ -7,18 +7,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from milgpu.core.targets import METRICS
 from milgpu.evaluation.agreement import global_ranking
+from milgpu.evaluation.intervals import difference
 from milgpu.evaluation.ranking import compare_ranks
-from milgpu.report.comparison.pairing import are_paired, paired_difference
-from milgpu.report.comparison.runs import TABLES, Run
-from milgpu.report.numbers import as_figure
+from milgpu.report.comparison.runs import TABLES, FinishedRun
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
-from milgpu.report.terminal import UNLIKE_FOLDS
+from milgpu.report.terminal import SKEWED_FOLDS, format_metric
+from milgpu.runtime.errors import InputError, listed
 
 FEWEST_FOR_RANKS = 3  # data sets that a critical-difference diagram needs
 
@@ -31,7 +32,7 @@ class Comparison:
 
     Attributes
     ----------
-    runs : sequence of Run
+    runs : sequence of FinishedRun
         The finished runs, named by `name_runs`.
     unfinished : dict from Path to str
         For each other run folder, why it cannot be compared.
@@ -43,7 +44,7 @@ class Comparison:
         The one of `learners` from which the others' `differences` are taken.
     """
 
-    runs: Sequence[Run]
+    runs: Sequence[FinishedRun]
     unfinished: dict[Path, str]
     measures: Sequence[str]
     alpha: float
@@ -60,9 +61,9 @@ class Comparison:
         return list(dict.fromkeys(run.dataset for run in self.runs))
 
     @cached_property
-    def cells(self) -> dict[tuple[str, str], list[Run]]:
+    def cells(self) -> dict[tuple[str, str], list[FinishedRun]]:
         """The runs of each (data set, learner) that has any."""
-        cells: dict[tuple[str, str], list[Run]] = {}
+        cells: dict[tuple[str, str], list[FinishedRun]] = {}
         for run in self.runs:
             cells.setdefault((run.dataset, run.learner), []).append(run)
         return cells
@@ -178,8 +179,8 @@ class Comparison:
                 yield f"On {dataset}, {learner} and {self.reference} are not paired: bags, labels or groups differ."
         for dataset in dict.fromkeys(run.dataset for run in self.runs if run.n_groups == 1):
             yield f"All the bags of {dataset} are of one group, so there is no interval."
-        for dataset in dict.fromkeys(run.dataset for run in self.runs if run.has_unlike_folds):
-            yield f"On {dataset} {UNLIKE_FOLDS}"
+        for dataset in dict.fromkeys(run.dataset for run in self.runs if run.has_skewed_folds):
+            yield f"On {dataset} {SKEWED_FOLDS}"
         if any(METRICS[measure].of_probabilities for measure in self.measures):
             lacking = dict.fromkeys(run.learner for run in self.runs if "bag_log_loss" not in run.metrics)
             if lacking:
@@ -277,7 +278,7 @@ def _difference_text(metric: str, value: float, low: float, high: float) -> str:
     if np.isnan(value):
         return "-"
     star = "*" if low > 0 or high < 0 else ""
-    middle, *ends = (as_figure(number, metric, signed=True) for number in (value, low, high))
+    middle, *ends = (format_metric(number, metric, signed=True) for number in (value, low, high))
     return middle if np.isnan(low) else f"{star}{middle} ({' to '.join(ends)})"
 
 
@@ -285,5 +286,35 @@ def _cell_text(metric: str, value: float, low: float, high: float, starred: bool
     if np.isnan(value):
         return "-"
     star = "*" if starred else ""
-    interval = "" if np.isnan(low) else f" ({as_figure(low, metric, 2)} to {as_figure(high, metric, 2)})"
-    return f"{star}{as_figure(value, metric)}{interval}"
+    interval = "" if np.isnan(low) else f" ({format_metric(low, metric, 2)} to {format_metric(high, metric, 2)})"
+    return f"{star}{format_metric(value, metric)}{interval}"
+
+
+def find_reference(given: Any, runs: Sequence[FinishedRun]) -> str | None:
+    """The name of the learner that a user chose, by that name or by the folder of one of its runs."""
+    if given is None:
+        return None
+    learners = list(dict.fromkeys(run.learner for run in runs))
+    if str(given) in learners:
+        return str(given)
+    for run in runs:
+        if run.folder.resolve() == Path(str(given)).expanduser().resolve():
+            return run.learner
+    raise InputError(
+        f"reference must be the folder of one of the runs, or one of {listed(learners, 12)}; got {given!r}"
+    )
+
+
+def are_paired(ours: Sequence[FinishedRun], theirs: Sequence[FinishedRun]) -> bool:
+    """Whether two learners' runs were scored on the same bags, with the same labels and groups."""
+    return {run.units for run in ours} == {run.units for run in theirs}
+
+
+def paired_difference(
+    ours: Sequence[FinishedRun], theirs: Sequence[FinishedRun], metric: str
+) -> tuple[float, float, float]:
+    """The mean of a metric over our runs, less that over theirs, and its 95% interval. NaN if they are not paired."""
+    if not are_paired(ours, theirs) or any(metric not in run.estimates for run in (*ours, *theirs)):
+        return np.nan, np.nan, np.nan
+    estimate = difference([run.estimates[metric] for run in ours], [run.estimates[metric] for run in theirs])
+    return estimate.value, *estimate.interval()

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from milgpu.report.comparison.runs import FinishedRun
+from milgpu.report.run_files import flattened
 from milgpu.report.run_folder import MODEL
-from milgpu.report.settings import flattened
-
-if TYPE_CHECKING:
-    from milgpu.report.comparison.runs import Run
 
 # Runs that differ only in these are one cell.
 REPLICATING = ("random_state", "device", "compile", "cache_mb", "copy_to")
@@ -20,7 +18,7 @@ WRAPPERS = ("search", "calibration", "threshold")
 COLUMNS = ("dataset.covariates", "dataset.ignore")
 
 
-def name_runs(runs: Sequence["Run"]) -> None:
+def name_runs(runs: Sequence[FinishedRun]) -> None:
     """Set each run's `learner` and `dataset`: the config's name, and the settings in which its namesakes differ."""
     all_facts = [run.facts for run in runs]
     datasets = _distinct_names(

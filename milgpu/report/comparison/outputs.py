@@ -10,11 +10,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from milgpu.core.targets import METRICS
+from milgpu.report.comparison.figures import interval_plots
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.comparison.interval_plots import interval_plots
-from milgpu.report.run_files import as_text, write_csv
+from milgpu.report.run_files import as_text, write_csv, write_text
 from milgpu.report.terminal import aligned
-from milgpu.runtime.files import replacing
 
 METHOD = (
     "Figures are of the held-out bags, and none compares the raw scores of two folds. In brackets is a 95% interval "
@@ -109,8 +108,7 @@ def write_page(path: Path, comparison: Comparison) -> None:
     rankings = [_html_figure(caption, figure) for caption, figure in comparison.figures()]
     parts += ["<h2>Rankings</h2>", *rankings] if rankings else []
     parts.append("</html>")
-    with replacing(path) as temporary:
-        temporary.write_text("\n".join(parts) + "\n", encoding="utf-8")
+    write_text(path, "\n".join(parts))
 
 
 def _html_list(title: str, sentences: Iterable[str]) -> list[str]:

@@ -12,21 +12,18 @@ import pandas as pd
 import yaml
 
 from milgpu.core.targets import Target, target_of_entries
-from milgpu.evaluation.held_out import HeldOut, Rows
 from milgpu.evaluation.intervals import Estimate
-from milgpu.report.comparison.names import IMPLIED, REPLICATING, name_runs
+from milgpu.evaluation.out_of_fold import HeldOut, LevelRows
 from milgpu.report.run_files import FORMAT_VERSION, from_text
 from milgpu.report.run_folder import EARLIER
 from milgpu.runtime.errors import InputError
 from milgpu.storage.fingerprint import fingerprint
 
-__all__ = ["IMPLIED", "REPLICATING", "TABLES", "Run", "find_runs", "name_runs", "read_run"]
-
 TABLES = {"bag": "bags.csv", "group": "by_group.csv", "instance": "instances.csv"}  # by level
 
 
 @dataclass
-class Run:
+class FinishedRun:
     """A finished run of `train`, or of `predict` on labelled bags.
 
     Attributes
@@ -48,7 +45,7 @@ class Run:
         A fingerprint, the same for runs with the same bags, labels and groups, whose `estimates` are therefore paired.
     n_bags, n_groups : int
         Of those that were scored. `n_groups` is 0 if there are none.
-    has_unlike_folds : bool
+    has_skewed_folds : bool
         As `HeldOut` has it.
     """
 
@@ -63,7 +60,7 @@ class Run:
     units: str = ""
     n_bags: int = 0
     n_groups: int = 0
-    has_unlike_folds: bool = False
+    has_skewed_folds: bool = False
 
     @property
     def protocol(self) -> str:
@@ -111,7 +108,7 @@ def _numeric_order(path: Path) -> list[tuple[int, str]]:
     return [(len(part), part) for part in path.parts]
 
 
-def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -> Run | str:
+def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -> FinishedRun | str:
     """Read a run folder, and compute the intervals of its metrics.
 
     Parameters
@@ -124,7 +121,7 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
 
     Returns
     -------
-    Run or str
+    FinishedRun or str
         The run, or else why it cannot be compared.
     """
     if not (folder / "metrics.json").exists():
@@ -145,7 +142,7 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
         wanted = [(level, measure) for level in TABLES for measure in (target.metrics if was_pooled else measures)]
         levels = {level for level, measure in wanted if f"{level}_{measure}" in metrics}
         held_out = _held_out(folder, facts, bags, levels)
-        run.has_unlike_folds = held_out.has_unlike_folds
+        run.has_skewed_folds = held_out.has_skewed_folds
         if was_pooled:
             over_folds = {name: value for name, value in run.metrics.items() if name.endswith(("_mean", "_std"))}
             run.metrics = held_out.metrics() | over_folds
@@ -178,10 +175,10 @@ def _saved_config(folder: Path) -> Any:
     return yaml.safe_load(path.read_text("utf-8")) if path.exists() else {}
 
 
-def _run_of(folder: Path, facts: dict[str, Any], metrics: dict[str, float], bags: pd.DataFrame) -> Run:
+def _run_of(folder: Path, facts: dict[str, Any], metrics: dict[str, float], bags: pd.DataFrame) -> FinishedRun:
     labels = [bags[name] for name in _label_names(bags)]
     groups = [bags["group"]] if "group" in bags else []
-    run = Run(folder, facts, metrics, fingerprint(sorted(zip(bags.bag_id, bags.fold, *labels, strict=True))))
+    run = FinishedRun(folder, facts, metrics, fingerprint(sorted(zip(bags.bag_id, bags.fold, *labels, strict=True))))
     run.units = fingerprint(sorted(set(zip(bags.bag_id, *labels, *groups, strict=True))))
     run.n_bags = bags.bag_id.nunique()
     run.n_groups = bags["group"].nunique() if groups else 0
@@ -208,11 +205,11 @@ def _held_out(folder: Path, facts: dict[str, Any], bags: pd.DataFrame, levels: s
     return HeldOut(target, rows, facts["folds"], facts["repeats"], units.__getitem__, baselines)
 
 
-def _rows(table: pd.DataFrame, target: Target) -> Rows:
+def _rows(table: pd.DataFrame, target: Target) -> LevelRows:
     codes = target.codes_from_columns({name: table[name].map(from_text).tolist() for name in _label_names(table)})
     has_probabilities = any(name.startswith("probability") for name in table.columns)
     probabilities = target.outputs_from_columns("probability", table) if has_probabilities else None
-    return Rows(codes, target.scores_from_columns(table), table.fold.to_numpy(np.int64), probabilities)
+    return LevelRows(codes, target.scores_from_columns(table), table.fold.to_numpy(np.int64), probabilities)
 
 
 def _units(table: pd.DataFrame, bags: pd.DataFrame) -> np.ndarray:

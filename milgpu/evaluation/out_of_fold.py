@@ -18,11 +18,11 @@ from milgpu.core.targets import Target
 from milgpu.evaluation.intervals import CROSS_VALIDATED, LEFT_ONE_OUT, UNSTEADY, Estimate, bootstrap_errors
 
 POOLED = "_pooled"  # ends the name of a figure that treats the scores of all the folds as one model's
-UNLIKE = 3.0  # times the variance that the shares of a class would have in random folds; stratified folds have none
-UNLIKE_P_VALUE = 0.01  # since a few random folds may differ that much by chance
+SKEWED = 3.0  # times the variance that the shares of a class would have in random folds; stratified folds have none
+SKEWED_P_VALUE = 0.01  # since a few random folds may differ that much by chance
 
 
-class Rows(NamedTuple):
+class LevelRows(NamedTuple):
     """The held-out bags, instances or groups of all the repeats. Each array has a row for each.
 
     Attributes
@@ -40,12 +40,12 @@ class Rows(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """The `Rows` of one repeat that have a label.
+    """The `LevelRows` of one repeat that have a label.
 
     Attributes
     ----------
     rows : ndarray
-        Their indices among all the `Rows`.
+        Their indices among all the `LevelRows`.
     codes, scores, probabilities : ndarray
     comparable, stratum : ndarray
         Scores that can be compared between the rows of one stratum. Those are the scores as they are, and the folds;
@@ -75,7 +75,7 @@ class HeldOut:
     Attributes
     ----------
     target : Target
-    rows : dict from str to Rows
+    rows : dict from str to LevelRows
         By level.
     n_folds : int
         In each repeat.
@@ -83,11 +83,11 @@ class HeldOut:
     units : callable
         Of a level: a number for the group of each of its rows, or without groups for its bag, in the order of the ids.
     baselines : dict from str to ndarray of shape (folds, ...)
-        Under "bag" and "instance", or empty. See `baselines.py`.
+        Under "bag" and "instance", or empty. See `validation.need_baselines`.
     """
 
     target: Target
-    rows: Mapping[str, Rows]
+    rows: Mapping[str, LevelRows]
     n_folds: int
     n_repeats: int
     units: Callable[[str], np.ndarray]
@@ -105,7 +105,7 @@ class HeldOut:
     def estimate(self, level: str, measure: str, resamples: int, seed: int | None) -> Estimate:
         """One metric, such as "auc", of a level that has labels, with its errors over a bootstrap of whole units.
 
-        The errors are NaN, so that there is no interval, if the metric suffers from `has_unlike_folds`.
+        The errors are NaN, so that there is no interval, if the metric suffers from `has_skewed_folds`.
         """
         metric = self.target.all_metrics[measure]
         repeats = self.repeats(level)
@@ -113,7 +113,7 @@ class HeldOut:
         all_units = self.units(level)
         labelled_units = np.unique(np.concatenate([all_units[repeat.rows] for repeat in repeats]))
         units = [np.searchsorted(labelled_units, all_units[repeat.rows]) for repeat in repeats]
-        if metric.within_folds is None and self.has_unlike_folds:
+        if metric.within_folds is None and self.has_skewed_folds:
             errors = np.full(resamples, np.nan)
         else:
             errors = bootstrap_errors(list(zip(functions, units, strict=True)), len(labelled_units), resamples, seed)
@@ -123,7 +123,7 @@ class HeldOut:
         return Estimate(value, errors, len(labelled_units), self.inflation, metric.bounds, trials, is_unsteady)
 
     @cached_property
-    def has_unlike_folds(self) -> bool:
+    def has_skewed_folds(self) -> bool:
         """Whether the folds' shares of the classes differ far more than chance explains, as those of hospitals may.
 
         Each model is then tested on the very mix that it saw least of. A metric that judges each prediction by itself
@@ -141,7 +141,7 @@ class HeldOut:
                 ratios.append(_dispersion(labels[known], fold[repeat.rows][known], counts[known]))
         ratio = defined_mean(ratios)
         degrees_of_freedom = self.n_folds - 1
-        return bool(ratio > UNLIKE and chdtrc(degrees_of_freedom, degrees_of_freedom * ratio) < UNLIKE_P_VALUE)
+        return bool(ratio > SKEWED and chdtrc(degrees_of_freedom, degrees_of_freedom * ratio) < SKEWED_P_VALUE)
 
     @cached_property
     def inflation(self) -> float:
@@ -161,10 +161,10 @@ class HeldOut:
         return [repeat for repeat in repeats if len(repeat.rows)]
 
     def repeat(self, level: str, number: int) -> Repeat:
-        """The rows of one level and one repeat that have a label, without the `lone_labels`."""
+        """The rows of one level and one repeat that have a label, without the `unlearnable_labels`."""
         codes, scores, fold, probabilities = self.rows[level]
         rows = np.flatnonzero(fold // self.n_folds == number)
-        codes = without_labels(codes[rows], self.lone_labels[number])
+        codes = without_labels(codes[rows], self.unlearnable_labels[number])
         known = self.target.is_known(codes)
         rows = rows[known]
         comparable = scores = scores[rows]
@@ -186,7 +186,7 @@ class HeldOut:
         return partial(metric, repeat.codes, values)
 
     @cached_property
-    def lone_labels(self) -> list[list[int]]:
+    def unlearnable_labels(self) -> list[list[int]]:
         """For each repeat, the columns of those of several labels that only one fold or one group has, or lacks.
 
         The model that is tested on such a label had no example to learn it from, so no metric includes it.

@@ -1,13 +1,15 @@
-"""A comparison's tables as points with their intervals."""
+"""A comparison's tables as points with their intervals, and all its plots as vector files for a paper."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.figures import literal
+from milgpu.report.plots import literal, save_figure
 
 MOST_COLUMNS = 3
 INCHES_PER_LETTER = 0.08
@@ -46,3 +48,17 @@ def _plot(table: np.ndarray, datasets: Sequence[str], learners: Sequence[str], t
         unused.remove()
     figure.supxlabel(literal(title), size="medium")
     return figure
+
+
+def write_figures(folder: Path, comparison: Comparison) -> None:
+    """Write every plot as PDF and as SVG, named by the start of its caption."""
+    _write(folder, interval_plots(comparison), "")
+    _write(folder, interval_plots(comparison, differences=True), "_difference")
+    _write(folder, comparison.figures(), "")
+
+
+def _write(folder: Path, figures: Iterable[tuple[str, Figure]], ending: str) -> None:
+    for caption, figure in figures:
+        name = re.split("[,;]", caption)[0].lower().replace(" ", "_") + ending
+        for suffix in ("pdf", "svg"):
+            save_figure(figure, folder / f"{name}.{suffix}")

@@ -1,16 +1,11 @@
-"""A comparison for a paper: LaTeX tables, and vector figures."""
+"""A comparison's tables in LaTeX, for a paper."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.comparison.interval_plots import interval_plots
 from milgpu.report.comparison.outputs import PAIRED, method
-from milgpu.report.figures import save_figure
-from milgpu.runtime.files import replacing
+from milgpu.report.run_files import write_text
 
 SIDE_BY_SIDE = 2  # the most data sets for which a line has room for each interval beside its figure
 ESCAPES = str.maketrans(
@@ -36,8 +31,7 @@ def write_latex(path: Path, comparison: Comparison) -> None:
         tables.append(_table(_figures(comparison.difference_rows(metric)), PAIRED, f"{metric}_difference"))
     protocol = [[cell.translate(ESCAPES) for cell in row] for row in comparison.protocol_rows()]
     tables.append(_table(protocol, "How each figure was measured, and how long that took.", "protocol"))
-    with replacing(path) as temporary:
-        temporary.write_text("\n\n".join(tables) + "\n", encoding="utf-8")
+    write_text(path, "\n\n".join(tables))
 
 
 def _figures(rows: list[list[str]]) -> list[list[str]]:
@@ -80,17 +74,3 @@ def _table(rows: list[list[str]], caption: str, label: str) -> str:
         r"\end{table}",
     ]
     return "\n".join(lines)
-
-
-def write_figures(folder: Path, comparison: Comparison) -> None:
-    """Write every plot as PDF and as SVG, named by the start of its caption."""
-    _write(folder, interval_plots(comparison), "")
-    _write(folder, interval_plots(comparison, differences=True), "_difference")
-    _write(folder, comparison.figures(), "")
-
-
-def _write(folder: Path, figures: Iterable[tuple[str, Figure]], ending: str) -> None:
-    for caption, figure in figures:
-        name = re.split("[,;]", caption)[0].lower().replace(" ", "_") + ending
-        for suffix in ("pdf", "svg"):
-            save_figure(figure, folder / f"{name}.{suffix}")

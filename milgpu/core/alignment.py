@@ -1,59 +1,49 @@
-"""What data frames and series know beyond their values: the names of columns, and an index. None is imported."""
+"""Matching a user's labels, groups and other values to bags, or to their instances.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+A Series or a data frame goes by its index. An array has no index to go by, and bags that were gathered from a table
+have an order of their own. So some checks look at an array's values, to find one that follows another order. They
+refuse or accept, and never reorder.
+"""
+
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from milgpu.core.arrays import as_array, on_host
-from milgpu.core.labels import differs, is_unknown
-from milgpu.core.row_order import (
-    are_gathered_unsorted,
-    fit_only_as_given,
-    places_in_table,
-    ranks_of_ids,
-    refuse_sorted_order,
-)
+from milgpu.core.coding import Coding
+from milgpu.core.labels import as_number, differs, is_unknown
 from milgpu.runtime.errors import InputError, listed
 
-if TYPE_CHECKING:
-    from milgpu.core.bags import Bags
-
 _IF_IN_ORDER = "or if they are in the order of bags.ids, pass .to_numpy()"
+TELLING_Z = 5.0  # shuffled labels reach it in fewer than one in a million summaries
+CONFIRMING_Z = 3.5  # with the lead, they reach it in about three in a thousand data sets at most
+LEAD = 2.0  # in z, of one order over the other. Both are high where the two orders nearly agree.
+MOST_BAGS = 1000  # that are summarised
+MOST_FEATURES = 100
+FEWEST_STRAYS = 5  # positive instances in negative bags; fewer may be slips of the annotator
 
 
-def column_names(table: Any) -> tuple[str, ...] | None:
-    """The columns of a pandas, Polars or Arrow table. As in scikit-learn, only distinct texts count as names."""
-    names = tuple(table.column_names if hasattr(table, "to_batches") else getattr(table, "columns", ()))
-    are_names = names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-    return names if are_names else None
+class Indexed(Protocol):
+    """What this module needs of `Bags`, which describes each of these."""
+
+    x: torch.Tensor
+    sizes: np.ndarray
+    ids: np.ndarray
+    source_rows: np.ndarray | None
+    source_index: Any
+    has_own_ids: bool
+    has_given_order: bool
+    coding: Coding | None
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Each bag's first row."""
+
+    def __len__(self) -> int: ...
 
 
-def in_one_order(tables: list[Any], bag_ids: np.ndarray) -> list[Any]:
-    """Bags with their columns in the order of the first, if that names them."""
-    names = column_names(tables[0])
-    if names is None:
-        return tables
-    ordered = list(tables)
-    for index, table in enumerate(tables):
-        own = column_names(table)
-        if own is None or own == names:
-            continue
-        if set(own) != set(names):
-            odd = listed(sorted(set(own) ^ set(names)))
-            raise InputError(f"bags {bag_ids[0]} and {bag_ids[index]} must have the same columns, but one has {odd}")
-        ordered[index] = table[list(names)] if hasattr(table, "iloc") else table.select(list(names))
-    return ordered
-
-
-def row_index(tables: Sequence[Any]) -> Any:
-    """The indices of some of pandas' frames or series, end to end; None if one is something else."""
-    if not all(hasattr(table, "iloc") for table in tables):
-        return None
-    return tables[0].index.append([table.index for table in tables[1:]])
-
-
-def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
+def by_bag_id(values: Any, bags: Indexed, what: str = "labels") -> Any:
     """One value for each bag, in the bags' order. Where the order of the values is in doubt, raise `InputError`.
 
     A pandas Series goes by its index, which counts as ids if it has a name or holds text, or if it is the bags' ids and
@@ -81,11 +71,11 @@ def by_bag_id(values: Any, bags: "Bags", what: str = "labels") -> Any:
     if hasattr(values, "iloc"):
         return _by_index(values, bags, what)
     if what == "labels" and len(values) == len(bags) and not _are_own_labels(as_array(values), bags):
-        refuse_sorted_order(as_array(values), bags)
+        _refuse_sorted_order(as_array(values), bags)
     return values
 
 
-def _by_index(values: Any, bags: "Bags", what: str) -> Any:
+def _by_index(values: Any, bags: Indexed, what: str) -> Any:
     """`by_bag_id` for a Series or a frame that has no value for each row."""
     ids = _as_keys(bags.ids.tolist())
     levels = [values.index.get_level_values(level) for level in range(values.index.nlevels)]
@@ -116,25 +106,25 @@ def _by_index(values: Any, bags: "Bags", what: str) -> Any:
     )
 
 
-def _check_positions(values: np.ndarray, index: Any, by_id: Any, n_lacking: int, bags: "Bags", what: str) -> None:
+def _check_positions(values: np.ndarray, index: Any, by_id: Any, n_lacking: int, bags: Indexed, what: str) -> None:
     """Raise `InputError` if values whose index is numbers without a name may not be in the bags' order.
 
     `by_id` has them as they would go if the index were ids, unless that lacks `n_lacking` of the bags.
     """
     if _are_own_labels(values, bags) or _has_a_row_of_each_bag(index, bags):
         return
-    ranks = ranks_of_ids(bags.ids)
+    ranks = _ranks_of_ids(bags.ids)
     is_whole = _are_all_positions(index)  # and not a part that scikit-learn has cut
-    may_be_sorted = are_gathered_unsorted(bags) and (not is_whole or differs(values, values[ranks]).any())
+    may_be_sorted = _are_gathered_unsorted(bags) and (not is_whole or differs(values, values[ranks]).any())
     if by_id is not None:
         is_doubtful = bool(differs(values, as_array(by_id)).any())
     else:
         is_nearly_ids = n_lacking <= min(2, len(bags) / 10) and not is_whole
-        is_doubtful = is_nearly_ids and not np.array_equal(ranks, ranks_of_ids(index.to_numpy()))
+        is_doubtful = is_nearly_ids and not np.array_equal(ranks, _ranks_of_ids(index.to_numpy()))
     is_in_memory = bags.source_rows is not None or bags.has_given_order
     if what == "labels" and is_in_memory and (may_be_sorted or is_doubtful):
         reordered = values[ranks] if by_id is None else as_array(by_id)
-        if fit_only_as_given(values, reordered, bags):
+        if _fit_only_as_given(values, reordered, bags):
             return
     if may_be_sorted:
         raise InputError(
@@ -157,7 +147,7 @@ def _are_all_positions(index: Any) -> bool:
     return set(index) == set(range(len(index)))
 
 
-def _are_own_labels(values: np.ndarray, bags: "Bags") -> bool:
+def _are_own_labels(values: np.ndarray, bags: Indexed) -> bool:
     """Whether some values are the `labels` or the `y` of the data set that the bags belong to."""
     if bags.coding is None or values.ndim != 1 or is_unknown(values).any():
         return False
@@ -165,7 +155,7 @@ def _are_own_labels(values: np.ndarray, bags: "Bags") -> bool:
     return bags.coding.are_labels(values) or bags.coding.are_codes(values)
 
 
-def _has_a_row_of_each_bag(index: Any, bags: "Bags") -> bool:
+def _has_a_row_of_each_bag(index: Any, bags: Indexed) -> bool:
     """Whether an index has one of the table's rows for each bag in turn, as `drop_duplicates` leaves it."""
     if bags.source_index is None or not bags.source_index.is_unique or _are_all_positions(index):
         return False
@@ -173,7 +163,7 @@ def _has_a_row_of_each_bag(index: Any, bags: "Bags") -> bool:
     return bool(((instances >= bags.starts) & (instances < bags.starts + bags.sizes)).all())
 
 
-def _rows_of_bags(values: Any, bags: "Bags") -> tuple[np.ndarray, np.ndarray] | None:
+def _rows_of_bags(values: Any, bags: Indexed) -> tuple[np.ndarray, np.ndarray] | None:
     """If there is a value for each row: the indices of the values, bag by bag, and how many each bag has."""
     if hasattr(values, "iloc"):
         index = values.index
@@ -184,10 +174,10 @@ def _rows_of_bags(values: Any, bags: "Bags") -> tuple[np.ndarray, np.ndarray] | 
                 return None if level.is_unique else found  # a unique one has a value for each of more bags
         if (places := _places_of_rows(index, bags)) is not None and len(values) >= len(bags.source_index):
             return places, bags.sizes
-    return (places_in_table(bags), bags.sizes) if len(values) == bags.n_instances else None
+    return (_places_in_table(bags), bags.sizes) if len(values) == bags.sizes.sum() else None
 
 
-def _rows_by_id(level: Any, bags: "Bags") -> tuple[np.ndarray, np.ndarray] | None:
+def _rows_by_id(level: Any, bags: Indexed) -> tuple[np.ndarray, np.ndarray] | None:
     """`_rows_of_bags` by a level of an index; None unless that has every bag's id."""
     if _may_be_positions(level):
         return None
@@ -216,7 +206,7 @@ def _one_for_each_bag(values: Any, rows: np.ndarray, counts: np.ndarray, bag_ids
     return values.iloc[rows[chosen]] if hasattr(values, "iloc") else array[rows[chosen]]
 
 
-def by_source_row(values: Any, bags: "Bags") -> Any:
+def by_source_row(values: Any, bags: Indexed) -> Any:
     """A Series or frame with the index of the table that the bags came from, in the order of their instances."""
     if not hasattr(values, "iloc") or bags.source_index is None or bags.source_rows is None:
         return values
@@ -234,7 +224,7 @@ def by_source_row(values: Any, bags: "Bags") -> Any:
     return values.iloc[places]
 
 
-def _places_of_rows(index: Any, bags: "Bags") -> np.ndarray | None:
+def _places_of_rows(index: Any, bags: Indexed) -> np.ndarray | None:
     """Where an index has each instance's row of the table; None unless it has them all, once."""
     if bags.source_index is None or not (index.is_unique and bags.source_index.is_unique):
         return None
@@ -256,3 +246,91 @@ def _are_shifted(keys: list[str], ids: list[str]) -> bool:
         and len(keys) == len(ids)
         and len({int(key) - int(bag) for key, bag in zip(keys, ids, strict=True)}) == 1
     )
+
+
+def _are_gathered_unsorted(bags: Indexed) -> bool:
+    """Whether the bags were gathered from a table in which they do not first appear in the order of their ids."""
+    if bags.source_rows is None or bags.has_given_order:
+        return False
+    as_they_appear = np.argsort(bags.source_rows[bags.starts], kind="stable")
+    return bool((np.diff(_ranks_of_ids(bags.ids[as_they_appear])) < 0).any())
+
+
+def _ranks_of_ids(ids: np.ndarray) -> np.ndarray:
+    """Each id's place among the distinct ones, as `groupby` sorts them. `read` makes text of ids that were numbers."""
+    if ids.dtype == object:
+        ids = np.array(ids.tolist()) if isinstance(ids[0], int | float) else ids.astype(str)
+    elif ids.dtype.kind == "U":
+        numbers = [as_number(one) for one in ids.tolist()]
+        ids = ids if None in numbers else np.array(numbers)
+    return np.unique(ids, return_inverse=True)[1]
+
+
+def _places_in_table(bags: Indexed) -> np.ndarray:
+    """Each instance's place among these bags' rows, in the order that their table had."""
+    return np.arange(bags.sizes.sum()) if bags.source_rows is None else np.argsort(np.argsort(bags.source_rows))
+
+
+def _refuse_sorted_order(labels: np.ndarray, bags: Indexed) -> None:
+    """Refuse bag labels that fit the features in the order of the sorted ids, and not as they stand."""
+    if not _are_gathered_unsorted(bags):
+        return
+    as_given, as_sorted = _fits(labels, labels[_ranks_of_ids(bags.ids)], bags)
+    if as_sorted > max(TELLING_Z, as_given + LEAD):
+        raise InputError(
+            "the labels seem to follow the sorted ids, as groupby gives them, but the bags are in the order of their "
+            f"first rows ({listed(bags.ids, 3)}); pass a Series whose index has the ids, or one label for each row"
+        )
+
+
+def _fit_only_as_given(labels: np.ndarray, reordered: np.ndarray, bags: Indexed) -> bool:
+    """Whether bag labels clearly fit the features as they stand, and not in the other order that they may have."""
+    as_given, as_reordered = _fits(labels, reordered, bags)
+    return as_given > max(CONFIRMING_Z, as_reordered + LEAD)
+
+
+def _fits(labels: np.ndarray, reordered: np.ndarray, bags: Indexed) -> list[float]:
+    """How well the bags' least and greatest values fit some labels in each of two orders, as a z."""
+    if labels.ndim != 1 or labels.dtype.names or is_unknown(labels).any():
+        return [0, 0]
+    sizes = bags.sizes[:MOST_BAGS]
+    step = -(-bags.x.shape[1] // MOST_FEATURES)
+    x = bags.x.detach()[: sizes.sum(), ::step].float().nan_to_num()
+    lengths = torch.tensor(sizes).to(x.device)
+    summaries = torch.cat([torch.segment_reduce(x, how, lengths=lengths) for how in ("min", "max")], 1).cpu()
+    codes = np.unique(np.array([*labels.tolist(), *reordered.tolist()]), return_inverse=True)[1]
+    return _highest_z(summaries.numpy(), codes.reshape(2, -1)[:, :MOST_BAGS]).tolist()
+
+
+def _highest_z(summaries: np.ndarray, labellings: np.ndarray) -> np.ndarray:
+    """The strongest rank correlation, as a z, of each row of `labellings` with a column of `summaries`."""
+    from scipy.stats import rankdata
+
+    n = len(summaries)
+    # The deviation is that of ranks without ties, so that a feature which is nearly always zero cannot reach far.
+    ranks = (rankdata(summaries, axis=0) - (n + 1) / 2) / np.sqrt(n * (n + 1) / 12)
+    centred = rankdata(labellings, axis=1) - (n + 1) / 2
+    return np.abs(centred @ ranks).max(1) / np.linalg.norm(centred, axis=1).clip(min=1)
+
+
+def refuse_table_order(instance_labels: np.ndarray, bags: Indexed, is_negative: np.ndarray) -> None:
+    """Refuse instance labels that are all one in the negative bags only if they follow the rows of the table."""
+    rows = bags.source_rows
+    if rows is None or bags.has_given_order or (np.diff(rows) > 0).all() or not is_negative.any():
+        return
+    in_negative_bag = np.repeat(is_negative, bags.sizes)
+    as_in_table, as_given = (
+        labels[in_negative_bag & ~is_unknown(labels)]
+        for labels in (instance_labels[_places_in_table(bags)], instance_labels)
+    )
+    if _strays(as_given) >= FEWEST_STRAYS and not _strays(as_in_table):
+        raise InputError(
+            "the instance labels follow the rows of the table, and not those of bags.x; "
+            "pass instance_labels[bags.source_rows]"
+        )
+
+
+def _strays(labels: np.ndarray) -> int:
+    """How many of some labels are not the commonest."""
+    _, counts = np.unique(labels.astype(str) if labels.dtype == object else labels, return_counts=True)
+    return len(labels) - counts.max(initial=0)

@@ -1,16 +1,15 @@
 """One job of a command in its run folder: taking the folder, logging, and ending a failure in one line."""
 
 import errno
-import functools
 import logging
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -22,7 +21,6 @@ from milgpu.report import run_folder as folders
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import replacing
 
-Result = TypeVar("Result")
 log = logging.getLogger("milgpu")
 
 
@@ -51,55 +49,42 @@ def run_folder() -> Path:
     return Path(HydraConfig.get().runtime.output_dir)
 
 
-def is_of_disk(error: BaseException) -> bool:
+def is_disk_error(error: BaseException) -> bool:
     """Whether an error is about a file or a full disk, and so is the user's to fix."""
     return isinstance(error, OSError) and (error.filename is not None or error.errno in (errno.ENOSPC, errno.EDQUOT))
 
 
-def job_of(command: str) -> Callable[[Callable[[DictConfig], Result]], Callable[[DictConfig], Result]]:
-    """`job`, for one of milgpu's commands."""
-    return functools.partial(job, command=command)
-
-
-def job(main: Callable[[DictConfig], Result], command: str | None = None) -> Callable[[DictConfig], Result]:
-    """Decorate one job, which then has its folder to itself.
+@contextmanager
+def running(command: str, config: DictConfig) -> Iterator[None]:
+    """The context of one job, which has its folder to itself. An earlier run's results there are moved aside.
 
     Each distinct warning is shown once, as one line. A mistake ends in one line, and any failure in `error.txt`.
 
     Parameters
     ----------
-    main : callable
-        Takes the job's config.
-    command : str, optional
-        The command of milgpu's that it is. The results of an earlier run in the folder are then moved aside.
-
-    Returns
-    -------
-    callable
+    command : str
+        Such as "train".
+    config : DictConfig
+        The job's config.
     """
-
-    @functools.wraps(main)
-    def guarded(config: DictConfig) -> Result:
-        _refuse_unused_launcher()
-        with ExitStack() as stack:
-            try:
-                error_file = stack.enter_context(_own_folder(command, config))
-            except (InputError, OSError) as error:  # the folder is not this job's, so not even the log is written
-                if isinstance(error, folders.FolderInUseError) and command is not None and _gets_another_folder():
-                    raise StartAgain from error
-                refusal = folder_refusal(error) if isinstance(error, OSError) else str(error)
-                if HydraConfig.get().mode != RunMode.MULTIRUN:
-                    sys.exit(f"error: {refusal}")
-                print(f"this job failed: {refusal}", file=sys.stderr)
-                raise InputError(refusal) from error
-            stack.enter_context(_warnings_as_lines())
-            try:
-                return main(config)
-            except Exception as error:
-                _report(error, error_file)
-                raise
-
-    return guarded
+    _refuse_unused_launcher()
+    with ExitStack() as stack:
+        try:
+            error_file = stack.enter_context(_own_folder(command, config))
+        except (InputError, OSError) as error:  # the folder is not this job's, so not even the log is written
+            if isinstance(error, folders.FolderInUseError) and _gets_another_folder():
+                raise StartAgain from error
+            refusal = folder_refusal(error) if isinstance(error, OSError) else str(error)
+            if HydraConfig.get().mode != RunMode.MULTIRUN:
+                sys.exit(f"error: {refusal}")
+            print(f"this job failed: {refusal}", file=sys.stderr)
+            raise InputError(refusal) from error
+        stack.enter_context(_warnings_as_lines())
+        try:
+            yield
+        except Exception as error:
+            _report(error, error_file)
+            raise
 
 
 def _refuse_unused_launcher() -> None:
@@ -128,7 +113,7 @@ def folder_refusal(error: OSError) -> str:
 
 
 @contextmanager
-def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None]:
+def _own_folder(command: str, config: DictConfig) -> Iterator[Path | None]:
     """Take the run folder. The context gives the file for this job's error, if it has one."""
     folder = run_folder()
     error_file = folder / "error.txt"
@@ -136,16 +121,13 @@ def _own_folder(command: str | None, config: DictConfig) -> Iterator[Path | None
         yield error_file  # the first process of `torchrun` takes the folder for all
         return
     with folders.locked(folder):
-        if command is not None:
-            if error_file.exists() and not (folder / ".hydra").exists() and not any(folder.glob("*.log")):
-                raise InputError(
-                    f"this run would delete {error_file}, which no run wrote; choose another hydra.run.dir"
-                )
-            _make_room(folder, command, config)
-            if folders.is_guest(folder, command):
-                yield None
-                return
-            _drop_other_curves(folder, config)
+        if error_file.exists() and not (folder / ".hydra").exists() and not any(folder.glob("*.log")):
+            raise InputError(f"this run would delete {error_file}, which no run wrote; choose another hydra.run.dir")
+        _make_room(folder, command, config)
+        if folders.owned_by_other_command(folder, command):
+            yield None
+            return
+        _drop_other_curves(folder, config)
         error_file.unlink(missing_ok=True)
         _save_config(folder / ".hydra", config)
         (folder / f"{HydraConfig.get().job.name}.log").touch()
@@ -159,7 +141,7 @@ def _make_room(folder: Path, command: str, config: DictConfig) -> None:
     if command == "predict" and any((folder / name).exists() for name in (folders.MODEL, folders.FOLD_MODELS)):
         inputs += folders.model_files(settings["model"])  # a mistyped name must not send away the model that was meant
     records = [f"{hydra.job.name}.log"]
-    if not folders.is_guest(folder, command):
+    if not folders.owned_by_other_command(folder, command):
         # Under a config that is not milgpu's, Hydra has written this run's `.hydra` already.
         records += ["error.txt"] if hydra.output_subdir == ".hydra" else ["error.txt", ".hydra"]
     earlier = folders.make_room(folder, command, inputs, records)
@@ -219,7 +201,7 @@ def _warnings_as_lines() -> Iterator[None]:
 
 def _report(error: Exception, error_file: Path | None) -> None:
     """Note a job's failure. A mistake ends the program, unless other jobs of a sweep are to go on."""
-    is_mistake = isinstance(error, InputError | OmegaConfBaseException) or is_of_disk(error)
+    is_mistake = isinstance(error, InputError | OmegaConfBaseException) or is_disk_error(error)
     if error_file is not None:
         try:
             error_file.write_text(f"{one_line(error) if is_mistake else repr(error)}\n", encoding="utf-8")
@@ -229,5 +211,5 @@ def _report(error: Exception, error_file: Path | None) -> None:
         log.error("this job failed: %s", one_line(error), exc_info=not is_mistake)
     elif is_mistake:
         sys.exit(f"error: {one_line(error)}")
-    if is_of_disk(error):
+    if is_disk_error(error):
         raise InputError(one_line(error)) from error
