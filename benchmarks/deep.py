@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.tools import Row, Settings, in_new_process, peak_bytes, threads
 from milgpu import Bags
-from milgpu.fitting.pool import Pool
+from milgpu.fitting.pools import Pool
 from milgpu.learners import ABMIL, DeepLearner
 from milgpu.learners.base import Job
 from milgpu.training import Trainer
@@ -39,9 +39,9 @@ def generated(workload: str) -> tuple[Bags, np.ndarray, int]:
 
 def new_trainer(learner: DeepLearner, bags: Bags, y: np.ndarray) -> Trainer:
     """The trainer that `learner.fit` would run without validation bags, so that its epochs can be taken one by one."""
-    job = Job.on_all(learner, bags, y)
-    prepared = Pool(bags, job).prepare(job)
-    return next(prepared.task.learner._trainers(prepared.bags, prepared.y, None, np.zeros(len(y), bool), None, ""))
+    job = Job.on_all(learner, bags, y, validation=np.zeros(len(y), bool))
+    task = Pool(bags, job).task(job)
+    return next(task.learner._trainers(bags, task, None))
 
 
 def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:

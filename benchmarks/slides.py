@@ -50,7 +50,7 @@ def _train(folder: Path, device: str) -> tuple[float, np.ndarray]:
     train, learner = data[:-10], ABMIL(epochs=EPOCHS, batch_size=1, device=device, **PLAIN)
     assert train.labels is not None
     labels = train.labels
-    seconds, model = timed(lambda: learner.fit(train.bags, labels, train.groups))
+    seconds, model = timed(lambda: learner.fit(train.bags, labels, groups=train.groups))
     return seconds, model.instance_scores(data.bags[-10:])
 
 

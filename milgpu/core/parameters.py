@@ -121,12 +121,6 @@ def declared_space(kind: type) -> dict[str, Any]:
     return space
 
 
-def parameters_in_effect(estimator: Any) -> dict[str, Any]:
-    """An estimator's own parameters, less those that its `_idle_parameters()` says play no part in its fit."""
-    idle = estimator._idle_parameters() if hasattr(estimator, "_idle_parameters") else ()
-    return {name: value for name, value in estimator.get_params(deep=False).items() if name not in idle}
-
-
 def default_values(kind: type) -> dict[str, Any]:
     """The default of each of a class's parameters that has one."""
     arguments = inspect.signature(kind).parameters.values()

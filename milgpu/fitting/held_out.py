@@ -13,9 +13,8 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.cuts import Scored
 from milgpu.core.splits import Split
-from milgpu.core.targets import Classes, Target
+from milgpu.core.targets import Target
 from milgpu.fitting.jobs import Job
-from milgpu.learners.base.classifier import BagClassifier
 
 Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
 Scorer: TypeAlias = Callable[[np.ndarray], Scores]  # from the indices of some bags, among those given to `fit_jobs`
@@ -24,7 +23,7 @@ LEVELS = ("bag", "instance")
 LEAST_TRAINED = 0.3  # the share of each class that a fold must train on, for its model to stand for the whole one
 
 
-def scores_at(model: BagClassifier, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+def scores_at(model: Any, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
     """Any model's scores at one level or both, from its public methods."""
     if len(levels) > 1:
         return model.all_scores(bags)
@@ -105,11 +104,7 @@ class ScoredBags:
 
     def with_class_weight(self, target: Target, class_weight: Any) -> "ScoredBags":
         """The same bags, which count as much as a learner's `class_weight` has them count in its fit."""
-        counts = self.weights[:, 0]
-        if isinstance(target, Classes):
-            codes = self.labels[:, 0] if self.labels.shape[1] == 1 else self.labels.argmax(1)
-            return replace(self, weights=self.weights * target.class_weights(class_weight, codes, counts)[codes, None])
-        factors = target.for_loss(np.where(self.labels < 0, np.nan, self.labels), class_weight, counts)[0][:, 1]
+        factors = target.binary_weights(class_weight, self.labels, self.weights[:, 0])
         return replace(self, weights=self.weights * factors)
 
     def held_out(

@@ -4,16 +4,17 @@ Outer folds, inner folds, candidates and final fits are all jobs, and `fit` is a
 depends on the jobs beside it, beyond rounding and the solver's `tol`.
 """
 
+import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
-from typing import TYPE_CHECKING, Any, NoReturn
+from itertools import groupby, islice
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone
-from sklearn.utils.validation import has_fit_parameter
 
 from milgpu.core.alignment import by_bag_id
 from milgpu.core.arrays import as_array
@@ -25,8 +26,7 @@ from milgpu.runtime import monitor
 from milgpu.runtime.caller import isolated, isolated_steps
 from milgpu.runtime.errors import InputError, listed
 
-if TYPE_CHECKING:
-    from milgpu.learners.base.classifier import BagClassifier
+Result = TypeVar("Result")
 
 _PER_BAG = ("labels", "weights", "groups", "validation")
 
@@ -60,7 +60,7 @@ class Job:
         Whether it is known to be the last job of its pool, so that its fit need not wait for the next job to be made.
     """
 
-    learner: "BagClassifier"
+    learner: Any
     train: np.ndarray
     labels: np.ndarray
     weights: np.ndarray | None = None
@@ -88,7 +88,7 @@ class Job:
     @classmethod
     def on_all(
         cls,
-        learner: "BagClassifier",
+        learner: Any,
         bags: Bags,
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
@@ -116,10 +116,27 @@ class Job:
         """ndarray of shape (n,): how much each training bag counts, which is 1 if there are no weights."""
         return np.ones(len(self.train)) if self.weights is None else self.weights
 
+    def name_of(self, part: str) -> str:
+        """The name of a job that is a part of this one."""
+        return f"{self.name}/{part}" if self.name else part
+
+    def new_model(self) -> Any:
+        """An unfitted copy of the learner, with this job's seed, and with its parameters checked."""
+        model = copy.copy(self.learner)
+        model._forget()
+        _apply_seed(model, self)
+        model._check_params()
+        return model
+
     def subset(self, chosen: np.ndarray, **changes: Any) -> "Job":
         """This job on some of its training bags, `train[chosen]`, with any other fields changed."""
         known = {name: getattr(self, name)[chosen] for name in ("train", *_PER_BAG) if getattr(self, name) is not None}
         return replace(self, ends_pool=False, **(known | changes))
+
+    def with_usable_weights(self, bags: Bags) -> "Job":
+        """`without_weightless`, unless the learner takes no weights, which raises an `InputError`."""
+        _check_takes_weights(self)
+        return self.without_weightless(bags)
 
     def without_weightless(self, bags: Bags) -> "Job":
         """This job without its bags of weight 0. Raise `InputError` if they are all that a class has."""
@@ -133,7 +150,7 @@ class Job:
         return replace(self.subset(np.flatnonzero(self.weights)), ends_pool=self.ends_pool)
 
     def inner_jobs(
-        self, learners: Sequence["BagClassifier"], splits: Sequence[Split], name: str = "inner", pooled: bool = True
+        self, learners: Sequence[Any], splits: Sequence[Split], name: str = "inner", pooled: bool = True
     ) -> list["Job"]:
         """The jobs that cross-validate some learners within this job's training bags. They fit no cuts.
 
@@ -154,12 +171,11 @@ class Job:
         """
         pool = self.train if self.weights is None else self.train[self.weights > 0]
         folds = [self.subset(train, validation=None, pool=pool if pooled else None) for train, _ in splits]
-        prefix = f"{self.name}/{name}" if self.name else name
         jobs: list[Job] = []
         for learner in learners:
             uncut = learner.without_cuts()
             for fold in folds:
-                jobs.append(replace(fold, learner=uncut, name=f"{prefix}_{len(jobs)}"))
+                jobs.append(replace(fold, learner=uncut, name=self.name_of(f"{name}_{len(jobs)}")))
         return jobs
 
 
@@ -177,39 +193,40 @@ class Fit:
         Gives the model.
     known_scores : callable, optional
         From bag indices to the scores that the solver has for them, or to None if it lacks some.
-    unchecked : BagClassifier, optional
-        The model, if it can give scores before `build` has checked it.
+    check : callable, optional
+        Looks at the model when that is first asked for, and may warn.
     """
 
     def __init__(
         self,
         bags: Bags,
-        build: Callable[[], "BagClassifier"],
+        build: Callable[[], Any],
         known_scores: Callable[[np.ndarray], np.ndarray | None] | None = None,
-        unchecked: "BagClassifier | None" = None,
+        check: Callable[[Any], None] | None = None,
     ) -> None:
         self._bags = bags
         self._build = build
         self._known_scores = known_scores
-        self._unchecked = unchecked
+        self._check = check
 
     @classmethod
-    def of(cls, bags: Bags, model: "BagClassifier", train: np.ndarray | None = None) -> "Fit":
-        """The fit whose model is ready. Given its training bags' indices, it checks its scores when it is asked for."""
-        if train is None:
-            return cls(bags, lambda: model)
-
-        def checked() -> "BagClassifier":
-            model._check_scores(bags, train)
-            return model
-
-        return cls(bags, checked, unchecked=model)
+    def of(cls, bags: Bags, model: Any, check: Callable[[Any], None] | None = None) -> "Fit":
+        """The fit whose model is ready."""
+        return cls(bags, lambda: model, check=check)
 
     @cached_property
-    def model(self) -> "BagClassifier":
-        """The fitted learner."""
-        with isolated():
-            return self._build()
+    @isolated()
+    def model(self) -> Any:
+        """BagClassifier: the fitted learner."""
+        if self._check is not None:
+            self._check(self._unchecked_model)
+        return self._unchecked_model
+
+    @cached_property
+    def _unchecked_model(self) -> Any:
+        model = self._build()
+        del self._build  # which may hold a solver's matrices
+        return model
 
     def known_scores(self, indices: np.ndarray) -> np.ndarray | None:
         """`bag_scores`, if the solver has them already."""
@@ -219,10 +236,52 @@ class Fit:
     def bag_scores(self, indices: np.ndarray) -> np.ndarray:
         """The model's `decision_function` on `bags[indices]`."""
         known = self.known_scores(indices)
-        if known is not None:
-            return known
-        model = self.model if self._unchecked is None else self._unchecked
-        return model.decision_function(self._bags.take(indices))
+        return self._unchecked_model.decision_function(self._bags.take(indices)) if known is None else known
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Result]):
+    """Some work as jobs, and a function from their fits, of which it must take all, to the work's result."""
+
+    jobs: list[Job]
+    finish: Callable[[Iterator[Fit]], Result]
+
+    @staticmethod
+    def of(job: Job) -> "Plan[Fit]":
+        """The plan whose result is the fit of its one job."""
+        return Plan([job], next)
+
+
+class Plans(Generic[Result]):
+    """Plans whose jobs are fitted as one stream, so that the jobs of several can be batched.
+
+    A plan is made only when its jobs or its result are wanted, and is forgotten when it has given its result.
+    """
+
+    def __init__(self, plans: Iterable[Plan[Result]]) -> None:
+        self._unmade = iter(plans)
+        self._unstarted: deque[Job] = deque()
+        self._unfinished: deque[Plan[Result]] = deque()
+
+    def jobs(self) -> Iterator[Job]:
+        """The jobs of one plan after another."""
+        while self._unstarted or self._make_next():
+            if self._unstarted:
+                yield self._unstarted.popleft()
+
+    def results(self, fits: Iterator[Fit]) -> Iterator[Result]:
+        """The result of one plan after another, from the fits of `jobs()`."""
+        while self._unfinished or self._make_next():
+            plan = self._unfinished.popleft()
+            yield plan.finish(islice(fits, len(plan.jobs)))
+
+    def _make_next(self) -> bool:
+        """Whether there was another plan."""
+        plan = next(self._unmade, None)
+        if plan is not None:
+            self._unstarted.extend(plan.jobs)
+            self._unfinished.append(plan)
+        return plan is not None
 
 
 def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -253,10 +312,14 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     bags = as_bags(bags)
     checked = (_checked(job, bags) for job in jobs)
     for (kind, device), alike in groupby(checked, lambda job: (type(job.learner), job.learner._staging_device())):
-        if is_in_force(kind, "_fit_jobs", unless=["fit"]):
-            yield from isolated_steps(kind._fit_and_cut(bags.staged(device), alike))
-        else:  # a subclass has a `fit` of its own, which the hook would pass by
-            yield from isolated_steps(fit_one_by_one(bags, alike))
+        fit_alike = _fit_through_fit if kind.capabilities.through_fit else kind._fit_jobs
+        yield from isolated_steps(fit_alike(bags.staged(device), alike))
+
+
+def fit_plans(bags: Bags, plans: Iterable[Plan[Result]]) -> Iterator[Result]:
+    """The results of some plans, whose jobs all go to one call of `fit_jobs`."""
+    stream = Plans(plans)
+    return stream.results(fit_jobs(bags, stream.jobs()))
 
 
 def _checked(job: Job, bags: Bags) -> Job:
@@ -272,44 +335,26 @@ def _checked(job: Job, bags: Bags) -> Job:
     return job
 
 
-def fit_one_by_one(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-    """The default of `_fit_jobs`: call `fit` for each job, with as much of the job as it takes."""
+def _fit_through_fit(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+    """Call `fit` for each job, with whatever the job knows of its bags."""
     for job in jobs:
+        _check_takes_weights(job)
         model = clone(job.learner)
-        apply_seed(model, job)
-        arguments = {}
-        for name, values in (("groups", job.groups), ("validation", job.validation), ("sample_weight", job.weights)):
-            if values is not None and has_fit_parameter(model, name):
-                arguments[name] = values
-        if job.weights is not None and "sample_weight" not in arguments:
-            refuse_weights(model)
+        _apply_seed(model, job)
+        known = {"sample_weight": job.weights, "groups": job.groups, "validation": job.validation}
         with monitor.section(job.name):
-            model.fit(bags.take(job.train), job.labels, **arguments)
+            model.fit(bags.take(job.train), job.labels, **{key: own for key, own in known.items() if own is not None})
         yield Fit.of(bags, model)
 
 
-def is_in_force(kind: type, method: str, unless: Sequence[str]) -> bool:
-    """Whether `kind` has `method` from a class no further up its hierarchy than any of the methods in `unless`.
-
-    A batched method knows nothing of what a subclass changes in the methods that it stands in for.
-    """
-    for ancestor in kind.__mro__:
-        if method in vars(ancestor):
-            return True
-        if any(other in vars(ancestor) for other in unless):
-            return False
-    return False
-
-
-def apply_seed(model: Any, job: Job) -> None:
-    """Give a job's seed to its model, if both have one."""
+def _apply_seed(model: Any, job: Job) -> None:
     if job.seed is not None and hasattr(model, "random_state"):
         model.random_state = job.seed
 
 
-def refuse_weights(learner: "BagClassifier") -> NoReturn:
-    """Raise the error for a learner that has no meaning for bag weights."""
-    raise InputError(
-        f"{type(learner).__name__} has no meaning for bag weights; leave out sample_weight (dataset.weight), "
-        "or use a learner that takes them, such as sil, milr or abmil"
-    )
+def _check_takes_weights(job: Job) -> None:
+    if job.weights is not None and not job.learner.capabilities.weights:
+        raise InputError(
+            f"{type(job.learner).__name__} has no meaning for bag weights; leave out sample_weight (dataset.weight), "
+            "or use a learner that takes them, such as sil, milr or abmil"
+        )

@@ -40,7 +40,7 @@ def fit_in_stages(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
 def _is_gathered(job: Job) -> bool:
     """Whether a job's learner, or one inside it, has the problems of many pools solved as one batch on a GPU."""
     parts = (job.learner, *job.learner.get_params().values())
-    overlapping = [part for part in parts if getattr(part, "_pools_overlap", False)]
+    overlapping = [part for part in parts if hasattr(part, "capabilities") and part.capabilities.concurrent]
     return any(resolve_device(part.device).type != "cpu" for part in overlapping)
 
 

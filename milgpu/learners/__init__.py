@@ -2,21 +2,16 @@
 
 from milgpu.core.registry import storable
 from milgpu.learners.base import BagClassifier, Learner
-from milgpu.learners.deep.abmil import ABMIL
-from milgpu.learners.deep.clam import CLAM
-from milgpu.learners.deep.conjunctive import Conjunctive
-from milgpu.learners.deep.dsmil import DSMIL
+from milgpu.learners.deep.attention import ABMIL, CLAM, DSMIL, Conjunctive, TransMIL
 from milgpu.learners.deep.learner import DeepLearner
 from milgpu.learners.deep.net import Net, SILNet
-from milgpu.learners.deep.transmil import TransMIL
-from milgpu.learners.density.dd import DD, MDD
 from milgpu.learners.density.dd_svm import DDSVM
-from milgpu.learners.density.emdd import EMDD
+from milgpu.learners.density.diverse_density import DD, EMDD, MDD
 from milgpu.learners.density.tld import TLD, TLDSimple
 from milgpu.learners.linear.blum_kalai import BlumKalai
+from milgpu.learners.linear.logistic import SILLogistic
 from milgpu.learners.linear.milr import MILR
 from milgpu.learners.linear.one_sided import OneSided
-from milgpu.learners.linear.sil_logistic import SILLogistic
 from milgpu.learners.meta.auto import Auto, one_threshold_to_cuts
 from milgpu.learners.meta.bagging import MIEnsemble
 from milgpu.learners.meta.calibration import Calibrated
@@ -25,9 +20,7 @@ from milgpu.learners.neighbours.citation_knn import CitationKNN
 from milgpu.learners.neighbours.minnd import MINND
 from milgpu.learners.neighbours.optimal_ball import OptimalBall
 from milgpu.learners.reductions.mi_boost import MIBoost
-from milgpu.learners.reductions.mi_wrapper import MIWrapper
-from milgpu.learners.reductions.sil_wrapper import SILWrapper
-from milgpu.learners.reductions.simple_mi import SimpleMI
+from milgpu.learners.reductions.wrappers import MIWrapper, SILWrapper, SimpleMI
 from milgpu.learners.rules.apr import APR
 from milgpu.learners.rules.miri import MIRI
 from milgpu.learners.rules.ripper import RIPPERMI
@@ -42,9 +35,8 @@ from milgpu.learners.svm.sil import SIL
 from milgpu.learners.svm.sparse_bags import SMIL, SbMIL
 from milgpu.learners.svm.summary_svm import SummarySVM
 from milgpu.learners.svm.transductive import MissSVM, StMIL
+from milgpu.learners.trees.extra_trees import SILForest, SummaryForest
 from milgpu.learners.trees.mi_trees import ID3MI, MITI
-from milgpu.learners.trees.sil_forest import SILForest
-from milgpu.learners.trees.summary_forest import SummaryForest
 from milgpu.learners.trees.tree import C45, Stump
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Imputing and scaling features, from training instances alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -74,22 +74,6 @@ class Scaler:
     def identity(cls, n_features: int) -> "Scaler":
         """The scaler that changes nothing."""
         return cls(np.zeros(n_features), np.ones(n_features))
-
-    @classmethod
-    def fit_blocks(cls, blocks: Iterable[Tensor], kind: str) -> "Scaler":
-        """Fit to rows that come a block at a time.
-
-        Parameters
-        ----------
-        blocks : iterable of tensors of shape (rows, features)
-            They have no NaN.
-        kind : "standard" or "minmax"
-
-        Returns
-        -------
-        Scaler
-        """
-        return cls.of_moments(Moments.joined(map(Moments.of, blocks)), kind)
 
     @classmethod
     def of_moments(cls, moments: Moments, kind: str) -> "Scaler":

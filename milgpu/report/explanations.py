@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from milgpu.learners.base.readable import text_of
+from milgpu.learners.readable import text_of
 from milgpu.report.plots import literal, save_figure
 from milgpu.report.run_files import as_text, write_csv, write_text
 from milgpu.report.terminal import aligned, format_metric

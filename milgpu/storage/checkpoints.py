@@ -42,6 +42,8 @@ class Store:
         The names of the checkpoints that this run wrote or read.
     held : set of str
         The names that `discard` leaves alone: those of fits that have ended, but whose results are not yet stored.
+    n_trained : int
+        How many networks have been trained under it.
     last : float
         The `time.monotonic()` of the last save.
     """
@@ -50,6 +52,7 @@ class Store:
     every: float
     used: set[str] = field(default_factory=set)
     held: set[str] = field(default_factory=set)
+    n_trained: int = 0
     last: float = field(default_factory=time.monotonic)
 
     def path(self, name: str) -> Path:

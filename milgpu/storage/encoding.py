@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from milgpu.core.parameters import UNSTATED, module_arguments, parameters_in_effect, unstated_values
+from milgpu.core.parameters import UNSTATED, module_arguments, unstated_values
 from milgpu.core.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
 from milgpu.runtime import VERSION
 from milgpu.runtime.errors import InputError
@@ -90,7 +90,7 @@ def _encode_object(value: Any, path: str, arrays: dict[str, np.ndarray]) -> dict
         except InputError as error:
             raise NotStorableError(f"{path}: {error}") from error
     else:
-        parameters = parameters_in_effect(value)
+        parameters = value.get_params(deep=False)
         code = {key: item for key, item in parameters.items() if callable(item) and not stored_name(type(item))}
         encoded["parameters"] = each({key: item for key, item in parameters.items() if key not in code})
         for key, item in code.items():

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
-from milgpu.core.parameters import UNSTATED, parameters_in_effect, unstated_values
+from milgpu.core.parameters import UNSTATED, unstated_values
 from milgpu.storage.user_code import description, is_users
 
 NO_EFFECT = ("device", "compile", "n_jobs")  # parameters that change a result by rounding at most
@@ -101,6 +101,9 @@ def _changed_parameters(estimator: BaseEstimator, coarse: bool) -> dict[str, Any
     # A subclass's own constructor may pass a changed default on without taking it.
     attributes = {name: str(value) for name, value in vars(estimator).items() if isinstance(value, str)}
     inherited = {name: value for name, value in UNSTATED if attributes.get(name) == value and name not in unstated}
-    in_effect = inherited | parameters_in_effect(estimator)
-    own = {name: _plain(value, coarse) for name, value in in_effect.items() if name not in NO_EFFECT}
+    # A user's subclass may have its own use for a parameter that its parent leaves unused.
+    is_ours = hasattr(estimator, "_unused_parameters") and not is_users(type(estimator))
+    unused = (*NO_EFFECT, *(estimator._unused_parameters() if is_ours else ()))
+    parameters = inherited | estimator.get_params(deep=False)
+    own = {name: _plain(value, coarse) for name, value in parameters.items() if name not in unused}
     return {name: value for name, value in own.items() if name not in unstated or value != unstated[name]}

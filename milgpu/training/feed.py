@@ -11,10 +11,10 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags, row_ranges
 from milgpu.core.lazy import LazyBags
+from milgpu.core.resident import Resident
+from milgpu.core.uploads import PIECE_BYTES, Buffers, Pieces, read_ahead, uploaded
 from milgpu.runtime import processes
 from milgpu.runtime.device import is_out_of_memory, staged
-from milgpu.training.resident import Resident
-from milgpu.training.uploads import PIECE_BYTES, Buffers, Pieces, read_ahead, uploaded
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")

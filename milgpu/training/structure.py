@@ -58,7 +58,7 @@ def can_stack(network: nn.Module) -> bool:
 
 def architecture(network: mil.MILNetwork) -> Hashable:
     """All that decides the losses of a network that `can_stack`, but for its weights and its rate of dropout."""
-    description: list[Any] = [type(network.learner_target)]
+    description: list[Any] = [network.learner_target and network.learner_target.loss_name]
     for name, module in network.named_modules():
         description += [name, type(module)]
         for key, value in (vars(module) | module._buffers).items():

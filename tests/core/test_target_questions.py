@@ -13,7 +13,6 @@ import milgpu
 from milgpu.core.targets import KINDS, NAMES, Binary, Classes, MultiClass, MultiLabel, Regression, target_kind
 
 PACKAGE = Path(milgpu.__file__).parent
-NOT_YET = ("learners", "fitting")  # packages that the rule does not cover
 KIND = "|".join(kind.__name__ for kind in (*KINDS, Classes))
 A_KIND = re.compile(rf"\b({KIND})\b")
 A_NAME_OF_ONE = re.compile(rf"\b({KIND})\.name\b|\btarget_?\.name\b|'(classes_|coding_)'")
@@ -41,7 +40,7 @@ def test_only_the_targets_test_their_kind():
     found = {}
     for path in PACKAGE.rglob("*.py"):
         name = path.relative_to(PACKAGE).as_posix()
-        if not name.startswith(("core/targets/", *NOT_YET)) and (tests := list(asking_for_a_kind(path.read_text()))):
+        if not name.startswith("core/targets/") and (tests := list(asking_for_a_kind(path.read_text()))):
             found[name] = tests
     assert found == {}
 

@@ -273,7 +273,7 @@ def test_a_device_names_a_value_that_is_not_finite_in_training_and_in_scoring(
     monkeypatch.setenv("MILGPU_MEMORY_MB", megabytes)
     model = make("ABMIL", epochs=1, device=accelerator).fit(lazy.bags, data.labels)
     np.save(tmp_path / "07.npy", [[0.0, 0, 0], [0, np.inf, 0], [0, 0, 0]])
-    for use in (model._uncut_scores, lambda bags: model.fit(bags, data.labels)):
+    for use in (lambda bags: model._uncut_scores(bags, ["bag"]), lambda bags: model.fit(bags, data.labels)):
         with pytest.raises(InputError, match="bag 07 has an infinite value in instance 1, feature 1"):
             use(milgpu.read(tmp_path, cache_mb=0).bags)
 

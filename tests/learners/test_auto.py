@@ -6,8 +6,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 import milgpu
 from milgpu.core.targets import Binary, Regression
 from milgpu.learners import MILR, SIL, Auto, SummaryForest, SummarySVM, Thresholded
-from milgpu.learners.meta import members, portfolio
-from milgpu.learners.meta.stacking import stacking_weights
+from milgpu.learners.meta import ensembling, portfolio
+from milgpu.learners.meta.ensembling import stacking_weights
 from milgpu.runtime.errors import InputError
 from tests.helpers import needles, planted
 
@@ -72,10 +72,10 @@ def test_a_seed_repeats():
 
 def test_all_members_share_inner_folds_of_whole_groups(monkeypatch):
     seen = []
-    fit_jobs = members.fit_jobs
-    monkeypatch.setattr(members, "fit_jobs", lambda bags, jobs: seen.append(jobs) or fit_jobs(bags, jobs))
+    fit_jobs = ensembling.fit_jobs
+    monkeypatch.setattr(ensembling, "fit_jobs", lambda bags, jobs: seen.append(jobs) or fit_jobs(bags, jobs))
     groups = np.arange(60) // 4
-    Auto(portfolio=cheap()).fit(DATA.bags, DATA.labels, groups)
+    Auto(portfolio=cheap()).fit(DATA.bags, DATA.labels, groups=groups)
     first, second = ([job.train.tolist() for job in jobs] for jobs in seen)
     assert first == second
     assert len(first) == 6
@@ -91,7 +91,8 @@ def test_twins_in_one_group_do_not_make_it_sure():
     for rng in map(np.random.default_rng, range(5)):
         labels = rng.permutation(DATA.labels)[twins]
         bags = [bag.numpy() + 1e-6 * rng.normal(size=bag.shape) for bag in DATA.bags[twins]]
-        spreads.append([np.ptp(model.fit(bags, labels, own).predict_proba(NEW.bags)[:, 1]) for own in (None, twins)])
+        fitted = (model.fit(bags, labels, groups=own) for own in (None, twins))
+        spreads.append([np.ptp(own.predict_proba(NEW.bags)[:, 1]) for own in fitted])
     sure, modest = np.mean(spreads, 0)
     assert modest < 0.5 < sure
 
@@ -191,7 +192,7 @@ def test_slides_are_never_loaded_whole(monkeypatch, tmp_path):
 
 def test_every_member_takes_the_target():
     target = Regression.from_labels(np.arange(60.0))
-    assert all(isinstance(target, member._targets) for member in chosen(DATA.bags, target).values())
+    assert all(member.capabilities.takes(target) for member in chosen(DATA.bags, target).values())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import milgpu
 from milgpu.learners import DDSVM, MILR, MITI, SIL, BlumKalai, CitationKNN, MIEnsemble
 from milgpu.learners.base import Job
 from milgpu.learners.linear.blum_kalai import gamma_from_sizes
-from milgpu.learners.meta.bagging import _Bagging
 from tests.helpers import arrays, planted, with_target
 
 DATA = planted(60, shift=2.0)
@@ -17,7 +16,8 @@ NEW = planted(200, seed=1, shift=2.0)
 
 
 def jobs_of(ensemble):
-    return list(_Bagging(DATA.bags, Job.on_all(ensemble, DATA.bags, DATA.labels)).jobs())
+    job = Job.on_all(ensemble, DATA.bags, DATA.labels)
+    return job.new_model()._plan(DATA.bags, job).jobs
 
 
 def test_a_member_is_the_fit_to_its_bootstrap_sample():
@@ -41,10 +41,8 @@ def test_no_member_has_a_bag_twice(learner):
 
 def test_the_members_of_an_svm_are_one_batch(monkeypatch):
     batches = []
-    fit_batch = SIL._fit_batch
-    monkeypatch.setattr(
-        SIL, "_fit_batch", lambda *arguments: batches.append(len(arguments[3])) or fit_batch(*arguments)
-    )
+    fit_batch = SIL.fit_batch
+    monkeypatch.setattr(SIL, "fit_batch", lambda *arguments: batches.append(len(arguments[2])) or fit_batch(*arguments))
     MIEnsemble(SIL(), 7, threshold=None).fit(DATA.bags, DATA.labels)
     assert batches == [7]
 

@@ -25,9 +25,9 @@ from milgpu.learners import (
     SimpleMI,
     Thresholded,
 )
-from milgpu.learners.base import Job, Learner, parameter, with_parameters
-from milgpu.learners.base.readable import ReadableLearner
+from milgpu.learners.base import Capabilities, Job, Learner, parameter, with_parameters
 from milgpu.learners.meta.calibration import without_fold_offsets
+from milgpu.learners.readable import ReadableLearner
 from milgpu.learners.svm import sil
 from milgpu.storage.fingerprint import fingerprint
 from tests.helpers import NAMES, SMALL, make, needles, planted, with_target
@@ -65,6 +65,8 @@ class FirstFeature(Learner):
 
 
 class NeedsMany(FirstFeature):
+    capabilities = Capabilities(weights=True)
+
     def _fit(self, bags, y, sample_weight=None):
         if np.sum(np.ones(len(y)) if sample_weight is None else sample_weight) < 20:
             raise ValueError("too few bags")
@@ -224,9 +226,9 @@ def test_a_search_by_accuracy_judges_a_candidate_with_a_cut():
 def test_a_network_that_stops_early_has_a_fold_that_does():
     learner = ABMIL(**SMALL | {"validation": "auto"})
     job = Job(learner, np.arange(60), DATA.labels)
-    assert learner._inner_fold(DATA.bags, job, np.arange(30)).learner.validation == "auto"
+    assert learner._for_inner_fold(DATA.bags, job).validation == "auto"
     job = Job(learner, np.arange(60), DATA.labels, validation=np.arange(60) < 10)
-    assert learner._inner_fold(DATA.bags, job, np.arange(30)).learner.validation == 0.15
+    assert learner._for_inner_fold(DATA.bags, job).validation == 0.15
 
 
 def test_a_readable_models_predictions_are_those_of_its_text():

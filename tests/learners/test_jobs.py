@@ -10,7 +10,7 @@ import milgpu
 from milgpu import BagSearchCV, Dataset, InputError, cross_validate
 from milgpu.core.splits import make_splits
 from milgpu.learners import MILR, SIL, MISVMBag, SILLogistic, Thresholded
-from milgpu.learners.base import Job, fit_jobs
+from milgpu.learners.base import Capabilities, Job, fit_jobs
 from milgpu.learners.deep.learner import DeepLearner
 from milgpu.learners.svm import sil
 from milgpu.storage import checkpoints
@@ -145,11 +145,6 @@ def test_the_solvers_noise_does_not_choose_mi_svms_first_witnesses(seed):
         np.testing.assert_allclose(scores, alone, atol=0.01)
 
 
-def test_the_siblings_share_no_preprocessing():
-    assert milgpu.learners.Learner not in DeepLearner.__mro__
-    assert isinstance(make("ABMIL"), milgpu.learners.Learner)
-
-
 @pytest.mark.usefixtures("one_thread", "each_device")
 def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_path, monkeypatch):
     kept, solve = [], sil.solve_svm
@@ -161,8 +156,13 @@ def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_
 
 def test_a_learner_gets_groups_by_asking_for_them():
     class Grouped(milgpu.learners.Learner):
+        capabilities = Capabilities(groups=True)
+
         def _fit(self, bags, y, groups):
             self.groups_ = groups
+
+        def _score_instances(self, bags):
+            return bags.x[:, 0]
 
     assert (
         Grouped(threshold=None).fit(DATA.bags, DATA.labels, groups=EVERY // 2).groups_.tolist() == (EVERY // 2).tolist()

@@ -1,12 +1,10 @@
 """The option `landmarks` of the kernel learners."""
 
-import json
 import logging
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors import safe_open
 from sklearn.kernel_approximation import Nystroem
 from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import rbf_kernel
@@ -168,7 +166,7 @@ def test_a_large_exact_fit_names_the_option(name, monkeypatch, caplog):
         assert caplog.text.count("learner.landmarks=") == n_lines
 
 
-def test_a_file_keeps_the_option_and_an_exact_model_has_no_trace_of_it(tmp_path):
+def test_a_file_keeps_the_option_and_the_seed_of_an_exact_model_names_no_work(tmp_path):
     model = Thresholded(SIL(landmarks=20, random_state=3), cv=2)
     expected = scores(model)
     milgpu.save(model, tmp_path / "model")
@@ -177,8 +175,7 @@ def test_a_file_keeps_the_option_and_an_exact_model_has_no_trace_of_it(tmp_path)
     np.testing.assert_array_equal(np.concatenate(loaded.bag_and_instance_scores(NEW.bags)), expected)
 
     milgpu.save(SIL(random_state=3).fit(DATA.bags, DATA.labels), tmp_path / "exact")
-    with safe_open(tmp_path / "exact", "np") as file:
-        assert not {"landmarks", "random_state"} & json.loads(file.metadata()["milgpu"])["parameters"].keys()
+    assert milgpu.load(tmp_path / "exact").random_state == 3
     assert fingerprint(SIL(random_state=3, scale="standard", threshold=None)) == fingerprint(["SIL", {}])
     assert fingerprint(SIL(landmarks=20, random_state=3)) != fingerprint(SIL(landmarks=20))
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import milgpu
+from milgpu.fitting import overlap
 from milgpu.learners import LEARNERS, SIL, Calibrated, MIEnsemble, MISVMBag, Thresholded
-from milgpu.learners.base import Job, fit_jobs, overlap
+from milgpu.learners.base import Job, fit_jobs
 from milgpu.learners.svm.kernel import KernelLearner
 from milgpu.runtime.device import memory_budget
 from milgpu.storage import checkpoints
@@ -36,10 +37,10 @@ def test_as_many_folds_overlap_as_threads_and_memory_allow_and_they_share_the_bu
     budgets = []
 
     class Watched(SIL):
-        def _fit_batch(self, *arguments):
+        def fit_batch(self, *arguments):
             budgets.append(memory_budget(torch.device("cpu")))
             together.wait()
-            return super()._fit_batch(*arguments)
+            return super().fit_batch(*arguments)
 
     bags = np.random.default_rng(0).normal(size=(24, 10, 3))  # 240 instances take 1.9 MB
     fits = fit_jobs(list(bags), [Job(Watched(C, device="cpu"), np.arange(24), np.arange(24) % 2) for C in range(1, 7)])
@@ -53,16 +54,16 @@ def test_a_stop_loses_only_the_folds_that_were_running(tmp_path, monkeypatch, ea
     data = planted(36)
     search = milgpu.BagSearchCV(SIL(), [{"C": 1}, {"C": 30}], cv=3)
     unbroken = milgpu.cross_validate(search, data, 6)
-    fit_batch = SIL._fit_batch
+    fit_batch = SIL.fit_batch
     searches = itertools.count(1)
 
-    def stop_at_the_fifth_search(self, bags, y, tasks):
+    def stop_at_the_fifth_search(self, bags, tasks):
         is_search = len(tasks) == 6  # two candidates on three folds; a refit with its cuts has another number
         if is_search and next(searches) == 5:
             raise KeyboardInterrupt
-        return fit_batch(self, bags, y, tasks)
+        return fit_batch(self, bags, tasks)
 
-    monkeypatch.setattr(SIL, "_fit_batch", stop_at_the_fifth_search)
+    monkeypatch.setattr(SIL, "fit_batch", stop_at_the_fifth_search)
     with pytest.raises(KeyboardInterrupt), checkpoints.keeping(tmp_path):
         milgpu.cross_validate(search, data, 6)
     assert len(list(tmp_path.glob("fold-*"))) == 4
@@ -82,7 +83,7 @@ def folds_kept_before_each_batch(learner, n_folds, folder, monkeypatch):
     def watched(fit, *arguments):
         return by_pool(lambda jobs: kept.add(len(list(folder.glob("fold-*")))) or fit(jobs), *arguments)
 
-    monkeypatch.setattr("milgpu.learners.base.dense.overlapped", watched)
+    monkeypatch.setattr("milgpu.fitting.steps.overlapped", watched)
     with checkpoints.keeping(folder):
         milgpu.cross_validate(learner, planted(30), n_folds)
     return sorted(kept)

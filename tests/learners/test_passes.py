@@ -8,7 +8,8 @@ import milgpu
 from milgpu import Bags, BagSearchCV, Dataset
 from milgpu.core import blocks, ties
 from milgpu.learners import MILR, Auto, Calibrated, MIEnsemble
-from milgpu.learners.base import Job, drift, fit_jobs, outliers
+from milgpu.learners.base import Job, fit_jobs
+from milgpu.preprocessing import drift, outliers
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import each, make, planted

@@ -10,7 +10,7 @@ from scipy import stats
 
 import milgpu
 from milgpu.learners import APR, ID3MI, MIRI, MITI, RIPPERMI, Calibrated, Thresholded
-from milgpu.learners.base.readable import text_of
+from milgpu.learners.readable import text_of
 from milgpu.learners.rules import apr
 from milgpu.learners.rules.ripper import Ripper, _precision
 from milgpu.learners.rules.rule_set import Condition

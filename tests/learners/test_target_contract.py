@@ -18,7 +18,9 @@ from tests.helpers import DEEP, UNWEIGHTED, arrays, each, make, with_target
 
 KINDS = {"classes": MultiClass, "multilabel": MultiLabel, "regression": Regression, "survival": Survival}
 OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated", "MIEnsemble")]
-TAKEN = [(name, target) for name in OWN for target, kind in KINDS.items() if kind in LEARNERS[name]._targets]
+TAKEN = [
+    (name, target) for name in OWN for target, kind in KINDS.items() if kind in LEARNERS[name].capabilities.targets
+]
 CASES = [*TAKEN, *((name, "hazards") for name, target in TAKEN if target == "survival" and name != "Auto")]
 AVERAGES = ("SIL", "SILLogistic", "SILWrapper", "SILForest", "MIWrapper", "Conjunctive")
 # One learner for each way to a fit, where all would take too long.
@@ -116,7 +118,7 @@ def test_a_stack_gives_the_loops_network_with_covariates(name, target):
 def test_a_device_gives_the_cpus_scores(name, target, accelerator):
     def scores(device):
         learner, data, _ = case(name, target, device=device, **short(name) | ({"dropout": 0.0} if name in DEEP else {}))
-        bags = data.bags.with_covariates(np.arange(60.0) % 7) if learner._takes_covariates else data.bags
+        bags = data.bags.with_covariates(np.arange(60.0) % 7) if learner.capabilities.covariates else data.bags
         return np.concatenate(learner.fit(bags[:24], data.labels[:24]).bag_and_instance_scores(bags))
 
     same(scores(accelerator), scores("cpu"), atol=0.02)
@@ -135,7 +137,7 @@ def test_a_nested_search_by_the_targets_own_metric_sees_no_held_out_label(name, 
     same(milgpu.cross_validate(search, data, split).pooled("bag")[1], scores, atol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in OWN if LEARNERS[name]._takes_covariates])
+@pytest.mark.parametrize("name", [name for name in OWN if LEARNERS[name].capabilities.covariates])
 def test_covariates_are_learnt_from_and_saved(name, tmp_path):
     def data(seed):
         age = np.random.default_rng(seed).normal(60, 10, 90)

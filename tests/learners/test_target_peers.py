@@ -125,9 +125,9 @@ def test_more_classes_are_scikit_learns_one_against_the_rest(kind):
 @pytest.mark.parametrize("kind", [SIL, MISMO, MISVMBag, MISVMInstance])
 def test_all_the_labels_are_one_batch(kind, monkeypatch):
     sizes = []
-    solutions = kind._solutions
+    solutions = kind.fit_batch
     monkeypatch.setattr(
-        kind, "_solutions", lambda self, batch: sizes.append(len(batch.members)) or solutions(self, batch)
+        kind, "fit_batch", lambda self, bags, tasks: sizes.append(len(tasks)) or solutions(self, bags, tasks)
     )
     data = with_target("multilabel")
     kind(threshold=None).fit(data.bags, data.labels)

@@ -11,7 +11,7 @@ from sklearn.svm import SVC, SVR
 
 import milgpu
 from milgpu.learners import DDSVM, MILES, MIGraph, MInD, SILForest, SummaryForest, SummarySVM
-from milgpu.learners.base.summaries import bag_quantiles
+from milgpu.learners.summaries import bag_quantiles
 from milgpu.learners.svm.mi_graph import clique_weights
 from milgpu.solvers import distances
 from milgpu.solvers.linear_svm import solve_sparse_svm
@@ -167,12 +167,12 @@ def test_a_forest_of_many_rows_stays_small():
 @pytest.mark.parametrize("kind", [MIGraph, MILES, MInD, DDSVM, SummarySVM])
 def test_the_candidates_and_folds_of_a_search_are_one_batch(kind, monkeypatch):
     batches = []
-    fit_values = kind._fit_values
+    fit_batch = kind.fit_batch
 
     def counted(self, bags, tasks):
         batches.append(len(tasks))
-        return fit_values(self, bags, tasks)
+        return fit_batch(self, bags, tasks)
 
-    monkeypatch.setattr(kind, "_fit_values", counted)
+    monkeypatch.setattr(kind, "fit_batch", counted)
     milgpu.BagSearchCV(kind(threshold=None), [{"C": 1.0}, {"C": 10.0}], 3).fit(DATA.bags[:18], DATA.y[:18])
     assert batches == [6, 1]

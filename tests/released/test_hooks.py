@@ -12,7 +12,7 @@ from milgpu import InputError, nn
 from milgpu.core.rules import POSITIVE, at_least
 from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners import SIL, BagClassifier, DeepLearner, Learner, Thresholded
-from milgpu.learners.base import with_parameters
+from milgpu.learners.base import Capabilities, Solution, with_parameters
 from milgpu.learners.svm.alternation import AlternatingLearner, Run
 from tests.helpers import SMALL, planted
 
@@ -35,16 +35,16 @@ class Difference(Learner):
 
 
 class BatchedDifference(Difference):
-    _batched = frozenset({"power"})
+    """The upgrade step of a batched learner."""
+
+    capabilities = Capabilities(batched=["power"])
     batches: ClassVar = []
 
-    def _score_tasks(self, bags, y, tasks):
+    def fit_batch(self, bags, tasks):
         self.batches.append([(task.learner.power, task.counts(bags).sum()) for task in tasks])
-        rows = []
         for task in tasks:
-            task.learner._fit(bags[task.train], y[task.train])
-            rows.append(task.learner._score_bags(bags).cpu().numpy())
-        return np.array(rows)
+            task.learner._fit(bags[task.train], task.y)
+        return [Solution() for _ in tasks]
 
 
 class WholeBags(Learner):
@@ -147,7 +147,7 @@ def test_a_subclass_is_searched_thresholded_and_cross_validated(learner, candida
     assert roc_auc_score(NEW.instance_labels, model.instance_scores(NEW.bags)) > 0.9
 
 
-def test_score_tasks_gets_a_search_as_one_batch():
+def test_fit_batch_gets_a_search_as_one_batch():
     BatchedDifference.batches.clear()
     candidates = [{"power": 1.0}, {"power": 2.0}]
     batched, looped = (

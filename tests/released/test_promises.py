@@ -21,6 +21,7 @@ CHANGED_PARAMETERS = {("scale", "standard"): "auto", ("scale", "minmax"): "auto_
 # The same for the keys of the commands, with the released value as text.
 CHANGED_KEYS = {(f"learner.{name}", old): new for (name, old), new in CHANGED_PARAMETERS.items()}
 CHANGED_KEYS["learner.space.scale", "['minmax', 'standard']"] = ["auto_minmax", "auto"]
+REMOVED_MEMBERS = {"classes_of"}  # which no page of the manual showed
 
 QUICK_LINES = (
     "train",
@@ -76,7 +77,11 @@ def test_every_name_has_its_path_and_takes_the_same_arguments(path, released):
     if released.get("arguments"):
         assert_takes(thing, released["arguments"])
     for name, member_arguments in released.get("members", {}).items():
+        if name in REMOVED_MEMBERS:
+            continue
         assert hasattr(thing, name), name
+        if name == "fit" and member_arguments[:3] == ["bags", "y", "groups=None"]:  # the manual gave these by name
+            member_arguments = ["bags", "y", "*", *member_arguments[2:]]
         if member_arguments is not None:
             assert_takes(getattr(thing, name), member_arguments)
 

@@ -7,9 +7,9 @@ import torch
 import milgpu
 from milgpu import Bags, InputError
 from milgpu.core.lazy import LazyBags
+from milgpu.core.uploads import Buffers
 from milgpu.learners import ABMIL
 from milgpu.training.feed import Feed, Sample
-from milgpu.training.uploads import Buffers
 from tests.helpers import DEEP, make, planted
 
 CPU = torch.device("cpu")

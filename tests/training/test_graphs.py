@@ -13,9 +13,10 @@ import pytest
 import torch
 
 import milgpu
+from milgpu.core import uploads
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.storage import checkpoints
-from milgpu.training import device_stack, graphs, uploads
+from milgpu.training import device_stack, graphs
 from milgpu.training.device_stack import DeviceStack
 from milgpu.training.stack import Stack
 from milgpu.training.trainer import Trainer

@@ -110,6 +110,11 @@ class Target(ABC):
     def describe(self, labels: np.ndarray | None) -> str:
         """A few words on some bags' labels, for the log; empty if there is nothing to say."""
 
+    @property
+    def loss_name(self) -> str:
+        """A key that is the same for targets whose fits can share a batch or a stack."""
+        return type(self).__name__
+
     def in_words(self) -> str:
         """The kind, for a message: "3 classes" or "target=survival"."""
         return f"target={self.name}"

@@ -2,18 +2,16 @@
 
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.fitting.jobs import Fit, Job, fit_jobs
-from milgpu.fitting.pool import Task
-from milgpu.learners.base.classifier import BagClassifier, LogOddsClassifier
-from milgpu.learners.base.dense import Learner, Solution
-from milgpu.learners.base.learner import BaseLearner
+from milgpu.fitting.protocol import Capabilities, Solution, Task
+from milgpu.learners.base.classifier import BagClassifier
+from milgpu.learners.base.learner import Learner
 
 __all__ = [
     "BagClassifier",
-    "BaseLearner",
+    "Capabilities",
     "Fit",
     "Job",
     "Learner",
-    "LogOddsClassifier",
     "Solution",
     "Task",
     "fit_jobs",

@@ -1,7 +1,8 @@
 """What every learner answers, however it is fitted."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,48 +11,49 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import RegressorTags
+from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.alignment import by_bag_id
 from milgpu.core.arrays import from_dlpack
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import positive_code, told_positive
 from milgpu.core.dataset import labels_for, with_label_names
-from milgpu.core.labels import are_alike, as_weights, encode
+from milgpu.core.labels import are_alike, as_weights
 from milgpu.core.metrics import Metric
-from milgpu.core.parameters import declared_space
+from milgpu.core.parameters import declared_space, default_values, parameter
 from milgpu.core.rules import Rule, one_of
 from milgpu.core.schema import Schema
 from milgpu.core.splits import Split
 from milgpu.core.targets import (
     NAMES,
     Binary,
-    Classes,
     MultiClass,
     MultiLabel,
-    Regression,
-    Survival,
     Target,
+    target_kind,
     target_of_classes,
     target_of_labels,
 )
-from milgpu.fitting.jobs import Fit, Job, apply_seed, fit_jobs, fit_one_by_one
+from milgpu.data.matching import in_layout_of
+from milgpu.fitting.held_out import Scores
+from milgpu.fitting.jobs import Fit, Job, fit_jobs
+from milgpu.fitting.protocol import Capabilities
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError, listed
 from milgpu.storage.encoding import is_fitted_name
 
-ABLE: dict[type[Target], str] = {
-    Binary: "use any of milgpu's own learners",
-    MultiClass: "use any of milgpu's own learners",
-    MultiLabel: "use any of milgpu's own learners",
-    Regression: "use auto, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil",
-    Survival: "use milr, sil_logistic or a deep learner such as abmil",
-}
-# The methods through which a subclass may see the bags as the user gave them.
-TAKE_BAGS = (
-    *("fit", "_fit_jobs", "_fit_preprocessing"),
-    *("decision_function", "instance_scores", "bag_and_instance_scores", "all_scores"),
-)
 NO_PROBABILITIES = "gives no probabilities to measure; use calibration=sigmoid, which in Python is Calibrated(learner)"
+THRESHOLD_HELP = (
+    '"auto" fits a cut for bags and one for instances, from held-out scores and bag labels, so that a score above zero '
+    "means positive at both levels. None leaves the scores as the method's paper has them. Regression and survival "
+    "have no cuts."
+)
+BYPASSED_BY_JOBS = ("fit", "decision_function", "instance_scores", "bag_and_instance_scores", "all_scores")
+
+
+def threshold_parameter() -> Any:
+    """The declaration of `threshold`, for a classifier that fits cuts."""
+    return parameter(default="auto", help=THRESHOLD_HELP)
 
 
 class BagClassifier(ClassifierMixin, BaseEstimator):
@@ -70,40 +72,69 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         `[negative, positive]`, whatever their alphabetical order; more than two classes are sorted.
     coding_ : Target
         Only for a target other than classes. `target_` serves for all.
+    cuts_ : dict
+        What is subtracted from the method's own scores, under "bag" and "instance": a number, or an array with one for
+        each class or label. Only with `threshold="auto"`. Probabilities come from the scores before the cut.
     schema_ : Schema
         What was known of the training bags' features.
     """
 
     classes_: np.ndarray
     coding_: Target
+    cuts_: dict[str, Any]
+    n_features_in_: int
     schema_: Schema
-    _targets: ClassVar[tuple[type[Target], ...]] = (Binary,)  # the kinds of label that the learner takes
+    capabilities: ClassVar[Capabilities] = Capabilities(targets=(Binary,))
     _rules: ClassVar[dict[str, Rule]] = {}  # `with_parameters` fills it
     _is_inner_fold = False  # such a model is thrown away, so nobody is warned of its scores
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass with its own `fit` or public scoring is fitted through `fit`, so that no job passes those by."""
+        super().__init_subclass__(**options)
+        if is_shadowed(cls, "_fit_jobs", by=BYPASSED_BY_JOBS):
+            cls.capabilities = replace(cls.capabilities, through_fit=True)
+
+    @isolated()
+    def fit(
+        self,
+        bags: BagsLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        validation: ArrayLike | None = None,
+    ) -> Self:
+        """Learn from bags and one label for each. If that fails, the learner is left unfitted.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+        y : array of shape (bags,)
+        sample_weight : array of shape (bags,), optional
+            A bag of weight 2 counts as two, and one of weight 0 is left out. The scaler counts every other bag once.
+            A learner that has no meaning for weights refuses them.
+        groups : array of shape (bags,), optional
+            Bags of one group stay together in every inner fold, and on one side of a network's validation split.
+        validation : bool array of shape (bags,), optional
+            The bags on which a network stops early, in place of a random share. Any other learner trains on them.
+
+        Returns
+        -------
+        self
+        """
+        self._forget()
+        bags = with_label_names(as_bags(bags, self._staging_device()), y)
+        (fit,) = self._fit_jobs(bags, [Job.on_all(self, bags, y, sample_weight, groups, validation)])
+        self.__dict__.update(vars(fit.model))
+        return self
+
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        """The hook that fits many: a `Fit` for each job, in order. Every job's learner is of this class.
+        """Fit many jobs whose learners are of this class, and give a `Fit` for each, in order.
 
         Take from `jobs` only as many as are fitted together, since a later job may wait for an earlier fit.
         """
-        return fit_one_by_one(bags, jobs)
-
-    @classmethod
-    def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        """`_fit_jobs`, and then the cuts, if the class has the parameter `threshold`."""
-        return cls._fit_jobs(bags, jobs)
-
-    def _working_device(self) -> torch.device | None:
-        """Where this learner works on the features; None if it does not say."""
-        return None
-
-    def _staging_device(self) -> torch.device | None:
-        """Where bags are sent on arrival, so that all the checks and fits that follow share one upload.
-
-        It is None for a class that takes bags in a method of its own, which may expect them where the user had them.
-        """
-        return self._working_device() if _takes_bags_as_ours_do(type(self)) else None
+        raise NotImplementedError(f"{cls.__name__} must define fit, or be a subclass of Learner")
 
     def decision_function(self, bags: BagsLike) -> np.ndarray:
         """Score bags.
@@ -151,20 +182,20 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         scores = self.instance_scores(bags)
         return self.target_.predict(scores)
 
+    @available_if(lambda self: self._has_log_odds())
+    def predict_proba(self, bags: BagsLike) -> np.ndarray:
+        """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
+        log_odds = self.decision_function(bags) + self._cut("bag")
+        return self.target_.probabilities(log_odds)
+
     def score(self, X: BagsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The share of the bags `X` whose label is predicted rightly; for another target, its default metric."""
         self._check_fitted()
-        target = self.target_
         X = list(X) if isinstance(X, Iterator) else X
-        answers = self.predict(X) if isinstance(target, Classes) else self.decision_function(X)
+        scores = self.decision_function(X)
         bags = X if isinstance(X, Bags) else _without_features(X)
-        labels = labels_for(target, bags, y)
         weights = None if sample_weight is None else as_weights(by_bag_id(sample_weight, bags, "weights"), bags.ids)
-        if isinstance(target, Classes):
-            is_right = encode(labels, target.classes, may_be_new=True) == target.encode(answers)
-            return float(np.average(is_right, weights=weights))
-        metric = target.metrics[target.default_metric.removeprefix("bag_")]
-        return metric(target.encode(labels), answers, weights)
+        return self.target_.default_score(labels_for(self.target_, bags, y), scores, weights)
 
     def held_out_scores(
         self, bags: BagsLike, y: ArrayLike, candidates: Sequence[Mapping[str, Any]], splits: Sequence[Split]
@@ -209,14 +240,6 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         changes = {f"{key}threshold": None for key, learner in learners.items() if learner._has_auto_threshold()}
         return self.with_params(changes) if changes else self
 
-    def _has_auto_threshold(self) -> bool:
-        """Whether this learner takes the parameter `threshold`, and has it at "auto"."""
-        return False
-
-    def _wants_cuts(self) -> bool:
-        """Whether a fit to classes or labels ends with cuts of this learner's own."""
-        return self._has_auto_threshold()
-
     def search_space(self) -> dict[str, Any]:
         """What a search tries by default: for each searched parameter a list of values, or `{low, high, log}`."""
         return declared_space(type(self))
@@ -231,34 +254,20 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     @property
     def target_(self) -> Target:
         """The `Target` of the fit, which codes its labels and reads its scores."""
-        if "coding_" in vars(self):
+        if hasattr(self, "coding_"):
             return self.coding_
         return target_of_classes(self.classes_, getattr(self, "schema_", None))
 
     def target_of(self, bags: Bags, labels: np.ndarray) -> Target:
         """The `target_` that a fit to these bags and their labels, of shape (bags, ...), would have."""
-        if type(self).classes_of is not BagClassifier.classes_of:  # a subclass has its own rule
-            return target_of_classes(self.classes_of(bags, labels), bags.schema)
-        return self._target_of_labels(bags, labels)
-
-    def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
-        """The `classes_` that a fit to these bags and their labels, of shape (bags,), would have."""
-        if len(labels) == len(bags):  # as a subclass's own `fit` gives them
-            bags = with_label_names(bags, labels)
-        target = self._target_of_labels(bags, labels)
-        if not isinstance(target, Classes):
-            raise InputError(f"target={target.name} has no classes")
-        return target.classes
-
-    def _target_of_labels(self, bags: Bags, labels: np.ndarray) -> Target:
         schema = bags.schema
-        name = self._told_target() or schema.target
+        name = self._requested_target() or schema.target
         one_of(None, *NAMES).check("target", name)
         columns = schema.options.get("label_columns")
         target = target_of_labels(labels, self._positive_for(labels, schema, name), name, columns)
-        if not isinstance(target, self._targets):
-            raise InputError(f"{type(self).__name__} does not take {_in_words(target)}; {ABLE[type(target)]}")
-        return target_of_classes(target.classes, schema) if isinstance(target, Classes) else target
+        if not self.capabilities.takes(target):
+            raise InputError(f"{type(self).__name__} does not take {target.in_words()}; use {_who_takes(target)}")
+        return target.for_schema(schema)
 
     def _positive_for(self, labels: np.ndarray, schema: Schema, target_name: str | None) -> Any:
         """The positive one among some training labels: the learner's own `positive`, or else that of the bags."""
@@ -267,59 +276,108 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
             return positive_code(positive, schema)
         if positive is None:
             return told_positive(labels, schema)
-        if target_name == MultiLabel.name and not any(are_alike(positive, yes) for yes in (1, "yes", schema.positive)):
+        is_usual = any(are_alike(positive, yes) for yes in (1, "yes", schema.positive))
+        if target_kind(target_name).has_several_labels and not is_usual:
             raise InputError(
                 f"a learner's positive={positive!r} does not apply to several labels; code them with 1 for yes, or "
                 "give positive= to read"
             )
         return positive
 
-    def _told_target(self) -> str | None:
+    def _requested_target(self) -> str | None:
         """The learner's own parameter `target`, if it declares one."""
         return getattr(self, "target", None) if "target" in self._rules else None
 
     def _take_target(self, target: Target) -> None:
         """Set the fitted attributes that `target_` is made from."""
-        if isinstance(target, Classes):
-            self.classes_ = target.classes
+        if target.has_classes:
+            self.classes_ = target.class_names
         else:
             self.coding_ = target
 
-    def _idle_parameters(self) -> tuple[str, ...]:
-        """What model files and fingerprints leave out, so that an option changes nothing where it is not used."""
+    def _take_features(self, bags: Bags) -> None:
+        """Set the fitted attributes that say what features the training bags had."""
+        self.n_features_in_ = bags.n_features
+        self.schema_ = bags.schema
+
+    def _unused_parameters(self) -> tuple[str, ...]:
+        """Those that play no part in a fit, given the values of the others."""
         return ()
 
-    def _at_default(self, **defaults: Any) -> tuple[str, ...]:
-        """The names of those of some parameters that have the given values."""
-        return tuple(name for name, value in defaults.items() if getattr(self, name) == value)
-
-    @isolated()
-    def _fit_in_place(self, bags: BagsLike, y: ArrayLike, **known: ArrayLike | None) -> Self:
-        """`fit` as a batch of one job. If it fails, the learner is left unfitted."""
-        self._forget()
-        bags = with_label_names(as_bags(bags, self._staging_device()), y)
-        (fit,) = self._fit_and_cut(bags, [Job.on_all(self, bags, y, **known)])
-        self.__dict__.update(vars(fit.model))
-        return self
-
-    def _copy_for(self, job: Job) -> Self:
-        """The unfitted model of a job of this learner, with its seed, and with its parameters checked."""
+    def _with(self, **state: Any) -> Self:
+        """A copy of this model with some other attributes."""
         model = copy.copy(self)
-        model._forget()
-        apply_seed(model, job)
-        model._check_params()
+        for name, value in state.items():
+            setattr(model, name, value)
         return model
 
-    def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
-        """Warn of a fitted model whose scores on its training bags, `bags[train]`, show it to be useless."""
+    # Devices
 
-    def _before_cut(self, bag_scores: np.ndarray) -> np.ndarray:
-        """Some results of `decision_function`, as they were before any cut was taken from them."""
-        return bag_scores
+    def _working_device(self) -> torch.device | None:
+        """Where this learner works on the features; None if it does not say."""
+        return None
+
+    def _staging_device(self) -> torch.device | None:
+        """Where bags are sent on arrival, so that all the checks and fits that follow share one upload."""
+        return None if self.capabilities.through_fit else self._working_device()
+
+    # Cuts
+
+    def _has_threshold(self) -> bool:
+        """Whether the constructor takes `threshold_parameter`. A subclass may leave it out, or have its own."""
+        declared = getattr(self, "_declarations", {}).get("threshold")
+        is_ours = declared is not None and declared.help == THRESHOLD_HELP
+        return is_ours and default_values(type(self)).get("threshold", "absent") in ("auto", None)
+
+    def _has_auto_threshold(self) -> bool:
+        threshold = getattr(self, "threshold", None)
+        return isinstance(threshold, str) and threshold == "auto" and self._has_threshold()
+
+    def _wants_cuts(self) -> bool:
+        """Whether a fit to classes or labels ends with cuts of this learner's own."""
+        return self.capabilities.cuts and self._has_auto_threshold()
+
+    def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
+        """For bags of these sizes, the number of inner folds, and how many of them are fitted.
+
+        With their scoring, they should cost no more than twice as much as the model.
+        """
+        return 3, 1
+
+    def _for_inner_fold(self, bags: Bags, job: Job) -> Self:
+        """This learner as it is fitted to some of the training bags of `job`, which is the model's."""
+        return self
+
+    def _cut(self, level: str) -> Any:
+        return self.cuts_[level] if hasattr(self, "cuts_") else 0.0
+
+    # Scores
+
+    @isolated()
+    def _scores(self, bags: BagsLike, levels: Sequence[str]) -> Scores:
+        """The scores of new bags at some levels, less the cuts."""
+        bags = self._matched(bags)
+        scores = self._uncut_scores(bags, levels)
+        for level in levels:
+            scores[level] = scores[level] - self._cut(level)
+            _check_finite(scores[level], bags, level)
+        return scores
+
+    def _matched(self, bags: BagsLike) -> Bags:
+        """New bags with the features of the training bags. Where both name theirs, they are matched by name."""
+        self._check_fitted()
+        return in_layout_of(bags, self.schema_, self._staging_device())
+
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        """The method's own scores of matched bags, at least at the given levels."""
+        raise NotImplementedError
+
+    def _has_log_odds(self) -> bool:
+        return self.capabilities.log_odds
 
     def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
         """The log odds that some results of `decision_function` stand for; None if the model has no such thing."""
-        return None
+        return bag_scores + self._cut("bag") if self._has_log_odds() and self.target_.has_probabilities else None
 
     def _probabilities(self, bag_scores: np.ndarray) -> np.ndarray | None:
         """Likewise the probabilities, in the scores' shape: of two classes, the positive one's."""
@@ -336,9 +394,13 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
             raise InputError(f"{type(self).__name__} {NO_PROBABILITIES}")
         return values
 
+    # State
+
     def _check_params(self) -> None:
         for name, rule in self._rules.items():
             rule.check(name, getattr(self, name))
+        if self._has_threshold():
+            one_of("auto", None).check("threshold", getattr(self, "threshold", None))
 
     def _forget(self) -> None:
         for name in list(filter(is_fitted_name, vars(self))):
@@ -349,35 +411,35 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
             raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit first")
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "classes_" in vars(self) or "coding_" in vars(self)
+        return hasattr(self, "classes_") or hasattr(self, "coding_")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array = False
-        tags.classifier_tags.multi_class = MultiClass in self._targets
-        tags.classifier_tags.multi_label = MultiLabel in self._targets
-        if self._told_target() not in (None, Classes.name, MultiLabel.name):  # so that its tools do not stratify
+        tags.classifier_tags.multi_class = MultiClass in self.capabilities.targets
+        tags.classifier_tags.multi_label = MultiLabel in self.capabilities.targets
+        if not target_kind(self._requested_target()).is_categorical:  # so that its tools do not stratify
             tags.estimator_type = "regressor"
             tags.classifier_tags = None
             tags.regressor_tags = RegressorTags()
         return tags
 
 
-class LogOddsClassifier(BagClassifier):
-    """Gives probabilities to a classifier whose scores are log odds."""
-
-    def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
-        scores = self._before_cut(self.decision_function(bags))
-        return self.target_.probabilities(scores)
-
-    def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
-        return self._before_cut(bag_scores) if self.target_.has_probabilities else None
+def is_shadowed(kind: type, method: str, by: Collection[str]) -> bool:
+    """Whether a class has one of the methods `by` from lower in its hierarchy than it has `method`."""
+    for ancestor in kind.__mro__:
+        if method in vars(ancestor):
+            return False
+        if not vars(ancestor).keys().isdisjoint(by):
+            return True
+    return False
 
 
-def _takes_bags_as_ours_do(kind: type) -> bool:
-    owners = [ancestor for ancestor in kind.__mro__ if not vars(ancestor).keys().isdisjoint(TAKE_BAGS)]
-    return all(owner.__module__.startswith("milgpu.") for owner in owners)
+def _check_finite(scores: np.ndarray, bags: Bags, level: str) -> None:
+    finite = np.isfinite(scores).reshape(len(scores), -1).all(1)
+    if not finite.all():
+        bag_ids = bags.ids if level == "bag" else bags.ids.repeat(bags.sizes)
+        raise InputError(f"bag {bag_ids[finite.argmin()]} has no finite score; look for extreme features")
 
 
 def _without_features(bags: Iterable[Any]) -> Bags:
@@ -386,8 +448,12 @@ def _without_features(bags: Iterable[Any]) -> Bags:
     return Bags(np.zeros((sum(sizes), 1)), sizes)
 
 
-def _in_words(target: Target) -> str:
-    return f"{len(target.classes)} classes" if isinstance(target, Classes) else f"target={target.name}"
+def _who_takes(target: Target) -> str:
+    if target.has_times:
+        return "milr, sil_logistic or a deep learner such as abmil"
+    if target.has_amounts:
+        return "auto, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil"
+    return "any of milgpu's own learners"
 
 
 def check_classifier(learner: Any) -> BagClassifier:

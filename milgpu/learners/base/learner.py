@@ -1,42 +1,86 @@
-"""What dense and streaming learners share: their first parameters, the loop over jobs, and matching new features."""
+"""`Learner`, the base of every method that learns from the features itself.
 
-import inspect
-from abc import ABCMeta
-from collections.abc import Iterable, Iterator
-from dataclasses import field
+Vanwinckelen, Tragante do O, Fierens and Blockeel, "Instance-level accuracy versus bag-level accuracy in
+multi-instance learning", turn either kind of classifier into the other:
+
+    Eq. 1   a bag's score is the highest of its instances' scores
+    Eq. 2   an instance's score is that of the bag that holds only it
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.bags import Bags, BagsLike, micro_batches
 from milgpu.core.parameters import parameter, with_parameters
-from milgpu.core.rules import one_of
-from milgpu.core.targets import NAMES
+from milgpu.core.rules import at_least, one_of
+from milgpu.core.segments import bag_max
+from milgpu.core.targets import NAMES, Target, target_of_classes
 from milgpu.data.matching import is_first_look
-from milgpu.fitting.jobs import Fit, Job, refuse_weights
-from milgpu.fitting.pool import Pool, Prepared, by_pool
-from milgpu.learners.base.constancy import warn_if_constant
-from milgpu.learners.base.cutting import CutClassifier
+from milgpu.fitting.constancy import warn_if_constant
+from milgpu.fitting.held_out import LEVELS, Scores
+from milgpu.fitting.jobs import Fit, Job
+from milgpu.fitting.protocol import Capabilities, Solution, Task
+from milgpu.fitting.steps import fit_in_batches, fit_in_steps
+from milgpu.learners.base.classifier import BagClassifier, is_shadowed, threshold_parameter
+from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.preprocessing.covariates import CovariateScaler
 from milgpu.preprocessing.drift import TrainingBags, warn_if_strange
+from milgpu.preprocessing.preprocessor import Preprocessor, on_device, preprocessed
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import monitor
-from milgpu.runtime.device import resolve_device
+from milgpu.runtime.device import memory_budget, resolve_device, retry_with_less_memory
 from milgpu.runtime.errors import InputError
+
+BYPASSED_BY_A_BATCH = ("_fit", "_score_instances", "_score_bags", "compute_scores")
+SCORED_ON_HOST = 2**21  # values at a time, so that their scaled copy needs no fresh memory
+BYTES_PER_VALUE = 32  # of the bags that a GPU scores at a time
+
+
+def survival_loss_parameter() -> Any:
+    """The declaration of `survival_loss`, for a learner that takes survival times."""
+    return parameter(
+        default="cox",
+        allowed=one_of("cox", "hazards"),
+        help='For survival: Cox\'s partial likelihood, or the log loss of discrete-time "hazards".',
+    )
+
+
+def intervals_parameter() -> Any:
+    """The declaration of `intervals`, which goes with `survival_loss`."""
+    return parameter(
+        default=4, allowed=at_least(1), help="Of those hazards. Each has a like share of the training events."
+    )
 
 
 @with_parameters
-class BaseLearner(CutClassifier, metaclass=ABCMeta):
-    """The parent of `Learner`, which holds all its bags in memory, and of `DeepLearner`, which streams them.
+class Learner(BagClassifier):
+    """The base class for a new learner. It checks input, codes labels, scales features, and fits the cuts.
 
-    A learner takes bag weights if its `_fit` has an argument `sample_weight`, and groups if it has `groups`.
+    A subclass declares its parameters under `with_parameters`, and what it can do in `capabilities`. Then it defines
+    how it learns and how it scores, in one of two ways:
+
+    - for one fit and one level at a time, `_fit`, and `_score_instances` or `_score_bags` or both;
+    - for many fits and both levels at once, `fit_batch` and `compute_scores`.
+
+    The two ways can be mixed. All these methods see scaled float64 bags on the device, and labels of 0 and 1. Fitted
+    state ends in `_`, and lives on the host.
 
     Attributes
     ----------
     classes_ : ndarray of shape (classes,)
         `[negative, positive]`; more than two classes are sorted.
+    cuts_ : dict
+        What is subtracted from the method's own scores, under "bag" and "instance": a number, or an array with one for
+        each class or label. Only with `threshold="auto"`. Probabilities come from the scores before the cut.
+    columns_ : list
+        Only where a method of two classes has more, or several labels: for each, the fitted learner that tells it from
+        the rest. For a label on which all the training bags agreed, its one score.
     n_features_in_ : int
     scaler_ : Scaler
         Fills gaps, and scales the features.
@@ -48,6 +92,7 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
         Their sizes, and a hash of each. New bags are compared with them.
     """
 
+    threshold: str | None = threshold_parameter()
     scale: str | None = parameter(
         default="auto",
         allowed=one_of("auto", "auto_minmax", "standard", "minmax", "robust", None),
@@ -66,97 +111,167 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
     device: str | torch.device = parameter(
         default="auto", help='"auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N".'
     )
-    n_features_in_: int = field(init=False)
+    columns_: list[Any] = field(init=False)
     scaler_: Scaler = field(init=False)
     covariate_scaler_: CovariateScaler = field(init=False)
     training_bags_: TrainingBags = field(init=False)
 
-    _takes_covariates: ClassVar[bool] = False
+    capabilities: ClassVar[Capabilities] = Capabilities()
 
-    def _working_device(self) -> torch.device:
-        return resolve_device(self.device)
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A batch solver knows nothing of how a subclass fits or scores, so one that changes that is not batched."""
+        super().__init_subclass__(**options)
+        if cls.fit_batch is not Learner.fit_batch and is_shadowed(cls, "fit_batch", by=BYPASSED_BY_A_BATCH):
+            cls.capabilities = replace(cls.capabilities, batched=None)
 
-    def _idle_parameters(self) -> tuple[str, ...]:
-        return self._at_default(target=None)
+    # What a subclass defines
 
-    def _fit_covariate_scaler(self, bags: Bags) -> None:
-        """Set `covariate_scaler_`, if the bags have covariates."""
-        if bags.covariates is None:
-            return
-        if not self._takes_covariates:
-            raise InputError(
-                f"{type(self).__name__} does not take covariates; leave them out, or use milr, summary_forest, auto "
-                "or a deep learner such as abmil"
-            )
-        self.covariate_scaler_ = CovariateScaler.fit(bags.covariates, self.scale)
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        """Fit several models to the same bags, such as all the folds and candidates of a search.
 
-    def _check_patches(self, bags: Bags) -> None:
-        """Refuse raw patches, unless the learner has an encoder for them."""
+        Parameters
+        ----------
+        bags : Bags
+            Each task trains on some of them, and holds the others out.
+        tasks : sequence of Task
+            Their learners differ from this one only in the parameters that `capabilities.batched` names.
+
+        Returns
+        -------
+        list of Solution
+            One for each task, in their order.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define _fit or fit_batch")
+
+    def compute_scores(self, bags: Bags, levels: Sequence[str]) -> dict[str, Tensor]:
+        """The method's own scores of some bags, before any cut.
+
+        Parameters
+        ----------
+        bags : Bags
+        levels : sequence of str
+            "bag", "instance" or both: the scores that are wanted.
+
+        Returns
+        -------
+        dict from str to tensor
+            At least those levels' scores, of shape (bags,) and (instances,).
+        """
+        bag_scores = self._score_bags(bags) if "bag" in levels else None
+        if bag_scores is not None and "instance" not in levels:
+            return {"bag": bag_scores}
+        scores = {"instance": self._score_instances(bags)}
+        if "bag" in levels:
+            scores["bag"] = self._pooled(scores["instance"], bags) if bag_scores is None else bag_scores
+        return scores
+
+    def _fit(self, bags: Bags, y: np.ndarray, *arguments: Any, **named: Any) -> None:
+        """Learn from bags and their labels' codes, of shape (bags,). By default, as a batch of one.
+
+        Where `capabilities` asks for them, it also gets `groups`, and for bags that have weights `sample_weight`.
+        """
+        self._fit_as_batch(bags, y, *arguments, **named)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        """Scores of shape (instances,). By default Eq. 2."""
+        scores = self._score_bags(bags.singletons())
+        if scores is None:
+            raise NotImplementedError(f"{type(self).__name__} must define _score_instances or _score_bags")
+        return scores
+
+    def _score_bags(self, bags: Bags) -> Tensor | None:
+        """Scores of shape (bags,). By default None, which stands for those that the instances' scores give."""
+        return None
+
+    def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
+        """The bags' scores from their instances': Eq. 1, or for a target other than classes its own pooling."""
+        pooling = self.target_.pooling
+        return bag_max(instance_scores, bags) if pooling == "max" else AGGREGATORS[pooling]()(instance_scores, bags)
+
+    # Fitting
+
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        return fit_in_steps(bags, jobs, partial(fit_in_batches, cls.capabilities))
+
+    def target_of(self, bags: Bags, labels: np.ndarray) -> Target:
+        target = super().target_of(bags, labels)
+        if target.has_times and getattr(self, "survival_loss", None) == "hazards":
+            intervals = self.get_params(deep=False)["intervals"]
+            self._rules["intervals"].check("intervals", intervals)
+            return target.with_intervals(labels, intervals)
+        return target
+
+    def _check_bags(self, bags: Bags) -> None:
+        """Refuse training bags that this learner cannot take."""
         if bags.schema.patch_shape and getattr(self, "encoder", None) is None:
             raise InputError(
                 "bags of raw patches need a deep learner with an encoder=; for any other, make features with "
                 "milgpu.data.from_images, or give each bag the shape (instances, features)"
             )
+        if bags.covariates is not None and not self.capabilities.covariates:
+            raise InputError(
+                f"{type(self).__name__} does not take covariates; leave them out, or use milr, summary_forest, auto "
+                "or a deep learner such as abmil"
+            )
 
-    def _covariate_scaler(self) -> CovariateScaler | None:
-        return vars(self).get("covariate_scaler_")
+    def _fit_preprocessor(self, bags: Bags) -> tuple[Preprocessor, Bags]:
+        """`Preprocessor.fit` for this learner. Every pass over the features is made here, after one upload."""
+        can = self.capabilities
+        staged = bags.staged(self._staging_device())
+        return Preprocessor.fit(staged, self.scale, self._working_device(), can.streams, can.float32)
 
-    def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
-        """A scaler fitted to these bags, and the bags as `_fit` takes them. Only `scale` and `device` matter."""
-        raise NotImplementedError
+    def _take_preprocessor(self, preprocessor: Preprocessor, bags: Bags) -> None:
+        """Set the fitted attributes that come from the training bags' features."""
+        self._take_features(bags)
+        self.scaler_ = preprocessor.scaler
+        self.training_bags_ = preprocessor.training_bags
+        if preprocessor.covariate_scaler is not None:
+            self.covariate_scaler_ = preprocessor.covariate_scaler
 
-    def _fit(self, bags: Bags, y: np.ndarray) -> None:
-        """Learn from preprocessed bags and their labels' codes, of shape (bags,).
+    def _fit_task(self, bags: Bags, task: Task) -> None:
+        """Fit one task by itself, given its training bags alone."""
+        known: dict[str, np.ndarray | None] = {}
+        if task.weights is not None:
+            known["sample_weight"] = task.weights
+        if self.capabilities.groups:
+            known["groups"] = task.groups
+        with monitor.progress(type(self).__name__, 1) as advance:  # a fit that counts no steps still shows its time
+            retry_with_less_memory(partial(self._fit, bags, task.y, **known))
+            advance(1)
 
-        Fitted state ends in `_` and lives on the host.
-        """
-        raise NotImplementedError
-
-    @classmethod
-    def _by_pool(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[list[Job]]:
-        return by_pool(cls._with_usable_weights(bags, job) for job in jobs)
-
-    @classmethod
-    def _fit_in_turn(cls, bags: Bags, jobs: list[Job]) -> Iterator[Fit]:
-        """Fit the jobs of one pool, one after another."""
-        pool = Pool(bags, jobs[0])
-        for job in jobs:
-            if job.learner._is_inner_fold:  # it is fitted when it is asked for, so that its failure stops no other job
-                yield Fit(bags, partial(_fitted_alone, pool, job))
-            else:
-                yield Fit.of(bags, _fitted_alone(pool, job), job.train)
-
-    def _fit_prepared(self, prepared: Prepared) -> None:
-        self._fit(prepared.bags.take(prepared.task.train), prepared.y, **self._fit_arguments(prepared.job))
+    def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: Any = None, groups: Any = None) -> None:
+        (solution,) = self.fit_batch(bags, [Task(self, np.arange(len(bags)), sample_weight, y, groups)])
+        if solution.finish is not None:
+            solution.finish()
 
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
         """Warn if the fitted model gives all of `bags[train]` one score."""
-        if type(self).__module__.startswith("milgpu."):  # a user's class may not be ready to score until `fit` returns
-            warn_if_constant(self, bags, train)
+        warn_if_constant(self, bags, train)
 
-    def _fit_arguments(self, job: Job) -> dict[str, np.ndarray | None]:
-        """Whatever else the job knows of its bags that `_fit` asks for by name."""
-        known = {"sample_weight": job.weights, "groups": job.groups, "validation": job.validation}
-        return {name: values for name, values in known.items() if self._fit_takes(name)}
+    def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return target_of_classes(self.classes_).class_weights(class_weight, y, counts)
 
-    @classmethod
-    def _fit_takes(cls, argument: str) -> bool:
-        return argument in inspect.signature(cls._fit).parameters
+    def _working_device(self) -> torch.device:
+        if self.capabilities.cpu_only and self.device == "auto":
+            return torch.device("cpu")
+        device = resolve_device(self.device)  # which refuses one that does not exist
+        return torch.device("cpu") if self.capabilities.cpu_only else device
 
-    @classmethod
-    def _with_usable_weights(cls, bags: Bags, job: Job) -> Job:
-        """A bag of weight 0 is left out of the training bags, so that it has no effect at all."""
-        if job.weights is None:
-            return job
-        if not cls._fit_takes("sample_weight"):
-            refuse_weights(job.learner)
-        return job.without_weightless(bags)
+    # Scoring
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        return self._scores(bags, ["bag"])["bag"]
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        return self._scores(bags, ["instance"])["instance"]
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        scores = self._scores(bags, LEVELS)
+        return scores["bag"], scores["instance"]
 
     def _matched(self, bags: BagsLike) -> Bags:
-        """New bags with the features of the training bags. Where both name their features, they are matched by name.
-
-        It warns if they are far unlike the training bags.
-        """
+        """It also refuses bags of another shape, and warns if they are far unlike the training bags."""
         bags = super()._matched(bags)
         shapes = (bags.schema.patch_shape, self.schema_.patch_shape)
         if all(shapes) and shapes[0] != shapes[1]:
@@ -167,10 +282,46 @@ class BaseLearner(CutClassifier, metaclass=ABCMeta):
             warn_if_strange(self, bags)
         return bags
 
+    def _covariate_scaler(self) -> CovariateScaler | None:
+        return getattr(self, "covariate_scaler_", None)
 
-def _fitted_alone(pool: Pool, job: Job) -> BaseLearner:
-    # A fit may need gradients, whatever the caller has turned off.
-    with torch.inference_mode(False), monitor.section(job.name):
-        prepared = pool.prepare(job)
-        prepared.task.learner._fit_prepared(prepared)
-    return prepared.task.learner
+    def _preprocessed(self, bags: Bags) -> Bags:
+        """Matched bags, as the fit saw the training bags."""
+        return preprocessed(on_device(bags, self._working_device()), self.scaler_, self._covariate_scaler())
+
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        return retry_with_less_memory(partial(self._scores_in_parts, bags, levels))
+
+    def _scores_in_parts(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        """Score as many whole bags at a time as the memory budget allows."""
+        device = self._working_device()
+        n_values = SCORED_ON_HOST if device.type == "cpu" else memory_budget(device) // BYTES_PER_VALUE
+        most_rows = n_values // (bags.n_features + 2)  # a row has its index and its score too
+        if bags.n_instances <= most_rows:
+            return self._scores_at_once(bags, levels)
+        parts = []
+        with monitor.progress("scoring", len(bags)) as advance:
+            for chosen in micro_batches(np.arange(len(bags)), bags.sizes, most_rows):
+                parts.append(self._scores_at_once(bags.take(chosen), levels))
+                advance(len(chosen))
+        return {level: np.concatenate([part[level] for part in parts]) for level in levels}
+
+    def _scores_at_once(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        if not hasattr(self, "columns_"):
+            return _on_host(self.compute_scores(self._preprocessed(bags), levels), levels)
+        models = [column for column in self.columns_ if not isinstance(column, float)]
+        for model in models:
+            model.device = self.device
+        scaled = models[0]._preprocessed(bags) if models else bags  # the columns have one scaler
+        n_rows = {"bag": len(bags), "instance": bags.n_instances}
+        by_column = []
+        for column in self.columns_:
+            if isinstance(column, float):
+                by_column.append({level: np.full(n_rows[level], column) for level in levels})
+            else:
+                by_column.append(_on_host(column.compute_scores(scaled, levels), levels))
+        return {level: np.column_stack([own[level] for own in by_column]) for level in levels}
+
+
+def _on_host(scores: dict[str, Tensor], levels: Sequence[str]) -> Scores:
+    return {level: scores[level].detach().double().cpu().numpy() for level in levels}

@@ -1,43 +1,50 @@
 """What the deep learners share: the way from a job to a trained network and its scores."""
 
-import copy
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import field
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from sklearn.utils.metaestimators import available_if
 from torch import nn
 
 from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
+from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import KINDS
 from milgpu.fitting.held_out import LEVELS, Scores
-from milgpu.learners.base import Fit, Job, Learner, LogOddsClassifier, with_parameters
-from milgpu.learners.deep.parameters import AUTO_SHARE, DEVICE_INSTANCES, HOST_INSTANCES, DeepParameters
-from milgpu.learners.deep.parts import made, probe, with_arguments
-from milgpu.learners.deep.patches import FEATURES_OF_USUAL
-from milgpu.learners.deep.scaling import streaming_scaler
-from milgpu.learners.deep.stacking import fit_in_stacks
+from milgpu.fitting.stacks import fit_in_stacks
+from milgpu.fitting.steps import fit_in_steps
+from milgpu.learners.base import Capabilities, Fit, Job, Learner, Task, parameter, with_parameters
+from milgpu.learners.base.learner import intervals_parameter, survival_loss_parameter
+from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
-from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import processes
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import seed_of
-from milgpu.storage import checkpoints
+from milgpu.storage.checkpoints import Store
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
-from milgpu.training.fit import fit_alone
 from milgpu.training.inference import score
 from milgpu.training.seeding import seeded
 from milgpu.training.trainer import Outcome, Plan, Trainer
 
 HOST = torch.device("cpu")
+HOST_INSTANCES = 4096  # in a micro-batch
+DEVICE_INSTANCES = 131_072
+AUTO_SHARE = 0.15  # of validation bags
+WIDTHS = Rule(
+    "a list of layer widths",
+    lambda value: isinstance(value, list | tuple) and all(at_least(1).holds(width) for width in value),
+)
+BACK_END = Rule("the name of a back end", lambda name: name in torch.compiler.list_backends(()))
+FEATURES_OF_USUAL = 256  # a micro-batch of patches has as many values as a usual one with this many features
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
 
 
@@ -47,10 +54,9 @@ class _KeptNetwork(NamedTuple):
     sources: list[Any]  # held, so that no other object can take their ids
 
 
-@Learner.register  # it inherits nothing from `Learner`, but programs rely on `isinstance(model, Learner)`
 @with_parameters
-class DeepLearner(LogOddsClassifier, DeepParameters):
-    """A network over instance embeddings, for any target. A subclass defines `_build`.
+class DeepLearner(Learner):
+    """A network over instance embeddings, for any target. A subclass defines `build_network`.
 
     Bags stay where they are, unscaled, until a micro-batch of them is needed. With more than two classes, scores have
     a column for each: its log odds against the rest. Covariates follow each instance's embedding, so they join the
@@ -67,15 +73,99 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         The epoch whose weights were kept, from 0. With several `members`, an array of shape (members,).
     """
 
+    survival_loss: str = survival_loss_parameter()
+    intervals: int = intervals_parameter()
+    epochs: int = parameter(default=30, allowed=at_least(1), help="The most passes over the training bags.")
+    batch_size: int = parameter(default=8, allowed=at_least(1), help="The number of bags in a step of Adam.")
+    lr: float = parameter(
+        default=5e-4, allowed=POSITIVE, search=Range(1e-4, 3e-3, log=True), help="The learning rate of Adam."
+    )
+    weight_decay: float = parameter(
+        default=1e-4, allowed=NOT_NEGATIVE, search=Range(1e-5, 1e-2, log=True), help="The L2 penalty on all weights."
+    )
+    hidden: Sequence[int] = parameter(
+        default=(256, 128), allowed=WIDTHS, help="The ReLU layers of the encoder, which embeds each instance."
+    )
+    dropout: float = parameter(
+        default=0.5, allowed=SHARE, search=[0.0, 0.25, 0.5], help="The dropout rate after each of those layers."
+    )
+    encoder: nn.Module | Callable[[int], nn.Module] | None = parameter(
+        default=None,
+        allowed=one_of(None) | MODULE,
+        help="Takes the place of those layers: a module from (instances, features) to (instances, width), which is "
+        "copied with its weights, or a function of the number of features that makes one.",
+    )
+    max_instances: int | None = parameter(
+        default=None,
+        allowed=at_least(1) | one_of(None),
+        help="A batch is cut into micro-batches of at most this many instances, whose gradients are summed. A bag is "
+        f"never cut. None is {HOST_INSTANCES:,} on the CPU and {DEVICE_INSTANCES:,} elsewhere.",
+    )
+    sample: int | None = parameter(
+        default=None,
+        allowed=at_least(1) | one_of(None),
+        help="Train on this many random instances of each larger bag, drawn anew in every epoch. Validation and "
+        "prediction take all.",
+    )
+    validation: float | str = parameter(
+        default="auto",
+        allowed=SHARE | one_of("auto"),
+        help="The share of the training bags that is set aside to stop early and keep the best epoch. With 0, all bags "
+        f'train for all epochs. "auto" is {AUTO_SHARE} if every class has 500 bags, or survival labels have 50 '
+        "events, and else 0, since the validation loss would be mostly noise.",
+    )
+    patience: int = parameter(
+        default=10, allowed=at_least(1), help="Training stops after this many epochs without a lower validation loss."
+    )
+    class_weight: dict[Any, float] | str | None = parameter(
+        default=None, allowed=CLASS_WEIGHT, help='The weight of each class in the loss. "balanced" evens them out.'
+    )
+    precision: str = parameter(
+        default="auto",
+        allowed=one_of("auto", "float32", "float64", "mixed"),
+        help='"mixed" trains in bfloat16 where it is safe. "auto" is "mixed" on a GPU that is fast at it, and else '
+        '"float32". Prediction is never mixed.',
+    )
+    compile: bool | str = parameter(
+        default=False,
+        allowed=BOOLEAN | BACK_END,
+        help="Whether to train under `torch.compile`, or with which back end.",
+    )
+    members: int = parameter(
+        default=1,
+        allowed=at_least(1),
+        help="The number of networks whose logits are averaged. Each has its own first weights, validation bags, "
+        "batches and dropout.",
+    )
+    random_state: int | None = parameter(
+        default=0, allowed=SEED, help="Draws the first weights, the validation bags, the batches and dropout."
+    )
     best_epoch_: int | np.ndarray = field(init=False)
-    _kept: _KeptNetwork = field(init=False)
+    _kept: _KeptNetwork | None = field(default=None, init=False)
 
-    _targets = KINDS
-    _takes_covariates = True
+    capabilities = Capabilities(targets=KINDS, weights=True, covariates=True, log_odds=True, streams=True)
+
+    def build_network(self, encoder: nn.Module, width: int, outputs: int) -> MILNetwork:
+        """A new network around a new encoder.
+
+        Parameters
+        ----------
+        encoder : torch module
+            From scaled instances to their embeddings. It has the learner's `hidden` layers, or its `encoder`.
+        width : int
+            Of the embeddings, with any covariates.
+        outputs : int
+            The number of logits that a bag must get. With 1, their shape is (bags,).
+
+        Returns
+        -------
+        MILNetwork
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define build_network")
 
     def _build(self, outputs: int) -> MILNetwork:
-        """A new network that gives `outputs` logits for a bag. `_encoder` makes its encoder."""
-        raise NotImplementedError
+        """A whole new network. A learner that makes its own encoder defines this in place of `build_network`."""
+        return self.build_network(*self._encoder(), outputs)
 
     def _start(self, network: MILNetwork, sizes: np.ndarray) -> None:
         """Adjust a new network to the sizes of its training bags."""
@@ -88,51 +178,19 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         """How much each bag counts in the loss, of shape (bags,)."""
         return np.ones(len(bags))
 
-    def fit(
-        self,
-        bags: BagsLike,
-        y: ArrayLike,
-        groups: ArrayLike | None = None,
-        validation: ArrayLike | None = None,
-        sample_weight: ArrayLike | None = None,
-    ) -> Self:
-        """Train on bags and one label for each.
-
-        Parameters
-        ----------
-        bags : Bags, or a list of arrays of shape (size, features)
-        y : array of shape (bags,)
-        groups : array of shape (bags,), optional
-            Validation bags are set aside in whole groups.
-        validation : bool array of shape (bags,), optional
-            The validation bags, in place of a random share.
-        sample_weight : array of shape (bags,), optional
-            Each bag's weight in the training and the validation loss. A bag of weight 0 is left out.
-
-        Returns
-        -------
-        self
-        """
-        return self._fit_in_place(bags, y, groups=groups, validation=validation, sample_weight=sample_weight)
-
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        return fit_in_stacks(bags, cls._by_pool(bags, jobs))
+        return fit_in_steps(bags, jobs, fit_in_stacks)
 
     def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
         """Half of the bags, since a network's cuts should cost less than the network."""
         return 2, 1
 
-    def _inner_fold(self, bags: Bags, job: Job, train: np.ndarray) -> Job:
+    def _for_inner_fold(self, bags: Bags, job: Job) -> Self:
         """The fold stops early if the model does, so that it is trained alike, and costs less."""
-        fold = super()._inner_fold(bags, job, train)
         target = self.target_of(bags, job.labels)
-        stops_by_size = self.validation == "auto" and target.suffices_to_validate(target.encode(job.labels))
-        if job.validation is None and not stops_by_size:
-            return fold
-        learner = copy.copy(self)
-        learner.validation = AUTO_SHARE if self.validation == "auto" else self.validation
-        return replace(fold, learner=learner)
+        stops_early = job.validation is not None or target.suffices_to_validate(target.encode(job.labels))
+        return self._with(validation=AUTO_SHARE) if self.validation == "auto" and stops_early else self
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. `aggregator__r` is the argument `r` of the `aggregator`, and so on."""
@@ -168,7 +226,21 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
     def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
         return self._scores(bags, LEVELS)
 
-    def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+    @available_if(lambda self: self.capabilities.attention)
+    def attention(self, bags: BagsLike) -> np.ndarray:
+        """How much each instance counts in its bag. For which class it counts, `instance_scores` says.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+
+        Returns
+        -------
+        ndarray of shape (instances,), or (instances, classes) for a network with one branch for each class
+        """
+        return self.all_scores(bags)["attention"]
+
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         self.scaler_.check(bags)
         bags_only = "instance" not in levels
         return score(self._kept_network(), self._feed(bags), self.target_, self._budget(), bags_only)
@@ -180,74 +252,45 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
             sources += vars(part).values()
         checksums = [zlib.crc32(np.ascontiguousarray(weight).data) for weight in self.weights_.values()]
         state = [*map(id, sources), *checksums]
-        if "_kept" not in vars(self) or self._kept.state != state:
+        if self._kept is None or self._kept.state != state:
             self._kept = _KeptNetwork(self.network(), state, sources)
         return self._kept.network
 
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
         """A model that is never used leaves nothing on the device."""
         super()._check_scores(bags, train)
-        self.__dict__.pop("_kept", None)
+        self._kept = None
 
     def _forget(self) -> None:
         super()._forget()
-        self.__dict__.pop("_kept", None)
+        self._kept = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the weights once, and nothing on a device."""
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
-    def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
-        return streaming_scaler(bags, self.scale, resolve_device(self.device)), bags
-
-    def _fit(
-        self,
-        bags: Bags,
-        y: np.ndarray,
-        groups: ArrayLike | None = None,
-        validation: ArrayLike | None = None,
-        sample_weight: np.ndarray | None = None,
-    ) -> None:
-        self._train_in_turn(self._trainers(bags, y, groups, validation, sample_weight, ""))
-
-    @torch.inference_mode(False)
-    def _train_in_turn(self, trainers: Iterable[Trainer]) -> None:
-        outcomes = []
-        for trainer in trainers:
-            fit_alone(trainer, checkpoints.current())
-            outcomes.append(trainer.outcome())
-        self._keep(outcomes)
-
-    def _trainers(
-        self,
-        bags: Bags,
-        y: np.ndarray,
-        groups: ArrayLike | None,
-        validation: ArrayLike | None,
-        sample_weight: np.ndarray | None,
-        section: str,
-    ) -> Iterator[Trainer]:
-        """The trainer of each member, whose curves are in `section`. The first is that of `members=1`."""
+    def _trainers(self, bags: Bags, task: Task, store: Store | None) -> Iterator[Trainer]:
+        """The trainer of each member, for a task's training bags. The first is that of `members=1`."""
         first_seed = self.random_state
         if first_seed is None:
             first_seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
-        store = checkpoints.current()
         feed = self._feed(bags, reused=True)
         for member in range(self.members):
             seed = seed_of(first_seed, member) if member else first_seed
-            aside = self._set_aside(y, groups, validation, seed)
+            aside = self._set_aside(task, seed)
             name = None
             if store:
-                name_for = partial(_checkpoint_name, store, self, bags, y, sample_weight, member)
-                is_auto = self.validation == "auto" and validation is None and "classes_" in vars(self)
-                if is_auto and len(y) >= EARLIER_FEWEST:
+                name_for = partial(_checkpoint_name, store, self, bags, task, member)
+                is_auto = self.validation == "auto" and task.validation is None and self.target_.has_classes
+                if is_auto and len(bags) >= EARLIER_FEWEST:
                     # A fit that release 0.1.0 began goes on with the validation bags that it had.
-                    earlier = hold_out(self.target_.strata(y), AUTO_SHARE, groups, np.random.default_rng(seed))
+                    strata = self.target_.strata(task.y)
+                    earlier = hold_out(strata, AUTO_SHARE, task.groups, np.random.default_rng(seed))
                     aside = earlier if store.holds(name_for(earlier)) else aside
                 name = name_for(aside)
-            own_section = f"{section}/member_{member}".lstrip("/") if self.members > 1 else section
-            network, codes, weights, plan = self._setup(feed, y, seed, sample_weight)
-            yield Trainer(network, feed, codes, weights, plan, aside, name, own_section)
+            section = f"{task.name}/member_{member}".lstrip("/") if self.members > 1 else task.name
+            network, codes, weights, plan = self._setup(feed, task.y, seed, task.weights)
+            yield Trainer(network, feed, codes, weights, plan, aside, name, section)
 
     def _keep(self, outcomes: list[Outcome]) -> None:
         """Set the fitted attributes from the outcome of each member."""
@@ -261,11 +304,12 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
             self.weights_ |= {f"members.{member}.{key}": value for key, value in weights.items()}
             self.history_[member, : len(history)] = history
 
-    def _set_aside(self, y: np.ndarray, groups: ArrayLike | None, given: ArrayLike | None, seed: int) -> np.ndarray:
+    def _set_aside(self, task: Task, seed: int) -> np.ndarray:
         """The mask of the validation bags."""
+        y = task.y
         strata = self.target_.strata(y)
-        if given is not None and self.validation:
-            mask = np.asarray(given)
+        if task.validation is not None and self.validation:
+            mask = task.validation
             needed = strata if self.target_.needs_every_stratum else np.zeros(len(y))
             if mask.dtype != bool or mask.shape != strata.shape or set(needed[~mask]) != set(needed):
                 raise InputError(
@@ -274,7 +318,7 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
             return mask
         auto_share = AUTO_SHARE if self.target_.suffices_to_validate(y) else 0.0
         share = auto_share if isinstance(self.validation, str) else self.validation
-        return hold_out(strata, share, groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
+        return hold_out(strata, share, task.groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
 
     def _setup(
         self, feed: Feed, y: np.ndarray, seed: int, sample_weight: np.ndarray | None
@@ -359,35 +403,10 @@ class DeepLearner(LogOddsClassifier, DeepParameters):
         return Feed(bags, device, scaling(), reused, scaling(overwrite=True), covariates)
 
 
-def _checkpoint_name(
-    store: checkpoints.Store,
-    learner: DeepLearner,
-    bags: Bags,
-    y: np.ndarray,
-    weights: np.ndarray | None,
-    member: int,
-    aside: np.ndarray,
-) -> str:
+def _checkpoint_name(store: Store, learner: DeepLearner, bags: Bags, task: Task, member: int, aside: np.ndarray) -> str:
     """The name of a member's checkpoint. One that release 0.1.0 wrote for the same fit is given this name."""
-    name = f"fit-{fingerprint(learner, bags, y, aside, weights=weights)}"
+    name = f"fit-{fingerprint(learner, bags, task.y, aside, weights=task.weights)}"
     if member:
         return f"{name}-{member}"
-    store.adopt(f"fit-{fingerprint(learner, bags, y, aside, weights=weights, coarse=True)}", name)
+    store.adopt(f"fit-{fingerprint(learner, bags, task.y, aside, weights=task.weights, coarse=True)}", name)
     return name
-
-
-class AttentiveLearner(DeepLearner):
-    """A deep learner whose network has attention weights."""
-
-    def attention(self, bags: BagsLike) -> np.ndarray:
-        """How much each instance counts in its bag. For which class it counts, `instance_scores` says.
-
-        Parameters
-        ----------
-        bags : Bags, or a list of arrays of shape (size, features)
-
-        Returns
-        -------
-        ndarray of shape (instances,), or (instances, classes) for a network with one branch for each class
-        """
-        return self.all_scores(bags)["attention"]

@@ -1,7 +1,7 @@
 """DD-SVM: an SVM on each bag's distances to the local maxima of Diverse Density."""
 
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 
 import numpy as np
@@ -13,8 +13,7 @@ from milgpu.core.rules import NOT_NEGATIVE, SEED, at_least
 from milgpu.core.segments import bag_max
 from milgpu.core.spaces import Range
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
-from milgpu.learners.density.dd import DD
-from milgpu.learners.density.diverse_density import Likelihood
+from milgpu.learners.density.diverse_density import DD, Likelihood
 from milgpu.learners.svm.on_bags import GaussianBagSVM
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import metric, powers
@@ -57,15 +56,13 @@ class DDSVM(GaussianBagSVM):
     scales_: np.ndarray = field(init=False)
     expansion_: KernelExpansion = field(init=False)
 
-    _targets = Learner._targets
-    _labels_vary = True
-    _fit_batch = GaussianBagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
+    capabilities = replace(GaussianBagSVM.capabilities, targets=Learner.capabilities.targets)
 
     def _score_bags(self, bags: Bags) -> Tensor:
         centres = torch.tensor(self.centres_).to(bags.device)
         return self.expansion_(_distances(bags, centres, torch.tensor(self.scales_).to(bags.device)))
 
-    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         """Tasks that differ only in their SVM share their prototypes."""
         found: dict[bytes, tuple[Tensor, Tensor, Points]] = {}
         embeddings = []

@@ -14,8 +14,8 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE
 from milgpu.core.spaces import Range
-from milgpu.learners.base import Learner, parameter, with_parameters
-from milgpu.learners.base.moments import bag_moments, feature_variance
+from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
+from milgpu.learners.summaries import bag_moments, feature_variance
 from milgpu.solvers.lbfgs import minimize
 
 PULL = 1e-4  # a penalty toward the starting values; else b drifts without end where all bags have one variance
@@ -59,6 +59,8 @@ class TwoLevelLearner(Learner):
         help="Instances count as measured with noise of this share of their feature's variance. Without it, the "
         "likelihood of a feature that is constant in many bags has no maximum.",
     )
+
+    capabilities = Capabilities(weights=True)
 
     def _estimate(self, classes: list[_Class]) -> Tensor:
         """`parameters_`, from the negative and the positive class."""

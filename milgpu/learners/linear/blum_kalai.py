@@ -15,7 +15,7 @@ from torch.nn.functional import logsigmoid, softplus
 from milgpu.core.bags import Bags
 from milgpu.core.rules import FRACTION, POSITIVE, at_least, one_of
 from milgpu.core.spaces import Range
-from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
 from milgpu.solvers.lbfgs import minimize
 
 LEAST_POSITIVE = 1e-6  # share of the instances
@@ -71,6 +71,8 @@ class BlumKalai(Learner):
     coef_: np.ndarray = field(init=False)
     intercept_: float = field(init=False)
     noise_: float = field(init=False)
+
+    capabilities = Capabilities(weights=True)
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         weights = np.ones(len(y)) if sample_weight is None else sample_weight

@@ -1,4 +1,4 @@
-"""What the logistic learners share: a linear instance scorer, fitted for many folds and penalties at once."""
+"""Logistic regression with a linear instance scorer, for many folds and penalties at once, and SIL with it."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,20 +12,23 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least
+from milgpu.core.segments import bag_max
 from milgpu.core.spaces import Range
-from milgpu.core.targets import Regression, Survival
-from milgpu.learners.base import Learner, LogOddsClassifier, Solution, Task, parameter, with_parameters
-from milgpu.learners.base.moments import feature_variance
-from milgpu.learners.base.survival import SurvivalLearner
+from milgpu.core.targets import KINDS
+from milgpu.fitting.constancy import warn_if_collapsed
+from milgpu.fitting.protocol import shared_codes
+from milgpu.learners.base import Capabilities, Learner, Solution, Task, parameter, with_parameters
+from milgpu.learners.base.learner import intervals_parameter, survival_loss_parameter
 from milgpu.learners.linear.values import fit_values
+from milgpu.learners.summaries import feature_variance
 from milgpu.preprocessing.scaling import AutoScaler
 from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
-from milgpu.solvers.logistic.losses import Loss
+from milgpu.solvers.logistic.losses import InstanceLoss, Loss
 from milgpu.solvers.logistic.problems import Design
 
 
 @with_parameters
-class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
+class LogisticLearner(Learner):
     """Minimises `sum_i weight_i logloss(y_i, logit_i) + |w|^2 / (2 C)`, as `sklearn.linear_model.LogisticRegression`.
 
     The examples' logits come from the instance logits `w.x + b`. A subclass says what the examples are. For
@@ -58,10 +61,12 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
         help="The largest gradient entry to stop at, for the mean loss over standardised features.",
     )
     max_iter: int = parameter(default=2000, allowed=at_least(1), help="The most iterations of the solver.")
+    survival_loss: str = survival_loss_parameter()
+    intervals: int = intervals_parameter()
 
-    _batched = frozenset({"C", "class_weight"})
-    _targets = (*Learner._targets, Regression, Survival)
-    _takes_covariates = True
+    capabilities = Capabilities(
+        targets=KINDS, weights=True, covariates=True, log_odds=True, batched=("C", "class_weight"), same_labels=True
+    )
     _on_instances: ClassVar[bool] = False  # whether the examples are the instances
 
     def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
@@ -73,6 +78,7 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
         return self._pooled(values, bags)
 
     def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        """`fit_batch` for regression and survival."""
         at_once = batch_size(bags.x)
         pool = None if self._on_instances else partial(self._bag_values, bags=bags)
         penalised, deviations = self._as_penalised(bags)
@@ -92,7 +98,7 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
 
         The weights of words are small, so a penalty in their own unit would leave a bag's score to its size.
         """
-        scaler = vars(self).get("scaler_")
+        scaler = self.scaler_
         if self.scale != "auto" or not isinstance(scaler, AutoScaler) or not scaler.has_weights:
             return bags, 1.0
         deviations = feature_variance(bags).sqrt()
@@ -100,18 +106,16 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
 
     def _keep_values(self, w: Tensor, b: Tensor) -> None:
         """The coefficients are kept in the labels' own units."""
-        mean, deviation = self._units()
+        mean, deviation = self.target_.units
         self.coef_ = w.cpu().numpy() * deviation
         self.intercept_ = float(b) * deviation + mean
-
-    def _units(self) -> tuple[float, float]:
-        """The mean and the deviation by which the fit has standardised its labels."""
-        return getattr(self.target_, "mean", 0.0), getattr(self.target_, "deviation", 1.0)
 
     def _check_coef(self, bags: Bags) -> None:
         if not self._is_inner_fold:
             scores = self._score_instances(bags)
-            self._warn_if_constant(torch.stack([scores.min(), scores.max()]).cpu().numpy() / self._units()[1], 1e-9)
+            warn_if_collapsed(
+                self, torch.stack([scores.min(), scores.max()]).cpu().numpy() / self.target_.units[1], 1e-9
+            )
 
     def _warn_unless_converged(self, converged: np.ndarray, gradient_norms: np.ndarray) -> None:
         if not converged.all():
@@ -138,13 +142,15 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
 
     def _score_bags(self, bags: Bags) -> Tensor:
         scores = self._score_instances(bags)
-        if self._has_classes():
+        if self.target_.is_categorical:
             return self._bag_logits(scores, bags)
-        mean, deviation = self._units()
+        mean, deviation = self.target_.units
         return self._bag_values((scores - mean) / deviation, bags) * deviation + mean
 
-    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        w, b = self._solve(bags, y, tasks)
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        if not self.target_.is_categorical:
+            return self._fit_values(bags, tasks)
+        w, b = self._solve(bags, shared_codes(bags, tasks), tasks)
         at_once = batch_size(bags.x)
         bag_scores: list[np.ndarray] = []
         for some_w, some_b in zip(w.split(at_once), b.split(at_once), strict=True):
@@ -199,3 +205,23 @@ class LogisticLearner(LogOddsClassifier, Learner, SurvivalLearner):
             fold=np.array(fold),
             strength=np.array(strength),
         )
+
+
+@with_parameters
+class SILLogistic(LogisticLearner):
+    """Logistic regression in which every instance takes its bag's label. A bag scores as its best instance.
+
+    For regression a bag scores as the mean of its instances, and for survival its hazard is the mean of theirs.
+
+    References
+    ----------
+    Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
+    """
+
+    _on_instances = True
+
+    def _loss(self, bags: Bags, positive: np.ndarray) -> Loss:
+        return InstanceLoss(bags, positive)
+
+    def _bag_logits(self, logits: Tensor, bags: Bags) -> Tensor:
+        return bag_max(logits, bags)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, at_least
-from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
 from milgpu.solvers.half_spaces import best_half_space
 
 
@@ -38,7 +38,7 @@ class OneSided(Learner):
     )
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws those planes.")
 
-    _stays_on_host = True
+    capabilities = Capabilities(cpu_only=True)
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         x = bags.x.cpu().numpy()

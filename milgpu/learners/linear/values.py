@@ -1,7 +1,6 @@
 """The linear learners' fits for regression and survival: a penalised loss, minimised for all tasks at once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.segments import bag_mean
-from milgpu.core.targets import Hazards, Regression, Survival, Target
+from milgpu.core.targets import Target
 from milgpu.learners.base import Task
 from milgpu.solvers.lbfgs import LBFGSResult, minimize
 
@@ -18,13 +17,13 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 Pooling = Callable[[Tensor], Tensor]
 
 
-def squared_loss(target: Regression, codes: np.ndarray, weights: Tensor) -> tuple[Loss, np.ndarray]:
+def squared_loss(target: Target, codes: np.ndarray, weights: Tensor) -> tuple[Loss, np.ndarray]:
     """Half the squared error in standard units, and its first intercept."""
     y = torch.tensor(target.standardised(codes)).to(weights.device)
     return lambda values, intercepts: weights @ (values + intercepts - y).square() / 2, np.zeros(1)
 
 
-def cox_loss(target: Survival, codes: np.ndarray, weights: Tensor) -> tuple[Loss, np.ndarray]:
+def cox_loss(target: Target, codes: np.ndarray, weights: Tensor) -> tuple[Loss, np.ndarray]:
     """Cox's negative log partial likelihood, with Breslow's ties. It has no intercept."""
     latest_first = np.argsort(-codes[:, 1], kind="stable")
     times = -codes[latest_first, 1]
@@ -40,15 +39,12 @@ def cox_loss(target: Survival, codes: np.ndarray, weights: Tensor) -> tuple[Loss
     return loss, np.zeros(0)
 
 
-def hazard_loss(target: Hazards, codes: np.ndarray, weights: Tensor) -> tuple[Loss, np.ndarray]:
+def hazard_loss(target: Target, codes: np.ndarray, weights: Tensor) -> tuple[Loss, np.ndarray]:
     """The log loss of each interval that a row reaches, with an intercept for each interval."""
     counts = weights.cpu().numpy()
     outcomes = torch.tensor(target.for_loss(codes, None, counts)[0]).to(weights.device)
     first = target.first_logits(codes, counts)
     return lambda values, intercepts: weights @ target.loss(values[:, None] + intercepts, outcomes), first
-
-
-LOSSES: dict[type[Target], Any] = {Regression: squared_loss, Survival: cox_loss, Hazards: hazard_loss}
 
 
 def fit_values(
@@ -114,12 +110,13 @@ class _Objective:
         examples = bags.rows_of(task.train) if of_instances else task.train
         target = task.learner.target_
         target.refuse_class_weight(task.learner.class_weight)
-        assert task.y is not None
         codes = np.repeat(task.y, repeats, 0)
         self.examples = torch.tensor(examples).to(bags.device)
         self.total = float(weights.sum())
         self.penalty = 1 / (task.learner.C * self.total)
-        self.loss, self.first = LOSSES[type(target)](target, codes, torch.tensor(weights).to(bags.device))
+        of_times = cox_loss if target.has_baseline else hazard_loss
+        loss = of_times if target.has_times else squared_loss
+        self.loss, self.first = loss(target, codes, torch.tensor(weights).to(bags.device))
 
     def __call__(self, values: Tensor, intercepts: Tensor) -> Tensor:
         return self.loss(values[self.examples], intercepts[: len(self.first)]) / self.total

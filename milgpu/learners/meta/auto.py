@@ -1,26 +1,24 @@
 """The learner that chooses, weighs and calibrates other learners."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from sklearn.utils.metaestimators import available_if
 
-from milgpu.core.bags import Bags, BagsLike
-from milgpu.core.parameters import parameter, with_parameters
+from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.splits import CV
-from milgpu.core.targets import KINDS, NAMES
+from milgpu.core.targets import KINDS, NAMES, target_kind
 from milgpu.fitting.held_out import LEVELS, Scores, scores_at
-from milgpu.learners.base import BagClassifier, Fit, Job
-from milgpu.learners.base.cutting import CutClassifier
+from milgpu.fitting.jobs import Plan
+from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, parameter, with_parameters
+from milgpu.learners.base.classifier import threshold_parameter
 from milgpu.learners.meta.calibration import tempered
 from milgpu.learners.meta.ensembling import Ensembling
 from milgpu.learners.meta.portfolio import EFFORTS
-from milgpu.learners.meta.wrapper import CV_HELP, without_splitter
+from milgpu.learners.meta.wrapper import CV_HELP, MetaLearner, without_splitter
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
 
@@ -35,7 +33,7 @@ PORTFOLIO = one_of(None) | Rule(
 
 
 @with_parameters
-class Auto(CutClassifier):
+class Auto(MetaLearner):
     """A weighted average of learners that suit the data, with honest probabilities, for any target.
 
     All the members are cross-validated on the same inner folds. Their held-out scores give their weights, then the
@@ -56,6 +54,8 @@ class Auto(CutClassifier):
     intercept_ : float or ndarray of shape (columns,)
     limit_ : float
         The log odds beyond which they grow only as a logarithm, as in `Calibrated`.
+    cuts_ : dict
+        What is subtracted from the log odds, under "bag" and "instance". Only with `threshold="auto"`.
 
     References
     ----------
@@ -103,45 +103,19 @@ class Auto(CutClassifier):
         default="auto", help='"auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N".'
     )
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the inner folds, and seeds the members.")
+    threshold: str | None = threshold_parameter()
     leaderboard_: list[dict[str, Any]] = field(init=False)
     members_: dict[str, BagClassifier] = field(init=False)
     coef_: np.ndarray = field(init=False)
     intercept_: Any = field(init=False)
     limit_: float = field(init=False)
 
-    _targets = KINDS
-    _takes_covariates = True
+    capabilities = Capabilities(targets=KINDS, weights=True, covariates=True)
     _revision = 2
 
-    def fit(
-        self, bags: BagsLike, y: ArrayLike, groups: ArrayLike | None = None, sample_weight: ArrayLike | None = None
-    ) -> Self:
-        """Cross-validate the members on these bags, weigh them, and fit them to all the bags.
-
-        Parameters
-        ----------
-        bags : Bags, or a list of arrays of shape (size, features)
-        y : array of shape (bags,)
-        groups : array of shape (bags,), optional
-            Bags of one group stay in one inner fold.
-        sample_weight : array of shape (bags,), optional
-            They weigh the bags in every fit, and in all that is made from the held-out scores.
-
-        Returns
-        -------
-        self
-        """
-        return self._fit_in_place(bags, y, groups=groups, sample_weight=sample_weight)
-
-    @classmethod
-    def _fit_and_cut(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        """The members' folds serve for the cuts too."""
-        return cls._fit_jobs(bags, jobs)
-
-    @classmethod
-    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        for job in jobs:
-            yield Fit.of(bags, Ensembling(bags, job).fitted_model())
+    def _plan(self, bags: Bags, job: Job) -> Plan[Fit]:
+        """It has no jobs to share, since a member that fails is tried again by itself."""
+        return Plan([], lambda _: Fit.of(bags, Ensembling(self, bags, job).fitted_model()))
 
     def _working_device(self) -> torch.device | None:
         """None for a portfolio of the user's, whose members may expect the bags where the user had them."""
@@ -165,7 +139,7 @@ class Auto(CutClassifier):
         self._check_fitted()
         return self._cut("bag")
 
-    def _uncut_scores(self, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         needed = ["instance"] if self.goal == "instances" else levels
         by_member = [scores_at(member, bags, needed) for member in self.members_.values()]
         scores = {level: self._combined([own[level] for own in by_member]) for level in needed}
@@ -173,14 +147,8 @@ class Auto(CutClassifier):
             scores["bag"] = np.maximum.reduceat(scores["instance"], bags.starts)
         return scores
 
-    @available_if(lambda self: self.target in (None, "classes", "multilabel"))
-    def predict_proba(self, bags: BagsLike) -> np.ndarray:
-        """Probabilities of shape (bags, classes), in the order of `classes_`; or one for each of several labels."""
-        log_odds = self._before_cut(self.decision_function(bags))
-        return self.target_.probabilities(log_odds)
-
-    def _log_odds(self, bag_scores: np.ndarray) -> np.ndarray | None:
-        return self._before_cut(bag_scores) if self.target_.has_probabilities else None
+    def _has_log_odds(self) -> bool:
+        return target_kind(self.target).is_categorical
 
     def _combined(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
         total = self.intercept_ + sum(coef * scores for coef, scores in zip(self.coef_, by_member, strict=True))

@@ -1,22 +1,26 @@
 """Several fitted models as one."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.utils.metaestimators import available_if
 
-from milgpu.core.bags import BagsLike
+from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.targets import Target
-from milgpu.data.matching import in_layout_of
+from milgpu.fitting.held_out import Scores, scores_at
+from milgpu.learners.base import Fit, Job
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
+from milgpu.learners.meta.wrapper import MetaLearner
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.storage.encoding import NotStorableError
 
+FITTED_ALREADY = "Averaged holds models that are fitted already; to fit several together, use Auto"
 
-class Averaged(BagClassifier):
+
+class Averaged(MetaLearner):
     """The mean of some fitted models' scores, such as those of the folds of a cross-validation. It needs no `fit`.
 
     It has probabilities if all the models do: those of their mean log odds. To weigh learners of different kinds, use
@@ -56,7 +60,11 @@ class Averaged(BagClassifier):
 
     def fit(self, *_: Any, **__: Any) -> Self:
         """Refuse, since the models are fitted already."""
-        raise InputError("Averaged holds models that are fitted already; to fit several together, use Auto")
+        raise InputError(FITTED_ALREADY)
+
+    @classmethod
+    def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        raise InputError(FITTED_ALREADY)
 
     def _working_device(self) -> torch.device | None:
         devices = {model._staging_device() for model in self.models}
@@ -65,19 +73,10 @@ class Averaged(BagClassifier):
     def _stored_as(self) -> Self:
         raise NotStorableError("an Averaged is not saved as one file; save each model, and give predict their folder")
 
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        bags = in_layout_of(bags, self.schema_, self._staging_device())
-        return np.mean([model.decision_function(bags) for model in self.models], 0)
-
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        bags = in_layout_of(bags, self.schema_, self._staging_device())
-        return np.mean([model.instance_scores(bags) for model in self.models], 0)
-
-    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        bags = in_layout_of(bags, self.schema_, self._staging_device())
-        totals = self.models[0].all_scores(bags)
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        totals = scores_at(self.models[0], bags, levels)
         for model in self.models[1:]:
-            own = model.all_scores(bags)
+            own = scores_at(model, bags, levels)
             shared = [kind for kind in totals if kind in own and own[kind].shape == totals[kind].shape]
             totals = {kind: totals[kind] + own[kind] for kind in shared}
         return {kind: total / len(self.models) for kind, total in totals.items()}
@@ -121,5 +120,4 @@ def _check_alike(first: BagClassifier, other: BagClassifier, number: int) -> Non
 
 
 def _predicted(target: Target) -> str:
-    names = getattr(target, "classes", getattr(target, "names", None))
-    return f"target={target.name}" if names is None else str(names.tolist())
+    return str(target.output_names) if target.is_categorical else target.in_words()

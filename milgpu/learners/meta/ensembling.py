@@ -1,17 +1,25 @@
-"""One fit of `Auto`: from its members' held-out scores to their weights, the calibration and the cuts."""
+"""One fit of `Auto`: from its members' held-out scores to their weights, the calibration and the cuts.
 
-from collections.abc import Mapping
+The weights are those of Breiman, "Stacked regressions", Machine Learning 24, 1996.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from scipy.optimize import nnls
 
 from milgpu.core.bags import Bags
 from milgpu.core.splits import Split, splits_for
-from milgpu.learners.base import BagClassifier, Fit, Job
-from milgpu.learners.meta.calibration import sure_limit, without_fold_offsets
-from milgpu.learners.meta.members import Member, fit_members
+from milgpu.core.targets import Target
+from milgpu.fitting.cuts import fit_cuts
+from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
+from milgpu.learners.meta.calibration import calibration_line, max_log_odds, without_fold_offsets
 from milgpu.learners.meta.portfolio import choose_portfolio, is_streamed
-from milgpu.learners.meta.stacking import centred_by_fold, final_line, moments, stacking_weights, standardised
+from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
 FOLDS = {"quick": 4, "normal": 5, "thorough": 10}
@@ -20,6 +28,40 @@ PENALTY = 30.0  # on the weights. It is worth about as many bags.
 # However many bag labels there are, they do not show which member ranks instances best.
 INSTANCE_PENALTY = 0.25  # more for each bag
 LEAST_WEIGHT = 0.02  # a member with less is not worth its time and space
+LEAST_SLOPE = 1e-3  # of a regression's line, in standard deviations of the labels
+
+
+@dataclass
+class Member:
+    """What one learner gave.
+
+    Attributes
+    ----------
+    name : str
+    bag_scores, instance_scores : list of ndarray
+        Held out, for each fold. The latter only where they were asked for.
+    folds : list of Fit
+    final : Fit or None
+        To all the bags.
+    error : Exception or None
+        Why it has none of these.
+    """
+
+    name: str
+    bag_scores: list[np.ndarray] = field(default_factory=list)
+    instance_scores: list[np.ndarray] = field(default_factory=list)
+    folds: list[Fit] = field(default_factory=list)
+    final: Fit | None = None
+    error: Exception | None = None
+
+    def model(self) -> BagClassifier:
+        """The learner, fitted to all the bags."""
+        assert self.final is not None
+        return self.final.model
+
+    def reason(self) -> str:
+        """Its error in one line, or ""."""
+        return "" if self.error is None else " ".join(f"{type(self.error).__name__}: {self.error}".split())
 
 
 class Ensembling:
@@ -32,10 +74,10 @@ class Ensembling:
         and `fold` have an entry for each.
     """
 
-    def __init__(self, bags: Bags, job: Job) -> None:
+    def __init__(self, model: Any, bags: Bags, job: Job) -> None:
         self.bags = bags
         self.job = job.without_weightless(bags)
-        self.model: Any = job.learner._copy_for(job)
+        self.model = model
         self.training = bags.take(self.job.train)
         self.target = self.model.target_of(self.training, self.job.labels)
         self.splits = self._splits(job)
@@ -101,10 +143,9 @@ class Ensembling:
         model.members_ = {members[index].name: members[index].model() for index in kept}
         model.coef_ = (weights[kept] / deviations[kept].T).T * slope
         model.intercept_ = intercept - (model.coef_ * means[kept]).sum(0)
-        model.limit_ = sure_limit(self.job)
+        model.limit_ = max_log_odds(self.job)
         model.leaderboard_ = self._leaderboard(everyone, dict(zip(model.members_, weights[kept].tolist(), strict=True)))
-        model.n_features_in_ = self.bags.n_features
-        model.schema_ = self.bags.schema
+        model._take_features(self.bags)
         model._take_target(self.target)
         if model._wants_cuts() and self.target.has_probabilities:
             self._fit_cuts(model, [members[index] for index in kept])
@@ -116,7 +157,7 @@ class Ensembling:
         for fold in range(len(self.splits)):
             fold_members = {member.name: member.folds[fold].model for member in members}
             fits.append(Fit.of(self.bags, model._with(members_=fold_members)))
-        model._fit_cuts(self.bags, self.job, fits, self.splits)
+        model.cuts_ = fit_cuts(self.bags, self.job, fits, self.splits)
 
     def _within_folds(self, scores: np.ndarray) -> np.ndarray:
         return without_fold_offsets(scores, self.signal, self.fold, self.counts)
@@ -172,3 +213,118 @@ class Ensembling:
                 {"member": member.name, "metric": name, "value": value, "weight": weight, "error": member.reason()}
             )
         return sorted(rows, key=lambda row: np.nan_to_num(-metric.oriented(row["value"]), nan=np.inf))
+
+
+def fit_members(
+    bags: Bags, job: Job, portfolio: Mapping[str, BagClassifier], splits: Sequence[Split], with_instances: bool
+) -> list[Member]:
+    """Fit each learner to each fold of a job's bags, and to all of them. Neighbours of one class are one batch.
+
+    A learner that fails is warned of. If all fail, the first one's error is raised.
+    """
+
+    def tried(learners: dict[str, BagClassifier]) -> list[Member]:
+        try:
+            return list(_fit_batch(bags, job, learners, splits, with_instances))
+        except Warning:  # the caller has asked for it as an error
+            raise
+        except Exception as error:  # noqa: BLE001  (it is reported below)
+            if len(learners) == 1:
+                return [Member(next(iter(learners)), error=error)]
+        return [member for name, learner in learners.items() for member in tried({name: learner})]
+
+    members: list[Member] = []
+    with monitor.progress("members", len(portfolio)) as advance:
+        for _, alike in groupby(portfolio.items(), lambda item: type(item[1])):
+            batch = dict(alike)
+            members += tried(batch)
+            advance(len(batch))
+    errors = [member.error for member in members if member.error is not None]
+    if len(errors) == len(members):
+        raise errors[0]
+    for member in members:
+        if member.error is not None:
+            warnings.warn(f"Auto leaves out {member.name}, which failed with {member.reason()}", stacklevel=2)
+    return members
+
+
+def _fit_batch(
+    bags: Bags, job: Job, learners: Mapping[str, BagClassifier], splits: Sequence[Split], with_instances: bool
+) -> Iterator[Member]:
+    """The fit to all the bags has the pool of the folds, and so shares their work."""
+    jobs = []
+    for name, learner in learners.items():
+        own = replace(job, learner=learner, name=job.name_of(name.replace(" ", "_")), validation=None, pool=job.train)
+        jobs += [*own.inner_jobs([learner], splits), own]
+    fits = fit_jobs(bags, jobs)
+    for name in learners:
+        member = Member(name)
+        for _, test in splits:
+            fit = next(fits)
+            member.folds.append(fit)
+            member.bag_scores.append(fit.bag_scores(job.train[test]))
+            if with_instances:
+                member.instance_scores.append(fit.model.instance_scores(bags.take(job.train[test])))
+        member.final = next(fits)
+        if not all(np.isfinite(scores).all() for scores in (*member.bag_scores, *member.instance_scores)):
+            raise InputError("some held-out scores are not finite; look for extreme features")
+        yield member
+
+
+def stacking_weights(scores: np.ndarray, signal: np.ndarray, counts: np.ndarray, penalty: float) -> np.ndarray:
+    """Weights from 0 that sum to 1, by ridge regression. The penalty spreads them over members that are alike.
+
+    Parameters
+    ----------
+    scores : ndarray of shape (members, bags, ...)
+        Held out, and standardised.
+    signal : ndarray of shape (bags, ...)
+        What they should rise with, standardised; NaN where it is unknown.
+    counts : ndarray of shape (bags,)
+    penalty : float
+        On the squared weights, beside the sum of the squared errors.
+
+    Returns
+    -------
+    ndarray of shape (members,)
+        Even, if no member's scores rise with the signal.
+    """
+    n_members = len(scores)
+    known = ~np.isnan(signal)
+    roots = np.sqrt(np.broadcast_to(counts, signal.T.shape).T[known])
+    design = np.vstack([scores[:, known].T * roots[:, None], penalty**0.5 * np.eye(n_members)])
+    weights, _ = nnls(design, np.append(signal[known] * roots, np.zeros(n_members)))
+    return weights / weights.sum() if weights.any() else np.full(n_members, 1 / n_members)
+
+
+def moments(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and deviation of `values`, of shape (rows, ...), less any NaN. A constant's deviation is 1."""
+    known = ~np.isnan(values)
+    total = np.maximum(counts @ known, 1e-300)
+    mean = counts @ np.where(known, values, 0.0) / total
+    deviation = np.sqrt(counts @ np.where(known, values - mean, 0.0) ** 2 / total)
+    return mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)
+
+
+def standardised(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`values`, of shape (rows, ...), less their mean and over their deviation."""
+    mean, deviation = moments(values, counts)
+    return (values - mean) / deviation
+
+
+def centred_by_fold(by_fold: Sequence[np.ndarray], target: Target) -> np.ndarray:
+    """The folds' scores in one array. Where two models' scores cannot be compared, each loses its mean."""
+    return np.concatenate([scores if target.pools_folds else scores - scores.mean(0) for scores in by_fold])
+
+
+def final_line(target: Target, codes: np.ndarray, scores: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
+    """The slope and the intercept from held-out scores to log odds, or to the labels' own units. A risk has neither."""
+    if target.has_probabilities:
+        return calibration_line(target, codes, scores, counts)
+    if not target.pools_folds:
+        return 1.0, 0.0
+    score_mean, score_deviation = moments(scores, counts)
+    mean, deviation = moments(codes, counts)
+    correlation = np.average(standardised(scores, counts) * standardised(codes, counts), weights=counts)
+    slope = max(correlation, LEAST_SLOPE) * deviation / score_deviation
+    return slope, mean - slope * score_mean

@@ -6,10 +6,8 @@ from typing import Any
 
 from milgpu.core.bags import Bags
 from milgpu.core.targets import Target
-from milgpu.learners.base import BagClassifier, BaseLearner
-from milgpu.learners.deep.abmil import ABMIL
-from milgpu.learners.deep.clam import CLAM
-from milgpu.learners.deep.dsmil import DSMIL
+from milgpu.learners.base import BagClassifier, Learner
+from milgpu.learners.deep.attention import ABMIL, CLAM, DSMIL
 from milgpu.learners.deep.net import Net
 from milgpu.learners.linear.milr import MILR
 from milgpu.learners.svm.mi_graph import MIGraph
@@ -19,8 +17,7 @@ from milgpu.learners.svm.miles import MILES
 from milgpu.learners.svm.mind import MInD
 from milgpu.learners.svm.sil import SIL
 from milgpu.learners.svm.summary_svm import SummarySVM
-from milgpu.learners.trees.sil_forest import SILForest
-from milgpu.learners.trees.summary_forest import SummaryForest
+from milgpu.learners.trees.extra_trees import SILForest, SummaryForest
 
 EFFORTS = ("quick", "normal", "thorough")
 TREES = {"quick": 60, "normal": 150, "thorough": 400}
@@ -32,7 +29,7 @@ LANDMARKS = 500
 PROTOTYPES = 2_000
 TREE_ROWS = 10_000
 
-NAMES: dict[type[BaseLearner], str] = {
+NAMES: dict[type[Learner], str] = {
     ABMIL: "abmil",
     CLAM: "clam",
     DSMIL: "dsmil",
@@ -55,7 +52,7 @@ _BY_DISTANCES = (MIGraph, MILES, MInD, MISMO, MISVMBag, SIL, SummarySVM)
 class Entry:
     """A learner, the least effort at which it is tried, and its settings. Those of one class stand together."""
 
-    kind: type[BaseLearner]
+    kind: type[Learner]
     effort: str
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -135,9 +132,8 @@ def _entries(bags: Bags, target: Target, goal: str, effort: str) -> Iterator[Ent
     elif not target.has_probabilities and goal == "bags":
         entries += FOR_VALUES
     for entry in entries:
-        takes_data = isinstance(target, entry.kind._targets) and (
-            bags.covariates is None or entry.kind._takes_covariates
-        )
+        can = entry.kind.capabilities
+        takes_data = can.takes(target) and (bags.covariates is None or can.covariates)
         if takes_data and EFFORTS.index(entry.effort) <= EFFORTS.index(effort):
             if entry.settings.get("aggregator") == "noisy_or" and not target.has_probabilities:
                 yield Entry(entry.kind, entry.effort)  # its default aggregator suits numbers
@@ -145,7 +141,7 @@ def _entries(bags: Bags, target: Target, goal: str, effort: str) -> Iterator[Ent
                 yield entry
 
 
-def _limits(kind: type[BaseLearner], bags: Bags, target: Target) -> dict[str, Any] | None:
+def _limits(kind: type[Learner], bags: Bags, target: Target) -> dict[str, Any] | None:
     """The settings that keep a learner's time linear in many instances; None if it has none."""
     if len(bags) > (MOST_SUMMARIES if kind is SummarySVM else MOST_BAGS) and kind in (SummarySVM, MILES, MIGraph, MInD):
         return None

@@ -1,9 +1,8 @@
 """Choosing a learner's parameters by cross-validation on bag labels."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import field
-from itertools import chain, tee
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -20,7 +19,8 @@ from milgpu.core.spaces import random_candidates
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import bag_metric, metric_for
 from milgpu.fitting.held_out import binary_labels
-from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs
+from milgpu.fitting.jobs import Plan, fit_plans
+from milgpu.learners.base import BagClassifier, Fit, Job
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -90,14 +90,45 @@ class BagSearchCV(Wrapper):
         Both are taken as they are needed. So with a learner that fits one job at a time, a search ends before the
         next begins.
         """
-        to_start, to_choose, to_finish = tee((_Search(bags, job) for job in jobs), 3)
-        inner_fits = fit_jobs(bags, chain.from_iterable(search.inner_jobs() for search in to_start))
-        refits = fit_jobs(bags, (search.choose(inner_fits) for search in to_choose))
-        for search, refit in zip(to_finish, refits, strict=True):
-            model = copy.copy(search.model)
-            model.best_estimator_ = refit.model
-            model._take_target(refit.model.target_)
-            yield Fit.of(bags, model)
+        refits = fit_plans(bags, (job.new_model()._plan(bags, job) for job in jobs))
+        return fit_plans(bags, refits)
+
+    def _plan(self, bags: Bags, job: Job) -> Plan[Plan[Fit]]:
+        """The inner jobs, whose result is the plan of the winner's refit."""
+        search = _Search(self, bags, job)
+
+        def refit(inner_fits: Iterator[Fit]) -> Plan[Fit]:
+            self._choose(search, search.measure(inner_fits))
+            winner = self.estimator.with_params(self.best_params_)
+            return Plan([final_job(job, winner)], partial(self._take_refit, bags))
+
+        return Plan(search.inner_jobs(), refit)
+
+    def _choose(self, search: "_Search", table: np.ndarray) -> None:
+        """Note the results and the winner, given the metric, of shape (candidates, folds)."""
+        if np.isnan(table).all(1).any():
+            raise InputError(
+                f"{self.metric} is undefined on every fold, since each lacks a class or an event; use fewer folds"
+            )
+        means = np.nanmean(table, 1)
+        unit = np.abs(means).min() if self.metric in ("bag_rmse", "bag_mae") else 1.0  # which may be tiny
+        merits = search.metric.oriented(means / (unit or 1.0))
+        ranks = rankdata(-merits.round(12), method="min").astype(np.int64)
+        self.cv_results_ = {
+            "params": search.candidates,
+            **{f"split{fold}_test_score": column for fold, column in enumerate(table.T)},
+            "mean_test_score": means,
+            "std_test_score": np.nanstd(table, 1),
+            "rank_test_score": ranks,
+        }
+        self.best_index_ = int(ranks.argmin())
+        self.best_params_ = dict(search.candidates[self.best_index_])
+        self.best_score_ = float(means[self.best_index_])
+
+    def _take_refit(self, bags: Bags, fits: Iterator[Fit]) -> Fit:
+        self.best_estimator_ = next(fits).model
+        self._take_target(self.best_estimator_.target_)
+        return Fit.of(bags, self)
 
     def _working_device(self) -> torch.device | None:
         """None if a candidate brings another learner, which may expect the bags where the user had them."""
@@ -133,57 +164,32 @@ class BagSearchCV(Wrapper):
 
 
 class _Search:
-    """One job of a `BagSearchCV`: its folds and candidates, and the choice among them."""
+    """One job of a `BagSearchCV`: its folds and its candidates, and how they are measured."""
 
-    def __init__(self, bags: Bags, job: Job) -> None:
+    def __init__(self, model: BagSearchCV, bags: Bags, job: Job) -> None:
         self.job = job
-        self.model: Any = job.learner._copy_for(job)
-        target = self.model.target_of(bags, job.labels)
-        self.metric = bag_metric(metric_for(target, self.model.metric), target.all_metrics)
-        self.candidates = self.model._listed_candidates()
+        self.estimator = model.estimator
+        target = model.target_of(bags, job.labels)
+        self.metric = bag_metric(metric_for(target, model.metric), target.all_metrics)
+        self.candidates = model._listed_candidates()
         self.truth = target.encode(job.labels)
-        depends_on_cut = target.has_probabilities and self.model.metric.removeprefix("bag_") in OF_PREDICTIONS
+        depends_on_cut = target.has_probabilities and model.metric.removeprefix("bag_") in OF_PREDICTIONS
         self.labels = binary_labels(target, job.labels) if depends_on_cut else None
-        model = self.model
         self.splits = splits_for(target, model.cv, job.labels, job.groups, model.repeats, model.random_state)
 
     def inner_jobs(self) -> list[Job]:
-        uncut = self.model.estimator.without_cuts()
+        uncut = self.estimator.without_cuts()
         variants = [uncut.with_params(candidate) for candidate in self.candidates]
         for variant in variants:
             variant._check_params()  # before any of them has been fitted
         return self.job.inner_jobs(variants, self.splits)
 
-    def choose(self, inner_fits: Iterator[Fit]) -> Job:
-        """Take this search's fits from the front of `inner_fits`, note the results, and give the winner's refit."""
-        table = self._measure(inner_fits)
-        if np.isnan(table).all(1).any():
-            raise InputError(
-                f"{self.model.metric} is undefined on every fold, since each lacks a class or an event; use fewer folds"
-            )
-        means = np.nanmean(table, 1)
-        unit = np.abs(means).min() if self.model.metric in ("bag_rmse", "bag_mae") else 1.0  # which may be tiny
-        merits = self.metric.oriented(means / (unit or 1.0))
-        ranks = rankdata(-merits.round(12), method="min").astype(np.int64)
-        best = int(ranks.argmin())
-        self.model.cv_results_ = {
-            "params": self.candidates,
-            **{f"split{fold}_test_score": column for fold, column in enumerate(table.T)},
-            "mean_test_score": means,
-            "std_test_score": np.nanstd(table, 1),
-            "rank_test_score": ranks,
-        }
-        self.model.best_index_ = best
-        self.model.best_params_ = dict(self.candidates[best])
-        self.model.best_score_ = float(means[best])
-        return final_job(self.job, self.model.estimator.with_params(self.candidates[best]))
-
-    def _measure(self, inner_fits: Iterator[Fit]) -> np.ndarray:
+    def measure(self, inner_fits: Iterator[Fit]) -> np.ndarray:
         """The metric, of shape (candidates, folds)."""
         table = np.empty((len(self.candidates), len(self.splits)))
         with monitor.progress("inner fits", table.size) as advance:
             for row, candidate in zip(table, self.candidates, strict=True):
-                is_cut = self.labels is not None and _fits_cuts(self.model.estimator.with_params(candidate))
+                is_cut = self.labels is not None and _fits_cuts(self.estimator.with_params(candidate))
                 for fold, (_, test) in enumerate(self.splits):
                     row[fold] = self._held_out_metric(next(inner_fits), test, is_cut)
                     advance(1)

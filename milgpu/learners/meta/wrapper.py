@@ -1,68 +1,71 @@
-"""The base of the classifiers that fit another one and answer with it."""
+"""The bases of the classifiers that fit other learners, and answer with them."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import field, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from sklearn.base import clone
 
 from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.rules import SEED
 from milgpu.core.schema import Schema
-from milgpu.core.targets import Target
-from milgpu.fitting.jobs import Fit, Job
-from milgpu.learners.base.classifier import BagClassifier, check_classifier
+from milgpu.core.splits import CV, Split
+from milgpu.core.targets import Binary, Target
+from milgpu.fitting.held_out import LEVELS, Scores, scores_at
+from milgpu.fitting.jobs import Plan, fit_plans
+from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, fit_jobs, parameter, with_parameters
+from milgpu.learners.base.classifier import check_classifier
 
 DEFAULT_FOLDS = 5
 CV_HELP = "A number of stratified folds, a list of (train, test) bag indices, or a scikit-learn splitter."
 
 
-class Wrapper(BagClassifier):
-    """Holds an unfitted `estimator`.
+class MetaLearner(BagClassifier):
+    """A classifier that is made of other learners. A subclass defines `_plan` and `_uncut_scores`."""
 
-    A subclass defines `_fit_jobs`, which turns its jobs into jobs of the estimator, and `_inner`, the fitted learner
-    that answers for it.
-    """
-
-    estimator: BagClassifier
+    capabilities = Capabilities(targets=(Binary,), weights=True)
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+        return fit_plans(bags, (job.new_model()._plan(bags, job) for job in jobs))
+
+    def _plan(self, bags: Bags, job: Job) -> Plan[Any]:
+        """The jobs of the learners inside, and the way from their fits to this model's."""
         raise NotImplementedError
+
+    def decision_function(self, bags: BagsLike) -> np.ndarray:
+        return self._scores(bags, ["bag"])["bag"]
+
+    def instance_scores(self, bags: BagsLike) -> np.ndarray:
+        return self._scores(bags, ["instance"])["instance"]
+
+    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
+        scores = self._scores(bags, LEVELS)
+        return scores["bag"], scores["instance"]
+
+    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
+        return self._scores(bags, LEVELS)
+
+
+class Wrapper(MetaLearner):
+    """Holds an unfitted `estimator`. A subclass defines `_inner`, the fitted learner that answers for it."""
+
+    estimator: BagClassifier
 
     @property
     def _inner(self) -> Any:
         raise NotImplementedError
-
-    def fit(
-        self, bags: BagsLike, y: ArrayLike, groups: ArrayLike | None = None, sample_weight: ArrayLike | None = None
-    ) -> Self:
-        """Cross-validate the estimator on these bags, and fit it to all of them.
-
-        Parameters
-        ----------
-        bags : Bags, or a list of arrays of shape (size, features)
-        y : array of shape (bags,)
-        groups : array of shape (bags,), optional
-            Bags of one group stay in one fold, and on one side of a network's validation split.
-        sample_weight : array of shape (bags,), optional
-            They weigh the bags in every fit, and in the choice that is made from the held-out scores.
-
-        Returns
-        -------
-        self
-        """
-        return self._fit_in_place(bags, y, groups=groups, sample_weight=sample_weight)
 
     def _fitted(self) -> Any:
         self._check_fitted()
         return self._inner
 
     @property
-    def n_features_in_(self) -> int:
+    def n_features_in_(self) -> int:  # type: ignore[override]
         """That of the fitted learner."""
         return self._fitted().n_features_in_
 
@@ -75,40 +78,79 @@ class Wrapper(BagClassifier):
         inner = self._fitted() if self.__sklearn_is_fitted__() else self.estimator
         return check_classifier(inner)._staging_device()
 
-    def _told_target(self) -> str | None:
-        return check_classifier(self.estimator)._told_target()
+    def _requested_target(self) -> str | None:
+        return check_classifier(self.estimator)._requested_target()
 
     def target_of(self, bags: Bags, labels: np.ndarray) -> Target:
         return check_classifier(self.estimator).target_of(bags, labels)
 
-    def classes_of(self, bags: Bags, labels: np.ndarray) -> np.ndarray:
-        return check_classifier(self.estimator).classes_of(bags, labels)
-
     def search_space(self) -> dict[str, Any]:
         return {f"estimator__{name}": values for name, values in self.estimator.search_space().items()}
 
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        return scores_at(self._inner, bags, levels)
+
+
+@with_parameters
+class Adjusted(Wrapper):
+    """A learner whose scores go through a rising curve, which is fitted to its cross-validated scores.
+
+    A subclass defines `_splits`, `_fit_curve` and `_curve`.
+
+    Attributes
+    ----------
+    estimator_ : BagClassifier
+        The learner, fitted to all the bags.
+    """
+
+    estimator: BagClassifier = parameter(
+        kw_only=False, help="A learner, or a search. A search runs once, and its best learner is cross-validated."
+    )
+    cv: CV = parameter(default=DEFAULT_FOLDS, help=CV_HELP)
+    random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the folds.")
+    estimator_: BagClassifier = field(init=False)
+
+    _folds_name: ClassVar[str]  # in TensorBoard
+    _moves_cut = True  # its predictions can differ from the fitted learner's
+    _revision = 2
+
+    def _splits(self, target: Target, job: Job) -> list[Split]:
+        """The folds, as indices into the job's training bags. Labels that have no such curve are refused."""
+        raise NotImplementedError
+
+    def _fit_curve(self, bags: Bags, job: Job, folds: list[Fit], splits: list[Split]) -> None:
+        """Set the fitted attributes of the curve, given the learner's fit to each fold."""
+        raise NotImplementedError
+
+    def _curve(self, scores: np.ndarray) -> np.ndarray:
+        """This model's scores, from the fitted learner's at either level."""
+        raise NotImplementedError
+
+    def _plan(self, bags: Bags, job: Job) -> Plan[Fit]:
+        splits = self._splits(self.target_of(bags, job.labels), job)
+
+        def finish(fits: Iterator[Fit]) -> Fit:
+            final = next(fits).model
+            self.estimator_ = getattr(final, "best_estimator_", final)
+            if hasattr(final, "best_params_"):
+                self.best_params_ = final.best_params_
+            self._take_target(final.target_)
+            folds = fit_jobs(bags, job.inner_jobs([clone(self.estimator_)], splits, self._folds_name))
+            self._fit_curve(bags, job, list(folds), splits)
+            return Fit.of(bags, self)
+
+        return Plan([final_job(job, self.estimator.without_cuts())], finish)
+
     @property
-    def _moves_cut(self) -> bool:
-        """Whether its predictions can differ from the fitted learner's."""
-        return type(self)._adjusted is not Wrapper._adjusted
+    def _inner(self) -> Any:
+        return self.estimator_
 
-    def _adjusted(self, scores: np.ndarray) -> np.ndarray:
-        """This wrapper's scores, from the fitted learner's at either level."""
-        return scores
+    def _stored_as(self) -> BagClassifier:
+        return without_splitter(self)
 
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        return self._adjusted(self._fitted().decision_function(bags))
-
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        return self._adjusted(self._fitted().instance_scores(bags))
-
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        bag_scores, instance_scores = self._fitted().bag_and_instance_scores(bags)
-        return self._adjusted(bag_scores), self._adjusted(instance_scores)
-
-    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        scores = self._fitted().all_scores(bags)
-        return scores | {level: self._adjusted(scores[level]) for level in ("bag", "instance")}
+    def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
+        scores = super()._uncut_scores(bags, levels)
+        return scores | {level: self._curve(scores[level]) for level in levels}
 
 
 def without_splitter(learner: Any) -> Any:

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags, micro_batches
 from milgpu.core.rules import at_least, one_of
-from milgpu.fitting.held_out import Scores
-from milgpu.fitting.jobs import is_in_force
 from milgpu.learners.base import Learner, parameter, with_parameters
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
@@ -59,17 +57,14 @@ class CitationKNN(Learner):
             reach = [_kth_smallest(distances, cited + 1) for distances in self._distances(bags)]
             self.reach_ = torch.cat(reach).cpu().numpy()
 
-    def _score_bags(self, bags: Bags) -> Tensor:
-        return torch.cat([self._vote(distances) for distances in self._distances(bags)])
-
-    def _scores_of_scaled(self, bags: Bags, levels: Sequence[str]) -> Scores:
-        """Both levels come from one pass over the distances, unless a subclass scores in its own way."""
-        if len(levels) == 1 or not is_in_force(type(self), "_scores_of_scaled", ("_score_bags", "_score_instances")):
-            return super()._scores_of_scaled(bags, levels)
+    def compute_scores(self, bags: Bags, levels: Sequence[str]) -> dict[str, Tensor]:
+        """An instance scores as a bag of one. Both levels come from one pass over the distances."""
+        if "bag" not in levels:
+            return {"instance": self.compute_scores(bags.singletons(), ["bag"])["bag"]}
         of_instances: list[Tensor] = []
-        by_bags = self._distances(bags, lambda block: of_instances.append(self._vote(block)))
-        of_bags = [self._vote(distances) for distances in by_bags]
-        return {"bag": torch.cat(of_bags).cpu().numpy(), "instance": torch.cat(of_instances).cpu().numpy()}
+        on_instances = (lambda block: of_instances.append(self._vote(block))) if "instance" in levels else None
+        scores = {"bag": torch.cat([self._vote(distances) for distances in self._distances(bags, on_instances)])}
+        return scores | {"instance": torch.cat(of_instances)} if of_instances else scores
 
     def _vote(self, distances: Tensor) -> Tensor:
         """The scores of some queries, from their squared distances of shape (queries, training bags)."""

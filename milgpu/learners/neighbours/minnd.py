@@ -11,7 +11,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE, at_least
 from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner, parameter, with_parameters
-from milgpu.learners.base.moments import bag_moments, feature_variance
+from milgpu.learners.summaries import bag_moments, feature_variance
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import at_most, metric, powers, row_blocks
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import TIE, at_most, nearest_in_sets
 
@@ -29,6 +29,8 @@ class OptimalBall(Learner):
     """
 
     scale: str | None = parameter(default="auto_minmax", search=["auto_minmax", "auto"])
+
+    capabilities = Capabilities(weights=True)
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         weights = np.ones(len(bags)) if sample_weight is None else sample_weight

@@ -1,8 +1,8 @@
 """What the learners share that hand their work to a scikit-learn classifier of single rows, on the host."""
 
 import copy
-from dataclasses import field, replace
-from typing import Any, Self, cast
+from dataclasses import field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,15 +13,11 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
-from milgpu.core.targets import Regression
-from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
 from milgpu.learners.reductions.conversion import PROBES, as_predictor
-from milgpu.preprocessing.outliers import Ranges
-from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime.errors import InputError
 from milgpu.storage.sklearn_settings import is_fitted_sklearn
 
-LARGE_OFFSET = 1e5  # spreads from zero, at which float32 has only about a hundred values within one
 CLASSIFIER = one_of(None) | Rule(
     "a scikit-learn classifier or regressor", lambda value: hasattr(value, "fit") and hasattr(value, "predict")
 )
@@ -46,21 +42,13 @@ class Reduction(Learner):
     )
 
     estimator_: Any = field(init=False)
+    estimators_: list[Any] = field(init=False)
 
-    _stays_on_host = True
+    capabilities = Capabilities(weights=True, cpu_only=True, float32=True)  # scikit-learn's trees work in float32
+    _probe_rows: Any = field(default=None, init=False)
 
     def _default(self) -> Any:
         raise NotImplementedError
-
-    def _fit_preprocessing(self, bags: Bags) -> tuple[Scaler, Bags]:
-        """scikit-learn's trees work in float32, so even unscaled features lose an offset that would swamp them."""
-        scaler, scaled = super()._fit_preprocessing(bags)
-        if self.scale is not None:
-            return scaler, scaled
-        ranges = Ranges.of(bags)
-        is_swamped = (ranges.spread > 0) & (np.abs(ranges.median) > LARGE_OFFSET * ranges.spread)
-        scaler = replace(scaler, shift=np.where(is_swamped, ranges.low, 0.0), ranges=ranges)
-        return scaler, self._with_covariates(scaler(self._on_device(bags))) if is_swamped.any() else scaled
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. `estimator__NAME` also reaches the default estimator."""
@@ -70,20 +58,19 @@ class Reduction(Learner):
 
     def _stored_as(self) -> Self:
         """A model file holds the settings of scikit-learn's estimator, and the function that it has learnt."""
-        own = vars(self)
-        fitted = [own.get("estimator_"), *own.get("estimators_", ())]
+        fitted = [getattr(self, "estimator_", None), *getattr(self, "estimators_", ())]
         if not any(map(is_fitted_sklearn, [self.estimator, *fitted])):
             return self
         stored = copy.copy(self)
         stored.estimator = None if self.estimator is None else clone(self.estimator)
-        if "estimator_" in own:
+        if hasattr(self, "estimator_"):
             stored.estimator_ = self._storable(self.estimator_)
-        if "estimators_" in own:
-            stored.__dict__.update(estimators_=list(map(self._storable, own["estimators_"])))
+        if hasattr(self, "estimators_"):
+            stored.estimators_ = list(map(self._storable, self.estimators_))
         return stored
 
     def _storable(self, estimator: Any) -> Any:
-        return as_predictor(estimator, vars(self).get("_probe_rows")) if is_fitted_sklearn(estimator) else estimator
+        return as_predictor(estimator, self._probe_rows) if is_fitted_sklearn(estimator) else estimator
 
     def _regressor(self) -> Any:
         from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
@@ -104,11 +91,11 @@ class Reduction(Learner):
 
     def _fitted_to(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None = None) -> Any:
         """A new estimator, fitted to rows of shape (rows, features) with labels and weights of shape (rows,)."""
-        if self._has_classes():
+        if self.target_.is_categorical:
             estimator = self._default() if self.estimator is None else clone(self.estimator)
         else:
             estimator = self._regressor()
-            y = cast(Regression, self.target_).standardised(y)
+            y = self.target_.standardised(y)
         for name, value in estimator.get_params().items():
             if name.split("__")[-1] == "random_state" and value is None:
                 estimator.set_params(**{name: self.random_state})

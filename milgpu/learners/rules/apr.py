@@ -1,8 +1,7 @@
 """The iterated-discrimination axis-parallel rectangle."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import field
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +11,9 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE, Rule, at_least
 from milgpu.core.spaces import Range
+from milgpu.fitting.protocol import solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
-from milgpu.learners.base.readable import ReadableLearner
+from milgpu.learners.readable import ReadableLearner
 from milgpu.runtime import monitor
 
 BETWEEN = Rule("a number between 0 and 1", lambda value: POSITIVE.holds(value) and value < 1)
@@ -80,25 +80,21 @@ class APR(ReadableLearner):
     high_: np.ndarray = field(init=False)
     unit_: np.ndarray = field(init=False)
 
-    _batched = frozenset({"tau", "epsilon"})
+    capabilities = ReadableLearner.capabilities.extended(batched=["tau", "epsilon"], weights=False, same_labels=True)
 
-    def _fit(self, bags: Bags, y: np.ndarray) -> None:
-        self._widen(*self._tight(bags, y))
-        self._note_spans(np.ptp(bags.x.cpu().numpy(), axis=0))
-
-    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         """The tasks of one fold share their box until it is widened."""
-        by_fold = {task.train.tobytes(): task.train for task in tasks}
-        boxes = {key: self._tight(bags.take(train), y[train]) for key, train in by_fold.items()}
-        ranges = {key: np.ptp(bags.take(train).x.cpu().numpy(), axis=0) for key, train in by_fold.items()}
-        solutions = []
-        for task in tasks:
-            fold = task.train.tobytes()
-            task.learner._widen(*boxes[fold])
-            task.learner._note_spans(ranges[fold])
-            scores = task.learner._score_bags(bags).cpu().numpy()
-            solutions.append(Solution(scores, partial(task.learner._warn_if_constant, scores, 0.0)))
-        return solutions
+
+        def solve(alike: list[Task]) -> Iterator[Solution]:
+            training = bags.take(alike[0].train)
+            box = self._tight(training, alike[0].y)
+            ranges = np.ptp(training.x.cpu().numpy(), axis=0)
+            for task in alike:
+                task.learner._widen(*box)
+                task.learner._note_spans(ranges)
+                yield Solution(task.learner.compute_scores(bags, ["bag"])["bag"].cpu().numpy())
+
+        return solved_in_groups(tasks, (task.train.tobytes() for task in tasks), solve)
 
     def _tight(self, bags: Bags, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The box's features; along those, the positive bags' instances that lie inside; and their deviations."""

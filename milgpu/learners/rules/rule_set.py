@@ -10,7 +10,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base import parameter, with_parameters
-from milgpu.learners.base.readable import ReadableLearner
+from milgpu.learners.readable import ReadableLearner
 from milgpu.learners.trees.growing import Table
 
 JUST_BELOW_ZERO = -1e-9  # the scale of the scores of a model without a rule

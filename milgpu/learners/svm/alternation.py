@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import at_least
+from milgpu.fitting.protocol import shared_codes
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.kernel import KernelLearner, extremes
 from milgpu.learners.svm.landmarks import LandmarkLearner
@@ -220,10 +221,17 @@ class AlternatingLearner(KernelLearner):
     max_iter: int = parameter(default=200, allowed=at_least(1), help="The most rounds of the alternation.")
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
-        """Each task's runs. The instances must be the first points of their Gram matrices."""
+        """Each task's runs. The instances must be the first points of their Gram matrices.
+
+        `y` has a code for every bag, of which a task may use only those of its own training bags. Unless
+        `capabilities.same_labels` is true, a task's own are `task.codes(bags, y)`.
+        """
         raise NotImplementedError
 
-    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        return self._alternate(bags, shared_codes(bags, tasks), tasks)
+
+    def _alternate(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         runs = self._runs(bags, y, tasks)
         alternate([run for restarts in runs for run in restarts], self.tol, self.max_iter)
         solutions = []
@@ -253,8 +261,7 @@ class AlternatingLearner(KernelLearner):
 
 
 @with_parameters
-class AlternatingLandmarkLearner(AlternatingLearner, LandmarkLearner):
+class AlternatingLandmarkLearner(LandmarkLearner, AlternatingLearner):
     """An `AlternatingLearner` with the option `landmarks`. Its runs must take their Gram matrices from `_grams`."""
 
-    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        return self._fit_either(super()._fit_batch, super()._fit_batch, bags, y, tasks)
+    _fit_exactly = _fit_on_landmarks = AlternatingLearner._alternate

@@ -10,7 +10,8 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, NUMBER, POSITIVE, at_least, one_of
 from milgpu.core.spaces import Range
-from milgpu.learners.base import Learner, Task, parameter, with_parameters
+from milgpu.fitting.constancy import warn_if_collapsed
+from milgpu.learners.base import Capabilities, Learner, Task, parameter, with_parameters
 from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.svm.batch import LEAST_RANGE
 
@@ -21,7 +22,7 @@ MOST_FOR_ALL_FOLDS = 10_000  # instances
 class KernelLearner(Learner):
     """The base of the kernel learners. Its parameters mean what they do in `sklearn.svm.SVC`, on the scaled features.
 
-    A subclass defines `_fit_batch`.
+    A subclass defines `fit_batch`.
 
     Attributes
     ----------
@@ -53,8 +54,12 @@ class KernelLearner(Learner):
     tol: float = parameter(default=1e-3, allowed=POSITIVE, help="The optimality gap at which the SVM solver stops.")
     expansion_: KernelExpansion = field(init=False)
 
-    _batched = frozenset({"C", "kernel", "gamma", "degree", "coef0", "class_weight"})
-    _pools_overlap = True
+    capabilities = Capabilities(
+        weights=True,
+        batched=("C", "kernel", "gamma", "degree", "coef0", "class_weight"),
+        same_labels=True,
+        concurrent=True,
+    )
 
     def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
         """The folds are cheap for as long as they share a stored kernel matrix with the model."""
@@ -102,7 +107,7 @@ class KernelLearner(Learner):
 
     def _check_collapse(self, scores: np.ndarray) -> None:
         """Warn if the solution is w = 0, as far as the solver can tell."""
-        self._warn_if_constant(scores, 2 * LEAST_RANGE * self.tol)
+        warn_if_collapsed(self, scores, 2 * LEAST_RANGE * self.tol)
 
 
 def extremes(scores: np.ndarray) -> np.ndarray:

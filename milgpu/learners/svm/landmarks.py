@@ -1,13 +1,14 @@
 """The option `landmarks`, which trades the exact kernel for its Nystroem approximation."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, at_least, one_of
+from milgpu.fitting.protocol import shared_codes, solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.kernel import KernelLearner
 from milgpu.runtime import monitor
@@ -18,12 +19,10 @@ log = logging.getLogger(__name__)
 
 MANY_INSTANCES = 50_000  # an exact fit of more suggests landmarks
 
-FitBatch = Callable[[Bags, np.ndarray, Sequence[Task]], list[Solution]]
-
 
 @with_parameters
 class LandmarkLearner(KernelLearner):
-    """A kernel learner that can work on landmarks. A subclass's `_fit_batch` calls `_fit_either`."""
+    """A kernel learner that can work on landmarks. A subclass defines `_fit_exactly` and `_fit_on_landmarks`."""
 
     landmarks: int | None = parameter(
         default=None,
@@ -33,35 +32,34 @@ class LandmarkLearner(KernelLearner):
     )
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the landmarks.")
 
-    _batched = KernelLearner._batched | {"random_state"}
+    capabilities = KernelLearner.capabilities.extended(batched=["random_state"])
 
-    def _idle_parameters(self) -> tuple[str, ...]:
-        """What model files and fingerprints leave out. A subclass of a user's may have its own use for the seed."""
-        if self.landmarks is not None:
-            return super()._idle_parameters()
-        own = ("landmarks", "random_state") if type(self).__module__.startswith("milgpu.") else ("landmarks",)
-        return (*super()._idle_parameters(), *own)
+    def _unused_parameters(self) -> tuple[str, ...]:
+        return ("random_state",) if self.landmarks is None else ()
 
-    def _fit_either(
-        self, exactly: FitBatch, on_landmarks: FitBatch, bags: Bags, y: np.ndarray, tasks: Sequence[Task]
-    ) -> list[Solution]:
-        """`exactly` gets all the tasks. `on_landmarks` gets as many at a time as share features and fit in memory."""
+    def _fit_exactly(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        """`fit_batch` without landmarks. `y` has the tasks' `shared_codes`."""
+        raise NotImplementedError
+
+    def _fit_on_landmarks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        """Likewise for as many tasks as share their landmarks, and fit in memory."""
+        raise NotImplementedError
+
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        y = shared_codes(bags, tasks)
         if self.landmarks is None:
             self._suggest_landmarks(bags, tasks)
-            return exactly(bags, y, tasks)
-        sharing: dict[Hashable, list[int]] = {}
-        for index, task in enumerate(tasks):
-            sharing.setdefault(_features_key(bags, task), []).append(index)
+            return self._fit_exactly(bags, y, tasks)
         at_once = problems_that_fit(len(bags.x), self.landmarks, bags.device)
-        solutions: dict[int, Solution] = {}
+
+        def solve(sharing: list[Task]) -> Iterator[Solution]:
+            for first in range(0, len(sharing), at_once):
+                solutions = self._fit_on_landmarks(bags, y, sharing[first : first + at_once])
+                advance(len(solutions))
+                yield from solutions
+
         with monitor.progress("fits on landmarks", len(tasks)) as advance:
-            for indices in sharing.values():
-                for first in range(0, len(indices), at_once):
-                    chosen = indices[first : first + at_once]
-                    solved = on_landmarks(bags, y, [tasks[index] for index in chosen])
-                    solutions.update(zip(chosen, solved, strict=True))
-                    advance(len(chosen))
-        return [solutions[index] for index in range(len(tasks))]
+            return solved_in_groups(tasks, (_features_key(bags, task) for task in tasks), solve)
 
     def _suggest_landmarks(self, bags: Bags, tasks: Sequence[Task]) -> None:
         if len(bags.x) > MANY_INSTANCES:

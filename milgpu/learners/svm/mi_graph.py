@@ -11,8 +11,14 @@ from milgpu.core.bags import Bags
 from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Solution, Task, with_parameters
 from milgpu.learners.svm.on_bags import GaussianBagSVM
-from milgpu.learners.svm.set_kernels import own_set_kernels, root, set_kernels, squared_distances, stacked_by_size
-from milgpu.runtime.device import memory_budget
+from milgpu.learners.svm.set_kernels import (
+    bag_matrices_that_fit,
+    own_set_kernels,
+    root,
+    set_kernels,
+    squared_distances,
+    stacked_by_size,
+)
 from milgpu.runtime.limits import check_fits
 from milgpu.solvers.distances import at_most, row_blocks
 from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points
@@ -43,9 +49,6 @@ class MIGraph(GaussianBagSVM):
     expansion_: KernelExpansion = field(init=False)
     intercept_: float = field(init=False)
 
-    _labels_vary = True
-    _fit_batch = GaussianBagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
-
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x) + self.intercept_
 
@@ -54,7 +57,7 @@ class MIGraph(GaussianBagSVM):
         norms = root(own_set_kernels(self.expansion_.kernel, bags, weights))
         return bag_sum(weights * self.expansion_(bags.x), bags) / norms + self.intercept_
 
-    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         check_fits("the bags' kernel matrix", (len(bags), len(bags)), 8, "try summary_svm, or mi_smo with landmarks")
         points = Points(bags.x)
         kernels = [task.learner._kernel(points) for task in tasks]
@@ -78,7 +81,7 @@ class MIGraph(GaussianBagSVM):
 def _normalised_matrices(kernels: list[Kernel], bags: Bags) -> Iterator[tuple[Kernel, Tensor, Tensor]]:
     """Each kernel, its matrix of the bags, and each instance's weight over its bag's norm."""
     weights = clique_weights(bags)
-    at_once = max(1, memory_budget(bags.device) // 2 // (8 * len(bags) ** 2))
+    at_once = bag_matrices_that_fit(bags)
     for first in range(0, len(kernels), at_once):
         for kernel, matrix in set_kernels(kernels[first : first + at_once], bags, weights).items():
             norms = root(matrix.diagonal())

@@ -10,10 +10,10 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import BOOLEAN
 from milgpu.core.segments import bag_sum
+from milgpu.fitting.protocol import solved_in_groups
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.regression import RegressingLearner
-from milgpu.learners.svm.set_kernels import own_set_kernels, root, set_kernels
-from milgpu.runtime.device import memory_budget
+from milgpu.learners.svm.regression import RegressingLearner, in_own_units
+from milgpu.learners.svm.set_kernels import bag_matrices_that_fit, own_set_kernels, root, set_kernels
 from milgpu.runtime.limits import check_fits
 from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.landmarks import LandmarkSetGram, solve_landmark_svm
@@ -43,16 +43,19 @@ class MISMO(RegressingLearner):
         help="Whether to divide by `sqrt(K(A, A) K(B, B))`, so that a bag's size does not set its weight.",
     )
 
-    _batched = RegressingLearner._batched - {"kernel"}
-    _labels_vary = True
     _score_instances = Learner._score_instances
 
     def _score_bags(self, bags: Bags) -> Tensor:
         sums = bag_sum(self.expansion_(bags.x), bags)
         return sums / self._norms(self.expansion_.kernel, bags) + self.intercept_
 
-    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        return self._fit_either(self._fit_exactly, self._fit_on_landmarks, bags, y, tasks)
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        """Only kernels of one name share their distances or their inner products."""
+
+        def solve(alike: list[Task]) -> list[Solution]:
+            return super(MISMO, alike[0].learner).fit_batch(bags, alike)
+
+        return solved_in_groups(tasks, (task.learner.kernel for task in tasks), solve)
 
     def _fit_on_landmarks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         """The tasks share their features. A bag's norm stays exact, so the model has the form of an exact one."""
@@ -85,17 +88,8 @@ class MISMO(RegressingLearner):
 
     def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         def solve(grams: list[Gram], some: list[Task]) -> SVMSolution:
-            svrs = self._solve_svrs(
-                grams, some, [task.codes(bags) for task in some], [task.counts(bags) for task in some]
-            )
-            deviations = np.array([task.learner.target_.deviation for task in some])
-            means = np.array([task.learner.target_.mean for task in some])
-            return replace(
-                svrs,
-                beta=svrs.beta * deviations[:, None],
-                bias=svrs.bias * deviations + means,
-                scores=svrs.scores * deviations[:, None] + means[:, None],
-            )
+            codes = [task.codes(bags) for task in some]
+            return in_own_units(self._solve_svrs(grams, some, codes, [task.counts(bags) for task in some]), some)
 
         return self._fit_on_set_kernels(bags, tasks, solve)
 
@@ -103,19 +97,18 @@ class MISMO(RegressingLearner):
         self, bags: Bags, tasks: Sequence[Task], solve: Callable[[list[Gram], list[Task]], SVMSolution]
     ) -> list[Solution]:
         """`solve` gets as many tasks at a time as have matrices that fit in memory."""
-        kernels = self._kernels(bags, tasks)
-        distinct = list(dict.fromkeys(kernels))
-        at_once = max(1, memory_budget(bags.device) // 2 // (8 * len(bags) ** 2))
-        solutions = {}
-        for start in range(0, len(distinct), at_once):
-            grams = self._bag_grams(distinct[start : start + at_once], bags)
-            chosen = [index for index, kernel in enumerate(kernels) if kernel in grams]
-            svms = solve([grams[kernels[index]] for index in chosen], [tasks[index] for index in chosen])
-            del grams  # before the next ones are made
-            for p, index in enumerate(chosen):
-                finish = partial(tasks[index].learner._keep, bags, kernels[index], svms, p)
-                solutions[index] = Solution(svms.scores[p], finish)
-        return [solutions[index] for index in range(len(tasks))]
+        kernel_of = dict(zip(map(id, tasks), self._kernels(bags, tasks), strict=True))
+
+        def solve_some(some: list[Task]) -> list[Solution]:
+            kernels = [kernel_of[id(task)] for task in some]
+            grams = self._bag_grams(list(dict.fromkeys(kernels)), bags)
+            svms = solve([grams[kernel] for kernel in kernels], some)
+            return [
+                Solution(svms.scores[p], partial(task.learner._keep, bags, kernels[p], svms, p))
+                for p, task in enumerate(some)
+            ]
+
+        return solved_in_groups(tasks, kernel_of.values(), solve_some, bag_matrices_that_fit(bags))
 
     def _keep(self, bags: Bags, kernel: Kernel, svms: SVMSolution, problem: int) -> None:
         beta = svms.beta[problem]
@@ -127,7 +120,7 @@ class MISMO(RegressingLearner):
             coef = np.repeat(beta / self._norms(kernel, bags).cpu().numpy(), bags.sizes)
             self.expansion_ = Gram(Points(bags.x), kernel).expansion(coef, kernel.lowered * coef.sum())
             self.intercept_ = float(svms.bias[problem])
-        self._check_collapse(svms.scores[problem] / getattr(self.target_, "deviation", 1.0))
+        self._check_collapse(svms.scores[problem] / self.target_.units[1])
 
     def _bag_grams(self, kernels: list[Kernel], bags: Bags) -> dict[Kernel, Gram]:
         """For each kernel between instances, the Gram matrix of the bags."""

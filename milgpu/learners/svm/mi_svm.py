@@ -31,7 +31,7 @@ class MISVMInstance(AlternatingLandmarkLearner):
     Andrews, Tsochantaridis and Hofmann, "Support vector machines for multiple-instance learning", NIPS 2002.
     """
 
-    _labels_vary = True
+    capabilities = AlternatingLandmarkLearner.capabilities.extended(same_labels=False)
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
         grams = self._grams(bags, tasks)
@@ -61,7 +61,7 @@ class _Relabelling(Run):
 
 
 @with_parameters
-class MISVMBag(AlternatingLandmarkLearner, RegressingLearner):
+class MISVMBag(RegressingLearner, AlternatingLandmarkLearner):
     """MI-SVM: each positive bag is its highest-scoring instance, the witness; every negative instance counts.
 
     For regression, every bag is its highest-scoring instance, the primary one, and the SVM is an SVR. Of the rounds,
@@ -78,8 +78,6 @@ class MISVMBag(AlternatingLandmarkLearner, RegressingLearner):
         help='The first witnesses. "centroid" is the paper\'s; "sil" takes SIL\'s best instances; "both" runs the two '
         "and keeps the lower objective, since either can end in a poor local optimum.",
     )
-
-    _labels_vary = True
 
     def _inits(self) -> tuple[str, ...]:
         return ("centroid", "sil") if self.init == "both" else (self.init,)

@@ -11,9 +11,9 @@ from torch import Tensor
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.rules import SEED, at_least, one_of
 from milgpu.core.segments import bag_max, bag_sum, per_instance
+from milgpu.fitting.protocol import solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.embedding import LinearModel, linear_models
-from milgpu.learners.svm.on_bags import GaussianBagSVM, solved_in_groups
+from milgpu.learners.svm.on_bags import GaussianBagSVM, LinearModel, linear_models
 from milgpu.runtime import monitor
 from milgpu.runtime.limits import check_fits
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
@@ -57,9 +57,6 @@ class MILES(GaussianBagSVM):
     intercept_: float = field(init=False)
     gamma_: float = field(init=False)
 
-    _labels_vary = True
-    _fit_batch = GaussianBagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
-
     def _score_bags(self, bags: Bags) -> Tensor:
         scores = bags.x.new_full((len(bags),), self.intercept_)
         if len(self.coef_):
@@ -83,12 +80,12 @@ class MILES(GaussianBagSVM):
         -------
         ndarray of shape (instances,), or (instances, classes) for more than two classes
         """
-        if "columns_" in vars(self):
+        if hasattr(self, "columns_"):
             nothing = np.zeros(self._matched(bags).n_instances)
             return np.column_stack(
                 [nothing if isinstance(own, float) else own.contributions(bags) for own in self.columns_]
             )
-        bags = self._transform(bags)
+        bags = self._preprocessed(self._matched(bags))
         prototypes = torch.tensor(self.prototypes_).to(bags.device)
         coef = torch.tensor(self.coef_).to(bags.device)
         centre = bags.x.mean(0)
@@ -100,7 +97,7 @@ class MILES(GaussianBagSVM):
             totals += (shares * (-self.gamma_ * squares).exp()) @ coef[some]
         return totals.cpu().numpy()
 
-    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         candidates = {task.train.tobytes(): self._candidate_rows(bags, task.train) for task in tasks}
         used = np.unique(np.concatenate(list(candidates.values())))
         check_fits("the bags' distances to the prototypes", (len(used), len(bags)), 8, "lower max_prototypes")
@@ -126,7 +123,7 @@ class MILES(GaussianBagSVM):
                 yield Solution(scores, partial(task.learner._keep, bags, rows, gamma, (w, b), scores))
 
         with monitor.progress("MILES", len(tasks)) as advance:
-            return solved_in_groups(tasks, key, solve)
+            return solved_in_groups(tasks, map(key, tasks), solve)
 
     def _candidate_rows(self, bags: Bags, train: np.ndarray) -> np.ndarray:
         rows = bags.rows_of(train)
@@ -139,13 +136,13 @@ class MILES(GaussianBagSVM):
         x = embedding[task.train]
         y = y[task.train]
         costs = costs[task.train]
-        if self._has_classes():
+        if self.target_.is_categorical:
             return solve_sparse_svm(x, y, np.ones(len(y)), costs, self.tol)
         # A bag has one row against a prediction that is too low, and one against one that is too high.
         signs = np.repeat([1.0, -1.0], len(y))
         margins = signs * np.tile(y, 2) - self.epsilon
         w, b = solve_sparse_svm(np.tile(x, (2, 1)), signs, margins, np.tile(costs, 2), self.tol)
-        mean, deviation = self._units()
+        mean, deviation = self.target_.units
         return w * deviation, b * deviation + mean
 
     def _keep(self, bags: Bags, rows: np.ndarray, gamma: float, model: LinearModel, scores: np.ndarray) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.segments import bag_mean
+from milgpu.fitting.protocol import solved_in_groups
 from milgpu.learners.base import Solution, Task, with_parameters
-from milgpu.learners.svm.embedding import linear_models
-from milgpu.learners.svm.on_bags import BagSVM, solved_in_groups
+from milgpu.learners.svm.on_bags import BagSVM, linear_models
 from milgpu.runtime.limits import check_fits
 from milgpu.solvers.distances import nearest_in_sets
 
@@ -41,9 +41,6 @@ class MInD(BagSVM):
     coef_: np.ndarray = field(init=False)
     intercept_: float = field(init=False)
 
-    _labels_vary = True
-    _fit_batch = BagSVM._fit_batch  # repeated, since a batch serves only the class that has the scores
-
     def _score_instances(self, bags: Bags) -> Tensor:
         prototypes = torch.tensor(self.prototypes_).to(bags.device)
         owner = torch.from_numpy(np.arange(len(self.sizes_)).repeat(self.sizes_)).to(bags.device)
@@ -54,7 +51,7 @@ class MInD(BagSVM):
     def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
         return bag_mean(instance_scores, bags)
 
-    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         check_fits("the bags' dissimilarities", (len(bags), len(bags)), 8, "try summary_svm")
         dissimilarities = mean_min(bags)
 
@@ -67,7 +64,7 @@ class MInD(BagSVM):
                 scores = on_host @ w + b
                 yield Solution(scores, partial(task.learner._keep, bags, train, w, b, scores))
 
-        return solved_in_groups(tasks, lambda task: task.train.tobytes() + task.counts(bags).tobytes(), solve)
+        return solved_in_groups(tasks, (task.train.tobytes() + task.counts(bags).tobytes() for task in tasks), solve)
 
     def _keep(self, bags: Bags, train: np.ndarray, w: np.ndarray, b: float, scores: np.ndarray) -> None:
         self.prototypes_ = bags.take(train).x.cpu().numpy().copy()

@@ -16,30 +16,26 @@ from milgpu.solvers.kernels import Gram, KernelExpansion
 from milgpu.solvers.svm import SVMSolution
 from milgpu.solvers.svm.regression import solve_svr
 
-EPSILON = 0.1
-
 
 @with_parameters
 class RegressingLearner(LandmarkLearner):
     """A kernel learner that takes `target="regression"`. A subclass defines `_regress`."""
 
     epsilon: float = parameter(
-        default=EPSILON,
+        default=0.1,
         allowed=NOT_NEGATIVE,
         help="For regression, the error that costs nothing, in standard deviations of the training labels.",
     )
 
-    _batched = LandmarkLearner._batched | {"epsilon"}
-    _targets = (*LandmarkLearner._targets, Regression)
-
-    def _idle_parameters(self) -> tuple[str, ...]:
-        return (*super()._idle_parameters(), *self._at_default(epsilon=EPSILON))
+    capabilities = LandmarkLearner.capabilities.extended([Regression], ["epsilon"], same_labels=False)
 
     def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
-        """`_fit_values`, once the parameters are known to suit."""
+        """`fit_batch` for regression, once the parameters are known to suit."""
         raise NotImplementedError
 
-    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        if self.target_.is_categorical:
+            return super().fit_batch(bags, tasks)
         if self.landmarks is not None:
             raise InputError("landmarks are for classes; for regression leave them out, or use milr or abmil")
         for task in tasks:
@@ -57,6 +53,17 @@ class RegressingLearner(LandmarkLearner):
 
     def _keep_in_own_units(self, expansion: KernelExpansion, scores: np.ndarray) -> None:
         """`_keep_expansion` for a function and its scores in standard units."""
-        target: Any = self.target_
-        rescaled = replace(expansion, coef=expansion.coef * target.deviation, bias=target.scores(expansion.bias))
+        mean, deviation = self.target_.units
+        rescaled = replace(expansion, coef=expansion.coef * deviation, bias=expansion.bias * deviation + mean)
         self._keep_expansion(rescaled, scores)
+
+
+def in_own_units(svrs: SVMSolution, tasks: Sequence[Task]) -> SVMSolution:
+    """The SVRs of some tasks, from standard units to those of each task's labels."""
+    means, deviations = np.array([task.learner.target_.units for task in tasks]).T
+    return replace(
+        svrs,
+        beta=svrs.beta * deviations[:, None],
+        bias=svrs.bias * deviations + means,
+        scores=svrs.scores * deviations[:, None] + means[:, None],
+    )

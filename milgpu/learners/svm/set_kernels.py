@@ -8,12 +8,18 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.segments import bag_sum
+from milgpu.runtime.device import memory_budget
 from milgpu.solvers.kernels import Gram, Kernel, Points, tile_side
 
 
 def root(squares: Tensor) -> Tensor:
     """Square roots; 1 for a bag that is the origin of feature space, which then stays there."""
     return squares.masked_fill(squares <= 1e-24, 1.0).sqrt()
+
+
+def bag_matrices_that_fit(bags: Bags) -> int:
+    """How many matrices of shape (bags, bags) may be held at once."""
+    return max(1, memory_budget(bags.device) // 2 // (8 * len(bags) ** 2))
 
 
 def set_kernels(kernels: list[Kernel], bags: Bags, weights: Tensor | None = None) -> dict[Kernel, Tensor]:

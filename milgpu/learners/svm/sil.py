@@ -33,8 +33,6 @@ class SIL(RegressingLearner):
     (30,)
     """
 
-    _labels_vary = True
-
     def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
         """On landmarks most of the time goes to the features, which the folds share."""
         return super()._cut_folds(sizes) if self.landmarks is None else (3, 3)
@@ -51,9 +49,6 @@ class SIL(RegressingLearner):
 
     def _keep_svr(self, gram: Gram, svrs: SVMSolution, problem: int) -> None:
         self._keep_in_own_units(gram.expansion(svrs.beta[problem], svrs.bias[problem]), svrs.scores[problem])
-
-    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        return self._fit_either(self._fit_exactly, self._fit_on_landmarks, bags, y, tasks)
 
     def _fit_exactly(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         grams = self._grams(bags, tasks)

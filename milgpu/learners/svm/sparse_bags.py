@@ -8,6 +8,7 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import FRACTION, one_of
+from milgpu.fitting.protocol import shared_codes, solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.examples import Examples
 from milgpu.learners.svm.kernel import KernelLearner, extremes
@@ -37,19 +38,18 @@ class SMIL(KernelLearner):
 
     class_weight: dict[Any, float] | str | None = parameter(default="balanced")
 
-    def _fit_batch(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        examples = Examples(bags, y)
-        grams = self._grams(bags, tasks)
-        distinct = list(dict.fromkeys(grams))
-        at_once = matrices_that_fit(bags.n_instances, bags.device)
-        solutions = {}
-        for first in range(0, len(distinct), at_once):
-            chosen = [p for p, gram in enumerate(grams) if gram in distinct[first : first + at_once]]
-            solved, svms = self._solve([grams[p] for p in chosen], examples, [tasks[p] for p in chosen])
-            for own, p in enumerate(chosen):
-                bag_scores = np.maximum.reduceat(svms.scores[own], bags.starts)
-                solutions[p] = Solution(bag_scores, partial(tasks[p].learner._keep, solved[own], svms, own))
-        return [solutions[p] for p in range(len(tasks))]
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        examples = Examples(bags, shared_codes(bags, tasks))
+        gram_of = dict(zip(map(id, tasks), self._grams(bags, tasks), strict=True))
+
+        def solve(some: list[Task]) -> list[Solution]:
+            grams, svms = self._solve([gram_of[id(task)] for task in some], examples, some)
+            bag_scores = np.maximum.reduceat(svms.scores, bags.starts, axis=1)
+            return [
+                Solution(bag_scores[p], partial(task.learner._keep, grams[p], svms, p)) for p, task in enumerate(some)
+            ]
+
+        return solved_in_groups(tasks, gram_of.values(), solve, matrices_that_fit(bags.n_instances, bags.device))
 
     def _solve(
         self, grams: list[Gram], examples: Examples, tasks: list[Task], cache: dict[Any, Any] | None = None
@@ -86,7 +86,7 @@ class SbMIL(SMIL):
         "validation. None takes as many as there are positive bags.",
     )
 
-    _batched = SMIL._batched | {"eta"}
+    capabilities = SMIL.capabilities.extended(batched=["eta"])
 
     def _solve(
         self, grams: list[Gram], examples: Examples, tasks: list[Task], cache: dict[Any, Any] | None = None

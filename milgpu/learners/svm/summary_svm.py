@@ -9,7 +9,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Solution, Task, with_parameters
-from milgpu.learners.base.summaries import SummaryLearner, bag_quantiles
+from milgpu.learners.summaries import SummaryLearner, bag_quantiles
 from milgpu.learners.svm.on_bags import GaussianBagSVM
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.solvers.kernels import Gram, KernelExpansion, Points
@@ -20,7 +20,7 @@ from milgpu.solvers.svm import SVMSolution
 class SummarySVM(GaussianBagSVM, SummaryLearner):
     """An SVM with the RBF kernel on some quantiles of each feature in a bag. `scale` applies to those too.
 
-    Its time depends on the number of bags, and hardly on that of instances.
+    Its time depends on the number of bags, and hardly on that of instances. Covariates join the summary.
 
     Attributes
     ----------
@@ -37,12 +37,12 @@ class SummarySVM(GaussianBagSVM, SummaryLearner):
     summary_scaler_: Scaler = field(init=False)
     expansion_: KernelExpansion = field(init=False)
 
-    _labels_vary = True
+    capabilities = GaussianBagSVM.capabilities.extended(covariates=True)
 
     def _score_summaries(self, summaries: Tensor) -> Tensor:
         return self.expansion_(self.summary_scaler_.on(summaries.device, torch.float64)(summaries))
 
-    def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         summaries = bag_quantiles(bags, self.quantiles)
         scaler = Scaler.fit(summaries, self.scale)
         points = Points(scaler.on(bags.device, torch.float64)(summaries))

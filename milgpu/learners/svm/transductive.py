@@ -87,7 +87,7 @@ class TransductiveLearner(AlternatingLearner):
     )
     class_weight: dict[Any, float] | str | None = parameter(default="balanced")
 
-    _batched = AlternatingLearner._batched | {"transduction"}
+    capabilities = AlternatingLearner.capabilities.extended(batched=["transduction"])
     _run: ClassVar[type[_Signing]]
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:

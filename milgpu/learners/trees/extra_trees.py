@@ -1,6 +1,7 @@
-"""What the forest learners share: extremely randomised trees, grown by scikit-learn and kept as plain arrays."""
+"""The forest learners: extremely randomised trees, grown by scikit-learn and kept as plain arrays."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import field, replace
 from typing import Any
 
@@ -8,12 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.core.bags import Bags
 from milgpu.core.rules import FRACTION, SEED, at_least, one_of
+from milgpu.core.segments import bag_max, bag_mean
 from milgpu.core.targets import Regression
-from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base import Capabilities, Learner, Solution, Task, parameter, with_parameters
+from milgpu.learners.summaries import SummaryLearner, bag_quantiles
 from milgpu.learners.trees.forest import LEAF, Forest
+from milgpu.runtime import monitor
 from milgpu.runtime.caller import ProcessSetting
 
+POOLINGS = {"mean": bag_mean, "max": bag_max}
 REGRESSION_FEATURES = 0.1  # the share that "auto" takes, if that is more than the square root
 REGRESSION_FEWEST = 5
 LARGEST_STANDARD = 1e30  # of a standardised label, which must fit a float32
@@ -53,11 +59,11 @@ class ForestLearner(Learner):
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the splits, and any rows.")
     forest_: Forest = field(init=False)
 
-    _targets = (*Learner._targets, Regression)
+    capabilities = Capabilities(weights=True).extended([Regression])
 
     def _grown(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None) -> Forest:
         """A forest for rows of shape (rows, features), with codes and weights of shape (rows,)."""
-        if self._has_classes():
+        if self.target_.is_categorical:
             return Forest.joined(self._trees(x, y, weights), 1 / self.trees)
         # scikit-learn takes a variance below 2e-16 for none, and loses the variance of labels with a large offset.
         # Rounding decides between splits that tie, so the standard labels are cut to digits that all units share.
@@ -75,7 +81,7 @@ class ForestLearner(Learner):
         draws_rows = self.max_rows is not None and len(x) > self.max_rows
         # Given None, scikit-learn would draw from NumPy's global generator.
         seed = np.random.default_rng().integers(2**32) if self.random_state is None else self.random_state
-        kind = ExtraTreesClassifier if self._has_classes() else ExtraTreesRegressor
+        kind = ExtraTreesClassifier if self.target_.is_categorical else ExtraTreesRegressor
         grower = kind(
             self.trees,
             min_samples_leaf=self.min_samples_leaf,
@@ -93,16 +99,99 @@ class ForestLearner(Learner):
     def _features_per_split(self, n_features: int) -> int:
         if not isinstance(self.max_features, str):
             return max(1, int(self.max_features * n_features))
-        if self._has_classes():
+        if self.target_.is_categorical:
             return int(n_features**0.5)
         return int(max(n_features**0.5, REGRESSION_FEATURES * n_features, min(n_features, REGRESSION_FEWEST)))
 
     def _forest_scores(self, forest: Forest, x: Tensor) -> Tensor:
         """The probability less 0.5, or the predicted number, of each row."""
         values = forest((x.float() if forest.single else x).cpu().numpy())
-        if self._has_classes():
+        if self.target_.is_categorical:
             values = (values - 0.5).round(12)  # an even vote is negative, however it was summed
         return torch.from_numpy(values).to(x.device)
+
+
+@with_parameters
+class SILForest(ForestLearner):
+    """Extremely randomised trees on instances that take their bags' labels. A score is a probability less 0.5.
+
+    It ranks instances well without tuning. As with any learner on inherited labels, a probability of one half suits
+    neither level as a cut, so by default the fitted cuts are taken from the scores: see `threshold`.
+
+    References
+    ----------
+    Doran and Ray, "Learning instance concepts from multiple-instance data with bags as distributions", AAAI 2014.
+    Geurts, Ernst and Wehenkel, "Extremely randomized trees", Machine Learning 63, 2006.
+    """
+
+    pooling: str = parameter(
+        default="mean",
+        allowed=one_of(*POOLINGS),
+        search=list(POOLINGS),
+        help='A bag scores as the "mean" of its instances, or as their "max", which suits few witnesses in large bags.',
+    )
+
+    min_samples_leaf: int = parameter(default=3)
+
+    capabilities = ForestLearner.capabilities.extended(batched=["pooling"], cpu_only=True)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        return self._forest_scores(self.forest_, bags.x)
+
+    def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
+        return POOLINGS[self.pooling](instance_scores, bags)
+
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        """Tasks that differ only in `pooling` share a forest."""
+        grown: dict[bytes, tuple[Forest, Tensor]] = {}
+        solutions = []
+        for task in monitor.counted("forests", tasks):
+            codes = task.codes(bags)
+            key = task.train.tobytes() + codes.tobytes() + task.counts(bags).tobytes()
+            if key not in grown:
+                training = bags.take(task.train)
+                weights = None if task.weights is None else np.repeat(task.weights, training.sizes)
+                forest = self._grown(training.x, np.repeat(codes[task.train], training.sizes), weights)
+                grown[key] = forest, self._forest_scores(forest, bags.x)
+            task.learner.forest_, instance_scores = grown[key]
+            solutions.append(Solution(task.learner._pooled(instance_scores, bags).cpu().numpy()))
+        return solutions
+
+
+@with_parameters
+class SummaryForest(ForestLearner, SummaryLearner):
+    """Extremely randomised trees on some quantiles of each feature in a bag. A score is a probability less 0.5.
+
+    It needs no tuning, and is often the best single learner of bags. An instance scores as a bag of one, which is
+    unlike any training bag; to rank instances, use `SILForest`. Covariates join the summary.
+
+    References
+    ----------
+    Geurts, Ernst and Wehenkel, "Extremely randomized trees", Machine Learning 63, 2006.
+
+    Examples
+    --------
+    >>> import milgpu
+    >>> data = milgpu.fetch("digits")
+    >>> SummaryForest(trees=20).fit(data.bags, data.labels).predict(data.bags[:3]).shape
+    (3,)
+    """
+
+    capabilities = ForestLearner.capabilities.extended(covariates=True)
+
+    def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
+        self.forest_ = self._grown(bag_quantiles(bags, self.quantiles), y, sample_weight)
+
+    def _score_bags(self, bags: Bags) -> Tensor:
+        """Every quantile of a bag of one is its instance, so the trees read that, and no summary is made."""
+        if bags.n_instances > len(bags):
+            return super()._score_bags(bags)
+        feature = self.forest_.feature
+        on_instances = replace(self.forest_, feature=np.where(feature == LEAF, feature, feature % bags.n_features))
+        return self._forest_scores(on_instances, bags.x)
+
+    def _score_summaries(self, summaries: Tensor) -> Tensor:
+        return self._forest_scores(self.forest_, summaries)
 
 
 def _standardised(y: np.ndarray) -> np.ndarray:

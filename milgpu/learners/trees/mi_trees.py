@@ -9,7 +9,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE, at_least, one_of
 from milgpu.learners.base import parameter, with_parameters
-from milgpu.learners.base.readable import ReadableLearner
+from milgpu.learners.readable import ReadableLearner
 from milgpu.learners.trees.forest import LEAF, Forest
 from milgpu.learners.trees.growing import BestFirst, DepthFirst, Growth, Node, Table
 from milgpu.runtime import monitor

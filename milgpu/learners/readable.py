@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from milgpu.core.parameters import with_parameters
-from milgpu.learners.base.dense import Learner
+from milgpu.learners.base import Capabilities, Learner
 
 DIGITS = 6  # of a threshold, after any that all the values of its feature share, as positions in a genome do
 POINT = 2e-6  # a range of less than this share of a feature's span holds one value
@@ -30,10 +30,7 @@ class ReadableLearner(Learner):
 
     span_: np.ndarray = field(init=False)
 
-    _stays_on_host = True
-
-    def _wants_cuts(self) -> bool:
-        return False
+    capabilities = Capabilities(weights=True, cuts=False, cpu_only=True)
 
     def _note_spans(self, ranges: np.ndarray) -> None:
         """Set `span_` from the ranges of the scaled training features, of shape (features,)."""
@@ -42,7 +39,7 @@ class ReadableLearner(Learner):
     def as_text(self) -> str:
         """The fitted model, in the features' own names and units. Thresholds are rounded to six digits or more."""
         self._check_fitted()
-        if "columns_" not in vars(self):
+        if not hasattr(self, "columns_"):
             return self._as_text(*map(_in_words, self.classes_.tolist()))
         parts = []
         for name, column in zip(self.target_.output_names, self.columns_, strict=True):
@@ -64,7 +61,7 @@ class ReadableLearner(Learner):
         name, level = self._source_of(feature)
         takes_gaps = scaler.fill is not None and low < scaler.fill[feature] <= high
         if level is None:
-            span = self.span_[feature] if "span_" in vars(self) else 0.0
+            span = self.span_[feature] if hasattr(self, "span_") else 0.0
             condition = _interval(name, low, high, span)
             return f"{condition} or missing" if takes_gaps else condition
         takes_level = low < 1 <= high

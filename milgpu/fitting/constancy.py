@@ -8,11 +8,17 @@ import torch
 
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
-from milgpu.core.targets import Regression
+from milgpu.fitting.held_out import LEVELS
 from milgpu.runtime.errors import ConstantScoresWarning
 
 RESOLUTION = 1e-6  # of scores, relative to their size
 FIRST_BAGS = 4
+
+
+def check_scores(bags: Bags, train: np.ndarray, model: Any) -> None:
+    """Have a model that a user will see, and that was fitted to `bags[train]`, check its scores."""
+    if not model._is_inner_fold:
+        model._check_scores(bags, train)
 
 
 def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
@@ -21,16 +27,14 @@ def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
     A few bags are enough to clear a sound model, so more are scored only for as long as the scores stay the same.
     Bags on disk are read only if their means, which the fit has taken already, do not clear the model.
     """
-    if model._is_inner_fold:
-        return
     order = np.random.default_rng(0).permutation(train)
     first = order[:FIRST_BAGS]
-    if isinstance(bags, LazyBags) and not _is_constant(model, model._uncut_scores(_means(bags, first))["bag"]):
+    if isinstance(bags, LazyBags) and not _is_constant(model, model._uncut_scores(_means(bags, first), LEVELS)["bag"]):
         return
     count = FIRST_BAGS
     while True:
-        scores = model._uncut_scores(bags.take(order[:count]))
-        constant = [f"{level}s" for level in ("bag", "instance") if _is_constant(model, scores[level])]
+        scores = model._uncut_scores(bags.take(order[:count]), LEVELS)
+        constant = [f"{level}s" for level in LEVELS if _is_constant(model, scores[level])]
         if not constant:
             return
         if count >= len(train):
@@ -44,6 +48,17 @@ def warn_if_constant(model: Any, bags: Bags, train: np.ndarray) -> None:
     )
 
 
+def warn_if_collapsed(model: Any, scores: np.ndarray, resolution: float) -> None:
+    """Warn if the scores that a solver has for a model's training data differ by no more than it can resolve."""
+    if np.ptp(scores) <= resolution and not model._is_inner_fold:
+        warnings.warn(
+            f"{type(model).__name__} gives all its training data the same score, so its ranking is noise; "
+            "check the features, raise C, or try class_weight='balanced'",
+            ConstantScoresWarning,
+            stacklevel=2,
+        )
+
+
 def _means(bags: LazyBags, chosen: np.ndarray) -> Bags:
     """Each chosen bag's mean, as a bag of one."""
     x = torch.stack([bags.cache.moments(number).mean for number in bags.numbers[chosen].tolist()])
@@ -53,6 +68,5 @@ def _means(bags: LazyBags, chosen: np.ndarray) -> Bags:
 
 
 def _is_constant(model: Any, scores: np.ndarray) -> bool:
-    if isinstance(model.target_, Regression):  # whose units may be tiny, or far from zero
-        scores = model.target_.standardised(scores)
+    scores = model.target_.standardised(scores)  # the labels' units may be tiny, or far from zero
     return bool(np.ptp(scores, axis=0).max() <= RESOLUTION * np.abs(scores).max() + 1e-12)

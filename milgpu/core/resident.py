@@ -9,9 +9,9 @@ from torch import Tensor
 
 from milgpu.core.lazy import Cache, LazyBags
 from milgpu.core.moments import Moments
+from milgpu.core.uploads import uploaded
 from milgpu.runtime import monitor
 from milgpu.runtime.device import is_out_of_memory, memory_budget
-from milgpu.training.uploads import uploaded
 
 
 class Resident:

@@ -1,4 +1,4 @@
-"""A bag as one row: some quantiles of each of its features."""
+"""A bag as one row: some quantiles of each of its features, or their means and variances."""
 
 import numpy as np
 import torch
@@ -8,7 +8,8 @@ from milgpu.core.bags import Bags
 from milgpu.core.blocks import block_values
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least
-from milgpu.learners.base.dense import Learner
+from milgpu.core.segments import bag_sum
+from milgpu.learners.base import Learner
 
 BLOCK_VALUES = 2**23  # of the summaries that the CPU scores at a time
 
@@ -43,17 +44,42 @@ def bag_quantiles(bags: Bags, count: int) -> Tensor:
     return quantiles.flatten(1)
 
 
+def bag_moments(bags: Bags, kept: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each bag's number of instances, mean and centred sum of squares.
+
+    Parameters
+    ----------
+    bags : Bags
+    kept : bool tensor of shape (instances,), optional
+        The instances that count.
+
+    Returns
+    -------
+    count : tensor of shape (bags, 1)
+    mean, squares : tensor of shape (bags, features)
+    """
+    weights = bags.x.new_ones((len(bags.x), 1)) if kept is None else kept[:, None].to(bags.x.dtype)
+    count = bag_sum(weights, bags)
+    mean = bag_sum(weights * bags.x, bags) / count.clamp_min(1)
+    deviations = bags.x - mean.index_select(0, bags.index)
+    return count, mean, bag_sum(weights * deviations.square(), bags)
+
+
+def feature_variance(bags: Bags) -> Tensor:
+    """The variance over all instances, of shape (features,); 1 for a constant feature."""
+    variance = bags.x.var(0, correction=0)
+    return variance.masked_fill(variance <= 1e-24 * bags.x.square().mean(0), 1.0)
+
+
 @with_parameters
 class SummaryLearner(Learner):
-    """A learner on `bag_quantiles`. A subclass defines `_score_summaries`. Covariates join the summary."""
+    """A learner on `bag_quantiles`. A subclass defines `_score_summaries`."""
 
     quantiles: int = parameter(
         default=7,
         allowed=at_least(1),
         help="How many quantiles of each feature stand for a bag, evenly spaced from its least value to its greatest.",
     )
-
-    _takes_covariates = True
 
     def _score_summaries(self, summaries: Tensor) -> Tensor:
         """From shape (bags, quantiles * features) to (bags,)."""

@@ -1,0 +1,112 @@
+"""The eight steps of a fit, from a learner's jobs to its models.
+
+Each step takes only as many jobs as it needs at a time. So an outer fold ends, and can be saved, as soon as its
+learner allows.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from milgpu.core.bags import Bags
+from milgpu.fitting.constancy import check_scores
+from milgpu.fitting.cuts import plan_cuts
+from milgpu.fitting.jobs import Fit, Job, Plans
+from milgpu.fitting.one_vs_rest import plan_one_vs_rest
+from milgpu.fitting.overlap import overlapped
+from milgpu.fitting.pools import Pool, by_pool, make_batches
+from milgpu.fitting.protocol import Capabilities, Solution, Task
+from milgpu.runtime import monitor
+from milgpu.runtime.device import retry_with_less_memory
+
+
+def fit_in_steps(
+    bags: Bags, jobs: Iterable[Job], fit_pools: Callable[[Bags, Iterable[list[Job]]], Iterator[Fit]]
+) -> Iterator[Fit]:
+    """Fit jobs whose learners are of one class.
+
+    Parameters
+    ----------
+    bags : Bags
+    jobs : iterable of Job
+    fit_pools : callable
+        Takes steps 5 to 7 for the jobs of one pool after another: `fit_in_batches`, or the networks' `fit_in_stacks`.
+
+    Returns
+    -------
+    iterator of Fit
+        One for each job, in the jobs' order.
+    """
+    # 1. A job that is to have cuts gains the inner folds from which they are found.
+    cuts = Plans(plan_cuts(bags, job) for job in jobs)
+    # 2. A job of more than two classes, or of several labels, becomes a job of two classes for each.
+    columns = Plans(plan_one_vs_rest(bags, job) for job in cuts.jobs())
+    # 3. Bags of weight 0 are left out, so that they have no effect at all.
+    weighed = (job.with_usable_weights(bags) for job in columns.jobs())
+    # 4. Consecutive jobs with one pool go on together, through steps 5 to 7.
+    fits = fit_pools(bags, by_pool(weighed))
+    # 8. The columns are joined, and the cuts are found.
+    return cuts.results(columns.results(fits))
+
+
+def fit_in_batches(can: Capabilities, bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
+    """Fit the jobs of one pool after another, or of several pools at once if the learner `can`."""
+
+    def fit_pool(jobs: list[Job]) -> Iterable[Fit]:
+        if can.batched is None or jobs[0].pool is None:
+            return _fit_in_turn(Pool(bags, jobs[0]), jobs)
+        return _fit_together(can, Pool(bags, jobs[0]), jobs)
+
+    if can.concurrent and can.batched is not None:
+        return overlapped(lambda jobs: list(fit_pool(jobs)), bags, pools)
+    return chain.from_iterable(map(fit_pool, pools))
+
+
+@torch.inference_mode(False)  # a fit may need gradients, whatever the caller has turned off
+def _fit_together(can: Capabilities, pool: Pool, jobs: list[Job]) -> list[Fit]:
+    # 5. The labels are coded, and the pool's bags are preprocessed, once for all the jobs that do so alike.
+    tasks = [pool.task(job) for job in jobs]
+    fits = {}
+    # 6. The tasks are sorted into as few batches as their parameters and their labels allow.
+    for batch in make_batches(tasks, len(pool.bags), can):
+        # 7. The learner solves each batch.
+        learner = batch[0].learner
+        solutions = retry_with_less_memory(partial(learner.fit_batch, pool.preprocessed(learner), batch))
+        for task, solution in zip(batch, solutions, strict=True):
+            known_scores = partial(_known_scores, pool.position, solution)
+            check = partial(check_scores, pool.source, pool.indices[task.train])
+            fits[id(task)] = Fit(pool.source, partial(_finished, task, solution), known_scores, check)
+    return [fits[id(task)] for task in tasks]
+
+
+def _known_scores(position: np.ndarray, solution: Solution, indices: np.ndarray) -> np.ndarray | None:
+    in_pool = position[indices]
+    return None if solution.bag_scores is None or (in_pool < 0).any() else solution.bag_scores[in_pool]
+
+
+def _finished(task: Task, solution: Solution) -> Any:
+    if solution.finish is not None:
+        with torch.inference_mode(False), monitor.section(task.name):
+            solution.finish()
+    return task.learner
+
+
+def _fit_in_turn(pool: Pool, jobs: list[Job]) -> Iterator[Fit]:
+    """Steps 5 and 7 for one job at a time."""
+
+    @torch.inference_mode(False)
+    def fitted(job: Job) -> Any:
+        task = pool.task(job)
+        with monitor.section(job.name):
+            task.learner._fit_task(pool.preprocessed(task.learner).take(task.train), task)
+        return task.learner
+
+    for job in jobs:
+        if job.learner._is_inner_fold:  # it is fitted when it is asked for, so that its failure stops no other job
+            yield Fit(pool.source, partial(fitted, job))
+        else:
+            yield Fit.of(pool.source, fitted(job), partial(check_scores, pool.source, job.train))

@@ -1,0 +1,136 @@
+"""All that is learned from the training bags' features, for learners that hold them in memory or that stream them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+
+from milgpu.core.bags import Bags
+from milgpu.core.lazy import LazyBags
+from milgpu.core.moments import Moments
+from milgpu.core.resident import moments_on_device
+from milgpu.preprocessing.covariates import CovariateScaler
+from milgpu.preprocessing.drift import TrainingBags
+from milgpu.preprocessing.outliers import Ranges, sample_rows, warn_of_outliers
+from milgpu.preprocessing.scaling import AUTO_KINDS, AutoScaler, Scaler
+from milgpu.runtime.device import retry_with_less_memory
+
+ROBUST_VALUES = 2**24  # the most that a streaming learner's robust scaler is fitted to
+CHANNEL_VALUES = 2**22  # and a scaler of channels
+LARGE_OFFSET = 1e5  # spreads from zero, at which float32 has only about a hundred values within one
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """Fills gaps, scales features and covariates, and remembers the training bags.
+
+    Attributes
+    ----------
+    scaler : Scaler
+        With the features' ranges, unless they are raw pixels.
+    covariate_scaler : CovariateScaler or None
+    training_bags : TrainingBags
+    """
+
+    scaler: Scaler
+    covariate_scaler: CovariateScaler | None
+    training_bags: TrainingBags
+
+    @classmethod
+    def fit(
+        cls, bags: Bags, scale: str | None, device: torch.device, streams: bool = False, float32: bool = False
+    ) -> tuple["Preprocessor", Bags]:
+        """Fit to some training bags, and warn of any outliers among them.
+
+        Parameters
+        ----------
+        bags : Bags
+        scale : str or None
+            The learner's parameter.
+        device : torch.device
+            Where the learner works.
+        streams, float32 : bool
+            As in the learner's `Capabilities`.
+
+        Returns
+        -------
+        Preprocessor
+        Bags
+            As the learner takes them: `preprocessed`, or as they were if it streams them.
+        """
+        covariate_scaler = None if bags.covariates is None else CovariateScaler.fit(bags.covariates, scale)
+        training_bags = TrainingBags.of(bags)
+        held = bags if streams else on_device(bags, device)
+        scaler = _fit_scaler(held, scale, device, streams)
+        if not bags.schema.patch_shape:  # a single pixel's range says nothing
+            ranges = scaler.ranges or Ranges.of(bags)
+            scaler = replace(scaler, ranges=ranges)
+            if float32 and scale is None:
+                is_swamped = (ranges.spread > 0) & (np.abs(ranges.median) > LARGE_OFFSET * ranges.spread)
+                scaler = replace(scaler, shift=np.where(is_swamped, ranges.low, 0.0))
+            if scale != "robust":
+                warn_of_outliers(bags, ranges, scaler.tames)
+        if covariate_scaler and scale != "robust":
+            own = covariate_scaler.scaler
+            warn_of_outliers(covariate_scaler.as_bags(bags), cast(Ranges, own.ranges), own.tames, "covariate")
+        taken = bags if streams else preprocessed(held, scaler.for_training(), covariate_scaler)
+        return cls(scaler, covariate_scaler, training_bags), taken
+
+
+def on_device(bags: Bags, device: torch.device) -> Bags:
+    """The bags, whole, in a device's memory."""
+    bags = bags.loaded()
+    return bags.with_features(bags.x.detach().to(device), bags.schema)
+
+
+def preprocessed(bags: Bags, scaler: Scaler, covariate_scaler: CovariateScaler | None) -> Bags:
+    """Bags in memory, scaled, in float64. Covariates become more features, which are the same throughout a bag."""
+    scaled = scaler(bags)
+    return scaled if covariate_scaler is None else covariate_scaler.appended(scaled)
+
+
+def _fit_scaler(bags: Bags, kind: str | None, device: torch.device, streams: bool) -> Scaler:
+    """It makes no copy of the bags, which may lie on disk."""
+    if isinstance(bags, LazyBags) and device.type != "cpu":
+        retry_with_less_memory(partial(_take_moments, bags, device))
+    if bags.schema.patch_shape and kind is not None:
+        return _by_channel(bags, AUTO_KINDS.get(kind, kind))  # pixels have neither tails nor sentinels
+    if kind == "robust" and streams:
+        return Scaler.fit(sample_rows(bags, ROBUST_VALUES // bags.n_features), kind, bags.schema.impute)
+    if not isinstance(bags, LazyBags) or bags.schema.impute:
+        return Scaler.fit(bags.x.detach(), kind, bags.schema.impute)
+    if kind is None:
+        return Scaler.identity(bags.n_features)
+    return _auto_on_disk(bags, kind, device) if kind in AUTO_KINDS else Scaler.of_moments(bags.moments(), kind)
+
+
+def _by_channel(bags: Bags, kind: str) -> Scaler:
+    """A scaler that treats all the pixels of a channel alike, so that a pattern looks the same wherever it lies."""
+    assert bags.schema.patch_shape is not None
+    height, width, channels = bags.schema.patch_shape
+    pixels = sample_rows(bags, max(1, CHANNEL_VALUES // bags.n_features)).reshape(-1, channels)
+    scaler = Scaler.fit(pixels, kind)
+    return replace(scaler, shift=np.tile(scaler.shift, height * width), scale=np.tile(scaler.scale, height * width))
+
+
+def _take_moments(bags: LazyBags, device: torch.device) -> None:
+    """Have the device take each bag's moments, as the bag is sent there. They serve every fold, and the ranges too."""
+    known = bags.cache.known_moments
+    lacking = cast(LazyBags, bags[np.isin(bags.numbers, list(known), invert=True)])
+    if len(lacking):
+        known.update(zip(lacking.numbers.tolist(), moments_on_device(lacking, device), strict=True))
+
+
+def _auto_on_disk(bags: LazyBags, kind: str, device: torch.device) -> AutoScaler:
+    """Each bag's moments serve every fold. Only if there is something to tame are the bags gone through again."""
+    taming = AutoScaler.taming(Ranges.of(bags), kind)
+    if taming.is_plain:
+        return taming.finished(bags.moments(), kind)
+    tamed = taming.on(device, torch.float64)
+    if device.type == "cpu":
+        moments = Moments.joined(bags.for_each(lambda number: Moments.of(bags.cache[number], tamed), "scaling"))
+    else:
+        moments = retry_with_less_memory(lambda: Moments.joined(moments_on_device(bags, device, tamed)))
+    return taming.finished(moments, kind)
