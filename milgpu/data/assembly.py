@@ -23,6 +23,7 @@ from milgpu.core.labels import (
 )
 from milgpu.core.schema import Schema
 from milgpu.core.targets import target_kind
+from milgpu.core.ties import first_equal
 from milgpu.data.numbers import MISSING
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -113,11 +114,8 @@ def check_spellings(labels: np.ndarray | None, schema: Schema) -> None:
 
 def whole_if_possible(values: np.ndarray) -> np.ndarray:
     """The array as int64 if all its values are whole numbers, and otherwise as it is."""
-    if values.dtype.kind in "iu":
-        return values.astype(np.int64)
-    if values.dtype.kind == "f" and (np.abs(values) < 2**53).all() and (values == values.round()).all():
-        return values.astype(np.int64)
-    return values
+    are_whole = values.dtype.kind == "f" and (np.abs(values) < 2**53).all() and (values == values.round()).all()
+    return values.astype(np.int64) if are_whole or values.dtype.kind in "iu" else values
 
 
 def group_rows(x: np.ndarray, bag_ids: np.ndarray, schema: Schema) -> Bags:
@@ -127,7 +125,15 @@ def group_rows(x: np.ndarray, bag_ids: np.ndarray, schema: Schema) -> Bags:
     return bags
 
 
-def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str) -> np.ndarray:
+def first_known(values: np.ndarray, bags: np.ndarray, n_bags: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each bag's first row with a known value, or -1; and the rows with another value. `bags` has each row's bag."""
+    known = np.flatnonzero(~is_unknown(values))
+    first = np.full(n_bags, -1)
+    first[bags[known[::-1]]] = known[::-1]  # the last assignment holds
+    return first, known[values[known] != values[first[bags[known]]]]
+
+
+def per_bag(values: np.ndarray, bags: Bags, what: str, fix: str) -> np.ndarray:
     """The one value that the rows of each bag give. A row may leave it blank.
 
     Parameters
@@ -136,31 +142,29 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, mend: str) -> np.ndarray:
     bags : Bags
     what : str
         What the values are, such as "label", for errors.
-    mend : str
+    fix : str
         The fix that the error suggests when a bag's rows disagree.
 
     Returns
     -------
     ndarray of shape (bags,)
     """
-    known_rows = np.flatnonzero(~is_unknown(values))
-    known = values[known_rows]
-    bag_index = bags.index.numpy()[known_rows]
-    first = np.flatnonzero(np.diff(bag_index, prepend=-1))
-    present = bag_index[first]
-    if len(present) < len(bags):
-        lacking = np.delete(bags.ids, present)
+    bag_of_row = bags.index.numpy()
+    first, odd = first_known(values, bag_of_row, len(bags))
+    lacking = bags.ids[first < 0]
+    if len(lacking):
         others = f", nor have {len(lacking) - 1} more" if len(lacking) > 1 else ""
-        fix = f"; {FOR_UNLABELLED}" if what == "label" else ""
-        raise InputError(f"bag {lacking[0]} has no {what}{others}{fix}")
-    result = known[first]
-    expected = result[bag_index]
-    differs = known != expected
-    if differs.any():
-        row = differs.argmax()
-        both = listed([expected[row], known[row]])
-        raise InputError(f"the rows of bag {bags.ids[bag_index[row]]} disagree on its {what} ({both}); {mend}")
-    return whole_if_possible(_without_objects(result))
+        remedy = f"; {FOR_UNLABELLED}" if what == "label" else ""
+        raise InputError(f"bag {lacking[0]} has no {what}{others}{remedy}")
+    if len(odd):
+        bag = bag_of_row[odd[0]]
+        raise disagreement(bags.ids[bag], what, values[[first[bag], odd[0]]], fix)
+    return whole_if_possible(_without_objects(values[first]))
+
+
+def disagreement(bag: str, what: str, values: Collection[Any], fix: str) -> InputError:
+    """The error for a bag whose rows give two `values` where it can have one."""
+    return InputError(f"the rows of bag {bag} disagree on its {what} ({listed(values)}); {fix}")
 
 
 def warn_of_unknown_class(labels: np.ndarray | None) -> None:
@@ -267,12 +271,7 @@ def is_copy(column: np.ndarray, codes: np.ndarray) -> bool:
 
 
 def _is_one_to_one(left: np.ndarray, right: np.ndarray) -> bool:
-    left_values, left_codes = np.unique(left, return_inverse=True)
-    right_values, right_codes = np.unique(right, return_inverse=True)
-    if len(left_values) != len(right_values):
-        return False
-    pairs = left_codes * len(right_values) + right_codes
-    return len(np.unique(pairs)) == len(left_values)
+    return np.array_equal(first_equal(left), first_equal(right))
 
 
 def label_codes(labels: np.ndarray) -> np.ndarray:

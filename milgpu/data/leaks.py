@@ -13,7 +13,7 @@ from milgpu.core.schema import find_name
 from milgpu.core.targets import target_kind
 from milgpu.core.ties import first_equal
 from milgpu.data.assembly import FEWEST_TO_JUDGE, is_copy, label_codes
-from milgpu.data.cohorts.patients import SAME_RANKS, behaves_like_patients, join_other_ties, with_bag_columns
+from milgpu.data.cohorts.patients import SAME_RANKS, behaves_like_patients, join_related_groups, with_bag_columns
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -24,12 +24,12 @@ MOST_FOR_COVARIATE = 0.15  # for a refusal; the user chose it, and may well know
 ROWS_FOR_LEVEL = 4  # on average; rarer levels of a text column have one label by chance
 # Why a column is left out:
 COPY = "repeats the label"
-TELLING = "is constant in every bag and nearly gives the label away,"
-SETTLING = "has one label for each of its values,"
+PREDICTIVE = "is constant in every bag and nearly gives the label away,"
+DETERMINING = "has one label for each of its values,"
 INSTANCE_COPY = "equals the instance labels"
 PATIENT = "behaves like a patient's id, with one label for each of its values,"
 # Why a column that may be a fair predictor is warned of:
-DOUBTS = STRONG, INSTANCE_SETTLING = (
+DOUBTS = STRONG, INSTANCE_DETERMINING = (
     "is constant in every bag and predicts the label very well",
     "has one instance label for each of its values",
 )
@@ -77,7 +77,7 @@ def without_label_copies(data: Dataset, options: Options) -> Dataset:
         first_rows = data.bags.x.numpy()[data.bags.starts]
         values = {name: _column(first_rows, columns[name]).astype(str) for name in patients}
         with_bag_columns(data, values, data.bag_ids)
-        join_other_ties(data, options)
+        join_related_groups(data, options)
     schema = data.bags.schema
     kept = sorted(index for name in columns if name not in copies for index in columns[name].values())
     schema = replace(
@@ -132,7 +132,7 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
     for name, values in of_bags.items():
         changes = _changes_along(values, None not in columns[name], data)
         if changes <= MOST_FOR_DOUBT:
-            reasons[name] = TELLING if changes <= MOST_CHANGES else STRONG
+            reasons[name] = PREDICTIVE if changes <= MOST_CHANGES else STRONG
         restates_amounts = changes == 0
         may_be_ids = data.groups is None and not restates_amounts and (values == values.round()).all()
         if may_be_ids and behaves_like_patients(values, data):
@@ -141,7 +141,7 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
         rows = np.flatnonzero(~is_unknown(labels))
         if len(rows) >= FEWEST_TO_JUDGE:
             codes = label_codes(labels[rows])
-            reasons = dict.fromkeys(_settling(codes, x, rows, texts), INSTANCE_SETTLING) | reasons
+            reasons = dict.fromkeys(_determining(codes, x, rows, texts), INSTANCE_DETERMINING) | reasons
             reasons |= dict.fromkeys(_copies_of(labels[rows], codes, x, rows, columns), INSTANCE_COPY)
     for labels in _columns_of(data.labels):
         known = ~is_unknown(labels)
@@ -149,7 +149,7 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
             codes = label_codes(labels[known])
             rows = data.bags.rows_of(known)
             sizes = data.bags.sizes[known]
-            reasons |= dict.fromkeys(_settling(np.repeat(codes, sizes), x, rows, texts), SETTLING)
+            reasons |= dict.fromkeys(_determining(np.repeat(codes, sizes), x, rows, texts), DETERMINING)
             reasons |= dict.fromkeys(_copies_of(labels[known], codes, x, rows, columns, sizes), COPY)
     return {name: reasons[name] for name in columns if name in reasons}
 
@@ -186,7 +186,9 @@ def _are_equal(values: np.ndarray, labels: np.ndarray) -> bool:
     return labels.dtype.kind in "biuf" and np.allclose(values, labels, rtol=1e-6, atol=0)
 
 
-def _settling(codes: np.ndarray, x: np.ndarray, rows: np.ndarray, texts: dict[str, dict[str | None, int]]) -> list[str]:
+def _determining(
+    codes: np.ndarray, x: np.ndarray, rows: np.ndarray, texts: dict[str, dict[str | None, int]]
+) -> list[str]:
     """The text columns in which each level has one label, given the labels' codes in some `rows` of `x`."""
     settling = []
     step = max(1, len(rows) // 1024)

@@ -86,10 +86,18 @@ def seekable(path: Path) -> Path | IO[bytes]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """Open a file as text in which every kind of line end reads as a newline."""
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
+def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
+    """Open a file as text in which every kind of line end reads as a newline. The encoding is found, if need be."""
+    with open_bytes(path) as file, io.TextIOWrapper(file, find_encoding(path, encoding)) as text:
         yield text
+
+
+def numbered_lines(path: Path, encoding: str | None, comment: str | tuple[str, ...] = ()) -> Iterator[tuple[int, str]]:
+    """A file's lines that are neither blank nor begin with `comment`, stripped, each with its number from 1."""
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(map(str.strip, file), 1):
+            if line and not line.startswith(comment):
+                yield number, line
 
 
 def find_encoding(path: Path, given: str | None = None) -> str:

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from milgpu.runtime.errors import InputError, listed
 ROLES = ("bag", "label", "instance_label", "group")
 DIALECT = ("delimiter", "decimal", "encoding", "sheet")  # the options that say how a table is written
 _CHOICES = {"dtype": (AUTO, "float32", "float64"), "dates": ORDERS, "bounds": ("drop", "exact")}
+_LISTS = ("ignore", "keep", "categorical", "coords", "split", "missing", "covariates")
 _OUTCOMES = ("time", "event", "censored", "label_columns")
 _OF_TARGET = ("target", *_OUTCOMES, "instance_label_columns", "covariates", "merge_groups")  # which a model remembers
 # Names for marks that are awkward on a command line.
@@ -142,6 +144,17 @@ class Options:
         values = {name: getattr(self, name) for name in names}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
+    def with_declared(self, bag: str, label: str, nominal: Sequence[str]) -> "Options":
+        """These options, completed with what a file declares: its columns of bags and labels, and those of text."""
+        bag, label = self.bag or bag, self.label or label
+        not_features = (bag, label, self.instance_label, self.group, *self.ignore)
+        categorical = (*self.categorical, *(name for name in nominal if name not in not_features))
+        return replace(self, bag=bag, label=label, categorical=categorical)
+
+    def label_files(self) -> list[Path]:
+        """Those tables of `labels` that are files."""
+        return [Path(table).expanduser() for table in self.labels or () if isinstance(table, str | os.PathLike)]
+
     def weight_columns(self) -> tuple[str, ...]:
         """The names of the column of weights: as given now, and as it was in training."""
         return tuple(name for name in (self.weight, self.remembered("weight")) if name)
@@ -201,9 +214,7 @@ def _target(options: dict[str, Any]) -> str | None:
         raise InputError(f"target={target} takes one column of labels; only target=multilabel takes several")
     if kind.has_several_labels and "label_columns" not in options and "like" not in options:
         raise InputError("target=multilabel needs a column for each of two labels or more, as in label=[a,b]")
-    if "instance_label_columns" in options and len(options["instance_label_columns"]) != len(
-        options.get("label_columns", ())
-    ):
+    if len(options.get("instance_label_columns", ())) not in (0, len(options.get("label_columns", ()))):
         raise InputError("instance_label= takes one column, or one for each of several labels, in their order")
     return MultiLabel.name if "label_columns" in options else target
 
@@ -219,9 +230,7 @@ def _normalised(name: str, value: Any) -> Any:
         if np.ndim(value):
             raise InputError(f"{name}= takes one name, not a {type(value).__name__}")
         return str(value)
-    if name in ("ignore", "keep", "categorical", "coords", "split", "missing", "covariates") or name.endswith(
-        "_columns"
-    ):
+    if name.endswith("_columns") or name in _LISTS:
         columns = [value] if isinstance(value, str | int | float | os.PathLike) else value
         return tuple(map(str, columns))
     if name in ("labels", "splits"):

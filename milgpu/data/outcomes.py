@@ -15,7 +15,7 @@ from milgpu.core.labels import are_alike, as_flags, as_numbers, usual_levels
 from milgpu.core.schema import Schema
 from milgpu.core.targets.survival import survival_labels
 from milgpu.data.assembly import is_missing_label
-from milgpu.data.numbers import looks_like_quantity, parse_number
+from milgpu.data.numbers import as_text, looks_like_quantity, parse_number
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -30,8 +30,9 @@ def has_all(cells: Cells, names: Sequence[str]) -> bool:
     return bool(names) and all(name in cells for name in names)
 
 
-def tidy_cell(cell: object, text: str, decimal: str, options: Options) -> str:
-    """A cell and its `as_text` in the form that `Cells` holds, so that one number has one spelling."""
+def tidy_cell(cell: object, decimal: str, options: Options) -> str:
+    """A cell in the form that `Cells` holds, so that one number has one spelling."""
+    text = as_text(cell)
     if is_missing_label(text) or any(are_alike(text, mark) for mark in options.missing):
         return ""
     number = parse_number(text, decimal if isinstance(cell, str) else ".")
@@ -61,15 +62,13 @@ def with_times(cells: Cells, bags: np.ndarray, options: Options) -> Cells:
 
         def share_of_events(name: str) -> float:
             filled = cells[name] != ""
-            return filled[is_event].sum() / max(1, is_event.sum()) - filled[is_censored].sum() / max(
-                1, is_censored.sum()
-            )
+            among_events, among_censored = (filled[rows].sum() / max(1, rows.sum()) for rows in (is_event, is_censored))
+            return among_events - among_censored
 
         of_events, of_censored = sorted(names, key=share_of_events, reverse=True)  # the user's order breaks a tie
         log.info("took the times of events from %r, and the others from %r", of_events, of_censored)
-        cells = cells | dict.fromkeys(
-            names, np.select([is_event, is_censored], [cells[of_events], cells[of_censored]], "")
-        )
+        times = np.select([is_event, is_censored], [cells[of_events], cells[of_censored]], "")
+        cells = cells | dict.fromkeys(names, times)
     known, rows = np.unique(bags[status != ""], return_index=True)
     is_blank = ~np.isin(known, bags[cells[names[0]] != ""])
     if options.needs_outcomes() and 1 < is_blank.sum() < len(is_blank):

@@ -15,10 +15,10 @@ from milgpu.core.targets import target_kind
 from milgpu.data.assembly import warn_of_unknown_class
 from milgpu.data.cohorts.cohort import with_tables
 from milgpu.data.cohorts.group_bags import merge_groups
-from milgpu.data.cohorts.patients import join_other_ties, with_barcode_patients
+from milgpu.data.cohorts.patients import infer_patient_groups, join_related_groups
 from milgpu.data.formats import anndata, arff, delimited, headerless, matlab, npz, parquet, xlsx
 from milgpu.data.leaks import check_covariates, without_label_copies
-from milgpu.data.opening import content_suffix, errors_named, find_encoding, open_text, table_format
+from milgpu.data.opening import content_suffix, errors_named, open_text, table_format
 from milgpu.data.options import DIALECT, ROLES, Options
 from milgpu.data.public.download import sources
 from milgpu.data.slides.reader import read_slides
@@ -184,14 +184,14 @@ def _finished(data: Dataset, options: Options, judges_features: bool) -> Dataset
                 fault = f"bag {bag} has the label {label!r}{where}, which is no number"
                 raise InputError(f"{fault}; correct it, or name it under missing=")
         data.labels = data.labels.astype(float)
-    with_barcode_patients(data, options)
+    infer_patient_groups(data, options)
     if not options.merge_groups:  # which merges the patients alone
-        join_other_ties(data, options)
+        join_related_groups(data, options)
     if judges_features:
         data = without_label_copies(data, options)
     if options.merge_groups:
         data = merge_groups(data)
-        join_other_ties(data, options)
+        join_related_groups(data, options)
     if options.like is None:
         check_covariates(data, options)
     return data
@@ -252,7 +252,7 @@ def _find_format(source: Any, options: Options) -> str:
 
 
 def _find_text_format(path: Path, suffix: str, options: Options) -> str:
-    with open_text(path, find_encoding(path, options.encoding)) as file:
+    with open_text(path, options.encoding) as file:
         lines = [line.strip() for line in islice(file, 200)]
     rows = [line for line in lines if line and not line.startswith("%")]
     if rows and rows[0].lower().startswith("@relation"):

@@ -1,11 +1,11 @@
-"""Headers as other programs write them. Every table, whatever it is for, gets them from `open_sheet`'s sources."""
+"""Headers as other programs write them. Every table, whatever it is for, gets them from `open_table`'s sources."""
 
 import csv
 import io
 
 import pytest
 
-from milgpu.data.cohorts.label_tables import open_sheet
+from milgpu.data.cohorts.label_tables import open_table
 from milgpu.data.options import Options
 
 NUMBERS = "s0,50,1.5\ns1,51,2.5\ns2,52,3.5\ns3,53,4.5\n"
@@ -43,7 +43,7 @@ ONLY_AS_TEXT = {
 
 
 def check(path, rows, names):
-    sheet = open_sheet(path, Options())
+    sheet = open_table(path, Options())
     assert list(sheet.source.columns) == names.split(",")
     assert sheet.frame.to_numpy().tolist() == [row.split(",") for row in rows.splitlines()]
 

@@ -16,7 +16,7 @@ from milgpu import InputError
 from milgpu.core.lazy import count_readers
 from milgpu.core.moments import Moments
 from milgpu.data.slides.extents import Extents
-from milgpu.data.slides.streaming import SlideFile, StreamedSlide
+from milgpu.data.slides.streaming import SlideFile
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import make, planted
 
@@ -199,11 +199,11 @@ def reads(monkeypatch):
     counts = Counter()
     for name in ("read_into", "pieces"):
 
-        def counted(slide, *arguments, read=getattr(StreamedSlide, name)):  # noqa: B008
+        def counted(slide, *arguments, read=getattr(SlideFile, name)):  # noqa: B008
             counts.update([slide.path])
             return read(slide, *arguments)
 
-        monkeypatch.setattr(StreamedSlide, name, counted)
+        monkeypatch.setattr(SlideFile, name, counted)
     return counts
 
 

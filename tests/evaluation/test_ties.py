@@ -9,7 +9,7 @@ import milgpu
 from milgpu import Bags, BagSearchCV, Dataset, InputError, cross_validate
 from milgpu.core import ties
 from milgpu.core.ties import tied_groups
-from milgpu.data.slides.streaming import SlideFile, StreamedSlide
+from milgpu.data.slides.streaming import SlideFile
 from milgpu.evaluation.validation import apart_from, evaluate, fit_on, given_splits
 from milgpu.learners import MILR, SIL, SILLogistic
 from milgpu.runtime.errors import DataWarning
@@ -129,7 +129,7 @@ def test_copies_on_disk_are_found_without_reading_the_other_slides(tmp_path, mon
     for number, slide in enumerate(slides):
         np.save(tmp_path / f"{number:02}.npy", slide)
     read = []
-    for kind, method in ((SlideFile, "read"), (StreamedSlide, "read_into")):
+    for kind, method in ((SlideFile, "read"), (SlideFile, "read_into")):
         own = getattr(kind, method)
         monkeypatch.setattr(kind, method, lambda self, *a, own=own: read.append(int(self.path.stem)) or own(self, *a))
     bags = milgpu.read(tmp_path).bags

@@ -12,7 +12,10 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import are_alike, as_number, as_weights, same_label
-from milgpu.data.cohorts.patients import completed, with_bag_columns
+from milgpu.core.schema import find_name
+from milgpu.core.ties import first_equal
+from milgpu.data.assembly import disagreement, first_known
+from milgpu.data.cohorts.patients import fill_missing_groups, may_be_groups, with_bag_columns
 from milgpu.data.options import Options
 from milgpu.data.outcomes import has_all, with_covariates
 from milgpu.runtime.errors import InputError, listed
@@ -57,6 +60,17 @@ class BagTable:
         """Add splits after those that it has."""
         self.add("split", {str(number): parts for number, parts in enumerate(splits, len(self.of("split")))})
 
+    def add_groups(self, columns: Mapping[str, np.ndarray], options: Options) -> None:
+        """Add the first of some columns that holds groups. All such must group the bags alike, but in new data."""
+        known = [find_name(name, columns) for name in (options.group, options.remembered("group")) if name]
+        columns = {name: cells for name, cells in columns.items() if name in known or may_be_groups(name, cells)}
+        if options.like is None and len({first_equal(cells).tobytes() for cells in columns.values()}) > 1:
+            fault = f"each of {listed(columns)} could be the group that folds keep together"
+            raise InputError(f"{fault}; name one with group=")
+        self.names["group"] = next(iter(columns), "")
+        if columns:
+            self.columns[GROUP] = columns[self.names["group"]]
+
     def __getitem__(self, rows: np.ndarray) -> "BagTable":
         return replace(self, ids=self.ids[rows], columns={key: texts[rows] for key, texts in self.columns.items()})
 
@@ -65,7 +79,7 @@ class BagTable:
         if has_all(self.of("value"), options.covariates):
             data.bags = with_covariates(data.bags, self.of("value"), options)
         if GROUP in self.columns:
-            data.groups = completed(self.names.get("group", ""), self.columns[GROUP], data.bag_ids, options)
+            data.groups = fill_missing_groups(self.names.get("group", ""), self.columns[GROUP], data.bag_ids, options)
         if self.of("split"):
             data.parts = np.stack(list(self.of("split").values()), 1)
         if WEIGHT in self.columns:
@@ -91,29 +105,19 @@ class Match(NamedTuple):
 
     def per_bag(self, cells: np.ndarray, role: str, name: str = "", fix: str = "keep one") -> np.ndarray:
         """Each bag's one text in a column, or "". Two are an error, but in an "other" column, whose first counts."""
-        values, odd = self._firsts(cells)
+        texts = cells[self.rows]
+        first, odd = first_known(texts, self.bags, len(self.ids))
+        values = np.append(texts, "")[first]
         agree = {"label": same_label, "weight": _are_close}.get(role, are_alike)
-        for bag, text in odd if role != "other" else ():
+        for bag, text in zip(self.bags[odd], texts[odd], strict=True) if role != "other" else ():
             if not agree(values[bag], text):
                 what = {"value": repr(name), "split": "part in a split"}.get(role, role)
-                both = listed([values[bag], text])
-                raise InputError(f"the rows of bag {self.ids[bag]} disagree on its {what} ({both}); {fix}")
+                raise disagreement(self.ids[bag], what, [values[bag], text], fix)
         return values
 
     def is_constant(self, cells: np.ndarray) -> bool:
         """Whether a column has one text in each bag, but for blanks."""
-        return next(self._firsts(cells)[1], None) is None
-
-    def _firsts(self, cells: np.ndarray) -> tuple[np.ndarray, "zip[tuple[int, str]]"]:
-        """Each bag's first text, and the bag and the text of each row that has another."""
-        filled = (cells != "")[self.rows]
-        texts = cells[self.rows[filled]]
-        bags = self.bags[filled]
-        present, first = np.unique(bags, return_index=True)
-        values = np.zeros(len(self.ids), cells.dtype)
-        values[present] = texts[first]
-        odd = texts != values[bags]
-        return values, zip(bags[odd], texts[odd], strict=True)
+        return not len(first_known(cells[self.rows], self.bags, len(self.ids))[1])
 
 
 def _are_close(first: str, second: str) -> bool:

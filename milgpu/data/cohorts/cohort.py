@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,13 @@ from milgpu.data.assembly import assemble, typed_labels, warn_left_out
 from milgpu.data.cohorts.bag_table import GROUP, LABEL, BagTable, Match
 from milgpu.data.cohorts.given_splits import PARTS
 from milgpu.data.cohorts.ids import match_ids
-from milgpu.data.cohorts.label_tables import Matches, bag_table, joined, open_sheet, options_of
+from milgpu.data.cohorts.label_tables import Matches, bag_table, joined, open_table, options_of
 from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.numbers import tidy
-from milgpu.data.opening import content_name, errors_named, find_encoding, open_text, table_format
+from milgpu.data.opening import content_name, errors_named, open_text, table_format
 from milgpu.data.options import DIALECT, Options
 from milgpu.data.outcomes import has_all, outcome_labels
+from milgpu.data.tables.roles import present
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
 
@@ -92,14 +94,12 @@ class Cohort:
 
     def _read_labels(self, dialect: Options, ignored: Sequence[str]) -> None:
         options = self._options
-        sheet = joined([open_sheet(table, dialect) for table in options.labels or ()], options)
+        sheet = reduce(partial(joined, options=options), [open_table(table, dialect) for table in options.labels or ()])
         self.name = sheet.name
         if options.splits:  # they take the place of this table's own
             options = replace(options, split=())
         with errors_named(sheet.name):
-            for name in options.ignore:
-                if find_name(name, ignored) is None:
-                    sheet.source.require(name, "ignore")
+            sheet.source.require_all([name for name in options.ignore if find_name(name, ignored) is None], "ignore")
             own = replace(options, decimal=dialect.decimal, ignore=(*options.ignore, *options.remembered("ignore", ())))
             table = bag_table(sheet, own, self._matches, takes_splits=not options.splits)
             _check_labels(table, sheet.source.columns, options)
@@ -257,7 +257,7 @@ def split_tables(options: Options, dialect: Options, matches: Matches) -> list[t
     tables = []
     by_split: dict[str, dict[str, BagTable]] = {}  # by a file's path without its part, and by that part
     for file, part in zip(given, parts, strict=True):
-        own_dialect = dialect if _is_label_table(file, options) else Options()
+        own_dialect = dialect if isinstance(file, Path) and file in options.label_files() else Options()
         name, table = _read(file, options, own_dialect, matches, part if are_parts else "")
         if part and are_parts:
             table.add_splits([np.full(len(table.ids), part)])
@@ -270,9 +270,8 @@ def split_tables(options: Options, dialect: Options, matches: Matches) -> list[t
     used = {id(table) for own in whole.values() for table in own.values()}
     for pattern, own in by_split.items():
         if not used.issuperset(map(id, own.values())):
-            raise InputError(
-                f"no file of training bags goes with {Path(pattern).name}; name the files of a split alike"
-            )
+            fault = f"no file of training bags goes with {Path(pattern).name}"
+            raise InputError(f"{fault}; name the files of a split alike")
     return tables + [(Path(pattern).name, _stacked(list(own.values()))) for pattern, own in whole.items()]
 
 
@@ -300,26 +299,15 @@ def _expanded(entry: Any) -> Sequence[Any]:
     raise InputError(f"{path} has no split table")
 
 
-def _is_label_table(given: Any, options: Options) -> bool:
-    paths = [Path(table).expanduser() for table in options.labels or () if isinstance(table, str | os.PathLike)]
-    return isinstance(given, Path) and given in paths
-
-
 def _read(given: Any, options: Options, dialect: Options, matches: Matches, part: str) -> tuple[str, BagTable]:
     """A table of the one `part` that its file's name gives is not searched for splits."""
     ids = _one_to_a_line(given) if part else None
     if ids is not None:
         return given.name, BagTable(np.array(ids))
-    sheet = open_sheet(given, dialect)
-    own = Options(  # of the columns that the options name, a split table need have none
-        bag=sheet.source.if_present(options.bag),
-        label=sheet.source.if_present(options.label),
-        split=list(filter(sheet.source.if_present, options.split)),
-        missing=options.missing,
-        format=options.format,
-        bounds=options.bounds,
-        **({} if options.labels else options.of_target()),
-    )
+    sheet = open_table(given, dialect)
+    named = present(sheet.source, options, "bag", "label", "split")  # a split table need have none of these columns
+    named |= {} if options.labels else options.of_target()
+    own = Options(**named, missing=options.missing, format=options.format, bounds=options.bounds)
     with errors_named(sheet.name):
         table = bag_table(sheet, own, matches, is_split_table=not part, takes_splits=not part)
         if not table.of("split") and not part:
@@ -332,7 +320,7 @@ def _one_to_a_line(path: Path) -> list[str] | None:
     """The ids of a file that is a bare list of them, perhaps under a header; else None."""
     if table_format(path) not in (None, "csv"):
         return None
-    with errors_named(path.name), open_text(path, find_encoding(path)) as file:
+    with errors_named(path.name), open_text(path) as file:
         lines = [line for line in (tidy(line).strip('"') for line in file) if line and not line.startswith("# ")]
     if any(re.search("[,;\t|]", line) for line in lines):
         return None

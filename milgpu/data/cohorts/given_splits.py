@@ -2,14 +2,14 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from milgpu.core.labels import as_number
 from milgpu.core.schema import plain
 from milgpu.data.numbers import MISSING
+from milgpu.data.outcomes import Cells
 from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,6 @@ _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "x", "wahr", "vrai", 1.0), True),
     **dict.fromkeys(("false", "f", "no", "n", "", "falsch", "faux", 0.0), False),
 }
-
-
-class Splits(NamedTuple):
-    """For each split an array of each row's part ("train", "val", "test" or ""), and the columns that told them."""
-
-    parts: list[np.ndarray]
-    columns: list[str]
 
 
 def part_named(text: str) -> str:
@@ -60,7 +53,7 @@ def as_flags(cells: np.ndarray) -> np.ndarray | None:
     return None if None in flags else np.array(flags, bool)[codes]
 
 
-def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, meant: Collection[str] = ()) -> Splits:
+def read_splits(columns: Cells, is_named: bool, meant: Collection[str] = ()) -> tuple[list[np.ndarray], list[str]]:
     """Find the splits in some columns. A column that holds one, but cannot be read, is an error.
 
     Parameters
@@ -74,7 +67,10 @@ def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, meant: Collec
 
     Returns
     -------
-    Splits
+    parts : list of ndarray of shape (rows,)
+        For each split, each row's part: "train", "val", "test" or "".
+    used : list of str
+        The columns that told them.
     """
     in_order = sorted(columns, key=lambda name: (len(name), name))
     all_flags = {name: mask for name in in_order if (mask := as_flags(columns[name])) is not None}
@@ -100,7 +96,7 @@ def read_splits(columns: Mapping[str, np.ndarray], is_named: bool, meant: Collec
         raise InputError(f"each of {listed(names[0] for names in found)} could be the split; name one with split=")
     if found:
         log.info("took %s as the split", listed(name for names in found for name in names))
-    return Splits([one for parts in found.values() for one in parts], used)
+    return [one for parts in found.values() for one in parts], used
 
 
 def _from_numbered_flags(flags: dict[str, np.ndarray]) -> list[np.ndarray]:

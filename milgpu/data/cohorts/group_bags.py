@@ -13,10 +13,10 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
-from milgpu.core.labels import differs, is_unknown
 from milgpu.core.lazy import LazyBags
 from milgpu.core.splits import as_groups
-from milgpu.data.cohorts.patients import completed, without_placeholders
+from milgpu.data.assembly import first_known
+from milgpu.data.cohorts.patients import fill_missing_groups, without_placeholders
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 
@@ -40,7 +40,7 @@ def merge_groups(data: Dataset) -> Dataset:
         raise InputError("merge_groups needs the patients; name their column with group=, or say merge_groups=false")
     groups = as_groups(data.groups, len(data)).astype(str)
     if not np.array_equal(groups, data.bag_ids):
-        groups = completed("groups", without_placeholders(groups), data.bag_ids, Options(merge_groups=True))
+        groups = fill_missing_groups("groups", without_placeholders(groups), data.bag_ids, Options(merge_groups=True))
     _, first_bags, group_of_bag = np.unique(groups, return_index=True, return_inverse=True)
     order = np.argsort(first_bags[group_of_bag], kind="stable")
     ordered = data[order]
@@ -74,16 +74,13 @@ def _agreed(values: np.ndarray, starts: np.ndarray, ids: np.ndarray, what: str) 
     """The one value of each run of rows that begins at one of `starts`. An unknown one gives way to a known one."""
     if values.ndim == 2:
         return np.column_stack([_agreed(column, starts, ids, what) for column in values.T])
-    known = ~is_unknown(values)
-    last_known = np.maximum.reduceat(np.where(known, np.arange(len(values)), -1), starts)
-    agreed = values[np.maximum(last_known, starts)]
     group_of_row = np.searchsorted(starts, np.arange(len(values)), "right") - 1
-    disagrees = known & differs(values, agreed[group_of_row])
-    if disagrees.any():
-        row = disagrees.argmax()
-        both = listed(map(_in_words, [values[row], agreed[group_of_row[row]]]))
+    first, odd = first_known(values, group_of_row, len(ids))
+    agreed = values[np.maximum(first, starts)]
+    if len(odd):
+        both = listed(map(_in_words, [agreed[group_of_row[odd[0]]], values[odd[0]]]))
         raise InputError(
-            f"the bags of group {listed(dict.fromkeys(ids[group_of_row[disagrees]]))} disagree on {what} ({both}), "
+            f"the bags of group {listed(dict.fromkeys(ids[group_of_row[odd]]))} disagree on {what} ({both}), "
             "so they cannot be merged; correct that, or leave out merge_groups"
         )
     return agreed

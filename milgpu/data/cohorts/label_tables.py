@@ -6,9 +6,8 @@ The split tables of CLAM, TransMIL and MIL_BASELINE, which have a column for eac
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,16 @@ import pandas as pd
 
 from milgpu.core.labels import same_label
 from milgpu.core.schema import plain
-from milgpu.data.assembly import is_missing_label
-from milgpu.data.cohorts.bag_table import GROUP, LABEL, WEIGHT, BagTable
+from milgpu.data.cohorts.bag_table import LABEL, WEIGHT, BagTable
 from milgpu.data.cohorts.given_splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.cohorts.ids import slide_id
-from milgpu.data.cohorts.patients import group_columns, one_grouping, without_placeholders
+from milgpu.data.cohorts.patients import group_columns, without_placeholders
 from milgpu.data.formats import delimited, parquet, xlsx
 from milgpu.data.opening import errors_named, table_format
-from milgpu.data.options import DIALECT, Options
+from milgpu.data.options import Options
 from milgpu.data.outcomes import has_all, is_labelled
-from milgpu.data.tables.columns import are_amounts, as_texts, find_cells, read_amounts, read_cells, read_weights
-from milgpu.data.tables.roles import USUAL, find_roles, free_columns
+from milgpu.data.tables.columns import Table, as_texts
+from milgpu.data.tables.roles import USUAL, find_cells, find_roles, free_columns
 from milgpu.data.tables.source import Source, frame_source, users_source
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
@@ -39,50 +37,22 @@ Matches = Callable[[Iterable[str]], dict[str, list[int]]]  # from a table's ids 
 MOST_SUSPECTS = 100  # unused columns that are searched for patients; beyond them, a table holds measurements
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """A small table, whole.
-
-    Attributes
-    ----------
-    name : str
-        For messages.
-    source : Source
-    frame : DataFrame
-        The source's cells, as typed or stored.
-    disputes : dict of str to str
-        The columns on which joined tables disagree, each with a row's key.
-    """
-
-    name: str
-    source: Source
-    frame: pd.DataFrame
-    disputes: dict[str, str]
-
-    def texts(self, index: int) -> np.ndarray:
-        """A column's cells as text, of shape (rows,)."""
-        name = self.source.columns[index]
-        if name in self.disputes:
-            raise InputError(f"the tables disagree on the {name!r} of {self.disputes[name]}; keep it in one")
-        return as_texts(self.frame[index], name).by_row()
-
-
 def options_of(table: Any) -> tuple[str, ...]:
     """Those of `DIALECT` that apply to a path or a data frame."""
     return _module(Path(table)).OPTIONS if isinstance(table, str | os.PathLike) else ("decimal",)
 
 
-def open_sheet(table: Any, dialect: Options) -> Sheet:
+def open_table(table: Any, dialect: Options) -> Table:
     """Read a CSV, xlsx or Parquet file with those options of `DIALECT` that apply to it, or take a data frame."""
-    name = Path(table).name if isinstance(table, str | os.PathLike) else "the data frame"
+    name = "the data frame"
     if isinstance(table, str | os.PathLike):
         table = existing_file(table)
+        name = table.name
     elif isinstance(table, pd.Series):
         table = pd.DataFrame({"bag": table.index, "label": table.to_numpy()})
     with errors_named(name):
-        own = Options(**{option: getattr(dialect, option) for option in DIALECT})
-        source = _module(table).source(table, own) if isinstance(table, Path) else users_source(table)
-        return Sheet(name, source, source.load(set(range(len(source.columns))), ".", "float64"), {})
+        source = _module(table).source(table, dialect) if isinstance(table, Path) else users_source(table)
+        return Table(source, source.load(set(range(len(source.columns))), ".", "float64"), name)
 
 
 def _module(path: Path) -> Any:
@@ -92,18 +62,14 @@ def _module(path: Path) -> Any:
     return module
 
 
-def joined(sheets: Sequence[Sheet], options: Options) -> Sheet:
-    """One table from several. Those with the same columns are stacked; others are joined on the slide or patient."""
-    return reduce(lambda left, right: _join(left, right, options), sheets)
-
-
-def _join(left: Sheet, right: Sheet, options: Options) -> Sheet:
+def joined(left: Table, right: Table, options: Options) -> Table:
+    """One table from two. Those with the same columns are stacked; others are joined on the slide or patient."""
     name = f"{left.name} and {right.name}"
     names = list(left.source.columns)
     places = [left.source.find(column) if column else None for column in right.source.columns]  # among the left's
     if None not in places and len(places) == len(names):
         frame = pd.concat([left.frame.astype(object), right.frame.astype(object).set_axis(places, axis=1)])
-        return Sheet(name, frame_source(frame, names), frame, left.disputes)
+        return Table(frame_source(frame, names), frame, name, left.disputes)
 
     with errors_named(name):
         left_key, right_key = _keys(left, right, options)
@@ -124,17 +90,17 @@ def _join(left: Sheet, right: Sheet, options: Options) -> Sheet:
                 disputes[names[place]] = key
         both[place] = both[place].where(first != "", cells)
     frame = both[list(range(len(names)))]
-    return Sheet(name, frame_source(frame, names), frame, disputes)
+    return Table(frame_source(frame, names), frame, name, disputes)
 
 
-def _as_keys(sheet: Sheet, index: int) -> list[str]:
+def _as_keys(sheet: Table, index: int) -> list[str]:
     """A column's ids without extensions and letter case, unless that would make two of them one."""
     texts = sheet.texts(index).tolist()
     keys = [slide_id(text).casefold() for text in texts]
     return keys if len(set(keys)) == len(set(texts)) else texts
 
 
-def _keys(left: Sheet, right: Sheet, options: Options) -> tuple[int, int]:
+def _keys(left: Table, right: Table, options: Options) -> tuple[int, int]:
     """The columns to join on: the slides' if both tables have one, else the patients', else the one they share."""
     for ours, theirs in zip(_id_columns(left.source, options), _id_columns(right.source, options), strict=True):
         pairs = [(one, other) for one in ours for other in theirs if {*_as_keys(left, one)} & {*_as_keys(right, other)}]
@@ -159,13 +125,13 @@ def _id_columns(source: Source, options: Options) -> tuple[list[int], list[int]]
 
 
 def bag_table(
-    sheet: Sheet, options: Options, matches: Matches, is_split_table: bool = False, takes_splits: bool = True
+    sheet: Table, options: Options, matches: Matches, is_split_table: bool = False, takes_splits: bool = True
 ) -> BagTable:
     """Read a table in any of the layouts of `docs/cohorts.md`.
 
     Parameters
     ----------
-    sheet : Sheet
+    sheet : Table
     options : Options
         They name its columns.
     matches : callable
@@ -181,25 +147,24 @@ def bag_table(
         With a row for each mention of a bag.
     """
     has_bags = any(plain(name) in (*USUAL["bag"][0], *USUAL["bag"][1]) for name in sheet.source.columns)
-    table = None if has_bags else _from_part_columns(sheet, takes_splits)
+    table = None if has_bags else _from_part_columns(sheet, options, takes_splits)
     if table is None:
-        table = _from_rows(sheet, options, matches, is_split_table, takes_splits)
-    elif options.weight is not None:
+        return _from_rows(sheet, options, matches, is_split_table, takes_splits)
+    if options.weight is not None:
         raise InputError("weight= needs a table with a row for each slide, and this has a column for each part")
-    if (labels := table.columns.get(LABEL)) is not None:
-        marks = [text for text in set(labels.tolist()) if is_missing_label(text, options.missing)]
-        table.columns[LABEL] = np.where(np.isin(labels, marks), "", labels)
     return table
 
 
-def _from_part_columns(sheet: Sheet, takes_splits: bool) -> BagTable | None:
+def _from_part_columns(sheet: Table, options: Options, takes_splits: bool) -> BagTable | None:
     """Read a table with a column of ids for each part, perhaps beside one of labels; None if it has another layout."""
     ids: dict[str, np.ndarray] = {}
     labels: dict[str, np.ndarray] = {}
     for index, name in enumerate(sheet.source.columns):
         match = _PART_COLUMN.fullmatch(plain(name))
-        if match:
-            (labels if match["content"] == "label" else ids)[match["part"]] = sheet.texts(index)
+        if match and match["content"] == "label":
+            labels[match["part"]] = sheet.labels(index, Options(missing=options.missing)).by_row()
+        elif match:
+            ids[match["part"]] = sheet.texts(index)
     if not any(PARTS[word] == "train" and as_flags(cells) is None for word, cells in ids.items()):
         return None
     table = BagTable(np.concatenate(list(ids.values())))
@@ -210,7 +175,7 @@ def _from_part_columns(sheet: Sheet, takes_splits: bool) -> BagTable | None:
     return table
 
 
-def _from_rows(sheet: Sheet, options: Options, matches: Matches, is_split_table: bool, takes_splits: bool) -> BagTable:
+def _from_rows(sheet: Table, options: Options, matches: Matches, is_split_table: bool, takes_splits: bool) -> BagTable:
     source = sheet.source
     if options.format != "slides":  # then `bag` names the data's column, which this table may call otherwise
         options = replace(options, bag=source.if_present(options.bag))
@@ -232,15 +197,19 @@ def _from_rows(sheet: Sheet, options: Options, matches: Matches, is_split_table:
 
     names = {role: source.columns[index] for role, index in roles.items()}
     table = BagTable(sheet.texts(roles["bag"]), {}, names, roles["bag"] in groups and "group" not in roles)
-    _add_labels(table, sheet, roles.get("label"), options, is_split_table)
+    outcomes = sheet.cells(find_cells(source, options, is_needed=not is_split_table), options, table.ids)
+    table.add("value", outcomes)
+    if has_all(outcomes, options.outcome_columns()):  # a row's label is then all their texts
+        by_row = zip(*(outcomes[name].tolist() for name in options.outcome_columns()), strict=True)
+        table.columns[LABEL] = np.where(is_labelled(outcomes, options), list(map(" / ".join, by_row)), "")
+    elif "label" in roles:
+        table.columns[LABEL] = sheet.labels(roles["label"], options).by_row()
     if not is_split_table or len(groups) == 1:
-        patients = {
-            name: own if name == names["bag"] else without_placeholders(own) for name, own in texts(groups).items()
-        }
-        names["group"], found = one_grouping(patients, options)
-        table.columns |= {} if found is None else {GROUP: found}
+        of_patients = texts(groups).items()
+        patients = {name: own if name == names["bag"] else without_placeholders(own) for name, own in of_patients}
+        table.add_groups(patients, options)
     if "weight" in roles:
-        table.columns[WEIGHT] = read_weights(source, sheet.frame, roles["weight"], options.decimal)
+        table.columns[WEIGHT] = sheet.weights(roles["weight"], options.decimal)
     unused = [index for index in others if index not in roles.values() and source.columns[index] not in sheet.disputes]
     table.add("other", texts(unused[:MOST_SUSPECTS]))
     if takes_splits:
@@ -249,29 +218,13 @@ def _from_rows(sheet: Sheet, options: Options, matches: Matches, is_split_table:
         if not options.split:
             cells |= {name: own for name, own in (table.of("other") | texts(groups)).items() if holds_parts(set(own))}
         meant = [name for name in cells if re.search("split|fold", plain(name))]
-        table.add_splits(read_splits(cells, is_named, meant).parts)
+        table.add_splits(read_splits(cells, is_named, meant)[0])
     log.info("%s: took %s", sheet.name, ", ".join(f"{name!r} as the {role}" for role, name in names.items() if name))
     return table
 
 
-def _add_labels(table: BagTable, sheet: Sheet, label: int | None, options: Options, is_split_table: bool) -> None:
-    """Give a table its labels, outcomes and covariates. The label of a row with several outcomes is all their texts."""
-    columns = find_cells(sheet.source, options, not is_split_table, not is_split_table)
-    for index in columns.values():
-        sheet.texts(index)  # which refuses a column that joined tables dispute
-    cells = read_cells(sheet.source, sheet.frame, columns, options, table.ids)
-    table.add("value", cells)
-    if has_all(cells, options.outcome_columns()):
-        outcomes = zip(*(cells[name].tolist() for name in options.outcome_columns()), strict=True)
-        table.columns[LABEL] = np.where(is_labelled(cells, options), list(map(" / ".join, outcomes)), "")
-    elif label is not None:
-        table.columns[LABEL] = sheet.texts(label)
-        if are_amounts(sheet.source, sheet.frame, label, options):
-            table.columns[LABEL] = read_amounts(sheet.source, sheet.frame, label, options)
-
-
 def _guess_bags(
-    sheet: Sheet, usual: int | None, options: Options, others: list[int], groups: list[int], may_be_last: bool
+    sheet: Table, usual: int | None, options: Options, others: list[int], groups: list[int], may_be_last: bool
 ) -> int | None:
     """The column of the bags, by the names: the `usual` one, or else the files, the last one left, or the patients."""
     names = sheet.source.columns
@@ -286,7 +239,7 @@ def _guess_bags(
 
 
 def _matching_bags(
-    sheet: Sheet, guess: int | None, options: Options, others: list[int], groups: list[int], matches: Matches
+    sheet: Table, guess: int | None, options: Options, others: list[int], groups: list[int], matches: Matches
 ) -> int:
     """The `guess`, unless none of its ids is a bag's and another column has them. A doubt is for the user to settle."""
     names = sheet.source.columns

@@ -16,7 +16,7 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import as_number
 from milgpu.core.metrics import spearman
-from milgpu.core.schema import find_name, plain
+from milgpu.core.schema import plain
 from milgpu.core.targets import target_kind
 from milgpu.core.ties import FEWEST_GROUPS, connected, first_equal, same_groups, same_names
 from milgpu.data.assembly import is_missing_label
@@ -50,35 +50,15 @@ def group_columns(free: Mapping[int, str], of_bags: bool = False) -> list[int]:
     return [index for index, name in free.items() if _GROUP.fullmatch(name)] + patients
 
 
-def one_grouping(columns: Mapping[str, np.ndarray], options: Options) -> tuple[str, np.ndarray | None]:
-    """The name and the cells of the first column of groups. All must group the bags alike, but in new data."""
-    known = [find_name(name, columns) for name in (options.group, options.remembered("group")) if name]
-    columns = {name: cells for name, cells in columns.items() if name in known or _may_be_groups(name, cells)}
-    if not columns:
-        return "", None
-    first, groups = next(iter(columns.items()))
-    for others in columns.values():
-        pairs = set(zip(groups.tolist(), others.tolist(), strict=True))
-        if not len(pairs) == len(set(groups)) == len(set(others)) and options.like is None:
-            raise InputError(
-                f"each of {listed(columns)} could be the group that folds keep together; name one with group="
-            )
-    return first, groups
-
-
 def is_group_name(name: str) -> bool:
     """Whether a column's name leaves no doubt that it groups the bags."""
     return bool(_GROUP.fullmatch(plain(name)) or _PATIENT.fullmatch(plain(name)))
 
 
-def _may_be_groups(name: str, cells: np.ndarray) -> bool:
+def may_be_groups(name: str, cells: np.ndarray) -> bool:
     """A column of a less certain name must look the part: `case` may say who is ill, and `donor` whether alive."""
     values = set(cells.tolist())
-    if holds_parts(values):
-        return False
-    if is_group_name(name):
-        return True
-    return len(values - {""}) > FEW
+    return not holds_parts(values) and (is_group_name(name) or len(values - {""}) > FEW)
 
 
 def without_placeholders(cells: np.ndarray) -> np.ndarray:
@@ -87,7 +67,7 @@ def without_placeholders(cells: np.ndarray) -> np.ndarray:
     return np.where(np.isin(cells, nobody), "", cells)
 
 
-def completed(column: str, groups: np.ndarray, ids: np.ndarray, options: Options) -> np.ndarray:
+def fill_missing_groups(column: str, groups: np.ndarray, ids: np.ndarray, options: Options) -> np.ndarray:
     """The groups, in which a bag without one stands alone. That is an error if the column is surely the patient's."""
     is_blank = groups == ""
     if not is_blank.any():
@@ -109,7 +89,7 @@ def barcode_patient(name: str) -> str:
     return match[0].upper() if match else ""
 
 
-def with_barcode_patients(data: Dataset, options: Options) -> None:
+def infer_patient_groups(data: Dataset, options: Options) -> None:
     """Make the patients that the bags' ids show the groups, or join them with the groups that a column gave."""
     names = list(map(str, data.bag_ids.tolist()))
     all_names = " ".join(names).upper()  # one search, where most tables have no barcode
@@ -137,24 +117,23 @@ def with_barcode_patients(data: Dataset, options: Options) -> None:
 
 
 def with_bag_columns(data: Dataset, columns: Mapping[str, np.ndarray], ids: np.ndarray) -> None:
-    """Keep for `join_other_ties` some columns that are no features. Each has a text for each of the bags `ids`."""
+    """Keep for `join_related_groups` some columns that are no features. Each has a text for each of the bags `ids`."""
     if columns:
         by_id = {name: dict(zip(ids.tolist(), cells.tolist(), strict=True)) for name, cells in columns.items()}
         schema = data.bags.schema
         data.bags.schema = schema.with_options(**{_PENDING: schema.options.get(_PENDING, {}) | by_id})
 
 
-def join_other_ties(data: Dataset, options: Options) -> None:
+def join_related_groups(data: Dataset, options: Options) -> None:
     """Join the groups that are one name spelt in two ways, and those that share a value in a column of ids.
 
     A column is passed over if it would leave too few groups for folds, as a site's or a sex's would.
     """
     remembered = dict(data.bags.schema.options)
-    pending = remembered.pop(_PENDING, {})
-    columns = pending if options.group is None else {}
+    columns = remembered.pop(_PENDING, {})
     if data.groups is not None:
         data.groups = data.groups[same_groups(data.bags, data.groups)]
-    if columns:
+    if columns and options.group is None:
         _join_columns(data, columns, remembered)
     if not options.allow_overlap:
         _join_structures(data)
@@ -185,7 +164,7 @@ def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered:
         is_named_so = bool(_PERSON.search(name))
         is_like_patients = data.groups is None and behaves_like_patients(first, data, is_named_so)
         if is_id_name(name) or (is_like_patients and (is_named_so or not _are_amounts(cells, data))):
-            candidates.append((not _labels_go_by(first, data), -len(np.unique(first)), name, names[first]))
+            candidates.append((not _labels_depend_on(first, data), -len(np.unique(first)), name, names[first]))
     given = np.char.add("patient of ", data.bag_ids.astype(str)) if data.groups is None else data.groups
     for is_apart_from_labels, _, name, names in sorted(candidates, key=lambda candidate: candidate[:3]):
         is_loose = is_apart_from_labels and not _PERSON.search(name)
@@ -195,7 +174,7 @@ def _join_columns(data: Dataset, columns: dict[str, dict[Any, str]], remembered:
         joined = connected([before, names])
         if len(np.unique(joined)) == len(np.unique(before)):
             continue
-        if not _suits_folds(joined, before, data):
+        if not _leaves_enough_groups(joined, before, data):
             log.info("column %r is no feature, and would leave too few groups for folds; group= takes it", name)
             continue
         log.info("bags with the same %r stay in one fold; group= names another column, and ignore= turns it down", name)
@@ -232,10 +211,10 @@ def behaves_like_patients(values: np.ndarray, data: Dataset, is_named_so: bool =
     fewest = max(min(len(data) / 20, 2 * FEWEST_GROUPS), 2 * codes.max() + 3 if data.has_classes else 0)
     if n_values < fewest or (codes[first] != codes).any():
         return False
-    return is_named_so or (n_values >= FEWEST_GROUPS and _labels_go_by(first, data))
+    return is_named_so or (n_values >= FEWEST_GROUPS and _labels_depend_on(first, data))
 
 
-def _labels_go_by(first: np.ndarray, data: Dataset) -> bool:
+def _labels_depend_on(first: np.ndarray, data: Dataset) -> bool:
     """Whether nearly every bag has the label of the first bag of its group, where chance would not give it that."""
     if data.labels is None:
         return False
@@ -248,7 +227,7 @@ def _labels_go_by(first: np.ndarray, data: Dataset) -> bool:
     return bool(n_repeats >= FEWEST_REPEATS and expected >= FEWEST_REPEATS / 2 and n_differing <= expected / 4)
 
 
-def _suits_folds(first: np.ndarray, before: np.ndarray, data: Dataset) -> bool:
+def _leaves_enough_groups(first: np.ndarray, before: np.ndarray, data: Dataset) -> bool:
     """Whether joined groups leave room for the usual ten folds, or are needed since the labels go by them."""
     counts = np.bincount(first)
     n_groups = np.count_nonzero(counts)
@@ -261,8 +240,8 @@ def _suits_folds(first: np.ndarray, before: np.ndarray, data: Dataset) -> bool:
     leaves_room = (of_class >= np.minimum(of_class_before, FEWEST_GROUPS)).all()
     n_before = len(np.unique(before))
     if data.groups is not None and n_groups < n_before / 10:  # beside patients, a hospital asks another question
-        return bool(leaves_room) and _labels_go_by(first, data)
-    return bool(leaves_room or n_groups >= min(2 * FEWEST_GROUPS, n_before / 3) or _labels_go_by(first, data))
+        return bool(leaves_room) and _labels_depend_on(first, data)
+    return bool(leaves_room or n_groups >= min(2 * FEWEST_GROUPS, n_before / 3) or _labels_depend_on(first, data))
 
 
 def _has_amounts(data: Dataset) -> bool:

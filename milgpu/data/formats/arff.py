@@ -1,13 +1,13 @@
 """Weka's relational ARFF: a bag id, a relational attribute that holds the instances, and a class."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
 from milgpu.core.dataset import Dataset
-from milgpu.data.opening import find_encoding, open_text
+from milgpu.data.opening import numbered_lines
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source
@@ -39,23 +39,12 @@ def read(path: Path, options: Options) -> Dataset:
     if len(bag_columns) < 2:
         raise InputError("it needs a bag id as its first attribute and a class as its last")
     source = _source(data_lines, header, [*bag_columns, *header.inner], merges=options.bag is not None)
-
-    bag = options.bag or bag_columns[0]
-    label = options.label or bag_columns[-1]
-    not_features = (bag, label, options.instance_label, options.group, *options.ignore)
-    nominal_features = [name for name in header.nominal if name not in not_features]
-    options = replace(options, bag=bag, label=label, categorical=(*options.categorical, *nominal_features))
-    return read_table(source, options)
+    return read_table(source, options.with_declared(bag_columns[0], bag_columns[-1], header.nominal))
 
 
 def _sections(path: Path, options: Options) -> tuple[list[_Line], list[_Line]]:
     """The lines above `@data` and those below it, without comments and blank lines."""
-    lines = []
-    with open_text(path, find_encoding(path, options.encoding)) as file:
-        for number, raw in enumerate(file, 1):
-            line = raw.strip()
-            if line and not line.startswith("%"):
-                lines.append((number, line))
+    lines = list(numbered_lines(path, options.encoding, "%"))
     for index, (_, line) in enumerate(lines):
         if line.lower().startswith("@data"):
             return lines[:index], lines[index + 1 :]
@@ -115,12 +104,8 @@ def _rows(number: int, line: str, header: _Header) -> list[list[str]]:
     instances = bag_values.pop(header.relational).strip()
     if instances in ("", "?"):
         raise InputError(f"row {number}: bag {bag_values[0]} is empty; every bag needs an instance")
-    rows = []
-    for instance in instances.splitlines():
-        if instance.strip():
-            instance_values = _split_values(number, instance, len(header.inner))
-            rows.append(bag_values + instance_values)
-    return rows
+    filled = filter(str.strip, instances.splitlines())
+    return [bag_values + _split_values(number, instance, len(header.inner)) for instance in filled]
 
 
 def _split_values(number: int, line: str, count: int) -> list[str]:

@@ -6,7 +6,6 @@
 """
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import pandas as pd
 from milgpu.core.dataset import Dataset
 from milgpu.data.assembly import from_row_labels, group_rows, typed_labels
 from milgpu.data.numbers import AUTO, dtype_for, sample_blocks
-from milgpu.data.opening import COMPRESSIONS, content_name, content_suffix, find_encoding, open_text
+from milgpu.data.opening import COMPRESSIONS, content_name, content_suffix, find_encoding, numbered_lines, open_text
 from milgpu.data.options import Options
 from milgpu.data.tables.parsing import Delimited
 from milgpu.data.tables.reader import read_table
@@ -48,25 +47,13 @@ def read_c45(path: Path, options: Options) -> Dataset:
     class_column = "(class)" if "class" in attributes else "class"
     columns = [*attributes, class_column]
     source = _c45_source(data_file, columns, options)
-    return read_table(source, _with_roles(options, attributes, columns), row_labels=True)
-
-
-def _with_roles(options: Options, attributes: dict[str, str], columns: list[str]) -> Options:
-    """The user's options, completed with what the schema says of each column."""
-    bag = options.bag or columns[0]
-    label = options.label or columns[-1]
     discrete = [name for name, kind in attributes.items() if not kind.startswith(("continuous", "ignore"))]
-
     unused = [name for name, kind in attributes.items() if kind.startswith("ignore")]
     if options.bag is None and columns[1] in discrete:  # the instance's name
         unused.append(columns[1])
-    unused = [name for name in unused if name != bag and name not in options.keep]
-    ignore = (*options.ignore, *unused)
-
-    not_features = (bag, label, options.instance_label, options.group, *ignore)
-    discrete_features = [name for name in discrete if name not in not_features]
-    categorical = (*options.categorical, *discrete_features)
-    return replace(options, bag=bag, label=label, ignore=ignore, categorical=categorical)
+    unused = [name for name in unused if name not in (options.bag or columns[0], *options.keep)]
+    options = replace(options, ignore=(*options.ignore, *unused))
+    return read_table(source, options.with_declared(columns[0], class_column, discrete), row_labels=True)
 
 
 def _c45_source(path: Path, columns: list[str], options: Options) -> Source:
@@ -87,7 +74,7 @@ def _c45_source(path: Path, columns: list[str], options: Options) -> Source:
 
 def _attributes(path: Path, options: Options) -> dict[str, str]:
     """The kind of each attribute in a `.names` file, by name."""
-    with open_text(path, find_encoding(path, options.encoding)) as file:
+    with open_text(path, options.encoding) as file:
         text = re.sub(r"\|.*", "", file.read())  # `|` begins a comment
     # An entry ends at a full stop before white space, or where a line begins with the next `name:`.
     entries = re.split(r"\.(?:\s+|$)|\n(?=[^\n,:]+:)", text)
@@ -108,26 +95,14 @@ def _attributes(path: Path, options: Options) -> dict[str, str]:
 def read_uci_mi(path: Path, options: Options) -> Dataset:
     """Read a file in Vanwinckelen's layout. The features are named `f1`, `f2`, and so on."""
     encoding = find_encoding(path, options.encoding)
-    with open_text(path, encoding) as file:
-        lines_above, first_row = _first_row(file)
-    n_features = len(first_row) - len(_LEADING_COLUMNS)
+    number, first_row = next(numbered_lines(path, encoding, "%"), (1, ""))
+    n_features = len(first_row.split()) - len(_LEADING_COLUMNS)
     if n_features < 1:
-        raise InputError(
-            f"row {lines_above + 1} needs a bag, its label, an instance, its label and at least one feature"
-        )
-    features = [f"f{number}" for number in range(1, n_features + 1)]
+        raise InputError(f"row {number} needs a bag, its label, an instance, its label and at least one feature")
+    features = [f"f{index}" for index in range(1, n_features + 1)]
     columns = [*_LEADING_COLUMNS, *features]
-    source = Source(columns, Delimited(path, encoding, " ", lines_above, len(columns)).load)
+    source = Source(columns, Delimited(path, encoding, " ", number - 1, len(columns)).load)
     return read_table(source, replace(options, ignore=(*options.ignore, "instance")))
-
-
-def _first_row(lines: Iterable[str]) -> tuple[int, list[str]]:
-    """The index and the cells of the first line that is neither blank nor a comment."""
-    for index, line in enumerate(lines):
-        cells = line.split()
-        if cells and not cells[0].startswith("%"):
-            return index, cells
-    return 0, []
 
 
 def read_mill(path: Path, options: Options) -> Dataset:
@@ -135,17 +110,14 @@ def read_mill(path: Path, options: Options) -> Dataset:
     bag_ids = []
     labels = []
     rows = []
-    with open_text(path, find_encoding(path, options.encoding)) as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            cells = [cell.strip() for cell in line.strip().removesuffix(",").split(",")]
-            if len(cells) < 3 or not cells[1] or ":" in cells[2]:
-                raise InputError(f"row {number} must begin with an instance name, a bag name and a label")
-            _, bag_id, label, *pairs = cells
-            bag_ids.append(bag_id)
-            labels.append(None if label in ("", "?") else label)
-            rows.append(_sparse_row(number, pairs))
+    for number, line in numbered_lines(path, options.encoding):
+        cells = [cell.strip() for cell in line.removesuffix(",").split(",")]
+        if len(cells) < 3 or not cells[1] or ":" in cells[2]:
+            raise InputError(f"row {number} must begin with an instance name, a bag name and a label")
+        _, bag_id, label, *pairs = cells
+        bag_ids.append(bag_id)
+        labels.append(None if label in ("", "?") else label)
+        rows.append(_sparse_row(number, pairs))
     x = _dense_matrix(rows, options)
     bags = group_rows(x, np.array(bag_ids), options.schema(width=x.shape[1], dtype=x.dtype.name))
     return from_row_labels(bags, typed_labels(labels)[bags.source_rows])

@@ -16,10 +16,11 @@ from milgpu.data.assembly import (
     from_row_labels,
     group_rows,
     is_copy,
+    label_codes,
     per_bag,
     whole_if_possible,
 )
-from milgpu.data.cohorts.patients import completed, without_placeholders
+from milgpu.data.cohorts.patients import fill_missing_groups, without_placeholders
 from milgpu.data.numbers import dtype_for
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
@@ -79,7 +80,8 @@ def from_variables(variables: dict[str, Any], options: Options, export: str) -> 
 
     if x.dtype == object or x.ndim == 3:
         matrices = list(x) if x.ndim == 3 else _cell_array_bags(x, vectors)
-        bags = Bags.from_list(matrices, ids=_text_ids(ids, len(matrices)), schema=options.schema())
+        text_ids = (np.arange(len(matrices)) if ids is None else ids).astype(str)
+        bags = Bags.from_list(matrices, ids=text_ids, schema=options.schema())
         x = bags.x.numpy()
         sizes = bags.sizes
         if names is None and _ends_in_labels(bags, vectors, options):
@@ -104,19 +106,17 @@ def from_variables(variables: dict[str, Any], options: Options, export: str) -> 
         x = x.astype(dtype_for(x, options.dtype), copy=False)
     schema = schema.with_options(dtype=x.dtype.name)
     if sizes is not None:
-        bags = Bags(x, sizes, ids=_text_ids(ids, len(sizes)), schema=schema)
+        bags = Bags(x, sizes, ids=(np.arange(len(sizes)) if ids is None else ids).astype(str), schema=schema)
         return _with_rest(_with_labels(bags, vectors, None), vectors, coords, options)
     assert ids is not None
     bags = group_rows(x, ids, schema)
-    assert bags.source_rows is not None
-    first_rows = bags.source_rows[bags.starts]
-    return _with_rest(_with_labels(bags, vectors, ids[first_rows]), vectors, coords, options)
+    return _with_rest(_with_labels(bags, vectors, ids[bags.source_rows][bags.starts]), vectors, coords, options)
 
 
 def _with_rest(data: Dataset, vectors: dict[str, np.ndarray], coords: np.ndarray | None, options: Options) -> Dataset:
     """Check the groups, and add the instances' ids and coordinates. Guessed ones that do not fit are left out."""
     if data.groups is not None and data.groups.dtype.kind == "U" and not np.array_equal(data.groups, data.bag_ids):
-        data.groups = completed("group", without_placeholders(data.groups), data.bag_ids, options)
+        data.groups = fill_missing_groups("group", without_placeholders(data.groups), data.bag_ids, options)
     n_instances = data.bags.n_instances
     order = np.arange(n_instances) if data.bags.source_rows is None else data.bags.source_rows
     if coords is not None and coords.dtype == object:  # a cell for each bag
@@ -206,12 +206,6 @@ def _vector(value: Any, name: str) -> np.ndarray:
     return whole_if_possible(array.ravel())
 
 
-def _text_ids(ids: np.ndarray | None, n_bags: int) -> np.ndarray:
-    if ids is None:
-        ids = np.arange(n_bags)
-    return ids.astype(str)
-
-
 def _cell_array_bags(cells: np.ndarray, vectors: dict[str, np.ndarray]) -> list[np.ndarray]:
     """The bags of a cell array. If it has a second column, of labels, that goes into `vectors`."""
     if cells.ndim == 2 and min(cells.shape) > 1:
@@ -240,9 +234,7 @@ def _ends_in_labels(bags: Bags, vectors: dict[str, np.ndarray], options: Options
     last_column = bags.x[:, -1].numpy()
     if len(np.unique(last_column)) != 2 or bags.n_instances < FEWEST_TO_JUDGE:
         return False
-    bag_maxima = np.maximum.reduceat(last_column, bags.starts)
-    _, label_codes = np.unique(labels, return_inverse=True)
-    return is_copy(bag_maxima, label_codes)
+    return is_copy(np.maximum.reduceat(last_column, bags.starts), label_codes(labels))
 
 
 def _has_id_and_class_columns(x: np.ndarray) -> bool:
@@ -292,10 +284,8 @@ def _recoded_label_column(column: np.ndarray, labels: np.ndarray, bags: Bags) ->
     """A label column as instance labels, coded like the rows' bag `labels`. None if it is constant in every bag."""
     is_positive = column == column.max()
     first_is_positive = np.repeat(is_positive[bags.starts], bags.sizes)
-    if (is_positive == first_is_positive).all():
-        return None
     classes = np.unique(labels)
-    if len(classes) == 1:  # as new data may have; the other class then has no name
+    if (is_positive == first_is_positive).all() or len(classes) == 1:  # as in new data, where the other has no name
         return None
     positive = labels[is_positive][0]
     negative = classes[classes != positive][0]
@@ -306,16 +296,9 @@ def _bag_indices(ids: np.ndarray, role: str) -> np.ndarray:
     """Each bag's index into a per-bag vector. The ids must count from 0 or 1, or else appear in sorted order."""
     rank = np.argsort(np.argsort(ids))
     in_order = (np.diff(rank) == 1).all()
-    if not in_order and not _are_counters(ids):
+    are_counters = ids.dtype.kind in "iu" and any(np.array_equal(ids, rank + lowest) for lowest in (0, 1))
+    if not in_order and not are_counters:
         raise InputError(
             f"its {role}s may follow the bags' first appearance or their sorted ids; give one for each row"
         )
     return rank
-
-
-def _are_counters(ids: np.ndarray) -> bool:
-    """Whether distinct `ids` are 0, 1, 2, ... or 1, 2, 3, ..., in any order."""
-    if ids.dtype.kind not in "iu":
-        return False
-    lowest = int(ids.min())
-    return lowest in (0, 1) and int(ids.max()) == lowest + len(ids) - 1

@@ -1,7 +1,7 @@
 """Public data sets by name. `docs/datasets.md` credits their makers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from milgpu.core.dataset import Dataset
+from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema
 from milgpu.core.targets import MultiLabel
 from milgpu.data.assembly import group_rows
@@ -33,7 +34,7 @@ SPECIES = ("BRCR", "WIWR", "PSFL", "RBNU", "DEJU", "OSFL", "HETH", "CBCH", "VATH
 
 
 @dataclass(frozen=True)
-class Table:
+class UciTable:
     """Where one of the five UCI tables of Vanwinckelen et al. is stored, and how it is labelled and split.
 
     Attributes
@@ -52,11 +53,11 @@ class Table:
 
 
 TABLES = {
-    "adult": Table({"adult.data": 0, "adult.test": 1}, ">50K", None),
-    "diabetes": Table({"pima-indians-diabetes.csv": 0}, "1", 0.2),
-    "spam": Table({"spambase.data": 0}, "1", 0.35),
-    "tictactoe": Table({"tic-tac-toe.data": 0}, "negative", 0.2),
-    "transfusion": Table({"transfusion.data": 1}, "1", 0.2),
+    "adult": UciTable({"adult.data": 0, "adult.test": 1}, ">50K", None),
+    "diabetes": UciTable({"pima-indians-diabetes.csv": 0}, "1", 0.2),
+    "spam": UciTable({"spambase.data": 0}, "1", 0.35),
+    "tictactoe": UciTable({"tic-tac-toe.data": 0}, "negative", 0.2),
+    "transfusion": UciTable({"transfusion.data": 1}, "1", 0.2),
 }
 # The paper's configurations of each table: (positive instances in a positive bag, bag size).
 _SMALL_BAGS = [(1, 2), (1, 3), (2, 3)]
@@ -83,10 +84,9 @@ def load_table(table: str) -> tuple[Any, np.ndarray, np.ndarray]:
         The columns are named `f0`, `f1`, and so on. Categories are text.
     is_positive : bool ndarray of shape (rows,)
     file_index : ndarray of shape (rows,)
-        The index, into `Table.files`, of the file that each row came from.
+        The index, into `UciTable.files`, of the file that each row came from.
     """
-    if table not in TABLES:
-        raise InputError(f"table must be one of {', '.join(TABLES)}; got {table!r}")
+    one_of(*TABLES).check("table", table)
     parts = [
         pd.read_csv(local_file(f"uci/{name}"), header=None, skiprows=lines_above, skipinitialspace=True)
         for name, lines_above in TABLES[table].files.items()
@@ -127,16 +127,11 @@ def uci(
     Dataset
         With bag labels and instance labels. `bags.source_rows` are indices into the whole table.
     """
-    if part not in ("all", "train", "test"):
-        raise InputError(f"part must be all, train or test; got {part!r}")
+    one_of("all", "train", "test").check("part", part)
     features, is_positive, file_index = load_table(table)
     test_share = TABLES[table].test_share
     is_test = file_index > 0 if test_share is None else _stratified_mask(is_positive, test_share, random_state)
-    rows = np.arange(len(features))
-    if part == "train":
-        rows = rows[~is_test]
-    elif part == "test":
-        rows = rows[is_test]
+    rows = np.arange(len(features)) if part == "all" else np.flatnonzero(is_test == (part == "test"))
     x = pd.get_dummies(features, prefix_sep="=").iloc[rows]
     data = make_bags(x, is_positive[rows], positives, size, n_bags=n_bags, random_state=random_state)
     data.bags.source_rows = rows[data.bags.source_rows]
@@ -210,20 +205,19 @@ def sival(positive: int | str = "ajaxorange", negative: int | str = "candlewithh
     return Dataset(bags, labels.astype(np.int64), instance_labels=on_object.astype(np.int64))
 
 
-def _class_numbers(positive: int | str, negative: int | str) -> tuple[int, int]:
-    positive_number = _class_number(positive)
-    negative_number = _class_number(negative)
-    if positive_number == negative_number:
-        raise InputError(f"positive and negative are both {SIVAL_CLASSES[positive_number - 1]}; name two classes")
-    return positive_number, negative_number
-
-
-def _class_number(given: int | str) -> int:
-    """A class's number from 1, given that or its name."""
-    for number, name in enumerate(SIVAL_CLASSES, 1):
-        if str(given).lower() in (name, str(number)):
+def _number_of(given: int | str, names: Sequence[str], option: str) -> int:
+    """The number from 1 of one of some `names`, given that or the name."""
+    for number, name in enumerate(names, 1):
+        if str(given).lower() in (name.lower(), str(number)):
             return number
-    raise InputError(f"SIVAL has no class {given!r}; give a number from 1 to 25 or one of {', '.join(SIVAL_CLASSES)}")
+    raise InputError(f"{option} must be a number from 1 to {len(names)}, or one of {', '.join(names)}; got {given!r}")
+
+
+def _class_numbers(positive: int | str, negative: int | str) -> tuple[int, int]:
+    first, second = (_number_of(given, SIVAL_CLASSES, "a class of SIVAL") for given in (positive, negative))
+    if first == second:
+        raise InputError(f"positive and negative are both {SIVAL_CLASSES[first - 1]}; name two classes")
+    return first, second
 
 
 def _class_table(number: int) -> np.ndarray:
@@ -246,8 +240,7 @@ def _musk1() -> Dataset:
 
 
 def _mutagenesis(representation: str = "atoms") -> Dataset:
-    if representation not in ("atoms", "bonds", "chains"):
-        raise InputError(f"representation must be atoms, bonds or chains; got {representation!r}")
+    one_of("atoms", "bonds", "chains").check("representation", representation)
     data = _file(f"mutagenesis/mutagenesis-{representation}.arff")
     # Isomers have equal bags, but are different molecules, which the published folds part.
     data.bags.schema = data.bags.schema.with_options(without_copies=True)
@@ -255,8 +248,7 @@ def _mutagenesis(representation: str = "atoms") -> Dataset:
 
 
 def _uci_mi(table: str = "diabetes", positives: int = 1, size: int = 2) -> Dataset:
-    if table not in CONFIGURATIONS:
-        raise InputError(f"table must be one of {', '.join(CONFIGURATIONS)}; got {table!r}")
+    one_of(*TABLES).check("table", table)
     if (positives, size) not in CONFIGURATIONS[table]:
         known = ", ".join(f"{count}/{bag_size}" for count, bag_size in CONFIGURATIONS[table])
         raise InputError(f"{table} comes with positives/size of {known}; got {positives}/{size}")
@@ -265,7 +257,8 @@ def _uci_mi(table: str = "diabetes", positives: int = 1, size: int = 2) -> Datas
 
 def _birds(species: int | str = "BRCR") -> Dataset:
     """One species against the rest, or "all" as several labels. An unannotated segment has an unknown label."""
-    numbers = np.arange(1, len(SPECIES) + 1) if species == "all" else np.array([_species_number(species)])
+    chosen = SPECIES if species == "all" else [species]
+    numbers = np.array([_number_of(own, SPECIES, "species, unless it is all,") for own in chosen])
     # In all three files, a row begins with the id of a recording, which is a bag.
     features = np.loadtxt(local_file("birds/hja_birdsong_features.txt"), delimiter=",", skiprows=1)
     annotations = np.loadtxt(local_file("birds/hja_birdsong_instance_labels.txt"), delimiter=",", skiprows=1)
@@ -283,14 +276,6 @@ def _birds(species: int | str = "BRCR") -> Dataset:
         return Dataset(bags, labels, instance_labels=instance_labels[:, 0])
     bags.schema = Schema().with_options(label_columns=list(SPECIES))
     return Dataset(bags, labels, instance_labels=instance_labels, target=MultiLabel.name)
-
-
-def _species_number(species: int | str) -> int:
-    """A species' number from 1, given that or its code."""
-    for number, code in enumerate(SPECIES, 1):
-        if str(species).upper() in (code, str(number)):
-            return number
-    raise InputError(f"species must be a number from 1 to 13, all, or one of {', '.join(SPECIES)}; got {species!r}")
 
 
 CATALOGUE: dict[str, Callable[..., Dataset]] = {

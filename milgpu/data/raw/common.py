@@ -5,15 +5,17 @@ import logging
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from milgpu.core.origins import differences
-from milgpu.runtime.errors import DataWarning, InputError, how_to_install, listed
+from milgpu.data.numbers import one_line
+from milgpu.runtime.errors import DataWarning, InputError, WriteError, how_to_install, listed
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
@@ -28,7 +30,7 @@ def optional(module: str, extra: str) -> ModuleType:
         raise InputError(f"this needs {module.partition('.')[0]} ({error}); {how_to_install(extra)}") from error
 
 
-def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
+def prefetched(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
     """`map(work, items)` on some threads, which keep only a few results ahead of the reader."""
     pool = ThreadPoolExecutor(threads, "milgpu-extract")
     waiting: deque[Future[Result]] = deque()
@@ -79,8 +81,18 @@ class Extracted:
 
     def fail(self, name: str, reason: str) -> None:
         """Note and log that one is left out."""
-        self.failed[name] = " ".join(reason.split())
+        self.failed[name] = one_line(reason)
         log.warning("left out %s: %s", name, self.failed[name])
+
+    @contextmanager
+    def noting_failure(self, name: str) -> Iterator[None]:
+        """Inside, an `InputError` leaves out the one of this name, and the work goes on."""
+        try:
+            yield
+        except WriteError:  # no input's fault
+            raise
+        except InputError as error:
+            self.fail(name, str(error))
 
     def check(self, things: str) -> None:
         """Warn if some failed, and raise `InputError` if all did."""

@@ -1,8 +1,8 @@
 """One molecule, from a SMILES or a record to its conformers and their descriptors. Importing this needs RDKit."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -104,11 +104,6 @@ def from_record(record: str) -> Any:
     return mol
 
 
-def without_coordinates(mol: Any) -> Any:
-    """A record's molecule as its SMILES would give it."""
-    return from_smiles(Chem.MolToSmiles(mol)).mol
-
-
 def _check_size(mol: Any) -> None:
     if mol.GetNumHeavyAtoms() > MOST_ATOMS:
         raise InputError(f"it has {mol.GetNumHeavyAtoms():,} heavy atoms, and the limit is {MOST_ATOMS:,}")
@@ -175,23 +170,6 @@ def _usual_length(bond: Any) -> float:
     return radii * ((1 + share) / 2 if has_large_atom else share)
 
 
-def scaffold_and_key(parent: Any) -> tuple[str, str]:
-    """The SMILES of a molecule's Murcko scaffold, or its own if it has no ring; and the first block of its InChIKey.
-
-    Neither depends on protonation, isotopes or stereochemistry, nor the key on where a mobile hydrogen is drawn.
-    """
-    mol = neutral(parent)
-    return Murcko.MurckoScaffoldSmiles(mol=mol) or Chem.MolToSmiles(mol), structure_key(parent)
-
-
-class Conformer(NamedTuple):
-    """Its energy in kcal/mol above its molecule's lowest (NaN without a force field), descriptors, and mol block."""
-
-    energy: float
-    descriptors: np.ndarray
-    block: str
-
-
 def descriptor_names(kinds: Sequence[str]) -> list[str]:
     """The names of the features of some keys of `DESCRIPTORS`."""
     return [f"{kind}_{name}" for kind in kinds for name in (SHAPES if kind == "shape" else range(WIDTHS[kind]))]
@@ -239,23 +217,43 @@ def pruned(mol: Any, energies: np.ndarray, energy_window: float, rmsd: float) ->
     return kept
 
 
-def generated(
-    mol: Any, kinds: Sequence[str], count: int, energy_window: float, rmsd: float, seed: int
-) -> list[Conformer]:
-    """A molecule's pruned conformers, the lowest in energy first."""
-    mol, energies = embedded(mol, count, seed)
-    kept = pruned(mol, energies, energy_window, rmsd)
-    return [_described(mol, number, energies[number] - energies.min(), kinds) for number in kept]
+def describe_molecule(structure: str | list[str], settings: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """The conformers of a SMILES or of an SDF's records, their scaffold and key, and what their owner should be told.
+
+    Records in true 3D stay unmoved and unpruned. Conformers that are made come with the lowest in energy first.
+    The scaffold is the SMILES of Murcko's, or the molecule's own if it has no ring. Neither it nor the key depends on
+    protonation, isotopes or stereochemistry.
+    """
+    given = []
+    n_false = 0  # records that only claim to be 3D
+    if isinstance(structure, str):
+        parent = from_smiles(structure)
+    else:
+        parents = [parent_of(from_record(record)) for record in structure]
+        parent = parents[0]
+        given = [mol for own in parents if (mol := with_true_geometry(own.mol)) is not None]
+        n_false = sum(own.mol.GetConformer().Is3D() for own in parents) - len(given)
+    if given:
+        energies = np.concatenate([energies_of(mol, 0) for mol in given])
+        found = [(mol, -1, energy) for mol, energy in zip(given, energies - energies.min(), strict=True)]
+    else:
+        mol = parent.mol if isinstance(structure, str) else from_smiles(Chem.MolToSmiles(parent.mol)).mol
+        mol, energies = embedded(mol, settings["conformers"], seed)
+        kept = pruned(mol, energies, settings["energy_window"], settings["rmsd"])
+        found = [(mol, number, energies[number] - energies.min()) for number in kept]
+    plain = neutral(parent.mol)
+    return {
+        "scaffold": Murcko.MurckoScaffoldSmiles(mol=plain) or Chem.MolToSmiles(plain),
+        "key": structure_key(parent.mol),
+        "doubts": parent.doubts,
+        "has_false_3d": n_false > 0,
+        "conformers": [_described(*conformer, settings["descriptors"]) for conformer in found],
+    }
 
 
-def as_given(mols: Sequence[Any], kinds: Sequence[str]) -> list[Conformer]:
-    """The conformers of an SDF's records, which have all their hydrogens, unmoved and unpruned."""
-    energies = np.concatenate([energies_of(mol, 0) for mol in mols])
-    return [_described(mol, -1, energy, kinds) for mol, energy in zip(mols, energies - energies.min(), strict=True)]
-
-
-def _described(mol: Any, number: int, energy: float, kinds: Sequence[str]) -> Conformer:
+def _described(mol: Any, number: int, energy: float, kinds: Sequence[str]) -> tuple[float, list[float], str]:
+    """Its energy in kcal/mol above its molecule's lowest (NaN without a force field), descriptors, and mol block."""
     values = np.concatenate([DESCRIPTORS[kind](mol, number) for kind in kinds]).astype(np.float32)
     if not np.isfinite(values).all():
         raise InputError(f"its descriptor {descriptor_names(kinds)[np.isfinite(values).argmin()]} is not finite")
-    return Conformer(float(energy), values, Chem.MolToMolBlock(mol, confId=number))
+    return float(energy), values.tolist(), Chem.MolToMolBlock(mol, confId=number)

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from milgpu.core.rules import BOOLEAN
+from milgpu.data.numbers import one_line
 from milgpu.data.raw.backbones import Backbone, Recipe, backbone_of, load_backbone, plainly_pooled
 from milgpu.data.raw.hub import ModelFiles
 from milgpu.runtime.caller import isolated
@@ -166,9 +167,8 @@ class Encoder:
         except (RuntimeError, ValueError, AssertionError, MemoryError) as error:  # timm asserts its size
             if isinstance(error, MemoryError) or is_out_of_memory(error):
                 raise InputError(f"a batch of {len(tiles)} tiles does not fit in memory; lower batch_size") from error
-            reason = " ".join(str(error).split())
             shape = (len(tiles), 3, *tiles.shape[1:3])
-            raise InputError(f"the encoder does not take the shape {shape} ({reason}); set pixels") from error
+            raise InputError(f"the encoder does not take the shape {shape} ({one_line(error)}); set pixels") from error
 
 
 def _named_backbone(encoder: Any, arguments: Mapping[str, Any] | None) -> tuple[str, Backbone]:

@@ -23,7 +23,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.origins import OF_ONE_IMAGE
 from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
 from milgpu.data.assembly import warn_left_out
-from milgpu.data.raw.common import Extracted, ahead, check_same_settings, relative_path
+from milgpu.data.raw.common import Extracted, check_same_settings, prefetched, relative_path
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
 from milgpu.data.raw.image_files import find_images
 from milgpu.data.raw.pictures import (
@@ -43,7 +43,7 @@ from milgpu.data.slides.arrays import opened
 from milgpu.data.slides.survey import EXTRACTION, extraction_of, tiling_of
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
-from milgpu.runtime.errors import DataWarning, InputError, WriteError, listed
+from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import Location, replacing, sharing
 
 log = logging.getLogger(__name__)
@@ -167,7 +167,7 @@ def extract_images(
     if not sources:
         report.check("images")
     outputs = {name: _output(folder, name, source.image) for name, source in sources.items()}
-    stored = _stored_settings(folder)
+    stored = {path: _Stored.of(path).settings for path in sorted(folder.rglob("*.h5"))}
     own_files = {*outputs.values(), *(folder / f"{name}.h5" for name in files)}
     _check_scales(sources, {path: own for path, own in stored.items() if path not in own_files}, mpp)
 
@@ -187,12 +187,8 @@ def extract_images(
         _drop_if_changed(files[name][0], _output(folder, name, files[name][0]))
     with sharing(folder, ".h5", nested=True):
         for name in monitor.counted("images", sources):
-            try:
+            with report.noting_failure(name):
                 extraction.one(sources[name], outputs[name], report)
-            except WriteError:  # no image's fault
-                raise
-            except InputError as error:
-                report.fail(name, str(error))
     report.check("images")
     if extraction.on_tinted_glass:
         message = f"the grey or tinted background of {listed(extraction.on_tinted_glass)} counts as tissue"
@@ -202,6 +198,21 @@ def extract_images(
         warnings.warn(f"{message}; if their camera has fewer bits, scale them to 16", DataWarning, stacklevel=2)
     _warn_of_orphans(folder, files, report.failed)
     return report
+
+
+class _Stored(NamedTuple):
+    """What a file of features says of its making: its settings, its image, that one's `_stamp`, and its `_cut`."""
+
+    settings: dict[str, Any] | None
+    image: Path | None
+    stamp: str
+    cut: str | None
+
+    @classmethod
+    def of(cls, path: Path) -> "_Stored":
+        with opened(path) as content:
+            image = getattr(tiling_of(path, content), "image", None)
+            return cls(extraction_of(content), image, content.attrs.get("stamp", ""), content.attrs.get("cut"))
 
 
 class _Source(NamedTuple):
@@ -226,21 +237,16 @@ def _sources(
     users = users_resolutions(slide_mpp, list(files))
     headers = {}
     for name in monitor.counted("headers", files):
-        try:
+        with report.noting_failure(name):
             if len(files[name]) > 1:
                 raise InputError(f"{' and '.join(file.name for file in files[name])} have one name; rename one")
             if by_image is not None and name not in by_image:
                 raise InputError("the table has no point in it")
             headers[name] = read_header(files[name][0])
-        except InputError as error:
-            report.fail(name, str(error))
     sources = {}
     for name, header in with_users(headers, users, overrule=not isinstance(slide_mpp, Real)).items():
-        try:
+        with report.noting_failure(name):
             size = tile_size(header, tile, mpp)
-        except InputError as error:
-            report.fail(name, str(error))
-        else:
             sources[name] = _Source(files[name][0], header, size, scale_of(header, mpp), (by_image or {}).get(name))
     nominal = [name for name, source in sources.items() if source.header.is_nominal]
     if nominal:
@@ -252,13 +258,10 @@ def _drop_unusable(sources: dict[str, _Source], depth: BitDepth, report: Extract
     """Try the images without a scale until one can be read, so that none stops the run that would fail anyway."""
     without_scale = [name for name, source in sources.items() if not source.scale]
     for name in without_scale if len(without_scale) < len(sources) else ():
-        try:
-            with open_picture(sources[name].image) as picture:
-                depth.check(picture, sources[name].image.name)
-                return
-        except InputError as error:
-            report.fail(name, str(error))
-            del sources[name]
+        with report.noting_failure(name), open_picture(sources[name].image) as picture:
+            depth.check(picture, sources[name].image.name)
+            return
+        del sources[name]
 
 
 def _output(folder: Path, name: str, image: Path) -> Path:
@@ -266,14 +269,6 @@ def _output(folder: Path, name: str, image: Path) -> Path:
     path = folder / f"{name}.h5"
     stored = path.with_name(f"{image.stem}.h5")
     return stored if image.stem.lower().endswith(".ome") and stored.exists() else path
-
-
-def _stored_settings(folder: Path) -> dict[Path, dict[str, Any] | None]:
-    settings = {}
-    for path in sorted(folder.rglob("*.h5")):
-        with opened(path) as content:
-            settings[path] = extraction_of(content)
-    return settings
 
 
 def _check_scales(sources: dict[str, _Source], others: dict[Path, dict[str, Any] | None], mpp: float | None) -> None:
@@ -287,16 +282,10 @@ def _check_scales(sources: dict[str, _Source], others: dict[Path, dict[str, Any]
         warnings.warn(f"{message}; extract their images again, into the same folder", DataWarning, stacklevel=3)
 
 
-def _image_of(path: Path) -> Path | None:
-    with opened(path) as content:
-        tiling = tiling_of(path, content)
-    return tiling.image if tiling else None
-
-
 def _warn_of_orphans(folder: Path, names: Collection[str], failed: Collection[str]) -> None:
     """Other features may be those of another folder of images, which is fine as long as these exist."""
     others = {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.h5"))}
-    images = {name: _image_of(path) for name, path in others.items() if name not in names}
+    images = {name: _Stored.of(path).image for name, path in others.items() if name not in names}
     orphans = [name for name, image in images.items() if image is None or not image.exists()]
     orphans += [name for name in failed if name in others]
     if orphans:
@@ -328,20 +317,15 @@ class _Extraction:
     def one(self, source: _Source, path: Path, report: Extracted) -> None:
         """Write an image's features, unless they are there, and are of the tiles that would be cut."""
         stamp = _stamp(source.image, source.points)
-        other = None
-        is_unchanged = False
-        if path.exists():
-            other = _image_of(path)
-            with opened(path) as earlier:
-                is_unchanged = earlier.attrs.get("stamp") == stamp
-                is_current = is_unchanged and earlier.attrs.get("cut") == _cut(source)
-                count = len(earlier["coords"])
-            if not is_unchanged and other is not None and other.exists() and not other.samefile(source.image):
+        _, other, stored_stamp, cut = _Stored.of(path) if path.exists() else (None, None, "", None)
+        if stored_stamp != stamp:
+            if other is not None and other.exists() and not other.samefile(source.image):
                 raise InputError(f"{path} holds the features of {other}; rename one image, or choose another out")
-        if not is_unchanged:
             path.unlink(missing_ok=True)  # those of the image as it was must not outlive a failure
-        if is_unchanged and is_current:
+        if (stored_stamp, cut) == (stamp, _cut(source)):
             report.reused += 1
+            with opened(path) as earlier:
+                count = len(earlier["coords"])
             if other is not None and not other.exists():
                 with _editing(path) as file:
                     file.attrs["image"] = relative_path(source.image, path)
@@ -418,7 +402,7 @@ class _Extraction:
         starts = range(0, len(corners), self.batch_size)
         batches = (corners[start : start + self.batch_size] for start in starts)
         readers = 1 if self.encoder.device.type == "cpu" else torch.get_num_threads()
-        with closing(ahead(partial(self._tiles, picture, size), batches, readers)) as read_ahead:
+        with closing(prefetched(partial(self._tiles, picture, size), batches, readers)) as read_ahead:
             for start, tiles in zip(monitor.counted("batches", starts), read_ahead, strict=True):
                 features = self.encoder(tiles)
                 if not np.isfinite(features).all():
@@ -440,10 +424,9 @@ def _editing(path: Path) -> Iterator[h5py.File]:
 
 def _drop_if_changed(image: Path, path: Path) -> None:
     """Delete the features of an image as it was, now that it has become unusable."""
-    if path.exists() and image.exists() and _image_of(path) == image.resolve():
-        with opened(path) as content:
-            has_changed = content.attrs["stamp"].split()[:2] != _stamp(image, None).split()[:2]
-        if has_changed:
+    if path.exists() and image.exists():
+        stored = _Stored.of(path)
+        if stored.image == image.resolve() and stored.stamp.split()[:2] != _stamp(image, None).split()[:2]:
             path.unlink()
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 
 from milgpu.core.schema import find_name, plain
-from milgpu.data.cohorts.label_tables import open_sheet
+from milgpu.data.cohorts.label_tables import open_table
 from milgpu.data.numbers import one_line, parse_number, tidy
 from milgpu.data.opening import content_suffix, errors_named, find_encoding, open_text, unpacker
 from milgpu.data.options import Options
@@ -82,13 +82,13 @@ def _is_smiles_name(column: str, smiles: str | None) -> bool:
 
 
 def _read_table(table: Any, dialect: Options) -> pd.DataFrame:
-    sheet = open_sheet(table, dialect)
+    sheet = open_table(table, dialect)
     return pd.DataFrame({own: sheet.texts(index) for index, own in enumerate(sheet.source.columns) if own}, dtype=str)
 
 
 def _lines(path: Path, encoding: str | None, most: int | None = None) -> list[str]:
     """A file's lines, without blank ones and comments."""
-    with open_text(path, find_encoding(path, encoding)) as file:
+    with open_text(path, encoding) as file:
         return [line.strip(" \n") for line in islice(file, most) if tidy(line) and not line.startswith("#")]
 
 

@@ -25,7 +25,7 @@ from milgpu.core.targets import NAMES
 from milgpu.data.formats.parquet import STATED, stated_in
 from milgpu.data.numbers import one_line
 from milgpu.data.options import Options
-from milgpu.data.raw.common import Extracted, ahead, check_same_settings, optional, relative_path
+from milgpu.data.raw.common import Extracted, check_same_settings, optional, prefetched, relative_path
 from milgpu.data.reading import read
 from milgpu.data.tables.roles import EXTRACTED_ROLES, KEY
 from milgpu.runtime import monitor
@@ -159,17 +159,6 @@ class _Chunk(NamedTuple):
     path: Path
 
 
-class _Row(NamedTuple):
-    """One conformer in the table; `molecule` is an index."""
-
-    molecule: int
-    conformer: str
-    scaffold: str
-    key: str
-    energy: float
-    descriptors: list[float]
-
-
 @dataclass
 class _Extraction:
     molecules: "Molecules"
@@ -190,7 +179,8 @@ class _Extraction:
         self.doubtful: list[str] = []  # each a molecule's name, and the fragments that it has lost
         self.with_false_3d: list[str] = []
         self.renamed = {own: self._free_name(own) if find_name(own, taken) else own for own in self.molecules.columns}
-
+        texts = [(name, pa.string()) for name in (*OWN, *self.renamed.values())]
+        self.schema = pa.schema([*texts, *((name, pa.float32()) for name in ("energy", *self.features))])
         for old, new in self.renamed.items():
             if old != new and self.molecules.columns[old].tolist() != self.molecules.names:
                 log.warning("warning: your column %r is named %r in the table", old, new)
@@ -260,13 +250,11 @@ class _Extraction:
             warnings.warn(f"{message}; {outcome}", DataWarning, stacklevel=4)
 
     def _write(self, tables: Iterator[pa.Table], path: Path, stated: dict[str, Any]) -> None:
-        texts = [(name, pa.string()) for name in (*OWN, *self.renamed.values())]
-        numbers = [(name, pa.float32()) for name in ("energy", *self.features)]
-        schema = pa.schema([*texts, *numbers], {STATED: json.dumps({"milgpu": stated})})
+        schema = self.schema.with_metadata({STATED: json.dumps({"milgpu": stated})})
         waiting: list[pa.Table] = []
         with pq.ParquetWriter(path, schema) as writer:
             for table in tables:
-                waiting.append(table.select(schema.names).cast(schema))
+                waiting.append(table)
                 if sum(map(len, waiting)) >= GROUP_ROWS:
                     writer.write_table(pa.concat_tables(waiting))
                     waiting = []
@@ -276,7 +264,7 @@ class _Extraction:
         """The rows of one chunk after another. Their conformers go to `sdf`."""
         names = self.molecules.names
         with monitor.progress("molecules", len(names)) as advance:
-            for chunk, was_kept, results in ahead(self._results, self._chunks(), torch.get_num_threads()):
+            for chunk, was_kept, results in prefetched(self._results, self._chunks(), torch.get_num_threads()):
                 rows = []
                 for index, result in zip(chunk.indices, results, strict=True):
                     if "error" in result:
@@ -292,25 +280,18 @@ class _Extraction:
                         conformer = f"{names[index]}_{number}"
                         properties = {"molecule": names[index], "energy": f"{energy:.4f}", "extraction": self.mark}
                         sdf.write(as_record(conformer, block, properties))
-                        rows.append(_Row(index, conformer, result["scaffold"], result["key"], energy, values))
+                        texts = (names[index], conformer, result["scaffold"], result["key"])
+                        rows.append((index, texts, [energy, *values]))
                 report.instances += len(rows)
                 advance(len(results))
                 if rows:
-                    yield self._table(rows)
+                    yield self._table(*zip(*rows, strict=True))
 
-    def _table(self, rows: list[_Row]) -> pa.Table:
-        own = self.molecules.columns.iloc[[row.molecule for row in rows]]
-        descriptors = np.array([row.descriptors for row in rows], np.float32)
-        columns = {
-            "molecule": [self.molecules.names[row.molecule] for row in rows],
-            "conformer": [row.conformer for row in rows],
-            "scaffold": [row.scaffold for row in rows],
-            KEY: [row.key for row in rows],
-            "energy": np.array([row.energy for row in rows], np.float32),
-            **{new: own[old].tolist() for old, new in self.renamed.items()},
-            **dict(zip(self.features, descriptors.T, strict=True)),
-        }
-        return pa.table(columns)
+    def _table(self, molecules: Sequence[int], texts: Sequence[Any], numbers: Sequence[Any]) -> pa.Table:
+        """From each conformer's molecule, its cells of `OWN`, and its energy and descriptors."""
+        users = self.molecules.columns.iloc[list(molecules)]
+        columns = [*zip(*texts, strict=True), *(users[name].tolist() for name in self.renamed)]
+        return pa.table([*columns, *np.array(numbers, np.float32).T], schema=self.schema)
 
     def _chunks(self) -> Iterator[_Chunk]:
         count = len(self.molecules.names)
@@ -330,39 +311,12 @@ class _Extraction:
         return chunk, False, results
 
     def _result(self, structure: str | list[str]) -> dict[str, Any]:
+        from milgpu.data.raw.conformers import describe_molecule
+
         try:
-            return self._conformers(structure)
+            return describe_molecule(structure, self.settings, self.seed)
         except (ValueError, RuntimeError) as error:  # RDKit's own are of these kinds
             return {"error": str(error)}
-
-    def _conformers(self, structure: str | list[str]) -> dict[str, Any]:
-        """A molecule's conformers, its scaffold and key, and what its owner should be told."""
-        from milgpu.data.raw import conformers, salts
-
-        settings = self.settings
-        given = []
-        n_false = 0  # records that only claim to be 3D
-        if isinstance(structure, str):
-            parent = conformers.from_smiles(structure)
-        else:
-            parents = [salts.parent_of(conformers.from_record(record)) for record in structure]
-            parent = parents[0]
-            given = [mol for own in parents if (mol := conformers.with_true_geometry(own.mol)) is not None]
-            n_false = sum(own.mol.GetConformer().Is3D() for own in parents) - len(given)
-        if given:
-            found = conformers.as_given(given, settings["descriptors"])
-        else:
-            mol = parent.mol if isinstance(structure, str) else conformers.without_coordinates(parent.mol)
-            pruning = (settings["energy_window"], settings["rmsd"])
-            found = conformers.generated(mol, settings["descriptors"], settings["conformers"], *pruning, self.seed)
-        scaffold, key = conformers.scaffold_and_key(parent.mol)
-        return {
-            "scaffold": scaffold,
-            "key": key,
-            "doubts": parent.doubts,
-            "has_false_3d": n_false > 0,
-            "conformers": [(energy, values.tolist(), block) for energy, values, block in found],
-        }
 
 
 def as_record(title: str, block: str, properties: Mapping[str, Any]) -> str:

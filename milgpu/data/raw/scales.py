@@ -12,11 +12,11 @@ import pandas as pd
 from milgpu.core.origins import are_one_scale
 from milgpu.core.rules import Rule
 from milgpu.data.cohorts.ids import match_ids
-from milgpu.data.cohorts.label_tables import Sheet, open_sheet
+from milgpu.data.cohorts.label_tables import open_table
 from milgpu.data.opening import errors_named
 from milgpu.data.options import Options
 from milgpu.data.raw.pictures import FINEST, Header, Resolution, Size
-from milgpu.data.tables.columns import Texts, as_feature
+from milgpu.data.tables.columns import Table
 from milgpu.data.tables.roles import find_roles
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
@@ -49,7 +49,7 @@ def users_resolutions(slide_mpp: Any, names: Sequence[str]) -> dict[str, Resolut
         return dict.fromkeys(names, (float(slide_mpp),) * 2)
     if isinstance(slide_mpp, Mapping | pd.Series):
         slide_mpp = pd.DataFrame([(str(name), mpp) for name, mpp in slide_mpp.items()], columns=["image", "mpp"])
-    sheet = open_sheet(slide_mpp, Options())
+    sheet = open_table(slide_mpp, Options())
     with errors_named(sheet.name):
         ids, values = _read_table(sheet)
         matches = match_ids(ids, names)
@@ -67,7 +67,7 @@ def users_resolutions(slide_mpp: Any, names: Sequence[str]) -> dict[str, Resolut
     return found
 
 
-def _read_table(sheet: Sheet) -> tuple[list[str], np.ndarray]:
+def _read_table(sheet: Table) -> tuple[list[str], np.ndarray]:
     """Its ids, and their resolutions, of shape (rows, 2), with NaN for an empty cell."""
     source = sheet.source
     across = next((index for index in map(source.find, MPP_COLUMNS) if index is not None), None)
@@ -78,10 +78,8 @@ def _read_table(sheet: Sheet) -> tuple[list[str], np.ndarray]:
         raise InputError(f"slide_mpp needs the columns image and mpp; it has {listed(source.columns, 8)}")
     axes = [across, across if down is None else down]
     decimal = source.find_decimal(sorted(set(axes)))
-    columns = [as_feature(sheet.frame[index], source.columns[index], decimal) for index in axes]
-    if any(isinstance(column, Texts) for column in columns):
-        raise InputError("each mpp must be a bare number of micrometres, such as 0.25, or be empty")
-    values = np.column_stack([np.asarray(column, np.float64) for column in columns])
+    fault = "each mpp must be a bare number of micrometres, such as 0.25, or be empty"
+    values = sheet.numbers(axes, decimal, fault).astype(np.float64)
     if np.isnan(values[:, 0]).all():
         raise InputError("it gives no image an mpp; fill in that column, or leave slide_mpp out")
     if ((values < FINEST) | np.isinf(values)).any():
@@ -96,15 +94,12 @@ def with_users(headers: Mapping[str, Header], users: Mapping[str, Resolution], o
         for name, header in headers.items()
         if name in users and (overrule or header.mpp is None or header.is_nominal)
     }
-    other = [name for name, own in headers.items() if name in users and own.mpp and not _agree(own.mpp, users[name])]
+    stated = {name: own.mpp for name, own in headers.items() if name in users and own.mpp}
+    other = [name for name, mpp in stated.items() if not are_one_scale([*mpp, *users[name]])]
     if other and not taken:
         message = f"slide_mpp is not used, since every image states its own resolution, and {listed(other)} another"
         warnings.warn(f"{message}; to overrule them, give a table of image and mpp", DataWarning, stacklevel=3)
     return dict(headers) | taken
-
-
-def _agree(one: Resolution, other: Resolution) -> bool:
-    return are_one_scale([*one, *other])
 
 
 def tile_size(header: Header, tile: int, mpp: float | None) -> Size:

@@ -12,13 +12,12 @@ from PIL import Image
 from scipy import ndimage
 
 from milgpu.core.labels import find_named, same_label
-from milgpu.data.cohorts.label_tables import open_sheet
+from milgpu.data.cohorts.label_tables import open_table
 from milgpu.data.numbers import MISSING
 from milgpu.data.opening import errors_named
 from milgpu.data.options import Options
 from milgpu.data.raw.image_files import without_extension
 from milgpu.data.raw.pictures import Picture, Size
-from milgpu.data.tables.columns import Texts, as_feature
 from milgpu.data.tables.roles import find_roles
 from milgpu.runtime.errors import InputError, listed
 
@@ -110,17 +109,17 @@ def read_points(table: Any, instance_label: str | None, positive: Any) -> dict[s
     """Each image's points, by its name without the extension, from a table with columns for the image, x and y."""
     if (instance_label is None) != (positive is None):
         raise InputError("instance_label and positive go together: a column of the points, and its positive value")
-    sheet = open_sheet(table, Options())
+    sheet = open_table(table, Options())
     source = sheet.source
     with errors_named(sheet.name):
         roles = find_roles(source, Options(), ("bag",))
-        axes = [source.find("x"), source.find("y")]
-        if "bag" not in roles or None in axes:
+        axes = list(source.require_all(["x", "y"], "points", is_needed=False).values())
+        if "bag" not in roles or not axes:
             raise InputError(f"points need the columns image, x and y; it has {listed(source.columns, 8)}")
-        decimal = source.find_decimal([source.require(axis, "points") for axis in "xy"])
-        centres = np.column_stack(
-            [_numbers(sheet.frame[index], name, decimal) for index, name in zip(axes, "xy", strict=True)]
-        )
+        fault = "every point needs a number as its {}"
+        centres = sheet.numbers(axes, source.find_decimal(axes), fault)
+        if not np.isfinite(centres).all():
+            raise InputError(fault.format("xy"[np.isfinite(centres).all(0).argmin()]))
         labels = None
         if instance_label is not None:
             labels = _flags(sheet.texts(source.require(instance_label, "instance_label")), str(positive))
@@ -129,13 +128,6 @@ def read_points(table: Any, instance_label: str | None, positive: Any) -> dict[s
     return {
         name: Points(centres[rows], None if labels is None else labels[rows]) for name, rows in rows_by_name.items()
     }
-
-
-def _numbers(cells: pd.Series, name: str, decimal: str) -> np.ndarray:
-    column = as_feature(cells, name, decimal)
-    if isinstance(column, Texts) or not np.isfinite(column.to_numpy()).all():
-        raise InputError(f"every point needs a number as its {name}")
-    return column.to_numpy()
 
 
 def _flags(texts: np.ndarray, positive: str) -> np.ndarray:

@@ -21,7 +21,7 @@ from milgpu.data.cohorts.cohort import Cohort
 from milgpu.data.cohorts.given_splits import part_named
 from milgpu.data.options import Options
 from milgpu.data.slides.folders import find_files
-from milgpu.data.slides.streaming import SlideFile, StreamedSlide
+from milgpu.data.slides.streaming import SlideFile
 from milgpu.data.slides.survey import Survey, survey
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -42,12 +42,8 @@ def read_slides(path: Location, options: Options) -> Dataset:
     options = replace(options, format="slides", coords=(), instance_label=None)  # these name no columns
     place = Path(path).expanduser()
     folder = place.parent if place.is_file() else place
-    tables = [
-        Path(one).expanduser()
-        for one in (*(options.labels or ()), *options.splits)
-        if isinstance(one, str | os.PathLike)
-    ]
-    files = {place.stem: place} if place.is_file() else find_files(folder, tables)
+    split_files = [Path(table).expanduser() for table in options.splits if isinstance(table, str | os.PathLike)]
+    files = {place.stem: place} if place.is_file() else find_files(folder, [*options.label_files(), *split_files])
     cohort = Cohort(list(files), _names(files, folder), options)
     if options.needs_outcomes() and cohort.labels is None:
         raise InputError(f"{listed(options.outcome_columns())} are columns of a table; name that table with labels=")
@@ -61,7 +57,7 @@ def read_slides(path: Location, options: Options) -> Dataset:
     slides = [found.slide for found in surveys.values() if found.slide]
     _check_alike(slides, surveys)
     copies = None if options.copy_to is None else Path(options.copy_to).expanduser()
-    streamed = [StreamedSlide(**vars(slide), copy_to=copies) for slide in slides]
+    streamed = [replace(slide, copy_to=copies) for slide in slides]
     columns = {"bag": options.bag, "label": options.label, "group": options.group}
     schema = options.schema(**columns, ignore=list(options.ignore), by_folder=by_folder, **named)
     dtype = "float64" if any(slide.dtype.itemsize == 8 for slide in slides) else "float32"
@@ -126,11 +122,7 @@ def _labelled(files: dict[str, Path], cohort: Cohort) -> dict[str, Path]:
 
 def _survey_all(files: dict[str, Path], arrays: dict[str, str], skip_empty: bool) -> dict[str, Survey]:
     """Of the slides that have patches."""
-    surveys = {}
-    with monitor.progress("slides", len(files)) as advance:
-        for name, path in files.items():
-            surveys[name] = survey(path, **arrays)
-            advance(1)
+    surveys = {name: survey(files[name], **arrays) for name in monitor.counted("slides", files)}
     empty = [name for name, found in surveys.items() if found.slide is None]
     if empty and not (skip_empty and len(empty) < len(files)):
         raise InputError(f"slide {listed(empty)} has no patches; skip_empty=true leaves such slides out")

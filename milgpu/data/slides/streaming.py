@@ -26,9 +26,18 @@ from milgpu.runtime.files import replacing
 CRC_BYTES = 4
 
 
+@dataclass
+class _FirstReading:
+    """What the first reading finds out."""
+
+    extents: Extents | None = None  # None where the file's own library has to read it
+    is_located: bool = False  # set after those, so that another thread sees both or neither
+    is_checked: bool = False
+
+
 @dataclass(frozen=True)
 class SlideFile:
-    """One slide's file of features, which is read on demand.
+    """One slide's file of features, which is read on demand. Its values are checked once, and its stamp each time.
 
     Attributes
     ----------
@@ -40,16 +49,20 @@ class SlideFile:
         Of the tensor that `read` gives.
     array : str or None
         The name of the features in the file, if it is not a usual one.
-    surveyed : (int, int) or None
-        The file's `stamp` when it was found. A file that has another by now is not read.
+    surveyed : (int, int)
+        The file's `stamp_of` when it was found. A file that has another by now is not read.
+    copy_to : Path or None
+        The folder of a plain copy, which is then read in place of the file.
     """
 
     path: Path
     shape: tuple[int, int]
     checksum: int
-    dtype: torch.dtype = torch.float32
-    array: str | None = field(default=None, kw_only=True)
-    surveyed: tuple[int, int] | None = field(default=None, kw_only=True, compare=False)
+    dtype: torch.dtype
+    array: str | None
+    surveyed: tuple[int, int] = field(compare=False)
+    copy_to: Path | None = None
+    _source: _FirstReading = field(default_factory=_FirstReading, init=False, repr=False, compare=False)
 
     def read(self) -> Tensor:
         """Read the features, as a float tensor of shape (patches, features)."""
@@ -58,7 +71,66 @@ class SlideFile:
         self.check_values(x)
         return x
 
-    def decode_into(self, out: Tensor, rows: np.ndarray | None) -> None:
+    def read_into(self, out: Tensor, rows: np.ndarray | None = None) -> None:
+        """Fill a contiguous tensor of the slide's `dtype` with all its rows, or with those that `rows` names."""
+        extents = self._located()
+        if rows is not None and not self._source.is_checked:
+            self.read_into(torch.empty(self.shape, dtype=self.dtype))
+        self._read(extents, out, rows)
+        self.check_once(out)
+
+    def pieces(self, buffer: Tensor) -> Iterator[Tensor]:
+        """Fill the first rows of a contiguous buffer with the slide's next rows and yield them. None is checked."""
+        extents = self._located()
+        n_patches = self.shape[0]
+        if extents is None:  # the file's own library would decode all of it for each piece
+            x = torch.empty(self.shape, dtype=self.dtype)
+            self._decode_into(x, None)
+            yield from in_pieces(x, buffer)
+            return
+        for first in range(0, n_patches, len(buffer)):
+            piece = buffer[: n_patches - first]
+            self._read(extents, piece, np.arange(first, first + len(piece)))
+            yield piece
+
+    def check_once(self, x: Tensor) -> None:
+        """Raise `InputError` unless all the slide's rows, on any device, are finite and those that were surveyed."""
+        if self._source.is_checked:
+            return
+        if checksum_of_ends(x[:1], x[-1:]) != self.checksum:
+            raise self._changed()
+        self.check_values(x)
+        self._source.is_checked = True
+
+    def check_unchanged(self) -> None:
+        """Raise `InputError` if the file has changed since it was found."""
+        if stamp_of(self.path) != self.surveyed:
+            raise self._changed()
+
+    def _located(self) -> Extents | None:
+        """Where the rows lie, in a file that has not changed."""
+        self.check_unchanged()
+        if not self._source.is_located:
+            self._source.extents = self.extents() if self.copy_to is None else _copied(self, self.copy_to)
+            self._source.is_located = True
+            self.check_unchanged()
+        return self._source.extents
+
+    def extents(self) -> Extents | None:
+        """Where the rows lie in the file, if they can be read as they are."""
+        with self._features() as features:
+            return find_extents(self.path, features)
+
+    def _read(self, extents: Extents | None, out: Tensor, rows: np.ndarray | None) -> None:
+        if extents is None:
+            self._decode_into(out, rows)
+            return
+        chosen = extents if rows is None else extents.of_rows(rows)
+        with naming_faults(chosen.path):
+            if not chosen.read_into(out):
+                raise EOFError("it ends before its last row")
+
+    def _decode_into(self, out: Tensor, rows: np.ndarray | None) -> None:
         """Fill `out` with all the rows, or with some, through the file's own library. No value is checked."""
         with self._features() as features:
             if isinstance(features, Tensor):  # it is mapped into memory, so only the rows that are copied are read
@@ -67,22 +139,9 @@ class SlideFile:
                 x = as_tensor(features, slice(None), self.dtype)
             out.copy_(x if rows is None else x[rows])
 
-    def extents(self) -> Extents | None:
-        """Where the rows lie in the file, if they can be read as they are."""
-        with self._features() as features:
-            return find_extents(self.path, features)
-
-    def stamp(self) -> tuple[int, int]:
-        """The file's size, and the time of its last change."""
-        return stamp_of(self.path)
-
-    def has_changed(self) -> bool:
-        """Whether the file's stamp is no longer the one that was surveyed."""
-        return self.surveyed is not None and self.stamp() != self.surveyed
-
     def warn_if_changed(self) -> None:
         """Warn of a changed file, for a reader that holds its old features."""
-        if not self.path.exists() or self.has_changed():
+        if not self.path.exists() or stamp_of(self.path) != self.surveyed:
             message = f"{self.path.name} has changed since it was read; its earlier features are used"
             warnings.warn(message, DataWarning, stacklevel=2)
 
@@ -90,7 +149,7 @@ class SlideFile:
         """Raise `InputError` if one of the slide's features is not finite."""
         Bags(x, [len(x)], ids=[self.path.stem])
 
-    def changed(self) -> InputError:
+    def _changed(self) -> InputError:
         """The error for a file that is no longer the one that was surveyed."""
         return InputError(f"{self.path.name} has changed since the run began; start it again")
 
@@ -99,10 +158,9 @@ class SlideFile:
         with opened(self.path) as content:
             features = find_features(self.path, content, self.array)
             if tuple(features.shape) not in (self.shape, (1, *self.shape)):
-                raise self.changed()
+                raise self._changed()
             yield features
-        if self.has_changed():  # checked last, since it may change while it is read
-            raise self.changed()
+        self.check_unchanged()  # last, since it may change while it is read
 
 
 def stamp_of(path: Path) -> tuple[int, int]:
@@ -129,86 +187,7 @@ def as_tensor(features: Any, rows: slice, of_integers: torch.dtype = torch.float
     return torch.from_numpy(np.require(part, native, ["C_CONTIGUOUS", "WRITEABLE", "OWNDATA", "ENSUREARRAY"]))
 
 
-@dataclass
-class _Source:
-    """What the first reading finds out."""
-
-    extents: Extents | None = None  # None where the file's own library has to read it
-    stamp: tuple[int, int] | None = None  # set after those, so that another thread sees both or neither
-    is_checked: bool = False
-
-
-@dataclass(frozen=True)
-class StreamedSlide(SlideFile):
-    """A `SlideFile` that `LazyBags` can read into a buffer. Its values are checked once, and its stamp each time.
-
-    Attributes
-    ----------
-    copy_to : Path or None
-        The folder of a plain copy, which is then read in place of the file.
-    """
-
-    copy_to: Path | None = None
-    _source: _Source = field(default_factory=_Source, init=False, repr=False, compare=False)
-
-    def read_into(self, out: Tensor, rows: np.ndarray | None = None) -> None:
-        """Fill a contiguous tensor of the slide's `dtype` with all its rows, or with those that `rows` names."""
-        extents = self._located()
-        if rows is not None and not self._source.is_checked:
-            self.read_into(torch.empty(self.shape, dtype=self.dtype))
-        self._read(extents, out, rows)
-        self.check_once(out)
-
-    def pieces(self, buffer: Tensor) -> Iterator[Tensor]:
-        """Fill the first rows of a contiguous buffer with the slide's next rows and yield them. None is checked."""
-        extents = self._located()
-        n_patches = self.shape[0]
-        if extents is None:  # the file's own library would decode all of it for each piece
-            x = torch.empty(self.shape, dtype=self.dtype)
-            self.decode_into(x, None)
-            yield from in_pieces(x, buffer)
-            return
-        for first in range(0, n_patches, len(buffer)):
-            piece = buffer[: n_patches - first]
-            self._read(extents, piece, np.arange(first, first + len(piece)))
-            yield piece
-
-    def check_once(self, x: Tensor) -> None:
-        """Raise `InputError` unless all the slide's rows, on any device, are finite and those that were surveyed."""
-        if self._source.is_checked:
-            return
-        if checksum_of_ends(x[:1], x[-1:]) != self.checksum:
-            raise self.changed()
-        self.check_values(x)
-        self._source.is_checked = True
-
-    def check_unchanged(self) -> None:
-        """Raise `InputError` if the file has changed since it was found."""
-        self._located()
-
-    def _located(self) -> Extents | None:
-        """Where the rows lie, in a file that has not changed."""
-        if self._source.stamp is None:
-            if self.has_changed():
-                raise self.changed()
-            stamp = self.stamp()
-            self._source.extents = self.extents() if self.copy_to is None else copied(self, self.copy_to)
-            self._source.stamp = stamp
-        if self.stamp() != self._source.stamp:
-            raise self.changed()
-        return self._source.extents
-
-    def _read(self, extents: Extents | None, out: Tensor, rows: np.ndarray | None) -> None:
-        if extents is None:
-            self.decode_into(out, rows)
-            return
-        chosen = extents if rows is None else extents.of_rows(rows)
-        with naming_faults(chosen.path):
-            if not chosen.read_into(out):
-                raise EOFError("it ends before its last row")
-
-
-def copied(slide: SlideFile, folder: Path) -> Extents:
+def _copied(slide: SlideFile, folder: Path) -> Extents:
     """The extents of a slide's copy, which is made unless the folder has a sound one of the source as it is now."""
     path = folder / f"{slide.path.stem}.{_version(slide)}.rows"
     n_patches, n_features = slide.shape
@@ -223,7 +202,7 @@ def copied(slide: SlideFile, folder: Path) -> Extents:
 
 def _version(slide: SlideFile) -> str:
     """Sixteen hexadecimal digits, which change if the source does."""
-    facts = (str(slide.path.resolve()), slide.stamp(), slide.shape, str(slide.dtype), slide.checksum)
+    facts = (str(slide.path.resolve()), slide.surveyed, slide.shape, str(slide.dtype), slide.checksum)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 

@@ -13,6 +13,7 @@ from scipy.stats import norm
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
+from milgpu.core.rules import FRACTION, SHARE, at_least, one_of
 from milgpu.runtime.errors import InputError
 
 REACH = 3.0  # varying noise falls from the boundary h = 0 to h = -REACH, and is constant beyond
@@ -93,8 +94,8 @@ class BagProcess:
         Dataset
             With bag labels and instance labels, both 0 or 1.
         """
-        if not (_is_count(n_bags) and _is_count(size)):
-            raise InputError(f"n_bags and size must be whole numbers from 1, got {n_bags!r} and {size!r}")
+        at_least(1).check("n_bags", n_bags)
+        at_least(1).check("size", size)
         rng = np.random.default_rng(random_state)
         bags = self.draw_bags(n_bags, rng)
         x = np.asarray(self.draw_instances(bags, size, rng))
@@ -172,8 +173,7 @@ class FiniteProcess(BagProcess):
         list of str
             A line for each violation; empty if there is none.
         """
-        if not 0 < gamma <= 1:
-            raise InputError(f"gamma must be above 0 and at most 1, got {gamma!r}")
+        FRACTION.check("gamma", gamma)
         actual = self.marginal
         wanted = actual if marginal is None else np.asarray(marginal, float)
         if wanted.shape != actual.shape:
@@ -254,8 +254,8 @@ class IIDTuples(BagProcess):
         r: int,
         positive_share: float,
     ) -> None:
-        if not (_is_count(r) and 0 <= positive_share <= 1):
-            raise InputError(f"r must be a whole number from 1, and positive_share a share; got {r}, {positive_share}")
+        at_least(1).check("r", r)
+        (SHARE | FRACTION).check("positive_share", positive_share)
         self.draw = draw
         self.f = f
         self.r = r
@@ -277,10 +277,6 @@ class IIDTuples(BagProcess):
 
     def concept(self, x: np.ndarray) -> np.ndarray:
         return np.where(self.instance_labels(x), 1.0, 1 - self.gamma)
-
-
-def _is_count(number: object) -> bool:
-    return isinstance(number, int | np.integer) and bool(number >= 1)
 
 
 def _check_distributions(name: str, probabilities: np.ndarray, shape: tuple[int, ...]) -> None:
@@ -307,10 +303,8 @@ class GaussianMixture(BagProcess):
     """
 
     def __init__(self, gamma: float = 0.1, noise: str = "constant") -> None:
-        if not (isinstance(gamma, int | float | np.floating) and 0 < gamma <= 1):
-            raise InputError(f"gamma must be above 0 and at most 1, got {gamma!r}")
-        if noise not in ("constant", "varying"):
-            raise InputError(f"noise must be constant or varying, got {noise!r}")
+        FRACTION.check("gamma", gamma)
+        one_of("constant", "varying").check("noise", noise)
         self.gamma = float(gamma)
         self.noise = noise
 

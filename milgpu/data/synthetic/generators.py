@@ -60,7 +60,7 @@ def make_bags(
     if not (isinstance(positives, int) and isinstance(size, int) and 1 <= positives <= size):
         raise InputError(f"positives must be a whole number from 1 to size, got {positives!r} of {size!r}")
     n_bags = _checked_bag_count(is_positive, positives, size, n_bags)
-    rows = _deal_rows(is_positive, positives, size, n_bags, np.random.default_rng(random_state))
+    rows = _draw_rows(is_positive, positives, size, n_bags, np.random.default_rng(random_state))
 
     schema = Schema(None if feature_names is None else tuple(feature_names))
     bags = Bags(features[rows.ravel()], np.full(n_bags, size), ids=np.arange(n_bags).astype(str), schema=schema)
@@ -95,7 +95,7 @@ def _checked_bag_count(is_positive: np.ndarray, positives: int, size: int, n_bag
     return n_bags
 
 
-def _deal_rows(is_positive: np.ndarray, positives: int, size: int, n_bags: int, rng: np.random.Generator) -> np.ndarray:
+def _draw_rows(is_positive: np.ndarray, positives: int, size: int, n_bags: int, rng: np.random.Generator) -> np.ndarray:
     """The indices of each bag's rows, of shape (n_bags, size)."""
     positive_rows = rng.permutation(np.flatnonzero(is_positive))
     negative_rows = rng.permutation(np.flatnonzero(~is_positive))

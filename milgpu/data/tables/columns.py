@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 
 from milgpu.core.schema import plain
 from milgpu.core.targets import target_kind
-from milgpu.data.assembly import is_missing_label, typed_labels
+from milgpu.data.assembly import is_missing_label
 from milgpu.data.dates import are_dates
 from milgpu.data.numbers import MISSING, as_float, as_text, looks_like_quantity
 from milgpu.data.options import Options
@@ -61,16 +62,6 @@ def as_texts(cells: pd.Series, name: str, missing: Collection[str] = ()) -> Text
     return Texts(values, codes).renamed(["" if text in missing else text for text in map(as_text, values)])
 
 
-def as_row_labels(cells: pd.Series, name: str, missing: Collection[str]) -> np.ndarray | None:
-    """A column as `typed_labels`, of shape (rows,); None if it has none. `missing` adds to the usual marks."""
-    texts = as_texts(cells, name)
-    texts = texts.renamed(["" if is_missing_label(text, missing) else text for text in texts.values])
-    if not texts.values:
-        return None
-    unknown = [None] if (texts.codes < 0).any() else []  # the code -1 picks the last entry
-    return typed_labels([*texts.values, *unknown])[texts.codes]
-
-
 def as_feature(cells: pd.Series, name: str, decimal: str) -> pa.ChunkedArray | Texts:
     """A column as numbers, or else as text. One that holds both is an error, as is text that was meant as a number."""
     with suppress(pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
@@ -108,89 +99,114 @@ def _plain_numbers(cells: pd.Series, decimal: str) -> pa.ChunkedArray:
     return column.cast(pa.float64(), safe=False)
 
 
-def find_cells(source: Source, options: Options, needs_outcomes: bool, needs_covariates: bool) -> dict[str, int]:
-    """The indices of the outcomes and the covariates, by their names in the options."""
-    option = "time, event or censored" if options.time else "label"
-    outcomes = find_columns(source, options.outcome_columns(), option, needs_outcomes and options.needs_outcomes())
-    return outcomes | find_columns(source, options.covariates, "covariates", needs_covariates)
+@dataclass
+class Table:
+    """A source whose cells are loaded: a table of instances, or one with a row for each bag.
 
-
-def find_columns(source: Source, names: Sequence[str], option: str, is_needed: bool) -> dict[str, int]:
-    """The index of each of some columns. If the table lacks one, that is an error, or else none is taken."""
-    if not is_needed and not all(map(source.if_present, names)):
-        return {}
-    return {name: source.require(name, option) for name in names}
-
-
-def read_cells(
-    source: Source, frame: pd.DataFrame, columns: dict[str, int], options: Options, bags: np.ndarray | None = None
-) -> Cells:
-    """Some columns of the frame that a source gave. With each row's bag in `bags`, survival times are checked."""
-    decimal = options.decimal or source.find_decimal(list(columns.values())) if columns else "."
-    texts = {}
-    for name, index in columns.items():
-        codes, values = distinct(frame[index], name)
-        tidy = [tidy_cell(value, as_text(value), decimal, options) for value in values]
-        texts[name] = np.array([*tidy, ""])[codes]
-    return texts if bags is None else with_times(texts, bags, options)
-
-
-def read_weights(source: Source, frame: pd.DataFrame, index: int, decimal: str | None) -> np.ndarray:
-    """A column of weights as text, in which each number has one spelling."""
-    decimal = decimal or source.find_decimal([index])
-    codes, values = distinct(frame[index], "weight")
-    numbers = [as_float(value, decimal) for value in values]
-    texts = [as_text(value) if own is None else repr(own) for value, own in zip(values, numbers, strict=True)]
-    return np.array(["" if text == "nan" else text for text in (*texts, "")])[codes]
-
-
-def are_amounts(source: Source, frame: pd.DataFrame, index: int, options: Options) -> bool:
-    """Whether labels are a regression's: as the options say, or else as a relation beside many numbers shows."""
-    name = source.columns[index]
-    if options.target is not None or not _relations(source, frame, name):
-        return target_kind(options.target).has_amounts
-    values = as_texts(frame[index], name, MISSING).values
-    return len(values) > MOST_GRADES and all(map(looks_like_quantity, values))
-
-
-def read_amounts(
-    source: Source, frame: pd.DataFrame, index: int, options: Options, bag: int | None = None
-) -> np.ndarray:
-    """A regression's labels as text, of shape (rows,). One that is only a bound is an error, without `options.bounds`.
-
-    A bound is written in its cell, as `>10000`, or in a column beside it, as ChEMBL's `Standard Relation`.
-    `bag` is the column of the bags, where a bag has many rows.
+    Attributes
+    ----------
+    source : Source
+    frame : DataFrame
+        The source's cells, as its `load` gave them.
+    name : str
+        For messages.
+    disputes : dict of str to str
+        The columns on which joined tables disagree, each with a row's key.
     """
-    name = source.columns[index]
-    (texts,) = read_cells(source, frame, {name: index}, options).values()
-    said = {name: texts} | _relations(source, frame, name)
-    marked = {own: np.isin(cells, list(filter(_BOUND.match, set(cells.tolist())))) for own, cells in said.items()}
-    is_bound = np.any(list(marked.values()), 0) & (texts != "")
-    if not is_bound.any():
-        return texts
-    if options.bounds == "drop":
-        return np.where(is_bound, "", texts)
-    if options.bounds == "exact":
-        decimal = options.decimal or source.find_decimal([index])
-        bare = [_BOUND.sub("", text) for text in texts[marked[name]].tolist()]
-        texts = texts.astype(object)  # so that no text is cut to fit
-        texts[marked[name]] = [tidy_cell(text, text, decimal, options) for text in bare]
-        return texts.astype(str)
-    row = is_bound.argmax()
-    column = next(own for own in marked if marked[own][row])
-    cell = f"row {frame.index[row]} has {said[column][row].item()!r} in {column!r}"
-    count = f"{is_bound.sum():,} of its rows" if bag is None else f"{frame[bag][is_bound].nunique():,} of its bags"
-    raise InputError(
-        f"{name!r} is only a bound in {count} ({cell}); "
-        "bounds=drop leaves those out, and bounds=exact takes their numbers"
-    )
 
+    source: Source
+    frame: pd.DataFrame
+    name: str = ""
+    disputes: dict[str, str] = field(default_factory=dict)
 
-def _relations(source: Source, frame: pd.DataFrame, label: str) -> Cells:
-    """The columns that say how a label's number is meant: those named after it, or else those for any label."""
-    stems = {index: _RELATION.sub("", plain(name)) for index, name in enumerate(source.columns) if name != label}
-    stems = {index: stem for index, stem in stems.items() if stem != plain(source.columns[index])}
-    own = [index for index, stem in stems.items() if stem and stem in plain(label)]
-    likely = own or [index for index, stem in stems.items() if stem in _OF_ANY_LABEL]
-    columns = {source.columns[index]: as_texts(frame[index], source.columns[index], MISSING) for index in likely}
-    return {name: texts.by_row() for name, texts in columns.items() if all(map(_SYMBOL.fullmatch, texts.values))}
+    def coded(self, index: int, missing: Collection[str] = ()) -> Texts:
+        """A column as tidy text. Blank cells, and those in `missing`, have none."""
+        return as_texts(self._column(index), self.source.columns[index], missing)
+
+    def texts(self, index: int) -> np.ndarray:
+        """A column's cells as text, of shape (rows,)."""
+        return self.coded(index).by_row()
+
+    def numbers(self, columns: Sequence[int], decimal: str, fault: str) -> np.ndarray:
+        """Some columns, of shape (rows, columns). `fault` is the error for text, with `{}` for its column's name."""
+        numbers = []
+        for index in columns:
+            column = as_feature(self._column(index), self.source.columns[index], decimal)
+            if isinstance(column, Texts):
+                raise InputError(fault.format(self.source.columns[index]))
+            numbers.append(column.to_numpy())
+        return np.column_stack(numbers)
+
+    def cells(self, columns: dict[str, int], options: Options, bags: np.ndarray | None = None) -> Cells:
+        """Some outcomes or covariates. With each row's bag in `bags`, survival times are checked."""
+        decimal = options.decimal or self.source.find_decimal(list(columns.values())) if columns else "."
+        texts = {}
+        for name, index in columns.items():
+            codes, values = distinct(self._column(index), name)
+            texts[name] = np.array([*(tidy_cell(value, decimal, options) for value in values), ""])[codes]
+        return texts if bags is None else with_times(texts, bags, options)
+
+    def weights(self, index: int, decimal: str | None) -> np.ndarray:
+        """A column of weights as text, in which each number has one spelling."""
+        decimal = decimal or self.source.find_decimal([index])
+        codes, values = distinct(self.frame[index], "weight")
+        numbers = [as_float(value, decimal) for value in values]
+        texts = [as_text(value) if own is None else repr(own) for value, own in zip(values, numbers, strict=True)]
+        return np.array(["" if text == "nan" else text for text in (*texts, "")])[codes]
+
+    def labels(self, index: int, options: Options, bag: int | None = None) -> Texts:
+        """A column of labels, less those that are missing. `bag` is the column of the bags, if one has many rows.
+
+        They are a regression's if the options say so, or else if a relation beside many numbers shows it.
+        """
+        name = self.source.columns[index]
+        relations = self._relations(name)
+        are_amounts = target_kind(options.target).has_amounts
+        if options.target is None and relations:
+            values = self.coded(index, MISSING).values
+            are_amounts = len(values) > MOST_GRADES and all(map(looks_like_quantity, values))
+        cells = pd.Series(self._amounts(index, relations, options, bag)) if are_amounts else self._column(index)
+        labels = as_texts(cells, name)
+        return labels.renamed(["" if is_missing_label(text, options.missing) else text for text in labels.values])
+
+    def _amounts(self, index: int, relations: Cells, options: Options, bag: int | None) -> np.ndarray:
+        """A regression's labels as text. One that is only a bound is an error, without `options.bounds`.
+
+        A bound is written in its cell, as `>10000`, or in a column beside it, as ChEMBL's `Standard Relation`.
+        """
+        name = self.source.columns[index]
+        said = self.cells({name: index}, options) | relations
+        texts = said[name]
+        marked = {own: np.isin(cells, list(filter(_BOUND.match, set(cells.tolist())))) for own, cells in said.items()}
+        is_bound = np.any(list(marked.values()), 0) & (texts != "")
+        if options.bounds == "drop" or not is_bound.any():
+            return np.where(is_bound, "", texts)
+        if options.bounds == "exact":
+            decimal = options.decimal or self.source.find_decimal([index])
+            texts = texts.astype(object)  # so that no text is cut to fit
+            texts[marked[name]] = [tidy_cell(_BOUND.sub("", text), decimal, options) for text in texts[marked[name]]]
+            return texts
+        row = is_bound.argmax()
+        column = next(own for own in marked if marked[own][row])
+        cell = f"row {self.frame.index[row]} has {said[column][row].item()!r} in {column!r}"
+        count, unit = (is_bound.sum(), "rows") if bag is None else (self.frame[bag][is_bound].nunique(), "bags")
+        raise InputError(
+            f"{name!r} is only a bound in {count:,} of its {unit} ({cell}); "
+            "bounds=drop leaves those out, and bounds=exact takes their numbers"
+        )
+
+    def _relations(self, label: str) -> Cells:
+        """The columns that say how a label's number is meant: those named after it, or else those for any label."""
+        names = self.source.columns
+        stems = {index: _RELATION.sub("", plain(name)) for index, name in enumerate(names) if name != label}
+        stems = {index: stem for index, stem in stems.items() if stem != plain(names[index])}
+        own = [index for index, stem in stems.items() if stem and stem in plain(label)]
+        likely = own or [index for index, stem in stems.items() if stem in _OF_ANY_LABEL]
+        columns = {names[index]: as_texts(self.frame[index], names[index], MISSING) for index in likely}
+        return {name: texts.by_row() for name, texts in columns.items() if all(map(_SYMBOL.fullmatch, texts.values))}
+
+    def _column(self, index: int) -> pd.Series:
+        name = self.source.columns[index]
+        if name in self.disputes:
+            raise InputError(f"the tables disagree on the {name!r} of {self.disputes[name]}; keep it in one")
+        return self.frame[index]

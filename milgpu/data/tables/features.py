@@ -20,6 +20,7 @@ from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.limits import MOST_LEVELS, check_fits
 
 log = logging.getLogger(__name__)
+Columns = dict[str, pa.ChunkedArray | Texts]  # numbers or text, by name
 BLOCK_CELLS = 2**17  # that are turned from columns into rows at a time
 
 
@@ -87,7 +88,7 @@ def warn_of_serial_dates(numbers: pa.ChunkedArray, name: str) -> None:
 
 
 def build_features(
-    columns: dict[str, pa.ChunkedArray | Texts], rows: pd.Index, order: np.ndarray, options: Options
+    columns: Columns, rows: pd.Index, order: np.ndarray, options: Options
 ) -> tuple[np.ndarray, list[str], dict[str, tuple[str, ...]]]:
     """Build the feature matrix. The one-hot features of a text column are named `column=level`.
 
@@ -154,7 +155,6 @@ def _copy_numbers(
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     batches = numbers.to_batches(max(64, BLOCK_CELLS // max(1, len(features))))
-
     starts = np.cumsum([0, *map(len, batches)])
 
     def copy_batch(start: int, batch: pa.RecordBatch) -> None:

@@ -5,33 +5,28 @@ import warnings
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import torch
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
-from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag, warn_left_out
+from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag, typed_labels, warn_left_out
 from milgpu.data.cohorts.bag_table import GROUP, WEIGHT, BagTable, Match
 from milgpu.data.cohorts.given_splits import PARTS, holds_parts, read_splits
-from milgpu.data.cohorts.patients import is_group_name, one_grouping, without_placeholders
+from milgpu.data.cohorts.patients import is_group_name, without_placeholders
 from milgpu.data.dates import are_dates, find_order
 from milgpu.data.leaks import warn_of_columns_left_out
 from milgpu.data.numbers import MISSING, as_text
 from milgpu.data.options import Options
 from milgpu.data.outcomes import Cells, flag_columns, has_all, is_labelled, outcome_labels
 from milgpu.data.tables.columns import (
+    Table,
     Texts,
-    are_amounts,
     as_feature,
-    as_row_labels,
     as_texts,
     distinct,
-    read_amounts,
-    read_cells,
-    read_weights,
 )
-from milgpu.data.tables.features import as_levels, build_features, warn_of_serial_dates, why_not_a_feature
+from milgpu.data.tables.features import Columns, as_levels, build_features, warn_of_serial_dates, why_not_a_feature
 from milgpu.data.tables.roles import KEY, Layout, as_extracted
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import DataWarning, InputError, listed
@@ -39,13 +34,11 @@ from milgpu.runtime.errors import DataWarning, InputError, listed
 log = logging.getLogger(__name__)
 
 
-class Rows:
-    """The rows that are neither blank nor to be skipped, given the column of each role.
+class Rows(Table):
+    """The rows that are neither blank nor to be skipped, in the table's order, given the column of each role.
 
     Attributes
     ----------
-    frame : DataFrame
-        Those rows, in the table's order.
     order : ndarray of shape (instances,)
         The frame's rows, bag by bag.
     bags : Bags
@@ -55,18 +48,18 @@ class Rows:
     """
 
     def __init__(self, source: Source, frame: pd.DataFrame, layout: Layout, options: Options) -> None:
-        self.source = source
+        super().__init__(source, frame)
         self.layout = layout
         self.names = source.columns
         self.is_users_frame = source.index_levels is not None
-        self.frame = frame
         self.roles = layout.roles
         self.options = options
         bag_ids = self._bag_ids()
         if not bag_ids.values:
             raise InputError("it has a header but no rows")
         has_bag = bag_ids.codes >= 0
-        wanted = has_bag & self._in_labelled_bag(bag_ids) if options.skip_unlabelled else has_bag
+        skips = options.skip_unlabelled and not options.labels  # a table of labels decides later
+        wanted = has_bag & self._in_labelled_bag(bag_ids) if skips else has_bag
         if not wanted.all():
             self.frame = frame[wanted]
             bag_ids = self._bag_ids()
@@ -78,39 +71,34 @@ class Rows:
         self.bags.source_index = frame.index[has_bag] if self.is_users_frame else pd.RangeIndex(has_bag.sum())
         self.match = Match(self.bags.ids, self.order, bag_ids.codes[self.order])
 
-    def texts(self, index: int, missing: tuple[str, ...] = ()) -> Texts:
-        """A column as text, in the frame's order."""
-        return as_texts(self.frame[index], self.names[index], missing)
+    def typed(self, role: str) -> np.ndarray | None:
+        """A role's `typed_labels`, of shape (rows,); None if it has no column, or an empty one."""
+        texts = self.labels(self.roles[role], self.options, self.roles.get("bag")) if role in self.roles else None
+        if texts is None or not texts.values:
+            return None
+        unknown = [None] if (texts.codes < 0).any() else []  # the code -1 picks the last entry
+        return typed_labels([*texts.values, *unknown])[texts.codes]
 
-    def labels(self, role: str) -> np.ndarray | None:
-        """A role's labels, bag by bag, of shape (instances,); None if it has no column, or an empty one."""
-        labels = self._labels(role)
+    def by_bag(self, role: str) -> np.ndarray | None:
+        """The same, bag by bag."""
+        labels = self.typed(role)
         return None if labels is None else labels[self.order]
 
     def values(self) -> Cells:
         """The outcomes and the covariates, in the frame's order."""
         bags = self._bag_ids().codes if self.options.time else None
-        return read_cells(self.source, self.frame, self.layout.of_bags, self.options, bags)
+        return self.cells(self.layout.of_bags, self.options, bags)
 
     def ids(self, role: str) -> np.ndarray:
         """A role's ids, bag by bag: those of a file as text, and those of a user's frame in their own type."""
         index = self.roles[role]
-        return (self.frame[index].to_numpy() if self.is_users_frame else self.texts(index).by_row())[self.order]
-
-    def _labels(self, role: str) -> np.ndarray | None:
-        index = self.roles.get(role)
-        if index is None:
-            return None
-        cells = self.frame[index]
-        if are_amounts(self.source, self.frame, index, self.options):
-            cells = pd.Series(read_amounts(self.source, self.frame, index, self.options, self.roles.get("bag")))
-        return as_row_labels(cells, self.names[index], self.options.missing)
+        return (self.frame[index].to_numpy() if self.is_users_frame else self.texts(index))[self.order]
 
     def _bag_ids(self) -> Texts:
         if "bag" not in self.roles:
             log.info("no column names the bags, so all the rows are one bag")
             return Texts(["0"] * bool(len(self.frame)), np.zeros(len(self.frame), np.int64))
-        ids = self.texts(self.roles["bag"])
+        ids = self.coded(self.roles["bag"])
         if (ids.codes < 0).any():
             cells = self.frame[ids.codes < 0].astype(object)
             filled = (cells.notna() & cells.map(as_text).ne("")).any(axis=1)
@@ -120,20 +108,16 @@ class Rows:
         return ids
 
     def _in_labelled_bag(self, bag_ids: Texts) -> np.ndarray:
-        """A mask of the rows. With a table of `labels`, that table decides later."""
-        labelled_rows = None if self.options.labels else self._labelled_rows()
-        if labelled_rows is None:
-            return np.ones(len(self.frame), bool)
+        """A mask of the rows."""
+        cells = self.values()
+        if has_all(cells, self.options.outcome_columns()):
+            labelled_rows = is_labelled(cells, self.options)
+        else:
+            labels = self.typed("label" if "label" in self.roles else "instance_label")
+            labelled_rows = bag_ids.codes >= 0 if labels is None else ~is_unknown(labels)
         is_wanted = np.isin(range(len(bag_ids.values)), bag_ids.codes[labelled_rows])
         warn_left_out(np.array(bag_ids.values)[~is_wanted].tolist(), "bag", "no label")
         return is_wanted[bag_ids.codes]
-
-    def _labelled_rows(self) -> np.ndarray | None:
-        cells = self.values()
-        if has_all(cells, self.options.outcome_columns()):
-            return is_labelled(cells, self.options)
-        labels = self._labels("label" if "label" in self.roles else "instance_label")
-        return None if labels is None else ~is_unknown(labels)
 
 
 def read_table(source: Source, options: Options, row_labels: bool = False) -> Dataset:
@@ -175,17 +159,18 @@ def _is_one_new_bag(source: Source, layout: Layout, options: Options) -> bool:
 
 
 def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> Dataset:
-    table, used = of_bags(rows, decimal)
-    data = _with_outcomes(rows, table.of("value")) if rows.options.outcome_columns() else _with_labels(rows, row_labels)
+    table, used = _bag_table(rows, decimal)
+    data = _with_labels(rows, table.of("value"), row_labels)
     if "instance_id" in layout.roles:
         data.instance_ids = rows.ids("instance_id")
     if "bag" in layout.roles and rows.is_users_frame:
         data.given_ids = rows.ids("bag")[rows.bags.starts]
     if rows.source.stated_features is not None and KEY in rows.names:
-        data.structures = rows.texts(rows.names.index(KEY)).by_row()[rows.order[rows.bags.starts]]
-    axes = [_coordinate(rows, index, decimal) for index in layout.coords] if len(layout.coords) == 2 else None
+        data.structures = rows.texts(rows.names.index(KEY))[rows.order[rows.bags.starts]]
+    fault = "coords= names the column {!r}, which holds text"
+    coords = rows.numbers(layout.coords, decimal, fault)[rows.order] if len(layout.coords) == 2 else None
 
-    columns, left_out = _feature_columns(rows, layout, decimal, used)
+    columns, left_out = _feature_columns(rows, decimal, used)
     orders = [find_order(own.values) for own in columns.values() if isinstance(own, Texts) and are_dates(own.values)]
     for index in layout.features:
         name = rows.names[index]
@@ -208,29 +193,25 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     )
     roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
     log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
-    data.bags = rows.bags.with_features(torch.from_numpy(x), schema).with_coords(axes and np.stack(axes, 1))
+    data.bags = rows.bags.with_features(torch.from_numpy(x), schema).with_coords(coords)
     table.fill(data, rows.options)
     return data
 
 
-def _with_outcomes(rows: Rows, cells: Cells) -> Dataset:
+def _with_labels(rows: Rows, cells: Cells, row_labels: bool) -> Dataset:
+    """The bags with the labels of both levels. `cells` has each bag's outcomes."""
     options = rows.options
-    instance_labels = rows.labels("instance_label")
+    labels = rows.by_bag("label")
+    instance_labels = rows.by_bag("instance_label")
     if rows.layout.of_instances:
-        by_row = read_cells(rows.source, rows.frame, rows.layout.of_instances, options)
+        by_row = rows.cells(rows.layout.of_instances, options)
         instance_labels = flag_columns(by_row, options.instance_label_columns, options)[rows.order]
-    labelled = is_labelled(cells, options) if has_all(cells, options.outcome_columns()) else np.zeros(1, bool)
-    if labelled.any() and not labelled.all():
-        raise InputError(f"bag {listed(rows.bags.ids[~labelled])} has no label; {FOR_UNLABELLED}")
-    labels = outcome_labels(cells, options) if labelled.any() else None
-    return Dataset(rows.bags, labels, instance_labels=instance_labels)
-
-
-def _with_labels(rows: Rows, row_labels: bool) -> Dataset:
-    labels = rows.labels("label")
-    instance_labels = rows.labels("instance_label")
-    if rows.options.labels is not None:
-        return Dataset(rows.bags, instance_labels=instance_labels)
+    if options.outcome_columns() or options.labels is not None:
+        labelled = is_labelled(cells, options) if has_all(cells, options.outcome_columns()) else np.zeros(1, bool)
+        if labelled.any() and not labelled.all():
+            raise InputError(f"bag {listed(rows.bags.ids[~labelled])} has no label; {FOR_UNLABELLED}")
+        labels = outcome_labels(cells, options) if labelled.any() else None
+        return Dataset(rows.bags, labels, instance_labels=instance_labels)
     if labels is not None and row_labels and instance_labels is None:
         return from_row_labels(rows.bags, labels)
     if labels is not None:
@@ -239,25 +220,15 @@ def _with_labels(rows: Rows, row_labels: bool) -> Dataset:
     return assemble(rows.bags, labels, instance_labels)
 
 
-def _coordinate(rows: Rows, index: int, decimal: str) -> np.ndarray:
-    column = as_feature(rows.frame[index], rows.names[index], decimal)
-    if isinstance(column, Texts):
-        raise InputError(f"coords= names the column {rows.names[index]!r}, which holds text")
-    return column.to_numpy()[rows.order]
-
-
-def _feature_columns(
-    rows: Rows, layout: Layout, decimal: str, used: list[str]
-) -> tuple[dict[str, pa.ChunkedArray | Texts], list[str]]:
+def _feature_columns(rows: Rows, decimal: str, used: list[str]) -> tuple[Columns, list[str]]:
     """The columns of features, which are not those `used` otherwise, and the names of those that are left out."""
+    layout = rows.layout
     columns = {}
     reasons = {rows.names[index]: "is named like an id" for index in layout.ids if rows.names[index] not in used}
-    for index in layout.features:
+    for index in [index for index in layout.features if rows.names[index] not in used]:
         name = rows.names[index]
-        if name in used:
-            continue
         is_declared = index in layout.categorical
-        column = rows.texts(index, MISSING) if is_declared else as_feature(rows.frame[index], name, decimal)
+        column = rows.coded(index, MISSING) if is_declared else as_feature(rows.frame[index], name, decimal)
         is_judged = index not in layout.trusted
         if is_judged and (reason := why_not_a_feature(column, rows.order, rows.bags.sizes)):
             reasons[name] = reason
@@ -278,15 +249,14 @@ def _warn_of_letter_case(bag_ids: list[str]) -> None:
     warnings.warn(f"{message}; they count as two bags, which share a fold", DataWarning, stacklevel=2)
 
 
-def of_bags(rows: Rows, decimal: str) -> tuple[BagTable, list[str]]:
+def _bag_table(rows: Rows, decimal: str) -> tuple[BagTable, list[str]]:
     """A table with a row for each bag, and the names of the columns that it has taken from the possible features."""
     table = BagTable(rows.bags.ids)
     of_groups = _add_groups(table, rows)
     used = [*_add_splits(table, rows), *of_groups]
     table.add("value", {name: rows.match.per_bag(texts, "value", name) for name, texts in rows.values().items()})
     if "weight" in rows.roles:
-        weights = read_weights(rows.source, rows.frame, rows.roles["weight"], decimal)
-        table.columns[WEIGHT] = rows.match.per_bag(weights, "weight")
+        table.columns[WEIGHT] = rows.match.per_bag(rows.weights(rows.roles["weight"], decimal), "weight")
     if rows.options.like is None and rows.options.group is None:
         table.add("other", _repeated_ids(rows, used))
     return table, [*used, *table.of("other")]
@@ -297,22 +267,19 @@ def _add_groups(table: BagTable, rows: Rows) -> list[str]:
     columns = {}
     for index in rows.layout.groups:
         name = rows.names[index]
-        texts = as_levels(rows.texts(index), name, rows.options, is_declared=True)
+        texts = as_levels(rows.coded(index), name, rows.options, is_declared=True)
         if index != rows.roles.get("bag"):
             texts = texts.renamed(without_placeholders(np.array(texts.values, str)).tolist())
         if rows.options.group or is_group_name(name) or rows.match.is_constant(texts.by_row()):
             fix = f"name another column with group=, or {name!r} under keep="
             columns[name] = rows.match.per_bag(texts.by_row(), "group", fix=fix)
-    table.names["group"], groups = one_grouping(columns, rows.options)
-    if groups is None:
-        return []
-    table.columns[GROUP] = groups
-    return list(columns)
+    table.add_groups(columns, rows.options)
+    return list(columns) if GROUP in table.columns else []
 
 
 def _add_splits(table: BagTable, rows: Rows) -> list[str]:
     """Give the columns of the splits. One that varies within bags is such only if it is called so."""
-    columns = {rows.names[index]: rows.texts(index).by_row() for index in rows.layout.splits}
+    columns = {rows.names[index]: rows.texts(index) for index in rows.layout.splits}
     constant = {name for name, cells in columns.items() if rows.match.is_constant(cells)}
     called_so = {name for name in columns if "split" in name.casefold()}
     columns = {name: cells for name, cells in columns.items() if rows.options.split or name in constant | called_so}
@@ -343,7 +310,7 @@ def _repeated_ids(rows: Rows, used: list[str]) -> dict[str, np.ndarray]:
         first, second = np.split(without_placeholders(as_texts(pairs, name).by_row()), 2)
         if name in used or ((first != second) & (first != "") & (second != "")).any():
             continue
-        cells = without_placeholders(rows.texts(index).by_row())
+        cells = without_placeholders(rows.texts(index))
         if rows.match.is_constant(cells):
             columns[name] = rows.match.per_bag(cells, "other")
     return {name: cells for name, cells in columns.items() if len(np.unique(cells)) < len(cells)}

@@ -11,7 +11,6 @@ from milgpu.data.cohorts.given_splits import is_split_name
 from milgpu.data.cohorts.ids import is_id_name
 from milgpu.data.cohorts.patients import group_columns, is_group_name
 from milgpu.data.options import ROLES, Options
-from milgpu.data.tables.columns import find_cells, find_columns
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -52,11 +51,7 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
     """
     if options.outcome_columns():
         roles = tuple(role for role in roles if role != "label")
-    found: dict[str, Any] = {}
-    for role in roles:
-        name = getattr(options, role)
-        if name is not None:
-            found[role] = source.require(name, role)
+    found = {role: source.require(name, role) for role in roles if (name := getattr(options, role)) is not None}
     own_columns = [index for role, index in found.items() if role != "group"]  # each bag may be its own group
     if len(set(own_columns)) < len(own_columns) or found.get("group", -1) == found.get("label"):
         raise InputError(f"one column cannot serve twice among {', '.join(found)}")
@@ -81,9 +76,18 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
             if source.stated_features is None:  # else they can do no harm
                 raise InputError(f"{fault} label, which labels= gives already; name them under ignore= or keep=")
     has_label = "label" in found or (options.outcome_columns() and "instance_label" in roles)
-    if has_label and source.stated_features is None:
-        _check_no_second_label(source, free)
+    second = next((source.columns[index] for index, name in free.items() if name in _GENERIC_LABELS), None)
+    if second and has_label and source.stated_features is None:  # as a feature it would leak the answer
+        fault = f"column {second!r} looks like a second label"
+        raise InputError(f"{fault}; name it under instance_label=, ignore= or keep=")
     return found
+
+
+def find_cells(source: Source, options: Options, is_needed: bool = True) -> dict[str, int]:
+    """The indices of the outcomes and the covariates, by their names in the options."""
+    option = "time, event or censored" if options.time else "label"
+    outcomes = source.require_all(options.outcome_columns(), option, is_needed and options.needs_outcomes())
+    return outcomes | source.require_all(options.covariates, "covariates", is_needed)
 
 
 def free_columns(source: Source, options: Options, roles: dict[str, int]) -> dict[int, str]:
@@ -102,14 +106,12 @@ def _usual_columns(source: Source, role: str, free: dict[int, str]) -> list[int]
     return next(filter(None, ([index for index, name in free.items() if name in tier] for tier in tiers)), [])
 
 
-def _check_no_second_label(source: Source, free: dict[int, str]) -> None:
-    """A column such as `class` beside the bag label would leak the answer if it became a feature."""
-    for index, name in free.items():
-        if name in _GENERIC_LABELS:
-            raise InputError(
-                f"column {source.columns[index]!r} looks like a second label; "
-                "name it under instance_label=, ignore= or keep="
-            )
+def present(source: Source, options: Options, *names: str) -> dict[str, Any]:
+    """Some options by name, less the columns that a table lacks, which may be another's."""
+    found = {name: getattr(options, name) for name in names}
+    for name, own in found.items():
+        found[name] = source.if_present(own) if isinstance(own, str | None) else tuple(filter(source.if_present, own))
+    return found
 
 
 class Layout:
@@ -135,14 +137,7 @@ class Layout:
     def __init__(self, source: Source, options: Options) -> None:
         names = source.columns
         if options.labels is not None:
-            options = replace(
-                options,
-                label=None,
-                group=source.if_present(options.group),
-                weight=source.if_present(options.weight),
-                split=list(filter(source.if_present, options.split)),
-                ignore=list(filter(source.if_present, options.ignore)),
-            )
+            options = replace(options, label=None, **present(source, options, "group", "weight", "split", "ignore"))
         self.roles = find_roles(source, options, (*ROLES, "weight", "instance_id"))
         free = free_columns(source, options, self.roles)
         self.groups = [self.roles.pop("group")] if "group" in self.roles else group_columns(free)
@@ -160,10 +155,10 @@ class Layout:
         self.trusted |= self.categorical | source.find_all(trained_on)
         sure_groups = [index for index in self.groups if index not in free or is_group_name(names[index])]
         if options.labels is None:
-            self.of_bags = find_cells(source, options, needs_outcomes=True, needs_covariates=True)
+            self.of_bags = find_cells(source, options)
         else:
-            self.of_bags = find_columns(source, options.covariates, "covariates", is_needed=False)
-        self.of_instances = find_columns(source, options.instance_label_columns, "instance_label", options.like is None)
+            self.of_bags = source.require_all(options.covariates, "covariates", is_needed=False)
+        self.of_instances = source.require_all(options.instance_label_columns, "instance_label", options.like is None)
         has_role = {*self.roles.values(), *sure_groups, *self.splits, *self.coords}
         has_role |= source.find_all([*options.outcome_columns(), *options.instance_label_columns, *options.covariates])
         self.ignored = {source.require(name, "ignore") for name in options.ignore}

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from milgpu.core.schema import find_name, plain
 from milgpu.data.assembly import is_missing_label
-from milgpu.data.numbers import as_text, find_decimal, looks_like_quantity, parse_number, tidy
+from milgpu.data.numbers import as_text, find_decimal, looks_like_quantity, one_line, parse_number, tidy
 from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)
@@ -55,11 +55,9 @@ class Source:
     stated_features: Collection[str] | None = None
 
     def __post_init__(self) -> None:
-        seen: set[str] = set()
-        for name in filter(None, self.columns):
-            if name in seen:
+        for name, count in Counter(filter(None, self.columns)).items():
+            if count > 1:
                 raise InputError(f"two columns are named {name!r}; rename one")
-            seen.add(name)
 
     def find(self, name: str) -> int | None:
         """The index of the column of this name, or None. Letter case, spaces and underscores may differ."""
@@ -80,6 +78,11 @@ class Source:
         if index is None:
             raise InputError(f"{option}={name!r} is not a column; the columns are {listed(self.columns, 12)}")
         return index
+
+    def require_all(self, names: Sequence[str], option: str, is_needed: bool = True) -> dict[str, int]:
+        """The index of each of some columns. If the table lacks one, that is an error, or else none is taken."""
+        is_taken = is_needed or all(map(self.if_present, names))
+        return {name: self.require(name, option) for name in names} if is_taken else {}
 
     def find_decimal(self, columns: Sequence[int]) -> str:
         """The decimal mark of the numbers that are typed as text in some columns."""
@@ -136,7 +139,7 @@ def users_source(table: Any) -> Source:
 
 def as_name(cell: str) -> str:
     """A cell of a header, with single spaces between its words."""
-    return " ".join(tidy(cell).split())
+    return one_line(tidy(cell))
 
 
 def find_header(rows: list[Row]) -> tuple[int, int]:
