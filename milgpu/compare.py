@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from milgpu.cli import command
 from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
-from milgpu.report.run_folder import FIGURES
+from milgpu.report.run_folder import FIGURES, as_list
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -27,14 +27,14 @@ def main(settings: dict[str, Any]) -> None:
     from milgpu.report.comparison.findings import Comparison, find_reference
     from milgpu.report.comparison.names import name_runs
 
-    measures = _as_list(settings["measures"])
+    measures = as_list(settings["measures"])
     for measure in measures:
         one_of(*METRICS).check("a measure", measure)
     at_least(1).check("resamples", settings["resamples"])
     FRACTION.check("alpha", settings["alpha"])
 
     seed = secrets.randbits(32) if settings["seed"] is None else settings["seed"]  # one for all, so that they pair
-    runs, unfinished = _read_runs(_as_list(settings["runs"]), measures, settings["resamples"], seed)
+    runs, unfinished = _read_runs(as_list(settings["runs"]), measures, settings["resamples"], seed)
     name_runs(runs)
     of_other_targets = [metric.partition("_")[2] for run in runs for metric in run.intervals]
     measures = list(dict.fromkeys([*measures, *of_other_targets]))
@@ -50,10 +50,6 @@ def main(settings: dict[str, Any]) -> None:
     outputs.write_page(folder / "report.html", comparison)
     log.info("%s", outputs.as_terminal_text(comparison))
     log.info("report: %s", folder / "report.html")
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _read_runs(

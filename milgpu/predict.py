@@ -8,7 +8,7 @@ from typing import Any
 from milgpu.cli import command
 from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
-from milgpu.report.run_folder import model_files
+from milgpu.report.run_folder import as_list, model_files
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -37,7 +37,8 @@ def main(settings: dict[str, Any]) -> None:
             warn_if_seen(model, data.bags)
         report_instances(result, settings)
         about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
-        about |= {"model_paths": _resolved(settings["model"]), "settings": settings, "seconds": seconds}
+        paths = [str(Path(str(name)).expanduser().resolve()) for name in as_list(settings["model"])]
+        about |= {"model_paths": paths, "settings": settings, "seconds": seconds}
         _, bag_scores = result.pooled("bag")
         log.info("bags predicted: %s", result.target.summarise(bag_scores))
         report(result, settings, about, sets_threshold(model), held_out=False)
@@ -46,16 +47,11 @@ def main(settings: dict[str, Any]) -> None:
     log.info("results: %s", folder)
 
 
-def _resolved(named: Any) -> list[str]:
-    return [str(Path(str(name)).expanduser().resolve()) for name in (named if isinstance(named, list) else [named])]
-
-
 def _load_model(settings: dict[str, Any], device: Any) -> Any:
     from milgpu.learners.meta.average import Averaged
     from milgpu.learners.saving import load
 
-    imports = settings.get("imports") or []
-    for name in imports if isinstance(imports, list) else [imports]:
+    for name in as_list(settings.get("imports") or []):
         try:
             importlib.import_module(str(name))
         except ImportError as error:

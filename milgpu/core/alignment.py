@@ -294,8 +294,9 @@ def _fits(labels: np.ndarray, reordered: np.ndarray, bags: Indexed) -> list[floa
     if labels.ndim != 1 or labels.dtype.names or is_unknown(labels).any():
         return [0, 0]
     sizes = bags.sizes[:MOST_BAGS]
-    step = -(-bags.x.shape[1] // MOST_FEATURES)
-    x = bags.x.detach()[: sizes.sum(), ::step].float().nan_to_num()
+    x = bags.x.detach()
+    step = -(-x.shape[1] // MOST_FEATURES)
+    x = x[: sizes.sum(), ::step].float().nan_to_num()
     lengths = torch.tensor(sizes).to(x.device)
     summaries = torch.cat([torch.segment_reduce(x, how, lengths=lengths) for how in ("min", "max")], 1).cpu()
     codes = np.unique(np.array([*labels.tolist(), *reordered.tolist()]), return_inverse=True)[1]

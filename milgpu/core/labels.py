@@ -16,6 +16,7 @@ _OPPOSITES = (
     ("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("-", "+"),
     ("inactive", "active"), ("absent", "present"),
 )  # fmt: skip
+_FLAG_PAIRS = (("0", "1"), ("-1", "1"), *_OPPOSITES)
 _YES_OR_NO = {word for pair in _OPPOSITES for word in pair}
 _WHOLE = re.compile(r"[-+]?\d{1,15}(\.0*|,00?)?")  # of so few digits that a float holds them all
 _CODED = re.compile(r"([01]):\s*[^\W\d].*")  # as cBioPortal writes `0:LIVING` and `1:DECEASED`
@@ -112,7 +113,7 @@ def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
     words = distinct.tolist()
     if positive is None:
         words = list(map(_code_of, words))
-    pair = next((pair for pair in (("0", "1"), ("-1", "1"), *_OPPOSITES) if _are_among(words, pair)), None)
+    pair = next((pair for pair in _FLAG_PAIRS if _are_among(words, pair)), None)
     if as_number(positive) not in (None, -1, 0, 1) and _are_among(words, ["1"]):  # of a column coded 1 and 2, as in R
         pair = None
     if pair and not _are_among([positive], pair):
@@ -241,7 +242,7 @@ def is_positive_alone(label: Any, positive: Any = None) -> bool:
     """Whether a label is the positive one, where the other class is not there to compare it with."""
     if positive is not None:
         return are_alike(label, positive)
-    for pair in (("0", "1"), ("-1", "1"), *_OPPOSITES):
+    for pair in _FLAG_PAIRS:
         if _are_among([_code_of(label)], pair):
             return are_alike(_code_of(label), pair[1])
     raise InputError(f"the only label, {label!r}, does not say whether it is positive; name that class with positive=")

@@ -97,12 +97,12 @@ def feature_importance(
                 values += np.split(scores, len(batch) // len(bags))
                 advance(len(batch) // len(bags))
             by_fold.append(np.stack(values))
-    merits = measure.oriented(_measured(result, measure, by_fold))
-    if np.isnan(merits[0]):
+    oriented = measure.oriented(_measured(result, measure, by_fold))
+    if np.isnan(oriented[0]):
         raise InputError(
             f"{name} is undefined on these bags, so no importance can be measured; they need varied labels"
         )
-    losses = (merits[0] - merits[1:]).reshape(len(features), shuffles)
+    losses = (oriented[0] - oriented[1:]).reshape(len(features), shuffles)
     table = pd.DataFrame({"feature": [own.name for own in features], "importance": losses.mean(1), "sd": losses.std(1)})
     table.attrs["metric"] = name
     return table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)

@@ -89,10 +89,15 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def as_list(setting: Any) -> list[Any]:
+    """A setting that may be one value or a list of them, as a list."""
+    return setting if isinstance(setting, list) else [setting]
+
+
 def model_files(named: Any) -> list[Path]:
     """The files that `predict`'s `model` names: a file, a folder of such files, or a list of these."""
     files = []
-    for name in named if isinstance(named, list) else [named]:
+    for name in as_list(named):
         folder = Path(str(name)).expanduser()
         inside = sorted(folder.glob("*.safetensors")) if folder.is_dir() else [existing_file(str(name))]
         if not inside:

@@ -3,7 +3,7 @@
 A measure is a metric's name without the level, such as "auc". A metric's name has both, such as "bag_auc".
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from milgpu.core.targets import METRICS
 from milgpu.evaluation.agreement import global_ranking
@@ -74,29 +75,13 @@ class Comparison:
 
         It holds the values, and the low and the high ends of their intervals. A cell without the metric is NaN.
         """
-        tables = {}
-        for measure in self.measures:
-            for level in TABLES:
-                metric = f"{level}_{measure}"
-                table = self._table(metric)
-                if not np.isnan(table).all():
-                    tables[metric] = table
-        return tables
+        metrics = [f"{level}_{measure}" for measure in self.measures for level in TABLES]
+        return self._tables_of(metrics, self._mean_of_runs)
 
     @cached_property
     def differences(self) -> dict[str, np.ndarray]:
         """Like `tables`, but each value less the `reference`'s. NaN unless both were scored on the same bags."""
-        differences = {}
-        for metric in self.tables:
-            table = np.full((3, len(self.datasets), len(self.learners)), np.nan)
-            for (dataset, learner), runs in self.cells.items():
-                if self.reference not in (None, learner):
-                    theirs = self.cells.get((dataset, str(self.reference)), [])
-                    cell = paired_difference(runs, theirs, metric)
-                    table[:, self.datasets.index(dataset), self.learners.index(learner)] = cell
-            if not np.isnan(table).all():
-                differences[metric] = table
-        return differences
+        return self._tables_of(self.tables, self._difference_of_runs)
 
     def difference_rows(self, metric: str) -> list[list[str]]:
         """One of `differences` as text, like `rows`. A star marks an interval that excludes zero."""
@@ -148,14 +133,14 @@ class Comparison:
     def disagreements(self) -> Iterator[str]:
         """A sentence for each case in which no learner is the best on both bags and instances."""
         for measure, bag_values, instance_values, datasets in self._at_both_levels():
-            bag_merits = METRICS[measure].oriented(bag_values)
-            instance_merits = METRICS[measure].oriented(instance_values)
+            bag_oriented = METRICS[measure].oriented(bag_values)
+            instance_oriented = METRICS[measure].oriented(instance_values)
             cases = []
-            for dataset, on_bags, on_instances in zip(datasets, bag_merits, instance_merits, strict=True):
+            for dataset, on_bags, on_instances in zip(datasets, bag_oriented, instance_oriented, strict=True):
                 cases.append((f"On {dataset}", on_bags, on_instances))
             if len(datasets) > 1:
-                on_bags = -global_ranking(bag_merits)  # negated, since the best rank is the lowest
-                on_instances = -global_ranking(instance_merits)
+                on_bags = -global_ranking(bag_oriented)  # negated, since the best rank is the lowest
+                on_instances = -global_ranking(instance_oriented)
                 cases.append(("Over all data sets with instance labels", on_bags, on_instances))
             for where, on_bags, on_instances in cases:
                 best_on_bags = [self.learners[index] for index in _highest(on_bags)]
@@ -201,13 +186,31 @@ class Comparison:
         yield from self._bag_against_instance_plots()
         yield from self._critical_difference_diagrams()
 
-    def _table(self, metric: str) -> np.ndarray:
-        table = np.full((3, len(self.datasets), len(self.learners)), np.nan)
-        for (dataset, learner), runs in self.cells.items():
-            measured = [(run.metrics[metric], *run.intervals[metric]) for run in runs if metric in run.intervals]
-            if measured:
-                table[:, self.datasets.index(dataset), self.learners.index(learner)] = np.mean(measured, 0)
-        return table
+    def _tables_of(self, metrics: Iterable[str], cell: Callable[[str, str, str], ArrayLike]) -> dict[str, np.ndarray]:
+        """For each metric, the results of `cell(metric, dataset, learner)`, unless they are all NaN."""
+        tables = {}
+        for metric in metrics:
+            table = np.full((3, len(self.datasets), len(self.learners)), np.nan)
+            for dataset, learner in self.cells:
+                table[:, self.datasets.index(dataset), self.learners.index(learner)] = cell(metric, dataset, learner)
+            if not np.isnan(table).all():
+                tables[metric] = table
+        return tables
+
+    def _mean_of_runs(self, metric: str, dataset: str, learner: str) -> ArrayLike:
+        runs = self.cells[dataset, learner]
+        measured = [(run.metrics[metric], *run.intervals[metric]) for run in runs if metric in run.intervals]
+        return np.mean(measured, 0) if measured else np.nan
+
+    def _difference_of_runs(self, metric: str, dataset: str, learner: str) -> ArrayLike:
+        """The mean of a metric over a cell's runs, less that over the reference's, and its 95% interval."""
+        ours = self.cells[dataset, learner]
+        theirs = self.cells.get((dataset, str(self.reference)), [])
+        is_compared = self.reference not in (None, learner) and are_paired(ours, theirs)
+        if not is_compared or any(metric not in run.estimates for run in (*ours, *theirs)):
+            return np.nan
+        estimate = difference([run.estimates[metric] for run in ours], [run.estimates[metric] for run in theirs])
+        return estimate.value, *estimate.interval()
 
     def _learners_by_folds(self, dataset: str) -> list[list[str]]:
         """The learners that ran on a data set, in groups that used the same folds."""
@@ -308,13 +311,3 @@ def find_reference(given: Any, runs: Sequence[FinishedRun]) -> str | None:
 def are_paired(ours: Sequence[FinishedRun], theirs: Sequence[FinishedRun]) -> bool:
     """Whether two learners' runs were scored on the same bags, with the same labels and groups."""
     return {run.units for run in ours} == {run.units for run in theirs}
-
-
-def paired_difference(
-    ours: Sequence[FinishedRun], theirs: Sequence[FinishedRun], metric: str
-) -> tuple[float, float, float]:
-    """The mean of a metric over our runs, less that over theirs, and its 95% interval. NaN if they are not paired."""
-    if not are_paired(ours, theirs) or any(metric not in run.estimates for run in (*ours, *theirs)):
-        return np.nan, np.nan, np.nan
-    estimate = difference([run.estimates[metric] for run in ours], [run.estimates[metric] for run in theirs])
-    return estimate.value, *estimate.interval()

@@ -7,7 +7,7 @@ from typing import Any
 
 from milgpu.report.comparison.runs import FinishedRun
 from milgpu.report.run_files import flattened
-from milgpu.report.run_folder import MODEL
+from milgpu.report.run_folder import MODEL, as_list
 
 # Runs that differ only in these are one cell.
 REPLICATING = ("random_state", "device", "compile", "cache_mb", "copy_to")
@@ -100,7 +100,7 @@ def _learner_titles(all_facts: list[dict[str, Any]]) -> list[str]:
 
 def _models(facts: dict[str, Any]) -> list[Path]:
     named = facts.get("model_paths", facts.get("model", []))
-    paths = [Path(str(name)) for name in (named if isinstance(named, list) else [named])]
+    paths = [Path(str(name)) for name in as_list(named)]
     return [path.parent if path.name == MODEL and path.parent.name else path for path in paths]
 
 
