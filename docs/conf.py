@@ -14,7 +14,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "refer
 exclude_patterns = ["_site"]
 
 myst_heading_anchors = 3  # the anchors that a git host gives, so that one link serves both
-smartquotes = False  # an option such as --slow must keep its dashes
+smartquotes_action = "D"  # only dashes; the quotes of a value such as "auto" must stay as they are typed
 highlight_language = "text"
 
 default_role = "code"  # the docstrings put code between single backticks
@@ -22,7 +22,9 @@ add_module_names = False
 autoclass_content = "class"
 autodoc_typehints = "none"  # the docstrings give types with their shapes
 napoleon_google_docstring = False
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
+napoleon_use_param = False  # or Sphinx would make links of the words in "array of shape (bags,)"
+strip_signature_backslash = True  # or a fitted attribute would lose its last underscore
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 

@@ -1,6 +1,8 @@
 """The manual's Python examples run, and so do the commands in its blocks marked `bash quick`."""
 
+import ast
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -27,6 +29,28 @@ def test_the_examples_run(page, command):
             python, _, module, *arguments = shlex.split(line, comments=True)
             assert python == "python"
             command(module.removeprefix("milgpu."), *arguments, folder=None)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """The names of the program that writes the reference."""
+    pytest.importorskip("yaml")
+    return runpy.run_path(str(ROOT / "docs/_site/reference.py"))
+
+
+def test_the_examples_import_only_public_names(reference):
+    modules = reference["PUBLIC"]
+    public = {*modules, *(f"{module}.{name}" for module in modules for name in reference["public_names"](module))}
+    code = [example for page in PAGES for kind, example in EXAMPLES.findall(page.read_text()) if kind == "python"]
+    imports = [node for example in code for node in ast.walk(ast.parse(example)) if isinstance(node, ast.ImportFrom)]
+    used = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+    assert "milgpu.learners.SIL" in used
+    assert {name for name in used if name.startswith("milgpu")} - public == set()
+
+
+def test_the_rule_names_the_modules_of_the_reference(reference):
+    named = re.findall(r"`(milgpu[\w.]*)`", (ROOT / "docs/reference.md").read_text())
+    assert set(named) == set(reference["PUBLIC"])
 
 
 def test_links_lead_somewhere():

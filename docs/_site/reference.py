@@ -5,13 +5,15 @@ import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
-from sphinx.application import Sphinx
 
 from milgpu.core.rules import Rule
 from milgpu.learners import BagClassifier, Learner
+
+if TYPE_CHECKING:
+    from sphinx.application import Sphinx
 
 ROOT = Path(__file__).parents[2]
 GENERATED = ROOT / "docs/generated"
@@ -66,7 +68,7 @@ def homes() -> dict[int, str]:
 
 def members(kind: type) -> list[str]:
     """A class's documented methods and properties, without those of other libraries and those of every learner."""
-    shared = set(dir(BagClassifier)) if issubclass(kind, BagClassifier) and kind is not BagClassifier else set()
+    shared = {name for base in kind.__mro__[1:] if base in (BagClassifier, Learner) for name in dir(base)}
     ours = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "milgpu"]
     names = dict.fromkeys(name for base in ours for name in vars(base) if not name.startswith("_"))
     # scikit-learn adds `set_fit_request` and the like to each class.
@@ -147,7 +149,7 @@ def options_page() -> list[str]:
     return parts
 
 
-def write_pages(app: Sphinx) -> None:
+def write_pages(app: "Sphinx") -> None:
     """Write the generated pages, and delete those of an earlier build that are no longer wanted."""
     home = homes()
     pages = dict(page for module in PUBLIC for page in module_pages(module, home))
@@ -165,7 +167,7 @@ def write_pages(app: Sphinx) -> None:
         (GENERATED / name).write_text("\n".join(parts) + "\n")
 
 
-def mark_formulas(app: Sphinx, what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
+def mark_formulas(app: "Sphinx", what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
     """A docstring sets a formula or a table apart by indenting it. Have Sphinx print such a block as it stands."""
     for number in reversed(range(2, len(lines))):
         before, blank, line = lines[number - 2 : number + 1]
@@ -174,16 +176,21 @@ def mark_formulas(app: Sphinx, what: str, name: str, thing: Any, options: Any, l
             lines[number:number] = ["::", ""]
 
 
-def escape_shapes(app: Sphinx, what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
+def escape_shapes(app: "Sphinx", what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
     """A shape may name a fitted attribute, as in `(n_iter_,)`, which reStructuredText would take for a link."""
     for number, line in enumerate(lines):
         if declared := re.fullmatch(r"([\w, ]+ : )(.*)", line):
             lines[number] = declared[1] + re.sub(r"_\b", r"\\_", declared[2])
 
 
-def setup(app: Sphinx) -> dict[str, Any]:
+def link_pages(app: "Sphinx", what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
+    """Where a docstring names a page of the manual by its file, link to that page."""
+    lines[:] = [re.sub(r"`docs/([\w-]+)\.md`", r":doc:`/\1`", line) for line in lines]
+
+
+def setup(app: "Sphinx") -> dict[str, Any]:
     """Sphinx calls this."""
     app.connect("builder-inited", write_pages)
-    for step in (mark_formulas, escape_shapes):
+    for step in (mark_formulas, escape_shapes, link_pages):
         app.connect("autodoc-process-docstring", step, priority=100)  # before napoleon rewrites the sections
     return {"parallel_read_safe": True}
