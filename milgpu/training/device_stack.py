@@ -15,7 +15,6 @@ from milgpu.nn.dsmil import in_blocks
 from milgpu.nn.scorers import MLPEncoder
 from milgpu.runtime.compiling import LaunchError, can_launch, launching
 from milgpu.runtime.device import memory_budget
-from milgpu.training.feed import Sample
 from milgpu.training.graphs import Graphs
 from milgpu.training.stack import N_COEFFICIENTS, Batches, Stack, StackedAdam, StepTable
 from milgpu.training.stacked_layers import Layout, Slot, with_first_units
@@ -98,7 +97,7 @@ class DeviceStack(Stack):
         steps = self._steps(batches, self._training_sizes)
         self._shares[: len(steps.shares)].copy_(torch.from_numpy(steps.shares).flatten(1).to(self._shares.dtype))
         self._coefficients[: len(steps.shares)].copy_(self.optimizer.schedule(steps.ends_batch))
-        return self._pass(steps, self.trainers[0].sample(), check)
+        return self._pass(steps, check)
 
     def _validation_batches(self, trainer: Trainer) -> list[np.ndarray]:
         return trainer.in_batches(trainer.validation)
@@ -110,9 +109,7 @@ class DeviceStack(Stack):
         budget = self.trainers[0].budget.instances if self._cuts_batches else None
         return StepTable(batches, self.firsts, sizes, self._n_slots, budget)
 
-    def _pass(
-        self, steps: StepTable, sample: Sample | None = None, check: Callable[[], None] = lambda: None
-    ) -> list[float]:
+    def _pass(self, steps: StepTable, check: Callable[[], None] = lambda: None) -> list[float]:
         """Run some steps, in the network's present mode, and give each model's mean loss."""
         training = self.network.training
         has_stopped_models = any(trainer.finished for trainer in self.trainers)  # which must not call for new graphs
@@ -124,7 +121,7 @@ class DeviceStack(Stack):
         self._counter.zero_()
 
         with self._graphs.running():
-            for width in self._with_features(steps, sample, widths) if self._is_fed else widths:
+            for width in self._with_features(steps, widths) if self._is_fed else widths:
                 check()
                 self._graphs.run((training, width), partial(self._step, width))
         losses = self._losses[: len(widths)].cpu().numpy().reshape(steps.is_real.shape)
@@ -136,10 +133,12 @@ class DeviceStack(Stack):
             return (steps.sizes.cumsum(2) - steps.sizes) * steps.is_real
         return self.starts[steps.chosen]
 
-    def _with_features(self, steps: StepTable, sample: Sample | None, widths: list[int]) -> Iterator[int]:
+    def _with_features(self, steps: StepTable, widths: list[int]) -> Iterator[int]:
         """The widths of a lone network's steps. Each is given once its step's features are in `_x`."""
         plan = [chosen[is_real] for chosen, is_real in zip(steps.chosen, steps.is_real, strict=True)]
-        for (bags, _), width in zip(self.trainers[0].feed(plan, sample, with_attrs=False), widths, strict=True):
+        (trainer,) = self.trainers
+        sample = trainer.sample() if self.network.training else None
+        for (bags, _), width in zip(trainer.feed(plan, sample, with_attrs=False), widths, strict=True):
             self._x[: len(bags.x)].copy_(bags.x)
             yield width
 

@@ -89,36 +89,22 @@ def with_first_units(slots: Sequence[Slot]) -> Iterator[tuple[Slot, int]]:
     return zip(slots, accumulate((slot.outputs for slot in slots), initial=0), strict=False)
 
 
-class _StackedLinear(nn.Module):
-    def __init__(self, layer: nn.Linear, layout: Layout) -> None:
+class _StandIn(nn.Module):
+    """Computes for all the models what a linear layer, an `MLPEncoder` or a gated `AttentionScorer` does for one."""
+
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
         super().__init__()
+        self.kind = type(module)
         self.layout = layout
-        self.slot = layout.slots[layer]
-        self.is_scorer = isinstance(layer, LinearScorer)
+        self.slots = [layout.slots[layer] for layer in module.modules() if isinstance(layer, nn.Linear)]
 
     def forward(self, x: Tensor) -> Tensor:
-        z = self.layout.linear(x, self.slot)
-        return z.squeeze(-1) if self.is_scorer else z
-
-
-class _StackedEncoder(nn.Module):
-    def __init__(self, encoder: MLPEncoder, layout: Layout) -> None:
-        super().__init__()
-        self.layout = layout
-        self.slots = [layout.slots[layer] for layer in encoder if isinstance(layer, nn.Linear)]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layout.encode(x, self.slots, self.training) if self.slots else x
-
-
-class _StackedGate(nn.Module):
-    def __init__(self, scorer: AttentionScorer, layout: Layout) -> None:
-        super().__init__()
-        self.layout = layout
-        self.slots = [layout.slots[layer] for layer in scorer.children()]
-
-    def forward(self, h: Tensor) -> Tensor:
-        return widened(self.layout.attend(h, *self.slots).squeeze(-1))
+        if self.kind is MLPEncoder:
+            return self.layout.encode(x, self.slots, self.training) if self.slots else x
+        if self.kind is AttentionScorer:
+            return widened(self.layout.attend(x, *self.slots).squeeze(-1))
+        z = self.layout.linear(x, *self.slots)
+        return z.squeeze(-1) if self.kind is LinearScorer else z
 
 
 def stacked(network: MILNetwork, layout: Layout) -> MILNetwork:
@@ -137,10 +123,7 @@ def stacked(network: MILNetwork, layout: Layout) -> MILNetwork:
     """
     stand_ins: dict[int, nn.Module] = {}
     for module in network.modules():
-        if isinstance(module, MLPEncoder):
-            stand_ins[id(module)] = _StackedEncoder(module, layout)
-        elif isinstance(module, AttentionScorer) and module.is_gated_as_built():
-            stand_ins[id(module)] = _StackedGate(module, layout)
-        elif isinstance(module, nn.Linear):
-            stand_ins[id(module)] = _StackedLinear(module, layout)
+        is_gate = isinstance(module, AttentionScorer) and module.is_gated_as_built()
+        if is_gate or isinstance(module, MLPEncoder | nn.Linear):
+            stand_ins[id(module)] = _StandIn(module, layout)
     return copy.deepcopy(network, memo=stand_ins)  # which takes them for copies that it has already made
