@@ -60,11 +60,12 @@ def warn_if_collapsed(model: Any, scores: np.ndarray, resolution: float) -> None
 
 
 def _means(bags: LazyBags, chosen: np.ndarray) -> Bags:
-    """Each chosen bag's mean, as a bag of one."""
+    """Each chosen bag's mean, as a bag of one that has the position and other attributes of its first instance."""
     x = torch.stack([bags.cache.moments(number).mean for number in bags.numbers[chosen].tolist()])
     means = Bags(x, np.ones(len(chosen), np.int64), schema=bags.schema)
     means.covariates = bags.covariates and bags.covariates[chosen]
-    return means
+    first_rows = bags.starts[chosen]
+    return means.with_instance_attrs(**{name: own[first_rows] for name, own in bags.stored_instance_attrs.items()})
 
 
 def _is_constant(model: Any, scores: np.ndarray) -> bool:

@@ -10,6 +10,7 @@ from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.segments import bag_mean
 from milgpu.core.targets import Target, target_of_scores
 from milgpu.nn.aggregators import MaxAggregator
+from milgpu.runtime.errors import InputError
 
 
 class Explanation(NamedTuple):
@@ -34,7 +35,8 @@ class MILNetwork(nn.Module):
     """The base class of the networks: `network(bags)` gives the bags' logits.
 
     A subclass defines `explain`. It may override `forward`, where the bags' logits alone are cheaper, and `losses`,
-    where its training loss is not simply that of the bags' logits.
+    where its training loss is not simply that of the bags' logits. With `shift`, it starts from the rates of rare
+    labels. In a learner, its methods get `Bags` of scaled features on the device, with the `coords` that were given.
 
     Attributes
     ----------
@@ -60,7 +62,13 @@ class MILNetwork(nn.Module):
 
     def forward(self, bags: BagsLike) -> Tensor:
         """The bags' logits, of shape (bags,) for one output and else (bags, outputs)."""
-        return self.explain(bags).bag
+        logits = self.explain(bags).bag
+        if logits.ndim != 1 and self.learner_target is not None and self.learner_target.n_outputs == 1:
+            raise InputError(  # the loss would broadcast a column against the labels
+                f"with one output, {type(self).__name__} must give logits of shape (bags,), not "
+                f"{tuple(logits.shape)}; end it in a milgpu.nn.LinearScorer"
+            )
+        return logits
 
     def losses(self, bags: Bags, y: Tensor) -> Tensor:
         """The training loss of each bag.

@@ -68,8 +68,8 @@ class MLPEncoder(nn.Sequential):
         keys = self.keys
         if keys is None and is_fused:  # in a user's own loop, the masks follow torch's global generator
             keys = later_keys(torch.randint(2**62, ()), torch.arange(len(input)))
-        has_keys = keys is not None and keys.shape == input.shape[:-1]
-        if not (has_keys and self.is_as_built() and all(dropout.training for dropout in modules[2::3])):
+        is_training = all(module.training for module in modules)
+        if keys is None or keys.shape != input.shape[:-1] or not (is_training and self.is_as_built()):
             return super().forward(input)
 
         first_unit = 0

@@ -19,8 +19,7 @@ from milgpu.runtime import processes
 from milgpu.runtime.device import is_out_of_memory
 from milgpu.runtime.randomness import Stream
 from milgpu.training.loop import Steps
-from milgpu.training.seeding import drawing_from
-from milgpu.training.structure import has_unknown_parts, keyed_encoders
+from milgpu.training.structure import drawing_from, has_unknown_parts, keyed_encoders
 from milgpu.training.trainer import Trainer
 
 

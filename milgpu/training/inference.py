@@ -10,9 +10,9 @@ from milgpu.core.bags import Bags, micro_batches
 from milgpu.core.targets import Target
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import monitor
+from milgpu.runtime.randomness import Stream
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Budget, Feed
-from milgpu.training.seeding import seeded
 from milgpu.training.structure import has_unknown_parts
 
 ROUNDING = 1e-5  # how far apart the scores of two copies of a bag may be
@@ -41,7 +41,7 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
     """
     bags = feed.bags
     limit = Budget(budget, feed)
-    with seeded(feed.device, 0) if has_unknown_parts(network) else nullcontext():
+    with Stream(0).redirected() if has_unknown_parts(network) else nullcontext():
         scores = limit.retry(lambda: _score_in_turn(network, feed, target, limit.instances, bags_only), bags.sizes)
     first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
     return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
@@ -64,7 +64,7 @@ def _score_in_turn(
 
 
 def first_copies(bags: Bags, scores: np.ndarray) -> np.ndarray:
-    """For each bag, the index of the first bag with the same rows.
+    """For each bag, the index of the first bag with the same rows, and the same attributes of those.
 
     A matrix product may round a row by its position in the matrix. Left so, copies would be ranked by where they
     stand, and a model that has learnt nothing would not have an AUC of one half.
@@ -86,5 +86,6 @@ def first_copies(bags: Bags, scores: np.ndarray) -> np.ndarray:
     first = np.arange(len(bags))
     seen: dict[str, int] = {}
     for bag in np.union1d(order[:-1][near], order[1:][near]).tolist():
-        first[bag] = seen.setdefault(fingerprint(bags[bag]), bag)
+        attrs = [values[bags.rows_of([bag])] for values in bags.stored_instance_attrs.values()]
+        first[bag] = seen.setdefault(fingerprint(bags[bag], *attrs), bag)
     return first

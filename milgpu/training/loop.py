@@ -52,11 +52,15 @@ class Steps(ABC):
         """Free whatever must not wait for the garbage collector."""
 
 
+def _in_turn(groups: list[Steps]) -> list[Losses]:
+    return [steps.epoch() for steps in groups]
+
+
 def run_epochs(
     trainers: Sequence[Trainer],
     group: Callable[[list[Trainer]], Iterable[Steps]],
     store: Store | None,
-    epoch_of_each: Callable[[list[Steps]], Iterable[Losses]] = lambda groups: [steps.epoch() for steps in groups],
+    epoch_of_each: Callable[[list[Steps]], Iterable[Losses]] = _in_turn,
 ) -> None:
     """Train some networks until each has finished.
 

@@ -1,18 +1,22 @@
-"""What follows from the modules that a network is made of: whether it can be stacked, and how it draws its dropout.
+"""What follows from the modules that a network is made of: whether it can be stacked, and how it is seeded.
 
+Our own dropout takes the instances' keys, and any other random number comes from a `Stream`.
 Only a module of exactly one of the classes that are listed here is known. A subclass may compute anything.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import milgpu.nn as mil
 from milgpu.nn import transmil
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.nn.dsmil import BlockLinear
 from milgpu.nn.scorers import CovariateEncoder, PatchEncoder, has_hooks
+from milgpu.runtime.randomness import Stream
 
 # Each treats every instance or every bag by itself, calls each child once, and takes no number from the bags' sizes
 # on the host, which a CUDA graph would repeat.
@@ -38,7 +42,7 @@ def can_stack(network: nn.Module) -> bool:
     in the layers of a single `MLPEncoder`.
     """
     modules = [module for _, module in network.named_modules(remove_duplicate=False)]
-    if not all(type(module) in STACKABLE and is_known(module) for module in modules):
+    if not all(type(module) in STACKABLE and _is_known(module) for module in modules):
         return False
 
     parameters = list(network.parameters())  # a shared one is here only once
@@ -67,7 +71,7 @@ def architecture(network: mil.MILNetwork) -> Hashable:
     return repr(description)
 
 
-def is_known(module: nn.Module) -> bool:
+def _is_known(module: nn.Module) -> bool:
     """Whether a call of the module, its children aside, runs only the code of a `KNOWN` class."""
     has_own_methods = any(map(callable, vars(module).values()))  # as a compiled module has
     return type(module) in KNOWN and not has_hooks(module) and not has_own_methods
@@ -75,7 +79,7 @@ def is_known(module: nn.Module) -> bool:
 
 def has_unknown_parts(network: nn.Module) -> bool:
     """Whether a network runs a user's code or compiled code, which may draw random numbers in any way."""
-    return not all(map(is_known, network.modules()))
+    return not all(map(_is_known, network.modules()))
 
 
 def keyed_encoders(network: nn.Module) -> list[mil.MLPEncoder]:
@@ -84,3 +88,52 @@ def keyed_encoders(network: nn.Module) -> list[mil.MLPEncoder]:
     for module in modules:  # the list grows as it is read
         modules += [child for child in module.children() if type(child) in KNOWN and child not in modules]
     return [module for module in modules if isinstance(module, mil.MLPEncoder)]
+
+
+@contextmanager
+def drawing_from(stream: Stream, network: nn.Module) -> Iterator[None]:
+    """Inside, a network's forward passes draw from a stream. No other thread may use the network meanwhile.
+
+    Only the parts that are not known run under `Stream.redirected`, so that the others lose no time.
+    """
+    with ExitStack() as stack:
+        modules = [network]
+        for module in modules:  # the list grows as it is read
+            if _is_known(module):
+                modules += [child for child in module.children() if child not in modules]
+            for name, value in _replacements(module, stream).items():
+                stack.enter_context(_replaced(module, name, value))
+        yield
+
+
+def _replacements(module: nn.Module, stream: Stream) -> dict[str, Any]:
+    """The attributes with which a module draws from a stream."""
+    if not _is_known(module):
+        methods = ["_compiled_call_impl" if module._compiled_call_impl else "_call_impl"]  # these run the hooks too
+        if isinstance(module, mil.MILNetwork):
+            methods.append("losses")
+        return {name: partial(_redirected, stream, getattr(module, name)) for name in methods}
+    if isinstance(module, nn.Dropout):
+        return {"forward": partial(_dropout, stream, module)}
+    return {}
+
+
+def _redirected(stream: Stream, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    with stream.redirected():
+        return method(*arguments, **options)
+
+
+def _dropout(stream: Stream, layer: nn.Dropout, x: Tensor) -> Tensor:
+    return x * stream.dropout_factors(x, layer.p) if layer.training and layer.p else x
+
+
+@contextmanager
+def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)

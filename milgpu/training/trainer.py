@@ -16,7 +16,7 @@ from milgpu.runtime import processes
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream
 from milgpu.training.feed import Budget, Feed, Sample
-from milgpu.training.seeding import drawing_from
+from milgpu.training.structure import drawing_from
 
 TRAINING_LOSS = "loss/training"
 VALIDATION_LOSS = "loss/validation"

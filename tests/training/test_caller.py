@@ -19,8 +19,8 @@ from milgpu import InputError
 from milgpu.nn import ABMILNetwork, MLPEncoder
 from milgpu.runtime.caller import isolated_steps
 from milgpu.runtime.randomness import Stream, seed_of
-from milgpu.training.seeding import drawing_from
 from milgpu.training.stack import Stack
+from milgpu.training.structure import drawing_from
 from tests.helpers import DEEP, make, needles, planted
 
 DATA = planted()

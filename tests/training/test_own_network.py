@@ -8,9 +8,10 @@ import torch
 
 import milgpu
 from milgpu import nn
+from milgpu.core import uploads
 from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners import DeepLearner
-from milgpu.training import uploads
+from milgpu.training.inference import first_copies
 from tests.helpers import make, planted, with_target
 
 SETTINGS = {"hidden": (16,), "lr": 0.02, "dropout": 0.1, "precision": "float64", "threshold": None, "validation": 0}
@@ -33,8 +34,8 @@ class MeanMaxNetwork(nn.MILNetwork):
 
 
 class MeanMax(DeepLearner):
-    def _build(self, outputs):
-        return MeanMaxNetwork(*self._encoder(), outputs)
+    def build_network(self, encoder, width, outputs):
+        return MeanMaxNetwork(encoder, width, outputs)
 
 
 @pytest.mark.parametrize("covariates", [False, True])
@@ -63,10 +64,23 @@ def test_it_learns_from_a_covariate_alone():
 
 
 def test_shift_starts_it_at_the_labels_rates():
-    data = planted(60)
-    labels = np.stack([np.arange(60) % 2, np.arange(60) < 3], 1).astype(int)
-    model = MeanMax(epochs=1, **SETTINGS | {"lr": 1e-9}).fit(data.bags, labels)
+    labels = np.stack([np.arange(60) % 2, np.arange(60) < 3], 1)
+    data = milgpu.Dataset(planted(60).bags, labels, target="multilabel")
+    model = MeanMax(epochs=1, **SETTINGS | {"lr": 1e-9}).fit(data.bags, data.labels)
     np.testing.assert_allclose(model.decision_function(data.bags).mean(0), [0, np.log(3 / 57)], atol=0.8)
+
+
+@pytest.mark.parametrize("target", ["regression", "survival"])
+def test_one_logit_as_a_column_is_refused(target):
+    class Column(DeepLearner):
+        def build_network(self, encoder, width, outputs):
+            network = MeanMaxNetwork(encoder, width, outputs)
+            network.head = torch.nn.Linear(2 * width, outputs)
+            return network
+
+    data = with_target(target, 36)
+    with pytest.raises(milgpu.InputError, match=r"must give logits of shape \(bags,\), not \(\d+, 1\); end it in"):
+        Column(**SETTINGS).fit(data.bags, data.labels)
 
 
 class Checking(MeanMaxNetwork):
@@ -76,14 +90,15 @@ class Checking(MeanMaxNetwork):
 
     def explain(self, bags):
         assert bags.coords.device == bags.x.device
-        torch.testing.assert_close(bags.coords.cpu().double(), 100 * bags.x[:, :2].cpu(), atol=1e-3, rtol=0)
+        if bags.sizes.max() > 1:  # a fit to slides is checked on their means, as bags of one
+            torch.testing.assert_close(bags.coords.cpu().double(), 100 * bags.x[:, :2].cpu(), atol=1e-3, rtol=0)
         self.modes.add("training" if self.training else "evaluation")
         return super().explain(bags)
 
 
 class Positioned(DeepLearner):
-    def _build(self, outputs):
-        return Checking(*self._encoder(), outputs)
+    def build_network(self, encoder, width, outputs):
+        return Checking(encoder, width, outputs)
 
 
 DATA = planted(16)
@@ -110,6 +125,11 @@ def test_each_instance_keeps_its_position(megabytes, changes, bags, accelerator,
     data = milgpu.Dataset(bags.with_coords(COORDS), DATA.labels)
     milgpu.cross_validate(Positioned(epochs=1, batch_size=4, **settings), data, 2)
     assert Checking.modes == {"training", "evaluation"}
+
+
+def test_bags_with_the_same_features_at_other_positions_are_not_copies():
+    bags = milgpu.Bags(np.ones((6, 3)), [2, 2, 2]).with_coords([0, 1, 0, 2, 0, 1])
+    assert first_copies(bags, np.zeros(3)).tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize("name", ["ABMIL", "TransMIL"], ids=["stack", "eager"])

@@ -27,12 +27,11 @@ from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
 from milgpu.runtime import processes
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError
-from milgpu.runtime.randomness import seed_of
+from milgpu.runtime.randomness import Stream, seed_of
 from milgpu.storage.checkpoints import Store
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
 from milgpu.training.inference import score
-from milgpu.training.seeding import seeded
 from milgpu.training.trainer import Outcome, Plan, Trainer
 
 HOST = torch.device("cpu")
@@ -353,7 +352,7 @@ class DeepLearner(Learner):
         return network, codes, weights / weights.mean(), plan
 
     def _new_network(self, seed: int) -> MILNetwork:
-        with seeded(HOST, seed):
+        with Stream(seed).redirected():
             network = self._build(self.target_.n_outputs).to(self._dtype())
         network.learner_target = self.target_
         return network

@@ -12,7 +12,7 @@ from torch import nn
 from milgpu.core.parameters import module_arguments
 from milgpu.core.rules import Rule
 from milgpu.runtime.errors import InputError, listed
-from milgpu.training.seeding import seeded
+from milgpu.runtime.randomness import Stream
 
 MODULE = Rule("a torch module, or a function that makes one", callable)
 
@@ -65,7 +65,7 @@ def with_arguments(part: Any, changes: dict[str, Any], name: str) -> Any:
 
 def _rebuilt(module: nn.Module, arguments: dict[str, Any], name: str) -> nn.Module:
     try:
-        with seeded(torch.device("cpu"), 0):
+        with Stream(0).redirected():
             rebuilt = type(module)(**arguments)
     except (TypeError, ValueError) as error:
         raise InputError(f"the {name} cannot be built with {arguments}: {error}") from error
