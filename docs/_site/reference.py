@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from milgpu.core.rules import Rule
-from milgpu.learners import BagClassifier, Learner
+from milgpu.learners import Learner
 
 if TYPE_CHECKING:
     from sphinx.application import Sphinx
@@ -66,9 +66,14 @@ def homes() -> dict[int, str]:
     return found
 
 
-def members(kind: type) -> list[str]:
-    """A class's documented methods and properties, without those of other libraries and those of every learner."""
-    shared = {name for base in kind.__mro__[1:] if base in (BagClassifier, Learner) for name in dir(base)}
+def public_bases(kind: type, home: dict[int, str]) -> list[type]:
+    """The public classes from which a class inherits, the nearest first."""
+    return [base for base in kind.__mro__[1:] if id(base) in home]
+
+
+def members(kind: type, home: dict[int, str]) -> list[str]:
+    """A class's documented methods and properties, without those of other libraries and of its public bases."""
+    shared = {name for base in public_bases(kind, home) for name in dir(base)}
     ours = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "milgpu"]
     names = dict.fromkeys(name for base in ours for name in vars(base) if not name.startswith("_"))
     # scikit-learn adds `set_fit_request` and the like to each class.
@@ -77,18 +82,18 @@ def members(kind: type) -> list[str]:
     return [name for name in descriptors if inspect.getdoc(getattr(kind, name, None))] + HOOKS.get(kind, [])
 
 
-def entry(name: str, thing: Any) -> str:
+def entry(name: str, thing: Any, home: dict[int, str]) -> str:
     """The directive that describes one public object."""
     if isinstance(thing, Rule):
         return f".. py:data:: {name}\n\n   Allows {thing.wanted}.\n"
     if not inspect.isclass(thing):
         return f".. autofunction:: {name}\n"
     lines = [f".. autoclass:: {name}\n"]
-    if issubclass(thing, BagClassifier) and thing is not BagClassifier:
-        lines.append("   It has the methods of :class:`~milgpu.learners.base.BagClassifier`, as every learner does.\n")
-    for member in members(thing):
-        is_method = inspect.isroutine(getattr(thing, member)) and callable(getattr(thing, member))
-        lines.append(f"   .. auto{'method' if is_method else 'property'}:: {member}")
+    if bases := [f":class:`~{home[id(base)]}.{base.__name__}`" for base in public_bases(thing, home)]:
+        lines.append(f"   It inherits methods from: {', '.join(bases)}.\n")
+    for member in members(thing, home):
+        directive = "automethod" if callable(getattr(thing, member)) else "autoproperty"
+        lines.append(f"   .. {directive}:: {member}")
     return "\n".join(lines) + "\n"
 
 
@@ -115,9 +120,9 @@ def module_pages(module: str, home: dict[int, str]) -> Iterator[tuple[str, list[
     if module == LEARNERS:
         parts.append("\n".join([".. toctree::", "   :hidden:", "", *[f"   learners/{name}" for name in own], ""]))
         for name, kind in own.items():
-            yield f"learners/{name}.rst", [heading(name), f".. py:currentmodule:: {module}\n", entry(name, kind)]
+            yield f"learners/{name}.rst", [heading(name), f".. py:currentmodule:: {module}\n", entry(name, kind, home)]
     else:
-        parts += [entry(name, thing) for name, thing in own.items()]
+        parts += [entry(name, thing, home) for name, thing in own.items()]
     yield f"{module}.rst", parts
 
 
@@ -188,9 +193,16 @@ def link_pages(app: "Sphinx", what: str, name: str, thing: Any, options: Any, li
     lines[:] = [re.sub(r"`docs/([\w-]+)\.md`", r":doc:`/\1`", line) for line in lines]
 
 
+def link_modules(app: "Sphinx", page: str, source: list[str]) -> None:
+    """Link each module in `reference.md` to its page. The file has no such links, since a git host lacks the pages."""
+    if page == "reference":
+        source[0] = re.sub(r"`(milgpu[\w.]*)`", r"[`\1`](generated/\1.rst)", source[0])
+
+
 def setup(app: "Sphinx") -> dict[str, Any]:
     """Sphinx calls this."""
     app.connect("builder-inited", write_pages)
+    app.connect("source-read", link_modules)
     for step in (mark_formulas, escape_shapes, link_pages):
         app.connect("autodoc-process-docstring", step, priority=100)  # before napoleon rewrites the sections
     return {"parallel_read_safe": True}
