@@ -6,7 +6,7 @@ from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
 from milgpu.core.rules import at_least, one_of
 from milgpu.core.targets import Classes
-from milgpu.data.raw.scales import check_slide_mpp
+from milgpu.data.raw.tiles import check_slide_mpp
 from milgpu.evaluation.cautions import cautions
 from milgpu.evaluation.importance import feature_importance
 from milgpu.evaluation.results import Result

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from milgpu.data.cohorts.group_bags import merge_groups
 from milgpu.data.public.catalogue import fetch
 from milgpu.data.reading import read
-from milgpu.data.synthetic.generative import BagProcess, FiniteProcess, GaussianMixture, IIDTuples
-from milgpu.data.synthetic.generators import digits, make_bags
+from milgpu.data.synthetic import BagProcess, FiniteProcess, GaussianMixture, IIDTuples, digits, make_bags
 
 if TYPE_CHECKING:
     from milgpu.data.raw.images import extract_images, from_images

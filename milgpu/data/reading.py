@@ -1,10 +1,8 @@
 """`read`: hands a source to its format's module, adds the tables of labels and splits, and checks the whole."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +14,9 @@ from milgpu.data.assembly import warn_of_unknown_class
 from milgpu.data.cohorts.cohort import with_tables
 from milgpu.data.cohorts.group_bags import merge_groups
 from milgpu.data.cohorts.patients import infer_patient_groups, join_related_groups
-from milgpu.data.formats import anndata, arff, delimited, headerless, matlab, npz, parquet, xlsx
+from milgpu.data.formats import anndata, classic, delimited, parquet, variables, xlsx
 from milgpu.data.leaks import check_covariates, without_label_copies
-from milgpu.data.opening import content_suffix, errors_named, open_text, table_format
+from milgpu.data.opening import errors_named, table_format
 from milgpu.data.options import DIALECT, ROLES, Options
 from milgpu.data.public.download import sources
 from milgpu.data.slides.reader import read_slides
@@ -31,8 +29,6 @@ _OF_ONE_SLIDE = (".h5", ".hdf5", ".h5ad", ".pt")  # of these, only AnnData's may
 # A format takes one of these options only if it says so.
 _FORMAT_OPTIONS = ("features", "names", "label_options", "skip_empty", "cache_mb", "copy_to", *DIALECT)
 _OF_COLUMNS = ("bounds", "ignore", "categorical", "dates", "missing", "skip_unlabelled")
-_MILL_ROW = re.compile(r"([^,]*,){2}[^,:]*(?P<pair>,\s*-?\d+:[^,:]+)*,?")  # instance,bag,label,index:value,...
-_UCI_MI_ROW = re.compile(r"[^\s,;]+\s+-?[01]\s+[^\s,;]+\s+-?[01](\s+[^\s,;]+)+")  # bag label instance label ...
 
 
 class Format(NamedTuple):
@@ -47,12 +43,12 @@ FORMATS = {
     "csv": Format(delimited.read, delimited.OPTIONS),
     "xlsx": Format(xlsx.read, xlsx.OPTIONS),
     "parquet": Format(parquet.read, parquet.OPTIONS),
-    "arff": Format(arff.read, ("encoding",)),
-    "c45": Format(headerless.read_c45, ("names", "encoding")),
-    "mill": Format(headerless.read_mill, ("encoding",), (*_OF_COLUMNS, *ROLES, "instance_id", "coords")),
-    "uci_mi": Format(headerless.read_uci_mi, ("encoding",)),
-    "mat": Format(matlab.read, ("features",), _OF_COLUMNS),
-    "npz": Format(npz.read, ("features",), _OF_COLUMNS),
+    "arff": Format(classic.read_arff, ("encoding",)),
+    "c45": Format(classic.read_c45, ("names", "encoding")),
+    "mill": Format(classic.read_mill, ("encoding",), (*_OF_COLUMNS, *ROLES, "instance_id", "coords")),
+    "uci_mi": Format(classic.read_uci_mi, ("encoding",)),
+    "mat": Format(variables.read_mat, ("features",), _OF_COLUMNS),
+    "npz": Format(variables.read_npz, ("features",), _OF_COLUMNS),
     "anndata": Format(anndata.read, ("features",)),
     "slides": Format(
         read_slides,
@@ -214,9 +210,8 @@ def _check_options_apply(format_name: str, options: Options, given: dict[str, An
         raise InputError(f"the format {format_name} holds one label for a bag; put the others in a table of labels=")
     for option in ("weight", "split"):
         if getattr(options, option) and needs_table and not options.splits:
-            raise InputError(
-                f"{option}= does not apply to the format {format_name}, unless it names a column of labels="
-            )
+            fault = f"{option}= does not apply to the format {format_name}"
+            raise InputError(f"{fault}, unless it names a column of labels=")
     accepted = set(takes)
     if options.labels:  # then these may be meant for that table
         accepted |= {"label", "group", "ignore", "missing", "skip_unlabelled", "bounds", "label_options", *DIALECT}
@@ -248,20 +243,4 @@ def _find_format(source: Any, options: Options) -> str:
     """As the options say, else by a file's suffix, else by its first bytes, else by its first lines."""
     if not isinstance(source, Path):
         return "frame"
-    return options.format or table_format(source) or _find_text_format(source, content_suffix(source), options)
-
-
-def _find_text_format(path: Path, suffix: str, options: Options) -> str:
-    with open_text(path, options.encoding) as file:
-        lines = [line.strip() for line in islice(file, 200)]
-    rows = [line for line in lines if line and not line.startswith("%")]
-    if rows and rows[0].lower().startswith("@relation"):
-        return "arff"
-    if options.names or (suffix in (".data", ".test") and headerless.beside(path, ".names").is_file()):
-        return "c45"
-    matches = [_MILL_ROW.fullmatch(row) for row in rows[:20]]
-    if all(matches) and any(match and match["pair"] for match in matches):
-        return "mill"
-    if rows and _UCI_MI_ROW.fullmatch(rows[0]):
-        return "uci_mi"
-    return "csv"
+    return options.format or table_format(source) or classic.find_text_format(source, options)

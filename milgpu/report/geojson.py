@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from milgpu.data.raw.pictures import IMAGES, Resolution, read_header
-from milgpu.data.raw.scales import users_resolutions
+from milgpu.data.raw.tiles import users_resolutions
 from milgpu.evaluation.results import score_columns
 from milgpu.report.scored_slides import ScoredSlide
 from milgpu.runtime.errors import InputError, listed

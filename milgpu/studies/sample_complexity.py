@@ -14,7 +14,7 @@ from scipy.stats import linregress
 from milgpu.core.bags import Bags
 from milgpu.core.metrics import accuracy, auc
 from milgpu.core.rules import FRACTION, POSITIVE, at_least
-from milgpu.data.synthetic.generative import GaussianMixture
+from milgpu.data.synthetic import GaussianMixture
 from milgpu.learners import BlumKalai
 from milgpu.report.plots import save_figure
 from milgpu.runtime.device import resolve_device

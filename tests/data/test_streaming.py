@@ -15,8 +15,7 @@ from benchmarks.slides import append_rows
 from milgpu import InputError
 from milgpu.core.lazy import count_readers
 from milgpu.core.moments import Moments
-from milgpu.data.slides.extents import Extents
-from milgpu.data.slides.streaming import SlideFile
+from milgpu.data.slides.streaming import Extents, SlideFile
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import make, planted
 

@@ -11,8 +11,8 @@ import pytest
 import milgpu
 from milgpu import InputError
 from milgpu.core.schema import Schema
+from milgpu.data.formats.delimited import Delimited
 from milgpu.data.numbers import parse_number
-from milgpu.data.tables.parsing import Delimited
 from milgpu.learners import SILLogistic
 from milgpu.runtime.errors import DataWarning
 
@@ -30,7 +30,7 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25")
 def read(request, tmp_path, monkeypatch):
     """An irregular file takes another parser, which must give the same results and the same complaints."""
     if request.param == "arrow_in_stretches":
-        monkeypatch.setattr("milgpu.data.tables.parsing.LEAST_STRETCH", 1)
+        monkeypatch.setattr("milgpu.data.formats.delimited.LEAST_STRETCH", 1)
         monkeypatch.setattr("pyarrow.cpu_count", lambda: 3)
     if request.param == "pandas":
         monkeypatch.setattr(Delimited, "_by_arrow", lambda *_: None)

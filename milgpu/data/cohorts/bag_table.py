@@ -14,10 +14,9 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.labels import are_alike, as_number, as_weights, same_label
 from milgpu.core.schema import find_name
 from milgpu.core.ties import first_equal
-from milgpu.data.assembly import disagreement, first_known
+from milgpu.data.assembly import disagreement, first_known, has_all, with_covariates
 from milgpu.data.cohorts.patients import fill_missing_groups, may_be_groups, with_bag_columns
 from milgpu.data.options import Options
-from milgpu.data.outcomes import has_all, with_covariates
 from milgpu.runtime.errors import InputError, listed
 
 LABEL = ("label", "")

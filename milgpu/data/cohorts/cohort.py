@@ -17,16 +17,15 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import find_name
-from milgpu.data.assembly import assemble, typed_labels, warn_left_out
+from milgpu.data.assembly import assemble, has_all, outcome_labels, typed_labels, warn_left_out
 from milgpu.data.cohorts.bag_table import GROUP, LABEL, BagTable, Match
 from milgpu.data.cohorts.given_splits import PARTS
 from milgpu.data.cohorts.ids import match_ids
-from milgpu.data.cohorts.label_tables import Matches, bag_table, joined, open_table, options_of
+from milgpu.data.cohorts.label_tables import Matches, bag_table, format_of, joined, open_table
 from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.numbers import tidy
 from milgpu.data.opening import content_name, errors_named, open_text, table_format
 from milgpu.data.options import DIALECT, Options
-from milgpu.data.outcomes import has_all, outcome_labels
 from milgpu.data.tables.roles import present
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
@@ -179,7 +178,7 @@ def _check_labels(table: BagTable, columns: Sequence[str], options: Options) -> 
 def _dialect(options: Options) -> Options:
     """How the tables of labels are written. An option that applies to none of them is an error."""
     given = {name: getattr(options, name) for name in DIALECT} | (options.label_options or {})
-    accepted = {"bag", "decimal", *(name for table in options.labels or () for name in options_of(table))}
+    accepted = {"bag", "decimal", *(name for path in options.label_files() for name in format_of(path).OPTIONS)}
     for name, value in given.items():
         if value is not None and name not in accepted:
             raise InputError(f"{name}= does not apply to these data, nor to a table of labels=")

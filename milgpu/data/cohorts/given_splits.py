@@ -8,8 +8,8 @@ import numpy as np
 
 from milgpu.core.labels import as_number
 from milgpu.core.schema import plain
+from milgpu.data.assembly import Cells
 from milgpu.data.numbers import MISSING
-from milgpu.data.outcomes import Cells
 from milgpu.runtime.errors import InputError, listed
 
 log = logging.getLogger(__name__)

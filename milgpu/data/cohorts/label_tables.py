@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import pandas as pd
 
 from milgpu.core.labels import same_label
 from milgpu.core.schema import plain
+from milgpu.data.assembly import has_all, is_labelled
 from milgpu.data.cohorts.bag_table import LABEL, WEIGHT, BagTable
 from milgpu.data.cohorts.given_splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.cohorts.ids import slide_id
@@ -23,7 +25,6 @@ from milgpu.data.cohorts.patients import group_columns, without_placeholders
 from milgpu.data.formats import delimited, parquet, xlsx
 from milgpu.data.opening import errors_named, table_format
 from milgpu.data.options import Options
-from milgpu.data.outcomes import has_all, is_labelled
 from milgpu.data.tables.columns import Table, as_texts
 from milgpu.data.tables.roles import USUAL, find_cells, find_roles, free_columns
 from milgpu.data.tables.source import Source, frame_source, users_source
@@ -37,11 +38,6 @@ Matches = Callable[[Iterable[str]], dict[str, list[int]]]  # from a table's ids 
 MOST_SUSPECTS = 100  # unused columns that are searched for patients; beyond them, a table holds measurements
 
 
-def options_of(table: Any) -> tuple[str, ...]:
-    """Those of `DIALECT` that apply to a path or a data frame."""
-    return _module(Path(table)).OPTIONS if isinstance(table, str | os.PathLike) else ("decimal",)
-
-
 def open_table(table: Any, dialect: Options) -> Table:
     """Read a CSV, xlsx or Parquet file with those options of `DIALECT` that apply to it, or take a data frame."""
     name = "the data frame"
@@ -51,11 +47,12 @@ def open_table(table: Any, dialect: Options) -> Table:
     elif isinstance(table, pd.Series):
         table = pd.DataFrame({"bag": table.index, "label": table.to_numpy()})
     with errors_named(name):
-        source = _module(table).source(table, dialect) if isinstance(table, Path) else users_source(table)
+        source = format_of(table).source(table, dialect) if isinstance(table, Path) else users_source(table)
         return Table(source, source.load(set(range(len(source.columns))), ".", "float64"), name)
 
 
-def _module(path: Path) -> Any:
+def format_of(path: Path) -> ModuleType:
+    """The module that opens a file as a table."""
     module = {"csv": delimited, "xlsx": xlsx, "parquet": parquet}.get(table_format(existing_file(path)) or "csv")
     if module is None:
         raise InputError("a table of labels or splits must be a CSV, xlsx or Parquet file")
@@ -148,11 +145,7 @@ def bag_table(
     """
     has_bags = any(plain(name) in (*USUAL["bag"][0], *USUAL["bag"][1]) for name in sheet.source.columns)
     table = None if has_bags else _from_part_columns(sheet, options, takes_splits)
-    if table is None:
-        return _from_rows(sheet, options, matches, is_split_table, takes_splits)
-    if options.weight is not None:
-        raise InputError("weight= needs a table with a row for each slide, and this has a column for each part")
-    return table
+    return _from_rows(sheet, options, matches, is_split_table, takes_splits) if table is None else table
 
 
 def _from_part_columns(sheet: Table, options: Options, takes_splits: bool) -> BagTable | None:
@@ -167,6 +160,8 @@ def _from_part_columns(sheet: Table, options: Options, takes_splits: bool) -> Ba
             ids[match["part"]] = sheet.texts(index)
     if not any(PARTS[word] == "train" and as_flags(cells) is None for word, cells in ids.items()):
         return None
+    if options.weight is not None:
+        raise InputError("weight= needs a table with a row for each slide, and this has a column for each part")
     table = BagTable(np.concatenate(list(ids.values())))
     if takes_splits:
         table.add_splits([np.repeat([PARTS[word] for word in ids], len(sheet.frame))])
@@ -248,9 +243,7 @@ def _matching_bags(
         may_count_rows = not names[guess] and _are_numbers(ids)
         if not may_count_rows and (matches(ids[:1].tolist()) or matches(ids.tolist())):
             return guess
-    rest = [
-        index for index in (*others, *groups) if index != guess and names[index] and names[index] not in sheet.disputes
-    ]
+    rest = [index for index in (*others, *groups) if index != guess and names[index] not in ("", *sheet.disputes)]
     columns = {index: sheet.texts(index) for index in rest}
     found = matches(text for cells in columns.values() for text in cells.tolist())
     fitting: dict[str, int] = {}  # columns that give the same bags count once

@@ -33,9 +33,8 @@ def holds_many_bags(path: Path, options: Options) -> bool:
     bag = options.bag or options.remembered("bag")
     with naming_faults(path), h5py.File(path, "r") as file:
         names = _column_names(file.get("obs"))
-        if bag is not None and find_name(bag, names):
-            return True
-        if options.labels is None and find_name(options.label or "", names):
+        label = options.label if options.labels is None else None
+        if any(find_name(name, names) for name in (bag, label) if name):
             return True
         by_index = {index: plain(name) for index, name in enumerate(names) if plain(name) != "group"}  # a cell's kind
         likely = [*group_columns(by_index, of_bags=True), *(k for k, name in by_index.items() if name in _BAG_LIKE)]

@@ -1,10 +1,18 @@
-"""Bags from named arrays: the layouts that MATLAB and NumPy files share."""
+"""Bags from named arrays: those of NumPy's `.npz`, without pickles, and the variables of MATLAB files.
+
+A MATLAB file, of version 7.3 too, may hold plain arrays, cell arrays of bags, or a PRTools data set.
+"""
 
 import logging
 import re
-from typing import Any
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
 
+import h5py
 import numpy as np
+import scipy.io
 import scipy.sparse
 
 from milgpu.core.bags import Bags
@@ -22,11 +30,17 @@ from milgpu.data.assembly import (
 )
 from milgpu.data.cohorts.patients import fill_missing_groups, without_placeholders
 from milgpu.data.numbers import dtype_for
+from milgpu.data.opening import seekable
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
-from milgpu.runtime.limits import check_fits
+from milgpu.runtime.limits import check_fits, check_unpacked
 
 log = logging.getLogger(__name__)
+EXPORT_MAT = (
+    "export plain arrays from MATLAB, with a row for each instance: "
+    "save('bags.mat', 'features', 'bag_ids', 'labels', '-v7')"
+)
+EXPORT_NPZ = "save it as np.savez(path, x=rows, bag_ids=id_of_each_row, labels=label_of_each_row)"
 # For each role, the names that its variable usually has, the likeliest first.
 USUAL = {
     "features": ("features", "x", "instances", "data", "bags"),
@@ -40,6 +54,153 @@ USUAL = {
     "offsets": ("offsets", "ptr"),
     "feature_names": ("feature_names",),
 }
+
+
+def read_mat(path: Path, options: Options) -> Dataset:
+    """Read bags from the variables of a MATLAB file, and the fields of its only struct or the one that is named."""
+    variables = load_mat(path)
+    structs = {
+        name: {field: value.flat[0][field] for field in value.dtype.names}
+        for name, value in variables.items()
+        if isinstance(value, np.ndarray) and value.dtype.names and value.size == 1
+    }
+    if options.features in structs:  # as where a file has one for training and one for testing
+        fields = structs[options.features]
+        variables = _prtools_variables(fields) if "nlab" in fields else fields
+        options = replace(options, features=None)
+    elif len(structs) == 1 and options.features not in variables:
+        (fields,) = structs.values()
+        variables = _prtools_variables(fields) if "nlab" in fields else variables | fields
+    elif structs and options.features is None and not any(simplified(name) in USUAL["features"] for name in variables):
+        raise InputError(f"it has the structs {listed(structs)}; name one with features=")
+    return from_variables(variables, options, EXPORT_MAT)
+
+
+def load_mat(path: Path) -> dict[str, Any]:
+    """Load the variables of a MATLAB file of any version.
+
+    Parameters
+    ----------
+    path : Path
+
+    Returns
+    -------
+    dict of str to ndarray or sparse matrix
+        As from `scipy.io.loadmat`: a cell array has the dtype object, and a struct is a structured array.
+    """
+    file = seekable(path)
+    try:
+        major_version, _ = scipy.io.matlab.matfile_version(file)
+        return _load_hdf5(file) if major_version == 2 else _load_with_scipy(file)  # 2 stands for version 7.3
+    except InputError:
+        raise
+    except (scipy.io.matlab.MatReadError, ValueError, TypeError, IndexError, OSError) as error:
+        raise InputError(f"it cannot be read as a MATLAB file ({error}); {EXPORT_MAT}") from error
+
+
+def _prtools_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a PRTools data set, under the names that `from_variables` looks for."""
+    identifiers = fields.get("ident", np.empty(0))
+    class_names = fields["lablist"]
+    if "milbag" not in (identifiers.dtype.names or ()):
+        raise InputError(f"its PRTools data set has no `milbag` identifiers; {EXPORT_MAT}")
+    if class_names.dtype == object:
+        class_names = class_names.flat[0]
+    variables = {"features": fields["data"], "bag_ids": identifiers.flat[0]["milbag"]}
+    class_numbers = fields["nlab"][:, 0].astype(np.int64)
+    if class_numbers.any():  # 0 is PRTools' "no label"
+        no_label = "" if class_names.dtype.kind == "U" else np.nan
+        variables["labels"] = np.append(no_label, class_names)[class_numbers]
+    return variables
+
+
+def _load_with_scipy(path: Path | IO[bytes]) -> dict[str, Any]:
+    try:
+        declared = scipy.io.whosmat(path)
+    except TypeError as error:  # how SciPy fails to list an object of a classdef
+        raise InputError(f"it holds an object of a MATLAB class, which only MATLAB can open; {EXPORT_MAT}") from error
+    for name, shape, kind in declared:
+        itemsize = 8 if kind in ("double", "sparse", "cell") else 1
+        check_fits(repr(name), shape, itemsize)
+    return {name: value for name, value in scipy.io.loadmat(path).items() if not name.startswith("__")}
+
+
+def _load_hdf5(path: Path | IO[bytes]) -> dict[str, Any]:
+    with h5py.File(path, "r") as file:
+        return {name: _hdf5_value(file[name]) for name in file if not name.startswith("#")}
+
+
+def _hdf5_value(node: Any) -> Any:
+    """A variable or a cell of a version 7.3 file, as SciPy would give it from an older one."""
+    kind = np.asarray(node.attrs.get("MATLAB_class", b"")).astype(str).item()
+    if "MATLAB_sparse" in node.attrs:
+        return _hdf5_sparse(node)
+    if isinstance(node, h5py.Group) or "MATLAB_object_decode" in node.attrs:
+        raise InputError(f"{node.name[1:]!r} is a MATLAB {kind or 'object'} in a version 7.3 file; {EXPORT_MAT}")
+    if node.attrs.get("MATLAB_empty"):
+        return np.empty((0, 0))
+    check_fits(repr(node.name), node.shape, 8)
+    array = node[()].T  # MATLAB stores columns first
+    if kind == "char":
+        return np.array(["".join(map(chr, row)) for row in array])
+    if kind == "cell":
+        for index in np.ndindex(array.shape):
+            array[index] = _hdf5_value(node.file[array[index]])  # which is a reference
+        return array.astype(object)
+    return array
+
+
+def _hdf5_sparse(node: Any) -> scipy.sparse.csc_array:
+    n_rows = int(node.attrs["MATLAB_sparse"])
+    n_columns = len(node["jc"]) - 1
+    check_fits(repr(node.name), (n_rows, n_columns), 8)
+    # The values, their row indices and the columns' offsets. A matrix of zeros stores only the last.
+    parts = [node[part][()] if part in node else np.empty(0, np.int64) for part in ("data", "ir", "jc")]
+    matrix = scipy.sparse.csc_array(tuple(parts), (n_rows, n_columns))
+    matrix.check_format()
+    return matrix
+
+
+def read_npz(path: Path, options: Options) -> Dataset:
+    """Read bags from the arrays of an `.npz` file."""
+    with zipfile.ZipFile(seekable(path)) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+        check_unpacked(path.stat().st_size, size, "save it again by np.savez, which does not compress")
+        names = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
+        variables = {name: _read_array(archive, name) for name in names}
+    _gather_numbered_bags(variables)
+    return from_variables(variables, options, EXPORT_NPZ)
+
+
+def _gather_numbered_bags(variables: dict[str, np.ndarray]) -> None:
+    """Replace `arr_0`, `arr_1`, ..., which `np.savez(path, *bags)` writes, with one object array of the bags."""
+    names = {int(match[1]): name for name in variables if (match := re.fullmatch(r"(?:arr|bag)_?(\d+)", name))}
+    if len(names) < 2 or any(variables[name].ndim != 2 for name in names.values()):
+        return
+    bags = np.empty(len(names), dtype=object)
+    for index, number in enumerate(sorted(names)):
+        bags[index] = variables.pop(names[number])
+    variables["features"] = bags
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """One array. Its header is checked first, so that nothing is allocated for an array that is refused."""
+    npy = np.lib.format
+    member = f"{name}.npy"
+    try:
+        with archive.open(member) as file:
+            version = npy.read_magic(file)
+            read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            raise InputError(f"{name!r} is a pickled object array, which could run code; {EXPORT_NPZ}")
+        check_fits(repr(name), shape, dtype.itemsize)
+        with archive.open(member) as file:
+            return npy.read_array(file, allow_pickle=False)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"its array {name!r} is damaged: {error}") from error
 
 
 def from_variables(variables: dict[str, Any], options: Options, export: str) -> Dataset:

@@ -91,9 +91,7 @@ def _candidate_sheets(book: Any, wanted: str | None) -> list[Any]:
         if title is None:
             raise InputError(f"it has no sheet {wanted!r}; it has {listed(sheets)}")
         return [sheets[title]]
-    if len(sheets) == 1:
-        return list(sheets.values())
-    return [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"]
+    return [sheet for sheet in sheets.values() if len(sheets) == 1 or sheet.sheet_state == "visible"]
 
 
 def _rows(sheet: Any) -> Rows:

@@ -14,11 +14,10 @@ from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema
 from milgpu.core.targets import MultiLabel
 from milgpu.data.assembly import group_rows
-from milgpu.data.formats.matlab import load
+from milgpu.data.formats.variables import load_mat
 from milgpu.data.public.download import local_file
 from milgpu.data.reading import read
-from milgpu.data.synthetic.generative import gaussian
-from milgpu.data.synthetic.generators import digits, make_bags
+from milgpu.data.synthetic import digits, gaussian, make_bags
 from milgpu.runtime.errors import InputError
 
 # SIVAL has photographs of 25 objects, cut into segments (Rahmani, Goldman, Zhang, Krettek and Fritts, MIR 2005).
@@ -162,13 +161,8 @@ def sival_bags(positive: int | str = "ajaxorange", negative: int | str = "candle
         A bag for each photograph, with the label 1 or 0, and an instance for each segment.
     """
     positive_number, negative_number = _class_numbers(positive, negative)
-    tables = []
-    bag_ids = []
-    for number in (positive_number, negative_number):
-        table = _class_table(number)
-        tables.append(table)
-        bag_ids += [f"{SIVAL_CLASSES[number - 1]}_{int(bag)}" for bag in table[:, 0]]
-    rows = np.concatenate(tables)
+    rows = np.concatenate([_class_table(positive_number), _class_table(negative_number)])
+    bag_ids = [f"{SIVAL_CLASSES[int(number) - 1]}_{int(bag)}" for bag, number in rows[:, [0, -1]]]
     bags = group_rows(rows[:, 1:-1].astype(np.float32), np.array(bag_ids), Schema())
     row_classes = rows[bags.source_rows, -1]
     labels = row_classes[bags.starts] == positive_number
@@ -191,7 +185,7 @@ def sival(positive: int | str = "ajaxorange", negative: int | str = "candlewithh
     positive_number, negative_number = _class_numbers(positive, negative)
     positive_name = SIVAL_CLASSES[positive_number - 1]
     negative_name = SIVAL_CLASSES[negative_number - 1]
-    variables = load(local_file("sival/sival.mat"))
+    variables = load_mat(local_file("sival/sival.mat"))
     class_names = [_cell_text(cell) for cell in variables["class_names"].ravel()]
     row_images = np.array([_cell_text(row[0]) for row in variables["instance_ids"]])
     row_classes = np.array([image.lower().split("_")[-2] for image in row_images])  # as in fluor1_AjaxOrange_078
@@ -223,7 +217,7 @@ def _class_numbers(positive: int | str, negative: int | str) -> tuple[int, int]:
 def _class_table(number: int) -> np.ndarray:
     """The segments of one class. A row is the bag's number, the features, and the class's number."""
     file_number = next(file_number for file_number, classes in enumerate(_IN_FILES, 1) if number in classes)
-    table = load(local_file(f"sival-bags/SIVAL{file_number}.mat"))["data"]
+    table = load_mat(local_file(f"sival-bags/SIVAL{file_number}.mat"))["data"]
     return table[table[:, -1] == number]
 
 

@@ -23,6 +23,7 @@ from milgpu.core.dataset import Dataset
 from milgpu.core.origins import OF_ONE_IMAGE
 from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
 from milgpu.data.assembly import warn_left_out
+from milgpu.data.raw import tiles
 from milgpu.data.raw.common import Extracted, check_same_settings, prefetched, relative_path
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
 from milgpu.data.raw.image_files import find_images
@@ -36,8 +37,7 @@ from milgpu.data.raw.pictures import (
     open_picture,
     read_header,
 )
-from milgpu.data.raw.scales import check_one_scale, scale_of, tile_size, users_resolutions, with_users
-from milgpu.data.raw.tiles import Points, lies_on_tinted_glass, not_blank, read_points, tissue_grid, tissue_on_glass
+from milgpu.data.raw.tiles import Points
 from milgpu.data.reading import read
 from milgpu.data.slides.arrays import opened
 from milgpu.data.slides.survey import EXTRACTION, extraction_of, tiling_of
@@ -48,7 +48,6 @@ from milgpu.runtime.files import Location, replacing, sharing
 
 log = logging.getLogger(__name__)
 MOST_PIXELS = 4096  # along the side of the encoder's input
-USUAL_MPP = 0.5  # for judging the size of a fat cell, where a slide's resolution is not known
 
 
 def from_images(path: Location, out: Location, labels: Any = None, **settings: Any) -> Dataset:
@@ -159,7 +158,7 @@ def extract_images(
         raise InputError("instance_label names a column of a table; name that table with points=")
     folder = Path(out).expanduser()
     files = find_images(Path(path).expanduser())
-    by_image = None if points is None else _points_by_image(read_points(points, instance_label, positive), files)
+    by_image = None if points is None else _points_by_image(tiles.read_points(points, instance_label, positive), files)
     report = Extracted(folder)
     sources = _sources(files, by_image, slide_mpp, tile, mpp, report)
     depth = BitDepth([source.image for source in sources.values()])
@@ -234,7 +233,7 @@ def _sources(
     report: Extracted,
 ) -> dict[str, _Source]:
     """Those images whose headers show no fault. The others are noted in the report."""
-    users = users_resolutions(slide_mpp, list(files))
+    users = tiles.users_resolutions(slide_mpp, list(files))
     headers = {}
     for name in monitor.counted("headers", files):
         with report.noting_failure(name):
@@ -244,10 +243,12 @@ def _sources(
                 raise InputError("the table has no point in it")
             headers[name] = read_header(files[name][0])
     sources = {}
-    for name, header in with_users(headers, users, overrule=not isinstance(slide_mpp, Real)).items():
+    for name, header in tiles.with_users(headers, users, overrule=not isinstance(slide_mpp, Real)).items():
         with report.noting_failure(name):
-            size = tile_size(header, tile, mpp)
-            sources[name] = _Source(files[name][0], header, size, scale_of(header, mpp), (by_image or {}).get(name))
+            size = tiles.tile_size(header, tile, mpp)
+            sources[name] = _Source(
+                files[name][0], header, size, tiles.scale_of(header, mpp), (by_image or {}).get(name)
+            )
     nominal = [name for name, source in sources.items() if source.header.is_nominal]
     if nominal:
         log.info("the resolution of %s is taken from the objective's power; slide_mpp can state it", listed(nominal))
@@ -275,7 +276,7 @@ def _check_scales(sources: dict[str, _Source], others: dict[Path, dict[str, Any]
     """`others` are the settings of the other features in the folder. Those of another `mpp` are refused later."""
     scales = {path.name: own.get("scale") for path, own in others.items() if own and own.get("mpp") == mpp}
     known = {name: scale for name, scale in scales.items() if scale}
-    check_one_scale({name: source.scale for name, source in sources.items()}, known, mpp)
+    tiles.check_one_scale({name: source.scale for name, source in sources.items()}, known, mpp)
     unknown = [name for name in scales if name not in known]
     if unknown and any(source.scale for source in sources.values()):
         message = f"the features {listed(unknown)} state no scale, so their tiles may be cut otherwise"
@@ -359,16 +360,11 @@ class _Extraction:
     def _corners(self, source: _Source, picture: Picture) -> np.ndarray:
         if source.points is not None:
             return source.points.corners(picture, source.size)
-
-        def find_tissue(overview: np.ndarray) -> np.ndarray:
-            if source.header.is_slide or source.header.mpp:
-                mpp = source.header.mpp[0] if source.header.mpp else USUAL_MPP
-                return tissue_on_glass(overview, mpp * picture.width / overview.shape[1])
-            if lies_on_tinted_glass(overview):  # or on a photographer's backdrop
-                self.on_tinted_glass.append(source.image.name)
-            return not_blank(overview)
-
-        return tissue_grid(picture, source.size, self.settings["overlap"], self.settings["min_tissue"], find_tissue)
+        overlap, min_tissue = self.settings["overlap"], self.settings["min_tissue"]
+        corners, keeps_background = tiles.tissue_grid(picture, source.header, source.size, overlap, min_tissue)
+        if keeps_background:
+            self.on_tinted_glass.append(source.image.name)
+        return corners
 
     def _layout(self, source: _Source, picture: Picture, path: Path) -> dict[str, Any]:
         """TRIDENT's attributes of `coords`, and two more. Its tools get a tile's side from the two magnifications."""
@@ -403,8 +399,8 @@ class _Extraction:
         batches = (corners[start : start + self.batch_size] for start in starts)
         readers = 1 if self.encoder.device.type == "cpu" else torch.get_num_threads()
         with closing(prefetched(partial(self._tiles, picture, size), batches, readers)) as read_ahead:
-            for start, tiles in zip(monitor.counted("batches", starts), read_ahead, strict=True):
-                features = self.encoder(tiles)
+            for start, batch in zip(monitor.counted("batches", starts), read_ahead, strict=True):
+                features = self.encoder(batch)
                 if not np.isfinite(features).all():
                     raise InputError("the encoder gave it features that are not finite")
                 shape = (len(corners), features.shape[1])

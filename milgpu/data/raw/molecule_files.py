@@ -14,12 +14,13 @@ from typing import Any
 
 import pandas as pd
 
-from milgpu.core.schema import find_name, plain
+from milgpu.core.schema import plain
 from milgpu.data.cohorts.label_tables import open_table
 from milgpu.data.numbers import one_line, parse_number, tidy
 from milgpu.data.opening import content_suffix, errors_named, find_encoding, open_text, unpacker
 from milgpu.data.options import Options
 from milgpu.data.raw.conformers import MOST_ATOMS, Chem, is_smiles, is_too_long
+from milgpu.data.tables.source import require_column
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import existing_file
 
@@ -70,7 +71,8 @@ def read_molecules(path: Any, smiles: str | None, name: str | None, dialect: Opt
     table = table[(table != "").any(axis=1)].reset_index(drop=True)
     if table.empty:
         raise InputError("there is no molecule in the table")
-    found = [_column(table, smiles, "smiles")] if smiles else [own for own in table if _is_smiles_name(own, None)]
+    usual = [own for own in table if _is_smiles_name(own, None)]
+    found = [require_column(smiles, list(table), "smiles")] if smiles else usual
     if len(found) != 1:
         raise InputError(f"name the column of SMILES with smiles=, among {listed(found or table.columns, 8)}")
     structures = table[found[0]]
@@ -156,8 +158,8 @@ def _without_surplus_words(rows: list[list[str]], header: list[str], width: int,
     whole = []
     too_long = []
     for row in rows:
-        is_code = name is not None and not are_numbered and _CODE.fullmatch(" ".join(row[name : name + 2]))
-        is_code = is_code and len(row) == max(2, width) + 1
+        may_be_code = name is not None and not are_numbered and len(row) == max(2, width) + 1
+        is_code = may_be_code and _CODE.fullmatch(" ".join(row[name:][:2]))
         if smiles_first and len(row) > width and not is_code and is_smiles("".join(row[:2]).partition(" |")[0]):
             row = [" ".join(row[:2]), *row[2:]]
         surplus = len(row) - max(2, width)
@@ -172,13 +174,6 @@ def _without_surplus_words(rows: list[list[str]], header: list[str], width: int,
     return whole
 
 
-def _column(table: pd.DataFrame, wanted: str, option: str) -> str:
-    found = find_name(str(wanted), list(table))
-    if found is None:
-        raise InputError(f"{option}={wanted!r} is not a column; the columns are {listed(table.columns, 12)}")
-    return found
-
-
 def _names(table: pd.DataFrame, name: str | None, is_void: pd.Series) -> list[str]:
     """A column that names each molecule once, or else their numbers from 1.
 
@@ -186,7 +181,7 @@ def _names(table: pd.DataFrame, name: str | None, is_void: pd.Series) -> list[st
     """
     numbers = pd.Series(range(1, len(table) + 1)).astype(str)
     usual = [column for column in table if NAMES.fullmatch(plain(column))]
-    for column in usual if name is None else [_column(table, name, "name")]:
+    for column in usual if name is None else [require_column(name, list(table), "name")]:
         names = table[column]
         names = names.mask(is_void & ((names == "") | names.duplicated(keep=False)), "entry " + numbers)
         fault = _fault_of(names)
@@ -227,7 +222,7 @@ def _read_sdf(path: Path, name: str | None, encoding: str | None) -> Molecules:
     table = pd.DataFrame(properties, dtype=str).fillna("")
     name = name or ("molecule" if "molecule" in table else None)
     by_title = name is None or (name == "title" and name not in table)
-    names = pd.Series(titles if by_title else table[_column(table, str(name), "name")])
+    names = pd.Series(titles if by_title else table[require_column(name, list(table), "name")])
     structure = pd.Series(structures)
     is_unreadable = structure.str.startswith("record ")
     names = names.mask((names == "") & is_unreadable, structure)

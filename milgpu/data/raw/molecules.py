@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,7 @@ from milgpu.data.options import Options
 from milgpu.data.raw.common import Extracted, check_same_settings, optional, prefetched, relative_path
 from milgpu.data.reading import read
 from milgpu.data.tables.roles import EXTRACTED_ROLES, KEY
+from milgpu.data.tables.source import require_column
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import Location, replacing, sharing
@@ -41,6 +42,7 @@ GROUP_ROWS = 4096  # of the table that are written at a time
 OWN = ("molecule", "conformer", "scaffold", KEY)  # the columns of text that the table begins with
 REVISION = 2  # of the rules that lead from a structure and a seed to conformers; work under others is not resumed
 MOST_NAME_BYTES = 200  # of the table's file, since the names of its SDF and of temporary files are longer
+Structure = str | list[str]  # a SMILES, or a molecule's records of an SDF
 END = "$$$$\n"
 
 
@@ -151,14 +153,6 @@ def extract_molecules(
         return extraction.run({"label": extraction.columns_of(label), "target": target})
 
 
-class _Chunk(NamedTuple):
-    """Some molecules' indices and structures, and the file that keeps their conformers."""
-
-    indices: range
-    structures: list[str | list[str]]
-    path: Path
-
-
 @dataclass
 class _Extraction:
     molecules: "Molecules"
@@ -196,10 +190,7 @@ class _Extraction:
         """The names that the user's columns of labels have in the output."""
         if isinstance(label, list | tuple):
             return [str(self.columns_of(own)) for own in label]
-        found = None if label is None else find_name(str(label), self.renamed)
-        if label is not None and found is None:
-            raise InputError(f"label={label!r} is not a column; the columns are {listed(self.renamed, 12)}")
-        return found and self.renamed[found]
+        return None if label is None else self.renamed[require_column(label, self.renamed, "label")]
 
     def check_free(self, source: Any) -> None:
         """Refuse to write over the input, or over a file that is not this extraction's."""
@@ -264,9 +255,10 @@ class _Extraction:
         """The rows of one chunk after another. Their conformers go to `sdf`."""
         names = self.molecules.names
         with monitor.progress("molecules", len(names)) as advance:
-            for chunk, was_kept, results in prefetched(self._results, self._chunks(), torch.get_num_threads()):
+            by_chunk = prefetched(self._results, self._chunks(), torch.get_num_threads())
+            for number_of_chunk, (was_kept, results) in enumerate(by_chunk):
                 rows = []
-                for index, result in zip(chunk.indices, results, strict=True):
+                for index, result in enumerate(results, number_of_chunk * CHUNK):
                     if "error" in result:
                         report.fail(names[index], result["error"])
                         continue
@@ -293,24 +285,24 @@ class _Extraction:
         columns = [*zip(*texts, strict=True), *(users[name].tolist() for name in self.renamed)]
         return pa.table([*columns, *np.array(numbers, np.float32).T], schema=self.schema)
 
-    def _chunks(self) -> Iterator[_Chunk]:
-        count = len(self.molecules.names)
-        for start in range(0, count, CHUNK):
-            indices = range(start, min(start + CHUNK, count))
-            structures = list(map(self.molecules.structure, indices))
-            digest = hashlib.sha256(json.dumps([REVISION, self.settings, self.seed, structures]).encode()).hexdigest()
-            yield _Chunk(indices, structures, self.parts / f"{digest[:32]}.json")
+    def _chunks(self) -> Iterator[list[Structure]]:
+        """The structures, `CHUNK` at a time."""
+        indices = range(len(self.molecules.names))
+        for start in indices[::CHUNK]:
+            yield list(map(self.molecules.structure, indices[start : start + CHUNK]))
 
-    def _results(self, chunk: _Chunk) -> tuple[_Chunk, bool, list[dict[str, Any]]]:
-        """The chunk, whether its results were kept from before, and those."""
-        if chunk.path.exists():
-            return chunk, True, json.loads(chunk.path.read_text("utf-8"))
-        results = list(map(self._result, chunk.structures))
-        with replacing(chunk.path) as temporary:
+    def _results(self, structures: list[Structure]) -> tuple[bool, list[dict[str, Any]]]:
+        """Whether a chunk's results were kept from before, in a file of their own; and those."""
+        digest = hashlib.sha256(json.dumps([REVISION, self.settings, self.seed, structures]).encode()).hexdigest()
+        path = self.parts / f"{digest[:32]}.json"
+        if path.exists():
+            return True, json.loads(path.read_text("utf-8"))
+        results = list(map(self._result, structures))
+        with replacing(path) as temporary:
             temporary.write_text(json.dumps(results), encoding="utf-8")
-        return chunk, False, results
+        return False, results
 
-    def _result(self, structure: str | list[str]) -> dict[str, Any]:
+    def _result(self, structure: Structure) -> dict[str, Any]:
         from milgpu.data.raw.conformers import describe_molecule
 
         try:

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import Counter
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ from milgpu.data.cohorts.bag_table import LABEL
 from milgpu.data.cohorts.cohort import Cohort
 from milgpu.data.cohorts.given_splits import part_named
 from milgpu.data.options import Options
-from milgpu.data.slides.folders import find_files
 from milgpu.data.slides.streaming import SlideFile
-from milgpu.data.slides.survey import Survey, survey
+from milgpu.data.slides.survey import Survey, find_files, survey
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.files import Location
@@ -108,10 +108,7 @@ def _learn_from_subfolders(cohort: Cohort, files: dict[str, Path], folder: Path,
 
 def _labelled(files: dict[str, Path], cohort: Cohort) -> dict[str, Path]:
     """The files of the labelled slides, or all if there are no labels. Slides that drop out get a warning."""
-    if cohort.labels is None:
-        warn_left_out(cohort.absent, "slide", "no file")
-        return files
-    labelled = {name: path for (name, path), label in zip(files.items(), cohort.labels, strict=True) if label}
+    labelled = files if cohort.labels is None else dict(compress(files.items(), cohort.labels))
     if not labelled:
         ids = listed(sorted(cohort.absent), 2) if cohort.absent else "none"
         raise InputError(f"no labelled slide of the table (its other ids: {ids}) has a file ({listed(files, 2)})")

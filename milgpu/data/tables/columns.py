@@ -1,6 +1,8 @@
-"""A table's columns as text, numbers, labels, outcomes or weights, whatever types their cells have."""
+"""A table's columns as text, levels, numbers, labels, outcomes or weights, whatever types their cells have."""
 
+import logging
 import re
+import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,16 +13,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from milgpu.core.schema import plain
+from milgpu.core.labels import usual_levels
+from milgpu.core.schema import find_name, plain
 from milgpu.core.targets import target_kind
-from milgpu.data.assembly import is_missing_label
+from milgpu.data import dates
+from milgpu.data.assembly import Cells, is_missing_label, tidy_cell, with_times
 from milgpu.data.dates import are_dates
 from milgpu.data.numbers import MISSING, as_float, as_text, looks_like_quantity
 from milgpu.data.options import Options
-from milgpu.data.outcomes import Cells, tidy_cell, with_times
 from milgpu.data.tables.source import Source
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import DataWarning, InputError, listed
 
+log = logging.getLogger(__name__)
 MOST_GRADES = 5  # so few numbers may be classes
 _RELATION = re.compile(r"relation(ship)?|qualifier|operator|modifier|prefix|sign$")  # in a column's plain name
 _OF_ANY_LABEL = ("", "standard", "activity", "value", "result")  # what else such a name may have
@@ -210,3 +214,32 @@ class Table:
         if name in self.disputes:
             raise InputError(f"the tables disagree on the {name!r} of {self.disputes[name]}; keep it in one")
         return self.frame[index]
+
+
+def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> Texts:
+    """Join the spellings of one level: of a date, and unless the column is declared to be text, of a word.
+
+    In new data, words are joined as they were in training, and take the model's spelling.
+    """
+    trained_on = options.like.levels.get(name, ()) if options.like else ()
+    if dates.are_dates(trained_on) if options.like else dates.is_date_name(name):
+        texts = texts.renamed(dates.from_serials(texts.values) or texts.values)
+    if dates.are_dates(texts.values):
+        order = options.dates or dates.find_order(texts.values) or options.remembered("dates")
+        doubtful = [] if order else list(filter(dates.in_doubt, texts.values))
+        if doubtful:
+            message = f"column {name!r}: day and month are in doubt in {listed(doubtful)}, so they stay as typed"
+            warnings.warn(f"{message}; say dates=day_first or dates=month_first", DataWarning, stacklevel=2)
+        as_trained = {dates.respelled(level, order): level for level in trained_on if dates.are_dates([level])}
+        spellings = [dates.respelled(text, order) for text in texts.values]
+        pairs = zip(texts.values, spellings, strict=True)
+        return texts.renamed([text if text in trained_on else as_trained.get(new, new) for text, new in pairs])
+    if options.like and (own_name := find_name(name, options.remembered("joined_spellings", ()))):
+        trained_on = options.like.levels.get(own_name, ())
+    elif is_declared:
+        return texts
+    levels = usual_levels([*trained_on, *texts.values])
+    joined = texts.renamed([text if text in trained_on else levels[text] for text in texts.values])
+    if len(joined.values) < len(texts.values):
+        log.info("column %r: levels that differ only in letter case count as one; categorical= keeps them apart", name)
+    return joined

@@ -1,37 +1,51 @@
-"""A `Dataset` from a data frame with one instance in each row. Every tabular format ends here."""
+"""A `Dataset` from a data frame with one instance in each row. Every tabular format ends here.
+
+Among the features, ids are left out, text is one-hot coded, and missing values are reported.
+"""
 
 import logging
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
-from milgpu.data.assembly import FOR_UNLABELLED, assemble, from_row_labels, per_bag, typed_labels, warn_left_out
+from milgpu.data import dates
+from milgpu.data.assembly import (
+    FEWEST_TO_JUDGE,
+    FOR_UNLABELLED,
+    Cells,
+    assemble,
+    flag_columns,
+    from_row_labels,
+    has_all,
+    is_labelled,
+    outcome_labels,
+    per_bag,
+    typed_labels,
+    warn_left_out,
+)
 from milgpu.data.cohorts.bag_table import GROUP, WEIGHT, BagTable, Match
 from milgpu.data.cohorts.given_splits import PARTS, holds_parts, read_splits
 from milgpu.data.cohorts.patients import is_group_name, without_placeholders
-from milgpu.data.dates import are_dates, find_order
 from milgpu.data.leaks import warn_of_columns_left_out
-from milgpu.data.numbers import MISSING, as_text
+from milgpu.data.numbers import AUTO, MISSING, as_text, dtype_for, sample_of_table
 from milgpu.data.options import Options
-from milgpu.data.outcomes import Cells, flag_columns, has_all, is_labelled, outcome_labels
-from milgpu.data.tables.columns import (
-    Table,
-    Texts,
-    as_feature,
-    as_texts,
-    distinct,
-)
-from milgpu.data.tables.features import Columns, as_levels, build_features, warn_of_serial_dates, why_not_a_feature
+from milgpu.data.tables.columns import Table, Texts, as_feature, as_levels, as_texts, distinct
 from milgpu.data.tables.roles import KEY, Layout, as_extracted
 from milgpu.data.tables.source import Source
 from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.runtime.limits import MOST_LEVELS, check_fits
 
 log = logging.getLogger(__name__)
+BLOCK_CELLS = 2**17  # that are turned from columns into rows at a time
+Columns = dict[str, pa.ChunkedArray | Texts]  # numbers or text, by name
 
 
 class Rows(Table):
@@ -171,12 +185,13 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     coords = rows.numbers(layout.coords, decimal, fault)[rows.order] if len(layout.coords) == 2 else None
 
     columns, left_out = _feature_columns(rows, decimal, used)
-    orders = [find_order(own.values) for own in columns.values() if isinstance(own, Texts) and are_dates(own.values)]
+    texts = [own.values for own in columns.values() if isinstance(own, Texts)]
+    orders = map(dates.find_order, filter(dates.are_dates, texts))
     for index in layout.features:
         name = rows.names[index]
-        if isinstance(texts := columns.get(name), Texts):
-            columns[name] = as_levels(texts, name, rows.options, is_declared=index in layout.categorical)
-    x, names, levels = build_features(columns, rows.frame.index, rows.order, rows.options)
+        if isinstance(column := columns.get(name), Texts):
+            columns[name] = as_levels(column, name, rows.options, is_declared=index in layout.categorical)
+    x, names, levels = _build_features(columns, rows.frame.index, rows.order, rows.options)
 
     taken = {role: rows.names[index] for role, index in layout.roles.items()} | table.names
     ignore = [*(rows.names[index] for index in sorted(layout.ignored)), *left_out, *used]
@@ -230,11 +245,11 @@ def _feature_columns(rows: Rows, decimal: str, used: list[str]) -> tuple[Columns
         is_declared = index in layout.categorical
         column = rows.coded(index, MISSING) if is_declared else as_feature(rows.frame[index], name, decimal)
         is_judged = index not in layout.trusted
-        if is_judged and (reason := why_not_a_feature(column, rows.order, rows.bags.sizes)):
+        if is_judged and (reason := _why_not_a_feature(column, rows.order, rows.bags.sizes)):
             reasons[name] = reason
             continue
         if is_judged and not isinstance(column, Texts):
-            warn_of_serial_dates(column, name)
+            _warn_of_serial_dates(column, name)
         columns[name] = column
     warn_of_columns_left_out(reasons)
     return columns, list(reasons)
@@ -314,3 +329,135 @@ def _repeated_ids(rows: Rows, used: list[str]) -> dict[str, np.ndarray]:
         if rows.match.is_constant(cells):
             columns[name] = rows.match.per_bag(cells, "other")
     return {name: cells for name, cells in columns.items() if len(np.unique(cells)) < len(cells)}
+
+
+def _why_not_a_feature(column: pa.ChunkedArray | Texts, order: np.ndarray, sizes: np.ndarray) -> str | None:
+    """The reason to leave a column out, or None. In `order`, the rows form bags of these `sizes`."""
+    n_rows = len(order)
+    is_numeric = not isinstance(column, Texts)
+    if not isinstance(column, Texts):
+        head = column[:FEWEST_TO_JUDGE].to_numpy()
+        if np.isnan(head).all() and pc.all(column.is_null(nan_is_null=True)).as_py():
+            return "is empty"
+        if (head != head.round()).any():  # ids are whole numbers
+            return None
+    elif len(column.values) > max(n_rows / 2, FEWEST_TO_JUDGE - 1):
+        return "has a different text in most rows, like an id,"
+    if n_rows < FEWEST_TO_JUDGE:
+        return None
+
+    values = (column.codes if isinstance(column, Texts) else column.to_numpy())[order]
+    steps_within_bags = np.delete(np.diff(values), sizes.cumsum()[:-1] - 1)
+    if is_numeric and (steps_within_bags == 1).all() and len(steps_within_bags) >= FEWEST_TO_JUDGE // 2:
+        return "counts the rows, like an id,"
+    one_for_each_bag = (steps_within_bags == 0).all() and len(np.unique(values)) == len(sizes) >= FEWEST_TO_JUDGE // 2
+    if one_for_each_bag and (not is_numeric or np.ptp(values) == len(sizes) - 1):
+        return "names the bags a second time"
+    if is_numeric and np.ptp(values) == n_rows - 1 and len(np.unique(values)) == n_rows:
+        return "counts the rows, like an id,"
+    return None
+
+
+def _warn_of_serial_dates(numbers: pa.ChunkedArray, name: str) -> None:
+    """A spreadsheet's date that has lost its format is a count of days, which only its column's name gives away."""
+    if dates.is_date_name(name) and dates.from_serials(list(map(as_text, numbers.drop_null().unique().to_pylist()))):
+        message = f"column {name!r} seems to hold a spreadsheet's dates as counts of days, and is read as numbers"
+        warnings.warn(f"{message}; categorical= reads it as dates, and keep= as numbers", DataWarning, stacklevel=2)
+
+
+def _build_features(
+    columns: Columns, rows: pd.Index, order: np.ndarray, options: Options
+) -> tuple[np.ndarray, list[str], dict[str, tuple[str, ...]]]:
+    """Build the feature matrix. The one-hot features of a text column are named `column=level`.
+
+    Parameters
+    ----------
+    columns : dict of str to numbers or Texts
+    rows : Index
+        What the user calls the rows.
+    order : ndarray of shape (rows,)
+        The rows of the columns, as the matrix is to have them.
+    options : Options
+
+    Returns
+    -------
+    x : ndarray of shape (instances, features)
+    names : list of str
+    levels : dict of str to tuple of str
+    """
+    names: list[str] = []
+    starts = {}  # each column's first feature
+    levels = {}
+    for name, column in columns.items():
+        starts[name] = len(names)
+        if isinstance(column, Texts):
+            levels[name] = _sorted_levels(column, name, options)
+        names += [f"{name}={level}" for level in levels[name]] if name in levels else [name]
+    if not names:
+        raise InputError("it has no feature columns")
+    if len(set(names)) < len(names):
+        raise InputError("a column has the name of a one-hot feature, `column=level`; rename it")
+    numbers = pa.table({name: column for name, column in columns.items() if name not in levels})
+    dtype = dtype_for(sample_of_table(numbers)) if options.dtype == AUTO else options.dtype
+    check_fits("the features", (len(order), len(names)), np.dtype(dtype).itemsize)
+
+    pa.default_memory_pool().release_unused()  # what parsing has left, before the largest array comes
+    x = np.zeros((len(order), len(names)), dtype)
+    _copy_numbers(numbers, x, order, [starts[name] for name in numbers.column_names], rows, options)
+    for name, own in levels.items():
+        texts = columns[name]
+        if (texts.codes < 0).any() and not options.impute:
+            raise _missing_value(rows[texts.codes.argmin()], name)
+        one_hot = np.array([*np.equal.outer(np.array(texts.values, str), own), [np.nan] * len(own)], x.dtype)
+        x[:, starts[name] : starts[name] + len(own)] = one_hot[texts.codes[order]]
+    if levels:
+        log.info("one-hot coded: %s", listed(f"{name} ({len(own)} levels)" for name, own in levels.items()))
+    return x, names, levels
+
+
+def _sorted_levels(texts: Texts, name: str, options: Options) -> tuple[str, ...]:
+    if len(texts.values) > MOST_LEVELS:
+        raise InputError(
+            f"column {name!r} has {len(texts.values):,} levels, and one-hot coding takes at most {MOST_LEVELS:,}; "
+            "name it under ignore="
+        )
+    if not texts.values and options.like:  # wholly missing in new data, but the model needs the column
+        return options.like.levels.get(name, ())
+    return tuple(sorted(texts.values, key=lambda text: (text.casefold(), text)))
+
+
+def _copy_numbers(
+    numbers: pa.Table, x: np.ndarray, order: np.ndarray, features: list[int], rows: pd.Index, options: Options
+) -> None:
+    """Copy a table into the columns `features` of `x`, in blocks, and refuse values that are not allowed."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    batches = numbers.to_batches(max(64, BLOCK_CELLS // max(1, len(features))))
+    starts = np.cumsum([0, *map(len, batches)])
+
+    def copy_batch(start: int, batch: pa.RecordBatch) -> None:
+        with np.errstate(over="ignore"):  # too large a value becomes infinite, and is reported as such
+            block = np.asarray(batch.to_tensor(null_to_nan=True, row_major=False), x.dtype)
+        bad = np.isinf(block) if options.impute else ~np.isfinite(block)
+        if bad.any():
+            row, column = np.argwhere(bad)[0]
+            name = numbers.column_names[column]
+            if np.isnan(block[row, column]):
+                raise _missing_value(rows[start + row], name)
+            cell = f"row {rows[start + row]}, column {name!r}"
+            raise InputError(f"{cell}: the value is infinite, or too large for {x.dtype}")
+        own = places[start : start + len(block)]
+        x[own if len(features) == x.shape[1] else (own[:, None], features)] = block
+
+    def copy_half(half: np.ndarray) -> None:
+        for number in half.tolist():
+            copy_batch(starts[number], batches[number])
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(copy_half, np.array_split(np.arange(len(batches)), 2)))
+
+
+def _missing_value(row: object, column: str) -> InputError:
+    return InputError(
+        f"row {row}, column {column!r}: the value is missing or NaN; fill it in, or use impute=median or ignore="
+    )

@@ -59,8 +59,8 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
     for role in roles:
         name = options.remembered(role)
         index = source.find(name) if name and role != "weight" else None  # scoring needs no weights
-        if role not in found and index not in (None, *found.values(), *source.find_all(options.ignore)):
-            found[role] = index
+        if index is not None and index not in (*found.values(), *source.find_all(options.ignore)):
+            found.setdefault(role, index)
 
     left_out = source.find_all(options.remembered("ignore", ()))  # in training
     free = {index: name for index, name in free_columns(source, options, found).items() if index not in left_out}

@@ -74,10 +74,7 @@ class Source:
 
     def require(self, name: str, option: str) -> int:
         """Like `find`, but a missing column is an error that blames `option`."""
-        index = self.find(name)
-        if index is None:
-            raise InputError(f"{option}={name!r} is not a column; the columns are {listed(self.columns, 12)}")
-        return index
+        return self.columns.index(require_column(name, self.columns, option))
 
     def require_all(self, names: Sequence[str], option: str, is_needed: bool = True) -> dict[str, int]:
         """The index of each of some columns. If the table lacks one, that is an error, or else none is taken."""
@@ -93,6 +90,14 @@ class Source:
             if index < len(cells) and isinstance(cells[index], str)
         )
         return find_decimal(typed, self.delimiter)
+
+
+def require_column(name: object, columns: Collection[str], option: str) -> str:
+    """The one of some columns that `option` names, as it is spelt there. It is an error if there is none."""
+    found = find_name(str(name), columns)
+    if found is None:
+        raise InputError(f"{option}={name!r} is not a column; the columns are {listed(columns, 12)}")
+    return found
 
 
 def frame_source(frame: pd.DataFrame, names: Sequence[Any], index_levels: Sequence[int] | None = None) -> Source:
