@@ -58,7 +58,7 @@ class DeviceStack(Stack):
         own_sizes = [own.feed.bags.sizes for own in trainers]
         batch_size = min(trainer.plan.batch_size, max(map(len, own_sizes)))
         largest_batch = max(own.largest_batch() for own in trainers)
-        budget = trainer.budget.instances
+        budget = trainer.feed.max_instances
         self._n_slots = batch_size + 1  # the last is always spare: see `_fill_up`
         self._cuts_batches = largest_batch > budget
         self._training_sizes = np.concatenate([own.training_sizes() for own in trainers])
@@ -106,7 +106,7 @@ class DeviceStack(Stack):
         return self._pass(self._steps(batches, self.sizes))
 
     def _steps(self, batches: Batches, sizes: np.ndarray) -> StepTable:
-        budget = self.trainers[0].budget.instances if self._cuts_batches else None
+        budget = self.trainers[0].feed.max_instances if self._cuts_batches else None
         return StepTable(batches, self.firsts, sizes, self._n_slots, budget)
 
     def _pass(self, steps: StepTable, check: Callable[[], None] = lambda: None) -> list[float]:

@@ -16,7 +16,6 @@ from milgpu.nn.aggregators import Aggregator
 from milgpu.nn.dropout import first_key, later_keys
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import processes
-from milgpu.runtime.device import is_out_of_memory
 from milgpu.runtime.randomness import Stream
 from milgpu.training.loop import Steps
 from milgpu.training.structure import drawing_from, has_unknown_parts, keyed_encoders
@@ -94,7 +93,7 @@ class EagerSteps(Steps):
                     done += 1
                     yield loss
             except RuntimeError as error:
-                if not (is_out_of_memory(error) and trainer.budget.reduce(trainer.training_sizes()[batches[done]])):
+                if not trainer.feed.make_room(error, trainer.training_sizes()[batches[done]]):
                     raise
                 trainer.optimizer.zero_grad()
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags, row_ranges
+from milgpu.core.bags import Bags, micro_batches, row_ranges
 from milgpu.core.lazy import LazyBags
 from milgpu.core.resident import Resident
 from milgpu.core.uploads import PIECE_BYTES, Buffers, Pieces, read_ahead, uploaded
@@ -60,6 +60,8 @@ class Feed:
     ----------
     bags : Bags
     device : torch.device
+    max_instances : int
+        The most instances of a micro-batch, but no bag is cut. It halves whenever the GPU runs out of memory.
     prepare : callable
         Applied on the device to each micro-batch's features, of shape (instances, features); a scaler, for one.
     reused : bool
@@ -80,12 +82,14 @@ class Feed:
         self,
         bags: Bags,
         device: torch.device,
+        max_instances: int,
         prepare: Callable[[Tensor], Tensor],
         reused: bool = False,
         prepare_in_place: Callable[[Tensor], Tensor] | None = None,
         covariates: Tensor | None = None,
     ) -> None:
         self.device = device
+        self.max_instances = max_instances
         self.covariates = covariates
         self.width = bags.n_features + (0 if covariates is None else covariates.shape[1])
         self.bags = bags
@@ -127,13 +131,37 @@ class Feed:
         for request, x in zip(requests, self._features(requests), strict=True):
             yield self._as_bags(request, x, self._attrs(request) if with_attrs else {})
 
-    def release(self) -> bool:
-        """Give up the device's copy of bags from disk, for good. Say whether there was one."""
+    def micro_batches(self, indices: np.ndarray, sizes: np.ndarray | None = None) -> list[np.ndarray]:
+        """Some bags, cut into micro-batches. `sizes` are those of all the bags' samples, if samples are taken."""
+        return micro_batches(indices, self.bags.sizes if sizes is None else sizes, self.max_instances)
+
+    def make_room(self, error: RuntimeError, sizes: np.ndarray) -> bool:
+        """If bags of these sizes ran out of GPU memory, take less of it from now on. Say whether to try them again.
+
+        Micro-batches are halved until each bag goes alone. The last resort is to give up the device's copy of bags
+        from disk. One of several processes cannot go back at all, since the others would not.
+        """
+        if not is_out_of_memory(error) or processes.count() > 1:
+            return False
+        largest = min(self.max_instances, int(sizes.sum()))
+        if len(sizes) > 1 and largest >= np.sort(sizes)[:2].sum():
+            self.max_instances = largest // 2
+            log.warning("the GPU ran out of memory; going on with max_instances=%d", self.max_instances)
+            return True
         if self._resident is None or self._resident.x is None:
             return False
         self._resident.x = None
         log.warning("the GPU ran out of memory; going on with the slides off it")
         return True
+
+    def retry(self, function: Callable[[], Result], sizes: np.ndarray) -> Result:
+        """Call `function`, which takes micro-batches of bags of these sizes, until the memory suffices."""
+        while True:
+            try:
+                return function()
+            except RuntimeError as error:
+                if not self.make_room(error, sizes):
+                    raise
 
     def _request(self, indices: np.ndarray, sample: Sample | None) -> _Request:
         sizes = self.bags.sizes[indices]
@@ -219,46 +247,6 @@ class Feed:
         if self.device.type == "cuda":
             return values.pin_memory().to(self.device, non_blocking=True)
         return values.to(self.device)
-
-
-class Budget:
-    """A limit on the instances of a micro-batch, which halves each time that the GPU runs out of memory.
-
-    Parameters
-    ----------
-    instances : int
-        The limit to begin with.
-    feed : Feed
-        As the last resort, its bags are taken off the device.
-    """
-
-    def __init__(self, instances: int, feed: Feed) -> None:
-        self.instances = instances
-        self.feed = feed
-
-    def reduce(self, sizes: np.ndarray) -> bool:
-        """Note that bags of these sizes did not fit, and say whether to try them again.
-
-        Halving is no use once each bag goes alone. And one of several processes cannot go back, since the others would
-        not.
-        """
-        if processes.count() > 1:
-            return False
-        largest = min(self.instances, int(sizes.sum()))
-        if len(sizes) == 1 or largest < np.sort(sizes)[:2].sum():
-            return self.feed.release()
-        self.instances = largest // 2
-        log.warning("the GPU ran out of memory; going on with max_instances=%d", self.instances)
-        return True
-
-    def retry(self, function: Callable[[], Result], sizes: np.ndarray) -> Result:
-        """Call `function`, which works on bags of these sizes within this budget, until the memory suffices."""
-        while True:
-            try:
-                return function()
-            except RuntimeError as error:
-                if not (is_out_of_memory(error) and self.reduce(sizes)):
-                    raise
 
 
 def _rows_of(request: _Request, starts: np.ndarray) -> np.ndarray:

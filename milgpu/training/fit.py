@@ -59,7 +59,7 @@ def should_stack(trainer: Trainer, members: int = 1) -> bool:
         return False
     return bool(
         np.array_equal(trainer.training_sizes(), bags.sizes)
-        and trainer.largest_batch() <= trainer.plan.max_instances
+        and trainer.largest_batch() <= trainer.feed.max_instances
         and _mean_batch(trainer, len(bags)) <= (HOST_ROWS if trainer.device.type == "cpu" else DEVICE_ROWS)
         and members * _feature_bytes(trainer) <= memory_budget(trainer.device) // 2
     )
@@ -157,8 +157,8 @@ def _fit_on_host(trainers: Sequence[Trainer], store: Store | None) -> None:
 
 def _shape(trainer: Trainer) -> Hashable:
     """What the trainers of one stack have in common."""
-    plan = trainer.plan
-    return architecture(trainer.network), plan.batch_size, plan.max_instances, plan.mixed, trainer.weights.dtype
+    settings = trainer.plan.batch_size, trainer.plan.mixed, trainer.feed.max_instances, trainer.weights.dtype
+    return architecture(trainer.network), settings
 
 
 def _by_shape(trainers: list[Trainer], shapes: dict[Trainer, Hashable]) -> list[list[Trainer]]:

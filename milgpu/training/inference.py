@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags, micro_batches
+from milgpu.core.bags import Bags
 from milgpu.core.targets import Target
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import monitor
 from milgpu.runtime.randomness import Stream
 from milgpu.storage.fingerprint import fingerprint
-from milgpu.training.feed import Budget, Feed
+from milgpu.training.feed import Feed
 from milgpu.training.structure import has_unknown_parts
 
 ROUNDING = 1e-5  # how far apart the scores of two copies of a bag may be
 
 
 @torch.no_grad()
-def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_only: bool) -> dict[str, np.ndarray]:
+def score(network: MILNetwork, feed: Feed, target: Target, bags_only: bool) -> dict[str, np.ndarray]:
     """Score all the bags of a feed. Copies of a bag get exactly the same scores.
 
     Parameters
@@ -29,8 +29,6 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
     feed : Feed
     target : Target
         Turns logits into scores.
-    budget : int
-        The most instances in a micro-batch. It halves whenever the GPU runs out of memory.
     bags_only : bool
         Whether to leave out the instances' scores and attention.
 
@@ -40,20 +38,17 @@ def score(network: MILNetwork, feed: Feed, target: Target, budget: int, bags_onl
         Under "bag" of shape (bags, ...), and under "instance" and "attention" of shape (instances, ...).
     """
     bags = feed.bags
-    limit = Budget(budget, feed)
     with Stream(0).redirected() if has_unknown_parts(network) else nullcontext():
-        scores = limit.retry(lambda: _score_in_turn(network, feed, target, limit.instances, bags_only), bags.sizes)
+        scores = feed.retry(lambda: _score_in_turn(network, feed, target, bags_only), bags.sizes)
     first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
     return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
 
 
-def _score_in_turn(
-    network: MILNetwork, feed: Feed, target: Target, budget: int, bags_only: bool
-) -> dict[str, np.ndarray]:
+def _score_in_turn(network: MILNetwork, feed: Feed, target: Target, bags_only: bool) -> dict[str, np.ndarray]:
     bags = feed.bags
     parts: dict[str, list[Tensor]] = {}
     with monitor.progress("scoring", len(bags)) as advance:
-        for some, _ in feed(micro_batches(np.arange(len(bags)), bags.sizes, budget)):
+        for some, _ in feed(feed.micro_batches(np.arange(len(bags)))):
             outputs = {"bag": network(some)} if bags_only else network.explain(some)._asdict()
             for name, values in outputs.items():
                 if values is not None:

@@ -97,13 +97,11 @@ class Stack(Steps):
 
     def _all_features(self, dtype: torch.dtype) -> Tensor:
         """The instances of all the bags, each prepared as its own model's feed would, on the device."""
-        trainers = self.trainers
-        x = torch.empty((self.sizes.sum(), trainers[0].feed.width), dtype=dtype, device=trainers[0].device)
+        feeds = [trainer.feed for trainer in self.trainers]
+        x = torch.empty((self.sizes.sum(), feeds[0].width), dtype=dtype, device=feeds[0].device)
         filled = 0
-        for trainer in trainers:
-            sizes = trainer.feed.bags.sizes
-            plan = micro_batches(np.arange(len(sizes)), sizes, trainer.budget.instances)
-            for bags, _ in trainer.feed(plan, with_attrs=False):
+        for feed in feeds:
+            for bags, _ in feed(feed.micro_batches(np.arange(len(feed.bags))), with_attrs=False):
                 x[filled : filled + len(bags.x)] = bags.x
                 filled += len(bags.x)
         return x

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags, micro_batches
+from milgpu.core.bags import Bags
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import processes
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream
-from milgpu.training.feed import Budget, Feed, Sample
+from milgpu.training.feed import Feed, Sample
 from milgpu.training.structure import drawing_from
 
 TRAINING_LOSS = "loss/training"
@@ -32,9 +32,7 @@ class Plan:
     epochs : int
         The most passes over the training bags.
     batch_size : int
-        The number of bags in one step of the optimizer.
-    max_instances : int
-        A batch is cut into micro-batches of at most this many instances, whose gradients are summed. No bag is cut.
+        The number of bags in one step of the optimizer. The gradients of its micro-batches are summed.
     lr, weight_decay : float
         Of Adam, whose weight decay is an L2 penalty.
     patience : int
@@ -51,7 +49,6 @@ class Plan:
 
     epochs: int
     batch_size: int
-    max_instances: int
     lr: float
     weight_decay: float
     patience: int
@@ -146,7 +143,6 @@ class Trainer:
         self.checkpoint = checkpoint
         self.section = section
         self.callbacks = callbacks
-        self.budget = Budget(plan.max_instances, feed)
         self.device = feed.device
         self._first_weights = network.state_dict()  # they stay behind on the host
         self.network = network.to(self.device)
@@ -195,7 +191,7 @@ class Trainer:
         if processes.count() > 1:
             largest_first = indices[np.argsort(-sizes[indices], kind="stable")]
             indices = largest_first[processes.rank() :: processes.count()]
-        return micro_batches(indices, sizes, self.budget.instances)
+        return self.feed.micro_batches(indices, sizes)
 
     def sample(self) -> Sample | None:
         """The instances that the next epoch trains on, unless it takes all."""
@@ -233,7 +229,7 @@ class Trainer:
                     values.index_copy_(0, own, function(bags, own).to(values.dtype))
             return processes.total(values).double().cpu().numpy()[indices]
 
-        return self.budget.retry(attempt, sizes[indices])
+        return self.feed.retry(attempt, sizes[indices])
 
     @property
     def has_baseline(self) -> bool:

@@ -33,8 +33,8 @@ def new_trainers(device, callbacks, n_validation=0):
     """One for each list of callbacks. A batch holds all the training bags."""
     trainers = []
     for seed, own in enumerate(callbacks):
-        plan = Plan(EPOCHS, 20, 1000, lr=0.1, weight_decay=0.01, patience=9, mixed=False, compile=False, seed=seed)
-        data = Feed(BAGS, device, lambda x: x, reused=True), Y, np.ones(20)
+        plan = Plan(EPOCHS, 20, lr=0.1, weight_decay=0.01, patience=9, mixed=False, compile=False, seed=seed)
+        data = Feed(BAGS, device, 1000, lambda x: x, reused=True), Y, np.ones(20)
         trainers.append(Trainer(new_network(seed), *data, plan, np.arange(20) < n_validation, f"fit-{seed}", "", own))
     return trainers
 

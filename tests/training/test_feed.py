@@ -40,7 +40,7 @@ def bags(request, tmp_path):
 
 
 def test_micro_batches_that_are_kept_stay_as_they_were_and_so_does_their_source(bags):
-    feed = Feed(bags, CPU, lambda x: x + 1, prepare_in_place=lambda x: x.add_(1))
+    feed = Feed(bags, CPU, 100, lambda x: x + 1, prepare_in_place=lambda x: x.add_(1))
     kept = [some for _ in range(3) for some, _ in feed(PLAN)]
     for some, indices in zip(kept, 3 * PLAN, strict=True):
         np.testing.assert_array_equal(some.x, np.repeat(NUMBERED.rows_of(indices)[:, None] + 1, 2, 1))
@@ -48,7 +48,7 @@ def test_micro_batches_that_are_kept_stay_as_they_were_and_so_does_their_source(
 
 
 def test_a_sample_is_distinct_rows_of_a_bag_in_order_whatever_its_batch(bags):
-    feed = Feed(bags, CPU, lambda x: x)
+    feed = Feed(bags, CPU, 100, lambda x: x)
     sample = Sample(10, seed=0, epoch=0)
     ((together, _),) = feed([np.arange(4)], sample)
     assert together.sizes.tolist() == together.offsets.diff().tolist() == [3, 10, 10, 10]

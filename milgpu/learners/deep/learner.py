@@ -242,7 +242,7 @@ class DeepLearner(Learner):
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         self.scaler_.check(bags)
         bags_only = "instance" not in levels
-        return score(self._kept_network(), self._feed(bags), self.target_, self._budget(), bags_only)
+        return score(self._kept_network(), self._feed(bags), self.target_, bags_only)
 
     def _kept_network(self) -> MILNetwork:
         """The network that predicts. It is built again only when a parameter, a part or a weight has changed."""
@@ -332,7 +332,6 @@ class DeepLearner(Learner):
         plan = Plan(
             epochs=self.epochs,
             batch_size=self.batch_size,
-            max_instances=self._budget(),
             lr=self.lr,
             weight_decay=self.weight_decay,
             patience=self.patience,
@@ -399,7 +398,7 @@ class DeepLearner(Learner):
         scaling = partial(features.on, device, self._dtype())
         scaler = self._covariate_scaler()
         covariates = None if scaler is None else scaler(bags).to(device, self._dtype())
-        return Feed(bags, device, scaling(), reused, scaling(overwrite=True), covariates)
+        return Feed(bags, device, self._budget(), scaling(), reused, scaling(overwrite=True), covariates)
 
 
 def _checkpoint_name(store: Store, learner: DeepLearner, bags: Bags, task: Task, member: int, aside: np.ndarray) -> str:
