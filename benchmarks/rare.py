@@ -51,7 +51,7 @@ def _trial(learner: BagClassifier, shape: tuple[int, int, int], seed: int, devic
     seeded = {"random_state": seed} if "random_state" in learner.get_params() else {}
     model = learner.without_cuts().with_params({"device": device} | seeded)  # cuts change no AUC
     with warnings.catch_warnings(action="ignore"):  # those that fail rightly warn
-        seconds, _ = timed(partial(model.fit, train.bags, train.labels))
+        seconds, _ = timed(partial(model.fit, train.bags, train.y))
     return seconds, roc_auc_score(test.labels, model.decision_function(test.bags))
 
 

@@ -129,7 +129,7 @@ def _save_folds(result: "Result") -> None:
 
 def _save(model: "BagClassifier", path: Path) -> None:
     from milgpu.learners.saving import save
-    from milgpu.storage.encoding import NotStorableError
+    from milgpu.storage.modelfile import NotStorableError
 
     try:
         save(model, path)

@@ -14,7 +14,7 @@ from milgpu.learners import Auto, Thresholded
 from milgpu.report import heatmaps, terminal
 from milgpu.report.best_instances import write_best_conformers, write_top_tiles
 from milgpu.report.explanations import write_importance
-from milgpu.report.geojson import placed, write_geojson
+from milgpu.report.heatmaps import placed, write_geojson
 from milgpu.report.run_files import write_run
 from milgpu.report.scored_slides import evenly, scored_slides
 from milgpu.runtime import monitor

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.moments import Moments
+from milgpu.core.blocks import Moments
 from milgpu.core.schema import Schema
 from milgpu.runtime import monitor
 from milgpu.runtime.device import has_taken_a_gpu

@@ -31,8 +31,8 @@ from milgpu.preprocessing.drift import warn_if_seen
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.storage import checkpoints
-from milgpu.storage.encoding import NotStorableError
 from milgpu.storage.fingerprint import fingerprint
+from milgpu.storage.modelfile import NotStorableError
 
 log = logging.getLogger(__name__)
 

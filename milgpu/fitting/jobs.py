@@ -149,10 +149,10 @@ class Job:
             raise InputError(f"all training bags of class {listed(emptied)} have the weight 0; give some of them more")
         return replace(self.subset(np.flatnonzero(self.weights)), ends_pool=self.ends_pool)
 
-    def inner_jobs(
-        self, learners: Sequence[Any], splits: Sequence[Split], name: str = "inner", pooled: bool = True
-    ) -> list["Job"]:
+    def inner_jobs(self, learners: Sequence[Any], splits: Sequence[Split], name: str = "inner") -> list["Job"]:
         """The jobs that cross-validate some learners within this job's training bags. They fit no cuts.
+
+        Their pool is this job's training bags, less any of weight 0, so that the folds share their work.
 
         Parameters
         ----------
@@ -161,8 +161,6 @@ class Job:
             Indices into `self.train`.
         name : str
             For TensorBoard. Each job's number follows it.
-        pooled : bool
-            Whether this job's training bags, less any of weight 0, are the pool, so that the folds share their work.
 
         Returns
         -------
@@ -170,7 +168,7 @@ class Job:
             All the folds of the first learner, then those of the next.
         """
         pool = self.train if self.weights is None else self.train[self.weights > 0]
-        folds = [self.subset(train, validation=None, pool=pool if pooled else None) for train, _ in splits]
+        folds = [self.subset(train, validation=None, pool=pool) for train, _ in splits]
         jobs: list[Job] = []
         for learner in learners:
             uncut = learner.without_cuts()

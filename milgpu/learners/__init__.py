@@ -2,16 +2,13 @@
 
 from milgpu.core.registry import storable
 from milgpu.learners.base import BagClassifier, Learner
-from milgpu.learners.deep.attention import ABMIL, CLAM, DSMIL, Conjunctive, TransMIL
 from milgpu.learners.deep.learner import DeepLearner
-from milgpu.learners.deep.net import Net, SILNet
+from milgpu.learners.deep.networks import ABMIL, CLAM, DSMIL, Conjunctive, Net, SILNet, TransMIL
 from milgpu.learners.density.dd_svm import DDSVM
 from milgpu.learners.density.diverse_density import DD, EMDD, MDD
 from milgpu.learners.density.tld import TLD, TLDSimple
-from milgpu.learners.linear.blum_kalai import BlumKalai
-from milgpu.learners.linear.logistic import SILLogistic
-from milgpu.learners.linear.milr import MILR
-from milgpu.learners.linear.one_sided import OneSided
+from milgpu.learners.linear.logistic import MILR, SILLogistic
+from milgpu.learners.linear.one_sided import BlumKalai, OneSided
 from milgpu.learners.meta.auto import Auto, one_threshold_to_cuts
 from milgpu.learners.meta.bagging import MIEnsemble
 from milgpu.learners.meta.calibration import Calibrated
@@ -19,22 +16,17 @@ from milgpu.learners.meta.threshold import Thresholded
 from milgpu.learners.neighbours.citation_knn import CitationKNN
 from milgpu.learners.neighbours.minnd import MINND
 from milgpu.learners.neighbours.optimal_ball import OptimalBall
-from milgpu.learners.reductions.mi_boost import MIBoost
-from milgpu.learners.reductions.wrappers import MIWrapper, SILWrapper, SimpleMI
+from milgpu.learners.reductions.reduction import MIBoost, MIWrapper, SILWrapper, SimpleMI
 from milgpu.learners.rules.apr import APR
-from milgpu.learners.rules.miri import MIRI
 from milgpu.learners.rules.ripper import RIPPERMI
+from milgpu.learners.rules.rule_set import MIRI
+from milgpu.learners.svm.embedding import MILES, MInD
 from milgpu.learners.svm.ki_svm import KISVM
-from milgpu.learners.svm.mi_graph import MIGraph
-from milgpu.learners.svm.mi_smo import MISMO
-from milgpu.learners.svm.mi_svm import MISVMBag, MISVMInstance
-from milgpu.learners.svm.mica import MICA
-from milgpu.learners.svm.miles import MILES
-from milgpu.learners.svm.mind import MInD
+from milgpu.learners.svm.mi_svm import MICA, MISVMBag, MISVMInstance
+from milgpu.learners.svm.on_bags import SummarySVM
+from milgpu.learners.svm.set_kernels import MISMO, MIGraph
 from milgpu.learners.svm.sil import SIL
-from milgpu.learners.svm.sparse_bags import SMIL, SbMIL
-from milgpu.learners.svm.summary_svm import SummarySVM
-from milgpu.learners.svm.transductive import MissSVM, StMIL
+from milgpu.learners.svm.sparse_bags import SMIL, MissSVM, SbMIL, StMIL
 from milgpu.learners.trees.extra_trees import SILForest, SummaryForest
 from milgpu.learners.trees.mi_trees import ID3MI, MITI
 from milgpu.learners.trees.tree import C45, Stump

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.blocks import blocks_of, extremes, in_blocks, run_totals
+from milgpu.core.blocks import KEPT_ROWS, blocks_of, extremes, in_blocks, run_totals
 from milgpu.core.lazy import LazyBags
-from milgpu.core.moments import KEPT_ROWS
 from milgpu.core.registry import storable
 from milgpu.runtime.errors import DataWarning, listed
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.blocks import column_quantiles, in_blocks
-from milgpu.core.moments import Moments
+from milgpu.core.blocks import Moments, column_quantiles, in_blocks
 from milgpu.core.registry import storable
 from milgpu.preprocessing.outliers import CODES, Ranges
 from milgpu.runtime.errors import InputError

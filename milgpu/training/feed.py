@@ -11,8 +11,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags, micro_batches, row_ranges
 from milgpu.core.lazy import LazyBags
-from milgpu.core.resident import Resident
-from milgpu.core.uploads import PIECE_BYTES, Buffers, Pieces, read_ahead, uploaded
+from milgpu.core.uploads import PIECE_BYTES, Buffers, Pieces, Resident, read_ahead, uploaded
 from milgpu.runtime import processes
 from milgpu.runtime.device import is_out_of_memory, staged
 

@@ -16,8 +16,7 @@ import milgpu
 from milgpu.core.origins import Tiling
 from milgpu.learners import SILLogistic
 from milgpu.report import best_instances
-from milgpu.report.geojson import write_geojson
-from milgpu.report.heatmaps import heat_map, write_maps
+from milgpu.report.heatmaps import heat_map, write_geojson, write_maps
 from milgpu.report.scored_slides import grid_step, scored_slides
 from tests.data.slide_files import tissue, write_leica, write_tiff
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from milgpu import Bags
-from milgpu.core import blocks, hashing
+from milgpu.core import blocks
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
@@ -40,7 +40,7 @@ def test_hashes_are_words_without_a_sign(device):
 
     x = np.random.default_rng(0).normal(size=(50, 3))
     by_row = [sum(word * (mixed(k) | 1) for k, word in enumerate(row, 1)) % 2**64 for row in x.view(np.uint32).tolist()]
-    hashes = hashing.mixed(hashing.row_hashes(torch.tensor(x).to(device), torch.Tensor.double))
+    hashes = blocks.mixed(blocks.row_hashes(torch.tensor(x).to(device), torch.Tensor.double))
     totals = blocks.run_totals(hashes, np.array([1, 49])).view(np.uint64)
     assert totals.tolist() == [mixed(by_row[0]), sum(map(mixed, by_row[1:])) % 2**64]
 

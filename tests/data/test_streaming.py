@@ -13,8 +13,8 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 import milgpu
 from benchmarks.slides import append_rows
 from milgpu import InputError
+from milgpu.core.blocks import Moments
 from milgpu.core.lazy import count_readers
-from milgpu.core.moments import Moments
 from milgpu.data.slides.streaming import Extents, SlideFile
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import make, planted

@@ -10,7 +10,7 @@ from milgpu.core.spaces import grid_candidates, random_candidates
 from milgpu.core.splits import make_splits
 from milgpu.evaluation.validation import apart_from
 from milgpu.learners import SIL, SILLogistic, Thresholded
-from milgpu.learners.svm import sil
+from milgpu.learners.svm import kernel
 from milgpu.runtime.errors import DataWarning
 from tests.helpers import planted
 
@@ -92,8 +92,8 @@ def test_candidates_may_differ_in_what_cannot_be_batched():
 
 @pytest.mark.cpu
 def test_a_nested_search_is_one_batch_and_one_refit_for_each_outer_fold(monkeypatch, one_thread):
-    sizes, solve = [], sil.solve_svm
-    monkeypatch.setattr(sil, "solve_svm", lambda grams, *a, **k: sizes.append(len(grams)) or solve(grams, *a, **k))
+    sizes, solve = [], kernel.solve_svm
+    monkeypatch.setattr(kernel, "solve_svm", lambda grams, *a, **k: sizes.append(len(grams)) or solve(grams, *a, **k))
     cross_validate(BagSearchCV(SIL(threshold=None), [{"C": 1.0}, {"C": 5.0}], cv=3), DATA, 2)
     assert sizes == [6, 1, 6, 1]
 

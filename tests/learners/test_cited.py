@@ -8,7 +8,7 @@ from sklearn.svm import SVC
 import milgpu
 from milgpu.learners import DDSVM, MILR, MITI, SIL, BlumKalai, CitationKNN, MIEnsemble
 from milgpu.learners.base import Job
-from milgpu.learners.linear.blum_kalai import gamma_from_sizes
+from milgpu.learners.linear.one_sided import gamma_from_sizes
 from tests.helpers import arrays, planted, with_target
 
 DATA = planted(60, shift=2.0)

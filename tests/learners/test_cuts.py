@@ -28,7 +28,7 @@ from milgpu.learners import (
 from milgpu.learners.base import Capabilities, Job, Learner, parameter, with_parameters
 from milgpu.learners.meta.calibration import without_fold_offsets
 from milgpu.learners.readable import ReadableLearner
-from milgpu.learners.svm import sil
+from milgpu.learners.svm import kernel
 from milgpu.storage.fingerprint import fingerprint
 from tests.helpers import NAMES, SMALL, make, needles, planted, with_target
 
@@ -207,8 +207,10 @@ def test_the_labels_names_change_no_cut():
 
 
 def test_a_search_fits_the_cuts_once_and_large_data_take_one_part(monkeypatch):
-    problems, solve = [], sil.solve_svm
-    monkeypatch.setattr(sil, "solve_svm", lambda grams, *a, **k: problems.append(len(grams)) or solve(grams, *a, **k))
+    problems, solve = [], kernel.solve_svm
+    monkeypatch.setattr(
+        kernel, "solve_svm", lambda grams, *a, **k: problems.append(len(grams)) or solve(grams, *a, **k)
+    )
     BagSearchCV(SIL(), [{"C": 0.5}, {"C": 2.0}], cv=5).fit(DATA.bags, DATA.labels)
     large = planted(400, largest=2)
     SIL().fit(large.bags, large.labels)

@@ -12,7 +12,7 @@ from milgpu.core.splits import make_splits
 from milgpu.learners import MILR, SIL, MISVMBag, SILLogistic, Thresholded
 from milgpu.learners.base import Capabilities, Job, fit_jobs
 from milgpu.learners.deep.learner import DeepLearner
-from milgpu.learners.svm import sil
+from milgpu.learners.svm import kernel
 from milgpu.storage import checkpoints
 from tests.helpers import make, planted
 
@@ -44,7 +44,7 @@ def test_a_nested_search_reaches_a_greedy_learner_as_one_batch_and_its_refits_as
 
 @pytest.mark.parametrize("wrap", [lambda search: search, lambda search: Thresholded(search, cv=2)])
 def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkeypatch, one_thread, each_device):
-    learner, solve, searches = wrap(BagSearchCV(SIL(), CANDIDATES, 3)), sil.solve_svm, []
+    learner, solve, searches = wrap(BagSearchCV(SIL(), CANDIDATES, 3)), kernel.solve_svm, []
     numbers = itertools.count()
 
     def solve_until_the_third_search(grams, *arguments, **options):
@@ -55,7 +55,7 @@ def test_a_stopped_nested_search_keeps_its_finished_folds(wrap, tmp_path, monkey
         return solve(grams, *arguments, **options)
 
     unbroken = cross_validate(learner, DATA, 4)
-    monkeypatch.setattr(sil, "solve_svm", solve_until_the_third_search)
+    monkeypatch.setattr(kernel, "solve_svm", solve_until_the_third_search)
     with pytest.raises(KeyboardInterrupt), checkpoints.keeping(tmp_path):
         cross_validate(learner, DATA, 4)
     assert len(list(tmp_path.glob("fold-*"))) == 2
@@ -147,8 +147,10 @@ def test_the_solvers_noise_does_not_choose_mi_svms_first_witnesses(seed):
 
 @pytest.mark.usefixtures("one_thread", "each_device")
 def test_a_search_around_a_threshold_keeps_each_fold_before_the_next_begins(tmp_path, monkeypatch):
-    kept, solve = [], sil.solve_svm
-    monkeypatch.setattr(sil, "solve_svm", lambda *a, **k: kept.append(len(list(tmp_path.glob("*")))) or solve(*a, **k))
+    kept, solve = [], kernel.solve_svm
+    monkeypatch.setattr(
+        kernel, "solve_svm", lambda *a, **k: kept.append(len(list(tmp_path.glob("*")))) or solve(*a, **k)
+    )
     with checkpoints.keeping(tmp_path):
         cross_validate(BagSearchCV(Thresholded(SIL(), cv=2), [{"estimator__C": 1.0}], 2), DATA, 3)
     assert np.bincount(kept).tolist() == [6, 6, 6]

@@ -161,7 +161,7 @@ def test_bad_values_are_named_and_ki_svm_has_no_landmarks():
 def test_a_large_exact_fit_names_the_option(name, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     for threshold, landmarks, n_lines in ((DATA.bags.n_instances, None, 0), (100, 20, 0), (100, None, 1)):
-        monkeypatch.setattr("milgpu.learners.svm.landmarks.MANY_INSTANCES", threshold)
+        monkeypatch.setattr("milgpu.learners.svm.kernel.MANY_INSTANCES", threshold)
         scores(make(name, landmarks=landmarks))
         assert caplog.text.count("learner.landmarks=") == n_lines
 

@@ -14,7 +14,7 @@ from milgpu.learners.readable import text_of
 from milgpu.learners.rules import apr
 from milgpu.learners.rules.ripper import Ripper, _precision
 from milgpu.learners.rules.rule_set import Condition
-from milgpu.learners.trees.growing import Table
+from milgpu.learners.trees.mi_trees import Table
 from milgpu.runtime.errors import ConstantScoresWarning
 from milgpu.solvers import trees
 from tests.helpers import planted, with_target

@@ -12,7 +12,7 @@ from sklearn.svm import SVC, SVR
 import milgpu
 from milgpu.learners import DDSVM, MILES, MIGraph, MInD, SILForest, SummaryForest, SummarySVM
 from milgpu.learners.summaries import bag_quantiles
-from milgpu.learners.svm.mi_graph import clique_weights
+from milgpu.learners.svm.set_kernels import clique_weights
 from milgpu.solvers import distances
 from milgpu.solvers.linear_svm import solve_sparse_svm
 from tests.helpers import arrays, planted

@@ -6,7 +6,7 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from milgpu.solvers.kernels import Kernel, Points
 from milgpu.solvers.svm import _checked_batch
-from milgpu.solvers.svm.gpu.requests import Part, Request
+from milgpu.solvers.svm.gpu.state import Part, Request
 
 KERNELS = [Kernel("rbf", 0.3), Kernel("linear"), Kernel("poly", 0.2, 3, 1.0)]
 

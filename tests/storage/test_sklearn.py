@@ -18,7 +18,7 @@ from sklearn.tree import DecisionTreeClassifier
 import milgpu
 from milgpu.learners import MIBoost, MIWrapper, SILWrapper, SimpleMI, SummaryForest
 from milgpu.storage import sklearn_settings
-from milgpu.storage.encoding import NotStorableError, encode
+from milgpu.storage.modelfile import NotStorableError, encode
 from tests.helpers import planted, with_target
 
 pytestmark = pytest.mark.filterwarnings(
@@ -132,7 +132,7 @@ def test_an_estimator_that_was_fitted_before_is_stored_as_its_settings(tmp_path)
     ],
 )
 def test_what_cannot_be_stored_exactly_is_refused(estimator, message):
-    from milgpu.learners.reductions.conversion import as_predictor
+    from milgpu.learners.reductions.predictor import as_predictor
 
     with pytest.raises(NotStorableError, match=message):
         as_predictor(estimator.fit(DATA.bags.x.numpy(), DATA.instance_labels))

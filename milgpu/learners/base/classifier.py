@@ -40,7 +40,7 @@ from milgpu.fitting.jobs import Fit, Job, fit_jobs
 from milgpu.fitting.protocol import Capabilities
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError, listed
-from milgpu.storage.encoding import is_fitted_name
+from milgpu.storage.modelfile import is_fitted_name
 
 NO_PROBABILITIES = "gives no probabilities to measure; use calibration=sigmoid, which in Python is Calibrated(learner)"
 THRESHOLD_HELP = (

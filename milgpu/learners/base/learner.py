@@ -20,7 +20,7 @@ from milgpu.core.bags import Bags, BagsLike, micro_batches
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least, one_of
 from milgpu.core.segments import bag_max
-from milgpu.core.targets import NAMES, Target, target_of_classes
+from milgpu.core.targets import NAMES, Target
 from milgpu.data.matching import is_first_look
 from milgpu.fitting.constancy import warn_if_constant
 from milgpu.fitting.held_out import LEVELS, Scores
@@ -29,9 +29,8 @@ from milgpu.fitting.protocol import Capabilities, Solution, Task
 from milgpu.fitting.steps import fit_in_batches, fit_in_steps
 from milgpu.learners.base.classifier import BagClassifier, is_shadowed, threshold_parameter
 from milgpu.nn.aggregators import AGGREGATORS
-from milgpu.preprocessing.covariates import CovariateScaler
 from milgpu.preprocessing.drift import TrainingBags, warn_if_strange
-from milgpu.preprocessing.preprocessor import Preprocessor, on_device, preprocessed
+from milgpu.preprocessing.preprocessor import CovariateScaler, Preprocessor, on_device, preprocessed
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget, resolve_device, retry_with_less_memory
@@ -248,9 +247,6 @@ class Learner(BagClassifier):
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
         """Warn if the fitted model gives all of `bags[train]` one score."""
         warn_if_constant(self, bags, train)
-
-    def _class_weights(self, class_weight: Any, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        return target_of_classes(self.classes_).class_weights(class_weight, y, counts)
 
     def _working_device(self) -> torch.device:
         if self.capabilities.cpu_only and self.device == "auto":

@@ -14,6 +14,7 @@ from milgpu.core.segments import bag_max
 from milgpu.core.spaces import Range
 from milgpu.learners.base import Learner, Solution, Task, parameter, with_parameters
 from milgpu.learners.density.diverse_density import DD, Likelihood
+from milgpu.learners.svm.kernel import check_collapse
 from milgpu.learners.svm.on_bags import GaussianBagSVM
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import metric, powers
@@ -117,7 +118,7 @@ class DDSVM(GaussianBagSVM):
         self.centres_ = centres.cpu().numpy().copy()
         self.scales_ = scales.cpu().numpy()
         self.expansion_ = gram.expansion(svms.beta[problem], svms.bias[problem])
-        self._check_collapse(svms.scores[problem])
+        check_collapse(self, svms.scores[problem])
 
 
 def _distances(bags: Bags, centres: Tensor, scales: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Logistic regression with a linear instance scorer, for many folds and penalties at once, and SIL with it."""
+"""Logistic regression with a linear instance scorer, for many folds and penalties at once: SIL with it, and MILR."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from milgpu.core.bags import Bags
-from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least
+from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least, one_of
 from milgpu.core.segments import bag_max
 from milgpu.core.spaces import Range
 from milgpu.core.targets import KINDS
@@ -21,9 +21,10 @@ from milgpu.learners.base import Capabilities, Learner, Solution, Task, paramete
 from milgpu.learners.base.learner import intervals_parameter, survival_loss_parameter
 from milgpu.learners.linear.values import fit_values
 from milgpu.learners.summaries import feature_variance
+from milgpu.nn import LogSumExpAggregator, MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
 from milgpu.preprocessing.scaling import AutoScaler
 from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
-from milgpu.solvers.logistic.losses import InstanceLoss, Loss
+from milgpu.solvers.logistic.losses import InstanceLoss, Loss, MeanLoss, NoisyOrLoss, SoftmaxLoss
 from milgpu.solvers.logistic.problems import Design
 
 
@@ -184,7 +185,7 @@ class LogisticLearner(Learner):
         strength = []
         for task in tasks:
             counts = task.counts(bags)
-            own = counts * task.learner._class_weights(task.learner.class_weight, y, counts * loss.examples)[y]
+            own = counts * task.learner.target_.class_weights(task.learner.class_weight, y, counts * loss.examples)[y]
             total = own @ loss.examples
             first_bias = self._first_bias(bags, task)
             key = (own.tobytes(), first_bias)
@@ -225,3 +226,52 @@ class SILLogistic(LogisticLearner):
 
     def _bag_logits(self, logits: Tensor, bags: Bags) -> Tensor:
         return bag_max(logits, bags)
+
+
+@with_parameters
+class MILR(LogisticLearner):
+    """Maximises the likelihood of the bag labels, where a link joins the instance probabilities `q = sigmoid(w.x + b)`.
+
+    The objective is not convex. Weka's MILR, with its ridge of 1e-6, is `MILR(C=5e5)`.
+
+    For regression and survival the link joins the instances' values s, in standard units: "noisy_or" is then the smooth
+    maximum `log(mean(exp(s)))`, "softmax" is `sum(s softmax(alpha s))`, and "mean" is `mean(s)`.
+
+    References
+    ----------
+    Xu, "Statistical learning in multiple instance problems", MSc thesis, University of Waikato, 2003.
+    Ray and Craven, "Supervised versus multiple instance learning: an empirical comparison", ICML 2005.
+    """
+
+    link: str = parameter(
+        default="noisy_or",
+        allowed=one_of("noisy_or", "softmax", "mean"),
+        help='A bag\'s probability: "noisy_or" is `1 - prod(1 - q)`, "softmax" is `sum(q softmax(alpha q))`, and '
+        '"mean" is `mean(q)`.',
+    )
+    alpha: float = parameter(default=3.5, allowed=POSITIVE, help="How near the softmax link comes to the maximum.")
+
+    def _loss(self, bags: Bags, positive: np.ndarray) -> Loss:
+        if self.link == "noisy_or":
+            return NoisyOrLoss(bags, positive)
+        if self.link == "softmax":
+            return SoftmaxLoss(bags, positive, self.alpha)
+        return MeanLoss(bags, positive)
+
+    def _bag_logits(self, logits: Tensor, bags: Bags) -> Tensor:
+        if self.link == "noisy_or":
+            return NoisyOrAggregator()(logits, bags)
+        if self.link == "softmax":
+            return SoftmaxAggregator(self.alpha, probabilities=True)(logits, bags)
+        return MeanAggregator(probabilities=True)(logits, bags)
+
+    def _bag_values(self, values: Tensor, bags: Bags) -> Tensor:
+        if self.link == "noisy_or":
+            return LogSumExpAggregator()(values, bags)
+        return (SoftmaxAggregator(self.alpha) if self.link == "softmax" else MeanAggregator())(values, bags)
+
+    def _first_bias(self, bags: Bags, task: Task) -> float:
+        """From any higher start, noisy-OR is certain that every large bag is positive."""
+        if self.link != "noisy_or":
+            return 0.0
+        return -float(np.log(np.average(bags.sizes[task.train], weights=task.weights)))

@@ -15,7 +15,7 @@ from milgpu.learners.base import Fit, Job
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.meta.wrapper import MetaLearner
 from milgpu.runtime.errors import DataWarning, InputError, listed
-from milgpu.storage.encoding import NotStorableError
+from milgpu.storage.modelfile import NotStorableError
 
 FITTED_ALREADY = "Averaged holds models that are fitted already; to fit several together, use Auto"
 

@@ -7,16 +7,13 @@ from typing import Any
 from milgpu.core.bags import Bags
 from milgpu.core.targets import Target
 from milgpu.learners.base import BagClassifier, Learner
-from milgpu.learners.deep.attention import ABMIL, CLAM, DSMIL
-from milgpu.learners.deep.net import Net
-from milgpu.learners.linear.milr import MILR
-from milgpu.learners.svm.mi_graph import MIGraph
-from milgpu.learners.svm.mi_smo import MISMO
+from milgpu.learners.deep.networks import ABMIL, CLAM, DSMIL, Net
+from milgpu.learners.linear.logistic import MILR
+from milgpu.learners.svm.embedding import MILES, MInD
 from milgpu.learners.svm.mi_svm import MISVMBag
-from milgpu.learners.svm.miles import MILES
-from milgpu.learners.svm.mind import MInD
+from milgpu.learners.svm.on_bags import SummarySVM
+from milgpu.learners.svm.set_kernels import MISMO, MIGraph
 from milgpu.learners.svm.sil import SIL
-from milgpu.learners.svm.summary_svm import SummarySVM
 from milgpu.learners.trees.extra_trees import SILForest, SummaryForest
 
 EFFORTS = ("quick", "normal", "thorough")

@@ -9,7 +9,7 @@ from scipy.special import gammaln
 from milgpu.core.rules import BOOLEAN, SEED, at_least
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.rules.rule_set import Condition, Rule, RuleLearner, bags_of, covered_rows
-from milgpu.learners.trees.growing import Table
+from milgpu.learners.trees.mi_trees import Table
 from milgpu.runtime import monitor
 
 SURPLUS = 64.0  # bits. No rule is added once the description is this much longer than the shortest so far.

@@ -17,8 +17,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import at_least
 from milgpu.fitting.protocol import shared_codes
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.kernel import KernelLearner, extremes
-from milgpu.learners.svm.landmarks import LandmarkLearner
+from milgpu.learners.svm.kernel import KernelLearner, LandmarkLearner, extremes
 from milgpu.runtime import monitor
 from milgpu.solvers.kernels import KernelExpansion
 from milgpu.solvers.landmarks import LandmarkGram, LandmarkSVM, solve_landmark_svm
@@ -251,9 +250,6 @@ class AlternatingLearner(KernelLearner):
 
     def _keep_run(self, expansion: KernelExpansion, scores: np.ndarray, objectives: list[float]) -> None:
         self._keep_expansion(expansion, scores)
-        self._keep_objectives(objectives)
-
-    def _keep_objectives(self, objectives: list[float]) -> None:
         self.objectives_ = np.array(objectives)
         self.n_iter_ = len(objectives)
         for step, objective in enumerate(objectives):

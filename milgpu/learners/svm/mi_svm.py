@@ -1,4 +1,4 @@
-"""mi-SVM and MI-SVM, the two SVMs of Andrews, Tsochantaridis and Hofmann."""
+"""mi-SVM and MI-SVM, the two SVMs of Andrews, Tsochantaridis and Hofmann, and MICA, which relaxes MI-SVM."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,10 +14,11 @@ from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.alternation import AlternatingLandmarkLearner, Round, Run
 from milgpu.learners.svm.examples import Examples, best_instances
+from milgpu.learners.svm.kernel import RegressingLearner
 from milgpu.learners.svm.primary import Search, search_all
-from milgpu.learners.svm.regression import RegressingLearner
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.landmarks import LandmarkGram
+from milgpu.solvers.mixtures import MixedGram
 
 
 @with_parameters
@@ -85,7 +86,9 @@ class MISVMBag(RegressingLearner, AlternatingLandmarkLearner):
     def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
         return bag_max(instance_scores, bags)
 
-    def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    def _fit_exactly(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        if self.target_.is_categorical:
+            return self._alternate(bags, y, tasks)
         grams = self._grams(bags, tasks, torch.cat([bags.x, bag_mean(bags.x, bags)]))
         by_task = [
             [Search(gram, bags, task, init) for init in self._inits()] for gram, task in zip(grams, tasks, strict=True)
@@ -101,8 +104,10 @@ class MISVMBag(RegressingLearner, AlternatingLandmarkLearner):
         return solutions
 
     def _keep_search(self, search: Search) -> None:
-        self._keep_in_own_units(search.gram.expansion(search.best.beta, search.best.bias), search.best.scores)
-        self._keep_objectives(search.objectives)
+        best = search.best
+        mean, deviation = self.target_.units
+        expansion = search.gram.expansion(best.beta * deviation, best.bias * deviation + mean)
+        self._keep_run(expansion, best.scores * deviation, search.objectives)
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
         codes = [task.codes(bags, y) for task in tasks]
@@ -185,3 +190,52 @@ class _Witnessing(Run):
         ranking[beyond_margin] = np.maximum(scores[beyond_margin], 1)
         ranking[inside_margin] = np.minimum(scores[inside_margin], 1) - 1
         return ranking
+
+
+@with_parameters
+class MICA(AlternatingLandmarkLearner):
+    """A positive bag is a convex combination of its instances, in feature space; the penalty on w is L2.
+
+    The SVM alternates with the combinations, which start as the means. With w and the bias fixed, every combination
+    that reaches the margin is optimal. This takes the mean of the instances beyond the margin, and the best
+    instance where there is none. It stops when the combinations repeat or the objective stops falling.
+
+    References
+    ----------
+    Mangasarian and Wild, "Multiple instance classification via successive linear programming", JOTA 137, 2008.
+    """
+
+    def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
+        examples = Examples(bags, y)
+        grams = self._grams(bags, tasks)
+        return [[_Combining(gram, examples, task)] for gram, task in zip(grams, tasks, strict=True)]
+
+
+class _Combining(Run):
+    """Its state is a mask over `examples.rows`: the instances whose mean stands for their bag."""
+
+    def __init__(self, gram: Gram, examples: Examples, task: Task) -> None:
+        costs = examples.costs(task)
+        self.examples = examples
+        self.tol = task.learner.tol
+        self.margin = 1.0  # the score from which a positive example has no loss
+        if isinstance(gram, LandmarkGram):
+            self.margin += gram.smoothing(self.tol) / 2
+        self.in_training = costs[examples.owner[examples.rows]] > 0
+        super().__init__(self._mixed(gram, self.in_training), 2.0 * examples.labels - 1, costs)
+        self.is_new(self.in_training)
+
+    def _mixed(self, gram: Gram, members: np.ndarray) -> MixedGram:
+        starts = self.examples.starts
+        shares = members.copy()
+        shares[starts] |= ~self.in_training[starts]  # a held-out bag needs some instance
+        return MixedGram(gram, self.examples.owner, self.examples.weights(shares))
+
+    def revise(self, solved: Round) -> bool:
+        scores = solved.scores[self.examples.rows]
+        members = scores > self.margin + self.tol
+        members[self.examples.best(scores)] = True
+        members &= self.in_training
+        self.gram = self._mixed(self.gram.base, members)
+        stalled = len(self.objectives) > 1 and solved.objective > (1 - self.tol / 10) * self.objectives[-2]
+        return self.is_new(members) and not stalled

@@ -1,6 +1,8 @@
-"""What the SVMs share whose examples are whole bags, each as a vector or as a row of a kernel matrix."""
+"""The bases of the SVMs whose examples are whole bags, and the SVM on a summary of each bag."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import field
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,13 +12,12 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, one_of
 from milgpu.core.spaces import Range
 from milgpu.core.targets import Regression
-from milgpu.fitting.constancy import warn_if_collapsed
-from milgpu.learners.base import Capabilities, Learner, Task, parameter, with_parameters
-from milgpu.learners.svm.regression import in_own_units
-from milgpu.solvers.kernels import Gram, Kernel, Points
-from milgpu.solvers.svm import SVMSolution, solve_svm
-from milgpu.solvers.svm.batch import LEAST_RANGE
-from milgpu.solvers.svm.regression import solve_svr
+from milgpu.learners.base import Capabilities, Learner, Solution, Task, parameter, with_parameters
+from milgpu.learners.summaries import SummaryLearner, bag_quantiles
+from milgpu.learners.svm.kernel import bag_problem, check_collapse, solve_tasks
+from milgpu.preprocessing.scaling import Scaler
+from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points
+from milgpu.solvers.svm import SVMSolution
 
 LinearModel = tuple[np.ndarray, float]  # w, of shape (columns,), and b
 
@@ -47,29 +48,12 @@ class BagSVM(Learner):
 
     capabilities = Capabilities(weights=True).extended([Regression], ["C", "class_weight", "epsilon"])
 
-    def _problem(self, bags: Bags, task: Task) -> tuple[np.ndarray, np.ndarray]:
-        """Each bag's label, as -1 and +1 or in standard units, and its C, which is 0 if it is held out."""
-        codes = task.codes(bags)
-        counts = task.counts(bags)
-        if self.target_.is_categorical:
-            return 2.0 * codes - 1, self.C * counts * self._class_weights(self.class_weight, codes, counts)[codes]
-        self.target_.refuse_class_weight(self.class_weight)
-        return np.where(counts > 0, self.target_.standardised(codes), 0.0), self.C * counts
-
     def _solve(self, grams: Sequence[Gram], bags: Bags, tasks: Sequence[Task]) -> SVMSolution:
-        """Each task's SVM on its Gram matrix of the bags. That of a regression is in the labels' own units."""
-        y, costs = np.array([task.learner._problem(bags, task) for task in tasks]).transpose(1, 0, 2)
-        if self.target_.is_categorical:
-            return solve_svm(grams, y, costs, tol=self.tol)
-        epsilon = np.array([task.learner.epsilon for task in tasks], np.float64)
-        return in_own_units(solve_svr(grams, y, costs, epsilon, tol=self.tol), tasks)
+        """Each task's SVM on its Gram matrix of the bags."""
+        return solve_tasks(grams, tasks, (bag_problem(bags, task) for task in tasks))
 
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:
-        """`_check_collapse` has judged the solver's own scores."""
-
-    def _check_collapse(self, scores: np.ndarray) -> None:
-        """Warn if the solution is w = 0, as far as the solver can tell."""
-        warn_if_collapsed(self, scores / self.target_.units[1], 2 * LEAST_RANGE * self.tol)
+        """`check_collapse` has judged the solver's own scores."""
 
 
 @with_parameters
@@ -130,3 +114,46 @@ def linear_models(bags: Bags, tasks: Sequence[Task], embedding: Tensor, copies: 
     for beta, bias in zip(svms.beta, svms.bias, strict=True):
         w = torch.from_numpy(beta).to(bags.device) @ scaled * factors / radius
         yield w.cpu().numpy(), float(bias - float(w @ centre))
+
+
+@with_parameters
+class SummarySVM(GaussianBagSVM, SummaryLearner):
+    """An SVM with the RBF kernel on some quantiles of each feature in a bag. `scale` applies to those too.
+
+    Its time depends on the number of bags, and hardly on that of instances. Covariates join the summary.
+
+    Attributes
+    ----------
+    summary_scaler_ : Scaler
+    expansion_ : KernelExpansion
+        Of the scaled summaries.
+
+    References
+    ----------
+    Gärtner, Flach, Kowalczyk and Smola, "Multi-instance kernels", ICML 2002. Their statistic kernel takes the least
+    and the greatest value.
+    """
+
+    summary_scaler_: Scaler = field(init=False)
+    expansion_: KernelExpansion = field(init=False)
+
+    capabilities = GaussianBagSVM.capabilities.extended(covariates=True)
+
+    def _score_summaries(self, summaries: Tensor) -> Tensor:
+        return self.expansion_(self.summary_scaler_.on(summaries.device, torch.float64)(summaries))
+
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        summaries = bag_quantiles(bags, self.quantiles)
+        scaler = Scaler.fit(summaries, self.scale)
+        points = Points(scaler.on(bags.device, torch.float64)(summaries))
+        grams = [Gram(points, task.learner._kernel(points)) for task in tasks]
+        svms = self._solve(grams, bags, tasks)
+        return [
+            Solution(svms.scores[p], partial(task.learner._keep, scaler, grams[p], svms, p))
+            for p, task in enumerate(tasks)
+        ]
+
+    def _keep(self, scaler: Scaler, gram: Gram, svms: SVMSolution, problem: int) -> None:
+        self.summary_scaler_ = scaler
+        self.expansion_ = gram.expansion(svms.beta[problem], svms.bias[problem])
+        check_collapse(self, svms.scores[problem])

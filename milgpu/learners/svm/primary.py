@@ -13,9 +13,11 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Task
 from milgpu.learners.svm.examples import best_instances
+from milgpu.learners.svm.kernel import svm_problem
 from milgpu.runtime import monitor
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.svm import matrices_that_fit
+from milgpu.solvers.svm.regression import solve_svr
 
 PATIENCE = 5  # rounds without a lower objective. A new primary instance can raise its bag's error, so it may rise.
 
@@ -104,14 +106,11 @@ def search_all(learner: Any, searches: Sequence[Search]) -> None:
     for first in range(0, len(grams), at_once):
         active = [search for search in searches if search.gram in grams[first : first + at_once]]
         for _ in monitor.counted("rounds", range(learner.max_iter)):
-            svrs = learner._solve_svrs(
-                [search.gram for search in active],
-                [search.task for search in active],
-                [search.y for search in active],
-                [search.counts for search in active],
-                start=np.array([search.start for search in active]),
-                cache=cache,
-            )
+            problems = [svm_problem(search.task.learner, search.y, search.counts) for search in active]
+            y, costs = np.array(problems).swapaxes(0, 1)
+            epsilon = np.array([search.task.learner.epsilon for search in active], np.float64)
+            start = np.array([search.start for search in active])
+            svrs = solve_svr([own.gram for own in active], y, costs, epsilon, tol=learner.tol, start=start, cache=cache)
             solved = zip(active, svrs.beta, svrs.bias.tolist(), svrs.scores, strict=True)
             active = [search for search, beta, bias, scores in solved if search.revise(beta, bias, scores)]
             if not active:

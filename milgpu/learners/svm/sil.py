@@ -7,11 +7,10 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Solution, Task, with_parameters
-from milgpu.learners.svm.kernel import extremes
-from milgpu.learners.svm.regression import RegressingLearner
+from milgpu.learners.svm.kernel import RegressingLearner, extremes, solve_tasks, svm_problem
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.landmarks import solve_landmark_svm
-from milgpu.solvers.svm import SVMSolution, solve_svm
+from milgpu.solvers.svm import SVMSolution
 
 
 @with_parameters
@@ -37,32 +36,20 @@ class SIL(RegressingLearner):
         """On landmarks most of the time goes to the features, which the folds share."""
         return super()._cut_folds(sizes) if self.landmarks is None else (3, 3)
 
-    def _regress(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
-        grams = self._grams(bags, tasks)
-        inherited = [np.repeat(task.codes(bags), bags.sizes) for task in tasks]
-        svrs = self._solve_svrs(grams, tasks, inherited, [np.repeat(task.counts(bags), bags.sizes) for task in tasks])
-        means = np.add.reduceat(svrs.scores, bags.starts, axis=1) / bags.sizes
-        return [
-            Solution(task.learner.target_.scores(means[p]), partial(task.learner._keep_svr, grams[p], svrs, p))
-            for p, task in enumerate(tasks)
-        ]
-
-    def _keep_svr(self, gram: Gram, svrs: SVMSolution, problem: int) -> None:
-        self._keep_in_own_units(gram.expansion(svrs.beta[problem], svrs.bias[problem]), svrs.scores[problem])
-
     def _fit_exactly(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         grams = self._grams(bags, tasks)
-        signs, costs = _signs_and_costs(bags, y, tasks)
-        svms = solve_svm(grams, signs, costs, tol=self.tol)
-        bag_scores = np.maximum.reduceat(svms.scores, bags.starts, axis=1)
+        svms = solve_tasks(grams, tasks, (_on_inherited_labels(bags, y, task) for task in tasks))
+        if self.target_.is_categorical:
+            bag_scores = np.maximum.reduceat(svms.scores, bags.starts, axis=1)
+        else:
+            bag_scores = np.add.reduceat(svms.scores, bags.starts, axis=1) / bags.sizes
         return [Solution(bag_scores[p], partial(task.learner._keep, grams[p], svms, p)) for p, task in enumerate(tasks)]
 
     def _keep(self, gram: Gram, svms: SVMSolution, problem: int) -> None:
-        self.expansion_ = gram.expansion(svms.beta[problem], svms.bias[problem])
-        self._check_collapse(svms.scores[problem])
+        self._keep_expansion(gram.expansion(svms.beta[problem], svms.bias[problem]), svms.scores[problem])
 
     def _fit_on_landmarks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
-        signs, costs = _signs_and_costs(bags, y, tasks)
+        signs, costs = zip(*(_on_inherited_labels(bags, y, task) for task in tasks), strict=True)
         svms = solve_landmark_svm(self._landmark_grams(bags, tasks), signs, costs, tol=self.tol)
         solutions = []
         for task, svm in zip(tasks, svms, strict=True):
@@ -71,12 +58,6 @@ class SIL(RegressingLearner):
         return solutions
 
 
-def _signs_and_costs(bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """For each task, the instances' inherited labels as -1 and +1, and their C."""
-    signs = []
-    costs = []
-    for task in tasks:
-        inherited = np.repeat(task.codes(bags, y), bags.sizes)
-        signs.append(2.0 * inherited - 1)
-        costs.append(task.learner._costs(inherited, np.repeat(task.counts(bags), bags.sizes)))
-    return signs, costs
+def _on_inherited_labels(bags: Bags, y: np.ndarray, task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """A task's `svm_problem` with one example for each instance."""
+    return svm_problem(task.learner, task.codes(bags, y).repeat(bags.sizes), task.counts(bags).repeat(bags.sizes))

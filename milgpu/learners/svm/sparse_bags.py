@@ -1,15 +1,22 @@
-"""sMIL and sbMIL, the SVMs of Bunescu and Mooney for bags with few positive instances."""
+"""SVMs for bags with few positive instances: sMIL, sbMIL and stMIL of Bunescu and Mooney, and MissSVM.
+
+stMIL and MissSVM take the instances of positive bags as unlabelled, and want them outside the margin. Both have three
+kinds of example: the instances of negative bags; those of positive bags, each with the sign that the last round gave
+it; and one for each positive bag. So a positive bag's instances are among the points twice.
+"""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from milgpu.core.bags import Bags
-from milgpu.core.rules import FRACTION, one_of
+from milgpu.core.rules import FRACTION, NOT_NEGATIVE, one_of
 from milgpu.fitting.protocol import shared_codes, solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
+from milgpu.learners.svm.alternation import AlternatingLearner, Round, Run
 from milgpu.learners.svm.examples import Examples
 from milgpu.learners.svm.kernel import KernelLearner, extremes
 from milgpu.solvers.kernels import Gram
@@ -113,3 +120,115 @@ class SbMIL(SMIL):
         labels = np.zeros(len(scores), np.int64)
         labels[best_first[is_top]] = 1
         return labels
+
+
+def _mixed(gram: Gram, examples: Examples, shares: np.ndarray) -> MixedGram:
+    """The matrix of all the instances, then of the positive bags, each as its instances in these shares."""
+    n_instances = examples.bags.n_instances
+    owner = np.append(np.arange(n_instances), n_instances + examples.owner[examples.rows])
+    weights = np.append(np.ones(n_instances), examples.weights(shares)[examples.rows])
+    return MixedGram(gram, owner, weights)
+
+
+class _Signing(Run):
+    """The examples are all the instances, then the positive bags. In the first round the unlabelled cost nothing."""
+
+    def __init__(self, gram: MixedGram, examples: Examples, task: Task) -> None:
+        bags = examples.bags
+        n_positive = len(examples.positive)
+        labelled = examples.costs(task)
+        counts = np.repeat(task.counts(bags), bags.sizes)[examples.rows]
+        self.examples = examples
+        self.tol = task.learner.tol
+        self.unlabelled_costs = task.learner.transduction * labelled[n_positive:].sum() * counts / counts.sum()
+        y = np.append(np.full(bags.n_instances, -1.0), np.ones(n_positive))
+        costs = np.append(np.zeros(bags.n_instances), labelled[:n_positive])
+        costs[examples.negative_rows] = labelled[n_positive:]
+        super().__init__(gram, y, costs)
+
+    def _take_signs(self, solved: Round) -> np.ndarray:
+        """Give the unlabelled instances their costs and the signs of their scores; return the positive ones' mask."""
+        rows = self.examples.rows
+        positive = (solved.scores[rows] > 0) & (self.unlabelled_costs > 0)
+        self.y[rows] = np.where(positive, 1.0, -1.0)
+        self.costs[rows] = self.unlabelled_costs
+        return positive
+
+
+class _WithMeans(_Signing):
+    def __init__(self, gram: MixedGram, examples: Examples, task: Task) -> None:
+        super().__init__(gram, examples, task)
+        self.margins = np.append(np.ones(examples.bags.n_instances), sparse_margins(examples.sizes))
+
+    def revise(self, solved: Round) -> bool:
+        return self.is_new(self._take_signs(solved))
+
+
+class _WithWitnesses(_Signing):
+    def revise(self, solved: Round) -> bool:
+        examples = self.examples
+        scores = solved.scores[examples.rows]
+        # Support vectors tie on the margin, and the solver's noise must not choose among them.
+        is_best = scores >= np.repeat(scores[examples.best(scores)], examples.sizes) - 2 * self.tol
+        is_witness = np.zeros(len(scores), bool)
+        is_witness[examples.best(is_best)] = True
+        self.gram = _mixed(self.gram.base, examples, is_witness)
+        in_training = self.costs[self.gram.owner[examples.bags.n_instances :]] > 0
+        return self.is_new(np.append(self._take_signs(solved), is_witness & in_training))
+
+
+@with_parameters
+class TransductiveLearner(AlternatingLearner):
+    """The base of `StMIL` and `MissSVM`. A bag scores as its best instance."""
+
+    transduction: float = parameter(
+        default=1.0,
+        allowed=NOT_NEGATIVE,
+        search=[0.01, 0.1, 1.0],
+        help="The total cost of the positive bags' instances, as a multiple of that of the negative bags'.",
+    )
+    class_weight: dict[Any, float] | str | None = parameter(default="balanced")
+
+    capabilities = AlternatingLearner.capabilities.extended(batched=["transduction"])
+    _run: ClassVar[type[_Signing]]
+
+    def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
+        examples = Examples(bags, y)
+        again = bags.x[torch.from_numpy(examples.rows).to(bags.device)]
+        grams = self._grams(bags, tasks, torch.cat([bags.x, again]))
+        means = {gram: _mixed(gram, examples, np.ones(len(examples.rows))) for gram in grams}
+        return [[self._run(means[gram], examples, task)] for gram, task in zip(grams, tasks, strict=True)]
+
+
+@with_parameters
+class StMIL(TransductiveLearner):
+    """Sparse transductive MIL: `SMIL`, in which a positive bag's instances must also leave the margin, on either side.
+
+    It starts from sMIL's solution, and alternates the SVM with their signs until those repeat. The paper weighs the
+    three kinds of example the same, which is `transduction=1`. But sMIL often scores every instance as negative, and
+    at that weight the positive ones are then held there; so the default is a tenth of it.
+
+    References
+    ----------
+    Bunescu and Mooney, "Multiple instance learning for sparse positive bags", ICML 2007.
+    """
+
+    transduction: float = parameter(default=0.1)
+
+    _run = _WithMeans
+
+
+@with_parameters
+class MissSVM(TransductiveLearner):
+    """A semi-supervised SVM, in which each positive bag's best instance must also be positive.
+
+    An instance of a positive bag pays the lesser of its two hinge losses. The SVM alternates with their signs and the
+    best instances until those repeat. The first round takes each positive bag as its mean. The paper's three costs
+    are set by `C`, `class_weight` and `transduction`.
+
+    References
+    ----------
+    Zhou and Xu, "On the relation between multi-instance learning and semi-supervised learning", ICML 2007.
+    """
+
+    _run = _WithWitnesses

@@ -15,8 +15,7 @@ from milgpu.runtime.compiling import launching
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm.batch import WIDTH, AnyGram
-from milgpu.solvers.svm.gpu.requests import Part
-from milgpu.solvers.svm.gpu.state import Features, State
+from milgpu.solvers.svm.gpu.state import Features, Part, State
 
 WIDE = 1024  # rows of a working set without a stored matrix, as in cuML; it takes a quarter of the rounds of 256
 ROUNDS_PER_SYNC = 4  # without a stored matrix, where the host launches each round

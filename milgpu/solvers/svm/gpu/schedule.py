@@ -18,9 +18,8 @@ from milgpu.runtime.threads import Workers, team
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.svm import interior_point
 from milgpu.solvers.svm.batch import MOST_BASIC, WIDTH, feasible
-from milgpu.solvers.svm.gpu.requests import Part, Request, select
 from milgpu.solvers.svm.gpu.rounds import WIDE, Rounds, StoredRounds, StreamedRounds, own_bytes
-from milgpu.solvers.svm.gpu.state import State
+from milgpu.solvers.svm.gpu.state import Part, Request, State, select
 
 CERTIFICATES = 4  # how many times SMO goes on from the exact residual before it gives a problem up
 PATIENCE = 8  # SMO steps per row, after which a problem goes to a method that suits it, if there is one

@@ -1,4 +1,4 @@
-"""MILES: a bag as its likeness to each training instance."""
+"""Linear SVMs on bags that are embedded by their likeness to the training data: MILES and MInD."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import field
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.rules import SEED, at_least, one_of
-from milgpu.core.segments import bag_max, bag_sum, per_instance
+from milgpu.core.segments import bag_max, bag_mean, bag_sum, per_instance
 from milgpu.fitting.protocol import solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.on_bags import GaussianBagSVM, LinearModel, linear_models
+from milgpu.learners.svm.kernel import bag_problem, check_collapse
+from milgpu.learners.svm.on_bags import BagSVM, GaussianBagSVM, LinearModel, linear_models
 from milgpu.runtime import monitor
 from milgpu.runtime.limits import check_fits
 from milgpu.solvers.distances import at_most, nearest_in_sets, row_blocks
@@ -132,7 +133,7 @@ class MILES(GaussianBagSVM):
         return np.random.default_rng(self.random_state).choice(rows, self.max_prototypes, replace=False)
 
     def _sparse_model(self, bags: Bags, task: Task, embedding: np.ndarray) -> LinearModel:
-        y, costs = self._problem(bags, task)
+        y, costs = bag_problem(bags, task)
         x = embedding[task.train]
         y = y[task.train]
         costs = costs[task.train]
@@ -150,4 +151,73 @@ class MILES(GaussianBagSVM):
         self.prototypes_ = bags.x[torch.from_numpy(rows[w != 0]).to(bags.device)].cpu().numpy()
         self.coef_ = w[w != 0]
         self.gamma_ = gamma
-        self._check_collapse(scores)
+        check_collapse(self, scores)
+
+
+@with_parameters
+class MInD(BagSVM):
+    """A linear SVM on a bag's dissimilarity to each training bag.
+
+    That is the paper's "meanmin": the mean, over the bag's instances, of the squared distance to the nearest instance
+    of the other bag. So a bag's score is the mean of its instances'. The model holds all the training instances.
+
+    Attributes
+    ----------
+    prototypes_ : ndarray of shape (instances, features)
+        The scaled instances of the training bags.
+    sizes_, coef_ : ndarray of shape (training bags,)
+    intercept_ : float
+
+    References
+    ----------
+    Cheplygina, Tax and Loog, "Multiple instance learning with bag dissimilarities", Pattern Recognition 48, 2015.
+    """
+
+    prototypes_: np.ndarray = field(init=False)
+    sizes_: np.ndarray = field(init=False)
+    coef_: np.ndarray = field(init=False)
+    intercept_: float = field(init=False)
+
+    def _score_instances(self, bags: Bags) -> Tensor:
+        prototypes = torch.tensor(self.prototypes_).to(bags.device)
+        owner = torch.from_numpy(np.arange(len(self.sizes_)).repeat(self.sizes_)).to(bags.device)
+        coef = torch.tensor(self.coef_).to(bags.device)
+        blocks = nearest_in_sets(bags.x, prototypes, owner, len(coef))
+        return torch.cat([nearest @ coef for _, nearest in blocks]) + self.intercept_
+
+    def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
+        return bag_mean(instance_scores, bags)
+
+    def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        check_fits("the bags' dissimilarities", (len(bags), len(bags)), 8, "try summary_svm")
+        dissimilarities = mean_min(bags)
+
+        def solve(alike: list[Task]) -> Iterator[Solution]:
+            train = alike[0].train
+            embedding = dissimilarities[:, torch.from_numpy(train).to(bags.device)]
+            on_host = embedding.cpu().numpy()
+            models = linear_models(bags, alike, embedding, alike[0].counts(bags)[train])
+            for task, (w, b) in zip(alike, models, strict=True):
+                scores = on_host @ w + b
+                yield Solution(scores, partial(task.learner._keep, bags, train, w, b, scores))
+
+        return solved_in_groups(tasks, (task.train.tobytes() + task.counts(bags).tobytes() for task in tasks), solve)
+
+    def _keep(self, bags: Bags, train: np.ndarray, w: np.ndarray, b: float, scores: np.ndarray) -> None:
+        self.prototypes_ = bags.take(train).x.cpu().numpy().copy()
+        self.sizes_ = bags.sizes[train]
+        self.coef_ = w
+        self.intercept_ = b
+        check_collapse(self, scores)
+
+
+def mean_min(bags: Bags) -> Tensor:
+    """The dissimilarity of each bag, by row, to each bag, by column."""
+    sums = bags.x.new_zeros((len(bags), len(bags)))
+    owner = np.arange(len(bags)).repeat(bags.sizes)
+    for rows, nearest in nearest_in_sets(bags.x, bags.x, bags.index, len(bags)):
+        first = int(owner[rows.start])
+        end = int(owner[rows.stop - 1]) + 1
+        summing = torch.arange(first, end, device=bags.device)[:, None] == bags.index[rows]
+        sums[first:end] += summing.double() @ nearest
+    return sums / bags.offsets.diff()[:, None]
