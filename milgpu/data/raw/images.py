@@ -246,9 +246,8 @@ def _sources(
     for name, header in tiles.with_users(headers, users, overrule=not isinstance(slide_mpp, Real)).items():
         with report.noting_failure(name):
             size = tiles.tile_size(header, tile, mpp)
-            sources[name] = _Source(
-                files[name][0], header, size, tiles.scale_of(header, mpp), (by_image or {}).get(name)
-            )
+            points = (by_image or {}).get(name)
+            sources[name] = _Source(files[name][0], header, size, tiles.scale_of(header, mpp), points)
     nominal = [name for name, source in sources.items() if source.header.is_nominal]
     if nominal:
         log.info("the resolution of %s is taken from the objective's power; slide_mpp can state it", listed(nominal))
