@@ -25,7 +25,7 @@ def main(settings: dict[str, Any]) -> None:
     from milgpu.core.targets import METRICS
     from milgpu.report.comparison import figures, latex, outputs
     from milgpu.report.comparison.findings import Comparison, find_reference
-    from milgpu.report.comparison.names import name_runs
+    from milgpu.report.comparison.runs import name_runs
 
     measures = as_list(settings["measures"])
     for measure in measures:

@@ -19,8 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from milgpu.cli.lifecycle import StartAgain, folder_refusal, is_disk_error, running
-from milgpu.cli.mistakes import one_line, slurm_failure, unknown
+from milgpu.cli.lifecycle import StartAgain, folder_refusal, is_disk_error, one_line, running, slurm_failure, unknown
 from milgpu.runtime.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]

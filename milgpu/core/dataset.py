@@ -15,8 +15,8 @@ from milgpu.core.arrays import as_array, column_names, on_host
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import Coding, refuse_doubtful
 from milgpu.core.labels import as_labels, as_weights, encode, find_labels, is_positive_alone, is_unknown
-from milgpu.core.origins import Tiling
 from milgpu.core.rules import one_of
+from milgpu.core.schema import Tiling
 from milgpu.core.targets import NAMES, Target, target_kind
 from milgpu.runtime.errors import InputError
 

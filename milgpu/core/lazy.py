@@ -107,7 +107,7 @@ class Cache:
         The narrowest that holds all the bags exactly, if they are `Streamed`.
     n_bytes : int
         Of all the bags, if there is a `dtype`.
-    on_devices : dict from torch.device to core.resident.Resident
+    on_devices : dict from torch.device to core.uploads.Resident
         Where feeds keep the copy that they share on a device.
     known_moments : dict from int to Moments
         Each bag's, on the host, once they have been taken there or on a device.

@@ -13,8 +13,7 @@ import torch
 
 from milgpu.core.arrays import column_names
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.origins import changes_since_training
-from milgpu.core.schema import Schema
+from milgpu.core.schema import Schema, changes_since_training
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import as_pandas, users_source

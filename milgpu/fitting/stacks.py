@@ -57,7 +57,8 @@ def fit_in_stacks(bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:
                 yield _fit_in_turn(bags, started, store)
                 continue
             waiting.append(started)
-            if is_full(started.device, sum(own.n_networks for own in waiting), sum(own.n_bytes for own in waiting)):
+            del started  # whose networks must not outlive their training
+            if is_full(waiting[0].device, sum(own.n_networks for own in waiting), sum(own.n_bytes for own in waiting)):
                 yield from _fit_waiting(bags, waiting, store)
         # The refit of a search comes only after all its inner fits. If it waited for the next search's refit, no outer
         # fold would be checkpointed until the last search had ended.

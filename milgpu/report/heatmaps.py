@@ -13,7 +13,7 @@ from matplotlib.colors import Normalize, TwoSlopeNorm
 from matplotlib.figure import Figure
 
 from milgpu.data.raw.pictures import IMAGES, Resolution, open_picture, read_header
-from milgpu.data.raw.scales import users_resolutions
+from milgpu.data.raw.tiles import users_resolutions
 from milgpu.evaluation.results import score_columns
 from milgpu.report.plots import literal, save_figure
 from milgpu.report.run_files import as_cells, coordinate_columns, rows_of_columns, write_csv

@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from milgpu.core.survival import kaplan_meier
-from milgpu.evaluation.intervals import share_estimate
+from milgpu.evaluation.out_of_fold import share_estimate
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.runtime.files import replacing

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from milgpu.core.origins import Tiling
+from milgpu.core.schema import Tiling
 from milgpu.core.targets import Target
 from milgpu.core.targets.base import Evidence
 from milgpu.evaluation.results import Result

@@ -17,8 +17,7 @@ from milgpu.report.plots import save_figure
 from milgpu.report.rank_plots import bag_against_instance
 from milgpu.report.run_files import as_text, write_csv
 from milgpu.runtime.errors import InputError, listed
-from milgpu.studies.cells import Cell, CellOutcome, paper_form, run_cells
-from milgpu.studies.write_up import grid, table, write_up
+from milgpu.studies.cells import Cell, CellOutcome, grid, paper_form, run_cells, table, write_up
 
 PAPER = {"mean_rho": 0.60, "global_rho": 0.465, "instance_given_bag": 0.69, "bag_given_instance": 0.72}
 TITLES = {

@@ -21,8 +21,7 @@ from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.half_spaces import best_half_space
 from milgpu.solvers.linear_svm import solve_squared_hinge
-from milgpu.studies.cells import Cell, CellOutcome, paper_form, run_cells
-from milgpu.studies.write_up import grid, table, write_up
+from milgpu.studies.cells import Cell, CellOutcome, grid, paper_form, run_cells, table, write_up
 
 MOST_ROWS = 2**25  # over all the training sets of a batch
 _DRAW_BLOCK = 256  # instances that are drawn at a time for each training set

@@ -17,8 +17,7 @@ from milgpu.learners.meta.search import BagSearchCV
 from milgpu.report.plots import save_figure
 from milgpu.report.rank_plots import critical_difference_diagram
 from milgpu.runtime.errors import InputError
-from milgpu.studies.cells import Cell, CellOutcome, paper_form, run_cells
-from milgpu.studies.write_up import grid, table, write_up
+from milgpu.studies.cells import Cell, CellOutcome, grid, paper_form, run_cells, table, write_up
 
 # The metrics by which the learners are ranked, with their titles in the report.
 FIGURES = {"instance_accuracy": "Instance accuracy", "instance_auc": "Instance AUC, pooled"}

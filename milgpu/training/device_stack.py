@@ -16,8 +16,7 @@ from milgpu.nn.scorers import MLPEncoder
 from milgpu.runtime.compiling import LaunchError, can_launch, launching
 from milgpu.runtime.device import memory_budget
 from milgpu.training.graphs import Graphs
-from milgpu.training.stack import N_COEFFICIENTS, Batches, Stack, StackedAdam, StepTable
-from milgpu.training.stacked_layers import Layout, Slot, with_first_units
+from milgpu.training.stack import N_COEFFICIENTS, Batches, Layout, Slot, Stack, StackedAdam, StepTable, with_first_units
 from milgpu.training.trainer import Trainer
 
 FEW_MODELS = 16  # up to this many, a step takes about as long as one model's
@@ -51,12 +50,12 @@ class DeviceStack(Stack):
 
     def __init__(self, trainers: Sequence[Trainer]) -> None:
         trainer = trainers[0]
-        dtype = torch.bfloat16 if trainer.plan.mixed else trainer.weights.dtype
+        dtype = torch.bfloat16 if trainer.recipe.mixed else trainer.weights.dtype
         self.layout = PaddedLayout([own.network for own in trainers], dtype)
         super().__init__(trainers, self.layout, StackedAdam)
 
         own_sizes = [own.feed.bags.sizes for own in trainers]
-        batch_size = min(trainer.plan.batch_size, max(map(len, own_sizes)))
+        batch_size = min(trainer.recipe.batch_size, max(map(len, own_sizes)))
         largest_batch = max(own.largest_batch() for own in trainers)
         budget = trainer.feed.max_instances
         self._n_slots = batch_size + 1  # the last is always spare: see `_fill_up`
@@ -135,10 +134,10 @@ class DeviceStack(Stack):
 
     def _with_features(self, steps: StepTable, widths: list[int]) -> Iterator[int]:
         """The widths of a lone network's steps. Each is given once its step's features are in `_x`."""
-        plan = [chosen[is_real] for chosen, is_real in zip(steps.chosen, steps.is_real, strict=True)]
+        schedule = [chosen[is_real] for chosen, is_real in zip(steps.chosen, steps.is_real, strict=True)]
         (trainer,) = self.trainers
         sample = trainer.sample() if self.network.training else None
-        for (bags, _), width in zip(trainer.feed(plan, sample, with_attrs=False), widths, strict=True):
+        for (bags, _), width in zip(trainer.feed(schedule, sample, with_attrs=False), widths, strict=True):
             self._x[: len(bags.x)].copy_(bags.x)
             yield width
 

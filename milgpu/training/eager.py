@@ -46,8 +46,8 @@ class EagerSteps(Steps):
         super().__init__([trainer])
         self.trainer = trainer
         network = trainer.network
-        if trainer.plan.compile:
-            _compile_children(network, trainer.plan.compile if isinstance(trainer.plan.compile, str) else "inductor")
+        if backend := trainer.recipe.compile:
+            _compile_children(network, backend if isinstance(backend, str) else "inductor")
         self._losses: Any = _Losses(network)
         if processes.count() > 1:
             self._losses = DistributedDataParallel(self._losses)
@@ -63,7 +63,7 @@ class EagerSteps(Steps):
         # `torch.utils.checkpoint` draws a mask again in the backward pass, by winding back the global generators.
         # Only from those does it get the same mask.
         needs_global = bool(self._backward_draws)
-        stream = Stream(trainer.plan.seed, len(trainer.history), processes.rank())
+        stream = Stream(trainer.recipe.seed, len(trainer.history), processes.rank())
         with stream.lent(trainer.device) if needs_global else drawing_from(stream, trainer.network):
             for loss in self._gradients_within_memory(trainer.batches()):
                 if self._backward_draws and not needs_global:
@@ -102,7 +102,7 @@ class EagerSteps(Steps):
         trainer = self.trainer
         schedule = self._schedule(batches)
         fed = trainer.feed([micro_batch.indices for micro_batch in schedule], trainer.sample())
-        first_keys = [first_key(trainer.plan.seed, len(trainer.history), n) for n in range(len(self._encoders))]
+        first_keys = [first_key(trainer.recipe.seed, len(trainer.history), n) for n in range(len(self._encoders))]
         total: Tensor | None = None
         for (bags, indices), micro_batch in zip(fed, schedule, strict=True):
             # The processes exchange their gradients only at the end of a batch.
@@ -125,7 +125,7 @@ class EagerSteps(Steps):
         if self._backward_draws is not None:
             loss.backward()
             return
-        watcher = Stream(self.trainer.plan.seed)
+        watcher = Stream(self.trainer.recipe.seed)
         with watcher.redirected():
             loss.backward()
         self._backward_draws = watcher.n_redirected > 0

@@ -79,14 +79,14 @@ def is_full(device: torch.device, n_networks: int, n_bytes: int) -> bool:
 
 
 def _is_stackable(trainer: Trainer) -> bool:
-    """Whether a stack can compute a trainer's network, in the way that its plan asks for."""
-    is_mixed_on_host = trainer.plan.mixed and trainer.device.type == "cpu"
-    return not trainer.plan.compile and not is_mixed_on_host and processes.count() == 1 and can_stack(trainer.network)
+    """Whether a stack can compute a trainer's network, in the way that its recipe asks for."""
+    is_mixed_on_host = trainer.recipe.mixed and trainer.device.type == "cpu"
+    return not trainer.recipe.compile and not is_mixed_on_host and processes.count() == 1 and can_stack(trainer.network)
 
 
 def _mean_batch(trainer: Trainer, n_bags: int) -> float:
     """The instances in an average batch, if it is taken from so many bags."""
-    return trainer.feed.bags.sizes.mean() * min(trainer.plan.batch_size, n_bags)
+    return trainer.feed.bags.sizes.mean() * min(trainer.recipe.batch_size, n_bags)
 
 
 def _feature_bytes(trainer: Trainer) -> int:
@@ -157,7 +157,7 @@ def _fit_on_host(trainers: Sequence[Trainer], store: Store | None) -> None:
 
 def _shape(trainer: Trainer) -> Hashable:
     """What the trainers of one stack have in common."""
-    settings = trainer.plan.batch_size, trainer.plan.mixed, trainer.feed.max_instances, trainer.weights.dtype
+    settings = trainer.recipe.batch_size, trainer.recipe.mixed, trainer.feed.max_instances, trainer.weights.dtype
     return architecture(trainer.network), settings
 
 

@@ -12,8 +12,7 @@ from milgpu.nn import kernels
 from milgpu.nn.dropout import later_keys
 from milgpu.nn.kernels import NO_MASK, kept_units
 from milgpu.runtime.compiling import compiled
-from milgpu.training.stack import EPSILON, Batches, Stack, StackedAdam, StepTable
-from milgpu.training.stacked_layers import Layout, Slot, with_first_units
+from milgpu.training.stack import EPSILON, Batches, Layout, Slot, Stack, StackedAdam, StepTable, with_first_units
 from milgpu.training.trainer import Trainer
 
 VALIDATION_INSTANCES = 512  # of one model, in a step

@@ -89,7 +89,8 @@ def run_epochs(
     notify("on_train_begin", trainers)
 
     groups: list[Steps] = []
-    with monitor.progress("epochs", sum(trainer.plan.epochs for trainer in trainers)) as advance, ExitStack() as alive:
+    n_epochs = sum(trainer.recipe.epochs for trainer in trainers)
+    with monitor.progress("epochs", n_epochs) as advance, ExitStack() as alive:
         advance(sum(len(trainer.history) for trainer in trainers))
         while unfinished := [trainer for trainer in trainers if not trainer.finished]:
             if not groups or any(steps.is_wasteful for steps in groups):
@@ -128,7 +129,7 @@ class EarlyStopping(Callback):
         loss, lowest = (trainer.history[own][VALIDATION_LOSS] for own in (epoch, trainer.best_epoch))
         if epoch == 0 or not len(trainer.validation) or loss < lowest:
             trainer.best_epoch = epoch
-        elif epoch - trainer.best_epoch >= trainer.plan.patience:
+        elif epoch - trainer.best_epoch >= trainer.recipe.patience:
             trainer.stop()
 
 

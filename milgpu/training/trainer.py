@@ -24,7 +24,7 @@ DIVERGED = "lower lr, or scale the features"
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recipe:
     """The settings of one fit.
 
     Attributes
@@ -104,7 +104,7 @@ class Trainer:
         The codes of their labels, as the loss takes them.
     weights : ndarray of shape (bags,)
         Of their losses.
-    plan : Plan
+    recipe : Recipe
     is_validation : bool ndarray of shape (bags,)
         If there is any validation bag, the network ends as it was after its best epoch.
     checkpoint : str, optional
@@ -130,14 +130,14 @@ class Trainer:
         feed: Feed,
         y: np.ndarray,
         weights: np.ndarray,
-        plan: Plan,
+        recipe: Recipe,
         is_validation: np.ndarray,
         checkpoint: str | None = None,
         section: str = "",
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self.feed = feed
-        self.plan = plan
+        self.recipe = recipe
         self.train = np.flatnonzero(~is_validation)
         self.validation = np.flatnonzero(is_validation)
         self.checkpoint = checkpoint
@@ -153,7 +153,7 @@ class Trainer:
         self.y = torch.tensor(y).to(self.device)
         self.weights = torch.tensor(weights).to(self.device, trainable[0].dtype)
         fused = self.device.type in ("cpu", "cuda")
-        self.optimizer = torch.optim.Adam(trainable, plan.lr, weight_decay=plan.weight_decay, fused=fused)
+        self.optimizer = torch.optim.Adam(trainable, recipe.lr, weight_decay=recipe.weight_decay, fused=fused)
         self.history: list[dict[str, float]] = []
         self.best_epoch = -1
         self.best_weights: dict[str, Tensor] = {}
@@ -166,7 +166,7 @@ class Trainer:
     @property
     def finished(self) -> bool:
         """Whether it was stopped, or its epochs have run out."""
-        return self.stopped or len(self.history) >= self.plan.epochs
+        return self.stopped or len(self.history) >= self.recipe.epochs
 
     def restart(self) -> None:
         """Undo all training of a network that is not on the host."""
@@ -179,12 +179,13 @@ class Trainer:
 
     def batches(self) -> list[np.ndarray]:
         """The training bags in the next epoch's order, cut into batches."""
-        order = np.random.default_rng([self.plan.seed, len(self.history)]).permutation(self.train)
+        order = np.random.default_rng([self.recipe.seed, len(self.history)]).permutation(self.train)
         return self.in_batches(order)
 
     def in_batches(self, indices: np.ndarray) -> list[np.ndarray]:
         """Some bags, cut into batches."""
-        return [indices[start : start + self.plan.batch_size] for start in range(0, len(indices), self.plan.batch_size)]
+        size = self.recipe.batch_size
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def own_micro_batches(self, indices: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
         """This process's share of some bags. They are shared out by size, so that each gets a like load."""
@@ -195,19 +196,19 @@ class Trainer:
 
     def sample(self) -> Sample | None:
         """The instances that the next epoch trains on, unless it takes all."""
-        return None if self.plan.sample is None else Sample(self.plan.sample, self.plan.seed, len(self.history))
+        return None if self.recipe.sample is None else Sample(self.recipe.sample, self.recipe.seed, len(self.history))
 
     def training_sizes(self) -> np.ndarray:
         """How many instances of each bag an epoch trains on."""
-        return self.feed.bags.sizes.clip(0, self.plan.sample)
+        return self.feed.bags.sizes.clip(0, self.recipe.sample)
 
     def largest_batch(self) -> int:
         """The most instances that a batch of whole bags can have."""
-        return int(np.sort(self.feed.bags.sizes)[-self.plan.batch_size :].sum())
+        return int(np.sort(self.feed.bags.sizes)[-self.recipe.batch_size :].sum())
 
     def precision(self) -> AbstractContextManager[Any]:
         """The context of a forward pass."""
-        if not self.plan.mixed:
+        if not self.recipe.mixed:
             return nullcontext()
         # Inside a caller's autocast, even one that is disabled, cached weights would outlive the optimizer's step.
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
@@ -224,7 +225,7 @@ class Trainer:
 
         def attempt() -> np.ndarray:
             values = self.weights.new_zeros(len(sizes))
-            with drawing_from(Stream(self.plan.seed), self.network):
+            with drawing_from(Stream(self.recipe.seed), self.network):
                 for bags, own in self.feed(self.own_micro_batches(indices, sizes)):
                     values.index_copy_(0, own, function(bags, own).to(values.dtype))
             return processes.total(values).double().cpu().numpy()[indices]

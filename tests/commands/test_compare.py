@@ -10,8 +10,7 @@ from milgpu.core.metrics import Metric
 from milgpu.core.targets import METRICS
 from milgpu.report.comparison import outputs
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.comparison.names import name_runs
-from milgpu.report.comparison.runs import FinishedRun
+from milgpu.report.comparison.runs import FinishedRun, name_runs
 
 FILE = ("dataset=file", "cv.folds=2")
 HOSTILE = "<img src=x onerror=alert(1)>$_$.csv"

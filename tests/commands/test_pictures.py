@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import milgpu
-from milgpu.core.origins import Tiling
+from milgpu.core.schema import Tiling
 from milgpu.learners import SILLogistic
 from milgpu.report import best_instances
 from milgpu.report.heatmaps import heat_map, write_geojson, write_maps

@@ -12,7 +12,7 @@ from sklearn.metrics import log_loss
 
 import milgpu
 from milgpu.evaluation import validation
-from milgpu.evaluation.intervals import CROSS_VALIDATED
+from milgpu.evaluation.out_of_fold import CROSS_VALIDATED
 from tests.helpers import planted
 
 FILE = ("dataset=file", "dataset.path=bags.csv")

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import milgpu
-from milgpu.core.origins import differences
+from milgpu.core.schema import differences
 from milgpu.data import extract_images, from_images
 from milgpu.data.slides.survey import EXTRACTION
 from milgpu.runtime.errors import InputError

@@ -13,7 +13,7 @@ from milgpu.storage.checkpoints import Store
 from milgpu.training import Callback, Trainer
 from milgpu.training.feed import Feed
 from milgpu.training.fit import fit_alone, fit_together
-from milgpu.training.trainer import Plan
+from milgpu.training.trainer import Recipe
 from tests.helpers import planted
 from tests.training.test_stacks import without_stacks
 
@@ -33,9 +33,9 @@ def new_trainers(device, callbacks, n_validation=0):
     """One for each list of callbacks. A batch holds all the training bags."""
     trainers = []
     for seed, own in enumerate(callbacks):
-        plan = Plan(EPOCHS, 20, lr=0.1, weight_decay=0.01, patience=9, mixed=False, compile=False, seed=seed)
+        recipe = Recipe(EPOCHS, 20, lr=0.1, weight_decay=0.01, patience=9, mixed=False, compile=False, seed=seed)
         data = Feed(BAGS, device, 1000, lambda x: x, reused=True), Y, np.ones(20)
-        trainers.append(Trainer(new_network(seed), *data, plan, np.arange(20) < n_validation, f"fit-{seed}", "", own))
+        trainers.append(Trainer(new_network(seed), *data, recipe, np.arange(20) < n_validation, f"fit-{seed}", "", own))
     return trainers
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from milgpu.core.origins import differences
+from milgpu.core.schema import differences
 from milgpu.data.numbers import one_line
 from milgpu.runtime.errors import DataWarning, InputError, WriteError, how_to_install, listed
 

@@ -20,8 +20,8 @@ import numpy as np
 import torch
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.origins import OF_ONE_IMAGE
 from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
+from milgpu.core.schema import OF_ONE_IMAGE
 from milgpu.data.assembly import warn_left_out
 from milgpu.data.raw import tiles
 from milgpu.data.raw.common import Extracted, check_same_settings, prefetched, relative_path

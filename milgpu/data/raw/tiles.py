@@ -16,8 +16,8 @@ from PIL import Image
 from scipy import ndimage
 
 from milgpu.core.labels import find_named, same_label
-from milgpu.core.origins import are_one_scale
 from milgpu.core.rules import Rule
+from milgpu.core.schema import are_one_scale
 from milgpu.data.cohorts.ids import match_ids
 from milgpu.data.cohorts.label_tables import open_table
 from milgpu.data.numbers import MISSING

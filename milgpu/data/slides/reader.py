@@ -13,8 +13,7 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
-from milgpu.core.origins import differences
-from milgpu.core.schema import plain
+from milgpu.core.schema import differences, plain
 from milgpu.core.targets import target_kind
 from milgpu.data.assembly import check_spellings, warn_left_out
 from milgpu.data.cohorts.bag_table import LABEL

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from milgpu.core.labels import as_number
-from milgpu.core.origins import Tiling
+from milgpu.core.schema import Tiling
 from milgpu.data.numbers import EXACT
 from milgpu.data.slides.arrays import as_array, find_array, find_features, opened
 from milgpu.data.slides.streaming import SlideFile, as_tensor, checksum_of_ends, stamp_of

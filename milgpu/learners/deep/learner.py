@@ -32,7 +32,7 @@ from milgpu.storage.checkpoints import Store
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
 from milgpu.training.inference import score
-from milgpu.training.trainer import Outcome, Plan, Trainer
+from milgpu.training.trainer import Outcome, Recipe, Trainer
 
 HOST = torch.device("cpu")
 HOST_INSTANCES = 4096  # in a micro-batch
@@ -288,8 +288,8 @@ class DeepLearner(Learner):
                     aside = earlier if store.holds(name_for(earlier)) else aside
                 name = name_for(aside)
             section = f"{task.name}/member_{member}".lstrip("/") if self.members > 1 else task.name
-            network, codes, weights, plan = self._setup(feed, task.y, seed, task.weights)
-            yield Trainer(network, feed, codes, weights, plan, aside, name, section)
+            network, codes, weights, recipe = self._setup(feed, task.y, seed, task.weights)
+            yield Trainer(network, feed, codes, weights, recipe, aside, name, section)
 
     def _keep(self, outcomes: list[Outcome]) -> None:
         """Set the fitted attributes from the outcome of each member."""
@@ -321,7 +321,7 @@ class DeepLearner(Learner):
 
     def _setup(
         self, feed: Feed, y: np.ndarray, seed: int, sample_weight: np.ndarray | None
-    ) -> tuple[MILNetwork, np.ndarray, np.ndarray, Plan]:
+    ) -> tuple[MILNetwork, np.ndarray, np.ndarray, Recipe]:
         """A new network, the labels' codes, the bags' weights in the loss, and the settings of its training."""
         bags = feed.bags
         counts = self._examples(bags)
@@ -329,7 +329,7 @@ class DeepLearner(Learner):
             counts = counts * sample_weight
         codes, factors = self.target_.for_loss(y, self.class_weight, counts)
         weights = factors * counts
-        plan = Plan(
+        recipe = Recipe(
             epochs=self.epochs,
             batch_size=self.batch_size,
             lr=self.lr,
@@ -348,7 +348,7 @@ class DeepLearner(Learner):
         first_logits = self.target_.first_logits(y, weights)
         if first_logits.any():
             self._shift(network, torch.tensor(first_logits, dtype=self._dtype()))
-        return network, codes, weights / weights.mean(), plan
+        return network, codes, weights / weights.mean(), recipe
 
     def _new_network(self, seed: int) -> MILNetwork:
         with Stream(seed).redirected():

@@ -21,8 +21,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.metrics import most_accurate_threshold
 from milgpu.core.rules import POSITIVE
 from milgpu.learners.base import Task, parameter, with_parameters
-from milgpu.learners.svm.alternation import AlternatingLearner, Round, Run
-from milgpu.learners.svm.examples import Examples
+from milgpu.learners.svm.alternation import AlternatingLearner, Examples, Round, Run
 from milgpu.runtime.device import memory_budget
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram

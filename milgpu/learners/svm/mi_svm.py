@@ -12,8 +12,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import one_of
 from milgpu.core.segments import bag_max, bag_mean
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.alternation import AlternatingLandmarkLearner, Round, Run
-from milgpu.learners.svm.examples import Examples, best_instances
+from milgpu.learners.svm.alternation import AlternatingLandmarkLearner, Examples, Round, Run, best_instances
 from milgpu.learners.svm.kernel import RegressingLearner
 from milgpu.learners.svm.primary import Search, search_all
 from milgpu.solvers.kernels import Gram

@@ -12,7 +12,7 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Task
-from milgpu.learners.svm.examples import best_instances
+from milgpu.learners.svm.alternation import best_instances
 from milgpu.learners.svm.kernel import svm_problem
 from milgpu.runtime import monitor
 from milgpu.solvers.kernels import Gram

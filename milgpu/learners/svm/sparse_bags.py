@@ -16,8 +16,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import FRACTION, NOT_NEGATIVE, one_of
 from milgpu.fitting.protocol import shared_codes, solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
-from milgpu.learners.svm.alternation import AlternatingLearner, Round, Run
-from milgpu.learners.svm.examples import Examples
+from milgpu.learners.svm.alternation import AlternatingLearner, Examples, Round, Run
 from milgpu.learners.svm.kernel import KernelLearner, extremes
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from milgpu.core.targets import METRICS
 from milgpu.evaluation.agreement import global_ranking
-from milgpu.evaluation.intervals import difference
+from milgpu.evaluation.out_of_fold import difference
 from milgpu.evaluation.ranking import compare_ranks
 from milgpu.report.comparison.runs import TABLES, FinishedRun
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
