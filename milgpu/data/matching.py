@@ -1,11 +1,9 @@
 """New bags in the layout of a model's training bags."""
 
-import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,9 +18,6 @@ from milgpu.data.tables.source import as_pandas, users_source
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _BAG = "(bag)"  # a column that no user's frame has
-# The results of `in_layout_of`, and whether a learner has compared each with its training bags. Each is a copy that
-# lasts for one call of a scoring method, in which an ensemble hands it to all its members.
-_IS_COMPARED: WeakKeyDictionary[Bags, bool] = WeakKeyDictionary()
 
 
 def in_layout_of(bags: BagsLike, schema: Schema, device: torch.device | None = None) -> Bags:
@@ -34,25 +29,13 @@ def in_layout_of(bags: BagsLike, schema: Schema, device: torch.device | None = N
     bags = list(bags) if isinstance(bags, Iterator) else bags
     if schema.names and schema.options.get("bag") and isinstance(bags, list | tuple) and _are_uncoded(bags, schema):
         bags = _read_frames(bags, schema)
-    given = bags
-    bags = as_bags(given, device)
+    bags = as_bags(bags, device)
     _warn_of_another_extraction(schema, bags.schema)
     if schema.names and bags.schema.names and schema.names != bags.schema.names:
         columns, factors = schema.places_in(bags.schema)
         x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
         bags = bags.with_features(x, replace(bags.schema, names=schema.names, levels=schema.levels))
-    if bags not in _IS_COMPARED:
-        bags = copy.copy(bags)
-        is_matched = isinstance(given, Bags) and given in _IS_COMPARED  # by an ensemble, whose member has moved them
-        _IS_COMPARED[bags] = is_matched and not is_first_look(cast(Bags, given))
     return bags
-
-
-def is_first_look(bags: Bags) -> bool:
-    """Whether no learner has yet compared a result of `in_layout_of` with its training bags. True only once."""
-    is_compared = _IS_COMPARED[bags]
-    _IS_COMPARED[bags] = True
-    return not is_compared
 
 
 def _warn_of_another_extraction(trained_on: Schema, new: Schema) -> None:

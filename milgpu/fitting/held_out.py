@@ -23,14 +23,6 @@ LEVELS = ("bag", "instance")
 LEAST_TRAINED = 0.3  # the share of each class that a fold must train on, for its model to stand for the whole one
 
 
-def scores_at(model: Any, bags: Bags, levels: Sequence[str] = LEVELS) -> Scores:
-    """Any model's scores at one level or both, from its public methods."""
-    if len(levels) > 1:
-        return model.all_scores(bags)
-    (level,) = levels
-    return {level: model.decision_function(bags) if level == "bag" else model.instance_scores(bags)}
-
-
 def binary_labels(target: Target, labels: np.ndarray) -> np.ndarray:
     """For each column of the scores, each bag's label as 1, 0, or -1 where unknown. The shape is (bags, columns)."""
     codes = target.encode(labels)

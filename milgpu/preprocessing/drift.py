@@ -75,7 +75,7 @@ def warn_if_strange(model: Any, bags: Bags) -> None:
     The bags are in the learner's layout. A model from a file that has no record of its training bags says nothing.
     """
     model = next(_learners_in(model), None)  # the columns of a model of several classes have one record
-    if model is None:
+    if model is None or bags.n_features != model.n_features_in_:  # which it will refuse
         return
     record = model.training_bags_
     findings = record.strange_sizes(bags.sizes)

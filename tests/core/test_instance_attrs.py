@@ -138,3 +138,16 @@ def test_coordinates_reach_a_learner_unscaled(bags):
     labels = highest > np.median(highest)
     assert cross_val_score(model, bags, labels, cv=2, scoring="roc_auc").tolist() == [1, 1]
     assert milgpu.cross_validate(model, Dataset(bags, labels), cv=2).fold_metrics[0]["bag_auc"] == 1
+
+
+@pytest.mark.parametrize("axes", ["u", "uv", "uvw"])
+def test_a_table_or_a_file_of_arrays_gives_up_to_three_coordinates(axes, tmp_path):
+    values = np.random.default_rng(0).normal(size=(6, 4)).round(3)
+    frame = pd.DataFrame(values, columns=list("uvwf")).assign(bag=[0, 0, 1, 1, 2, 2])
+    np.savez(tmp_path / "a.npz", x=values, bag_ids=frame.bag, coords=values[:, : len(axes)])
+    from_table = milgpu.read(frame, bag="bag", coords=list(axes))
+    assert from_table.bags.n_features == 4 - len(axes)
+    for data in (from_table, milgpu.read(tmp_path / "a.npz")):
+        np.testing.assert_allclose(data.bags.coords, values[:, : len(axes)], rtol=1e-6)
+    with pytest.raises(InputError, match="up to three columns"):
+        milgpu.read(frame, bag="bag", coords=list("uvwf"))

@@ -284,8 +284,9 @@ def _with_rest(data: Dataset, vectors: dict[str, np.ndarray], coords: np.ndarray
         coords = np.concatenate([np.atleast_2d(cell) for cell in coords.flat])
     if coords is not None and coords.ndim == 3:
         coords = coords.reshape(-1, coords.shape[-1])
+    n_axes = coords.shape[-1] if coords is not None and coords.shape[1:] in ((1,), (3,)) else 2
     for role, attribute, values, shape in (
-        ("coords", "coords", coords, (n_instances, 2)),
+        ("coords", "coords", coords, (n_instances, n_axes)),
         ("instance_id", "instance_ids", vectors.get("instance_id"), (n_instances,)),
     ):
         if values is None:

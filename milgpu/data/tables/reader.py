@@ -182,7 +182,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     if rows.source.stated_features is not None and KEY in rows.names:
         data.structures = rows.texts(rows.names.index(KEY))[rows.order[rows.bags.starts]]
     fault = "coords= names the column {!r}, which holds text"
-    coords = rows.numbers(layout.coords, decimal, fault)[rows.order] if len(layout.coords) == 2 else None
+    coords = rows.numbers(layout.coords, decimal, fault)[rows.order] if layout.has_all_coords else None
 
     columns, left_out = _feature_columns(rows, decimal, used)
     texts = [own.values for own in columns.values() if isinstance(own, Texts)]

@@ -142,10 +142,11 @@ class Layout:
         free = free_columns(source, options, self.roles)
         self.groups = [self.roles.pop("group")] if "group" in self.roles else group_columns(free)
         self.splits = [source.require(name, "split") for name in options.split]
-        coords = options.coords or filter(source.if_present, options.remembered("coords", ()))
-        self.coords = [source.require(name, "coords") for name in coords]
-        if len(options.coords) not in (0, 2):
-            raise InputError(f"coords= takes the two columns of x and y, got {listed(options.coords)}")
+        wanted = options.coords or options.remembered("coords", ())
+        self.coords = [source.require(name, "coords") for name in options.coords or filter(source.if_present, wanted)]
+        self.has_all_coords = 0 < len(self.coords) == len(wanted)
+        if len(options.coords) > 3:
+            raise InputError(f"coords= takes up to three columns, such as x and y; got {listed(options.coords)}")
 
         trained_on = options.like.features() if options.like else {}
         categorical = [name for name in options.categorical if name not in options.covariates]

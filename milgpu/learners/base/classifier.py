@@ -38,6 +38,7 @@ from milgpu.data.matching import in_layout_of
 from milgpu.fitting.held_out import Scores
 from milgpu.fitting.jobs import Fit, Job, fit_jobs
 from milgpu.fitting.protocol import Capabilities
+from milgpu.preprocessing.drift import warn_if_strange
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError, listed
 from milgpu.storage.modelfile import is_fitted_name
@@ -354,19 +355,25 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     # Scores
 
     @isolated()
-    def _scores(self, bags: BagsLike, levels: Sequence[str]) -> Scores:
+    def _scores(self, bags: BagsLike, levels: Sequence[str], compare: bool = True) -> Scores:
         """The scores of new bags at some levels, less the cuts."""
-        bags = self._matched(bags)
+        bags = self._matched(bags, compare)
         scores = self._uncut_scores(bags, levels)
         for level in levels:
             scores[level] = scores[level] - self._cut(level)
             _check_finite(scores[level], bags, level)
         return scores
 
-    def _matched(self, bags: BagsLike) -> Bags:
-        """New bags with the features of the training bags. Where both name theirs, they are matched by name."""
+    def _matched(self, bags: BagsLike, compare: bool = True) -> Bags:
+        """New bags with the features of the training bags. Where both name theirs, they are matched by name.
+
+        With `compare`, it warns if they are far unlike the training bags. An ensemble does that for all its members.
+        """
         self._check_fitted()
-        return in_layout_of(bags, self.schema_, self._staging_device())
+        bags = in_layout_of(bags, self.schema_, self._staging_device())
+        if compare:
+            warn_if_strange(self, bags)
+        return bags
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         """The method's own scores of matched bags, at least at the given levels."""

@@ -21,7 +21,6 @@ from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least, one_of
 from milgpu.core.segments import bag_max
 from milgpu.core.targets import NAMES, Target
-from milgpu.data.matching import is_first_look
 from milgpu.fitting.constancy import warn_if_constant
 from milgpu.fitting.held_out import LEVELS, Scores
 from milgpu.fitting.jobs import Fit, Job
@@ -29,7 +28,7 @@ from milgpu.fitting.protocol import Capabilities, Solution, Task
 from milgpu.fitting.steps import fit_in_batches, fit_in_steps
 from milgpu.learners.base.classifier import BagClassifier, is_shadowed, threshold_parameter
 from milgpu.nn.aggregators import AGGREGATORS
-from milgpu.preprocessing.drift import TrainingBags, warn_if_strange
+from milgpu.preprocessing.drift import TrainingBags
 from milgpu.preprocessing.preprocessor import CovariateScaler, Preprocessor, on_device, preprocessed
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.runtime import monitor
@@ -266,16 +265,13 @@ class Learner(BagClassifier):
         scores = self._scores(bags, LEVELS)
         return scores["bag"], scores["instance"]
 
-    def _matched(self, bags: BagsLike) -> Bags:
-        """It also refuses bags of another shape, and warns if they are far unlike the training bags."""
-        bags = super()._matched(bags)
+    def _matched(self, bags: BagsLike, compare: bool = True) -> Bags:
+        bags = super()._matched(bags, compare)
         shapes = (bags.schema.patch_shape, self.schema_.patch_shape)
         if all(shapes) and shapes[0] != shapes[1]:
             raise InputError(f"these patches have the shape {shapes[0]}, but the model's had {shapes[1]}")
         if bags.n_features != self.n_features_in_:
             raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
-        if is_first_look(bags):
-            warn_if_strange(self, bags)
         return bags
 
     def _covariate_scaler(self) -> CovariateScaler | None:

@@ -11,14 +11,14 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.splits import CV
 from milgpu.core.targets import KINDS, NAMES, target_kind
-from milgpu.fitting.held_out import LEVELS, Scores, scores_at
+from milgpu.fitting.held_out import LEVELS, Scores
 from milgpu.fitting.jobs import Plan
 from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, parameter, with_parameters
 from milgpu.learners.base.classifier import threshold_parameter
 from milgpu.learners.meta.calibration import tempered
 from milgpu.learners.meta.ensembling import Ensembling
 from milgpu.learners.meta.portfolio import EFFORTS
-from milgpu.learners.meta.wrapper import CV_HELP, MetaLearner, without_splitter
+from milgpu.learners.meta.wrapper import CV_HELP, MetaLearner, scores_at, without_splitter
 from milgpu.runtime.device import resolve_device
 from milgpu.runtime.errors import InputError
 

@@ -10,10 +10,10 @@ from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.targets import Target
-from milgpu.fitting.held_out import Scores, scores_at
+from milgpu.fitting.held_out import Scores
 from milgpu.learners.base import Fit, Job
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
-from milgpu.learners.meta.wrapper import MetaLearner
+from milgpu.learners.meta.wrapper import MetaLearner, scores_at
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.storage.modelfile import NotStorableError
 

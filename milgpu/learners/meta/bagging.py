@@ -10,11 +10,11 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, at_least, one_of
 from milgpu.fitting.cuts import plan_cuts
-from milgpu.fitting.held_out import Scores, scores_at
+from milgpu.fitting.held_out import Scores
 from milgpu.fitting.jobs import Plan, Plans
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs, parameter, with_parameters
 from milgpu.learners.base.classifier import threshold_parameter
-from milgpu.learners.meta.wrapper import Wrapper
+from milgpu.learners.meta.wrapper import Wrapper, scores_at
 
 TIE_BREAK = 0.49  # of a vote, which the mean score adds at most
 

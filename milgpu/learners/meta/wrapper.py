@@ -15,7 +15,7 @@ from milgpu.core.rules import SEED
 from milgpu.core.schema import Schema
 from milgpu.core.splits import CV, Split
 from milgpu.core.targets import Binary, Target
-from milgpu.fitting.held_out import LEVELS, Scores, scores_at
+from milgpu.fitting.held_out import LEVELS, Scores
 from milgpu.fitting.jobs import Plan, fit_plans
 from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, fit_jobs, parameter, with_parameters
 from milgpu.learners.base.classifier import check_classifier
@@ -151,6 +151,16 @@ class Adjusted(Wrapper):
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         scores = super()._uncut_scores(bags, levels)
         return scores | {level: self._curve(scores[level]) for level in levels}
+
+
+def scores_at(model: BagClassifier, bags: Bags, levels: Sequence[str]) -> Scores:
+    """The scores of a learner inside another, at one level or both."""
+    if not model.capabilities.through_fit:
+        return model._scores(bags, levels, compare=False)
+    if len(levels) > 1:
+        return model.all_scores(bags)
+    (level,) = levels
+    return {level: model.decision_function(bags) if level == "bag" else model.instance_scores(bags)}
 
 
 def without_splitter(learner: Any) -> Any:

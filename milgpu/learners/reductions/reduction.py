@@ -17,7 +17,6 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.rules import SEED, Rule, at_least, one_of
 from milgpu.core.segments import bag_max, bag_mean
 from milgpu.core.targets import Regression
-from milgpu.data.matching import in_layout_of
 from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
 from milgpu.learners.reductions.predictor import PROBES, as_predictor
 from milgpu.learners.trees.tree import C45, Stump
@@ -207,21 +206,19 @@ class SILWrapper(Reduction):
     @available_if(lambda self: self.estimator is None or hasattr(self.estimator, "predict_proba"))
     def predict_proba(self, bags: BagsLike) -> np.ndarray:
         """The probabilities of each bag's most positive instance, of shape (bags, classes or labels)."""
-        if hasattr(self, "columns_") or not self.target_.is_categorical:
-            return self._probabilities_by_column(bags)
-        bags = self._preprocessed(self._matched(bags))
-        of_instances = self.estimator_.predict_proba(bags.x.cpu().numpy())[:, 1]
-        positive = np.maximum.reduceat(of_instances, bags.starts)
-        return np.column_stack([1 - positive, positive])
-
-    def _probabilities_by_column(self, bags: BagsLike) -> np.ndarray:
-        self._check_fitted()
-        bags = in_layout_of(bags, self.schema_)  # once for all the columns
-        log_odds = self.decision_function(bags)
+        bags = self._matched(bags)
+        if self.target_.is_categorical and not self.target_.needs_one_vs_rest:
+            positive = self._positive_probability(bags)
+            return np.column_stack([1 - positive, positive])
+        log_odds = self._scores(bags, ["bag"], compare=False)["bag"]
         for index, column in enumerate(getattr(self, "columns_", ())):
             if not isinstance(column, float):
-                log_odds[:, index] = logit(column.predict_proba(bags)[:, 1].clip(1e-12, 1 - 1e-12))
+                log_odds[:, index] = logit(column._positive_probability(bags).clip(1e-12, 1 - 1e-12))
         return self.target_.probabilities(log_odds)
+
+    def _positive_probability(self, bags: Bags) -> np.ndarray:
+        of_instances = self.estimator_.predict_proba(self._preprocessed(bags).x.cpu().numpy())[:, 1]
+        return np.maximum.reduceat(of_instances, bags.starts)
 
 
 @with_parameters

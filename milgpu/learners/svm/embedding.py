@@ -81,12 +81,15 @@ class MILES(GaussianBagSVM):
         -------
         ndarray of shape (instances,), or (instances, classes) for more than two classes
         """
-        if hasattr(self, "columns_"):
-            nothing = np.zeros(self._matched(bags).n_instances)
-            return np.column_stack(
-                [nothing if isinstance(own, float) else own.contributions(bags) for own in self.columns_]
-            )
-        bags = self._preprocessed(self._matched(bags))
+        bags = self._matched(bags)
+        if not hasattr(self, "columns_"):
+            return self._contributions(bags)
+        nothing = np.zeros(bags.n_instances)
+        by_column = [nothing if isinstance(own, float) else own._contributions(bags) for own in self.columns_]
+        return np.column_stack(by_column)
+
+    def _contributions(self, bags: Bags) -> np.ndarray:
+        bags = self._preprocessed(bags)
         prototypes = torch.tensor(self.prototypes_).to(bags.device)
         coef = torch.tensor(self.coef_).to(bags.device)
         centre = bags.x.mean(0)
