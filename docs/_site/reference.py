@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from milgpu.core.rules import Rule
-from milgpu.learners import Learner
+from milgpu.learners import BagClassifier, DeepLearner, Learner
+from milgpu.learners.svm.alternation import AlternatingLearner
 
 if TYPE_CHECKING:
     from sphinx.application import Sphinx
@@ -24,6 +25,7 @@ PUBLIC: dict[str, str | None] = {
     "milgpu": None,
     "milgpu.learners": None,
     "milgpu.learners.base": None,
+    "milgpu.learners.svm.alternation": "AlternatingLearner Run",
     "milgpu.nn": None,
     "milgpu.data": None,
     "milgpu.core.segments": "bag_sum bag_mean bag_max bag_argmax bag_logsumexp bag_softmax bag_rank per_instance",
@@ -46,7 +48,12 @@ PUBLIC: dict[str, str | None] = {
     "milgpu.runtime.errors": "DataWarning ConstantScoresWarning",
 }
 # The methods that begin with an underscore and are public all the same, since a subclass defines them.
-HOOKS = {Learner: ["_fit", "_score_instances", "_score_bags"]}
+HOOKS = {
+    BagClassifier: ["_fit_jobs"],
+    Learner: ["_fit", "_score_instances", "_score_bags"],
+    DeepLearner: ["_build"],
+    AlternatingLearner: ["_runs"],
+}
 LEARNERS = "milgpu.learners"  # each has a page of its own; its base classes are described under `base`
 
 
