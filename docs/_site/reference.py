@@ -195,6 +195,11 @@ def escape_shapes(app: "Sphinx", what: str, name: str, thing: Any, options: Any,
             lines[number] = declared[1] + re.sub(r"_\b", r"\\_", declared[2])
 
 
+def escape_plurals(app: "Sphinx", what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
+    """reStructuredText needs an escaped space between a name in backticks and the s of its plural."""
+    lines[:] = [re.sub(r"(?<!\S)(`\w+`)s\b", r"\1\\ s", line) for line in lines]
+
+
 def link_pages(app: "Sphinx", what: str, name: str, thing: Any, options: Any, lines: list[str]) -> None:
     """Where a docstring names a page of the manual by its file, link to that page."""
     lines[:] = [re.sub(r"`docs/([\w-]+)\.md`", r":doc:`/\1`", line) for line in lines]
@@ -210,6 +215,6 @@ def setup(app: "Sphinx") -> dict[str, Any]:
     """Sphinx calls this."""
     app.connect("builder-inited", write_pages)
     app.connect("source-read", link_modules)
-    for step in (mark_formulas, escape_shapes, link_pages):
+    for step in (mark_formulas, escape_shapes, escape_plurals, link_pages):
         app.connect("autodoc-process-docstring", step, priority=100)  # before napoleon rewrites the sections
     return {"parallel_read_safe": True}
