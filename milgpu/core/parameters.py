@@ -150,14 +150,21 @@ def constructor_arguments(kind: type) -> list[inspect.Parameter]:
 
 def _docstring(kind: type, written: str | None) -> str:
     summary, sections = _split(written)
-    parents = [base for base in kind.__mro__[1:] if "_declarations" in vars(base)]
-    inherited = _split(parents[0].__doc__)[1] if parents else {}
+    attributes = _entries(sections.pop("Attributes", ""))
+    for base in kind.__bases__:
+        if hasattr(base, "_declarations"):
+            attributes += _entries(_split(base.__doc__)[1].get("Attributes", ""))
     generated = {
         "Parameters": sections.pop("Parameters", None) or _parameters_section(kind),
-        "Attributes": "\n".join(filter(None, [sections.pop("Attributes", ""), inherited.get("Attributes", "")])),
+        "Attributes": "\n".join(dict.fromkeys(attributes)),
     }
     parts = [f"{title}\n{'-' * len(title)}\n{body}" for title, body in (generated | sections).items() if body]
     return "\n\n".join([summary, *parts]).strip()
+
+
+def _entries(section: str) -> list[str]:
+    """The entries of a section: each is a line that is not indented, and the indented ones below it."""
+    return re.findall(r"^\S.*(?:\n+ .*)*", section, re.MULTILINE)
 
 
 def _split(docstring: str | None) -> tuple[str, dict[str, str]]:

@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 
+import milgpu
 from milgpu import InputError
 from milgpu.core.parameters import declared_space, parameter, with_parameters
 from milgpu.core.rules import POSITIVE, at_least
@@ -72,3 +73,8 @@ def test_the_docstring_has_inherited_parameters_and_attributes():
     )
     assert "Attributes\n----------\nnew_ : int\nold_ : int\ncolumns_ :" in Child.__doc__
     assert Child.__doc__.endswith("References\n----------\nA paper.")
+
+
+def test_a_docstring_lists_the_attributes_of_every_base_once():
+    for name in ("objectives_", "expansion_", "classes_"):
+        assert milgpu.learners.MISVMBag.__doc__.count(f"\n{name} :") == 1
