@@ -1,6 +1,4 @@
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
-survival_loss: cox
-intervals: 4
 epochs: 30
 batch_size: 8
 lr: 0.0005
@@ -17,10 +15,12 @@ precision: auto
 compile: false
 members: 1
 random_state: ${seed}
-threshold: auto
+survival_loss: cox
+intervals: 4
 scale: auto
 target: null
 positive: null
+threshold: auto
 space:
   lr: {low: 0.0001, high: 0.003, log: true}
   weight_decay: {low: 1.0e-05, high: 0.01, log: true}

@@ -5,9 +5,9 @@ tol: 1.0e-06
 max_iter: 2000
 survival_loss: cox
 intervals: 4
-threshold: auto
 scale: auto
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.001, high: 100.0, log: true}

@@ -4,10 +4,10 @@ C: 0.1
 noise: auto
 tol: 1.0e-07
 max_iter: 2000
-threshold: auto
 scale: auto
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.0001, high: 10.0, log: true}
   noise: [sizes, fitted]

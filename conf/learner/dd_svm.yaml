@@ -10,10 +10,10 @@ sharpness: 0.0625
 class_weight: null
 epsilon: 0.1
 tol: 0.001
-threshold: auto
 scale: auto
 target: null
 positive: null
+threshold: auto
 space:
   C: {low: 0.1, high: 1000.0, log: true}
   sharpness: {low: 0.015625, high: 4.0, log: true}

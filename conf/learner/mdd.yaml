@@ -3,9 +3,9 @@ _target_: milgpu.learners.MDD
 max_starts: 64
 max_iter: 100
 random_state: ${seed}
-threshold: auto
 scale: auto
 target: null
 positive: null
+threshold: auto
 space:
   max_iter: [10, 30, 100]

@@ -3,9 +3,9 @@ _target_: milgpu.learners.MIBoost
 estimator: null
 rounds: 10
 random_state: ${seed}
-threshold: auto
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   rounds: [10, 30, 100]

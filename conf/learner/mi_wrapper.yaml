@@ -3,9 +3,9 @@ _target_: milgpu.learners.MIWrapper
 estimator: null
 pooling: mean
 random_state: ${seed}
-threshold: auto
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   pooling: [mean, geometric, max]

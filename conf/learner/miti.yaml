@@ -1,9 +1,9 @@
 _target_: milgpu.learners.MITI
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 k: 5.0
-threshold: auto
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   k: [1.0, 5.0, 20.0, 80.0]

@@ -4,10 +4,10 @@ optimisations: 2
 folds: 3
 prune: true
 random_state: ${seed}
-threshold: auto
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   optimisations: [0, 2, 5]
   folds: [2, 3, 5]

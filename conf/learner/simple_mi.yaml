@@ -3,9 +3,9 @@ _target_: milgpu.learners.SimpleMI
 estimator: null
 summary: mean
 random_state: ${seed}
-threshold: auto
 scale: null
 target: null
 positive: null
+threshold: auto
 space:
   summary: [mean, midrange, minmax]

@@ -6,10 +6,10 @@ min_samples_leaf: 1
 max_features: auto
 max_rows: 20000
 random_state: ${seed}
-threshold: auto
 scale: auto
 target: null
 positive: null
+threshold: auto
 space:
   min_samples_leaf: [1, 2, 5, 10]
   max_features: [auto, 0.1, 0.3]

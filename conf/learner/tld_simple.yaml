@@ -1,9 +1,9 @@
 _target_: milgpu.learners.TLDSimple
 # Written by `python -m milgpu.cli.configs` from the class. Change the class, not these lines.
 smoothing: 0.05
-threshold: auto
 scale: auto
 target: null
 positive: null
+threshold: auto
 space:
   smoothing: {low: 0.001, high: 1.0, log: true}

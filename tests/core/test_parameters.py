@@ -71,7 +71,7 @@ def test_the_docstring_has_inherited_parameters_and_attributes():
         "rate : float, default=0.5\n    A rate. Must be a positive number. Searched from 0.01 to 1 on a log scale.\n"
         "scale : str | None, default='auto'\n"
     )
-    assert "Attributes\n----------\nnew_ : int\nold_ : int\ncolumns_ :" in Child.__doc__
+    assert "Attributes\n----------\nnew_ : int\nold_ : int\nclasses_ :" in Child.__doc__
     assert Child.__doc__.endswith("References\n----------\nA paper.")
 
 

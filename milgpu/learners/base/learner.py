@@ -90,7 +90,6 @@ class Learner(BagClassifier):
         Their sizes, and a hash of each. New bags are compared with them.
     """
 
-    threshold: str | None = threshold_parameter()
     scale: str | None = parameter(
         default="auto",
         allowed=one_of("auto", "auto_minmax", "standard", "minmax", "robust", None),
@@ -109,6 +108,7 @@ class Learner(BagClassifier):
     device: str | torch.device = parameter(
         default="auto", help='"auto" (CUDA if there is one), "cpu", "cuda" or "cuda:N".'
     )
+    threshold: str | None = threshold_parameter()
     columns_: list[Any] = field(init=False)
     scaler_: Scaler = field(init=False)
     covariate_scaler_: CovariateScaler = field(init=False)

@@ -72,8 +72,6 @@ class DeepLearner(Learner):
         The epoch whose weights were kept, from 0. With several `members`, an array of shape (members,).
     """
 
-    survival_loss: str = survival_loss_parameter()
-    intervals: int = intervals_parameter()
     epochs: int = parameter(default=30, allowed=at_least(1), help="The most passes over the training bags.")
     batch_size: int = parameter(default=8, allowed=at_least(1), help="The number of bags in a step of Adam.")
     lr: float = parameter(
@@ -139,6 +137,8 @@ class DeepLearner(Learner):
     random_state: int | None = parameter(
         default=0, allowed=SEED, help="Draws the first weights, the validation bags, the batches and dropout."
     )
+    survival_loss: str = survival_loss_parameter()
+    intervals: int = intervals_parameter()
     best_epoch_: int | np.ndarray = field(init=False)
     _kept: _KeptNetwork | None = field(default=None, init=False)
 
