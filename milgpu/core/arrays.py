@@ -144,7 +144,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
         if array.dtype.kind in "cmM":
             raise TypeError(f"they are of the type {array.dtype}")
         # Torch cannot index unsigned integers of more than a byte, nor take the other byte order.
-        dtype = array.dtype.name if array.dtype.kind in "bif" else np.int64 if array.dtype.kind == "u" else np.float64
+        is_native = array.dtype.kind in "bif" and array.itemsize <= 8
+        dtype = array.dtype.name if is_native else np.int64 if array.dtype.kind == "u" else np.float64
         array = np.require(array, dtype, ["C", "W"])
         return torch.from_numpy(array.copy() if min(array.strides) < 0 else array)
     except (TypeError, ValueError) as error:
@@ -161,7 +162,4 @@ def as_coords(values: Any, sizes: np.ndarray) -> Tensor:
     coords = coords[:, None] if coords.ndim == 1 else coords
     if coords.ndim != 2 or not 1 <= coords.shape[1] <= 3:
         raise InputError(f"coords has the shape {tuple(coords.shape)}; expected (instances, 1 to 3)")
-    if coords.isinf().any():
-        row = int(coords.isinf().any(1).int().argmax())
-        raise InputError(f"row {row} of coords is infinite; make it NaN if the position is unknown")
     return coords

@@ -58,8 +58,11 @@ class _InstanceAttrs:
         self.starts = starts  # each bag's first row in `source`; None if that has just these bags, in order
 
     def __getitem__(self, key: Any) -> "_InstanceAttrs":
-        starts = np.cumsum(self.sizes) - self.sizes if self.starts is None else self.starts
-        return _InstanceAttrs(self.source, self.sizes[key], starts[key])
+        return _InstanceAttrs(self.source, self.sizes[key], self._first_rows[key])
+
+    @cached_property
+    def _first_rows(self) -> np.ndarray:
+        return np.cumsum(self.sizes) - self.sizes if self.starts is None else self.starts
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _InstanceAttrs, (self.values, self.sizes)  # without the rows of other bags

@@ -133,7 +133,9 @@ class Dataset:
         self.instance_ids = self._per_instance(_joined(instance_ids), "instance_ids")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Keep the bags' `coding` true to the labels, whichever of the two is replaced."""
+        """Keep the bags' `coding` true to the labels, whichever is replaced. New features keep the old `coords`."""
+        if name == "bags" and hasattr(self, "bags") and "coords" not in value.stored_instance_attrs:
+            value = value.with_coords(self.coords) if np.array_equal(value.sizes, self.bags.sizes) else value
         super().__setattr__(name, value)
         if name == "groups":
             self.given_groups = None
@@ -246,7 +248,7 @@ class Dataset:
 
     @coords.setter
     def coords(self, values: ArrayLike | None) -> None:
-        self.bags = self.bags.with_coords(values)
+        super().__setattr__("bags", self.bags.with_coords(values))
 
     @property
     def feature_names(self) -> list[str] | None:

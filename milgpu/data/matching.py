@@ -6,15 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from milgpu.core.arrays import column_names
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.schema import Schema, changes_since_training
 from milgpu.data.options import Options
-from milgpu.data.tables.reader import read_table
-from milgpu.data.tables.source import as_pandas, users_source
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _BAG = "(bag)"  # a column that no user's frame has
@@ -62,6 +59,11 @@ def _names(table: Any, schema: Schema) -> tuple[str, ...] | None:
 
 
 def _read_frames(tables: list[Any] | tuple[Any, ...], schema: Schema) -> Bags:
+    import pandas as pd
+
+    from milgpu.data.tables.reader import read_table
+    from milgpu.data.tables.source import as_pandas, users_source
+
     frames = list(map(as_pandas, tables))
     for number, frame in enumerate(frames):
         odd = set(frame.columns) ^ set(frames[0].columns)

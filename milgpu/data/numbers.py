@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from datetime import date
 from decimal import Decimal
 from numbers import Real
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from milgpu.data.dates import spelled
 from milgpu.runtime.errors import InputError
@@ -134,7 +134,7 @@ def sample_blocks(n_rows: int) -> list[slice]:
     return [slice(start, start + BLOCK_ROWS) for start in range(0, n_rows, step)]
 
 
-def sample_of_table(numbers: pa.Table) -> np.ndarray:
+def sample_of_table(numbers: Any) -> np.ndarray:
     """The `sample_blocks` of a table of floats, as a matrix."""
     blocks = [numbers[rows].to_batches() for rows in sample_blocks(numbers.num_rows if numbers.num_columns else 0)]
     matrices = [np.asarray(batch.to_tensor(null_to_nan=True)) for block in blocks for batch in block if len(batch)]

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.integrate import quad
 from scipy.stats import norm
@@ -63,6 +62,8 @@ def make_bags(
         With bag labels and instance labels, both 0 or 1. `bags.source_rows` has each instance's row in `x`.
     """
     if hasattr(x, "columns"):
+        import pandas as pd
+
         x = pd.get_dummies(x, prefix_sep="=")
         feature_names = [str(name) for name in x.columns] if feature_names is None else feature_names
     features = Bags(x, np.ones(len(x), np.int64)).x  # checked, and as a float tensor

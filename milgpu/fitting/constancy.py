@@ -16,8 +16,11 @@ FIRST_BAGS = 4
 
 
 def check_scores(bags: Bags, train: np.ndarray, model: Any) -> None:
-    """Have a model that a user will see, and that was fitted to `bags[train]`, check its scores."""
-    if not model._is_inner_fold:
+    """Have a model that a user will see, and that was fitted to `bags[train]`, check its scores.
+
+    One with a `fit` of its own may not be ready to score until that returns.
+    """
+    if not (model._is_inner_fold or model.capabilities.through_fit):
         model._check_scores(bags, train)
 
 

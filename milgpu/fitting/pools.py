@@ -15,7 +15,7 @@ from milgpu.fitting.jobs import Job
 from milgpu.fitting.protocol import Capabilities, Task
 from milgpu.preprocessing.preprocessor import Preprocessor
 from milgpu.runtime.device import retry_with_less_memory
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, listed
 
 TARGET_PARAMETERS = ("positive", "target", "survival_loss", "intervals")  # those that a target depends on
 
@@ -113,7 +113,10 @@ class Pool:
 
 def make_batches(tasks: Sequence[Task], n_bags: int, can: Capabilities) -> list[list[Task]]:
     """Sort the tasks of one class of learner, on a pool of `n_bags`, into those that it `can` solve together."""
-    shared = [name for name in tasks[0].learner.get_params(deep=False) if name not in (can.batched or ())]
+    learner = tasks[0].learner
+    if unknown := [name for name in can.batched or () if not hasattr(learner, name)]:
+        raise InputError(f"{type(learner).__name__} has no parameter {listed(unknown)}; correct capabilities.batched")
+    shared = [name for name in learner.get_params(deep=False) if name not in (can.batched or ())]
     by_setting: dict[Hashable, list[Task]] = {}
     for task in tasks:
         setting = [task.learner.target_.loss_name, *(getattr(task.learner, name) for name in shared)]

@@ -42,7 +42,8 @@ class Capabilities:
         weights. With None, the learner fits one task at a time. So does a subclass that changes how its parent fits
         or scores, unless it defines `fit_batch` too.
     same_labels : bool
-        Whether the tasks of a batch must agree on every bag's label.
+        Whether the tasks of a batch must agree on every bag's label. Without that, the models of all the classes are
+        one batch too.
     concurrent : bool
         Whether `fit_batch` may run in several threads at once, for the outer folds of a cross-validation.
     cpu_only : bool
@@ -71,7 +72,7 @@ class Capabilities:
     attention: bool = False
     cuts: bool = True
     batched: Collection[str] | None = None
-    same_labels: bool = False
+    same_labels: bool = True
     concurrent: bool = False
     cpu_only: bool = False
     float32: bool = False
@@ -81,6 +82,8 @@ class Capabilities:
     def __post_init__(self) -> None:
         if isinstance(self.batched, str):
             raise InputError(f"batched must be a list of parameters' names, such as [{self.batched!r}]")
+        if not all(isinstance(kind, type) for kind in self.targets):
+            raise InputError("targets must be classes from milgpu.core.targets, such as Regression")
 
     def extended(
         self, targets: Iterable[type[Target]] = (), batched: Iterable[str] | None = None, **flags: bool
@@ -106,7 +109,8 @@ class Task:
         The indices of the training bags, among the bags that `fit_batch` gets.
     weights : ndarray of shape (n,) or None
     y : ndarray of shape (n, ...)
-        The codes of the training bags' labels: 0 or 1, or else those of regression or survival.
+        The codes of the training bags' labels: 0 or 1; for regression the numbers, in their own units; for survival a
+        column of events and one of times.
     groups : ndarray of shape (n,) or None
         Bags of one group must stay on one side of any split that the learner makes.
     validation : bool ndarray of shape (n,) or None
@@ -124,8 +128,8 @@ class Task:
     name: str = ""
 
     def codes(self, bags: Bags, others: np.ndarray | None = None) -> np.ndarray:
-        """This task's code for each bag, of shape (bags,). A held-out bag has that in `others`, or else 0."""
-        codes = np.zeros(len(bags), self.y.dtype) if others is None else others.copy()
+        """This task's code for each bag, of shape (bags, ...). A held-out bag has that in `others`, or else 0."""
+        codes = np.zeros((len(bags), *self.y.shape[1:]), self.y.dtype) if others is None else others.copy()
         codes[self.train] = self.y
         return codes
 
@@ -151,10 +155,22 @@ class Solution:
     finish: Callable[[], None] | None = None
 
 
+def checked_solutions(solutions: Iterable[Any], bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+    """What `fit_batch` returned, unless it is of the wrong kind or shape, which raises an `InputError`."""
+    solutions = list(solutions or ())
+    method = f"{type(tasks[0].learner).__name__}.fit_batch"
+    if len(solutions) != len(tasks) or not all(isinstance(own, Solution) for own in solutions):
+        raise InputError(f"{method} must return a Solution for each of its {len(tasks)} tasks")
+    for scores in (own.bag_scores for own in solutions if own.bag_scores is not None):
+        if not isinstance(scores, np.ndarray) or scores.shape != (len(bags),):
+            raise InputError(f"{method} must give each Solution a NumPy array of a score for each of {len(bags)} bags")
+    return solutions
+
+
 def shared_codes(bags: Bags, tasks: Sequence[Task]) -> np.ndarray:
     """The code of each bag that some task trains on, and 0 for the others. Where tasks disagree, the last one's."""
-    codes = np.zeros(len(bags), tasks[0].y.dtype)
-    for task in tasks:
+    codes = tasks[0].codes(bags)
+    for task in tasks[1:]:
         codes[task.train] = task.y
     return codes
 

@@ -19,7 +19,7 @@ from milgpu.fitting.jobs import Fit, Job, Plans
 from milgpu.fitting.one_vs_rest import plan_one_vs_rest
 from milgpu.fitting.overlap import overlapped
 from milgpu.fitting.pools import Pool, by_pool, make_batches
-from milgpu.fitting.protocol import Capabilities, Solution, Task
+from milgpu.fitting.protocol import Capabilities, Solution, Task, checked_solutions
 from milgpu.runtime import monitor
 from milgpu.runtime.device import retry_with_less_memory
 
@@ -76,7 +76,7 @@ def _fit_together(can: Capabilities, pool: Pool, jobs: list[Job]) -> list[Fit]:
         # 7. The learner solves each batch.
         learner = batch[0].learner
         solutions = retry_with_less_memory(partial(learner.fit_batch, pool.preprocessed(learner), batch))
-        for task, solution in zip(batch, solutions, strict=True):
+        for task, solution in zip(batch, checked_solutions(solutions, pool.bags, batch), strict=True):
             known_scores = partial(_known_scores, pool.position, solution)
             check = partial(check_scores, pool.source, pool.indices[task.train])
             fits[id(task)] = Fit(pool.source, partial(_finished, task, solution), known_scores, check)
@@ -85,7 +85,10 @@ def _fit_together(can: Capabilities, pool: Pool, jobs: list[Job]) -> list[Fit]:
 
 def _known_scores(position: np.ndarray, solution: Solution, indices: np.ndarray) -> np.ndarray | None:
     in_pool = position[indices]
-    return None if solution.bag_scores is None or (in_pool < 0).any() else solution.bag_scores[in_pool]
+    if solution.bag_scores is None or (in_pool < 0).any():
+        return None
+    scores = solution.bag_scores[in_pool]
+    return scores if np.isfinite(scores).all() else None  # the model will give others, or say what is wrong
 
 
 def _finished(task: Task, solution: Solution) -> Any:

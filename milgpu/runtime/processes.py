@@ -61,6 +61,12 @@ def total(values: Tensor) -> Tensor:
     return values
 
 
+def take_first(module: torch.nn.Module) -> None:
+    """Give every joined process the weights and the buffers that a module has in the first."""
+    for values in module.state_dict().values() if count() > 1 else ():
+        distributed.broadcast(values, 0)
+
+
 def from_first(content: bytes) -> bytes:
     """Broadcast bytes: every joined process gets the `content` that rank 0 passed."""
     if count() == 1:

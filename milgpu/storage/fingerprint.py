@@ -55,7 +55,22 @@ def fingerprint(*parts: Any, weights: np.ndarray | None = None, coarse: bool = F
     """
     if weights is not None:
         parts = (*parts, weights)
+    if not coarse and any(map(_may_read_positions, parts)):
+        all_bags = [
+            part.bags if isinstance(part, Dataset) else part for part in parts if isinstance(part, Bags | Dataset)
+        ]
+        parts = (*parts, *filter(None, (bags.stored_instance_attrs for bags in all_bags)))
     return hashlib.sha256(json.dumps(_plain(parts, coarse), sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _may_read_positions(value: Any) -> bool:
+    """Whether a value is a learner that hands its bags to a user's class, which may read their `instance_attrs`."""
+    if not isinstance(value, BaseEstimator):
+        return False
+    settings = value.get_params(deep=False)
+    portfolio = settings.get("portfolio") or ()
+    inner = [settings.get("estimator"), *(portfolio.values() if isinstance(portfolio, Mapping) else portfolio)]
+    return is_users(type(value)) or is_users(type(settings.get("aggregator"))) or any(map(_may_read_positions, inner))
 
 
 def _plain(value: Any, coarse: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from milgpu.runtime import monitor
+from milgpu.runtime import monitor, processes
 from milgpu.storage.checkpoints import Store
 from milgpu.training.trainer import TRAINING_LOSS, VALIDATION_LOSS, Callback, Trainer
 
@@ -85,6 +85,7 @@ def run_epochs(
 
     for trainer in trainers:
         checkpoints.resume(trainer)
+        processes.take_first(trainer.network)  # before its logits are used
         trainer.update_baseline()
     notify("on_train_begin", trainers)
 

@@ -49,6 +49,9 @@ def can_stack(network: nn.Module) -> bool:
     of_layers = [own for layer in modules if isinstance(layer, nn.Linear) for own in (layer.weight, layer.bias)]
     if list(map(id, parameters)) != list(map(id, of_layers)):
         return False
+    layers = [layer for layer in modules if isinstance(layer, nn.Linear)]
+    if any(layer.weight.shape != (layer.out_features, layer.in_features) for layer in layers):  # as after pruning
+        return False
     if any(not own.requires_grad or own._backward_hooks or own._post_accumulate_grad_hooks for own in parameters):
         return False
 

@@ -99,7 +99,6 @@ def test_forms_of_coordinates(given):
         (PARTS[::-1], "one matrix for each bag"),
         (np.full(60, "north"), "real numbers"),
         (X + 1j, "real numbers"),
-        (np.where(np.arange(60) == 7, np.inf, 0), "row 7 of coords is infinite"),
     ],
 )
 def test_bad_coordinates_are_refused(given, message):
@@ -151,3 +150,22 @@ def test_a_table_or_a_file_of_arrays_gives_up_to_three_coordinates(axes, tmp_pat
         np.testing.assert_allclose(data.bags.coords, values[:, : len(axes)], rtol=1e-6)
     with pytest.raises(InputError, match="up to three columns"):
         milgpu.read(frame, bag="bag", coords=list("uvwf"))
+
+
+def test_an_infinite_position_stops_no_reading_and_new_features_keep_the_positions():
+    coords = np.where(np.arange(60) == 7, np.inf, 1.0)[:, None]
+    data = Dataset(PARTS, LABELS, coords=coords.astype(np.longdouble))
+    data.bags = Bags(np.zeros((60, 4)), data.bags.sizes)
+    np.testing.assert_array_equal(data.coords, coords)
+    data.coords = None
+    assert data.bags.coords is None
+
+
+def test_positions_name_the_work_of_a_users_learner_only():
+    class Mine(milgpu.learners.ABMIL):
+        pass
+
+    here, there = (Dataset(PARTS, LABELS, coords=X + shift).bags for shift in (0, 1))
+    for learner in (Mine(), milgpu.BagSearchCV(Mine()), milgpu.learners.Auto(portfolio=[Mine()])):
+        assert fingerprint(learner, here) != fingerprint(learner, there)
+    assert fingerprint(milgpu.learners.ABMIL(), here) == fingerprint(milgpu.learners.ABMIL(), there)

@@ -9,11 +9,11 @@ import pytest
 import milgpu
 from milgpu import BagSearchCV, InputError
 from milgpu.core.segments import bag_mean
-from milgpu.core.targets import Regression
+from milgpu.core.targets import Regression, Survival
 from milgpu.fitting.jobs import Fit, Job, Plan, Plans
-from milgpu.learners import LEARNERS, MILR, SIL, Learner, MIGraph
-from milgpu.learners.base import Capabilities, Solution
-from tests.helpers import planted, with_target
+from milgpu.learners import ABMIL, LEARNERS, MILR, SIL, CitationKNN, Learner, MIGraph
+from milgpu.learners.base import Capabilities, Solution, Task
+from tests.helpers import SMALL, planted, with_target
 
 DATA = planted(40)
 SPLITS = [(np.arange(20), np.arange(20, 40))]
@@ -119,3 +119,96 @@ def test_plans_give_their_results_in_order_and_are_made_only_when_needed(takes_a
     assert next(results) == ["0.0", "0.1"]
     assert made == ([0, 1, 2, 3] if takes_all_at_once else [0])
     assert list(results) == [[], ["2.0"], []]
+
+
+@pytest.mark.parametrize(("parent", "settings"), [(ABMIL, SMALL), (MILR, {})])
+def test_a_new_record_on_a_subclass_changes_no_score(parent, settings):
+    data = with_target("classes")
+    data.bags.x.mul_(5).add_(100)
+    forgetful = type("Mine", (parent,), {"capabilities": Capabilities(batched=["lr" if settings else "C"])})
+    ours, theirs = (kind(**settings).fit(data.bags, data.labels) for kind in (parent, forgetful))
+    np.testing.assert_allclose(theirs.decision_function(data.bags), ours.decision_function(data.bags), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("parent", "method"), [(CitationKNN, "_score_bags"), (ABMIL, "_fit"), (ABMIL, "_score_bags"), (SIL, "_fit_batch")]
+)
+def test_a_method_that_would_never_be_called_is_refused(parent, method):
+    with pytest.raises(TypeError, match=f"never calls .*{method}"):
+        type("Mine", (parent,), {method: lambda self: None})
+
+
+@pytest.mark.parametrize(("parent", "settings"), [(SIL, {}), (ABMIL, SMALL)])
+def test_a_subclasses_own_decision_function_is_measured(parent, settings):
+    class Negated(parent):
+        def decision_function(self, bags):
+            return -super().decision_function(bags)
+
+    plain, negated = (milgpu.cross_validate(kind(**settings), DATA, 2) for kind in (parent, Negated))
+    assert negated.metrics["bag_auc"] == pytest.approx(1 - plain.metrics["bag_auc"])
+    assert negated.folds[0].scores.keys() == plain.folds[0].scores.keys()
+
+
+def test_a_model_without_cuts_is_not_scored_before_its_own_fit_returns():
+    class Late(FirstFeature):
+        def fit(self, *arguments, **named):
+            super().fit(*arguments, **named).offset_ = 2.0
+            return self
+
+        def _score_instances(self, bags):
+            return bags.x[:, 0] - self.offset_
+
+    model = Late(threshold=None, scale=None).fit(DATA.bags, DATA.labels)
+    np.testing.assert_allclose(model.instance_scores(DATA.bags), DATA.bags.x[:, 0] - 2)
+
+
+@pytest.mark.parametrize(
+    ("solutions", "message"),
+    [
+        (lambda bags, tasks: None, "a Solution for each of its 2 tasks"),
+        (lambda bags, tasks: [Solution()], "a Solution for each of its 2 tasks"),
+        (lambda bags, tasks: [np.zeros(len(bags))] * len(tasks), "a Solution for each of its 2 tasks"),
+        (lambda bags, tasks: [Solution(np.zeros(bags.n_instances))] * len(tasks), "a score for each of 40 bags"),
+        (lambda bags, tasks: [Solution(bags.x[: len(bags), 0])] * len(tasks), "a NumPy array"),
+    ],
+)
+def test_wrong_solutions_are_refused(solutions, message):
+    members = {"capabilities": Capabilities(batched=[]), "fit_batch": staticmethod(solutions)}
+    with pytest.raises(InputError, match=message):
+        type("Mine", (FirstFeature,), members)().fit(DATA.bags, DATA.labels)
+
+
+def test_a_search_does_not_rank_by_a_solvers_scores_that_are_not_finite():
+    def fit_batch(self, bags, tasks):
+        return [Solution(np.full(len(bags), np.nan)) for _ in tasks]
+
+    kind = type("Mine", (FirstFeature,), {"capabilities": Capabilities(batched=[]), "fit_batch": fit_batch})
+    assert BagSearchCV(kind(), [{}], 2).fit(DATA.bags, DATA.labels).best_score_ > 0.9
+
+
+@pytest.mark.parametrize(
+    ("scores", "message"),
+    [
+        (lambda bags: {"instance": bags.x[:, 0]}, r"bag scores of shape \(\d+,\), but gave none"),
+        (lambda bags: {"bag": bags.x[:, 0]}, r"bag scores of shape \(\d+,\), but gave the shape"),
+        (lambda bags: {"bag": bag_mean(bags.x[:, :1], bags)}, r"but gave the shape \(\d+, 1\)"),
+    ],
+)
+def test_scores_of_the_wrong_shape_are_refused(scores, message):
+    kind = type("Mine", (FirstFeature,), {"compute_scores": lambda self, bags, levels: scores(bags)})
+    with pytest.raises(InputError, match=message):
+        kind(threshold=None).fit(DATA.bags, DATA.labels)
+
+
+def test_a_misspelt_batched_parameter_or_a_target_by_name_is_refused():
+    with pytest.raises(InputError, match="no parameter 'gama'"):
+        type("Mine", (SIL,), {"capabilities": SIL.capabilities.extended(batched=["gama"])})().fit(DATA.bags, DATA.y)
+    with pytest.raises(InputError, match="such as Regression"):
+        Capabilities(targets=["regression"])
+
+
+def test_a_task_has_codes_for_survival():
+    data = with_target("survival", 10)
+    codes = Survival.from_labels(data.labels).encode(data.labels)
+    own = Task(None, np.arange(6), None, codes[:6]).codes(data.bags)
+    np.testing.assert_array_equal(own, np.vstack([codes[:6], np.zeros((4, 2))]))

@@ -159,7 +159,7 @@ def test_a_class_is_a_users_because_of_how_it_is_registered(monkeypatch):
 
 def test_a_registered_aggregator_need_not_be_given_again(tmp_path):
     @milgpu.register
-    class Blend(nn.Aggregator):
+    class Mixture(nn.Aggregator):
         def __init__(self, share, scale=1.0):
             super().__init__()
             self.share = torch.nn.Parameter(torch.tensor(share))
@@ -169,7 +169,7 @@ def test_a_registered_aggregator_need_not_be_given_again(tmp_path):
         def aggregate(self, s, bags):
             return self.share * bag_max(s, bags) + (1 - self.share) * bag_mean(s, bags)
 
-    model = make("Net", aggregator=Blend(0.8), epochs=2).fit(DATA.bags, DATA.labels)
+    model = make("Net", aggregator=Mixture(0.8), epochs=2).fit(DATA.bags, DATA.labels)
     milgpu.save(model, tmp_path / "model")
     np.testing.assert_array_equal(scores(milgpu.load(tmp_path / "model")), scores(model))
     del model.aggregator.scale

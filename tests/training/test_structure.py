@@ -51,6 +51,7 @@ NOT_STACKED = {
     "two encoders": lambda features: Sequential(nn.MLPEncoder(features, (4,), 0.3), nn.MLPEncoder(4, (4,), 0.3)),
     "two rates": changed(lambda module: setattr(module[5], "p", 0.1)),
     "other activation": changed(lambda module: module.__setitem__(1, torch.nn.Tanh())),
+    "other width than it states": changed(lambda module: setattr(module[0], "out_features", 9)),
     "frozen": changed(lambda module: module[0].requires_grad_(False)),
     "tied": changed(lambda module: setattr(module[3], "weight", module[0].weight)),
     "other parameter": changed(lambda module: setattr(module, "gain", torch.nn.Parameter(torch.ones(1)))),

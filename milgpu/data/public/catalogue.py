@@ -7,16 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import one_of
 from milgpu.core.schema import Schema
 from milgpu.core.targets import MultiLabel
 from milgpu.data.assembly import group_rows
-from milgpu.data.formats.variables import load_mat
 from milgpu.data.public.download import local_file
-from milgpu.data.reading import read
 from milgpu.data.synthetic import digits, gaussian, make_bags
 from milgpu.runtime.errors import InputError
 
@@ -85,6 +82,8 @@ def load_table(table: str) -> tuple[Any, np.ndarray, np.ndarray]:
     file_index : ndarray of shape (rows,)
         The index, into `UciTable.files`, of the file that each row came from.
     """
+    import pandas as pd
+
     one_of(*TABLES).check("table", table)
     parts = [
         pd.read_csv(local_file(f"uci/{name}"), header=None, skiprows=lines_above, skipinitialspace=True)
@@ -126,6 +125,8 @@ def uci(
     Dataset
         With bag labels and instance labels. `bags.source_rows` are indices into the whole table.
     """
+    import pandas as pd
+
     one_of("all", "train", "test").check("part", part)
     features, is_positive, file_index = load_table(table)
     test_share = TABLES[table].test_share
@@ -185,7 +186,7 @@ def sival(positive: int | str = "ajaxorange", negative: int | str = "candlewithh
     positive_number, negative_number = _class_numbers(positive, negative)
     positive_name = SIVAL_CLASSES[positive_number - 1]
     negative_name = SIVAL_CLASSES[negative_number - 1]
-    variables = load_mat(local_file("sival/sival.mat"))
+    variables = _variables("sival/sival.mat")
     class_names = [_cell_text(cell) for cell in variables["class_names"].ravel()]
     row_images = np.array([_cell_text(row[0]) for row in variables["instance_ids"]])
     row_classes = np.array([image.lower().split("_")[-2] for image in row_images])  # as in fluor1_AjaxOrange_078
@@ -217,7 +218,7 @@ def _class_numbers(positive: int | str, negative: int | str) -> tuple[int, int]:
 def _class_table(number: int) -> np.ndarray:
     """The segments of one class. A row is the bag's number, the features, and the class's number."""
     file_number = next(file_number for file_number, classes in enumerate(_IN_FILES, 1) if number in classes)
-    table = load_mat(local_file(f"sival-bags/SIVAL{file_number}.mat"))["data"]
+    table = _variables(f"sival-bags/SIVAL{file_number}.mat")["data"]
     return table[table[:, -1] == number]
 
 
@@ -225,12 +226,20 @@ def _cell_text(cell: np.ndarray) -> str:
     return str(np.ravel(cell)[0]).strip()
 
 
-def _file(name: str) -> Dataset:
-    return read(local_file(name))
+def _file(name: str, **options: Any) -> Dataset:
+    from milgpu.data.reading import read
+
+    return read(local_file(name), **options)
+
+
+def _variables(name: str) -> dict[str, Any]:
+    from milgpu.data.formats.variables import load_mat
+
+    return load_mat(local_file(name))
 
 
 def _musk1() -> Dataset:
-    return read(local_file("musk/clean1.data"), names=local_file("musk/clean1.names"))
+    return _file("musk/clean1.data", names=local_file("musk/clean1.names"))
 
 
 def _mutagenesis(representation: str = "atoms") -> Dataset:

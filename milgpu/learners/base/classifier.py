@@ -35,7 +35,7 @@ from milgpu.core.targets import (
     target_of_labels,
 )
 from milgpu.data.matching import in_layout_of
-from milgpu.fitting.held_out import Scores
+from milgpu.fitting.held_out import LEVELS, Scores
 from milgpu.fitting.jobs import Fit, Job, fit_jobs
 from milgpu.fitting.protocol import Capabilities
 from milgpu.preprocessing.drift import warn_if_strange
@@ -49,7 +49,7 @@ THRESHOLD_HELP = (
     "means positive at both levels. None leaves the scores as the method's paper has them. Regression and survival "
     "have no cuts."
 )
-BYPASSED_BY_JOBS = ("fit", "decision_function", "instance_scores", "bag_and_instance_scores", "all_scores")
+PUBLIC_SCORING = ("decision_function", "instance_scores", "bag_and_instance_scores", "all_scores")
 
 
 def threshold_parameter() -> Any:
@@ -92,7 +92,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def __init_subclass__(cls, **options: Any) -> None:
         """A subclass with its own `fit` or public scoring is fitted through `fit`, so that no job passes those by."""
         super().__init_subclass__(**options)
-        if is_shadowed(cls, "_fit_jobs", by=BYPASSED_BY_JOBS):
+        if is_shadowed(cls, "_fit_jobs", by=["fit"]) or is_shadowed(cls, "_scores", by=PUBLIC_SCORING):
             cls.capabilities = replace(cls.capabilities, through_fit=True)
 
     @isolated()
@@ -117,7 +117,8 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         groups : array of shape (bags,), optional
             Bags of one group stay together in every inner fold, and on one side of a network's validation split.
         validation : bool array of shape (bags,), optional
-            The bags on which a network stops early, in place of a random share. Any other learner trains on them.
+            The bags on which a network stops early, in place of a random share. Any other learner trains on them,
+            and so does a search or another wrapper of a network.
 
         Returns
         -------
@@ -148,7 +149,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         -------
         ndarray of shape (bags,), or (bags, classes) for more than two classes
         """
-        raise NotImplementedError
+        return self._scores(bags, ["bag"])["bag"]
 
     def instance_scores(self, bags: BagsLike) -> np.ndarray:
         """Score the instances of bags.
@@ -162,16 +163,21 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         ndarray of shape (instances,), or (instances, classes) for more than two classes
             Flat, in the order of the rows.
         """
-        raise NotImplementedError
+        return self._scores(bags, ["instance"])["instance"]
 
     def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
         """`decision_function` and `instance_scores`, without doing shared work twice."""
-        return self.decision_function(bags), self.instance_scores(bags)
+        if self.capabilities.through_fit:
+            return self.decision_function(bags), self.instance_scores(bags)
+        scores = self._scores(bags, LEVELS)
+        return scores["bag"], scores["instance"]
 
     def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
         """The scores under "bag" and "instance", and if the model has attention weights, those under "attention"."""
-        bag_scores, instance_scores = self.bag_and_instance_scores(bags)
-        return {"bag": bag_scores, "instance": instance_scores}
+        if not self.capabilities.through_fit:
+            return self._scores(bags, LEVELS)
+        with_attention = self._scores(bags, LEVELS) if self.capabilities.attention else {}
+        return with_attention | dict(zip(LEVELS, self.bag_and_instance_scores(bags), strict=True))
 
     def predict(self, bags: BagsLike) -> np.ndarray:
         """A label for each bag, of shape (bags,), as the training labels were given."""
@@ -377,7 +383,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         """The method's own scores of matched bags, at least at the given levels."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define decision_function and instance_scores")
 
     def _has_log_odds(self) -> bool:
         return self.capabilities.log_odds

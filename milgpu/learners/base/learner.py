@@ -22,9 +22,9 @@ from milgpu.core.rules import at_least, one_of
 from milgpu.core.segments import bag_max
 from milgpu.core.targets import NAMES, Target
 from milgpu.fitting.constancy import warn_if_constant
-from milgpu.fitting.held_out import LEVELS, Scores
+from milgpu.fitting.held_out import Scores
 from milgpu.fitting.jobs import Fit, Job
-from milgpu.fitting.protocol import Capabilities, Solution, Task
+from milgpu.fitting.protocol import Capabilities, Solution, Task, checked_solutions
 from milgpu.fitting.steps import fit_in_batches, fit_in_steps
 from milgpu.learners.base.classifier import BagClassifier, is_shadowed, threshold_parameter
 from milgpu.nn.aggregators import AGGREGATORS
@@ -35,7 +35,7 @@ from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget, resolve_device, retry_with_less_memory
 from milgpu.runtime.errors import InputError
 
-BYPASSED_BY_A_BATCH = ("_fit", "_score_instances", "_score_bags", "compute_scores")
+SCORING = ("compute_scores", "_score_instances", "_score_bags")
 SCORED_ON_HOST = 2**21  # values at a time, so that their scaled copy needs no fresh memory
 BYTES_PER_VALUE = 32  # of the bags that a GPU scores at a time
 
@@ -117,10 +117,14 @@ class Learner(BagClassifier):
     capabilities: ClassVar[Capabilities] = Capabilities()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A batch solver knows nothing of how a subclass fits or scores, so one that changes that is not batched."""
+        """See that no method which a subclass has changed is passed by: stop batching it, or else refuse it."""
         super().__init_subclass__(**options)
-        if cls.fit_batch is not Learner.fit_batch and is_shadowed(cls, "fit_batch", by=BYPASSED_BY_A_BATCH):
-            cls.capabilities = replace(cls.capabilities, batched=None)
+        if cls.fit_batch is not Learner.fit_batch:
+            refuse_shadowing(cls, "fit_batch", by=["_fit_batch"])
+            if is_shadowed(cls, "fit_batch", by=["_fit", *SCORING]):
+                cls.capabilities = replace(cls.capabilities, batched=None)
+        if cls.compute_scores is not Learner.compute_scores:
+            refuse_shadowing(cls, "compute_scores", by=SCORING[1:])
 
     # What a subclass defines
 
@@ -239,7 +243,8 @@ class Learner(BagClassifier):
             advance(1)
 
     def _fit_as_batch(self, bags: Bags, y: np.ndarray, sample_weight: Any = None, groups: Any = None) -> None:
-        (solution,) = self.fit_batch(bags, [Task(self, np.arange(len(bags)), sample_weight, y, groups)])
+        tasks = [Task(self, np.arange(len(bags)), sample_weight, y, groups)]
+        (solution,) = checked_solutions(self.fit_batch(bags, tasks), bags, tasks)
         if solution.finish is not None:
             solution.finish()
 
@@ -254,16 +259,6 @@ class Learner(BagClassifier):
         return torch.device("cpu") if self.capabilities.cpu_only else device
 
     # Scoring
-
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        return self._scores(bags, ["bag"])["bag"]
-
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        return self._scores(bags, ["instance"])["instance"]
-
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        scores = self._scores(bags, LEVELS)
-        return scores["bag"], scores["instance"]
 
     def _matched(self, bags: BagsLike, compare: bool = True) -> Bags:
         bags = super()._matched(bags, compare)
@@ -300,7 +295,7 @@ class Learner(BagClassifier):
 
     def _scores_at_once(self, bags: Bags, levels: Sequence[str]) -> Scores:
         if not hasattr(self, "columns_"):
-            return _on_host(self.compute_scores(self._preprocessed(bags), levels), levels)
+            return _checked_scores(self, self._preprocessed(bags), levels)
         models = [column for column in self.columns_ if not isinstance(column, float)]
         for model in models:
             model.device = self.device
@@ -311,9 +306,22 @@ class Learner(BagClassifier):
             if isinstance(column, float):
                 by_column.append({level: np.full(n_rows[level], column) for level in levels})
             else:
-                by_column.append(_on_host(column.compute_scores(scaled, levels), levels))
+                by_column.append(_checked_scores(column, scaled, levels))
         return {level: np.column_stack([own[level] for own in by_column]) for level in levels}
 
 
-def _on_host(scores: dict[str, Tensor], levels: Sequence[str]) -> Scores:
-    return {level: scores[level].detach().double().cpu().numpy() for level in levels}
+def _checked_scores(model: Learner, bags: Bags, levels: Sequence[str]) -> Scores:
+    """A model's `compute_scores`, on the host. Scores of the wrong shape raise an `InputError`."""
+    scores = model.compute_scores(bags, levels)
+    for level in levels:
+        n_rows = len(bags) if level == "bag" else bags.n_instances
+        if getattr(scores.get(level), "shape", None) != (n_rows,):
+            found = f"the shape {tuple(np.shape(scores[level]))}" if level in scores else "none"
+            raise InputError(f"{type(model).__name__} must give {level} scores of shape ({n_rows},), but gave {found}")
+    return {level: torch.as_tensor(scores[level]).detach().double().cpu().numpy() for level in levels}
+
+
+def refuse_shadowing(kind: type, method: str, by: Sequence[str], remedy: str = "") -> None:
+    """Raise `TypeError` if a class defines one of the methods `by`, which the `method` that it inherits never calls."""
+    if is_shadowed(kind, method, by):
+        raise TypeError(f"the parent of {kind.__name__} never calls {' or '.join(by)}; define {remedy or method}")

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -20,7 +20,7 @@ from milgpu.fitting.held_out import LEVELS, Scores
 from milgpu.fitting.stacks import fit_in_stacks
 from milgpu.fitting.steps import fit_in_steps
 from milgpu.learners.base import Capabilities, Fit, Job, Learner, Task, parameter, with_parameters
-from milgpu.learners.base.learner import intervals_parameter, survival_loss_parameter
+from milgpu.learners.base.learner import SCORING, intervals_parameter, refuse_shadowing, survival_loss_parameter
 from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
@@ -144,6 +144,12 @@ class DeepLearner(Learner):
 
     capabilities = Capabilities(targets=KINDS, weights=True, covariates=True, log_odds=True, streams=True)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A network always streams its bags, and trains and scores in no other way."""
+        super().__init_subclass__(**options)
+        cls.capabilities = replace(cls.capabilities, streams=True, log_odds=True)
+        refuse_shadowing(cls, "_trainers", by=["_fit", "fit_batch", *SCORING], remedy="build_network")
+
     def build_network(self, encoder: nn.Module, width: int, outputs: int) -> MILNetwork:
         """A new network around a new encoder.
 
@@ -222,9 +228,6 @@ class DeepLearner(Learner):
             raise InputError(f"the fitted weights do not fit the network that the parameters give: {reason}") from error
         return network.to(resolve_device(self.device)).eval()
 
-    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        return self._scores(bags, LEVELS)
-
     @available_if(lambda self: self.capabilities.attention)
     def attention(self, bags: BagsLike) -> np.ndarray:
         """How much each instance counts in its bag. For which class it counts, `instance_scores` says.
@@ -237,7 +240,10 @@ class DeepLearner(Learner):
         -------
         ndarray of shape (instances,), or (instances, classes) for a network with one branch for each class
         """
-        return self.all_scores(bags)["attention"]
+        scores = self._scores(bags, LEVELS)
+        if "attention" not in scores:
+            raise InputError(f"{type(self).__name__} declares attention, but its network's explain gives none")
+        return scores["attention"]
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         self.scaler_.check(bags)

@@ -66,7 +66,7 @@ class LogisticLearner(Learner):
     intervals: int = intervals_parameter()
 
     capabilities = Capabilities(
-        targets=KINDS, weights=True, covariates=True, log_odds=True, batched=("C", "class_weight"), same_labels=True
+        targets=KINDS, weights=True, covariates=True, log_odds=True, batched=("C", "class_weight")
     )
     _on_instances: ClassVar[bool] = False  # whether the examples are the instances
 

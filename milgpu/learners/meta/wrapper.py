@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from sklearn.base import clone
 
-from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED
 from milgpu.core.schema import Schema
 from milgpu.core.splits import CV, Split
 from milgpu.core.targets import Binary, Target
-from milgpu.fitting.held_out import LEVELS, Scores
+from milgpu.fitting.held_out import Scores
 from milgpu.fitting.jobs import Plan, fit_plans
 from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, fit_jobs, parameter, with_parameters
 from milgpu.learners.base.classifier import check_classifier
@@ -36,19 +36,6 @@ class MetaLearner(BagClassifier):
     def _plan(self, bags: Bags, job: Job) -> Plan[Any]:
         """The jobs of the learners inside, and the way from their fits to this model's."""
         raise NotImplementedError
-
-    def decision_function(self, bags: BagsLike) -> np.ndarray:
-        return self._scores(bags, ["bag"])["bag"]
-
-    def instance_scores(self, bags: BagsLike) -> np.ndarray:
-        return self._scores(bags, ["instance"])["instance"]
-
-    def bag_and_instance_scores(self, bags: BagsLike) -> tuple[np.ndarray, np.ndarray]:
-        scores = self._scores(bags, LEVELS)
-        return scores["bag"], scores["instance"]
-
-    def all_scores(self, bags: BagsLike) -> dict[str, np.ndarray]:
-        return self._scores(bags, LEVELS)
 
 
 class Wrapper(MetaLearner):

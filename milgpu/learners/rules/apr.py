@@ -80,7 +80,7 @@ class APR(ReadableLearner):
     high_: np.ndarray = field(init=False)
     unit_: np.ndarray = field(init=False)
 
-    capabilities = ReadableLearner.capabilities.extended(batched=["tau", "epsilon"], weights=False, same_labels=True)
+    capabilities = ReadableLearner.capabilities.extended(batched=["tau", "epsilon"], weights=False)
 
     def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         """The tasks of one fold share their box until it is widened."""

@@ -68,7 +68,6 @@ class KernelLearner(Learner):
     capabilities = Capabilities(
         weights=True,
         batched=("C", "kernel", "gamma", "degree", "coef0", "class_weight"),
-        same_labels=True,
         concurrent=True,
     )
 

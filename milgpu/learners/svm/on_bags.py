@@ -46,7 +46,9 @@ class BagSVM(Learner):
     )
     tol: float = parameter(default=1e-3, allowed=POSITIVE, help="The optimality gap at which the solver stops.")
 
-    capabilities = Capabilities(weights=True).extended([Regression], ["C", "class_weight", "epsilon"])
+    capabilities = Capabilities(weights=True, same_labels=False).extended(
+        [Regression], ["C", "class_weight", "epsilon"]
+    )
 
     def _solve(self, grams: Sequence[Gram], bags: Bags, tasks: Sequence[Task]) -> SVMSolution:
         """Each task's SVM on its Gram matrix of the bags."""

@@ -133,7 +133,7 @@ class SILForest(ForestLearner):
 
     min_samples_leaf: int = parameter(default=3)
 
-    capabilities = ForestLearner.capabilities.extended(batched=["pooling"], cpu_only=True)
+    capabilities = ForestLearner.capabilities.extended(batched=["pooling"], same_labels=False, cpu_only=True)
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return self._forest_scores(self.forest_, bags.x)
