@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.metrics import r2_score, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import milgpu
+from milgpu.runtime import processes
 from milgpu.storage import checkpoints
 from milgpu.training.trainer import Trainer
 from tests.helpers import auc_within_folds, each, make, with_target
@@ -148,7 +150,10 @@ def scores_of_every_target():
         bags = data.bags.with_covariates(np.arange(25.0) % 3)
         model = make("CLAM", epochs=2, batch_size=5, device="cpu", **settings).fit(bags, data.labels)
         scores += [model.instance_scores(bags).ravel(), model.history_.ravel()]
-    return np.concatenate(scores)
+    torch.manual_seed(processes.rank())  # each process builds another encoder, and the first one's must count
+    data = with_target("survival", 25)
+    model = make("ABMIL", encoder=torch.nn.Linear(3, 4), epochs=2, device="cpu").fit(data.bags, data.labels)
+    return np.concatenate([*scores, model.instance_scores(data.bags)])
 
 
 @pytest.mark.slow
