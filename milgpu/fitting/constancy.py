@@ -8,7 +8,7 @@ import torch
 
 from milgpu.core.bags import Bags
 from milgpu.core.lazy import LazyBags
-from milgpu.fitting.held_out import LEVELS
+from milgpu.fitting.cuts import LEVELS
 from milgpu.runtime.errors import ConstantScoresWarning
 
 RESOLUTION = 1e-6  # of scores, relative to their size

@@ -6,8 +6,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 import milgpu
 from milgpu.core.targets import Binary, Regression
 from milgpu.learners import MILR, SIL, Auto, SummaryForest, SummarySVM, Thresholded
-from milgpu.learners.meta import ensembling, portfolio
-from milgpu.learners.meta.ensembling import stacking_weights
+from milgpu.learners.meta import auto, portfolio
+from milgpu.learners.meta.auto import stacking_weights
 from milgpu.runtime.errors import InputError
 from tests.helpers import needles, planted
 
@@ -72,8 +72,8 @@ def test_a_seed_repeats():
 
 def test_all_members_share_inner_folds_of_whole_groups(monkeypatch):
     seen = []
-    fit_jobs = ensembling.fit_jobs
-    monkeypatch.setattr(ensembling, "fit_jobs", lambda bags, jobs: seen.append(jobs) or fit_jobs(bags, jobs))
+    fit_jobs = auto.fit_jobs
+    monkeypatch.setattr(auto, "fit_jobs", lambda bags, jobs: seen.append(jobs) or fit_jobs(bags, jobs))
     groups = np.arange(60) // 4
     Auto(portfolio=cheap()).fit(DATA.bags, DATA.labels, groups=groups)
     first, second = ([job.train.tolist() for job in jobs] for jobs in seen)

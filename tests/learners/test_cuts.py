@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import milgpu
 from milgpu import BagSearchCV, InputError
 from milgpu.core.cuts import Scored, cut_at_share, find_cuts
-from milgpu.fitting.held_out import inner_splits
+from milgpu.fitting.cuts import inner_splits
 from milgpu.learners import (
     ABMIL,
     LEARNERS,

@@ -82,8 +82,8 @@ def test_samples_working_sets_blocks_and_float32_change_little(noise, megabytes,
     gram = gram_of(points, KERNELS[0], 20)
     monkeypatch.setenv("MILGPU_MEMORY_MB", megabytes)
     monkeypatch.setattr(landmarks, "LEAST_FOR_FLOAT32", 0)
-    monkeypatch.setattr(landmarks.features, "block_rows", lambda device, width: 1000)
-    monkeypatch.setattr(landmarks.features, "PANEL", 8)
+    monkeypatch.setattr(landmarks.nystroem, "block_rows", lambda device, width: 1000)
+    monkeypatch.setattr(landmarks.nystroem, "PANEL", 8)
     monkeypatch.setattr(newton, "PANEL", 8)
     cache = {}
     svm = solve(gram, y, costs, cache=cache)

@@ -35,7 +35,7 @@ from milgpu.core.targets import (
     target_of_labels,
 )
 from milgpu.data.matching import in_layout_of
-from milgpu.fitting.held_out import LEVELS, Scores
+from milgpu.fitting.cuts import LEVELS, Scores
 from milgpu.fitting.jobs import Fit, Job, fit_jobs
 from milgpu.fitting.protocol import Capabilities
 from milgpu.preprocessing.drift import warn_if_strange

@@ -22,7 +22,7 @@ from milgpu.core.rules import at_least, one_of
 from milgpu.core.segments import bag_max
 from milgpu.core.targets import NAMES, Target
 from milgpu.fitting.constancy import warn_if_constant
-from milgpu.fitting.held_out import Scores
+from milgpu.fitting.cuts import Scores
 from milgpu.fitting.jobs import Fit, Job
 from milgpu.fitting.protocol import Capabilities, Solution, Task, checked_solutions
 from milgpu.fitting.steps import fit_in_batches, fit_in_steps

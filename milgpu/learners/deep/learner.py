@@ -16,7 +16,7 @@ from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEE
 from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
 from milgpu.core.targets import KINDS
-from milgpu.fitting.held_out import LEVELS, Scores
+from milgpu.fitting.cuts import LEVELS, Scores
 from milgpu.fitting.stacks import fit_in_stacks
 from milgpu.fitting.steps import fit_in_steps
 from milgpu.learners.base import Capabilities, Fit, Job, Learner, Task, parameter, with_parameters

@@ -10,7 +10,7 @@ from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.targets import Target
-from milgpu.fitting.held_out import Scores
+from milgpu.fitting.cuts import Scores
 from milgpu.learners.base import Fit, Job
 from milgpu.learners.base.classifier import BagClassifier, check_classifier
 from milgpu.learners.meta.wrapper import MetaLearner, scores_at

@@ -9,8 +9,7 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, at_least, one_of
-from milgpu.fitting.cuts import plan_cuts
-from milgpu.fitting.held_out import Scores
+from milgpu.fitting.cuts import Scores, plan_cuts
 from milgpu.fitting.jobs import Plan, Plans
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs, parameter, with_parameters
 from milgpu.learners.base.classifier import threshold_parameter

@@ -18,7 +18,7 @@ from milgpu.core.rules import SEED, at_least
 from milgpu.core.spaces import random_candidates
 from milgpu.core.splits import CV, splits_for
 from milgpu.core.targets import bag_metric, metric_for
-from milgpu.fitting.held_out import binary_labels
+from milgpu.fitting.cuts import binary_labels
 from milgpu.fitting.jobs import Plan, fit_plans
 from milgpu.learners.base import BagClassifier, Fit, Job
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job

@@ -13,7 +13,7 @@ from milgpu.core.metrics import most_accurate_threshold
 from milgpu.core.rules import FRACTION, one_of
 from milgpu.core.splits import Split, splits_for
 from milgpu.core.targets import Target
-from milgpu.fitting.held_out import ScoredBags, Scores, binary_labels
+from milgpu.fitting.cuts import ScoredBags, Scores, binary_labels
 from milgpu.learners.base import BagClassifier, Fit, Job, parameter, with_parameters
 from milgpu.learners.meta.auto import Auto
 from milgpu.learners.meta.calibration import Calibrated

@@ -15,7 +15,7 @@ from milgpu.core.rules import SEED
 from milgpu.core.schema import Schema
 from milgpu.core.splits import CV, Split
 from milgpu.core.targets import Binary, Target
-from milgpu.fitting.held_out import Scores
+from milgpu.fitting.cuts import Scores
 from milgpu.fitting.jobs import Plan, fit_plans
 from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, fit_jobs, parameter, with_parameters
 from milgpu.learners.base.classifier import check_classifier

@@ -1,6 +1,6 @@
 """The SVM solver for Gram matrices with landmarks: a linear SVM on Nystroem features, in the primal, on any device.
 
-`nystroem.py` draws the landmarks and makes the feature map, and `features.py` computes the features in blocks.
+`nystroem.py` draws the landmarks, makes the feature map, and computes the features in blocks.
 `newton.py` states the problem and solves it, and `working_sets.py` spares it most of the examples where it can.
 """
 
@@ -12,8 +12,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from milgpu.runtime.device import memory_budget
-from milgpu.solvers.landmarks.features import PointFeatures
-from milgpu.solvers.landmarks.nystroem import LandmarkGram, LandmarkSampler, LandmarkSetGram
+from milgpu.solvers.landmarks.nystroem import LandmarkGram, LandmarkSampler, LandmarkSetGram, PointFeatures
 from milgpu.solvers.landmarks.working_sets import LandmarkSVM, Problem, solve_together
 from milgpu.solvers.svm.batch import AnyGram
 

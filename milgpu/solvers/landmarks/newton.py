@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from milgpu.runtime.errors import InputError
-from milgpu.solvers.landmarks.features import PANEL, Features, block_rows
-from milgpu.solvers.landmarks.nystroem import OVERFLOW
+from milgpu.solvers.landmarks.nystroem import OVERFLOW, PANEL, Features, block_rows
 from milgpu.solvers.svm.batch import LEAST_RANGE
 
 FIRST_WIDTH = 2.5  # at w = 0 every example is curved

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.kernels import Gram, KernelExpansion
-from milgpu.solvers.landmarks.features import Features, MixedFeatures, PointFeatures, StoredFeatures
 from milgpu.solvers.landmarks.newton import Newton, run_newton, share_of_cost, smoothed_hinge
-from milgpu.solvers.landmarks.nystroem import LandmarkGram
+from milgpu.solvers.landmarks.nystroem import Features, LandmarkGram, MixedFeatures, PointFeatures, StoredFeatures
 from milgpu.solvers.mixtures import MixedGram
 
 REACH = 0.25  # how far beyond the curved part of the loss an example may lie, and be in a working set
