@@ -47,8 +47,8 @@ def test_the_batched_learner_is_ridge_regression_and_a_search_is_one_batch(monke
     fit_batch, sizes = kind.fit_batch, []
     monkeypatch.setattr(kind, "fit_batch", lambda *given: sizes.append(len(given[2])) or fit_batch(*given))
     weights = 1.0 + np.arange(40) % 3
-    search = milgpu.BagSearchCV(kind(scale=None, threshold=None), 6, cv=3).fit(DATA.bags, DATA.labels, weights)
-    assert sizes == [6 * 3, 1]
+    search = milgpu.BagSearchCV(kind(scale=None, threshold=None), cv=3).fit(DATA.bags, DATA.labels, weights)
+    assert sizes == [4 * 3, 1]
 
     x = np.column_stack([DATA.bags.x.double().numpy(), np.ones(DATA.bags.n_instances)])
     peer = Ridge(search.best_params_["alpha"], fit_intercept=False)
