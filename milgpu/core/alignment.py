@@ -12,7 +12,7 @@ import torch
 
 from milgpu.core.arrays import as_array, on_host
 from milgpu.core.coding import Coding
-from milgpu.core.labels import as_number, differs, is_unknown
+from milgpu.core.labels import as_number, differs, is_unknown, typed
 from milgpu.runtime.errors import InputError, listed
 
 _IF_IN_ORDER = "or if they are in the order of bags.ids, pass .to_numpy()"
@@ -77,10 +77,10 @@ def by_bag_id(values: Any, bags: Indexed, what: str = "labels") -> Any:
 
 def _by_index(values: Any, bags: Indexed, what: str) -> Any:
     """`by_bag_id` for a Series or a frame that has no value for each row."""
-    ids = _as_keys(bags.ids.tolist())
+    ids = _as_keys(bags.ids)
     levels = [values.index.get_level_values(level) for level in range(values.index.nlevels)]
-    index = max(levels, key=lambda level: (level.is_unique, len(set(ids).intersection(_as_keys(level.tolist())))))
-    keys = _as_keys(index.tolist())
+    index = max(levels, key=lambda level: (level.is_unique, len(set(ids).intersection(_as_keys(level)))))
+    keys = _as_keys(index)
     if keys == ids and not (_may_be_positions(index) and bags.ids.dtype == object):  # "10" sorts before "2"
         return values
     if not index.is_unique and len(keys) != len(ids):  # it is refused for its length
@@ -124,7 +124,8 @@ def _check_positions(values: np.ndarray, index: Any, by_id: Any, n_lacking: int,
     is_in_memory = bags.source_rows is not None or bags.has_given_order
     if what == "labels" and is_in_memory and (may_be_sorted or is_doubtful):
         reordered = values[ranks] if by_id is None else as_array(by_id)
-        if _fit_only_as_given(values, reordered, bags):
+        as_given, as_reordered = _fits(values, reordered, bags)
+        if as_given > max(CONFIRMING_Z, as_reordered + LEAD):  # they clearly fit the features only as they stand
             return
     if may_be_sorted:
         raise InputError(
@@ -151,7 +152,7 @@ def _are_own_labels(values: np.ndarray, bags: Indexed) -> bool:
     """Whether some values are the `labels` or the `y` of the data set that the bags belong to."""
     if bags.coding is None or values.ndim != 1 or is_unknown(values).any():
         return False
-    values = np.array(values.tolist()) if values.dtype == object else values
+    values = typed(values)
     return bags.coding.are_labels(values) or bags.coding.are_codes(values)
 
 
@@ -181,9 +182,9 @@ def _rows_by_id(level: Any, bags: Indexed) -> tuple[np.ndarray, np.ndarray] | No
     """`_rows_of_bags` by a level of an index; None unless that has every bag's id."""
     if _may_be_positions(level):
         return None
-    places = {key: place for place, key in enumerate(_as_keys(bags.ids.tolist()))}
+    places = {key: place for place, key in enumerate(_as_keys(bags.ids))}
     codes, distinct = level.factorize(use_na_sentinel=False)
-    bag_of_row = np.array([places.get(key, -1) for key in _as_keys(distinct.tolist())], np.int64)[codes]
+    bag_of_row = np.array([places.get(key, -1) for key in _as_keys(distinct)], np.int64)[codes]
     rows = np.flatnonzero(bag_of_row >= 0)
     counts = np.bincount(bag_of_row[rows], minlength=len(bags))
     return (rows[np.argsort(bag_of_row[rows], kind="stable")], counts) if counts.all() else None
@@ -232,20 +233,16 @@ def _places_of_rows(index: Any, bags: Indexed) -> np.ndarray | None:
     return None if (places < 0).any() else places
 
 
-def _as_keys(ids: list[Any]) -> list[str]:
-    """Ids as `milgpu.read` would spell them, so that 7, 7.0 and "7" are one."""
-    keys = [str(int(one)) if isinstance(one, float) and one.is_integer() else str(one) for one in ids]
+def _as_keys(ids: Any) -> list[str]:
+    """The ids of an array or an index as `milgpu.read` would spell them, so that 7, 7.0 and "7" are one."""
+    keys = [str(int(one)) if isinstance(one, float) and one.is_integer() else str(one) for one in ids.tolist()]
     return [key.strip().removesuffix(" 00:00:00") for key in keys]
 
 
 def _are_shifted(keys: list[str], ids: list[str]) -> bool:
-    """Whether both count alike from different starts, as rows from 0 and bags from 1 do."""
+    """Whether two lists of one length count alike from different starts, as rows from 0 and bags from 1 do."""
     are_numbers = all(text.isdecimal() for text in (*keys, *ids))
-    return (
-        are_numbers
-        and len(keys) == len(ids)
-        and len({int(key) - int(bag) for key, bag in zip(keys, ids, strict=True)}) == 1
-    )
+    return are_numbers and len({int(key) - int(bag) for key, bag in zip(keys, ids, strict=True)}) == 1
 
 
 def _are_gathered_unsorted(bags: Indexed) -> bool:
@@ -281,12 +278,6 @@ def _refuse_sorted_order(labels: np.ndarray, bags: Indexed) -> None:
             "the labels seem to follow the sorted ids, as groupby gives them, but the bags are in the order of their "
             f"first rows ({listed(bags.ids, 3)}); pass a Series whose index has the ids, or one label for each row"
         )
-
-
-def _fit_only_as_given(labels: np.ndarray, reordered: np.ndarray, bags: Indexed) -> bool:
-    """Whether bag labels clearly fit the features as they stand, and not in the other order that they may have."""
-    as_given, as_reordered = _fits(labels, reordered, bags)
-    return as_given > max(CONFIRMING_Z, as_reordered + LEAD)
 
 
 def _fits(labels: np.ndarray, reordered: np.ndarray, bags: Indexed) -> list[float]:

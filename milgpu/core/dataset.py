@@ -130,7 +130,7 @@ class Dataset:
         self.parts = _one_for_each(by_bag_id(parts, self.bags, "parts"), n_bags, "parts", "bags")
         self.weights = None if weights is None else as_weights(by_bag_id(weights, self.bags, "weights"), self.bags.ids)
         self.instance_labels = self._instance_labels(instance_labels)
-        self.instance_ids = self._per_instance(_joined(instance_ids), "instance_ids")
+        self.instance_ids = self._per_instance(instance_ids, "instance_ids")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Keep the bags' `coding` true to the labels, whichever is replaced. New features keep the old `coords`."""
@@ -164,10 +164,13 @@ class Dataset:
         return _with_class_names(bags, labels)
 
     def _per_instance(self, values: ArrayLike | None, name: str) -> np.ndarray | None:
+        """A value for each instance, as one flat array. There may be one array for each bag."""
+        if isinstance(values, list | tuple) and values and np.ndim(on_host(values[0])) >= 1:
+            values = np.concatenate(list(map(as_array, values)))
         return _one_for_each(by_source_row(values, self.bags), self.bags.n_instances, name, "instances")
 
     def _instance_labels(self, given: Any) -> np.ndarray | None:
-        labels = self._per_instance(_joined(given), "instance_labels")
+        labels = self._per_instance(given, "instance_labels")
         if labels is None:
             return None
         coding = self.bags.coding
@@ -343,13 +346,6 @@ def _beside(values: Any, bag_ids: Any) -> Any:
     """A column of the same data frame as `bag_ids`, indexed by those; anything else as it is."""
     are_columns = hasattr(values, "iloc") and hasattr(bag_ids, "iloc") and values.index.equals(bag_ids.index)
     return values.set_axis(bag_ids).rename_axis("id") if are_columns else values
-
-
-def _joined(values: ArrayLike | None) -> ArrayLike | None:
-    """One array for each bag as one flat array; anything else as it is."""
-    if isinstance(values, list | tuple) and values and np.ndim(on_host(values[0])) >= 1:
-        return np.concatenate(list(map(as_array, values)))
-    return values
 
 
 def _one_for_each(values: ArrayLike | None, count: int, name: str, unit: str) -> np.ndarray | None:

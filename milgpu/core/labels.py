@@ -74,7 +74,7 @@ def as_labels(y: ArrayLike, bag_ids: np.ndarray) -> np.ndarray:
         raise InputError(f"bag {bag_ids[unknown.argmax()]} has no label")
     if labels.ndim == 2:
         return labels
-    labels = _typed(labels)
+    labels = typed(labels)
     if labels.dtype.kind != "U":
         return labels
     spelling = usual_spellings(labels.tolist(), str.casefold)
@@ -109,7 +109,7 @@ def as_flags(values: np.ndarray, what: str, positive: Any = None) -> np.ndarray:
     float64 ndarray of shape (rows,)
     """
     known = ~is_unknown(values)
-    distinct, inverse = np.unique(_typed(values[known]), return_inverse=True)
+    distinct, inverse = np.unique(typed(values[known]), return_inverse=True)
     words = distinct.tolist()
     if positive is None:
         words = list(map(_code_of, words))
@@ -394,7 +394,7 @@ def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label", may_be_
     int64 ndarray of shape (rows,)
     """
     known = ~is_unknown(labels)
-    distinct, inverse = np.unique(_typed(labels[known]), return_inverse=True)
+    distinct, inverse = np.unique(typed(labels[known]), return_inverse=True)
     values = distinct.tolist()
     indices = find_labels(values, classes.tolist())
     strange = [value for value, index in zip(values, indices, strict=True) if index < 0]
@@ -413,6 +413,6 @@ def encode(labels: np.ndarray, classes: np.ndarray, what: str = "label", may_be_
     return codes
 
 
-def _typed(labels: np.ndarray) -> np.ndarray:
+def typed(labels: np.ndarray) -> np.ndarray:
     """An array of Python objects as one of numbers or of text."""
     return np.array(labels.tolist()) if labels.dtype == object else labels

@@ -296,7 +296,11 @@ def _mean_over_columns(function: MetricFunction, y: np.ndarray, scores: np.ndarr
 
 def _columns_within_folds(function: FoldFunction, y: np.ndarray, scores: np.ndarray, fold: np.ndarray) -> OfWeights:
     columns = binary_columns(y, scores.shape[1])
-    parts = [(function(own, scores[rows, column], fold[rows]), rows) for column, rows, own in columns]
+    return mean_of_parts([(function(own, scores[rows, column], fold[rows]), rows) for column, rows, own in columns])
+
+
+def mean_of_parts(parts: list[tuple[OfWeights, Any]]) -> OfWeights:
+    """The `defined_mean` of some metrics, each of which comes with the rows that it measures."""
     return lambda weights: defined_mean([part(_some(weights, rows)) for part, rows in parts])
 
 

@@ -147,7 +147,9 @@ class Schema:
         for column, new_column in _match_columns(ours, theirs).items():
             our_levels = ours[column]
             their_levels = theirs[new_column]
-            _check_same_kind(column, was_numeric=None in our_levels, is_numeric=None in their_levels)
+            held, holds = ("numbers" if None in levels else "text" for levels in (our_levels, their_levels))
+            if held != holds:
+                raise InputError(f"column {column!r} held {held} in training and holds {holds} here")
             matched = []
             for level, index in our_levels.items():
                 # None, for a numeric column, matches itself.
@@ -183,13 +185,6 @@ def _match_columns(trained_on: Collection[str], given: Collection[str]) -> dict[
     if extra:
         raise InputError(f"the model was not trained on the column {listed(extra)}; name it under ignore=")
     return matches
-
-
-def _check_same_kind(column: str, was_numeric: bool, is_numeric: bool) -> None:
-    if was_numeric and not is_numeric:
-        raise InputError(f"column {column!r} held numbers in training and holds text here")
-    if is_numeric and not was_numeric:
-        raise InputError(f"column {column!r} held text in training and holds numbers here")
 
 
 def simplified(name: str) -> str:

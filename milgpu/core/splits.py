@@ -135,7 +135,13 @@ def splits_for(
 def most_folds(target: Target, labels: np.ndarray, groups: np.ndarray) -> int:
     """The largest number of folds that some groups, of shape (bags,), allow."""
     strata = target.strata(labels) if target.needs_every_stratum else np.zeros(len(labels))
-    return min(len(set(groups[strata == value].tolist())) for value in np.unique(strata))
+    return min(_units_by_stratum(strata, groups).values())
+
+
+def _units_by_stratum(strata: np.ndarray, groups: np.ndarray | None) -> dict[Any, int]:
+    """How many groups have a bag of each stratum. Without groups, how many bags it has."""
+    units = np.arange(len(strata)) if groups is None else groups
+    return {value: len(set(units[strata == value].tolist())) for value in np.unique(strata).tolist()}
 
 
 def hold_out(labels: np.ndarray, share: float, groups: ArrayLike | None, rng: np.random.Generator) -> np.ndarray:
@@ -191,20 +197,18 @@ def as_groups(groups: ArrayLike, n_bags: int) -> np.ndarray:
 
 def _without_rare(folds: int, strata: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     """The strata, of which those with fewer bags or groups than folds have joined the commonest."""
-    units = np.arange(len(strata)) if groups is None else groups
-    n_units = len(set(units.tolist()))
+    n_units = len(strata) if groups is None else len(set(groups.tolist()))
     if n_units < folds:
         raise InputError(f"{folds} folds are more than the {n_units} {'bags' if groups is None else 'groups'}")
-    counts = {value: len(set(units[strata == value].tolist())) for value in np.unique(strata).tolist()}
+    counts = _units_by_stratum(strata, groups)
     commonest = max(counts, key=counts.__getitem__)
     return np.where(np.isin(strata, [value for value in counts if counts[value] < folds]), commonest, strata)
 
 
 def _stratified(folds: int, labels: np.ndarray, groups: np.ndarray | None, repeats: int, seed: int | None) -> list[Any]:
     at_least(2).check("the number of folds", folds)
-    units = np.arange(len(labels)) if groups is None else groups
     unit_name = "bags" if groups is None else "groups"
-    units_by_class = {label: len(set(units[labels == label].tolist())) for label in np.unique(labels).tolist()}
+    units_by_class = _units_by_stratum(labels, groups)
     rarest = min(units_by_class, key=units_by_class.__getitem__)
     count = units_by_class[rarest]
     if count < folds:

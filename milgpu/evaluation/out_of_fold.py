@@ -21,7 +21,7 @@ import numpy as np
 from scipy.special import chdtrc, stdtrit
 
 from milgpu.core.labels import differs
-from milgpu.core.metrics import Metric, OfWeights, Weights, binary_columns, defined_mean
+from milgpu.core.metrics import Metric, OfWeights, binary_columns, defined_mean, mean_of_parts
 from milgpu.core.targets import Target
 
 CONFIDENCE = 0.95
@@ -414,12 +414,7 @@ def _is_one(values: np.ndarray) -> bool:
 
 def _mean_over_strata(metric: Metric, repeat: Repeat) -> OfWeights:
     strata = [np.flatnonzero(repeat.stratum == stratum) for stratum in np.unique(repeat.stratum)]
-    parts = [(partial(metric, repeat.codes[rows], repeat.comparable[rows]), rows) for rows in strata]
-
-    def of_weights(weights: Weights) -> float:
-        return defined_mean(part(None if weights is None else weights[rows]) for part, rows in parts)
-
-    return of_weights
+    return mean_of_parts([(partial(metric, repeat.codes[rows], repeat.comparable[rows]), rows) for rows in strata])
 
 
 def _dispersion(labels: np.ndarray, fold: np.ndarray, counts: np.ndarray) -> float:

@@ -24,11 +24,8 @@ CODES = np.array(
     [*(10**digits - 1 for digits in range(3, 8)), 999.9, 999.99, 9999.9, 9999.99, 2**15 - 1, 2**15, 2**16 - 1, 2**31],
     np.float32,
 )
-SATURATED = (
-    2**15 - 1,
-    2**15,
-    2**16 - 1,
-)  # in training, these are true readings at the top of a sensor's range
+# In training, these are true readings at the top of a sensor's range.
+SATURATED = (2**15 - 1, 2**15, 2**16 - 1)
 TAIL = 4  # a tail is heavy if it reaches this many spreads from the median
 TAIL_SHARE = 0.001  # with at least this share of the values
 FAR = 30  # a stray lies this many spreads from the median
@@ -147,18 +144,6 @@ class Ranges:
         return cls(median, spread, low, high, floor, ceiling, reach, small, zeros, gaps, *flags)
 
 
-class _Findings(NamedTuple):
-    """One feature's entries in `Ranges`."""
-
-    low: float
-    high: float
-    floor: float
-    ceiling: float
-    is_heavy: bool
-    has_strays: bool
-    has_sentinels: bool
-
-
 class _Values(NamedTuple):
     """One feature's values. Those near its median are ordinary, so only their range is kept."""
 
@@ -205,8 +190,11 @@ def _split_values(
     return list(map(_Values, by_feature, counts[: len(drawn)].sum(0), n_known, low, high))
 
 
-def _examine(feature: _Values, n_drawn: int, median: float, spread: float, far: float) -> _Findings:
-    """Tell one feature's sentinels, strays and ordinary values apart."""
+def _examine(feature: _Values, n_drawn: int, median: float, spread: float, far: float) -> tuple[Any, ...]:
+    """Tell one feature's sentinels, strays and ordinary values apart.
+
+    It gives that feature's `low`, `high`, `floor`, `ceiling`, `is_heavy`, `has_strays` and `has_sentinels` in `Ranges`.
+    """
     values = feature.remote
     drawn = slice(feature.n_remote_drawn)
     saturated = np.isin(values, SATURATED)
@@ -232,7 +220,7 @@ def _examine(feature: _Values, n_drawn: int, median: float, spread: float, far: 
 
     in_tail = (is_ordinary & (distances > TAIL * spread))[drawn]
     is_heavy = spread > 0 and in_tail.sum() / n_drawn >= TAIL_SHARE
-    return _Findings(low, high, floor, ceiling, is_heavy, least_stray < np.inf, is_sentinel.any())
+    return low, high, floor, ceiling, is_heavy, least_stray < np.inf, is_sentinel.any()
 
 
 def _least_beyond_gap(distances: np.ndarray, far: float) -> float:
