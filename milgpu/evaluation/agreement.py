@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 
+from milgpu.core import metrics
 from milgpu.core.arrays import as_array
 from milgpu.runtime.errors import InputError
 
@@ -27,13 +28,9 @@ def spearman(first: ArrayLike, second: ArrayLike) -> float:
         NaN if either measure ties all the learners.
     """
     first_values, second_values = _known_pairs(first, second)
-    mean_rank = (len(first_values) + 1) / 2
-    a = rankdata(first_values) - mean_rank
-    b = rankdata(second_values) - mean_rank
-    squared_norms = (a @ a) * (b @ b)
-    if squared_norms == 0:
+    if len(set(first_values)) < 2 or len(set(second_values)) < 2:
         return math.nan
-    return float(a @ b / math.sqrt(squared_norms))
+    return metrics.spearman(first_values, second_values)
 
 
 def higher_given(measure: ArrayLike, given: ArrayLike) -> float:

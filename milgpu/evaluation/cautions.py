@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from milgpu.evaluation.results import Result
-from milgpu.evaluation.scoring import LEVELS
+from milgpu.evaluation.results import LEVELS, Result
 from milgpu.runtime.errors import listed
 
 FEWEST_BAGS = 10  # that can be judged

@@ -8,9 +8,8 @@ import numpy as np
 
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import at_least
-from milgpu.core.targets import Target, target_of_classes
+from milgpu.core.targets import Target, target_of_classes, target_of_scores
 from milgpu.evaluation.out_of_fold import HeldOut, LevelRows, defined_values, without_labels
-from milgpu.evaluation.scoring import LEVELS, measure
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 
     from milgpu.learners.base import BagClassifier
 
+LEVELS = ("bag", "instance")
 BASELINE_KEYS = {"bag": "bag_baseline", "instance": "instance_baseline"}  # of a fold's scores, by level
 
 
@@ -72,14 +72,20 @@ class Fold:
         """`bag_auc` and the like, for each level that has labels; NaN where undefined."""
         return self._metrics(left_out=[])
 
+    @property
+    def _levels(self) -> tuple[str, ...]:
+        return LEVELS if self.groups is None else (*LEVELS, "group")
+
     def _metrics(self, left_out: list[int]) -> dict[str, float]:
+        target = self.target or target_of_scores(self.scores["bag"])
         metrics: dict[str, float] = {}
-        for level in _levels([self]):
+        for level in self._levels:
             truth, scores = self.at(level)
-            metrics |= measure(level, without_labels(truth, left_out), scores, self.target)
+            measured = target.measure(without_labels(truth, left_out), scores)
+            metrics |= {f"{level}_{name}": value for name, value in measured.items()}
         if self.target is not None and "probability" in self.scores:
             truth = without_labels(self.truth["bag"], left_out)
-            measured = self.target.measure(truth, self.scores["probability"], of_probabilities=True)
+            measured = target.measure(truth, self.scores["probability"], of_probabilities=True)
             metrics |= {f"bag_{name}": value for name, value in measured.items()}
         return metrics
 
@@ -135,7 +141,7 @@ class Result:
     @property
     def levels(self) -> tuple[str, ...]:
         """The levels "bag" and "instance", and "group" where groups are measured."""
-        return _levels(self.folds)
+        return self.folds[0]._levels
 
     def pooled(self, level: str) -> tuple[np.ndarray, np.ndarray]:
         """The truth and the scores of all folds at the level "bag" or "instance", one fold after another."""
@@ -240,10 +246,6 @@ class Result:
         if len(self.folds) == 1:
             del frame["fold"]
         return frame.drop(columns=unlabelled_columns(self, level))
-
-
-def _levels(folds: list[Fold]) -> tuple[str, ...]:
-    return LEVELS if folds[0].groups is None else (*LEVELS, "group")
 
 
 class Predictions(NamedTuple):

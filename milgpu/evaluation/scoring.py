@@ -1,42 +1,15 @@
-"""Metrics by level, such as `bag_auc` and `instance_auc`, and as scorers for scikit-learn."""
+"""Bag metrics, such as `bag_auc`, as scorers for scikit-learn."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.pipeline import Pipeline
 
-from milgpu.core.arrays import as_array
 from milgpu.core.bags import BagsLike, as_bags
 from milgpu.core.dataset import labels_for
-from milgpu.core.targets import Target, bag_metric, metric_for, target_of_classes, target_of_scores
-
-LEVELS = ("bag", "instance")
-
-
-def measure(level: str, y: np.ndarray, scores: np.ndarray, target: Target | None = None) -> dict[str, float]:
-    """Every metric of one level, over the rows that have a label.
-
-    Parameters
-    ----------
-    level : "bag" or "instance"
-        It begins each name.
-    y : ndarray of shape (rows,)
-        The labels' codes; -1 for an unknown one.
-    scores : ndarray of shape (rows,) or (rows, classes)
-    target : Target, optional
-        By default, the classes that the shape of `scores` implies.
-
-    Returns
-    -------
-    dict from str to float
-        Empty if no label is known.
-    """
-    y, scores = as_array(y), as_array(scores)
-    target = target or target_of_scores(scores)
-    return {f"{level}_{name}": value for name, value in target.measure(y, scores).items()}
+from milgpu.core.targets import bag_metric, metric_for, target_of_classes
 
 
 def scorer(name: str = "bag_auc") -> Callable[[Any, BagsLike, ArrayLike], float]:

@@ -46,10 +46,11 @@ class OuterSplit(NamedTuple):
 
 
 class FoldScores(NamedTuple):
-    """A model's `all_scores` on some bags, with any probabilities, and what its search chose."""
+    """A model's `all_scores` on some bags, with any probabilities; what its search chose; and it, if it is kept."""
 
     scores: dict[str, np.ndarray]
     best_params: dict[str, Any] | None
+    model: BagClassifier | None
 
 
 def cross_validate(
@@ -100,7 +101,7 @@ def cross_validate(
     bags = data.bags.staged(learner._staging_device())  # one upload serves all the folds
     data, ties = _with_tied_groups(_without_mask(data, target), bags)
     truth = _truth(data, target)
-    ties = [] if data.bags.schema.allow_overlap else ties
+    measured = _in_measured_groups(data, truth["bag"]) if has_groups else None
     if isinstance(cv, str) and cv == "given":
         splits = _given_splits(data, ties)
         splits_for(target, [split[:2] for split in splits], labels, None, repeats, None)  # checks them
@@ -113,8 +114,8 @@ def cross_validate(
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
         held_out = _out_of_fold_scores(learner, data, bags, splits, keep_models, with_baselines)
-        for number, (scored, model) in enumerate(held_out):
-            folds.append(_fold(data, target, truth, splits[number].test, scored, model, has_groups))
+        for number, scored in enumerate(held_out):
+            folds.append(_fold(data, target, truth, splits[number].test, scored, measured))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
@@ -124,7 +125,7 @@ def cross_validate(
 def _with_tied_groups(data: Dataset, bags: Bags, verbose: bool = True) -> tuple[Dataset, list[np.ndarray]]:
     """The data with their `tied_groups`, and all that ties their bags, as `without_overlap` takes it.
 
-    `bags` are those of the data, on any device.
+    There are no ties under `allow_overlap`. `bags` are those of the data, on any device.
     """
     given = None if data.groups is None else as_groups(data.groups, len(data))
     same = same_bags(bags, data.structures)
@@ -136,6 +137,8 @@ def _with_tied_groups(data: Dataset, bags: Bags, verbose: bool = True) -> tuple[
     if same is not None and verbose:
         count = np.count_nonzero(same != np.arange(len(data)))
         log.info("%s bags repeat the rows, id or structure of another, and are never parted from it", f"{count:,}")
+    if data.bags.schema.allow_overlap:
+        return data, []
     ties = (kept_apart, joined_groups(data.bags, None, same))  # copies do not join large groups
     return data, [names for names in ties if names is not None]
 
@@ -164,7 +167,7 @@ def _classes_to_keep(data: Dataset) -> np.ndarray:
 
 def _out_of_fold_scores(
     learner: BagClassifier, data: Dataset, bags: Bags, splits: list[OuterSplit], keep_models: bool, with_baselines: bool
-) -> Iterator[tuple[FoldScores, BagClassifier | None]]:
+) -> Iterator[FoldScores]:
     """Each split's scores, and its model if that is kept: from its checkpoint, or from a fit, which then gets one."""
     store = checkpoints.current()
     names = []
@@ -182,7 +185,7 @@ def _out_of_fold_scores(
             model = _unpacked(stored, learner) if keep_models else None
             if model is not None or not keep_models:
                 log.info("fold %d was finished before", number)
-                finished[number] = FoldScores(scores, facts["best_params"]), model
+                finished[number] = FoldScores(scores, facts["best_params"], model)
 
     whole = _job(learner, data, bags)
     jobs = (
@@ -203,7 +206,7 @@ def _out_of_fold_scores(
             arrays = scored.scores | (_packed(model) if keep_models else {})
             store.save(names[number], {"best_params": scored.best_params}, arrays)
             store.discard("fit-")
-        yield scored, model if keep_models else None
+        yield scored if keep_models else scored._replace(model=None)
 
 
 def _checkpoint_names(
@@ -229,7 +232,7 @@ def given_splits(data: Dataset) -> list[OuterSplit]:
     list of OuterSplit
     """
     data, ties = _with_tied_groups(data, data.bags, verbose=False)
-    return _given_splits(data, [] if data.bags.schema.allow_overlap else ties)
+    return _given_splits(data, ties)
 
 
 def _given_splits(data: Dataset, ties: list[np.ndarray]) -> list[OuterSplit]:
@@ -315,8 +318,9 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     truth = _truth(data, target)
     if data.labels is not None:
         warn_if_seen(model, bags)
+    measured = _in_measured_groups(data, truth["bag"]) if has_groups else None
     everything = np.arange(len(data))
-    fold = _fold(data, target, truth, everything, _scores_of_fold(model, bags, everything), model, has_groups)
+    fold = _fold(data, target, truth, everything, _scores_of_fold(model, bags, everything), measured)
     return Result(data, target.class_names, [fold])
 
 
@@ -393,7 +397,7 @@ def _scores_of_fold(model: BagClassifier, bags: Bags, test: np.ndarray) -> FoldS
     probabilities = model._probabilities(scores["bag"])
     if probabilities is not None:
         scores = scores | {"probability": probabilities}
-    return FoldScores(scores, getattr(model, "best_params_", None))
+    return FoldScores(scores, getattr(model, "best_params_", None), model)
 
 
 def _fold(
@@ -402,16 +406,15 @@ def _fold(
     truth: dict[str, np.ndarray],
     test: np.ndarray,
     scored: FoldScores,
-    model: BagClassifier | None,
-    measures_groups: bool,
+    measured: np.ndarray | None,
 ) -> Fold:
+    """`measured` is the result of `_in_measured_groups`."""
     held_out = {"bag": truth["bag"][test], "instance": truth["instance"][data.bags.rows_of(test)]}
     groups = None
-    measured = _in_measured_groups(data, truth["bag"]) if measures_groups else None
     if measured is not None and data.groups is not None:
         own = measured[test]
         groups = _mean_by_group(data.groups[test][own], held_out["bag"][own], scored.scores["bag"][own])
-    return Fold(test, scored.scores, held_out, scored.best_params, target, groups, model)
+    return Fold(test, scored.scores, held_out, scored.best_params, target, groups, scored.model)
 
 
 def _in_measured_groups(data: Dataset, truth: np.ndarray) -> np.ndarray | None:

@@ -14,8 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from milgpu.core.metrics import aligned_scores, counts_by_score
-from milgpu.evaluation.results import Result
-from milgpu.evaluation.scoring import LEVELS
+from milgpu.evaluation.results import LEVELS, Result
 from milgpu.report.plots import plots_of
 from milgpu.report.run_files import flattened
 

@@ -132,7 +132,7 @@ def test_configs_agree_with_the_library(command):
     from milgpu.cli.command import CONF, plain
     from milgpu.core.targets import METRICS
     from milgpu.data.public.catalogue import CATALOGUE
-    from milgpu.evaluation.scoring import LEVELS
+    from milgpu.evaluation.results import LEVELS
     from milgpu.train import make_learner
 
     of_scores = [f"{level}_{name}" for level in LEVELS for name in METRICS if not METRICS[name].of_probabilities]

@@ -8,8 +8,8 @@ import torch
 import milgpu
 from milgpu import Bags, Dataset, InputError
 from milgpu.core.arrays import as_array
+from milgpu.core.targets import METRICS
 from milgpu.evaluation.agreement import spearman
-from milgpu.evaluation.scoring import measure
 from milgpu.learners import MILR
 from tests.helpers import arrays, planted
 
@@ -94,7 +94,7 @@ def test_every_part_of_a_data_set(given):
 
 
 def test_scores_for_metrics_and_a_list_of_single_values(given):
-    assert measure("bag", given([0, 1, 1, 0]), given([-1.0, 2.0, -2.0, -3.0]))["bag_auc"] == 0.75
+    assert METRICS["auc"](given([0, 1, 1, 0]), given([-1.0, 2.0, -2.0, -3.0])) == 0.75
     assert spearman(given([1.0, 2.0, 3.0]), given([3.0, 2.0, 1.0])) == pytest.approx(-1)
     assert as_array([given(1), given(0)]).tolist() == [1, 0]
 

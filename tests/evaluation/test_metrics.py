@@ -4,7 +4,7 @@ from sklearn import metrics as sk
 from sklearn.model_selection import cross_val_score
 
 import milgpu
-from milgpu.evaluation.scoring import measure
+from milgpu.core.targets import Binary
 from milgpu.learners import SILLogistic
 from tests.helpers import planted
 
@@ -14,23 +14,23 @@ def test_metrics_are_scikit_learns_with_ties_and_unknown_labels(seed):
     rng = np.random.default_rng(seed)
     labels, all_scores = rng.integers(-1, 2, 60), rng.integers(-3, 4, 60).astype(float)
     y, scores = labels[labels >= 0], all_scores[labels >= 0]
-    assert measure("bag", labels, all_scores) == pytest.approx(
+    assert Binary(np.arange(2)).measure(labels, all_scores) == pytest.approx(
         {
-            "bag_accuracy": sk.accuracy_score(y, scores > 0),
-            "bag_balanced_accuracy": sk.balanced_accuracy_score(y, scores > 0),
-            "bag_auc": sk.roc_auc_score(y, scores),
-            "bag_average_precision": sk.average_precision_score(y, scores),
-            "bag_f1": sk.f1_score(y, scores > 0),
-            "bag_tpr": sk.recall_score(y, scores > 0),
-            "bag_tnr": sk.recall_score(y, scores > 0, pos_label=0),
+            "accuracy": sk.accuracy_score(y, scores > 0),
+            "balanced_accuracy": sk.balanced_accuracy_score(y, scores > 0),
+            "auc": sk.roc_auc_score(y, scores),
+            "average_precision": sk.average_precision_score(y, scores),
+            "f1": sk.f1_score(y, scores > 0),
+            "tpr": sk.recall_score(y, scores > 0),
+            "tnr": sk.recall_score(y, scores > 0, pos_label=0),
         }
     )
 
 
 def test_a_metric_without_its_class_is_nan():
-    found = measure("bag", np.zeros(3, int), np.array([-1.0, 1.0, -2.0]))
+    found = Binary(np.arange(2)).measure(np.zeros(3, int), np.array([-1.0, 1.0, -2.0]))
     undefined = {name for name, value in found.items() if np.isnan(value)}
-    assert undefined == {"bag_auc", "bag_average_precision", "bag_tpr", "bag_balanced_accuracy"}
+    assert undefined == {"auc", "average_precision", "tpr", "balanced_accuracy"}
 
 
 def test_the_scorer_knows_a_positive_class_that_sorts_first():
