@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from milgpu.core.parameters import with_parameters
+from milgpu.core.parameters import parameter, with_parameters
 from milgpu.learners.base import Capabilities, Learner
 
 DIGITS = 6  # of a threshold, after any that all the values of its feature share, as positions in a genome do
@@ -28,6 +28,7 @@ class ReadableLearner(Learner):
         The range of each feature in training, in its own units. It decides how many digits a threshold is given.
     """
 
+    scale: str | None = parameter(default=None)
     span_: np.ndarray = field(init=False)
 
     capabilities = Capabilities(weights=True, cuts=False, cpu_only=True)

@@ -96,34 +96,6 @@ def stump(x: np.ndarray, y: np.ndarray, w: np.ndarray, classes: int) -> Arrays:
     )
 
 
-def leaves(x: np.ndarray, feature: np.ndarray, threshold: np.ndarray, children: np.ndarray) -> np.ndarray:
-    """Find the leaf of each row.
-
-    This is not compiled, because a tree may come from a file and NumPy checks every index.
-
-    Parameters
-    ----------
-    x : ndarray of shape (rows, features)
-    feature, threshold : ndarray of shape (nodes,)
-    children : ndarray of shape (nodes, 2)
-
-    Returns
-    -------
-    ndarray of shape (rows,)
-        Indices of nodes.
-    """
-    node = np.zeros(len(x), np.int64)
-    rows = np.arange(len(x))  # those not yet at a leaf
-    for _ in range(len(feature)):
-        rows = rows[feature[node[rows]] >= 0]
-        if not len(rows):
-            break
-        current = node[rows]
-        goes_right = x[rows, feature[current]] > threshold[current]
-        node[rows] = children[current, goes_right.astype(np.intp)]
-    return node
-
-
 def _compacted(feature: np.ndarray, threshold: np.ndarray, children: np.ndarray, counts: np.ndarray) -> Arrays:
     """Drop the nodes that pruning cut off. A node that no training row reaches gets its parent's counts."""
     kept = [0]

@@ -50,7 +50,6 @@ class APR(ReadableLearner):
     Artificial Intelligence 89, 1997.
     """
 
-    scale: str | None = parameter(default=None)
     margin: float = parameter(
         default=1.0,
         allowed=POSITIVE,

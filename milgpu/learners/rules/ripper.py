@@ -118,7 +118,7 @@ class Ripper:
     def reduced(self, rules: list[Rule]) -> list[Rule]:
         """Without the rules that lengthen the description, tried from the last to the first."""
         covers = [self.cover([rule]) for rule in rules]
-        times_covered = np.sum(covers, 0) if rules else np.zeros(len(self.is_positive))
+        times_covered = np.sum(covers, 0)
         kept = []
         for rule, cover in zip(reversed(rules), reversed(covers), strict=True):
             saving = self._exception_bits(times_covered - cover > 0) - self._exception_bits(times_covered > 0)

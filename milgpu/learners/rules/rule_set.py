@@ -67,7 +67,6 @@ class RuleLearner(ReadableLearner):
         Of the training bags that are positive.
     """
 
-    scale: str | None = parameter(default=None)
     rule_: np.ndarray = field(init=False)
     feature_: np.ndarray = field(init=False)
     low_: np.ndarray = field(init=False)
@@ -106,14 +105,12 @@ class RuleLearner(ReadableLearner):
         scores = np.full(len(x), lowest)
         for number, (negatives, positives) in enumerate(self.bag_counts_):
             own = self.rule_ == number
-            values = x[:, self.feature_[own]]
-            meets = ((values > self.low_[own]) & (values <= self.high_[own])).all(1)
-            miss = np.abs(values - values.clip(self.low_[own], self.high_[own])) @ (
-                1 / self.spread_[self.feature_[own]]
-            )
-            scores = np.maximum(
-                scores, np.where(meets, (positives + 1) / (positives + negatives + 2), -miss / (1 + miss))
-            )
+            features, low, high = self.feature_[own], self.low_[own], self.high_[own]
+            values = x[:, features]
+            meets = ((values > low) & (values <= high)).all(1)
+            miss = np.abs(values - values.clip(low, high)) @ (1 / self.spread_[features])
+            precision = (positives + 1) / (positives + negatives + 2)
+            scores = np.maximum(scores, np.where(meets, precision, -miss / (1 + miss)))
         return torch.from_numpy(scores).to(bags.device)
 
     def _as_text(self, negative: str, positive: str) -> str:

@@ -24,7 +24,7 @@ K_HELP = (
 
 @dataclass(frozen=True)
 class Table:
-    """Training bags as `solvers/splits.py` takes them, which describes the fields. `order` has all the instances."""
+    """Training bags as `solvers/trees.py` takes them, which describes the fields. `order` has all the instances."""
 
     columns: np.ndarray
     order: np.ndarray
@@ -43,7 +43,7 @@ class Table:
         return cls(columns, order, bag, y.astype(np.int64), counts)
 
     def search(self, function: Callable[..., tuple], order: np.ndarray, *more: float) -> tuple:
-        """Call a function of `solvers/splits.py` on some of the rows."""
+        """Call a function of `solvers/trees.py` on some of the rows."""
         return function(self.columns, order, self.bag, self.labels, self.weights, *more)
 
     def counts(self, bags: np.ndarray) -> np.ndarray:
@@ -232,7 +232,6 @@ class TreeLearner(ReadableLearner):
         The negative and the positive training bags that reach each node.
     """
 
-    scale: str | None = parameter(default=None)
     tree_: Forest = field(init=False)
     bag_counts_: np.ndarray = field(init=False)
 

@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import NUMBER, POSITIVE, Rule, one_of
+from milgpu.learners.trees.forest import LEAF, Forest
 from milgpu.runtime.errors import InputError
 
 CONFIDENCE = one_of(None) | Rule("a number above 0 and at most 0.5", lambda v: NUMBER.holds(v) and 0 < v <= 0.5)
@@ -62,11 +63,11 @@ class Tree(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The classes' shares of the weight in each row's leaf, of shape (rows, classes)."""
-        from milgpu.solvers.c45 import leaves
-
         check_is_fitted(self)
         x = validate_data(self, X, dtype=np.float64, reset=False)
-        counts = self.counts_[leaves(x, self.feature_, self.threshold_, self.children_)]
+        values = np.where(self.feature_ == LEAF, np.arange(len(self.feature_)), self.threshold_)
+        leaf_of = Forest.of_tree(self.children_[:, 0], self.children_[:, 1], self.feature_, values, single=False)
+        counts = self.counts_[leaf_of(x).astype(np.intp)]  # each leaf gives its own index
         return counts / counts.sum(1, keepdims=True)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
