@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.solvers.kernels import Gram
+from milgpu.solvers.kernels import Gram, KernelExpansion
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,10 @@ class MixedGram:
     def expand(self, beta: np.ndarray) -> np.ndarray:
         """`A' beta`: the `(points,)` coefficients of the points, from the `(examples,)` ones of the examples."""
         return beta[self.owner] * self.weights
+
+    def expansion(self, beta: np.ndarray, bias: float) -> KernelExpansion:
+        """The decision function of a solution whose `(examples,)` coefficients are `beta`."""
+        return self.base.expansion(self.expand(beta), bias)
 
     def contract(self, values: np.ndarray, beta: np.ndarray) -> np.ndarray:
         """This matrix times `beta`, of shape `(examples,)`, given the `(points,)` product `values = K expand(beta)`."""

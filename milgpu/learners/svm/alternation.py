@@ -90,6 +90,13 @@ class Run:
         self.objectives: list[float] = []
         self.seen: set[Hashable] = set()
 
+    def advance(self, solved: Round) -> bool:
+        """Take a solved SVM, and say whether the run goes on."""
+        self.start = solved.beta
+        self.last = solved
+        self.objectives.append(solved.objective)
+        return self.revise(solved)
+
     def revise(self, solved: Round) -> bool:
         """Set the next SVM, and return False if the run is over. `start` is `solved.beta` unless it is changed."""
         raise NotImplementedError
@@ -136,7 +143,8 @@ def alternate(runs: Sequence[Run], tol: float, max_iter: int) -> None:
             active = [run for run in runs if run.gram.base in grams[first : first + at_once]]
             for _ in range(max_iter):
                 before = len(active)
-                active = _revise(active, [_without_noise(solved, tol) for solved in solve(active, tol, cache)])
+                rounds = zip(active, solve(active, tol, cache), strict=True)
+                active = [run for run, solved in rounds if run.advance(_without_noise(solved, tol))]
                 advance(before - len(active))
                 if not active:
                     break
@@ -183,18 +191,6 @@ def _without_noise(solved: Round, tol: float) -> Round:
     if np.ptp(solved.scores) > max(2 * LEAST_RANGE * tol, ROUNDING):
         return solved
     return replace(solved, scores=np.full_like(solved.scores, solved.scores.mean()))
-
-
-def _revise(runs: list[Run], rounds: list[Round]) -> list[Run]:
-    """Give every run its solved SVM, and return the runs that go on."""
-    going_on = []
-    for run, solved in zip(runs, rounds, strict=True):
-        run.start = solved.beta
-        run.last = solved
-        run.objectives.append(solved.objective)
-        if run.revise(solved):
-            going_on.append(run)
-    return going_on
 
 
 def _winner(restarts: list[Run]) -> Run:
@@ -246,7 +242,7 @@ class AlternatingLearner(KernelLearner):
         return solutions
 
     def _keep(self, svm: Round, objectives: list[float]) -> None:
-        self._keep_run(svm.gram.base.expansion(svm.gram.expand(svm.beta), svm.bias), svm.scores, objectives)
+        self._keep_run(svm.gram.expansion(svm.beta, svm.bias), svm.scores, objectives)
 
     def _keep_run(self, expansion: KernelExpansion, scores: np.ndarray, objectives: list[float]) -> None:
         self._keep_expansion(expansion, scores)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import field, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import CLASS_WEIGHT, NOT_NEGATIVE, NUMBER, POSITIVE, SEED, at_least, one_of
 from milgpu.core.spaces import Range
-from milgpu.core.targets import Classes, Regression
+from milgpu.core.targets import Regression
 from milgpu.fitting.constancy import warn_if_collapsed
 from milgpu.fitting.protocol import shared_codes, solved_in_groups
 from milgpu.learners.base import Capabilities, Learner, Solution, Task, parameter, with_parameters
@@ -20,13 +20,16 @@ from milgpu.runtime.errors import InputError
 from milgpu.solvers.kernels import KERNELS, Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.landmarks import LandmarkGram, LandmarkSampler, problems_that_fit
 from milgpu.solvers.svm import SVMSolution, solve_svm
-from milgpu.solvers.svm.batch import LEAST_RANGE
+from milgpu.solvers.svm.batch import LEAST_RANGE, AnyGram
 from milgpu.solvers.svm.regression import solve_svr
 
 MOST_FOR_ALL_FOLDS = 10_000  # instances
-log = logging.getLogger(__name__)
-
 MANY_INSTANCES = 50_000  # an exact fit of more suggests landmarks
+C_HELP = "The cost of a unit of slack. A lower one regularises more."
+CLASS_WEIGHT_HELP = 'Multiplies C for each class. "balanced" evens out the two classes.'
+EPSILON_HELP = "For regression, the error that costs nothing, in standard deviations of the training labels."
+
+log = logging.getLogger(__name__)
 
 
 @with_parameters
@@ -50,18 +53,10 @@ class KernelLearner(Learner):
         help='The coefficient of the "rbf" and "poly" kernels. "auto" is 1 / features, and "scale" divides that by '
         "the variance of all feature values.",
     )
-    C: float = parameter(
-        default=1.0,
-        kw_only=False,
-        allowed=POSITIVE,
-        search=Range(1e-2, 1e5, log=True),
-        help="The cost of a unit of slack. A lower one regularises more.",
-    )
+    C: float = parameter(default=1.0, kw_only=False, allowed=POSITIVE, search=Range(1e-2, 1e5, log=True), help=C_HELP)
     degree: int = parameter(default=3, allowed=at_least(1), help='The degree of the "poly" kernel.')
     coef0: float = parameter(default=0.0, allowed=NUMBER, help='The constant term of the "poly" kernel.')
-    class_weight: dict[Any, float] | str | None = parameter(
-        default=None, allowed=CLASS_WEIGHT, help='Multiplies C for each class. "balanced" evens out the two classes.'
-    )
+    class_weight: dict[Any, float] | str | None = parameter(default=None, allowed=CLASS_WEIGHT, help=CLASS_WEIGHT_HELP)
     tol: float = parameter(default=1e-3, allowed=POSITIVE, help="The optimality gap at which the SVM solver stops.")
     expansion_: KernelExpansion = field(init=False)
 
@@ -99,13 +94,13 @@ class KernelLearner(Learner):
         points = Points(bags.x if x is None else x)
         return [Gram(points, kernel) for kernel in self._kernels(bags, tasks)]
 
-    def _class_costs(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """C for the negative and the positive class, given examples with labels `y` that count `counts` times each."""
-        return self.C * cast(Classes, self.target_).class_weights(self.class_weight, y, counts)
-
     def _costs(self, y: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The solver's C for each of the examples with labels `y` that count `counts` times each."""
-        return self._class_costs(y, counts)[y] * counts
+        return svm_problem(self, y, counts)[1]
+
+    def _keep_svm(self, gram: AnyGram, svms: SVMSolution, problem: int) -> None:
+        """Take one SVM of a batch as the model."""
+        self._keep_expansion(gram.expansion(svms.beta[problem], svms.bias[problem]), svms.scores[problem])
 
     def _keep_expansion(self, expansion: KernelExpansion, scores: np.ndarray) -> None:
         """Take a decision function as the model. `scores` are those of the pool, or their `extremes`."""
@@ -169,13 +164,11 @@ class LandmarkLearner(KernelLearner):
             return solved_in_groups(tasks, (_features_key(bags, task) for task in tasks), solve)
 
     def _suggest_landmarks(self, bags: Bags, tasks: Sequence[Task]) -> None:
-        if len(bags.x) > MANY_INSTANCES:
-            n_instances = max(int(bags.sizes[task.train].sum()) for task in tasks)
-            if n_instances > MANY_INSTANCES:
-                log.info(
-                    "an exact fit of %s instances is slow; try landmarks=500 (learner.landmarks=500)",
-                    f"{n_instances:,}",
-                )
+        n_instances = max(int(bags.sizes[task.train].sum()) for task in tasks)
+        if n_instances > MANY_INSTANCES:
+            log.info(
+                "an exact fit of %s instances is slow; try landmarks=500 (learner.landmarks=500)", f"{n_instances:,}"
+            )
 
     def _grams(self, bags: Bags, tasks: Sequence[Task], x: Tensor | None = None) -> list[Gram]:
         if self.landmarks is None:
@@ -213,11 +206,7 @@ def _features_key(bags: Bags, task: Task) -> Hashable:
 class RegressingLearner(LandmarkLearner):
     """A kernel learner that takes `target="regression"`."""
 
-    epsilon: float = parameter(
-        default=0.1,
-        allowed=NOT_NEGATIVE,
-        help="For regression, the error that costs nothing, in standard deviations of the training labels.",
-    )
+    epsilon: float = parameter(default=0.1, allowed=NOT_NEGATIVE, help=EPSILON_HELP)
 
     capabilities = LandmarkLearner.capabilities.extended([Regression], ["epsilon"], same_labels=False)
 

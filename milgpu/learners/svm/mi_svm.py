@@ -9,7 +9,7 @@ prediction alike.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +56,9 @@ class _Relabelling(Run):
         self.bags = bags
         self.counts = np.repeat(task.counts(bags), bags.sizes)
         self.latent = (np.repeat(y, bags.sizes) == 1) & (self.counts > 0)  # the rows whose labels are unknown
-        self.class_costs = task.learner._class_costs(self.latent.astype(np.int64), self.counts)
+        learner = task.learner
+        inherited = self.latent.astype(np.int64)
+        self.class_costs = learner.C * learner.target_.class_weights(learner.class_weight, inherited, self.counts)
         super().__init__(gram, *self._signs_and_costs(self.latent))
         self.is_new(self.latent)
 
@@ -104,21 +106,19 @@ class MISVMBag(RegressingLearner, AlternatingLandmarkLearner):
             [_Regressing(gram, bags, task, init) for init in self._inits()]
             for gram, task in zip(grams, tasks, strict=True)
         ]
-        _regress_all(self, [search for searches in by_task for search in searches])
+        _regress_all([run for restarts in by_task for run in restarts], self.tol, self.max_iter)
         solutions = []
-        for task, searches in zip(tasks, by_task, strict=True):
-            winner = min(searches, key=lambda search: float(np.float32(search.best.objective)))  # a tie stays a tie
+        for task, restarts in zip(tasks, by_task, strict=True):
+            winner = min(restarts, key=lambda run: float(np.float32(run.best.objective)))  # a tie stays a tie
             bag_scores = np.maximum.reduceat(winner.best.scores[: bags.n_instances], bags.starts)
-            solutions.append(
-                Solution(task.learner.target_.scores(bag_scores), partial(task.learner._keep_search, winner))
-            )
+            finish = partial(task.learner._keep_svr, winner.best, winner.objectives)
+            solutions.append(Solution(task.learner.target_.scores(bag_scores), finish))
         return solutions
 
-    def _keep_search(self, search: "_Regressing") -> None:
-        best = search.best
+    def _keep_svr(self, svr: Round, objectives: list[float]) -> None:
         mean, deviation = self.target_.units
-        expansion = search.gram.expansion(best.beta * deviation, best.bias * deviation + mean)
-        self._keep_run(expansion, best.scores * deviation, search.objectives)
+        expansion = svr.gram.expansion(svr.beta * deviation, svr.bias * deviation + mean)
+        self._keep_run(expansion, svr.scores * deviation, objectives)
 
     def _runs(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[list[Run]]:
         codes = [task.codes(bags, y) for task in tasks]
@@ -252,96 +252,73 @@ class _Combining(Run):
         return self.is_new(members) and not stalled
 
 
-class Found(NamedTuple):
-    """An SVR in standard units, and its objective when every bag scores as its best instance."""
+class _Regressing(Run):
+    """Each round is an SVR, in standard units, on the last one's primary instances.
 
-    objective: float
-    beta: np.ndarray
-    bias: float
-    scores: np.ndarray
-
-
-class _Regressing:
-    """One run of the alternation. The points of its Gram matrix are the instances, and then every bag's centroid.
-
-    Attributes
-    ----------
-    y, counts : ndarray of shape (points,)
-        Each point's inherited label, and how much it counts in the next SVR.
-    start : ndarray of shape (points,)
-        The first guess at that SVR's coefficients.
-    best : Found
-    objectives : list of float
+    The points of its Gram matrix are the instances, and then every bag's centroid. Each has its bag's label.
     """
 
-    best: Found
+    best: Round
 
     def __init__(self, gram: Gram, bags: Bags, task: Task, init: str) -> None:
-        self.gram = gram
         self.bags = bags
-        self.task = task
-        self.labels = task.codes(bags)
+        self.learner = task.learner
         self.bag_counts = task.counts(bags)
         self.owner = np.concatenate([np.repeat(np.arange(len(bags)), bags.sizes), np.arange(len(bags))])
-        self.y = self.labels[self.owner]
-        if init == "centroid":
-            self.counts = np.pad(self.bag_counts, (bags.n_instances, 0))
-        else:
-            self.counts = np.pad(np.repeat(self.bag_counts / bags.sizes, bags.sizes), (0, len(bags)))
-        self.start = np.zeros(len(gram))
-        self.objectives: list[float] = []
-        self._seen: set[bytes] = set()
+        self.codes = task.codes(bags)[self.owner]
+        self.labels = self.learner.target_.standardised(task.codes(bags))
         distances = gram.points.squared_distances
         self._remoteness = distances / (distances.max() or 1.0)
+        if init == "centroid":
+            counts = np.pad(self.bag_counts, (bags.n_instances, 0))
+        else:
+            counts = np.pad(np.repeat(self.bag_counts / bags.sizes, bags.sizes), (0, len(bags)))
+        super().__init__(gram, *svm_problem(self.learner, self.codes, counts))
 
-    def revise(self, beta: np.ndarray, bias: float, scores: np.ndarray) -> bool:
-        """Take a solved SVR and set the next, on its primary instances. Return False if the run is over."""
-        learner = self.task.learner
-        labels = learner.target_.standardised(self.labels)
-        errors = np.abs(np.maximum.reduceat(scores[: self.bags.n_instances], self.bags.starts) - labels)
-        slack = self.bag_counts @ np.maximum(errors - learner.epsilon, 0)
-        objective = float(beta @ (scores - bias) / 2 + learner.C * slack)
-        if objective < min(self.objectives, default=np.inf):
-            self.best = Found(objective, beta.copy(), bias, scores.copy())
-        self.objectives.append(objective)
+    def round_of(self, beta: np.ndarray, bias: float, scores: np.ndarray) -> Round:
+        """A solved SVR, and its objective when every bag scores as its best instance."""
+        errors = np.abs(np.maximum.reduceat(scores[: self.bags.n_instances], self.bags.starts) - self.labels)
+        slack = self.bag_counts @ np.maximum(errors - self.learner.epsilon, 0)
+        objective = float(beta @ (scores - bias) / 2 + self.learner.C * slack)
+        return Round(self.gram, beta.copy(), bias, scores.copy(), objective)
 
-        primary = best_instances(self._ranking(scores, labels), self.bags.starts, self.bags.sizes)
-        self.counts = np.zeros(len(self.gram))
-        self.counts[primary] = self.bag_counts
+    def revise(self, solved: Round) -> bool:
+        rounds_since_best = len(self.objectives) - 1 - int(np.argmin(self.objectives))
+        if not rounds_since_best:
+            self.best = solved
+        primary = best_instances(self._ranking(solved.scores), self.bags.starts, self.bags.sizes)
+        counts = np.zeros(len(self.gram))
+        counts[primary] = self.bag_counts
+        self.y, self.costs = svm_problem(self.learner, self.codes, counts)
         self.start = np.zeros(len(self.gram))
-        self.start[primary] = np.bincount(self.owner, beta)
-        state = primary[self.bag_counts > 0].tobytes()
-        is_new = state not in self._seen
-        self._seen.add(state)
-        return is_new and len(self.objectives) - int(np.argmin(self.objectives)) <= PATIENCE
+        self.start[primary] = np.bincount(self.owner, solved.beta)
+        return self.is_new(primary[self.bag_counts > 0]) and rounds_since_best < PATIENCE
 
-    def _ranking(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """The points' scores, with the ties on the edges of the tube broken. The bags' `labels` are standardised.
+    def _ranking(self, scores: np.ndarray) -> np.ndarray:
+        """The points' scores, with the ties on the edges of the tube broken.
 
         A bag's free support vectors all score exactly `label - epsilon` or `label + epsilon`, so the solver's noise
         would choose among them. The one that is farthest from the mean wins, whatever their order.
         """
-        learner = self.task.learner
-        own_labels = labels[self.owner]
+        learner = self.learner
+        own_labels = self.labels[self.owner]
         nearer_edge = own_labels + np.where(scores > own_labels, learner.epsilon, -learner.epsilon)
         is_on_edge = np.abs(scores - nearer_edge) < learner.tol
         return np.where(is_on_edge, nearer_edge + learner.tol * self._remoteness, scores)
 
 
-def _regress_all(learner: Any, searches: Sequence[_Regressing]) -> None:
-    """Take every search to its end or to `learner.max_iter` rounds, as one batch of SVRs in each round."""
-    grams = list(dict.fromkeys(search.gram for search in searches))
+def _regress_all(runs: Sequence[_Regressing], tol: float, max_iter: int) -> None:
+    """Take every run to its end or to `max_iter` rounds, as one batch of SVRs in each round."""
+    grams = list(dict.fromkeys(run.gram.base for run in runs))
     at_once = matrices_that_fit(len(grams[0]), grams[0].x.device)
     cache: dict[Any, Any] = {}
     for first in range(0, len(grams), at_once):
-        active = [search for search in searches if search.gram in grams[first : first + at_once]]
-        for _ in monitor.counted("rounds", range(learner.max_iter)):
-            problems = [svm_problem(search.task.learner, search.y, search.counts) for search in active]
-            y, costs = np.array(problems).swapaxes(0, 1)
-            epsilon = np.array([search.task.learner.epsilon for search in active], np.float64)
-            start = np.array([search.start for search in active])
-            svrs = solve_svr([own.gram for own in active], y, costs, epsilon, tol=learner.tol, start=start, cache=cache)
+        active = [run for run in runs if run.gram in grams[first : first + at_once]]
+        for _ in monitor.counted("rounds", range(max_iter)):
+            y, costs, start = np.array([(run.y, run.costs, run.start) for run in active]).swapaxes(0, 1)
+            epsilon = np.array([run.learner.epsilon for run in active], np.float64)
+            svrs = solve_svr([run.gram.base for run in active], y, costs, epsilon, tol=tol, start=start, cache=cache)
             solved = zip(active, svrs.beta, svrs.bias.tolist(), svrs.scores, strict=True)
-            active = [search for search, beta, bias, scores in solved if search.revise(beta, bias, scores)]
+            active = [run for run, *svr in solved if run.advance(run.round_of(*svr))]
             if not active:
                 break

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from milgpu.core.spaces import Range
 from milgpu.core.targets import Regression
 from milgpu.learners.base import Capabilities, Learner, Solution, Task, parameter, with_parameters
 from milgpu.learners.summaries import SummaryLearner, bag_quantiles
-from milgpu.learners.svm.kernel import bag_problem, check_collapse, solve_tasks
+from milgpu.learners.svm.kernel import C_HELP, CLASS_WEIGHT_HELP, EPSILON_HELP, bag_problem, check_collapse, solve_tasks
 from milgpu.preprocessing.scaling import Scaler
 from milgpu.solvers.kernels import Gram, Kernel, KernelExpansion, Points
 from milgpu.solvers.svm import SVMSolution
@@ -29,21 +30,9 @@ class BagSVM(Learner):
     A subclass defines `fit_batch`.
     """
 
-    C: float = parameter(
-        default=10.0,
-        kw_only=False,
-        allowed=POSITIVE,
-        search=Range(1e-1, 1e3, log=True),
-        help="The cost of a unit of slack. A lower one regularises more.",
-    )
-    class_weight: dict[object, float] | str | None = parameter(
-        default=None, allowed=CLASS_WEIGHT, help='Multiplies C for each class. "balanced" evens out the two classes.'
-    )
-    epsilon: float = parameter(
-        default=0.1,
-        allowed=NOT_NEGATIVE,
-        help="For regression, the error that costs nothing, in standard deviations of the training labels.",
-    )
+    C: float = parameter(default=10.0, kw_only=False, allowed=POSITIVE, search=Range(1e-1, 1e3, log=True), help=C_HELP)
+    class_weight: dict[Any, float] | str | None = parameter(default=None, allowed=CLASS_WEIGHT, help=CLASS_WEIGHT_HELP)
+    epsilon: float = parameter(default=0.1, allowed=NOT_NEGATIVE, help=EPSILON_HELP)
     tol: float = parameter(default=1e-3, allowed=POSITIVE, help="The optimality gap at which the solver stops.")
 
     capabilities = Capabilities(weights=True, same_labels=False).extended(

@@ -91,16 +91,13 @@ class MISMO(RegressingLearner):
         """As many tasks are solved at a time as have matrices that fit in memory."""
         kernel_of = dict(zip(map(id, tasks), self._kernels(bags, tasks), strict=True))
 
-        def solve_some(some: list[Task]) -> list[Solution]:
+        def solve_some(some: list[Task]) -> Iterator[Solution]:
             kernels = [kernel_of[id(task)] for task in some]
             grams = self._bag_grams(list(dict.fromkeys(kernels)), bags)
-            svms = solve_tasks(
-                [grams[kernel] for kernel in kernels], some, (bag_problem(bags, task, y) for task in some)
-            )
-            return [
-                Solution(svms.scores[p], partial(task.learner._keep, bags, kernels[p], svms, p))
-                for p, task in enumerate(some)
-            ]
+            problems = (bag_problem(bags, task, y) for task in some)
+            svms = solve_tasks([grams[kernel] for kernel in kernels], some, problems)
+            for p, task in enumerate(some):
+                yield Solution(svms.scores[p], partial(task.learner._keep, bags, kernels[p], svms, p))
 
         return solved_in_groups(tasks, kernel_of.values(), solve_some, bag_matrices_that_fit(bags))
 

@@ -8,9 +8,7 @@ import numpy as np
 from milgpu.core.bags import Bags
 from milgpu.learners.base import Solution, Task, with_parameters
 from milgpu.learners.svm.kernel import RegressingLearner, extremes, solve_tasks, svm_problem
-from milgpu.solvers.kernels import Gram
 from milgpu.solvers.landmarks import solve_landmark_svm
-from milgpu.solvers.svm import SVMSolution
 
 
 @with_parameters
@@ -43,10 +41,9 @@ class SIL(RegressingLearner):
             bag_scores = np.maximum.reduceat(svms.scores, bags.starts, axis=1)
         else:
             bag_scores = np.add.reduceat(svms.scores, bags.starts, axis=1) / bags.sizes
-        return [Solution(bag_scores[p], partial(task.learner._keep, grams[p], svms, p)) for p, task in enumerate(tasks)]
-
-    def _keep(self, gram: Gram, svms: SVMSolution, problem: int) -> None:
-        self._keep_expansion(gram.expansion(svms.beta[problem], svms.bias[problem]), svms.scores[problem])
+        return [
+            Solution(bag_scores[p], partial(task.learner._keep_svm, grams[p], svms, p)) for p, task in enumerate(tasks)
+        ]
 
     def _fit_on_landmarks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
         signs, costs = zip(*(_on_inherited_labels(bags, y, task) for task in tasks), strict=True)

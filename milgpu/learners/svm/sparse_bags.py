@@ -5,7 +5,7 @@ kinds of example: the instances of negative bags; those of positive bags, each w
 it; and one for each positive bag. So a positive bag's instances are among the points twice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from milgpu.core.rules import FRACTION, NOT_NEGATIVE, one_of
 from milgpu.fitting.protocol import shared_codes, solved_in_groups
 from milgpu.learners.base import Solution, Task, parameter, with_parameters
 from milgpu.learners.svm.alternation import AlternatingLearner, Examples, Round, Run
-from milgpu.learners.svm.kernel import KernelLearner, extremes
+from milgpu.learners.svm.kernel import KernelLearner, svm_problem
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.mixtures import MixedGram
 from milgpu.solvers.svm import SVMSolution, matrices_that_fit, solve_svm
@@ -48,12 +48,11 @@ class SMIL(KernelLearner):
         examples = Examples(bags, shared_codes(bags, tasks))
         gram_of = dict(zip(map(id, tasks), self._grams(bags, tasks), strict=True))
 
-        def solve(some: list[Task]) -> list[Solution]:
+        def solve(some: list[Task]) -> Iterator[Solution]:
             grams, svms = self._solve([gram_of[id(task)] for task in some], examples, some)
             bag_scores = np.maximum.reduceat(svms.scores, bags.starts, axis=1)
-            return [
-                Solution(bag_scores[p], partial(task.learner._keep, grams[p], svms, p)) for p, task in enumerate(some)
-            ]
+            for p, task in enumerate(some):
+                yield Solution(bag_scores[p], partial(task.learner._keep_svm, grams[p], svms, p))
 
         return solved_in_groups(tasks, gram_of.values(), solve, matrices_that_fit(bags.n_instances, bags.device))
 
@@ -67,10 +66,6 @@ class SMIL(KernelLearner):
         margins = np.append(sparse_margins(examples.sizes), np.ones(len(examples.negative_rows)))
         costs = [examples.costs(task) for task in tasks]
         return mixed, solve_svm(mixed, 2.0 * examples.labels - 1, costs, margins=margins, tol=self.tol, cache=cache)
-
-    def _keep(self, gram: AnyGram, svms: SVMSolution, problem: int) -> None:
-        expansion = gram.base.expansion(gram.expand(svms.beta[problem]), svms.bias[problem])
-        self._keep_expansion(expansion, extremes(svms.scores[problem]))
 
 
 @with_parameters
@@ -99,13 +94,12 @@ class SbMIL(SMIL):
     ) -> tuple[Sequence[AnyGram], SVMSolution]:
         cache = {}
         _, rankings = super()._solve(grams, examples, tasks, cache)
-        signs = []
-        costs = []
+        problems = []
         for task, scores in zip(tasks, rankings.scores, strict=True):
             counts = np.repeat(task.counts(examples.bags), examples.bags.sizes)
             labels = task.learner._top_instances(examples, scores, counts)
-            signs.append(2.0 * labels - 1)
-            costs.append(task.learner._costs(labels, counts))
+            problems.append(svm_problem(task.learner, labels, counts))
+        signs, costs = zip(*problems, strict=True)
         return grams, solve_svm(grams, signs, costs, tol=self.tol, cache=cache)
 
     def _top_instances(self, examples: Examples, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:

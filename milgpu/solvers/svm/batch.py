@@ -170,7 +170,10 @@ class SVMSolution:
         """
         f = batch.residual(beta, products)
         gap = batch.gap(beta, f)
-        bias = _bias(batch, beta, f)
+        rounding = 1e-9 * np.abs(beta).max(1, keepdims=True)  # a coefficient this near its bound is not free
+        rising = np.where(beta < batch.hi - rounding, f, -1e300)
+        falling = np.where(beta > batch.lo + rounding, f, 1e300)
+        bias = bias_between(rising, falling)
         objective = -(beta * (batch.y + f - bias[:, None])).sum(1) / 2
         converged = is_feasible(beta, batch.lo, batch.hi) & (gap < tol)
         return cls(beta, bias, products + bias[:, None], objective, gap, converged)
@@ -186,13 +189,12 @@ class SVMSolution:
             )
 
 
-def _bias(batch: Batch, beta: np.ndarray, f: np.ndarray) -> np.ndarray:
-    """The mean residual of the free rows; without any, the middle of the interval that the KKT conditions allow."""
-    rounding = 1e-9 * np.abs(beta).max(1, keepdims=True)  # a coefficient this near its bound is not free
-    can_rise = beta < batch.hi - rounding
-    can_fall = beta > batch.lo + rounding
-    free = can_rise & can_fall
-    mean_of_free = f.sum(1, where=free) / np.maximum(free.sum(1), 1)
-    top = f.max(1, where=can_rise, initial=-1e300)
-    bottom = f.min(1, where=can_fall, initial=1e300)
-    return np.where(free.any(1), mean_of_free, (top + bottom) / 2)
+def bias_between(rising: np.ndarray, falling: np.ndarray) -> np.ndarray:
+    """The mean slope of the free rows; without any, the middle of the interval that the KKT conditions allow.
+
+    The arguments, of shape (problems, n), are the negative gradient as each row rises and as it falls. They are equal
+    in a free row, and beyond all the others in a row that cannot move that way.
+    """
+    free = rising == falling
+    mean_of_free = rising.sum(1, where=free) / np.maximum(free.sum(1), 1)
+    return np.where(free.any(1), mean_of_free, (rising.max(1) + falling.min(1)) / 2)

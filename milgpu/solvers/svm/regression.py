@@ -17,7 +17,7 @@ import numpy as np
 
 from milgpu.solvers.kernels import Gram
 from milgpu.solvers.svm import check_kernels, matrices_that_fit, solve_batch
-from milgpu.solvers.svm.batch import Batch, SVMSolution, feasible, is_feasible
+from milgpu.solvers.svm.batch import Batch, SVMSolution, bias_between, feasible, is_feasible
 
 MOST_ROUNDS = 200
 FIRST_TOL = 0.1  # while many rows still change sides, a rough solution serves as well
@@ -123,18 +123,11 @@ class _Duals:
         rising, falling = self._slopes(problems)
         return rising.max(1) - falling.min(1)
 
-    def _bias(self, problems: np.ndarray) -> np.ndarray:
-        """The mean slope of the free rows; without any, the middle of the interval that the KKT conditions allow."""
-        rising, falling = self._slopes(problems)
-        free = rising == falling
-        mean_of_free = rising.sum(1, where=free) / np.maximum(free.sum(1), 1)
-        return np.where(free.any(1), mean_of_free, (rising.max(1) + falling.min(1)) / 2)
-
     def _change_sides(self, problems: np.ndarray) -> np.ndarray:
         """Move the rows at zero to the side of their residual, and say in which problems any has moved."""
         beta = self.beta[problems]
         rising, falling = self._slopes(problems)
-        residual = self.y[problems] - self.products[problems] - self._bias(problems)[:, None]
+        residual = self.y[problems] - self.products[problems] - bias_between(rising, falling)[:, None]
         wanted = np.where(residual > 0, 1.0, -1.0)
         each = np.arange(len(problems))
         wanted[each, rising.argmax(1)] = 1.0  # the pair that violates most can then move, whatever the bias
@@ -147,7 +140,7 @@ class _Duals:
 
     def solution(self, tol: float) -> SVMSolution:
         everything = np.arange(len(self.y))
-        bias = self._bias(everything)
+        bias = bias_between(*self._slopes(everything))
         gap = self._gaps(everything)
         objective = (self.beta * (self.products / 2 - self.y) + self.epsilon * np.abs(self.beta)).sum(1)
         converged = is_feasible(self.beta, -self.C, self.C) & (gap < tol)
