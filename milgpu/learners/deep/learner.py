@@ -376,7 +376,7 @@ class DeepLearner(Learner):
         if self.encoder is None:
             width = self.hidden[-1] if self.hidden else self.n_features_in_
             return MLPEncoder(self.n_features_in_, self.hidden, self.dropout), width
-        patch_shape = self._patch_shape()
+        patch_shape = self.schema_.patch_shape
         if patch_shape:
             encoder: nn.Module = PatchEncoder(made(self.encoder, patch_shape[2]), patch_shape)
         else:
@@ -386,15 +386,12 @@ class DeepLearner(Learner):
             raise InputError(f"the encoder must give (instances, width); it gave an instance the shape {shape}")
         return encoder, shape[0]
 
-    def _patch_shape(self) -> tuple[int, ...] | None:
-        return self.schema_.patch_shape if hasattr(self, "schema_") else None
-
     def _dtype(self) -> torch.dtype:
         return torch.float64 if self.precision == "float64" else torch.float32
 
     def _budget(self) -> int:
         usual = HOST_INSTANCES if resolve_device(self.device) == HOST else DEVICE_INSTANCES
-        if self._patch_shape():  # a convolution holds many values for each pixel
+        if self.schema_.patch_shape:  # a convolution holds many values for each pixel
             usual = max(1, usual * FEATURES_OF_USUAL // max(self.n_features_in_, FEATURES_OF_USUAL))
         return self.max_instances or usual
 

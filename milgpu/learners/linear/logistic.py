@@ -97,7 +97,7 @@ class LogisticLearner(Learner):
             self._warn_unless_converged(result.converged.cpu().numpy(), result.gradient_norm.cpu().numpy())
             for task, own_w, own_b in zip(some, w / deviations, b, strict=True):
                 model = task.learner
-                model._keep_values(own_w, own_b)
+                model._take_coef(own_w, own_b)
                 solutions.append(Solution(model._score_bags(bags).cpu().numpy(), partial(model._check_coef, bags)))
         return solutions
 
@@ -112,8 +112,8 @@ class LogisticLearner(Learner):
         deviations = feature_variance(bags).sqrt()
         return bags.with_features(bags.x / deviations), deviations
 
-    def _keep_values(self, w: Tensor, b: Tensor) -> None:
-        """The coefficients are kept in the labels' own units."""
+    def _take_coef(self, w: Tensor, b: Tensor) -> None:
+        """The coefficients are kept in the labels' own units, if those have any."""
         mean, deviation = self.target_.units
         self.coef_ = w.cpu().numpy() * deviation
         self.intercept_ = float(b) * deviation + mean
@@ -121,9 +121,8 @@ class LogisticLearner(Learner):
     def _check_coef(self, bags: Bags) -> None:
         if not self._is_inner_fold:
             scores = self._score_instances(bags)
-            warn_if_collapsed(
-                self, torch.stack([scores.min(), scores.max()]).cpu().numpy() / self.target_.units[1], 1e-9
-            )
+            extremes = torch.stack([scores.min(), scores.max()]).cpu().numpy()
+            warn_if_collapsed(self, extremes / self.target_.units[1], 1e-9)
 
     def _warn_unless_converged(self, converged: np.ndarray, gradient_norms: np.ndarray) -> None:
         if not converged.all():
@@ -166,8 +165,7 @@ class LogisticLearner(Learner):
         return [Solution(bag_scores[p], partial(task.learner._keep, bags, w[p], b[p])) for p, task in enumerate(tasks)]
 
     def _keep(self, bags: Bags, w: Tensor, b: Tensor) -> None:
-        self.coef_ = w.cpu().numpy().copy()
-        self.intercept_ = float(b)
+        self._take_coef(w, b)
         self._check_coef(bags)
 
     def _check_scores(self, bags: Bags, train: np.ndarray) -> None:

@@ -183,9 +183,8 @@ class Member:
     name : str
     bag_scores, instance_scores : list of ndarray
         Held out, for each fold. The latter only where they were asked for.
-    folds : list of Fit
-    final : Fit or None
-        To all the bags.
+    fits : list of Fit
+        To each fold, and last to all the bags.
     error : Exception or None
         Why it has none of these.
     """
@@ -193,14 +192,8 @@ class Member:
     name: str
     bag_scores: list[np.ndarray] = field(default_factory=list)
     instance_scores: list[np.ndarray] = field(default_factory=list)
-    folds: list[Fit] = field(default_factory=list)
-    final: Fit | None = None
+    fits: list[Fit] = field(default_factory=list)
     error: Exception | None = None
-
-    def model(self) -> BagClassifier:
-        """The learner, fitted to all the bags."""
-        assert self.final is not None
-        return self.final.model
 
     def reason(self) -> str:
         """Its error in one line, or ""."""
@@ -283,7 +276,7 @@ class Ensembling:
 
         model = self.model
         kept = np.flatnonzero(weights)
-        model.members_ = {members[index].name: members[index].model() for index in kept}
+        model.members_ = {members[index].name: members[index].fits[-1].model for index in kept}
         model.coef_ = (weights[kept] / deviations[kept].T).T * slope
         model.intercept_ = intercept - (model.coef_ * means[kept]).sum(0)
         model.limit_ = max_log_odds(self.job)
@@ -298,7 +291,7 @@ class Ensembling:
         """A fold's model is this one, with the members that were fitted to that fold."""
         fits = [Fit.of(self.bags, model)]
         for fold in range(len(self.splits)):
-            fold_members = {member.name: member.folds[fold].model for member in members}
+            fold_members = {member.name: member.fits[fold].model for member in members}
             fits.append(Fit.of(self.bags, model._with(members_=fold_members)))
         model.cuts_ = fit_cuts(self.bags, self.job, fits, self.splits)
 
@@ -404,11 +397,11 @@ def _fit_batch(
         member = Member(name)
         for _, test in splits:
             fit = next(fits)
-            member.folds.append(fit)
+            member.fits.append(fit)
             member.bag_scores.append(fit.bag_scores(job.train[test]))
             if with_instances:
                 member.instance_scores.append(fit.model.instance_scores(bags.take(job.train[test])))
-        member.final = next(fits)
+        member.fits.append(next(fits))
         if not all(np.isfinite(scores).all() for scores in (*member.bag_scores, *member.instance_scores)):
             raise InputError("some held-out scores are not finite; look for extreme features")
         yield member

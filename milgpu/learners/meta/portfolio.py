@@ -42,7 +42,7 @@ NAMES: dict[type[Learner], str] = {
     SummaryForest: "summary_forest",
     SummarySVM: "summary_svm",
 }
-_BY_DISTANCES = (MIGraph, MILES, MInD, MISMO, MISVMBag, SIL, SummarySVM)
+_BY_DISTANCES = (MIGraph, MILES, MInD, MISMO, MISVMBag, SIL)  # between instances
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _limits(kind: type[Learner], bags: Bags, target: Target) -> dict[str, Any] |
     """The settings that keep a learner's time linear in many instances; None if it has none."""
     if len(bags) > (MOST_SUMMARIES if kind is SummarySVM else MOST_BAGS) and kind in (SummarySVM, MILES, MIGraph, MInD):
         return None
-    if kind not in _BY_DISTANCES or kind is SummarySVM:
+    if kind not in _BY_DISTANCES:
         return {}
     if bags.n_instances <= MOST_INSTANCES and len(bags) <= MOST_BAGS:
         return {}

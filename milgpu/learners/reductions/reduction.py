@@ -251,15 +251,11 @@ class MIWrapper(Reduction):
         self.estimator_ = self._fitted_to(bags.x, np.repeat(y, bags.sizes), bag_weights(bags, counts=sample_weight))
 
     def _score_bags(self, bags: Bags) -> Tensor:
+        pool = bag_max if self.pooling == "max" else bag_mean
         if not self.target_.is_categorical:
-            return (bag_max if self.pooling == "max" else bag_mean)(self._values(bags.x), bags)
+            return pool(self._values(bags.x), bags)
         q = probabilities(self.estimator_, bags.x)
-        if self.pooling == "geometric":
-            p = bag_mean(q.logit(0.001), bags).sigmoid()
-        elif self.pooling == "mean":
-            p = bag_mean(q, bags)
-        else:
-            p = bag_max(q, bags)
+        p = pool(q.logit(0.001), bags).sigmoid() if self.pooling == "geometric" else pool(q, bags)
         return (p - 0.5).round(decimals=12)  # an even split is negative, in whatever order it was summed
 
 
