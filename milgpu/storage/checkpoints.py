@@ -81,10 +81,7 @@ class Store:
             The facts and the arrays that were saved; None if there is no such checkpoint.
         """
         path = self.path(name)
-        content = b""
-        if processes.rank() == 0 and path.exists():
-            content = path.read_bytes()
-        content = processes.from_first(content)
+        content = processes.from_first(path.read_bytes() if processes.rank() == 0 and path.exists() else b"")
         if not content:
             return None
         try:
@@ -177,7 +174,7 @@ def keeping(folder: str | os.PathLike[str], every: float = 30.0) -> Iterator[Non
     every : float
         A network is saved at most once in this many seconds.
     """
-    store = Store(Path(folder), every)
+    store = Store(Path(folder).expanduser(), every)
     token = _store.set(store)
     try:
         yield

@@ -163,3 +163,14 @@ def test_two_ranks_match_one_process(tmp_path):
     np.testing.assert_allclose(shared.history_, alone.history_, atol=1e-7)
     found = json.loads((tmp_path / "run/metrics.json").read_text())
     assert found == pytest.approx(milgpu.cross_validate(alone, data, 2).metrics)
+
+
+def test_a_folder_under_the_home_is_read_where_it_was_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with checkpoints.keeping("~/work"):
+        store = checkpoints.current()
+        store.save("fold", {"epoch": 3}, {})
+        assert (tmp_path / "work/fold.safetensors").exists()
+        facts, _ = store.load("fold")
+    assert facts["epoch"] == 3
+    assert not (tmp_path / "work").exists()
