@@ -59,17 +59,11 @@ def _read_runs(
     from milgpu.report.comparison.runs import find_runs, read_run
     from milgpu.report.terminal import Progress
 
-    folders = find_runs(roots)
-    runs = []
-    unfinished = {}
-    with monitor.watch(Progress()), monitor.progress("runs", len(folders)) as advance:
-        for folder in folders:
-            run_or_reason = read_run(folder, measures, resamples, seed)
-            if isinstance(run_or_reason, str):
-                unfinished[folder] = run_or_reason
-            else:
-                runs.append(run_or_reason)
-            advance(1)
+    with monitor.watch(Progress()):
+        folders = monitor.counted("runs", find_runs(roots))
+        read = {folder: read_run(folder, measures, resamples, seed) for folder in folders}
+    runs = [run for run in read.values() if not isinstance(run, str)]
+    unfinished = {folder: reason for folder, reason in read.items() if isinstance(reason, str)}
     if not runs:
         message = (
             f"{', '.join(map(str, roots))} holds no finished run of milgpu.train, nor one of milgpu.predict with labels"

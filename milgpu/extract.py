@@ -26,15 +26,7 @@ def main(settings: dict[str, Any]) -> None:
         report = command.build(options, path=str(settings["path"]), out=str(settings["out"]))
     instances, arguments = NEXT.get(source, ("instances", "dataset.path={}"))
     earlier = f" ({report.reused:,} from an earlier run)" if report.reused else ""
-    log.info(
-        "wrote %s: %s %s%s, with %s %s",
-        report.out,
-        f"{report.done:,}",
-        source,
-        earlier,
-        f"{report.instances:,}",
-        instances,
-    )
+    log.info(f"wrote {report.out}: {report.done:,} {source}{earlier}, with {report.instances:,} {instances}")
     log.info("next: python -m milgpu.train %s", arguments.format(shlex.quote(str(report.out))))
 
 

@@ -42,8 +42,8 @@ def main(settings: dict[str, Any]) -> None:
         _, bag_scores = result.pooled("bag")
         log.info("bags predicted: %s", result.target.summarise(bag_scores))
         report(result, settings, about, sets_threshold(model), held_out=False)
-    if settings.get("importance"):
-        report_importance(result, settings)
+        if settings.get("importance"):
+            report_importance(result, settings)
     log.info("results: %s", folder)
 
 

@@ -90,19 +90,17 @@ def _train(
     if getattr(model, "best_params_", None):
         log.info("chosen on all training bags: %s", terminal.parameters(model.best_params_))
     _save(model, folder / MODEL)
-    as_text = write_model_text(folder, model)
-    if as_text:
+    if as_text := write_model_text(folder, model):
         log.info("the model as text: %s", as_text)
-    leaderboard = write_leaderboard(folder, model)
-    if leaderboard:
+    if leaderboard := write_leaderboard(folder, model):
         log.info(leaderboard)
-    try:
-        with monitor.watch(terminal.Progress()):
+    with monitor.watch(terminal.Progress()):
+        try:
             report_instances(result, settings)
-    except InputError as error:  # the model and its results stand
-        log.warning("warning: %s", error)
-    if settings.get("importance"):
-        report_importance(result, settings, metric)
+        except InputError as error:  # the model and its results stand
+            log.warning("warning: %s", error)
+        if settings.get("importance"):
+            report_importance(result, settings, metric)
     log.info("results: %s", folder)
     return metric, result.metrics
 
@@ -225,8 +223,7 @@ def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
         raise InputError("the data came with held-out bags of their own; leave out test_path, or the splits")
     for name in ("ignore", "instance_label", "instance_id", "coords", "group", "weight", "split", "splits"):
         options.pop(name, None)  # `like` carries these over to the columns that the test file has
-    test = build(options, like=data.bags.schema)
-    return data, test
+    return data, build(options, like=data.bags.schema)
 
 
 def _check_measurable(metric: str, data: "Dataset") -> None:

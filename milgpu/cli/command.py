@@ -64,11 +64,10 @@ def run(main: Callable[[], Any]) -> None:
         sys.exit(130)
 
 
-def _in_free_folder(main: Callable[[], Any]) -> None:
+def _in_free_folder(main: Callable[[], Any]) -> Any:
     while True:
         try:
-            main()
-            return
+            return main()
         except StartAgain:
             time.sleep(1)
 
@@ -160,8 +159,12 @@ def announce_device(name: str) -> Any:
 
     `auto` and `cuda` take the GPU of a `torchrun` process's local rank, and deal a sweep's jobs over the GPUs.
     """
+    from joblib import effective_n_jobs
+
     from milgpu.runtime.device import count_gpus, describe_device, device_of_job, resolve_device, share_gpu, usable_gpus
 
+    config = HydraConfig.get()
+    is_sweep = config.mode == RunMode.MULTIRUN
     if int(os.environ.get("RANK", "0")) > 0:
         log.setLevel(logging.ERROR)  # the first process says it all
     n_gpus = count_gpus() if name in ("auto", "cuda") else 0
@@ -171,18 +174,11 @@ def announce_device(name: str) -> Any:
     if n_gpus and "LOCAL_RANK" in os.environ:
         name = f"cuda:{usable_gpus()[int(os.environ['LOCAL_RANK']) % n_gpus]}"
     elif n_gpus:
-        dealt = device_of_job(HydraConfig.get().job.num if HydraConfig.get().mode == RunMode.MULTIRUN else 0)
+        dealt = device_of_job(config.job.num if is_sweep else 0)
         name = str(dealt) if dealt.type == "cuda" else name
     device = resolve_device(name)
     if device.type == "cuda":
-        share_gpu(math.ceil(_jobs_at_once() / max(1, n_gpus)))
+        jobs_at_once = effective_n_jobs(config.launcher.get("n_jobs", 1)) if is_sweep else 1  # on this machine
+        share_gpu(math.ceil(jobs_at_once / max(1, n_gpus)))
     log.info("device: %s", describe_device(device))
     return device
-
-
-def _jobs_at_once() -> int:
-    """How many jobs of a sweep may run on this machine at the same time."""
-    from joblib import effective_n_jobs
-
-    config = HydraConfig.get()
-    return effective_n_jobs(config.launcher.get("n_jobs", 1)) if config.mode == RunMode.MULTIRUN else 1

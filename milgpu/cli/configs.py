@@ -50,8 +50,8 @@ def completed(path: Path) -> str:
     for included in own.get("defaults", []):
         if isinstance(included, dict):  # a config group, such as the aggregator
             config = {key: value for key, value in config.items() if key not in included}
-        elif included.strip("/").partition("@")[0] in FAMILIES:
-            shared = declared_config(FAMILIES[included.strip("/").partition("@")[0]])
+        elif family := FAMILIES.get(included.strip("/").partition("@")[0]):
+            shared = declared_config(family)
             config = {key: value for key, value in config.items() if key not in shared or shared[key] != value}
     if not config:
         return head

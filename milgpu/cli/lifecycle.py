@@ -253,18 +253,15 @@ def _missing_option(config_file: str, options: Iterable[str]) -> str:
 
 def _failed_override(error: ConfigCompositionException) -> str:
     match = re.match(r"Could not override '([^']*)'", str(error))
-    if not match:
-        return _first_lines(error)
-    key = match[1]
     parent = getattr(error.__cause__, "parent_node", None)
-    if isinstance(parent, DictConfig):
-        full_key = str(getattr(error.__cause__, "full_key", key))
+    if match and isinstance(parent, DictConfig):
+        full_key = str(getattr(error.__cause__, "full_key", match[1]))
         parent_key, _, name = full_key.rpartition(".")
         siblings = [str(sibling) for sibling in parent if sibling not in ("_target_", "hydra")]
         kind = f"{parent_key} key".strip()
-        return f"{unknown(kind, name, siblings)}; a new one is +{key}=..."
-    if "/" in key:
-        return f"{key} is no choice here; net takes learner/scorer and learner/aggregator, sil_net the first"
+        return f"{unknown(kind, name, siblings)}; a new one is +{match[1]}=..."
+    if match and "/" in match[1]:
+        return f"{match[1]} is no choice here; net takes learner/scorer and learner/aggregator, sil_net the first"
     return _first_lines(error)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
-from milgpu.core.rules import at_least, one_of
+from milgpu.core.rules import BOOLEAN, at_least
 from milgpu.core.targets import Classes
 from milgpu.data.raw.tiles import check_slide_mpp
 from milgpu.evaluation.cautions import cautions
@@ -14,7 +14,6 @@ from milgpu.learners import Auto, Thresholded
 from milgpu.report import heatmaps, terminal
 from milgpu.report.best_instances import write_best_conformers, write_top_tiles
 from milgpu.report.explanations import write_importance
-from milgpu.report.heatmaps import placed, write_geojson
 from milgpu.report.run_files import write_run
 from milgpu.report.scored_slides import evenly, scored_slides
 from milgpu.runtime import monitor
@@ -26,10 +25,10 @@ def check_reporting(settings: dict[str, Any]) -> None:
     """Refuse wrong settings before any work is done."""
     at_least(0).check("resamples", settings.get("resamples", RESAMPLES))
     for key in ("importance", "top_tiles", "geojson", "best_conformers"):
-        one_of(True, False).check(key, settings.get(key, False))
-    (one_of(True, False) | at_least(0)).check("heatmaps", settings.get("heatmaps", False))
+        BOOLEAN.check(key, settings.get(key, False))
+    (BOOLEAN | at_least(0)).check("heatmaps", settings.get("heatmaps", False))
     check_slide_mpp(settings.get("slide_mpp"))
-    one_of(True, False).check("cv.keep_models", settings.get("cv", {}).get("keep_models", False))
+    BOOLEAN.check("cv.keep_models", settings.get("cv", {}).get("keep_models", False))
 
 
 def report(
@@ -50,8 +49,7 @@ def report(
 def report_importance(result: Result, settings: dict[str, Any], metric: str = Classes.default_metric) -> None:
     """Measure the features of a result that kept its models, by the run's metric if that is one of bags."""
     metric = metric if metric.startswith("bag_") else Classes.default_metric
-    with monitor.watch(terminal.Progress()):
-        table = feature_importance(result, metric=metric, random_state=settings["seed"])
+    table = feature_importance(result, metric=metric, random_state=settings["seed"])
     log.info(write_importance(run_folder(), table))
 
 
@@ -74,9 +72,9 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
         log.info("heat maps: %d of %d slides; heatmaps=true draws them all", len(drawn), len(slides))
     heatmaps.write_maps(folder / "slides", drawn)
     if "geojson" in extras:
-        for slide, pixel in monitor.counted("GeoJSON", placed(slides, settings.get("slide_mpp"))):
+        for slide, pixel in monitor.counted("GeoJSON", heatmaps.placed(slides, settings.get("slide_mpp"))):
             heatmaps.write_table(folder / "slides", slide)  # by which a later run knows the other files for a run's
-            write_geojson(folder / "slides" / f"{slide.stem}.geojson", slide, pixel)
+            heatmaps.write_geojson(folder / "slides" / f"{slide.stem}.geojson", slide, pixel)
     if "top_tiles" in extras:
         write_top_tiles(folder / "top_tiles.png", slides)
 

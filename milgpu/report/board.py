@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from milgpu.report.run_files import flattened
 log = logging.getLogger(__name__)
 
 PR_POINTS = 127  # the most that torch writes
+NOT_SHOWN = re.compile(r"_target_$|(^|\.)space\.")  # among the hyperparameters: classes, and search spaces
 
 
 class Board:
@@ -109,7 +111,7 @@ class Board:
                 self._pr_curve(level, tp, fp)
 
     def _hyperparameters(self, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
-        shown = {key: value for key, value in flattened(settings) if not key.endswith("_target_")}
+        shown = {key: value for key, value in flattened(settings) if not NOT_SHOWN.search(key)}
         shown.update(choices)
         # `add_hparams` would put these in a run of their own, apart from the curves. It would also declare the
         # table's columns, and TensorBoard would take one run's for a whole sweep; without that, it takes every run's.

@@ -1,9 +1,10 @@
 """What a run says of its model beyond the predictions: its features' importance, its leaderboard, or its text."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from milgpu.learners.readable import text_of
@@ -11,14 +12,11 @@ from milgpu.report.plots import literal, save_figure
 from milgpu.report.run_files import as_text, write_csv, write_text
 from milgpu.report.terminal import aligned, format_metric
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 PLOTTED = 25  # features
 PRINTED = 8  # features, or members
 
 
-def write_importance(folder: Path, table: "pd.DataFrame") -> str:
+def write_importance(folder: Path, table: pd.DataFrame) -> str:
     """Write `importance.csv` and `importance.png` from a `feature_importance` table, and give its top as text."""
     rows = list(table.itertuples(index=False))
     write_csv(folder / "importance.csv", list(table), [(as_text(name), *values) for name, *values in rows])
@@ -28,7 +26,7 @@ def write_importance(folder: Path, table: "pd.DataFrame") -> str:
     return aligned([["shuffled feature", f"worsens {metric} by", "sd"], *lines])
 
 
-def importance_plot(table: "pd.DataFrame") -> Figure:
+def importance_plot(table: pd.DataFrame) -> Figure:
     """The first rows of a `feature_importance` table, as bars with their standard deviations."""
     top = table[:PLOTTED]
     figure = Figure((6.4, 1.3 + 0.24 * len(top)), layout="constrained")
@@ -36,9 +34,7 @@ def importance_plot(table: "pd.DataFrame") -> Figure:
     names = [literal(name if len(name) <= 40 else f"{name[:39]}…") for name in top.feature]
     axes.barh(np.arange(len(top)), top.importance, xerr=top.sd, tick_label=names)
     axes.axvline(0, color="grey", linewidth=1)
-    axes.set(
-        ylim=(len(top) - 0.4, -0.6), xlabel=f"how much shuffling worsens {table.attrs.get('metric', 'the metric')}"
-    )
+    axes.set(ylim=(len(top) - 0.4, -0.6), xlabel=f"how much shuffling worsens {table.attrs['metric']}")
     if len(top) < len(table):
         axes.set_title(f"the first {len(top)} of {len(table):,} features", size="medium")
     return figure

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from milgpu.core.survival import kaplan_meier
 from milgpu.evaluation.out_of_fold import share_estimate
-from milgpu.evaluation.results import Result
+from milgpu.evaluation.results import Result, join_folds
 from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.runtime.files import replacing
 
@@ -70,9 +70,8 @@ def kaplan_meier_plot(result: Result) -> Figure:
 
 def true_and_predicted_plot(result: Result) -> Figure:
     """Each held-out bag's prediction over its label, for the first repeat."""
-    folds = result.folds[: len(result.folds) // result.repeats]
-    labels = np.concatenate([fold.truth["bag"] for fold in folds])
-    predictions = np.concatenate([fold.scores["bag"] for fold in folds])
+    first = join_folds(result, "bag", 0)
+    labels, predictions = first.codes, first.scores["bag"]
     figure = Figure((5.2, 5.2), layout="constrained")
     axes = figure.subplots()
     axes.scatter(labels, predictions, 14, alpha=float(np.clip(30 / len(labels) ** 0.5, 0.1, 0.7)), linewidths=0)

@@ -157,7 +157,7 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
-def flattened(settings: Mapping[str, Any], prefix: str = "", with_space: bool = False) -> Iterator[tuple[str, Any]]:
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of a nested config, except those that are None.
 
     Parameters
@@ -165,8 +165,6 @@ def flattened(settings: Mapping[str, Any], prefix: str = "", with_space: bool = 
     settings : dict
     prefix : str
         Put before every key.
-    with_space : bool
-        Whether to include a learner's search `space`.
 
     Yields
     ------
@@ -176,8 +174,7 @@ def flattened(settings: Mapping[str, Any], prefix: str = "", with_space: bool = 
     """
     for key, value in settings.items():
         if isinstance(value, Mapping):
-            if with_space or key != "space":
-                yield from flattened(value, f"{prefix}{key}.", with_space)
+            yield from flattened(value, f"{prefix}{key}.")
         elif isinstance(value, int | float):
             yield f"{prefix}{key}", value
         elif value is not None:

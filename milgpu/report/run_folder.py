@@ -6,7 +6,6 @@ import shutil
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,23 +27,7 @@ class FolderInUseError(InputError):
     """A live run has the folder."""
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """What a command leaves in its folder.
-
-    Attributes
-    ----------
-    results : tuple of str
-        The names of the files and folders that it may write. The one that marks a finished run comes first.
-    logs : tuple of str
-        Glob patterns of the files that tell how the results came about, and move with them.
-    """
-
-    results: tuple[str, ...]
-    logs: tuple[str, ...]
-
-
-_RESULTS = (
+_OF_A_RUN = (
     "metrics.json",
     "run.json",
     "bags.csv",
@@ -58,14 +41,14 @@ _RESULTS = (
     "top_tiles.png",
     "best_conformers.sdf",
 )
-_RUN_LOGS = ("train.log", "predict.log", EVENTS)
 _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
-OUTPUTS = {
-    "train": Outputs((*_RESULTS, "folds.csv", "leaderboard.csv", "model.txt", FOLD_MODELS, MODEL), _RUN_LOGS),
-    "predict": Outputs(_RESULTS, _RUN_LOGS),
-    "compare": Outputs(("report.html", "results.csv", "differences.csv", "tables.tex", FIGURES), ("compare.log",)),
-    "study": Outputs(("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS), ("study.log",)),
-    "extract": Outputs((), ("extract.log",)),
+# The names of the files and folders that each command may write. The one that marks a finished run comes first.
+RESULTS: dict[str, tuple[str, ...]] = {
+    "train": (*_OF_A_RUN, "folds.csv", "leaderboard.csv", "model.txt", FOLD_MODELS, MODEL),
+    "predict": _OF_A_RUN,
+    "compare": ("report.html", "results.csv", "differences.csv", "tables.tex", FIGURES),
+    "study": ("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS),
+    "extract": (),
 }
 
 
@@ -121,7 +104,7 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
     folder : Path
         It must be `locked`.
     command : str
-        The one that is about to run: a key of `OUTPUTS`.
+        The one that is about to run: a key of `RESULTS`.
     inputs : collection of Path
         The files that it will read. They stay where they are.
     records : collection of str
@@ -132,8 +115,7 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
     Path or None
         The subfolder, if anything was moved.
     """
-    outputs = OUTPUTS[command]
-    for name in outputs.results:
+    for name in RESULTS[command]:
         if _is_among(folder / name, inputs):
             raise InputError(f"this run would write over its input {folder / name}; choose another hydra.run.dir")
     for place in (folder, folder / "slides", folder / FOLD_MODELS, folder / FIGURES):
@@ -147,7 +129,9 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
     ends_training = was_trained_in and command == "predict"
     if results == staying and not ends_training and not moving.exists():
         return None
-    found = {path for pattern in outputs.logs for path in folder.glob(pattern)}
+    # The logs tell how the results came about, and move with them.
+    patterns = ("train.log", "predict.log", EVENTS) if command in ("train", "predict") else (f"{command}.log",)
+    found = {path for pattern in patterns for path in folder.glob(pattern)}
     logs = sorted(found | {folder / name for name in records if (folder / name).exists()})
     is_a_runs = any(path.suffix == ".log" for path in logs) or folder / "run.json" in results or moving.exists()
     if not is_a_runs:
@@ -174,15 +158,13 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
 
 def _earlier_results(folder: Path, command: str) -> list[Path]:
     """The files that the command would replace, and any others of the run that they belong to."""
-    names = OUTPUTS[command].results
-    slides = []
+    is_run = command in ("train", "predict")
     was_run = any((folder / name).exists() for name in ("run.json", "train.log", f"{EARLIER}/{MOVING}"))
-    if command in ("train", "predict"):
-        names = OUTPUTS["train"].results if was_run else names
-        slides = [
-            path for table in _slide_tables(folder) for path in (*map(table.with_suffix, (".png", ".geojson")), table)
-        ]
-    return [path for path in [*(folder / name for name in names), *slides] if os.path.lexists(path)]
+    paths = [folder / name for name in RESULTS["train" if is_run and was_run else command]]
+    if is_run:
+        for table in _slide_tables(folder):
+            paths += [table.with_suffix(".png"), table.with_suffix(".geojson"), table]
+    return list(filter(os.path.lexists, paths))
 
 
 def _slide_tables(folder: Path) -> Iterator[Path]:

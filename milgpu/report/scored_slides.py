@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import quote
 
 import numpy as np
@@ -17,7 +16,6 @@ from milgpu.core.targets import Target
 from milgpu.core.targets.base import Evidence
 from milgpu.evaluation.results import Result
 
-Item = TypeVar("Item")
 MOST_CELLS = 1500  # along a side of a grid
 ON_GRID = 0.1  # the least share of the instances that have a neighbour one step along, if they lie on a grid
 FEWEST_STEPS = 12  # which do not share a divisor by chance
@@ -150,9 +148,9 @@ def _slides_of(bag: ScoredBag, result: Result) -> Iterator[ScoredSlide]:
         yield ScoredSlide(name, title, coords, bag.of_bag, slice(start, stop), evidence, result.target, tiling)
 
 
-def evenly(items: Sequence[Item], most: int) -> list[Item]:
-    """At most so many of some items, at even steps."""
-    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+def evenly(slides: Sequence[ScoredSlide], most: int) -> list[ScoredSlide]:
+    """At most so many of some slides, at even steps."""
+    return [slides[index] for index in np.linspace(0, len(slides) - 1, min(most, len(slides))).round().astype(int)]
 
 
 def grid_step(coords: np.ndarray) -> float | None:

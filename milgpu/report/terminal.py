@@ -2,9 +2,8 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ class Progress(Monitor):
                 with lock:
                     bar.update(done)
 
-            with nullcontext() if bar.disable else _every_second(partial(advance, 0)):
+            with nullcontext() if bar.disable else _redrawing(advance):
                 yield advance
 
     def scalar(self, tag: str, value: float, step: int) -> None:
@@ -58,13 +57,13 @@ class Progress(Monitor):
 
 
 @contextmanager
-def _every_second(action: Callable[[], None]) -> Iterator[None]:
+def _redrawing(advance: Advance) -> Iterator[None]:
     """A bar is drawn only when it advances, which a long step would put off."""
     ended = threading.Event()
 
     def tick() -> None:
         while not ended.wait(1):
-            action()
+            advance(0)
 
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()
@@ -99,25 +98,24 @@ def describe(data: Dataset, target: Target) -> str:
 
 def parameters(values: Mapping[str, Any]) -> str:
     """Parameters as "C=0.316, kernel=rbf", with floats to three significant digits."""
-    pairs = []
-    for name, value in values.items():
-        pairs.append(f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}")
-    return ", ".join(pairs)
+    shown = {name: f"{value:.3g}" if isinstance(value, float) else value for name, value in values.items()}
+    return ", ".join(f"{name}={value}" for name, value in shown.items())
 
 
-def table(result: Result, intervals: Mapping[str, tuple[float, float]] | None = None) -> str:
+def table(result: Result, intervals: Mapping[str, tuple[float, float]]) -> str:
     """A text table of each metric at each level with labels, with any interval, and the folds' mean and spread."""
     metrics = result.metrics
-    intervals = intervals or {}
     measures = list(result.target.all_metrics if result.has_probabilities else result.target.metrics)
     columns = [["", *measures]]
     for level in result.levels:
         names = [f"{level}_{measure}" for measure in measures]
         if not any(name in metrics for name in names):
             continue
-        columns.append([f"{level}s", *(_value_cell(metrics, name) for name in names)])
-        if any(name in intervals for name in names):
-            columns.append(["95% interval", *(_interval_cell(intervals, name) for name in names)])
+        values = [format_metric(metrics[name], name) if name in metrics else "-" for name in names]
+        columns.append([f"{level}s", *values])
+        ranges = [format_interval(intervals[name], name) if name in intervals else "" for name in names]
+        if any(ranges):
+            columns.append(["95% interval", *ranges])
         if len(result.folds) > 1:
             columns.append(["fold mean (sd)", *(_spread_cell(metrics, name) for name in names)])
     return aligned([list(row) for row in zip(*columns, strict=True)])
@@ -160,17 +158,6 @@ def _by_label(held_out: HeldOut) -> str:
     return aligned(rows)
 
 
-def _value_cell(metrics: Mapping[str, float], name: str) -> str:
-    return format_metric(metrics[name], name) if name in metrics else "-"
-
-
-def _interval_cell(intervals: Mapping[str, tuple[float, float]], name: str) -> str:
-    if name not in intervals:
-        return ""
-    low, high = intervals[name]
-    return f"{format_metric(low, name, 2)} to {format_metric(high, name, 2)}"
-
-
 def _spread_cell(metrics: Mapping[str, float], name: str) -> str:
     if f"{name}_mean" not in metrics:
         return "-"
@@ -180,7 +167,7 @@ def _spread_cell(metrics: Mapping[str, float], name: str) -> str:
 
 
 def aligned(rows: list[list[str]]) -> str:
-    """LevelRows of cells as a text table between two newlines. The first column is aligned left, and the rest right."""
+    """Rows of cells as a text table between two newlines. The first column is aligned left, and the rest right."""
     name_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for name, *cells in rows:
@@ -193,3 +180,8 @@ def format_metric(value: float, metric: str, digits: int = 3, signed: bool = Fal
     """With so many decimals; or significant digits, for a small error in the labels' own units, such as mol/l."""
     is_small = metric.partition("_")[2] in IN_USERS_UNITS and 0 < abs(value) < SMALL
     return f"{value:{'+' if signed else ''}.{digits}{'g' if is_small else 'f'}}"
+
+
+def format_interval(ends: Iterable[float], metric: str, signed: bool = False) -> str:
+    """Such as "0.86 to 0.95". The `signed` ends of a difference get one more digit."""
+    return " to ".join(format_metric(end, metric, 3 if signed else 2, signed) for end in ends)

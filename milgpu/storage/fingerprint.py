@@ -56,10 +56,8 @@ def fingerprint(*parts: Any, weights: np.ndarray | None = None, coarse: bool = F
     if weights is not None:
         parts = (*parts, weights)
     if not coarse and any(map(_may_read_positions, parts)):
-        all_bags = [
-            part.bags if isinstance(part, Dataset) else part for part in parts if isinstance(part, Bags | Dataset)
-        ]
-        parts = (*parts, *filter(None, (bags.stored_instance_attrs for bags in all_bags)))
+        unwrapped = [part.bags if isinstance(part, Dataset) else part for part in parts]
+        parts = (*parts, *filter(None, (bags.stored_instance_attrs for bags in unwrapped if isinstance(bags, Bags))))
     return hashlib.sha256(json.dumps(_plain(parts, coarse), sort_keys=True).encode()).hexdigest()[:20]
 
 
@@ -213,10 +211,11 @@ class _Describer:
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    names = sorted(set(_names_in(function.__code__)))
+    codes = list(_with_nested(function.__code__))
+    names = sorted({name for code in codes for name in code.co_names})
     referred = [function.__globals__[name] for name in names if name in function.__globals__]
     referred += [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
-    referred += _imported(function.__code__, function.__globals__)
+    referred += [module for code in codes for module in _imported(code, function.__globals__)]
     opened = set()
     for value in referred:  # which grows
         yield value
@@ -234,9 +233,6 @@ def _imported(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
                 yield __import__(step.argval, namespace, None, names.argval or (), level.argval)
             except (Exception, SystemExit) as error:  # noqa: BLE001  (the code itself raises it, if it ever gets there)
                 yield type(error).__name__
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _imported(constant, namespace)
 
 
 def _is_own(module: str, namespace: dict[str, Any]) -> bool:
@@ -250,11 +246,11 @@ def _is_own(module: str, namespace: dict[str, Any]) -> bool:
     return spec is not None and not re.search("(site|dist)-packages", str(spec))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _with_nested(constant)
 
 
 def _is_declared(name: str, value: Any) -> bool:

@@ -118,10 +118,7 @@ def _balanced_subset(data: Dataset, n_bags: int, seed: int) -> Dataset:
     """Half of `n_bags` random bags from each class, or all that the class has."""
     assert data.labels is not None
     shuffled = np.random.default_rng(seed).permutation(len(data))
-    chosen = []
-    for label in (0, 1):
-        class_bags = shuffled[data.labels[shuffled] == label]
-        chosen.append(class_bags[: n_bags // 2])
+    chosen = [shuffled[data.labels[shuffled] == label][: n_bags // 2] for label in (0, 1)]
     return data[np.sort(np.concatenate(chosen))]
 
 
@@ -143,11 +140,8 @@ def _report(folder: Path, outcomes: Sequence[CellOutcome], splits: Mapping[str, 
         train, test = splits[name]
         set_rows.append([name, len(train), len(test), *agreement])
     header = ["set", "train_bags", "test_bags", "rho"]
-    write_csv(
-        folder / "correlations.csv",
-        [*header, "instance_given_bag", "bag_given_instance"],
-        ([as_text(name), *values] for name, *values in set_rows),
-    )
+    cells = ([as_text(name), *values] for name, *values in set_rows)
+    write_csv(folder / "correlations.csv", [*header, "instance_given_bag", "bag_given_instance"], cells)
 
     mean_rho, instance_given_bag, bag_given_instance = _column_means(agreements).tolist()
     found = {

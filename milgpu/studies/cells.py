@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from joblib import Parallel, delayed
 
+from milgpu.data.numbers import one_line
 from milgpu.evaluation.out_of_fold import POOLED
 from milgpu.learners import BagClassifier
 from milgpu.preprocessing.scaling import AUTO_KINDS
@@ -28,6 +29,7 @@ from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 
 FORMAT_VERSION = 2
+MARKDOWN_ESCAPES = str.maketrans({mark: f"\\{mark}" for mark in "\\|<["})
 log = logging.getLogger(__name__)
 
 
@@ -151,20 +153,17 @@ def _run(index: int, cell: Cell, path: Path) -> tuple[int, CellOutcome]:
     """Run a cell and save its outcome. `index` is handed back, since cells end in any order."""
     start = time.perf_counter()
     figures = {}
-    error_line = None
-    error_traceback = None
+    failure = {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             with checkpoints.keeping(path.with_suffix("")):
                 figures = cell.work(*cell.arguments)
         except Exception as error:  # noqa: BLE001  (it is saved, shown in the report, and sets the exit code)
-            message = " ".join(str(error).split())
-            error_line = f"{type(error).__name__}: {message}"
-            error_traceback = traceback.format_exc()
+            failure = {"error": f"{type(error).__name__}: {one_line(error)}", "traceback": traceback.format_exc()}
     seconds = time.perf_counter() - start
     distinct_warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
-    outcome = CellOutcome(cell.row, cell.column, figures, seconds, distinct_warnings, error_line, error_traceback)
+    outcome = CellOutcome(cell.row, cell.column, figures, seconds, distinct_warnings, **failure)
     write_json(path, {"format_version": FORMAT_VERSION} | asdict(outcome))
     return index, outcome
 
@@ -215,10 +214,7 @@ def _markdown_row(values: Sequence[Any]) -> str:
 def _markdown_cell(value: Any) -> str:
     if isinstance(value, float):
         return "-" if math.isnan(value) else f"{value:.3f}"
-    text = " ".join(str(value).split())
-    for mark in "\\|<[":  # the backslash first, or those added here would be doubled
-        text = text.replace(mark, "\\" + mark)
-    return text
+    return one_line(value).translate(MARKDOWN_ESCAPES)
 
 
 def write_up(
@@ -263,11 +259,8 @@ def write_up(
 
 def _write_results(path: Path, axes: tuple[str, str], outcomes: Sequence[CellOutcome]) -> None:
     """A row for each cell, with a column for each result that is a number."""
-    names = []
-    for outcome in outcomes:
-        for name, value in outcome.figures.items():
-            if isinstance(value, int | float) and name not in names:
-                names.append(name)
+    figures = [pair for outcome in outcomes for pair in outcome.figures.items()]
+    names = list(dict.fromkeys(name for name, value in figures if isinstance(value, int | float)))
     rows = []
     for outcome in outcomes:
         values = [outcome.figures.get(name, "") for name in names]

@@ -130,11 +130,8 @@ def _plot_and_fit_lines(
 
 def _noise_section(noise: str, outcomes: Sequence[CellOutcome], line: dict[str, float] | None) -> list[str]:
     """The report's paragraphs on one kind of noise."""
-    rows = []
-    for outcome in outcomes:
-        if outcome.column == noise:
-            values = [outcome.figures.get(name, math.nan) for name in COLUMNS]
-            rows.append([outcome.row, *values])
+    own = [outcome for outcome in outcomes if outcome.column == noise]
+    rows = [[outcome.row, *(outcome.figures.get(name, math.nan) for name in COLUMNS)] for outcome in own]
     parts = [f"## {noise.capitalize()} noise", table(["gamma", *COLUMNS.values()], rows)]
     if line is not None:
         parts.append(f"On log-log axes the slope is {line['slope']:.2f}, with Pearson's r = {line['pearson_r']:.3f}.")

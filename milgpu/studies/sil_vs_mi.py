@@ -112,12 +112,8 @@ def _with_search(
         search = _with_search(learner.estimator, candidates, inner_folds, metric, seed)
         return clone(learner).set_params(estimator=search)
     parameters = learner.get_params()
-    applicable = []
-    for candidate in candidates:
-        applicable.append({name: value for name, value in candidate.items() if name in parameters})
-    if not any(applicable):
-        applicable = [{}]
-    return BagSearchCV(learner, applicable, inner_folds, metric, random_state=seed)
+    applicable = [{name: value for name, value in candidate.items() if name in parameters} for candidate in candidates]
+    return BagSearchCV(learner, applicable if any(applicable) else [{}], inner_folds, metric, random_state=seed)
 
 
 def _cross_validated_metrics(learner: BagClassifier, data: Dataset, folds: int, seed: int) -> dict[str, float]:
@@ -163,10 +159,7 @@ def _sival_tasks(n_pairs: int, seed: int) -> dict[str, Dataset]:
         raise InputError(f"SIVAL's {len(SIVAL_CLASSES)} classes make up to {max_pairs} pairs, not {n_pairs}")
     shuffled = np.random.default_rng(seed).permutation(SIVAL_CLASSES)
     pairs = shuffled[: 2 * n_pairs].reshape(-1, 2).tolist()
-    tasks = {}
-    for positive, negative in pairs:
-        tasks[f"{positive}/{negative}"] = fetch("sival", positive=positive, negative=negative)
-    return tasks
+    return {f"{first}/{second}": fetch("sival", positive=first, negative=second) for first, second in pairs}
 
 
 def _bird_tasks(bags_per_class: int, seed: int) -> dict[str, Dataset]:

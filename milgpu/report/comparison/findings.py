@@ -6,6 +6,7 @@ A measure is a metric's name without the level, such as "auc". A metric's name h
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from milgpu.evaluation.out_of_fold import difference
 from milgpu.evaluation.ranking import compare_ranks
 from milgpu.report.comparison.runs import TABLES, FinishedRun
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
-from milgpu.report.terminal import SKEWED_FOLDS, format_metric
+from milgpu.report.terminal import SKEWED_FOLDS, format_interval, format_metric
 from milgpu.runtime.errors import InputError, listed
 
 FEWEST_FOR_RANKS = 3  # data sets that a critical-difference diagram needs
@@ -86,12 +87,10 @@ class Comparison:
     def difference_rows(self, metric: str) -> list[list[str]]:
         """One of `differences` as text, like `rows`. A star marks an interval that excludes zero."""
         table = self.differences[metric]
-        kept = np.flatnonzero(~np.isnan(table[0]).all(1))
-        rows = [[f"{metric}, less that of {self.reference}", *(self.datasets[index] for index in kept)]]
-        for learner, cells in zip(self.learners, table[:, kept].T, strict=True):
-            if learner != self.reference:
-                rows.append([learner, *(_difference_text(metric, *cell) for cell in cells)])
-        return rows
+        _, lows, highs = table
+        header, *body = self._as_text(metric, table, (lows > 0) | (highs < 0), signed=True)
+        header[0] += f", less that of {self.reference}"
+        return [header, *(row for row in body if row[0] != self.reference)]
 
     def protocol_rows(self) -> list[list[str]]:
         """A header, and for each cell how it was measured and the mean time that this took."""
@@ -119,32 +118,22 @@ class Comparison:
             A header, then a row for each learner, with a column for each data set that has the metric. A star marks a
             data set's best.
         """
-        header = [metric]
-        body = [[learner] for learner in self.learners]
-        for dataset, values, lows, highs in zip(self.datasets, *self.tables[metric], strict=True):
-            if np.isnan(values).all():
-                continue
-            header.append(dataset)
-            starred = _highest(_oriented(metric, values)) if len(self.learners) > 1 else []
-            for index, row in enumerate(body):
-                row.append(_cell_text(metric, values[index], lows[index], highs[index], index in starred))
-        return [header, *body]
+        table = self.tables[metric]
+        return self._as_text(metric, table, _is_highest(_oriented(metric, table[0])) & (len(self.learners) > 1))
 
     def disagreements(self) -> Iterator[str]:
         """A sentence for each case in which no learner is the best on both bags and instances."""
         for measure, bag_values, instance_values, datasets in self._at_both_levels():
             bag_oriented = METRICS[measure].oriented(bag_values)
             instance_oriented = METRICS[measure].oriented(instance_values)
-            cases = []
-            for dataset, on_bags, on_instances in zip(datasets, bag_oriented, instance_oriented, strict=True):
-                cases.append((f"On {dataset}", on_bags, on_instances))
+            cases = list(zip((f"On {dataset}" for dataset in datasets), bag_oriented, instance_oriented, strict=True))
             if len(datasets) > 1:
                 on_bags = -global_ranking(bag_oriented)  # negated, since the best rank is the lowest
                 on_instances = -global_ranking(instance_oriented)
                 cases.append(("Over all data sets with instance labels", on_bags, on_instances))
             for where, on_bags, on_instances in cases:
-                best_on_bags = [self.learners[index] for index in _highest(on_bags)]
-                best_on_instances = [self.learners[index] for index in _highest(on_instances)]
+                best_on_bags = list(compress(self.learners, _is_highest(on_bags)))
+                best_on_instances = list(compress(self.learners, _is_highest(on_instances)))
                 if set(best_on_bags).isdisjoint(best_on_instances):
                     yield (
                         f"{where}, by {measure}, the best bag classifier ({' and '.join(best_on_bags)}) "
@@ -185,6 +174,15 @@ class Comparison:
         """Each plot's caption and figure: the ranks on bags against those on instances, then critical differences."""
         yield from self._bag_against_instance_plots()
         yield from self._critical_difference_diagrams()
+
+    def _as_text(self, metric: str, table: np.ndarray, is_starred: np.ndarray, signed: bool = False) -> list[list[str]]:
+        """The rows of a table, without the data sets that have no value. `is_starred` is (data sets, learners)."""
+        kept = np.flatnonzero(~np.isnan(table[0]).all(1))
+        rows = [[metric, *(self.datasets[index] for index in kept)]]
+        for learner, cells, stars in zip(self.learners, table[:, kept].T, is_starred[kept].T, strict=True):
+            texts = [_cell_text(metric, cell, starred, signed) for cell, starred in zip(cells, stars, strict=True)]
+            rows.append([learner, *texts])
+        return rows
 
     def _tables_of(self, metrics: Iterable[str], cell: Callable[[str, str, str], ArrayLike]) -> dict[str, np.ndarray]:
         """For each metric, the results of `cell(metric, dataset, learner)`, unless they are all NaN."""
@@ -268,29 +266,23 @@ def _oriented(metric: str, values: np.ndarray) -> np.ndarray:
     return METRICS[measure].oriented(values)
 
 
-def _highest(values: np.ndarray) -> list[int]:
-    """The indices of the highest value, and of those that equal it but for rounding."""
-    return np.flatnonzero(np.isclose(values, np.nanmax(values), rtol=1e-11, atol=0)).tolist()
+def _is_highest(values: np.ndarray) -> np.ndarray:
+    """Which values are the highest along the last axis, or equal that but for rounding. NaN never is."""
+    highest = np.nanmax(values, -1, keepdims=True, initial=-np.inf)
+    return np.isclose(values, highest, rtol=1e-11, atol=0)
 
 
 def _each(texts: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(texts))
 
 
-def _difference_text(metric: str, value: float, low: float, high: float) -> str:
-    if np.isnan(value):
-        return "-"
-    star = "*" if low > 0 or high < 0 else ""
-    middle, *ends = (format_metric(number, metric, signed=True) for number in (value, low, high))
-    return middle if np.isnan(low) else f"{star}{middle} ({' to '.join(ends)})"
-
-
-def _cell_text(metric: str, value: float, low: float, high: float, starred: bool) -> str:
+def _cell_text(metric: str, cell: np.ndarray, starred: bool, signed: bool) -> str:
+    value, low, high = cell
     if np.isnan(value):
         return "-"
     star = "*" if starred else ""
-    interval = "" if np.isnan(low) else f" ({format_metric(low, metric, 2)} to {format_metric(high, metric, 2)})"
-    return f"{star}{format_metric(value, metric)}{interval}"
+    interval = "" if np.isnan(low) else f" ({format_interval((low, high), metric, signed)})"
+    return f"{star}{format_metric(value, metric, signed=signed)}{interval}"
 
 
 def find_reference(given: Any, runs: Sequence[FinishedRun]) -> str | None:

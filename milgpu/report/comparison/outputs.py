@@ -49,12 +49,9 @@ def as_terminal_text(comparison: Comparison) -> str:
 
 def method(comparison: Comparison) -> str:
     """How to read the tables."""
-    sentences = [METHOD]
     shown = dict.fromkeys(metric.partition("_")[2] for metric in comparison.tables)
-    lower_is_better = [measure for measure in shown if not METRICS[measure].higher_is_better]
-    if lower_is_better:
-        sentences.append(f"For {', '.join(lower_is_better)}, lower is better, so it marks the lowest.")
-    return " ".join(sentences)
+    lower_is_better = ", ".join(measure for measure in shown if not METRICS[measure].higher_is_better)
+    return f"{METHOD} For {lower_is_better}, lower is better, so it marks the lowest." if lower_is_better else METHOD
 
 
 def write_results(path: Path, comparison: Comparison) -> None:

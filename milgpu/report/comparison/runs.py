@@ -1,7 +1,7 @@
 """Finding and reading the run folders of `train` and `predict`, and naming each run by what sets it apart."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product, takewhile
 from pathlib import Path
@@ -12,6 +12,7 @@ import pandas as pd
 import yaml
 
 from milgpu.core.targets import Target, target_of_entries
+from milgpu.data.numbers import one_line
 from milgpu.evaluation.out_of_fold import Estimate, HeldOut, LevelRows
 from milgpu.report.run_files import FORMAT_VERSION, flattened, from_text
 from milgpu.report.run_folder import EARLIER, MODEL, as_list
@@ -158,8 +159,7 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
                 run.estimates[name] = held_out.estimate(level, measure, resamples, seed)
                 run.intervals[name] = run.estimates[name].interval()
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
-        message = " ".join(str(error).split())
-        return f"has a missing or damaged file ({type(error).__name__}: {message})"
+        return f"has a missing or damaged file ({type(error).__name__}: {one_line(error)})"
     return run
 
 
@@ -232,39 +232,35 @@ def _units(table: pd.DataFrame, bags: pd.DataFrame) -> np.ndarray:
 def name_runs(runs: Sequence[FinishedRun]) -> None:
     """Set each run's `learner` and `dataset`: the config's name, and the settings in which its namesakes differ."""
     all_facts = [run.facts for run in runs]
-    datasets = _distinct_names(
-        list(map(_dataset_title, all_facts)), list(map(_dataset_settings, all_facts)), "dataset."
-    )
-    settings = list(map(_learner_settings, all_facts))
-    columns = list(map(_columns, all_facts))
-    for own, dataset, chosen in zip(settings, datasets, columns, strict=True):
-        rivals = [other for other, name in zip(columns, datasets, strict=True) if name == dataset]
-        own |= {key: value for key, value in chosen.items() if any(other.get(key) != value for other in rivals)}
+    datasets = _distinct_names(list(map(_dataset_title, all_facts)), map(_dataset_settings, all_facts), "dataset.")
+    columns = _differing(datasets, map(_columns, all_facts))
+    settings = [_learner_settings(facts) | own for facts, own in zip(all_facts, columns, strict=True)]
     learners = _distinct_names(_learner_titles(all_facts), settings, "learner.")
     for run, learner, dataset in zip(runs, learners, datasets, strict=True):
         run.learner = learner
         run.dataset = dataset
 
 
-def _distinct_names(titles: list[str], settings: list[dict[str, Any]], prefix: str) -> list[str]:
+def _distinct_names(titles: list[str], settings: Iterable[dict[str, Any]], prefix: str) -> list[str]:
     """Each title, followed by the settings that differ among those of that title. Their keys lose `prefix`."""
-    settings_by_title: dict[str, list[dict[str, Any]]] = {}
-    for title, own in zip(titles, settings, strict=True):
-        settings_by_title.setdefault(title, []).append(own)
-    names = []
-    for title, own in zip(titles, settings, strict=True):
-        words = [title]
-        for key, value in own.items():
-            if any(other.get(key) != value for other in settings_by_title[title]):
-                words.append(f"{key.removeprefix(prefix)}={value}")
-        names.append(" ".join(words))
-    return names
+    return [
+        title + "".join(f" {key.removeprefix(prefix)}={value}" for key, value in own.items())
+        for title, own in zip(titles, _differing(titles, settings), strict=True)
+    ]
+
+
+def _differing(names: list[str], settings: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Of each run's settings, those that some run of the same name does not share."""
+    runs = list(zip(names, settings, strict=True))
+    for name, own in runs:
+        rivals = [other for other_name, other in runs if other_name == name]
+        yield {key: value for key, value in own.items() if any(other.get(key) != value for other in rivals)}
 
 
 def _settings_in(facts: dict[str, Any], *groups: str) -> dict[str, Any]:
     """A run's settings in some config groups, by dotted key, except those that only make a replicate."""
     settings = {}
-    for key, value in flattened(facts.get("settings", {}), with_space=True):
+    for key, value in flattened(facts.get("settings", {})):
         path = key.split(".")
         if path[0] in groups and path[-1] not in REPLICATING and (key, value) not in IMPLIED.items():
             settings[key] = value
@@ -288,10 +284,7 @@ def _columns(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _dataset_settings(facts: dict[str, Any]) -> dict[str, Any]:
-    settings = _settings_in(facts, "dataset")
-    for key in COLUMNS:
-        settings.pop(key, None)
-    return settings
+    return {key: value for key, value in _settings_in(facts, "dataset").items() if key not in COLUMNS}
 
 
 def _learner_titles(all_facts: list[dict[str, Any]]) -> list[str]:
