@@ -25,6 +25,7 @@ from milgpu.core.labels import (
     has_leading_zero,
     is_unknown,
     same_label,
+    typed,
     usual_levels,
     usual_spellings,
 )
@@ -171,7 +172,7 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, fix: str) -> np.ndarray:
     if len(odd):
         bag = bag_of_row[odd[0]]
         raise disagreement(bags.ids[bag], what, values[[first[bag], odd[0]]], fix)
-    return whole_if_possible(_without_objects(values[first]))
+    return whole_if_possible(typed(values[first]))
 
 
 def disagreement(bag: str, what: str, values: Collection[Any], fix: str) -> InputError:
@@ -285,11 +286,7 @@ def is_copy(column: np.ndarray, codes: np.ndarray) -> bool:
 
 def label_codes(labels: np.ndarray) -> np.ndarray:
     """Each label's index among the sorted distinct labels."""
-    return np.unique(_without_objects(labels), return_inverse=True)[1]
-
-
-def _without_objects(values: np.ndarray) -> np.ndarray:
-    return np.array(values.tolist()) if values.dtype == object else values
+    return np.unique(typed(labels), return_inverse=True)[1]
 
 
 def has_all(cells: Cells, names: Sequence[str]) -> bool:

@@ -14,6 +14,7 @@ from milgpu.core.schema import Schema
 from milgpu.core.targets import MultiLabel
 from milgpu.data.assembly import group_rows
 from milgpu.data.public.download import local_file
+from milgpu.data.reading import read
 from milgpu.data.synthetic import digits, gaussian, make_bags
 from milgpu.runtime.errors import InputError
 
@@ -226,10 +227,8 @@ def _cell_text(cell: np.ndarray) -> str:
     return str(np.ravel(cell)[0]).strip()
 
 
-def _file(name: str, **options: Any) -> Dataset:
-    from milgpu.data.reading import read
-
-    return read(local_file(name), **options)
+def _file(name: str) -> Dataset:
+    return read(local_file(name))
 
 
 def _variables(name: str) -> dict[str, Any]:
@@ -239,7 +238,7 @@ def _variables(name: str) -> dict[str, Any]:
 
 
 def _musk1() -> Dataset:
-    return _file("musk/clean1.data", names=local_file("musk/clean1.names"))
+    return read(local_file("musk/clean1.data"), names=local_file("musk/clean1.names"))
 
 
 def _mutagenesis(representation: str = "atoms") -> Dataset:
