@@ -13,6 +13,7 @@ import torch
 from milgpu.core.arrays import as_array, on_host
 from milgpu.core.coding import Coding
 from milgpu.core.labels import as_number, differs, is_unknown, typed
+from milgpu.core.sparse import SparseMatrix
 from milgpu.runtime.errors import InputError, listed
 
 _IF_IN_ORDER = "or if they are in the order of bags.ids, pass .to_numpy()"
@@ -27,7 +28,6 @@ FEWEST_STRAYS = 5  # positive instances in negative bags; fewer may be slips of 
 class Indexed(Protocol):
     """What this module needs of `Bags`, which describes each of these."""
 
-    x: torch.Tensor
     sizes: np.ndarray
     ids: np.ndarray
     source_rows: np.ndarray | None
@@ -35,6 +35,10 @@ class Indexed(Protocol):
     has_own_ids: bool
     has_given_order: bool
     coding: Coding | None
+
+    @property
+    def matrix(self) -> Any:
+        """The features."""
 
     @property
     def starts(self) -> np.ndarray:
@@ -285,7 +289,10 @@ def _fits(labels: np.ndarray, reordered: np.ndarray, bags: Indexed) -> list[floa
     if labels.ndim != 1 or labels.dtype.names or is_unknown(labels).any():
         return [0, 0]
     sizes = bags.sizes[:MOST_BAGS]
-    x = bags.x.detach()
+    x = bags.matrix
+    if isinstance(x, SparseMatrix):  # its commonest features
+        x = SparseMatrix(x.csr[: sizes.sum(), np.argsort(-x.counts())[:MOST_FEATURES]]).dense()
+    x = x.detach()
     step = -(-x.shape[1] // MOST_FEATURES)
     x = x[: sizes.sum(), ::step].float().nan_to_num()
     lengths = torch.tensor(sizes).to(x.device)

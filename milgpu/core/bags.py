@@ -1,6 +1,7 @@
 """`Bags`: many bags of instances as one flat tensor."""
 
 import copy
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +32,7 @@ from milgpu.core.coding import Coding
 from milgpu.core.covariates import Covariates
 from milgpu.core.labels import is_unknown
 from milgpu.core.schema import Schema
+from milgpu.core.sparse import SparseMatrix
 from milgpu.runtime.device import staged
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.limits import check_fits
@@ -38,6 +40,7 @@ from milgpu.runtime.limits import check_fits
 BagsLike: TypeAlias = "Bags | Iterable[Any]"
 CHUNK = 128  # rows
 FEW_ROWS = 2**14  # up to which the host makes or sorts a number for each row sooner than it could ask a GPU to
+MOST_DENSE = 2**22  # values of a sparse matrix that is simply made dense
 SomeBags = TypeVar("SomeBags", bound="Bags")
 
 
@@ -85,7 +88,8 @@ class Bags:
     ----------
     x : array or tensor of shape (instances, features)
         The rows of a bag are adjacent. Its memory is shared where it can be, so an array on a GPU, of any library that
-        has DLPack, stays there. A data frame names the features.
+        has DLPack, stays there. A data frame names the features. A SciPy sparse matrix of over four million
+        values gives `SparseBags`.
     sizes : array of shape (bags,)
         The number of instances in each bag.
     ids : array of shape (bags,), optional
@@ -131,8 +135,11 @@ class Bags:
     covariates: Covariates | None = None
     _attrs: _InstanceAttrs | None = None
 
+    def __new__(cls, x: Any = None, *_: Any, **__: Any) -> Self:
+        return object.__new__(SparseBags if cls is Bags and _stays_sparse(x) else cls)  # type: ignore[return-value]
+
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
-        self.x = as_matrix(x, "x")
+        self._take_features(x)
         self.sizes = as_array(sizes, np.int64)
         self.ids = np.arange(len(self.sizes)) if ids is None else as_array(ids)
         self.has_own_ids = ids is not None
@@ -142,6 +149,9 @@ class Bags:
         self.source_rows = None if self.source_index is None else np.arange(len(self.x))
         self._check_shapes()
         self._check_values()
+
+    def _take_features(self, x: Any) -> None:
+        self.x = as_matrix(x, "x")
 
     @classmethod
     def from_list(
@@ -156,7 +166,7 @@ class Bags:
 
         Parameters
         ----------
-        arrays : iterable of arrays, tensors or data frames of shape (size, features)
+        arrays : iterable of arrays, tensors, sparse matrices or data frames of shape (size, features)
             Data frames must have the same columns, in any order. Raw patches, of shape (size, height, width,
             channels), become rows, and the schema remembers their `patch_shape`.
         ids : array of shape (bags,), optional
@@ -176,21 +186,23 @@ class Bags:
             raise InputError(f"got {len(names)} ids for {len(arrays)} bags")
         if any(getattr(array, "ndim", 0) == 4 for array in arrays):
             arrays, schema = patches_as_rows(arrays, names, schema or Schema())
-        sparse = [array for array in arrays if scipy.sparse.issparse(array)]
-        if sparse:
-            check_fits("the bags", (sum(array.shape[0] for array in sparse), sparse[0].shape[-1]), 8)
         arrays = in_one_order(arrays, names)
-        matrices = [as_matrix(array, f"bag {name}") for name, array in zip(names, arrays, strict=True)]
+        are_sparse = any(map(scipy.sparse.issparse, arrays))
+        convert = _as_compressed if are_sparse else as_matrix
+        matrices: list[Any] = [convert(array, f"bag {name}") for name, array in zip(names, arrays, strict=True)]
         width = matrices[0].shape[1]
         for name, matrix in zip(names, matrices, strict=True):
             if matrix.shape[1] != width:
                 raise InputError(f"bag {name} has {matrix.shape[1]} features, but bag {names[0]} has {width}")
-        x = staged(torch.cat([matrix.to(matrices[0].device) for matrix in matrices]), device)
-        bags = cls(x, [len(matrix) for matrix in matrices], ids=ids, schema=with_column_names(schema, arrays[0]))
+        if are_sparse:
+            x = scipy.sparse.vstack(matrices, "csr")
+        else:
+            x = staged(torch.cat([matrix.to(matrices[0].device) for matrix in matrices]), device)
+        bags = cls(x, [matrix.shape[0] for matrix in matrices], ids=ids, schema=with_column_names(schema, arrays[0]))
         bags.has_given_order = True
         bags.source_index = row_index(arrays)
-        bags.source_rows = None if bags.source_index is None else np.arange(len(x))
-        return bags
+        bags.source_rows = None if bags.source_index is None else np.arange(bags.n_instances)
+        return bags.staged(device) if are_sparse else bags
 
     @classmethod
     def from_rows(cls, x: Any, bag_ids: ArrayLike, *, schema: Schema | None = None) -> "Bags":
@@ -198,7 +210,7 @@ class Bags:
 
         Parameters
         ----------
-        x : array or tensor of shape (instances, features)
+        x : array, tensor or SciPy sparse matrix of shape (instances, features)
         bag_ids : array of shape (instances,)
             The rows of a bag need not be adjacent.
         schema : Schema, optional
@@ -211,7 +223,7 @@ class Bags:
         """
         schema = with_column_names(schema, x)
         source_index = row_index([x if hasattr(x, "iloc") else bag_ids])
-        x = as_matrix(x, "x")
+        x = SparseMatrix(x) if _stays_sparse(x) else as_matrix(x, "x")
         ids = as_array(bag_ids)
         if ids.shape != (len(x),):
             raise InputError(f"x has {len(x)} rows, but bag_ids has shape {ids.shape}; give one id for each row")
@@ -291,9 +303,9 @@ class Bags:
         return other
 
     def _check_shapes(self) -> None:
-        if self.sizes.ndim != 1 or self.sizes.sum() != len(self.x) or self.ids.shape != self.sizes.shape:
+        if self.sizes.ndim != 1 or self.sizes.sum() != len(self.matrix) or self.ids.shape != self.sizes.shape:
             raise InputError(
-                f"{self.sizes.size} sizes that sum to {self.sizes.sum()} do not fit {len(self.x)} rows "
+                f"{self.sizes.size} sizes that sum to {self.sizes.sum()} do not fit {len(self.matrix)} rows "
                 f"and {self.ids.size} ids"
             )
         if (self.sizes < 1).any():
@@ -311,8 +323,11 @@ class Bags:
             return
         row = int(bad.any(1).int().argmax())
         column = int(bad[row].int().argmax())
+        self._refuse_value(row, column, float(values[row, column]))
+
+    def _refuse_value(self, row: int, column: int, value: float) -> None:
         bag = int(np.searchsorted(self.starts, row, "right")) - 1
-        kind = "NaN" if values[row, column].isnan() else "an infinite value"
+        kind = "NaN" if math.isnan(value) else "an infinite value"
         feature = repr(self.schema.names[column]) if self.schema.names else column
         raise InputError(
             f"bag {self.ids[bag]} has {kind} in instance {row - self.starts[bag]}, "
@@ -357,9 +372,14 @@ class Bags:
         return (len(self),)
 
     @property
+    def matrix(self) -> Any:
+        """`x` as it is held: a tensor, or a `SparseMatrix`. Either can be multiplied by a tensor, with `@`."""
+        return self.x
+
+    @property
     def n_features(self) -> int:
         """The number of columns of `x`."""
-        return self.x.shape[1]
+        return self.matrix.shape[1]
 
     @property
     def n_instances(self) -> int:
@@ -369,7 +389,7 @@ class Bags:
     @property
     def device(self) -> torch.device:
         """The device of `x`."""
-        return self.x.device
+        return self.matrix.device
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -440,7 +460,7 @@ class Bags:
         """The same bags on another device or of another type, as `torch.Tensor.to` gives."""
         return self.with_features(self.x.to(device=device, dtype=dtype), self.schema)
 
-    def with_features(self, x: Tensor, schema: Schema | None = None) -> "Bags":
+    def with_features(self, x: "Tensor | SparseMatrix", schema: Schema | None = None) -> "Bags":
         """The same bags with other features, such as an encoder's output.
 
         Parameters
@@ -454,10 +474,16 @@ class Bags:
         -------
         Bags
         """
-        if len(x) != len(self.x):
-            raise InputError(f"expected {len(self.x)} rows, one for each instance, got {len(x)}")
-        other = copy.copy(self) if x.device == self.device else self._rebuilt(Bags)  # a copy keeps the offsets
-        other.x = x
+        if len(x) != len(self.matrix):
+            raise InputError(f"expected {len(self.matrix)} rows, one for each instance, got {len(x)}")
+        other: Bags
+        if isinstance(x, SparseMatrix):
+            other = self._rebuilt(SparseBags)
+            other._take_features(x)
+        else:
+            is_alike = x.device == self.device and not isinstance(self, SparseBags)
+            other = copy.copy(self) if is_alike else self._rebuilt(Bags)  # a copy keeps the offsets
+            other.x = x
         other.schema = schema or Schema()
         return other
 
@@ -525,7 +551,7 @@ class Bags:
         return other
 
     def loaded(self) -> "Bags":
-        """These bags in memory. Only bags that are read on demand have anything to do."""
+        """These bags as a dense tensor in memory. Only sparse bags, and those read on demand, have anything to do."""
         return self
 
     def digest(self) -> int:
@@ -542,8 +568,8 @@ class Bags:
 
     def regrouped(self, sizes: np.ndarray, ids: np.ndarray) -> "Bags":
         """The same instances in the same order, as other bags. What belonged to the old bags as wholes is dropped."""
-        other = self._rebuilt(Bags)
-        other.x = self.x
+        other = self._rebuilt(SparseBags if isinstance(self, SparseBags) else Bags)
+        other._take_features(self.matrix)
         other.sizes = sizes
         other.ids = ids
         other.has_own_ids = True
@@ -554,7 +580,7 @@ class Bags:
 
     def renamed(self, ids: ArrayLike | None = None, feature_names: Sequence[str] | None = None) -> "Bags":
         """The same bags in memory, with other ids or other names for their features."""
-        other = copy.copy(self.loaded())
+        other = copy.copy(self if isinstance(self, SparseBags) else self.loaded())
         if ids is not None:
             other.ids = as_array(ids)
             other.has_own_ids = other.has_given_order = True
@@ -562,6 +588,65 @@ class Bags:
             other.schema = replace(self.schema, names=tuple(feature_names))
         other._check_shapes()
         return other
+
+
+class SparseBags(Bags):
+    """`Bags` whose rows are a sparse matrix on the host.
+
+    The logistic learners and the trees on instances take them as they are. Any other learner makes them dense, and so
+    do `x` and an integer index.
+    """
+
+    _matrix: SparseMatrix
+
+    def _take_features(self, x: Any) -> None:
+        self._matrix = x if isinstance(x, SparseMatrix) else SparseMatrix(x)
+
+    def _check_values(self) -> None:
+        csr = self.matrix.csr
+        is_bad = ~np.isfinite(csr.data)
+        if is_bad.any():
+            place = is_bad.argmax()
+            self._refuse_value(np.searchsorted(csr.indptr, place, "right") - 1, csr.indices[place], csr.data[place])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[bag] for bag in range(len(self)))
+
+    def _select(self, key: Any) -> "Tensor | Bags":
+        if self.sizes[key].ndim == 0:
+            return self[[key]].x
+        part = self._rebuilt(SparseBags, key)
+        part._matrix = self.matrix[self.rows_of(key)]
+        return part
+
+    @property
+    def matrix(self) -> SparseMatrix:
+        return self._matrix
+
+    @property
+    def x(self) -> Tensor:  # type: ignore[override]
+        """Tensor of shape (instances, features). Every access makes a dense copy."""
+        check_fits("these sparse rows", self.matrix.shape, self.matrix.csr.dtype.itemsize, "use bags.matrix.csr")
+        return self.matrix.dense()
+
+    def staged(self, device: torch.device | None) -> Bags:
+        return self
+
+    def loaded(self) -> Bags:
+        return self.with_features(self.x, self.schema)
+
+    def digest(self) -> int:
+        return zlib.crc32(self.matrix.row_hashes().numpy().data)
+
+
+def _stays_sparse(x: Any) -> bool:
+    return isinstance(x, SparseMatrix) or (scipy.sparse.issparse(x) and x.ndim == 2 and math.prod(x.shape) > MOST_DENSE)
+
+
+def _as_compressed(values: Any, name: str) -> scipy.sparse.csr_array:
+    """One of a list of bags, of which some are sparse."""
+    is_matrix = scipy.sparse.issparse(values) and values.ndim == 2
+    return SparseMatrix(values if is_matrix else as_array(as_matrix(values, name))).csr
 
 
 def as_bags(bags: BagsLike, device: torch.device | None = None) -> Bags:

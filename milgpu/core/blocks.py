@@ -103,7 +103,7 @@ def row_hashes(x: Tensor, prepare: Callable[[Tensor], Tensor]) -> Tensor:
     def of_block(block: Tensor) -> Tensor:
         values = prepare(block) + 0.0  # the sum turns -0 into 0
         words = values.reshape(-1).view(torch.int32).view(len(block), -1)
-        factors = _factors(words.shape[1])
+        factors = hash_factors(words.shape[1])
         if x.device.type == "cpu":  # NumPy needs no widened copy
             return torch.from_numpy(np.einsum("ij,j->i", words.numpy().view(np.uint32), factors).view(np.int64))
         on_device = torch.from_numpy(factors.view(np.int64)).to(x.device)
@@ -121,7 +121,8 @@ def mixed(numbers: Tensor) -> Tensor:
 
 
 @cache
-def _factors(count: int) -> np.ndarray:
+def hash_factors(count: int) -> np.ndarray:
+    """What `row_hashes` multiplies the words of a row by."""
     return (mixed(torch.arange(1, count + 1, device="cpu")) | 1).numpy().view(np.uint64)
 
 

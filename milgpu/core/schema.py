@@ -1,5 +1,6 @@
 """What a source says about its bags, and how they were extracted. A model keeps it, and matches new data against it."""
 
+import hashlib
 import unicodedata
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -7,10 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from milgpu.core.registry import storable
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 IMPUTATIONS = ("mean", "median")
+OF_STAMPS = ("hour", "weekday", "age")  # the features of a column of time stamps
+OF_HASHED = ("count", "effect")  # and of a text column of many levels
+HASH_BITS = 24  # in each half of a level's hash, which a float32 holds exactly
 ENCODER_DETAILS = ("encoder", "mean", "std", "pooling", "interpolation", "crop")
 ONE_SCALE = 1.15  # the most by which two scales differ; scanners' pixels at 40 times are 0.225 to 0.255 micrometres
 # Beside an extraction's settings: the micrometres to a pixel of an image's tiles, and whether the image's size or range
@@ -24,6 +30,8 @@ class Schema:
     """The names and the coding of a data set's features, and how its source was read.
 
     A column of the source gives one feature if it is numeric, and a one-hot feature for each level if it is text.
+    Time stamps give `column.hour`, `column.weekday` and `column.age`, and text of many levels gives `column.count` and
+    `column.effect`. The last three are learned, so they are raw until a fit has given the bags an `encoder`.
 
     Attributes
     ----------
@@ -38,6 +46,10 @@ class Schema:
     options : dict
         The reader's options that would read a similar file in the same way. Model files store them. Those that matter
         beyond reading, such as `target` and `patch_shape`, are also typed properties.
+    stamps, hashed : tuple of str
+        The columns of time stamps, and the text columns of many levels.
+    encoder : ColumnEncoder, optional
+        What a fit has learned from those columns. Only the bags inside a fit, and so its model, have one.
     """
 
     names: tuple[str, ...] | None = None
@@ -45,10 +57,25 @@ class Schema:
     impute: str | None = None
     positive: Any = None
     options: dict[str, Any] = field(default_factory=dict)
+    stamps: tuple[str, ...] = ()
+    hashed: tuple[str, ...] = ()
+    encoder: Any = None
 
     def __post_init__(self) -> None:
         if self.impute is not None and self.impute not in IMPUTATIONS:
             raise InputError(f"impute must be {' or '.join(IMPUTATIONS)}, got {self.impute!r}")
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether some features have yet to be learned from the training bags."""
+        return bool(self.stamps or self.hashed) and self.encoder is None
+
+    @property
+    def learned(self) -> list[int]:
+        """The indices of those features."""
+        features = self.features() if self.stamps or self.hashed else {}
+        ages = [features[column]["age"] for column in self.stamps]
+        return ages + [index for column in self.hashed for index in features[column].values()]
 
     @property
     def target(self) -> str | None:
@@ -102,23 +129,32 @@ class Schema:
         Returns
         -------
         dict of str to dict
-            For a text column, the index of each level's feature. For a numeric column, `{None: index}`. It is empty
-            if the features have no names.
+            For a text column, the index of each level's feature. For a numeric column, `{None: index}`. For one of
+            `stamps` or `hashed`, the index of "hour" and so on. It is empty if the features have no names.
 
         Examples
         --------
         >>> Schema(("age", "sex=f", "sex=m"), {"sex": ("f", "m")}).features()
         {'age': {None: 0}, 'sex': {'f': 1, 'm': 2}}
         """
-        one_hot = {}
-        for column, levels in self.levels.items():
-            for level in levels:
-                one_hot[f"{column}={level}"] = (column, level)
+        sources = {f"{column}={level}": (column, level) for column, own in self.levels.items() for level in own}
+        for columns, parts in ((self.stamps, OF_STAMPS), (self.hashed, OF_HASHED)):
+            sources |= {f"{column}.{part}": (column, part) for column in columns for part in parts}
         indices: dict[str, dict[str | None, int]] = {}
         for index, name in enumerate(self.names or ()):
-            source_column, source_level = one_hot.get(name, (name, None))
+            source_column, source_level = sources.get(name, (name, None))
             indices.setdefault(source_column, {})[source_level] = index
         return indices
+
+    def holds(self, column: str) -> str:
+        """What a column holds: "numbers", "dates" or "text"."""
+        if column in self.stamps:
+            return "dates"
+        return "text" if column in self.levels or column in self.hashed else "numbers"
+
+    def in_layout_of(self, other: "Schema") -> "Schema":
+        """This schema with the features of another, whose learned ones are raw."""
+        return replace(self, names=other.names, levels=other.levels, stamps=other.stamps, hashed=other.hashed)
 
     def places_in(self, new: "Schema") -> tuple[list[int], list[float]]:
         """Find these features in new data, so that `x_new[:, indices] * factors` has the training data's layout.
@@ -147,12 +183,16 @@ class Schema:
         for column, new_column in _match_columns(ours, theirs).items():
             our_levels = ours[column]
             their_levels = theirs[new_column]
-            held, holds = ("numbers" if None in levels else "text" for levels in (our_levels, their_levels))
+            held, holds = self.holds(column), new.holds(new_column)
             if held != holds:
-                raise InputError(f"column {column!r} held {held} in training and holds {holds} here")
+                fix = "; read the data with like=model" if "dates" in (held, holds) else ""
+                raise InputError(f"column {column!r} held {held} in training and holds {holds} here{fix}")
+            if column not in self.levels:
+                for part, index in our_levels.items():
+                    indices[index] = their_levels[part]
+                continue
             matched = []
             for level, index in our_levels.items():
-                # None, for a numeric column, matches itself.
                 new_level = level and find_name(level, new.levels[new_column], taken=self.levels[column])
                 matched.append(new_level)
                 if new_level in their_levels:
@@ -168,6 +208,16 @@ class Schema:
                     stacklevel=2,
                 )
         return indices, factors
+
+
+def level_hashes(levels: Sequence[str]) -> np.ndarray:
+    """The two halves of each level's hash, of shape (levels, 2). Model files hold them, so they must never change.
+
+    A word has one hash in small letters, in capitals and with a first capital. Any other mix, as in a code, counts.
+    """
+    keys = (level.casefold() if level in (level.upper(), level.title()) else level for level in levels)
+    digests = b"".join(hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest() for key in keys)
+    return (np.frombuffer(digests, "<u4").reshape(-1, 2) % 2**HASH_BITS).astype(np.float64)
 
 
 def _match_columns(trained_on: Collection[str], given: Collection[str]) -> dict[str, str]:

@@ -12,9 +12,10 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from milgpu.core.bags import FEW_ROWS, Bags
+from milgpu.core.bags import FEW_ROWS, Bags, SparseBags
 from milgpu.core.blocks import ascending, block_rows, mixed, row_hashes, run_totals
 from milgpu.core.lazy import LazyBags
+from milgpu.core.sparse import sketch
 
 FEWEST_GROUPS = 10  # that must remain, if copies are to join the user's groups
 MOST_HOLDERS = 32  # a row that more bags hold says nothing about any two of them
@@ -125,7 +126,8 @@ def copies(sets: Sequence[Bags]) -> np.ndarray:
     on_disk = [bags for bags in sets if isinstance(bags, LazyBags)]
     if len(on_disk) == len(sets):
         return _copies_on_disk(on_disk)
-    matrices = [bags.x.detach() for bags in sets]
+    are_sparse = any(isinstance(bags, SparseBags) for bags in sets)
+    matrices = [sketch(bags.matrix) if are_sparse else bags.x.detach() for bags in sets]
     sizes = np.concatenate([bags.sizes for bags in sets])
     alone = np.arange(len(sizes))
     hashes = _hashes_if_repeated(matrices, sizes)

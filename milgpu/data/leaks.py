@@ -55,6 +55,7 @@ def without_label_copies(data: Dataset, options: Options) -> Dataset:
     columns = schema.features() or {str(index): {None: index} for index in range(data.bags.n_features)}
     if options.like is None:
         candidates = {name: features for name, features in columns.items() if name not in options.keep}
+        candidates |= {name: {None: columns[name]["age"]} for name in schema.stamps if name in candidates}
         reasons = _suspect_columns(data, candidates)
         for doubt in DOUBTS:
             if names := [name for name in reasons if reasons[name] == doubt]:
@@ -84,6 +85,8 @@ def without_label_copies(data: Dataset, options: Options) -> Dataset:
         schema,
         names=schema.names and tuple(schema.names[index] for index in kept),
         levels={name: levels for name, levels in schema.levels.items() if name not in copies},
+        stamps=tuple(name for name in schema.stamps if name not in copies),
+        hashed=tuple(name for name in schema.hashed if name not in copies),
         options=schema.options | {"ignore": [*schema.options.get("ignore", ()), *copies]},
     )
     data.bags = data.bags.with_features(data.bags.x[:, kept], schema)
@@ -155,7 +158,10 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
 
 
 def _column(x: np.ndarray, features: dict[str | None, int]) -> np.ndarray:
-    """A column's values, from its features. One-hot coding is undone, and a missing value stays NaN."""
+    """A column's values, from its features. One-hot coding is undone, and a missing value stays NaN.
+
+    Text of many levels is told apart by the second half of its hash.
+    """
     indices = list(features.values())
     return x[:, indices[0]] if len(indices) == 1 else x[:, indices] @ np.arange(len(indices), dtype=x.dtype)
 

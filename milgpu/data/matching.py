@@ -10,7 +10,7 @@ import torch
 
 from milgpu.core.arrays import column_names
 from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.schema import Schema, changes_since_training
+from milgpu.core.schema import OF_HASHED, Schema, changes_since_training, find_name, level_hashes
 from milgpu.data.options import Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
@@ -29,9 +29,40 @@ def in_layout_of(bags: BagsLike, schema: Schema, device: torch.device | None = N
     bags = as_bags(bags, device)
     _warn_of_another_extraction(schema, bags.schema)
     if schema.names and bags.schema.names and schema.names != bags.schema.names:
+        bags = _with_text_coded_as_in(schema, bags.loaded())
         columns, factors = schema.places_in(bags.schema)
         x = bags.x[:, torch.tensor(columns).to(bags.device)] * torch.tensor(factors).to(bags.device)
-        bags = bags.with_features(x, replace(bags.schema, names=schema.names, levels=schema.levels))
+        bags = bags.with_features(x, bags.schema.in_layout_of(schema))
+    return bags
+
+
+def _with_text_coded_as_in(trained_on: Schema, bags: Bags) -> Bags:
+    """A table that was read by itself may have had fewer levels than the training table, or more."""
+    for column in (*bags.schema.levels, *bags.schema.hashed):
+        schema = bags.schema
+        was_hashed = find_name(column, trained_on.hashed) is not None
+        known_levels = trained_on.levels.get(find_name(column, trained_on.levels) or "")
+        own = list(schema.features()[column].values())
+        if column in schema.levels and was_hashed:
+            hashes = torch.from_numpy(level_hashes([*schema.levels[column], ""])).to(bags.x)
+            one_hot = bags.x[:, own]
+            values = torch.where(one_hot.isnan().any(1, keepdim=True), hashes[-1], one_hot @ hashes[:-1])
+            names = [f"{column}.{part}" for part in OF_HASHED]
+            levels = {name: levels for name, levels in schema.levels.items() if name != column}
+            schema = replace(schema, levels=levels, hashed=(*schema.hashed, column))
+        elif column in schema.hashed and known_levels:
+            hashes = torch.from_numpy(level_hashes([*known_levels, ""])).to(bags.x)
+            is_level = (bags.x[:, None, own] == hashes).all(2)
+            values = torch.where(is_level[:, -1:], torch.nan, is_level[:, :-1].to(bags.x))
+            names = [f"{column}={level}" for level in known_levels]
+            hashed = tuple(name for name in schema.hashed if name != column)
+            schema = replace(schema, levels=schema.levels | {column: known_levels}, hashed=hashed)
+            schema = replace(schema, impute=schema.impute or "median")
+        else:
+            continue
+        kept = np.setdiff1d(range(bags.n_features), own).tolist()
+        schema = replace(schema, names=(*((schema.names or ())[index] for index in kept), *names))
+        bags = bags.with_features(torch.cat([bags.x[:, kept], values], 1), schema)
     return bags
 
 
@@ -45,10 +76,10 @@ def _warn_of_another_extraction(trained_on: Schema, new: Schema) -> None:
 
 
 def _are_uncoded(tables: list[Any] | tuple[Any, ...], schema: Schema) -> bool:
-    """Whether all are data frames with rows, and have the columns of a table rather than one-hot features."""
-    one_hot = {f"{column}={level}" for column, levels in schema.levels.items() for level in levels}
+    """Whether all are data frames with rows, and have the columns of a table rather than their features."""
+    coded = set(schema.names or ()) - set(schema.features())
     all_names = [_names(table, schema) for table in tables]
-    are_frames = bool(all_names) and all(names and one_hot.isdisjoint(names) for names in all_names)
+    are_frames = bool(all_names) and all(names and coded.isdisjoint(names) for names in all_names)
     return are_frames and all(map(len, tables))
 
 

@@ -10,7 +10,7 @@ to the fitted model's scale, by the line on which the two models agree on bags t
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -43,6 +43,13 @@ def plan_cuts(bags: Bags, job: Job) -> Plan[Fit]:
         return Plan.of(job)
     uncut = copy.copy(job.learner)
     uncut.threshold = None
+    if job.folds is not None:
+
+        def finish(fits: Iterator[Fit]) -> Fit:
+            fit = next(fits)
+            return Fit(bags, partial(_model_with_cuts, bags, job, [fit, *own_fold_fits(bags, fit, job)], splits))
+
+        return Plan([replace(job, learner=uncut)], finish)
     inner = copy.copy(uncut)
     inner._is_inner_fold = True
     whole = replace(job, learner=uncut, pool=job.train[job.counts > 0] if job.pool is None else job.pool)
@@ -54,6 +61,33 @@ def plan_cuts(bags: Bags, job: Job) -> Plan[Fit]:
     return Plan(jobs, lambda fits: Fit(bags, partial(_model_with_cuts, bags, job, list(fits), splits)))
 
 
+def with_folds(bags: Bags, job: Job) -> Job:
+    """The job of a learner that has folds of its own, with those drawn if it has none yet. They serve its cuts too."""
+    n_folds = job.learner._own_folds()
+    if not n_folds:
+        return job
+    if job.pool is None:  # only a batch gets the whole task
+        job = replace(job, pool=job.train[job.counts > 0], ends_pool=True)
+    if job.folds is not None:
+        return job
+    given = as_labels(job.labels, bags.ids[job.train])
+    target = job.learner.target_of(bags, given)
+    if target.has_probabilities:
+        return job.with_splits(inner_splits(binary_labels(target, given), job, n_folds))
+    strata = target.strata(given)
+    is_above = (strata > np.median(strata)) | (strata == strata.max())
+    return job.with_splits(inner_splits(is_above[:, None].astype(np.int64), job, n_folds))
+
+
+def own_fold_fits(bags: Bags, fit: Fit, job: Job) -> list[Fit]:
+    """From the fit of a job that has `folds`, that of each of them."""
+
+    def model_of(fold: int) -> Any:
+        return fit.model._of_fold(fold)
+
+    return [Fit(bags, partial(model_of, fold)) for fold in range(job.n_folds)]
+
+
 def _splits(bags: Bags, job: Job) -> list[Split] | None:
     """The inner folds, as indices into the job's training bags. None if the model is to have no cuts."""
     if not job.learner._wants_cuts():
@@ -62,6 +96,8 @@ def _splits(bags: Bags, job: Job) -> list[Split] | None:
     target = job.learner.target_of(bags, given)
     if not target.has_probabilities:
         return None
+    if job.folds is not None:
+        return job.splits
     labels = binary_labels(target, given)
     n_folds, n_fitted = job.learner._cut_folds(bags.sizes[job.train])
     rarest = min((labels == 0).sum(0).min(), (labels == 1).sum(0).min())

@@ -8,7 +8,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, islice
 from typing import Any, Generic, TypeVar
 
@@ -22,13 +22,14 @@ from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.labels import as_labels, as_weights
 from milgpu.core.splits import Split, as_groups, in_whole_groups
 from milgpu.core.ties import tied_groups
+from milgpu.preprocessing.columns import fit_encoded
 from milgpu.runtime import monitor
 from milgpu.runtime.caller import isolated, isolated_steps
 from milgpu.runtime.errors import InputError, listed
 
 Result = TypeVar("Result")
 
-_PER_BAG = ("labels", "weights", "groups", "validation")
+_PER_BAG = ("labels", "weights", "groups", "validation", "folds")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,10 @@ class Job:
         Follows the tags of this fit's curves in TensorBoard.
     ends_pool : bool
         Whether it is known to be the last job of its pool, so that its fit need not wait for the next job to be made.
+    folds : int ndarray of shape (n,), optional
+    n_folds : int
+        For a learner that is the mean of its own folds' models: the fold that holds each bag out, or -1, and how many
+        folds there are.
     """
 
     learner: Any
@@ -70,6 +75,8 @@ class Job:
     pool: np.ndarray | None = None
     name: str = ""
     ends_pool: bool = False
+    folds: np.ndarray | None = None
+    n_folds: int = 0
 
     def __post_init__(self) -> None:
         for name in ("train", "pool", *_PER_BAG):
@@ -132,6 +139,20 @@ class Job:
         """This job on some of its training bags, `train[chosen]`, with any other fields changed."""
         known = {name: getattr(self, name)[chosen] for name in ("train", *_PER_BAG) if getattr(self, name) is not None}
         return replace(self, ends_pool=False, **(known | changes))
+
+    def with_splits(self, splits: Sequence[Split]) -> "Job":
+        """This job with `folds`, from splits of its training bags whose test bags do not overlap."""
+        folds = np.full(len(self.train), -1)
+        for number, (_, test) in enumerate(splits):
+            folds[test] = number
+        return replace(self, folds=folds, n_folds=len(splits))
+
+    @property
+    def splits(self) -> list[Split]:
+        """The `folds` as (train, test) indices into `train`, without the bags of weight 0."""
+        counted = np.flatnonzero(self.counts)
+        folds = counted if self.folds is None else self.folds[counted]
+        return [(counted[folds != fold], counted[folds == fold]) for fold in range(self.n_folds)]
 
     def with_usable_weights(self, bags: Bags) -> "Job":
         """`without_weightless`, unless the learner takes no weights, which raises an `InputError`."""
@@ -310,8 +331,23 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     bags = as_bags(bags)
     checked = (_checked(job, bags) for job in jobs)
     for (kind, device), alike in groupby(checked, lambda job: (type(job.learner), job.learner._staging_device())):
-        fit_alike = _fit_through_fit if kind.capabilities.through_fit else kind._fit_jobs
-        yield from isolated_steps(fit_alike(bags.staged(device), alike))
+        fit = _fit_through_fit if kind.capabilities.through_fit else partial(fit_alike, kind)
+        yield from isolated_steps(fit(bags.staged(device), alike))
+
+
+def fit_alike(kind: Any, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
+    """Fit jobs whose learners are of one class. Each job learns any raw features for itself, and for all inside it."""
+    if not bags.schema.is_raw:
+        return kind._fit_jobs(bags, jobs)
+    return (fit for job in jobs for fit in kind._fit_jobs(_encoded_for(job, bags), [job]))
+
+
+def _encoded_for(job: Job, bags: Bags) -> Bags:
+    job = job.without_weightless(bags)
+    labels = as_labels(job.labels, bags.ids[job.train])
+    target = job.learner.target_of(bags, labels)
+    groups = job.train if job.groups is None else job.groups
+    return fit_encoded(bags, job.train, target.signal(target.encode(labels)), job.counts, groups)
 
 
 def fit_plans(bags: Bags, plans: Iterable[Plan[Result]]) -> Iterator[Result]:

@@ -79,7 +79,7 @@ class Pool:
         target, y = self._coding(job)
         model = copy.copy(self._preprocessing_model(job))
         model._take_target(target)
-        return Task(model, train, job.weights, y, job.groups, job.validation, job.name)
+        return Task(model, train, job.weights, y, job.groups, job.validation, job.name, job.folds, job.n_folds)
 
     def preprocessed(self, learner: Any) -> Bags:
         """The pool's bags as a task's learner takes them."""

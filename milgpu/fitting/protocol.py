@@ -50,6 +50,10 @@ class Capabilities:
         Whether it needs all the features on the CPU, whatever the device.
     float32 : bool
         Whether it rounds the features to float32, so that even unscaled ones must lose a large offset.
+    sparse : bool
+        Whether it takes `SparseBags` as they are, through `bags.matrix`. Otherwise they are made dense, if they fit.
+    gaps : bool
+        Whether it takes a missing value as NaN. Otherwise the value is filled in.
     streams : bool
         Whether it reads and scales its bags a few at a time. It then gets them as they are, and fits all the columns
         of its scores at once.
@@ -76,6 +80,8 @@ class Capabilities:
     concurrent: bool = False
     cpu_only: bool = False
     float32: bool = False
+    sparse: bool = False
+    gaps: bool = False
     streams: bool = False
     through_fit: bool = False
 
@@ -117,6 +123,9 @@ class Task:
         The training bags that the user has set aside to stop early.
     name : str
         Follows the tags of this fit's curves in TensorBoard.
+    folds : int ndarray of shape (n,) or None
+    n_folds : int
+        As in `Job`.
     """
 
     learner: Any
@@ -126,6 +135,8 @@ class Task:
     groups: np.ndarray | None = None
     validation: np.ndarray | None = None
     name: str = ""
+    folds: np.ndarray | None = None
+    n_folds: int = 0
 
     def codes(self, bags: Bags, others: np.ndarray | None = None) -> np.ndarray:
         """This task's code for each bag, of shape (bags, ...). A held-out bag has that in `others`, or else 0."""

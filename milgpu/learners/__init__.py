@@ -27,6 +27,7 @@ from milgpu.learners.svm.on_bags import SummarySVM
 from milgpu.learners.svm.set_kernels import MISMO, MIGraph
 from milgpu.learners.svm.sil import SIL
 from milgpu.learners.svm.sparse_bags import SMIL, MissSVM, SbMIL, StMIL
+from milgpu.learners.trees.boosted import BoostedTrees
 from milgpu.learners.trees.extra_trees import SILForest, SummaryForest
 from milgpu.learners.trees.mi_trees import ID3MI, MITI
 from milgpu.learners.trees.tree import C45, Stump
@@ -57,6 +58,7 @@ __all__ = [
     "Auto",
     "BagClassifier",
     "BlumKalai",
+    "BoostedTrees",
     "Calibrated",
     "CitationKNN",
     "Conjunctive",

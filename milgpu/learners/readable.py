@@ -76,10 +76,10 @@ class ReadableLearner(Learner):
 
     def _source_of(self, feature: int) -> tuple[str, str | None]:
         """The name of a feature's column, and its level if that is text."""
-        if not self.schema_.levels:
-            return (self.schema_.names[feature] if self.schema_.names else f"feature {feature}"), None
-        columns = self.schema_.features().items()
-        return next((name, level) for name, own in columns for level, index in own.items() if index == feature)
+        schema = self.schema_
+        columns = schema.features()
+        sources = {index: (name, level) for name in schema.levels for level, index in columns[name].items()}
+        return sources.get(feature, (schema.names[feature] if schema.names else f"feature {feature}", None))
 
 
 def _interval(name: str, low: float, high: float, span: float) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.blocks import block_values
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least
@@ -65,10 +65,13 @@ def bag_moments(bags: Bags, kept: Tensor | None = None) -> tuple[Tensor, Tensor,
     return count, mean, bag_sum(weights * deviations.square(), bags)
 
 
-def feature_variance(bags: Bags) -> Tensor:
-    """The variance over all instances, of shape (features,); 1 for a constant feature."""
+def feature_variance(bags: Bags, of_constant: float = 1.0) -> Tensor:
+    """The variance over all instances, of shape (features,), with a stand-in for that of a constant feature."""
+    if isinstance(bags, SparseBags):
+        _, variance = bags.matrix.moments()
+        return variance.masked_fill(variance == 0, of_constant)
     variance = bags.x.var(0, correction=0)
-    return variance.masked_fill(variance <= 1e-24 * bags.x.square().mean(0), 1.0)
+    return variance.masked_fill(variance <= 1e-24 * bags.x.square().mean(0), of_constant)
 
 
 @with_parameters

@@ -45,8 +45,10 @@ class Aggregator(nn.Module):
             In the dtype of `scores`.
         """
         bags = as_bags(bags)
-        if scores.ndim == 0 or len(scores) != len(bags.x):
-            raise InputError(f"expected a score for each of {len(bags.x)} instances, got shape {tuple(scores.shape)}")
+        if scores.ndim == 0 or len(scores) != len(bags.matrix):
+            raise InputError(
+                f"expected a score for each of {bags.n_instances} instances, got shape {tuple(scores.shape)}"
+            )
         # Scores are few beside features, so float64 costs little, and a sum over 100,000 of them keeps its digits.
         return self.aggregate(scores.double(), bags).to(scores.dtype)
 

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.blocks import mixed, row_hashes, run_totals
 from milgpu.core.lazy import LazyBags
 from milgpu.core.registry import storable
+from milgpu.core.schema import Schema
 from milgpu.data.matching import in_layout_of
+from milgpu.preprocessing.columns import encoded
 from milgpu.preprocessing.outliers import FAR, TAIL, Ranges, column_extremes, is_code, rows_at
 from milgpu.runtime.errors import DataWarning, listed
 
@@ -77,15 +80,16 @@ def warn_if_strange(model: Any, bags: Bags) -> None:
     model = next(_learners_in(model), None)  # the columns of a model of several classes have one record
     if model is None or bags.n_features != model.n_features_in_:  # which it will refuse
         return
+    bags = encoded(bags, model.schema_)
     record = model.training_bags_
     findings = record.strange_sizes(bags.sizes)
     # Slides from the very cohort that was trained on, as a fold's are, are not worth another reading.
     is_same_cohort = isinstance(bags, LazyBags) and bags.schema is model.schema_
     if model.scaler_.ranges is not None and not is_same_cohort:
-        findings += _strange_features(model.scaler_, bags, model.schema_.names, "feature")
+        findings += _strange_features(model.scaler_, bags, model.schema_, "feature")
     covariates = model._covariate_scaler()
     if covariates is not None and bags.covariates is not None:
-        findings += _strange_features(covariates.scaler, covariates.as_bags(bags), covariates.schema.names, "covariate")
+        findings += _strange_features(covariates.scaler, covariates.as_bags(bags), covariates.schema, "covariate")
     if findings and not np.isin(bag_digests(bags), record.digests).all():
         warnings.warn(
             f"these bags are unlike the model's training bags: {'; '.join(findings)}. Their scores may mean little; "
@@ -95,8 +99,9 @@ def warn_if_strange(model: Any, bags: Bags) -> None:
         )
 
 
-def _strange_features(scaler: Any, bags: Bags, names: tuple[str, ...] | None, kind: str) -> list[str]:
-    """A phrase for each way in which some features are strange."""
+def _strange_features(scaler: Any, bags: Bags, schema: Schema, kind: str) -> list[str]:
+    """A phrase for each way in which some features are strange. A later time or a new level is nothing strange."""
+    names = schema.names
     ranges: Ranges = scaler.ranges
     rows = _row_of_each(bags)
     low, high = column_extremes(rows if isinstance(bags, LazyBags) else bags.x.detach())
@@ -113,6 +118,8 @@ def _strange_features(scaler: Any, bags: Bags, names: tuple[str, ...] | None, ki
         "is empty": is_empty,
         "has a code such as -9999" + (", which counts as missing" if scaler.tames else ""): has_code,
     }
+    for mask in (is_far, is_small):
+        mask[schema.learned] = False
     return [
         f"{kind} {listed([names[k] if names else k for k in np.flatnonzero(mask)])} {phrase}"
         for phrase, mask in masks.items()
@@ -197,5 +204,10 @@ def bag_digests(bags: Bags) -> np.ndarray:
     if isinstance(bags, LazyBags):
         checksums = np.array([bags.cache.bags[number].checksum for number in bags.numbers.tolist()], np.uint64)
         return (bags.sizes.astype(np.uint64) << np.uint64(32)) + checksums
-    by_row = row_hashes(bags.x.detach(), lambda block: block.float().nan_to_num())
+    if isinstance(bags, SparseBags):
+        by_row = bags.matrix.row_hashes()
+    else:
+        learned = torch.tensor(bags.schema.learned, dtype=torch.int64)  # they differ between a fit and a prediction
+        x = bags.x.detach().index_fill(1, learned.to(bags.device), 0) if len(learned) else bags.x.detach()
+        by_row = row_hashes(x, lambda block: block.float().nan_to_num())
     return run_totals(mixed(by_row.add_(1)), bags.sizes).view(np.uint64)

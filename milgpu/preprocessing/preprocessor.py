@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.blocks import Moments
 from milgpu.core.covariates import Covariates
 from milgpu.core.lazy import LazyBags
@@ -17,12 +17,14 @@ from milgpu.core.schema import Schema
 from milgpu.core.uploads import moments_on_device
 from milgpu.preprocessing.drift import TrainingBags
 from milgpu.preprocessing.outliers import Ranges, sample_rows, warn_of_outliers
-from milgpu.preprocessing.scaling import AUTO_KINDS, AutoScaler, Scaler
+from milgpu.preprocessing.scaling import AUTO_KINDS, AutoScaler, Scaler, SparseScaler
 from milgpu.runtime.device import retry_with_less_memory
 from milgpu.runtime.errors import InputError, listed
+from milgpu.runtime.limits import check_fits
 
 ROBUST_VALUES = 2**24  # the most that a streaming learner's robust scaler is fitted to
 CHANNEL_VALUES = 2**22  # and a scaler of channels
+DENSE_BYTES = 4 + 8 + 8  # for each value, which a learner holds as given, scaled, and once more as it works
 LARGE_OFFSET = 1e5  # spreads from zero, at which float32 has only about a hundred values within one
 
 
@@ -74,6 +76,8 @@ class CovariateScaler:
     def appended(self, bags: Bags) -> Bags:
         """Scaled bags in memory, with each bag's scaled covariates after the features of all its instances."""
         by_instance = self(bags).to(bags.device).index_select(0, bags.index)
+        if isinstance(bags, SparseBags):
+            return bags.with_features(bags.matrix.beside(by_instance))
         return bags.with_features(torch.cat([bags.x, by_instance], 1))
 
 
@@ -95,18 +99,25 @@ class Preprocessor:
 
     @classmethod
     def fit(
-        cls, bags: Bags, scale: str | None, device: torch.device, streams: bool = False, float32: bool = False
+        cls,
+        bags: Bags,
+        scale: str | None,
+        device: torch.device,
+        streams: bool = False,
+        float32: bool = False,
+        gaps: bool = False,
     ) -> tuple["Preprocessor", Bags]:
         """Fit to some training bags, and warn of any outliers among them.
 
         Parameters
         ----------
         bags : Bags
+            Sparse ones stay so, on the host.
         scale : str or None
             The learner's parameter.
         device : torch.device
             Where the learner works.
-        streams, float32 : bool
+        streams, float32, gaps : bool
             As in the learner's `Capabilities`.
 
         Returns
@@ -117,9 +128,10 @@ class Preprocessor:
         """
         covariate_scaler = None if bags.covariates is None else CovariateScaler.fit(bags.covariates, scale)
         training_bags = TrainingBags.of(bags)
-        held = bags if streams else on_device(bags, device)
+        is_sparse = isinstance(bags, SparseBags)
+        held = bags if streams or is_sparse else on_device(bags, device)
         scaler = _fit_scaler(held, scale, device, streams)
-        if not bags.schema.patch_shape:  # a single pixel's range says nothing
+        if not bags.schema.patch_shape and not is_sparse:  # a single pixel's range says nothing
             ranges = scaler.ranges or Ranges.of(bags)
             scaler = replace(scaler, ranges=ranges)
             if float32 and scale is None:
@@ -130,7 +142,8 @@ class Preprocessor:
         if covariate_scaler and scale != "robust":
             own = covariate_scaler.scaler
             warn_of_outliers(covariate_scaler.as_bags(bags), cast(Ranges, own.ranges), own.tames, "covariate")
-        taken = bags if streams else preprocessed(held, scaler.for_training(), covariate_scaler)
+        quickest = scaler if gaps else scaler.for_training()
+        taken = bags if streams else preprocessed(held, quickest, covariate_scaler, gaps)
         return cls(scaler, covariate_scaler, training_bags), taken
 
 
@@ -140,14 +153,31 @@ def on_device(bags: Bags, device: torch.device) -> Bags:
     return bags.with_features(bags.x.detach().to(device), bags.schema)
 
 
-def preprocessed(bags: Bags, scaler: Scaler, covariate_scaler: CovariateScaler | None) -> Bags:
-    """Bags in memory, scaled, in float64. Covariates become more features, which are the same throughout a bag."""
+def dense(bags: Bags, learner: str) -> Bags:
+    """Any sparse bags made dense, for a learner that needs them so; unless they would not fit."""
+    if not isinstance(bags, SparseBags):
+        return bags
+    fix = "use a learner that keeps them sparse: auto, milr, sil_logistic, blum_kalai, boosted_trees or sil_forest"
+    check_fits(f"{learner} does not take sparse rows, and these", bags.matrix.shape, DENSE_BYTES, fix)
+    return bags.loaded()
+
+
+def preprocessed(bags: Bags, scaler: Scaler, covariate_scaler: CovariateScaler | None, gaps: bool = False) -> Bags:
+    """Bags in memory, scaled, in float64. Covariates become more features, which are the same throughout a bag.
+
+    With `gaps`, a missing value stays NaN, unless its feature had hardly any in training.
+    """
     scaled = scaler(bags)
+    if gaps and scaler.fill is not None and scaler.ranges is not None:
+        is_gap = bags.x.isnan() & torch.from_numpy(scaler.ranges.gaps > 0).to(bags.device)
+        scaled = scaled.with_features(scaled.x.masked_fill_(is_gap, torch.nan))
     return scaled if covariate_scaler is None else covariate_scaler.appended(scaled)
 
 
 def _fit_scaler(bags: Bags, kind: str | None, device: torch.device, streams: bool) -> Scaler:
     """It makes no copy of the bags, which may lie on disk."""
+    if isinstance(bags, SparseBags):
+        return SparseScaler.of_matrix(bags.matrix, kind)
     if isinstance(bags, LazyBags) and device.type != "cpu":
         retry_with_less_memory(partial(_take_moments, bags, device))
     if bags.schema.patch_shape and kind is not None:

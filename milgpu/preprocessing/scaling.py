@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.blocks import Moments, column_quantiles, in_blocks
 from milgpu.core.registry import storable
+from milgpu.core.sparse import SparseMatrix
 from milgpu.preprocessing.outliers import CODES, Ranges
 from milgpu.runtime.errors import InputError
 
@@ -91,8 +93,7 @@ class Scaler:
         return cls(both[0].copy(), both[1].copy())
 
     def __call__(self, bags: Bags) -> Bags:
-        self.check(bags)
-        return bags.with_features(self.in_float64(bags.x))
+        return bags.with_features(self.for_bags(bags).in_float64(bags.x))
 
     def in_float64(self, x: Tensor) -> Tensor:
         """Rows of shape (rows, features), scaled on their device. The result may be `x` itself."""
@@ -105,10 +106,18 @@ class Scaler:
         """Whether `fill`, `shift` and `scale` change nothing."""
         return self.fill is None and not self.shift.any() and bool((self.scale == 1).all())
 
-    def check(self, bags: Bags) -> None:
-        """Refuse bags with missing values, if this scaler has nothing to fill them with."""
-        if self.fill is None and bags.schema.impute and bags.x.isnan().any():
-            raise InputError("the data have missing values, but the model was trained without impute=; train it with")
+    def for_bags(self, bags: Bags) -> "Scaler":
+        """This scaler; or if the training bags had no gaps and these have some, one that fills in the median."""
+        if self.fill is not None or not bags.schema.impute or not bags.x.isnan().any():
+            return self
+        if self.ranges is None:
+            raise InputError("the data have missing values, and this model has no medians to fill in; train it again")
+        return replace(self, fill=self.ranges.median)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The indices of the features that are not standardised, because the data were sparse."""
+        return np.arange(0)
 
     def on(self, device: torch.device, dtype: torch.dtype, overwrite: bool = False) -> Callable[[Tensor], Tensor]:
         """The map from rows on `device` to scaled rows of `dtype`.
@@ -230,9 +239,8 @@ class AutoScaler(Scaler):
         return not (self.width.any() or self.ranges.has_strays.any() or self.ranges.has_sentinels.any())
 
     @property
-    def has_weights(self) -> bool:
-        """Whether the data were sparse, so that some features are not standardised."""
-        return bool(_are_weights(self.ranges).any())
+    def weights(self) -> np.ndarray:
+        return np.flatnonzero(_are_weights(self.ranges))
 
     def for_training(self) -> Scaler:
         return Scaler(self.shift, self.scale, self.fill) if self.is_plain else self
@@ -301,6 +309,54 @@ class AutoScaler(Scaler):
         tamed = super().unscaled(feature, values)
         width = self.width[feature]
         return self.ranges.median[feature] + width * np.sinh(tamed / width) if width else tamed
+
+
+@storable("SparseScaler")
+@dataclass(frozen=True, eq=False)
+class SparseScaler(Scaler):
+    """For sparse rows, which stay sparse. A feature that is mostly zero is divided by its `scale`, and never shifted.
+
+    Calling it on `Bags` gives `SparseBags`, whichever kind they were.
+
+    Attributes
+    ----------
+    dense : int ndarray of shape (dense features,)
+        The other features, such as an amount beside a sentence's words.
+    of_dense : Scaler or None
+        An ordinary scaler for those.
+    """
+
+    dense: np.ndarray = field(kw_only=True)
+    of_dense: Scaler | None = field(kw_only=True)
+
+    @classmethod
+    def of_matrix(cls, x: SparseMatrix, kind: str | None) -> "SparseScaler":
+        """The scaler of one of the kinds that `Scaler.fit` takes. Beyond "auto" and "standard", sizes become 1."""
+        dense = np.flatnonzero(2 * x.counts() > len(x))
+        of_dense = Scaler.fit(torch.from_numpy(x.csr[:, dense].toarray()), kind) if len(dense) else None
+        sizes = np.zeros(x.shape[1])
+        np.maximum.at(sizes, x.csr.indices, np.abs(x.csr.data, dtype=np.float64))
+        sizes[dense] = 0.0
+        if kind == "standard":
+            sizes = x.moments()[1].sqrt().numpy()
+        scale = _units(sizes) if kind == "auto" else sizes
+        scale = np.where((scale > 0) & (kind is not None), scale, 1.0)
+        return cls(np.zeros(len(scale)), scale, dense=dense, of_dense=of_dense)
+
+    def __call__(self, bags: Bags) -> Bags:
+        x = bags.matrix if isinstance(bags, SparseBags) else SparseMatrix(bags.x.cpu().double().nan_to_num().numpy())
+        scale = self.scale.copy()
+        scale[self.dense] = np.inf  # which leaves their places empty
+        scaled = x / torch.from_numpy(scale)
+        if self.of_dense is not None:
+            own = scipy.sparse.csr_array(self.of_dense.in_float64(torch.from_numpy(x.csr[:, self.dense].toarray())))
+            in_place = scipy.sparse.csr_array((own.data, self.dense[own.indices], own.indptr), x.shape)
+            scaled = SparseMatrix(scaled.csr + in_place)
+        return bags.with_features(scaled)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.scale)), self.dense)
 
 
 def _are_weights(ranges: Ranges) -> np.ndarray:

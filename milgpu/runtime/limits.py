@@ -8,7 +8,7 @@ from pathlib import Path
 
 from milgpu.runtime.errors import InputError
 
-MOST_LEVELS = 1000  # of one text column
+MOST_LEVELS = 1000  # of a text column that is one-hot coded
 MOST_FEATURES = 1_000_000
 MOST_CELLS = 50_000_000  # in the area of a workbook's sheet
 MOST_WORKBOOK_BYTES = 2**30  # unpacked

@@ -168,7 +168,13 @@ def best_condition(
 
 @compiled(reorder=False, finite=False)
 def sum_leaves(
-    x: np.ndarray, roots: np.ndarray, left: np.ndarray, right: np.ndarray, feature: np.ndarray, value: np.ndarray
+    x: np.ndarray,
+    roots: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    feature: np.ndarray,
+    value: np.ndarray,
+    gap_goes_left: np.ndarray,
 ) -> np.ndarray:
     """For each row of `x`, the sum of its leaves' values. The other arguments are the fields of a `Forest`."""
     sums = np.zeros(len(x))
@@ -177,6 +183,74 @@ def sum_leaves(
             for row in range(first, min(first + BLOCK_ROWS, len(x))):
                 node = root
                 while feature[node] >= 0:
-                    node = left[node] if x[row, feature[node]] <= value[node] else right[node]
+                    own = x[row, feature[node]]
+                    goes_left = gap_goes_left[node] if np.isnan(own) else own <= value[node]
+                    node = left[node] if goes_left else right[node]
                 sums[row] += value[node]
+    return sums
+
+
+@compiled(reorder=False, finite=False)
+def sweep_leaves(
+    x: np.ndarray,
+    roots: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    feature: np.ndarray,
+    value: np.ndarray,
+    gap_goes_left: np.ndarray,
+) -> np.ndarray:
+    """`sum_leaves` for float32 rows and small trees, each of whose nodes lie between its root and the next.
+
+    Every split is tested on a whole block of rows. That is more tests, but none is a branch that the CPU must guess.
+    """
+    sums = np.zeros(len(x))
+    columns = np.zeros((x.shape[1], BLOCK_ROWS), np.float32)
+    reached = np.zeros(BLOCK_ROWS, np.int32)
+    ends = np.append(roots[1:], len(value))
+    for first in range(0, len(x), BLOCK_ROWS):
+        count = min(BLOCK_ROWS, len(x) - first)
+        for row in range(count):
+            columns[:, row] = x[first + row]
+        for tree in range(len(roots)):
+            reached[:count] = roots[tree]
+            for node in range(roots[tree], ends[tree]):
+                if feature[node] < 0:
+                    continue
+                limit = np.float32(value[node])
+                limit = limit if limit <= value[node] else np.nextafter(limit, np.float32(-np.inf))
+                here, low, high = np.int32(node), left[node], right[node]
+                of_gap = low if gap_goes_left[node] else high
+                own = feature[node]
+                for row in range(count):
+                    child = low if columns[own, row] <= limit else (high if columns[own, row] > limit else of_gap)
+                    reached[row] = child if reached[row] == here else reached[row]
+            for row in range(count):
+                sums[first + row] += value[reached[row]]
+    return sums
+
+
+@compiled(reorder=False)
+def sum_sparse_leaves(
+    data: np.ndarray,
+    indices: np.ndarray,
+    indptr: np.ndarray,
+    width: int,
+    roots: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    feature: np.ndarray,
+    value: np.ndarray,
+) -> np.ndarray:
+    """`sum_leaves` for compressed rows of this width, which have no gaps. One row at a time is made dense."""
+    sums = np.zeros(len(indptr) - 1)
+    x = np.zeros(width, data.dtype)
+    for row in range(len(sums)):
+        own = indices[indptr[row] : indptr[row + 1]]
+        x[own] = data[indptr[row] : indptr[row + 1]]
+        for node in roots:
+            while feature[node] >= 0:
+                node = left[node] if x[feature[node]] <= value[node] else right[node]
+            sums[row] += value[node]
+        x[own] = 0
     return sums

@@ -13,6 +13,7 @@ from milgpu.core.schema import Schema
 from milgpu.runtime.errors import InputError
 
 RARE = 0.25  # a class is rare if it has less than this part of an even share
+LEAST_CURVATURE = 0.01  # of a loss, so that a row which is surely wrong calls for no endless step
 FEWEST_TO_VALIDATE = 500  # bags of a class. With fewer, the validation loss is mostly noise.
 
 
@@ -254,6 +255,18 @@ class Target(ABC):
     def scores(self, logits: Tensor) -> Tensor:
         """The scores that a learner reports for a network's logits."""
         return logits
+
+    # Boosting
+
+    def constant_logit(self, codes: np.ndarray, weights: np.ndarray) -> float:
+        """The one logit that suits some weighted rows best. The codes are from `for_loss`."""
+        return 0.0
+
+    def derivatives(
+        self, logits: np.ndarray, codes: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The weighted sum of `loss` over some rows of one logit, and its first and second derivative in each."""
+        raise NotImplementedError(f"{self.in_words()} has more than one logit for a bag")
 
     # Scores
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from milgpu.core.labels import any_classes, binary_classes, encode, is_unknown
 from milgpu.core.metrics import BINARY_METRICS, MULTI_CLASS_METRICS, PROBABILITY_METRICS
 from milgpu.core.schema import Schema
-from milgpu.core.targets.base import FEWEST_TO_VALIDATE, RARE, Evidence, Target, or_none, without_nan
+from milgpu.core.targets.base import FEWEST_TO_VALIDATE, LEAST_CURVATURE, RARE, Evidence, Target, or_none, without_nan
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +157,16 @@ class Binary(Classes):
 
     def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, codes.to(logits.dtype), reduction="none")
+
+    def constant_logit(self, codes: np.ndarray, weights: np.ndarray) -> float:
+        return float(np.log((weights @ codes + 0.5) / (weights @ (1 - codes) + 0.5)))
+
+    def derivatives(
+        self, logits: np.ndarray, codes: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        p = expit(logits)
+        loss = -weights @ log_expit(np.where(codes, logits, -logits))
+        return float(loss), weights * (p - codes), weights * np.maximum(p * (1 - p), LEAST_CURVATURE)
 
     def predict_codes(self, scores: np.ndarray) -> np.ndarray:
         return (without_nan(scores) > 0).astype(np.intp)

@@ -93,6 +93,15 @@ class Regression(Target):
     def loss(self, logits: Tensor, codes: Tensor) -> Tensor:
         return (logits - codes.to(logits.dtype)).square() / 2
 
+    def constant_logit(self, codes: np.ndarray, weights: np.ndarray) -> float:
+        return float(np.average(codes, weights=weights))
+
+    def derivatives(
+        self, logits: np.ndarray, codes: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        errors = logits - codes
+        return float(weights @ errors**2 / 2), weights * errors, weights
+
     def memberships(self, codes: Tensor) -> Tensor:
         return torch.stack([codes <= 0, codes > 0], 1)
 

@@ -15,7 +15,15 @@ from milgpu.core.labels import as_numbers
 from milgpu.core.metrics import Metric, Weights
 from milgpu.core.registry import storable
 from milgpu.core.survival import breslow, c_index
-from milgpu.core.targets.base import Evidence, Target, numbers_of_cells, or_none, spread_of, without_nan
+from milgpu.core.targets.base import (
+    LEAST_CURVATURE,
+    Evidence,
+    Target,
+    numbers_of_cells,
+    or_none,
+    spread_of,
+    without_nan,
+)
 from milgpu.runtime.errors import InputError
 
 FEWEST_EVENTS = 50  # from which some bags are set aside
@@ -121,6 +129,17 @@ class Survival(Target):
         """Summed over the bags that gave the baseline, this is the negative log partial likelihood plus a constant."""
         event, _, log_cumulative, log_step = codes.to(logits.dtype).unbind(1)
         return (logits + log_cumulative).clamp_max(MOST_EXPONENT).exp() - event * (logits + log_step)
+
+    def derivatives(
+        self, logits: np.ndarray, codes: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The baseline is that of these rows alone."""
+        if not len(logits):
+            return 0.0, logits, logits
+        event, _, log_cumulative, log_step = self.with_baseline(codes, logits, weights).T
+        expected = np.exp(np.minimum(logits + log_cumulative, MOST_EXPONENT))
+        loss = weights @ (expected - event * (1 + logits + log_step))
+        return float(loss), weights * (expected - event), weights * np.maximum(expected, LEAST_CURVATURE)
 
     def memberships(self, codes: Tensor) -> Tensor:
         return torch.stack([codes[:, 0] == 0, codes[:, 0] == 1], 1)

@@ -68,6 +68,8 @@ def as_texts(cells: pd.Series, name: str, missing: Collection[str] = ()) -> Text
 
 def as_feature(cells: pd.Series, name: str, decimal: str) -> pa.ChunkedArray | Texts:
     """A column as numbers, or else as text. One that holds both is an error, as is text that was meant as a number."""
+    if cells.dtype.kind == "m":
+        cells = cells.dt.total_seconds()
     with suppress(pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
         return _plain_numbers(cells, decimal)  # the rest is for any other cells, one by one
     codes, values = distinct(cells, name)

@@ -1,11 +1,12 @@
 """A `Dataset` from a data frame with one instance in each row. Every tabular format ends here.
 
-Among the features, ids are left out, text is one-hot coded, and missing values are reported.
+Among the features, ids are left out, and text and time stamps become numbers. Nothing is learned from them here.
 """
 
 import logging
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ import torch
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
+from milgpu.core.schema import OF_HASHED, OF_STAMPS, find_name, level_hashes, simplified
 from milgpu.data import dates
 from milgpu.data.assembly import (
     FEWEST_TO_JUDGE,
@@ -40,12 +42,56 @@ from milgpu.data.options import Options
 from milgpu.data.tables.columns import Table, Texts, as_feature, as_levels, as_texts, distinct
 from milgpu.data.tables.roles import KEY, Layout, as_extracted
 from milgpu.data.tables.source import Source
+from milgpu.data.tables.stamps import as_stamps, stamp_features
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.limits import MOST_LEVELS, check_fits
 
 log = logging.getLogger(__name__)
 BLOCK_CELLS = 2**17  # that are turned from columns into rows at a time
+USUAL_LEVELS = 100  # the most that are one-hot coded, unless the column is declared to be categorical
 Columns = dict[str, pa.ChunkedArray | Texts]  # numbers or text, by name
+
+
+@dataclass
+class Features:
+    """A table's columns of features.
+
+    Attributes
+    ----------
+    columns : dict of str to numbers or Texts
+        A column of `stamps` or of `hashed` is there as its several features.
+    stamps, hashed : list of str
+        As in `Schema`.
+    left_out : dict of str to str
+        The reason for each column that is no feature after all.
+    orders : list of str or None
+        Of day and month, as each column of dates shows it.
+    """
+
+    columns: Columns = field(default_factory=dict)
+    stamps: list[str] = field(default_factory=list)
+    hashed: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    orders: list[str | None] = field(default_factory=list)
+
+    def add(self, name: str, column: pa.ChunkedArray | Texts) -> None:
+        """Add a column, unless its name is taken."""
+        if name in self.columns:
+            raise InputError(f"column {name!r} has the name of a feature that another column gives; rename it")
+        self.columns[name] = column
+
+    def add_stamps(self, name: str, times: np.ndarray, order: str | None) -> None:
+        """Add the features of a column of time stamps."""
+        for part, values in zip(OF_STAMPS, stamp_features(times), strict=True):
+            self.add(f"{name}.{part}", values)
+        self.stamps.append(name)
+        self.orders.append(order)
+
+    def add_hashed(self, name: str, texts: Texts) -> None:
+        """Add the raw features of a text column of many levels. An empty cell is a level of its own."""
+        for part, half in zip(OF_HASHED, level_hashes([*texts.values, ""]).T, strict=True):
+            self.add(f"{name}.{part}", pa.chunked_array([half[texts.codes]]))
+        self.hashed.append(name)
 
 
 class Rows(Table):
@@ -184,17 +230,11 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     fault = "coords= names the column {!r}, which holds text"
     coords = rows.numbers(layout.coords, decimal, fault)[rows.order] if layout.has_all_coords else None
 
-    columns, left_out = _feature_columns(rows, decimal, used)
-    texts = [own.values for own in columns.values() if isinstance(own, Texts)]
-    orders = map(dates.find_order, filter(dates.are_dates, texts))
-    for index in layout.features:
-        name = rows.names[index]
-        if isinstance(column := columns.get(name), Texts):
-            columns[name] = as_levels(column, name, rows.options, is_declared=index in layout.categorical)
-    x, names, levels = _build_features(columns, rows.frame.index, rows.order, rows.options)
+    features = _feature_columns(rows, decimal, used)
+    x, names, levels = _build_features(features.columns, rows.frame.index, rows.order, rows.options)
 
     taken = {role: rows.names[index] for role, index in layout.roles.items()} | table.names
-    ignore = [*(rows.names[index] for index in sorted(layout.ignored)), *left_out, *used]
+    ignore = [*(rows.names[index] for index in sorted(layout.ignored)), *features.left_out, *used]
     undeclared = sorted(set(levels) - {rows.names[index] for index in layout.categorical})
     schema = rows.options.schema(
         names,
@@ -204,8 +244,10 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         ignore=[name for name in ignore if name not in taken.values()],
         coords=[rows.names[index] for index in layout.coords],
         joined_spellings=rows.options.remembered("joined_spellings", undeclared),
-        dates=rows.options.dates or next(filter(None, orders), None),
+        dates=rows.options.dates or next(filter(None, features.orders), None),
     )
+    impute = rows.options.impute or _impute_for(x, names)
+    schema = replace(schema, stamps=tuple(features.stamps), hashed=tuple(features.hashed), impute=impute)
     roles = ", ".join(f"{name!r} as the {role.replace('_', ' ')}" for role, name in taken.items() if name)
     log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
     data.bags = rows.bags.with_features(torch.from_numpy(x), schema).with_coords(coords)
@@ -235,24 +277,52 @@ def _with_labels(rows: Rows, cells: Cells, row_labels: bool) -> Dataset:
     return assemble(rows.bags, labels, instance_labels)
 
 
-def _feature_columns(rows: Rows, decimal: str, used: list[str]) -> tuple[Columns, list[str]]:
-    """The columns of features, which are not those `used` otherwise, and the names of those that are left out."""
+def _feature_columns(rows: Rows, decimal: str, used: list[str]) -> Features:
+    """The columns of features, which are not those `used` otherwise."""
     layout = rows.layout
-    columns = {}
-    reasons = {rows.names[index]: "is named like an id" for index in layout.ids if rows.names[index] not in used}
+    ids = [rows.names[index] for index in layout.ids if rows.names[index] not in used]
+    features = Features(left_out=dict.fromkeys(ids, "is named like an id"))
     for index in [index for index in layout.features if rows.names[index] not in used]:
         name = rows.names[index]
         is_declared = index in layout.categorical
+        if not is_declared and (stamps := as_stamps(rows.frame[index], name, rows.options)):
+            features.add_stamps(name, *stamps)
+            continue
         column = rows.coded(index, MISSING) if is_declared else as_feature(rows.frame[index], name, decimal)
         is_judged = index not in layout.trusted
         if is_judged and (reason := _why_not_a_feature(column, rows.order, rows.bags.sizes)):
-            reasons[name] = reason
-            continue
-        if is_judged and not isinstance(column, Texts):
-            _warn_of_serial_dates(column, name)
-        columns[name] = column
-    warn_of_columns_left_out(reasons)
-    return columns, list(reasons)
+            features.left_out[name] = reason
+        elif not isinstance(column, Texts):
+            if is_judged:
+                _warn_of_serial_dates(column, name)
+            features.add(name, column)
+        elif _has_many_levels(column, name, rows.options, is_declared):
+            features.add_hashed(name, column)
+        else:
+            features.orders.append(dates.find_order(column.values) if dates.are_dates(column.values) else None)
+            features.add(name, as_levels(column, name, rows.options, is_declared))
+    warn_of_columns_left_out(features.left_out)
+    if features.stamps:
+        log.info("time stamps, as hour, weekday and age: %s", listed(features.stamps))
+    if features.hashed:
+        log.info("text of many levels, as each level's count and effect in training: %s", listed(features.hashed))
+    return features
+
+
+def _has_many_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> bool:
+    """In new data, whether the column had many in training."""
+    if options.like and find_name(name, options.like.features()):
+        return find_name(name, options.like.hashed) is not None
+    return len(texts.values) > (MOST_LEVELS if is_declared else USUAL_LEVELS)
+
+
+def _impute_for(x: np.ndarray, names: list[str]) -> str | None:
+    """How each fit fills the gaps in the features, if there are any."""
+    has_gaps = torch.from_numpy(x).sum(0).isnan().numpy()
+    if not has_gaps.any():
+        return None
+    log.info("gaps, which each fit fills with its median: %s", listed(np.array(names)[has_gaps].tolist()))
+    return "median"
 
 
 def _warn_of_letter_case(bag_ids: list[str]) -> None:
@@ -391,7 +461,8 @@ def _build_features(
     for name, column in columns.items():
         starts[name] = len(names)
         if isinstance(column, Texts):
-            levels[name] = _sorted_levels(column, name, options)
+            columns[name] = _with_few_unseen(column, name, options)
+            levels[name] = _sorted_levels(columns[name], name, options)
         names += [f"{name}={level}" for level in levels[name]] if name in levels else [name]
     if not names:
         raise InputError("it has no feature columns")
@@ -403,11 +474,9 @@ def _build_features(
 
     pa.default_memory_pool().release_unused()  # what parsing has left, before the largest array comes
     x = np.zeros((len(order), len(names)), dtype)
-    _copy_numbers(numbers, x, order, [starts[name] for name in numbers.column_names], rows, options)
+    _copy_numbers(numbers, x, order, [starts[name] for name in numbers.column_names], rows)
     for name, own in levels.items():
         texts = columns[name]
-        if (texts.codes < 0).any() and not options.impute:
-            raise _missing_value(rows[texts.codes.argmin()], name)
         one_hot = np.array([*np.equal.outer(np.array(texts.values, str), own), [np.nan] * len(own)], x.dtype)
         x[:, starts[name] : starts[name] + len(own)] = one_hot[texts.codes[order]]
     if levels:
@@ -415,21 +484,24 @@ def _build_features(
     return x, names, levels
 
 
+def _with_few_unseen(texts: Texts, name: str, options: Options) -> Texts:
+    """New data may have any number of levels that training lacked. They all count alike, so a few stand for them."""
+    if options.like is None or len(texts.values) <= MOST_LEVELS:
+        return texts
+    known = {simplified(level) for level in options.like.levels.get(find_name(name, options.like.levels) or "", ())}
+    unseen = [text for text in texts.values if simplified(text) not in known]
+    dropped = set(unseen[USUAL_LEVELS:])
+    return texts.renamed([unseen[0] if text in dropped else text for text in texts.values])
+
+
 def _sorted_levels(texts: Texts, name: str, options: Options) -> tuple[str, ...]:
-    if len(texts.values) > MOST_LEVELS:
-        raise InputError(
-            f"column {name!r} has {len(texts.values):,} levels, and one-hot coding takes at most {MOST_LEVELS:,}; "
-            "name it under ignore="
-        )
     if not texts.values and options.like:  # wholly missing in new data, but the model needs the column
         return options.like.levels.get(name, ())
     return tuple(sorted(texts.values, key=lambda text: (text.casefold(), text)))
 
 
-def _copy_numbers(
-    numbers: pa.Table, x: np.ndarray, order: np.ndarray, features: list[int], rows: pd.Index, options: Options
-) -> None:
-    """Copy a table into the columns `features` of `x`, in blocks, and refuse values that are not allowed."""
+def _copy_numbers(numbers: pa.Table, x: np.ndarray, order: np.ndarray, features: list[int], rows: pd.Index) -> None:
+    """Copy a table into the columns `features` of `x`, in blocks, and refuse infinite values."""
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     batches = numbers.to_batches(max(64, BLOCK_CELLS // max(1, len(features))))
@@ -438,13 +510,10 @@ def _copy_numbers(
     def copy_batch(start: int, batch: pa.RecordBatch) -> None:
         with np.errstate(over="ignore"):  # too large a value becomes infinite, and is reported as such
             block = np.asarray(batch.to_tensor(null_to_nan=True, row_major=False), x.dtype)
-        bad = np.isinf(block) if options.impute else ~np.isfinite(block)
+        bad = np.isinf(block)
         if bad.any():
             row, column = np.argwhere(bad)[0]
-            name = numbers.column_names[column]
-            if np.isnan(block[row, column]):
-                raise _missing_value(rows[start + row], name)
-            cell = f"row {rows[start + row]}, column {name!r}"
+            cell = f"row {rows[start + row]}, column {numbers.column_names[column]!r}"
             raise InputError(f"{cell}: the value is infinite, or too large for {x.dtype}")
         own = places[start : start + len(block)]
         x[own if len(features) == x.shape[1] else (own[:, None], features)] = block
@@ -455,9 +524,3 @@ def _copy_numbers(
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(copy_half, np.array_split(np.arange(len(batches)), 2)))
-
-
-def _missing_value(row: object, column: str) -> InputError:
-    return InputError(
-        f"row {row}, column {column!r}: the value is missing or NaN; fill it in, or use impute=median or ignore="
-    )

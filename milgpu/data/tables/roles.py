@@ -151,7 +151,8 @@ class Layout:
         trained_on = options.like.features() if options.like else {}
         categorical = [name for name in options.categorical if name not in options.covariates]
         self.categorical = {source.require(name, "categorical") for name in categorical}
-        self.categorical |= source.find_all(name for name, levels in trained_on.items() if None not in levels)
+        if options.like:
+            self.categorical |= source.find_all([*options.like.levels, *options.like.hashed])
         self.trusted = {source.require(name, "keep") for name in options.keep if name not in options.covariates}
         self.trusted |= self.categorical | source.find_all(trained_on)
         sure_groups = [index for index in self.groups if index not in free or is_group_name(names[index])]

@@ -36,8 +36,9 @@ from milgpu.core.targets import (
 )
 from milgpu.data.matching import in_layout_of
 from milgpu.fitting.cuts import LEVELS, Scores
-from milgpu.fitting.jobs import Fit, Job, fit_jobs
+from milgpu.fitting.jobs import Fit, Job, fit_alike, fit_jobs
 from milgpu.fitting.protocol import Capabilities
+from milgpu.preprocessing.columns import encoded
 from milgpu.preprocessing.drift import warn_if_strange
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError, listed
@@ -126,7 +127,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         """
         self._forget()
         bags = with_label_names(as_bags(bags, self._staging_device()), y)
-        (fit,) = self._fit_jobs(bags, [Job.on_all(self, bags, y, sample_weight, groups, validation)])
+        (fit,) = fit_alike(type(self), bags, [Job.on_all(self, bags, y, sample_weight, groups, validation)])
         self.__dict__.update(vars(fit.model))
         return self
 
@@ -355,6 +356,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         """This learner as it is fitted to some of the training bags of `job`, which is the model's."""
         return self
 
+    def _own_folds(self) -> int:
+        """If a model is the mean of those of some inner folds, their number. `_of_fold` then gives each."""
+        return 0
+
     def _cut(self, level: str) -> Any:
         return self.cuts_[level] if hasattr(self, "cuts_") else 0.0
 
@@ -376,7 +381,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         With `compare`, it warns if they are far unlike the training bags. An ensemble does that for all its members.
         """
         self._check_fitted()
-        bags = in_layout_of(bags, self.schema_, self._staging_device())
+        bags = encoded(in_layout_of(bags, self.schema_, self._staging_device()), self.schema_)
         if compare:
             warn_if_strange(self, bags)
         return bags
@@ -463,9 +468,9 @@ def _without_features(bags: Iterable[Any]) -> Bags:
 
 def _who_takes(target: Target) -> str:
     if target.has_times:
-        return "milr, sil_logistic or a deep learner such as abmil"
+        return "boosted_trees, milr, sil_logistic or a deep learner such as abmil"
     if target.has_amounts:
-        return "auto, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil"
+        return "auto, boosted_trees, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil"
     return "any of milgpu's own learners"
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags, BagsLike, micro_batches
+from milgpu.core.bags import Bags, BagsLike, SparseBags, micro_batches
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least, one_of
 from milgpu.core.segments import bag_max
@@ -29,8 +29,8 @@ from milgpu.fitting.steps import fit_in_batches, fit_in_steps
 from milgpu.learners.base.classifier import BagClassifier, is_shadowed, threshold_parameter
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.preprocessing.drift import TrainingBags
-from milgpu.preprocessing.preprocessor import CovariateScaler, Preprocessor, on_device, preprocessed
-from milgpu.preprocessing.scaling import Scaler
+from milgpu.preprocessing.preprocessor import CovariateScaler, Preprocessor, dense, on_device, preprocessed
+from milgpu.preprocessing.scaling import Scaler, SparseScaler
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget, resolve_device, retry_with_less_memory
 from milgpu.runtime.errors import InputError
@@ -213,15 +213,15 @@ class Learner(BagClassifier):
             )
         if bags.covariates is not None and not self.capabilities.covariates:
             raise InputError(
-                f"{type(self).__name__} does not take covariates; leave them out, or use milr, summary_forest, auto "
-                "or a deep learner such as abmil"
+                f"{type(self).__name__} does not take covariates; leave them out, or use auto, boosted_trees, milr, "
+                "summary_forest or a deep learner such as abmil"
             )
 
     def _fit_preprocessor(self, bags: Bags) -> tuple[Preprocessor, Bags]:
         """`Preprocessor.fit` for this learner. Every pass over the features is made here, after one upload."""
         can = self.capabilities
-        staged = bags.staged(self._staging_device())
-        return Preprocessor.fit(staged, self.scale, self._working_device(), can.streams, can.float32)
+        staged = (bags if can.sparse else dense(bags, type(self).__name__)).staged(self._staging_device())
+        return Preprocessor.fit(staged, self.scale, self._working_device(), can.streams, can.float32, can.gaps)
 
     def _take_preprocessor(self, preprocessor: Preprocessor, bags: Bags) -> None:
         """Set the fitted attributes that come from the training bags' features."""
@@ -274,7 +274,13 @@ class Learner(BagClassifier):
 
     def _preprocessed(self, bags: Bags) -> Bags:
         """Matched bags, as the fit saw the training bags."""
-        return preprocessed(on_device(bags, self._working_device()), self.scaler_, self._covariate_scaler())
+        held = bags if self._was_sparse() else on_device(bags, self._working_device())
+        return preprocessed(held, self.scaler_, self._covariate_scaler(), self.capabilities.gaps)
+
+    def _was_sparse(self) -> bool:
+        """Whether the training bags stayed sparse."""
+        models = getattr(self, "columns_", [self])
+        return any(isinstance(getattr(model, "scaler_", None), SparseScaler) for model in models)
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         return retry_with_less_memory(partial(self._scores_in_parts, bags, levels))
@@ -284,7 +290,7 @@ class Learner(BagClassifier):
         device = self._working_device()
         n_values = SCORED_ON_HOST if device.type == "cpu" else memory_budget(device) // BYTES_PER_VALUE
         most_rows = n_values // (bags.n_features + 2)  # a row has its index and its score too
-        if bags.n_instances <= most_rows:
+        if bags.n_instances <= most_rows or (isinstance(bags, SparseBags) and self._was_sparse()):
             return self._scores_at_once(bags, levels)
         parts = []
         with monitor.progress("scoring", len(bags)) as advance:

@@ -12,6 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from torch import nn
 
 from milgpu.core.bags import Bags, BagsLike
+from milgpu.core.lazy import LazyBags
 from milgpu.core.rules import BOOLEAN, CLASS_WEIGHT, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Rule, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.core.splits import hold_out
@@ -24,13 +25,16 @@ from milgpu.learners.base.learner import SCORING, intervals_parameter, refuse_sh
 from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
+from milgpu.preprocessing.preprocessor import dense, preprocessed
 from milgpu.runtime import processes
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream, seed_of
+from milgpu.solvers.novelty import guess_instances
 from milgpu.storage.checkpoints import Store
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
+from milgpu.training.first_steps import train_on_guesses
 from milgpu.training.inference import score
 from milgpu.training.trainer import Outcome, Recipe, Trainer
 
@@ -44,6 +48,7 @@ WIDTHS = Rule(
 )
 BACK_END = Rule("the name of a back end", lambda name: name in torch.compiler.list_backends(()))
 FEATURES_OF_USUAL = 256  # a micro-batch of patches has as many values as a usual one with this many features
+MOST_SEARCHED = 2**26  # values, among which the novel instances are looked for
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
 
 
@@ -246,7 +251,6 @@ class DeepLearner(Learner):
         return scores["attention"]
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
-        self.scaler_.check(bags)
         bags_only = "instance" not in levels
         return score(self._kept_network(), self._feed(bags), self.target_, bags_only)
 
@@ -295,7 +299,24 @@ class DeepLearner(Learner):
                 name = name_for(aside)
             section = f"{task.name}/member_{member}".lstrip("/") if self.members > 1 else task.name
             network, codes, weights, recipe = self._setup(feed, task.y, seed, task.weights)
+            self._start_from_novel(network, feed.bags, task.y, np.flatnonzero(~aside), seed)
             yield Trainer(network, feed, codes, weights, recipe, aside, name, section)
+
+    def _start_from_novel(self, network: MILNetwork, bags: Bags, y: np.ndarray, train: np.ndarray, seed: int) -> None:
+        """Where large positive bags have instances unlike any in the negative ones, teach a new network those first.
+
+        A module of the user's starts as it was given. Very large bags, or those on disk, are not worth another pass.
+        """
+        has_modules = self.encoder is not None or not isinstance(getattr(self, "scorer", ""), str)
+        is_large = isinstance(bags, LazyBags) or bags.n_instances * bags.n_features > MOST_SEARCHED
+        if has_modules or is_large or not self.target_.has_classes or self.target_.n_outputs > 1:
+            return
+        scaled = self.scaler_.for_training().on(bags.device, torch.float64)
+        if guesses := guess_instances(bags, y, train, scaled):
+            instances = bags.singletons()[guesses.rows].to(HOST)
+            instances = preprocessed(instances, self.scaler_, self._covariate_scaler()).to(dtype=self._dtype())
+            with Stream(seed).redirected():
+                train_on_guesses(network, instances, guesses.is_novel, seed)
 
     def _keep(self, outcomes: list[Outcome]) -> None:
         """Set the fitted attributes from the outcome of each member."""
@@ -397,7 +418,8 @@ class DeepLearner(Learner):
 
     def _feed(self, bags: Bags, reused: bool = False) -> Feed:
         device = resolve_device(self.device)
-        features = self.scaler_.for_training() if reused else self.scaler_
+        bags = dense(bags, type(self).__name__)
+        features = self.scaler_.for_training() if reused else self.scaler_.for_bags(bags)
         scaling = partial(features.on, device, self._dtype())
         scaler = self._covariate_scaler()
         covariates = None if scaler is None else scaler(bags).to(device, self._dtype())

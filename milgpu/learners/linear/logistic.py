@@ -5,6 +5,7 @@ For regression and survival, the penalised loss of that target is minimised for 
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least, one_of
 from milgpu.core.segments import bag_max, bag_mean
 from milgpu.core.spaces import Range
@@ -24,15 +25,20 @@ from milgpu.learners.base import Capabilities, Learner, Solution, Task, paramete
 from milgpu.learners.base.learner import intervals_parameter, survival_loss_parameter
 from milgpu.learners.summaries import feature_variance
 from milgpu.nn import LogSumExpAggregator, MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
-from milgpu.preprocessing.scaling import AutoScaler
 from milgpu.solvers.lbfgs import LBFGSResult, minimize
-from milgpu.solvers.logistic import Problems, batch_size, solve_logistic
+from milgpu.solvers.logistic import LogisticResult, Problems, batch_size, solve_logistic
 from milgpu.solvers.logistic.losses import InstanceLoss, Loss, MeanLoss, NoisyOrLoss, SoftmaxLoss
 from milgpu.solvers.logistic.problems import Design
+from milgpu.solvers.novelty import LARGE_BAG, Guesses, guess_instances
 
 # From the examples' values, of shape (examples,), and the intercepts, to the weighted sum of their losses.
 ValueLoss = Callable[[Tensor, Tensor], Tensor]
 Pooling = Callable[[Tensor], Tensor]
+
+START_TOL = 1e-4
+START_STEPS = 100
+LARGE_VOCABULARY = 1000  # sparse features
+WORDS_VARIANCE = 100.0  # about the sum of their variances, in the units of the penalty
 
 
 @with_parameters
@@ -44,6 +50,7 @@ class LogisticLearner(Learner):
     that of discrete-time hazards with an intercept for each interval, and a score is the risk `w.x + b`.
 
     Where `scale="auto"` leaves sparse weights alone, the penalty is on w as it would be for standardised features.
+    Over 1,000 such features share one unit.
 
     Attributes
     ----------
@@ -73,7 +80,7 @@ class LogisticLearner(Learner):
     intervals: int = intervals_parameter()
 
     capabilities = Capabilities(
-        targets=KINDS, weights=True, covariates=True, log_odds=True, batched=("C", "class_weight")
+        targets=KINDS, weights=True, covariates=True, log_odds=True, sparse=True, batched=("C", "class_weight")
     )
     _on_instances: ClassVar[bool] = False  # whether the examples are the instances
 
@@ -87,7 +94,7 @@ class LogisticLearner(Learner):
 
     def _fit_values(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
         """`fit_batch` for regression and survival."""
-        at_once = batch_size(bags.x)
+        at_once = batch_size(bags.matrix)
         pool = None if self._on_instances else partial(self._bag_values, bags=bags)
         penalised, deviations = self._as_penalised(bags)
         solutions = []
@@ -104,13 +111,18 @@ class LogisticLearner(Learner):
     def _as_penalised(self, bags: Bags) -> tuple[Bags, Tensor | float]:
         """The bags with the features whose weights the penalty is on, and what each feature was divided by.
 
-        The weights of words are small, so a penalty in their own unit would leave a bag's score to its size.
+        The weights of words are small, so a penalty in their own unit would leave a bag's score to its size. But
+        most words of a large vocabulary are rare, and in units of their own they would be free to memorise their bags.
         """
-        scaler = self.scaler_
-        if self.scale != "auto" or not isinstance(scaler, AutoScaler) or not scaler.has_weights:
+        words = self.scaler_.weights
+        if self.scale != "auto" or not len(words):
             return bags, 1.0
-        deviations = feature_variance(bags).sqrt()
-        return bags.with_features(bags.x / deviations), deviations
+        variances = feature_variance(bags, of_constant=0.0)
+        if len(words) > LARGE_VOCABULARY:
+            own = torch.from_numpy(words).to(bags.device)
+            variances[own] += variances[own].sum() / WORDS_VARIANCE
+        deviations = variances.masked_fill(variances == 0, 1.0).sqrt()
+        return bags.with_features(bags.matrix / deviations), deviations
 
     def _take_coef(self, w: Tensor, b: Tensor) -> None:
         """The coefficients are kept in the labels' own units, if those have any."""
@@ -145,7 +157,7 @@ class LogisticLearner(Learner):
         return 0.0
 
     def _score_instances(self, bags: Bags) -> Tensor:
-        return bags.x @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
+        return bags.matrix @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
 
     def _score_bags(self, bags: Bags) -> Tensor:
         scores = self._score_instances(bags)
@@ -158,10 +170,10 @@ class LogisticLearner(Learner):
         if not self.target_.is_categorical:
             return self._fit_values(bags, tasks)
         w, b = self._solve(bags, shared_codes(bags, tasks), tasks)
-        at_once = batch_size(bags.x)
+        at_once = batch_size(bags.matrix)
         bag_scores: list[np.ndarray] = []
         for some_w, some_b in zip(w.split(at_once), b.split(at_once), strict=True):
-            bag_scores.extend(self._bag_logits(torch.addmm(some_b, bags.x, some_w.T), bags).T.cpu().numpy())
+            bag_scores.extend(self._bag_logits((bags.matrix @ some_w.T).add_(some_b), bags).T.cpu().numpy())
         return [Solution(bag_scores[p], partial(task.learner._keep, bags, w[p], b[p])) for p, task in enumerate(tasks)]
 
     def _keep(self, bags: Bags, w: Tensor, b: Tensor) -> None:
@@ -174,11 +186,14 @@ class LogisticLearner(Learner):
     def _solve(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> tuple[Tensor, Tensor]:
         """Each task's w and b, of shapes (tasks, features) and (tasks,)."""
         penalised, deviations = self._as_penalised(bags)
-        design = Design(penalised.x)
-        result = solve_logistic(self._problems(bags, y, tasks, design), self.tol, self.max_iter)
+        design = Design(penalised.matrix)
+        result = self._solved(bags, y, self._problems(bags, y, tasks, design))
         self._warn_unless_converged(result.converged, result.gradient_norm)
         w, b = design.coefficients(result.theta)
         return w / deviations, b
+
+    def _solved(self, bags: Bags, y: np.ndarray, problems: Problems) -> LogisticResult:
+        return solve_logistic(problems, self.tol, self.max_iter)
 
     def _problems(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], design: Design) -> Problems:
         """Each task's objective, over the total weight of its examples."""
@@ -237,7 +252,9 @@ class SILLogistic(LogisticLearner):
 class MILR(LogisticLearner):
     """Maximises the likelihood of the bag labels, where a link joins the instance probabilities `q = sigmoid(w.x + b)`.
 
-    The objective is not convex. Weka's MILR, with its ridge of 1e-6, is `MILR(C=5e5)`.
+    The objective is not convex. So where large positive bags have instances that lie far from all those of the negative
+    bags, a second fit starts from these, and the one with the lower objective is kept. Weka's MILR, with its ridge of
+    1e-6, is `MILR(C=5e5)`.
 
     For regression and survival the link joins the instances' values s, in standard units: "noisy_or" is then the smooth
     maximum `log(mean(exp(s)))`, "softmax" is `sum(s softmax(alpha s))`, and "mean" is `mean(s)`.
@@ -275,11 +292,42 @@ class MILR(LogisticLearner):
             return LogSumExpAggregator()(values, bags)
         return (SoftmaxAggregator(self.alpha) if self.link == "softmax" else MeanAggregator())(values, bags)
 
+    def _solved(self, bags: Bags, y: np.ndarray, problems: Problems) -> LogisticResult:
+        result = super()._solved(bags, y, problems)
+        if isinstance(bags, SparseBags) or bags.sizes.max() < LARGE_BAG:
+            return result
+        standardised = bags.with_features(problems.x)
+        for fold, is_trained in enumerate((problems.weights > 0).cpu().numpy()):
+            if guesses := guess_instances(standardised, y, np.flatnonzero(is_trained)):
+                chosen = np.flatnonzero(problems.fold == fold)
+                again = replace(problems.take(chosen), start=_line_between(problems.x, guesses), follow_path=False)
+                other = super()._solved(bags, y, again)
+                gains = again.objectives(result.theta[chosen]) - again.objectives(other.theta)
+                is_better = (gains > self.tol).cpu().numpy()
+                result.put(chosen[is_better], other.take(is_better))
+        return result
+
     def _first_bias(self, bags: Bags, task: Task) -> float:
         """From any higher start, noisy-OR is certain that every large bag is positive."""
         if self.link != "noisy_or":
             return 0.0
         return -float(np.log(np.average(bags.sizes[task.train], weights=task.weights)))
+
+
+def _line_between(x: Tensor, guesses: Guesses) -> Tensor:
+    """Logistic regression with C = 1 on some guessed rows of a `Design`'s x. It gives theta, of shape (1, size)."""
+    n_rows = len(guesses.rows)
+    sample = Bags(x[torch.from_numpy(guesses.rows).to(x.device)], np.ones(n_rows, np.int64))
+    problems = Problems(
+        sample.x,
+        InstanceLoss(sample, guesses.is_novel),
+        ridge=torch.cat([x.new_ones(x.shape[1] - 1), x.new_zeros(1)]),
+        weights=x.new_full((1, n_rows), 1 / n_rows),
+        start=x.new_zeros((1, x.shape[1])),
+        fold=np.zeros(1, np.int64),
+        strength=np.array([1 / n_rows]),
+    )
+    return solve_logistic(problems, START_TOL, START_STEPS).theta
 
 
 def squared_loss(target: Target, codes: np.ndarray, weights: Tensor) -> tuple[ValueLoss, np.ndarray]:
@@ -334,12 +382,18 @@ def fit_values(
         The first of each task's, or 0 if it has none.
     result : LBFGSResult
     """
-    mean = bags.x.mean(0)
-    # Along the principal axes, with each scaled by its curvature, L-BFGS needs few steps whatever C is.
-    x, axes = _on_principal_axes(bags.x - mean)
-    variances = (x if pool is None else bag_mean(x, bags)).square().mean(0)
+    x: Any
+    if isinstance(bags, SparseBags):
+        x = bags.matrix
+        mean, variances = x.moments()
+        axes = None
+    else:
+        mean = bags.x.mean(0)
+        # Along the principal axes, with each scaled by its curvature, L-BFGS needs few steps whatever C is.
+        x, axes = _on_principal_axes(bags.x - mean)
+        variances = (x if pool is None else bag_mean(x, bags)).square().mean(0)
     objectives = [_Objective(bags, task, pool is None) for task in tasks]
-    penalties = x.new_tensor([objective.penalty for objective in objectives])
+    penalties = mean.new_tensor([objective.penalty for objective in objectives])
     steps = (variances + penalties[:, None]).rsqrt()
     width = x.shape[1]
     start = np.zeros((len(tasks), width + max(1, *(len(objective.first) for objective in objectives))))
@@ -348,13 +402,15 @@ def fit_values(
 
     def value(theta: Tensor, active: Tensor) -> Tensor:
         w = theta[:, :width] * steps[active]
-        values = x @ w.T if pool is None else pool(x @ w.T)
+        values = x @ w.T - mean @ w.T if axes is None else x @ w.T  # sparse rows are not centred
+        values = values if pool is None else pool(values)
         own = zip(active.tolist(), values.T.unbind(), theta[:, width:].unbind(), strict=True)
         losses = torch.stack([objectives[task](column, intercepts) for task, column, intercepts in own])
         return losses + penalties[active] * w.square().sum(1) / 2
 
     result = minimize(value, torch.tensor(start).to(bags.device), tol=tol, max_iter=max_iter)
-    w = (result.x[:, :width] * steps) @ axes.T
+    w = result.x[:, :width] * steps
+    w = w if axes is None else w @ axes.T
     return w, result.x[:, width] - w @ mean, result
 
 

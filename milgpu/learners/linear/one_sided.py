@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import field
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.rules import FRACTION, POSITIVE, SEED, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
@@ -73,7 +74,7 @@ class BlumKalai(Learner):
     intercept_: float = field(init=False)
     noise_: float = field(init=False)
 
-    capabilities = Capabilities(weights=True)
+    capabilities = Capabilities(weights=True, sparse=True)
 
     def _fit(self, bags: Bags, y: np.ndarray, sample_weight: np.ndarray | None = None) -> None:
         weights = np.ones(len(y)) if sample_weight is None else sample_weight
@@ -94,7 +95,7 @@ class BlumKalai(Learner):
         self.noise_ = float(max(0.0, 1 - gamma))
 
     def _score_instances(self, bags: Bags) -> Tensor:
-        return bags.x @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
+        return bags.matrix @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
 
 
 def gamma_from_sizes(sizes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
@@ -109,15 +110,20 @@ def gamma_from_sizes(sizes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> f
 
 
 class _Rows:
-    """The training instances, centred, to which linear models are fitted."""
+    """The training instances, standardised, to which linear models are fitted."""
 
     def __init__(self, bags: Bags, weights: np.ndarray, tol: float, max_iter: int) -> None:
         self.total = float(weights @ bags.sizes)
         self.shares = torch.tensor(np.repeat(weights, bags.sizes) / self.total).to(bags.device)
-        self.mean = self.shares @ bags.x
-        deviation = (self.shares @ (bags.x - self.mean).square()).sqrt()
-        self.deviation = torch.where(deviation > 1e-12, deviation, 1.0)
-        self.x = (bags.x - self.mean) / self.deviation
+        if isinstance(bags, SparseBags):
+            self.deviation = bags.matrix.step_units()
+            self.mean = torch.zeros_like(self.deviation)
+            self.x: Any = bags.matrix / self.deviation
+        else:
+            self.mean = self.shares @ bags.x
+            deviation = (self.shares @ (bags.x - self.mean).square()).sqrt()
+            self.deviation = torch.where(deviation > 1e-12, deviation, 1.0)
+            self.x = (bags.x - self.mean) / self.deviation
         self.tol = tol
         self.max_iter = max_iter
 
@@ -129,7 +135,7 @@ class _Rows:
             penalty = (w / self.deviation).square().sum() / (2 * C * self.total)
             return (self.shares @ loss(self.x @ w + b, more) + penalty)[None]
 
-        result = minimize(objective, self.x.new_zeros((1, len(self.mean) + 2)), tol=self.tol, max_iter=self.max_iter)
+        result = minimize(objective, self.mean.new_zeros((1, len(self.mean) + 2)), tol=self.tol, max_iter=self.max_iter)
         if not result.converged.all():
             warnings.warn("BlumKalai's fit stopped short of tol; lower C or raise max_iter", ConvergenceWarning, 2)
         w = result.x[0, :-2] / self.deviation

@@ -6,7 +6,7 @@ The weights are those of Breiman, "Stacked regressions", Machine Learning 24, 19
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import SEED, Rule, one_of
 from milgpu.core.splits import CV, Split, splits_for
 from milgpu.core.targets import KINDS, NAMES, Target, target_kind
-from milgpu.fitting.cuts import LEVELS, Scores, fit_cuts
+from milgpu.core.ties import first_equal
+from milgpu.fitting.cuts import LEVELS, Scores, fit_cuts, own_fold_fits
 from milgpu.fitting.jobs import Plan
 from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, fit_jobs, parameter, with_parameters
 from milgpu.learners.base.classifier import threshold_parameter
 from milgpu.learners.meta.calibration import calibration_line, max_log_odds, tempered, without_fold_offsets
-from milgpu.learners.meta.portfolio import EFFORTS, choose_portfolio, is_streamed
+from milgpu.learners.meta.portfolio import EFFORTS, Choice, choose_portfolio, is_streamed
 from milgpu.learners.meta.wrapper import CV_HELP, MetaLearner, scores_at, without_splitter
 from milgpu.runtime import monitor
 from milgpu.runtime.device import resolve_device
@@ -36,11 +37,14 @@ PORTFOLIO = one_of(None) | Rule(
         and all(isinstance(one, BagClassifier) for one in (value.values() if isinstance(value, Mapping) else value))
     ),
 )
-FOLDS = {"quick": 4, "normal": 5, "thorough": 10}
+FOLDS = {"quick": 3, "normal": 5, "thorough": 10}
 STREAMED_FOLDS = {"quick": 2, "normal": 3, "thorough": 5}
 PENALTY = 30.0  # on the weights. It is worth about as many bags.
-# However many bag labels there are, they do not show which member ranks instances best.
-INSTANCE_PENALTY = 0.25  # more for each bag
+DRAWS = 30  # of the bootstrap that compares the members
+# A member is clearly worse than the best if it lags by so many standard errors, and has so many times its error.
+CLEAR_LAG = 2.5
+CLEAR_RATIO = 1.5
+TOLERATED_LAG = 1.25  # for instances, at which a member keeps 60% of its trust
 LEAST_WEIGHT = 0.02  # a member with less is not worth its time and space
 LEAST_SLOPE = 1e-3  # of a regression's line, in standard deviations of the labels
 
@@ -50,8 +54,8 @@ class Auto(MetaLearner):
     """A weighted average of learners that suit the data, with honest probabilities, for any target.
 
     All the members are cross-validated on the same inner folds. Their held-out scores give their weights, then the
-    calibration, then the cuts. It sees only its training bags and their labels, so its own cross-validation
-    measures the whole procedure.
+    calibration, then the cuts. A member that is clearly worse than the best gets no weight. It sees only its training
+    bags and their labels, so its own cross-validation measures the whole procedure.
 
     For classes and labels a score is the log odds less the cut of its level.
 
@@ -124,7 +128,7 @@ class Auto(MetaLearner):
     limit_: float = field(init=False)
 
     capabilities = Capabilities(targets=KINDS, weights=True, covariates=True)
-    _revision = 2
+    _revision = 3
 
     def _plan(self, bags: Bags, job: Job) -> Plan[Fit]:
         """It has no jobs to share, since a member that fails is tried again by itself."""
@@ -245,30 +249,32 @@ class Ensembling:
             raise InputError("Auto needs two bags of every class, in two groups, to hold one out; use sil or milr")
         return min(rarest, (STREAMED_FOLDS if is_streamed(self.training) else FOLDS)[self.model.effort])
 
-    def _portfolio(self) -> dict[str, BagClassifier]:
+    def _portfolio(self) -> dict[str, Choice]:
         """The members by name, with this model's settings wherever they have such a parameter."""
         model = self.model
         shared = {"device": model.device, "positive": model.positive, "target": model.target}
         if model.scale != "auto":
             shared["scale"] = model.scale
-        portfolio = model.portfolio
-        if portfolio is None:
-            portfolio = choose_portfolio(self.training, self.target, model.goal, model.effort)
+        if model.portfolio is None:
+            choices = choose_portfolio(self.training, self.target, model.goal, model.effort)
             shared["random_state"] = model.random_state
-        elif not isinstance(portfolio, Mapping):
-            portfolio = {f"{number}: {type(learner).__name__}": learner for number, learner in enumerate(portfolio)}
-        members = {}
-        for name, learner in portfolio.items():
+        elif isinstance(model.portfolio, Mapping):
+            choices = {str(name): Choice(learner) for name, learner in model.portfolio.items()}
+        else:
+            choices = {f"{number}: {type(own).__name__}": Choice(own) for number, own in enumerate(model.portfolio)}
+        for name, (learner, trust) in choices.items():
             keys = {key: key.rpartition("__")[2] for key in learner.get_params()}
             settings = {key: shared[own] for key, own in keys.items() if own in shared}
-            members[str(name)] = learner.with_params(settings).without_cuts()
-        return members
+            choices[name] = Choice(learner.with_params(settings).without_cuts(), trust)
+        return choices
 
     def fitted_model(self) -> BagClassifier:
         """Do the job."""
-        everyone = fit_members(self.bags, self.job, self._portfolio(), self.splits, self.ranks_instances)
+        choices = self._portfolio()
+        learners = {name: choice.learner for name, choice in choices.items()}
+        everyone = fit_members(self.bags, self.job, learners, self.splits, self.ranks_instances)
         members = [member for member in everyone if member.error is None]
-        weights, weights_by_fold = self._weights(members)
+        weights, weights_by_fold = self._weights(members, np.array([choices[own.name].trust for own in members]))
         standard, means, deviations = self._standard_scores(members)
         # Each fold is combined by the other folds' weights, so that the calibration is not flattered.
         combined = self._within_folds(self._combined(standard, weights_by_fold))
@@ -298,21 +304,38 @@ class Ensembling:
     def _within_folds(self, scores: np.ndarray) -> np.ndarray:
         return without_fold_offsets(scores, self.signal, self.fold, self.counts)
 
-    def _weights(self, members: list[Member]) -> tuple[np.ndarray, np.ndarray]:
-        """The weights from all the folds, and for each fold those from the others, of shape (folds, members)."""
+    def _weights(self, members: list[Member], trust: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weights from all the folds, and for each fold those from the others, of shape (folds, members).
+
+        Bag labels show which members rank bags badly, but not which of the rest ranks instances best. So for instances
+        the weights start from the members' `trust`, and only fall with their lags.
+        """
         by_member = [self._within_folds(np.concatenate(member.bag_scores)) for member in members]
-        scores = np.stack([standardised(own, self.counts) for own in by_member])
+        errors, lags = self._standings(by_member)
+        if self.ranks_instances:
+            weights = _without_least(trust * np.exp(-((lags / TOLERATED_LAG) ** 2) / 2))
+            return weights, np.tile(weights, (len(self.splits), 1))
+        contenders = np.flatnonzero((lags <= CLEAR_LAG) | (errors <= CLEAR_RATIO * errors.min()))
+        scores = np.stack([standardised(by_member[index], self.counts) for index in contenders])
         signal = standardised(self.signal, self.counts)
         counts = self.counts / self.counts.mean()
-        penalty = PENALTY + INSTANCE_PENALTY * signal.size * self.ranks_instances
 
         def weights_from(counted: np.ndarray) -> np.ndarray:
-            weights = stacking_weights(scores, signal, counts * counted, penalty)
-            weights[weights < min(LEAST_WEIGHT, weights.max())] = 0.0
-            return weights / weights.sum()
+            weights = stacking_weights(scores, signal, counts * counted, PENALTY)
+            return _without_least(np.bincount(contenders, weights, len(members)))
 
         by_fold = [weights_from(self.fold != fold) for fold in range(len(self.splits))]
         return weights_from(np.ones(len(counts))), np.array(by_fold)
+
+    def _standings(self, by_member: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Each member's error, as 1 less the target's metric, and by how many standard errors it exceeds the least."""
+        metric = self.target.metrics[self.target.default_metric.removeprefix("bag_")]
+        groups = self.held_out if self.job.groups is None else first_equal(self.job.groups.astype(str))[self.held_out]
+        factors = np.random.default_rng(0).exponential(size=(DRAWS, groups.max() + 1))[:, groups]
+        draws = np.vstack([self.counts, self.counts * factors])
+        errors = 1 - np.nan_to_num([[metric(self.codes, scores, counts) for counts in draws] for scores in by_member])
+        excess = errors - errors[errors[:, 0].argmin()]
+        return errors[:, 0], excess[:, 0] / (excess[:, 1:].std(1) + 1e-4)
 
     def _standard_scores(self, members: list[Member]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The held-out scores at the level of the goal, standardised, and each member's mean and deviation."""
@@ -387,24 +410,40 @@ def fit_members(
 def _fit_batch(
     bags: Bags, job: Job, learners: Mapping[str, BagClassifier], splits: Sequence[Split], with_instances: bool
 ) -> Iterator[Member]:
-    """The fit to all the bags has the pool of the folds, and so shares their work."""
+    """The fit to all the bags has the pool of the folds, and so shares their work.
+
+    A learner that is the mean of its own folds' models takes these folds for its own, if they part the bags.
+    """
+    tests = np.concatenate([test for _, test in splits])
+    are_parts = len(np.unique(tests)) == len(tests) and all(len(a) + len(b) == len(job.train) for a, b in splits)
+    wholes = []
     jobs = []
     for name, learner in learners.items():
-        own = replace(job, learner=learner, name=job.name_of(name.replace(" ", "_")), validation=None, pool=job.train)
-        jobs += [*own.inner_jobs([learner], splits), own]
+        whole = replace(job, learner=learner, name=job.name_of(name.replace(" ", "_")), validation=None, pool=job.train)
+        if learner._own_folds() and are_parts and len(splits) > 1:
+            whole = whole.with_splits(splits)
+        else:
+            jobs += whole.inner_jobs([learner], splits)
+        jobs.append(whole)
+        wholes.append(whole)
     fits = fit_jobs(bags, jobs)
-    for name in learners:
-        member = Member(name)
-        for _, test in splits:
-            fit = next(fits)
-            member.fits.append(fit)
+    for name, whole in zip(learners, wholes, strict=True):
+        own = list(islice(fits, 1 if whole.n_folds else len(splits) + 1))
+        member = Member(name, fits=[*own_fold_fits(bags, own[-1], whole), *own])
+        for fit, (_, test) in zip(member.fits, splits, strict=False):
             member.bag_scores.append(fit.bag_scores(job.train[test]))
             if with_instances:
                 member.instance_scores.append(fit.model.instance_scores(bags.take(job.train[test])))
-        member.fits.append(next(fits))
         if not all(np.isfinite(scores).all() for scores in (*member.bag_scores, *member.instance_scores)):
             raise InputError("some held-out scores are not finite; look for extreme features")
         yield member
+
+
+def _without_least(weights: np.ndarray) -> np.ndarray:
+    """Weights that sum to 1, and are 0 for the members that hardly count."""
+    shares = weights / weights.sum()
+    shares[shares < min(LEAST_WEIGHT, shares.max())] = 0.0
+    return shares / shares.sum()
 
 
 def stacking_weights(scores: np.ndarray, signal: np.ndarray, counts: np.ndarray, penalty: float) -> np.ndarray:

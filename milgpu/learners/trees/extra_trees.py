@@ -12,6 +12,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import FRACTION, SEED, at_least, one_of
 from milgpu.core.segments import bag_max, bag_mean
+from milgpu.core.sparse import SparseMatrix
 from milgpu.core.targets import Regression
 from milgpu.learners.base import Capabilities, Learner, Solution, Task, parameter, with_parameters
 from milgpu.learners.summaries import SummaryLearner, bag_quantiles
@@ -61,7 +62,7 @@ class ForestLearner(Learner):
 
     capabilities = Capabilities(weights=True).extended([Regression])
 
-    def _grown(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None) -> Forest:
+    def _grown(self, x: Tensor | SparseMatrix, y: np.ndarray, weights: np.ndarray | None) -> Forest:
         """A forest for rows of shape (rows, features), with codes and weights of shape (rows,)."""
         if self.target_.is_categorical:
             return Forest.joined(self._trees(x, y, weights), 1 / self.trees)
@@ -75,7 +76,7 @@ class ForestLearner(Learner):
             trees.append(replace(tree, value=np.where(tree.feature == LEAF, means, tree.value)))
         return Forest.joined(trees, 1 / self.trees)
 
-    def _trees(self, x: Tensor, y: np.ndarray, weights: np.ndarray | None) -> list[Forest]:
+    def _trees(self, x: Tensor | SparseMatrix, y: np.ndarray, weights: np.ndarray | None) -> list[Forest]:
         from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
 
         draws_rows = self.max_rows is not None and len(x) > self.max_rows
@@ -91,9 +92,10 @@ class ForestLearner(Learner):
             n_jobs=torch.get_num_threads(),
             random_state=seed,
         )
+        # A split reads one feature of many rows.
+        columns = x.by_columns() if isinstance(x, SparseMatrix) else np.asfortranarray(x.float().cpu().numpy())
         with KEEPING_FILTERS:
-            # A split reads one feature of many rows.
-            grower.fit(np.asfortranarray(x.float().cpu().numpy()), y, weights)
+            grower.fit(columns, y, weights)
         return [forest_of_tree(tree) for tree in grower.estimators_]
 
     def _features_per_split(self, n_features: int) -> int:
@@ -103,9 +105,9 @@ class ForestLearner(Learner):
             return int(n_features**0.5)
         return int(max(n_features**0.5, REGRESSION_FEATURES * n_features, min(n_features, REGRESSION_FEWEST)))
 
-    def _forest_scores(self, forest: Forest, x: Tensor) -> Tensor:
+    def _forest_scores(self, forest: Forest, x: Tensor | SparseMatrix) -> Tensor:
         """The probability less 0.5, or the predicted number, of each row."""
-        values = forest((x.float() if forest.single else x).cpu().numpy())
+        values = forest(x if isinstance(x, SparseMatrix) else (x.float() if forest.single else x).cpu().numpy())
         if self.target_.is_categorical:
             values = (values - 0.5).round(12)  # an even vote is negative, however it was summed
         return torch.from_numpy(values).to(x.device)
@@ -133,10 +135,12 @@ class SILForest(ForestLearner):
 
     min_samples_leaf: int = parameter(default=3)
 
-    capabilities = ForestLearner.capabilities.extended(batched=["pooling"], same_labels=False, cpu_only=True)
+    capabilities = ForestLearner.capabilities.extended(
+        batched=["pooling"], same_labels=False, cpu_only=True, sparse=True
+    )
 
     def _score_instances(self, bags: Bags) -> Tensor:
-        return self._forest_scores(self.forest_, bags.x)
+        return self._forest_scores(self.forest_, bags.matrix)
 
     def _pooled(self, instance_scores: Tensor, bags: Bags) -> Tensor:
         return POOLINGS[self.pooling](instance_scores, bags)
@@ -151,8 +155,8 @@ class SILForest(ForestLearner):
             if key not in grown:
                 training = bags.take(task.train)
                 weights = None if task.weights is None else np.repeat(task.weights, training.sizes)
-                forest = self._grown(training.x, np.repeat(codes[task.train], training.sizes), weights)
-                grown[key] = forest, self._forest_scores(forest, bags.x)
+                forest = self._grown(training.matrix, np.repeat(codes[task.train], training.sizes), weights)
+                grown[key] = forest, self._forest_scores(forest, bags.matrix)
             task.learner.forest_, instance_scores = grown[key]
             solutions.append(Solution(task.learner._pooled(instance_scores, bags).cpu().numpy()))
         return solutions

@@ -7,8 +7,11 @@ from typing import Self
 import numpy as np
 
 from milgpu.core.registry import storable
+from milgpu.core.sparse import SparseMatrix
 
 LEAF = -1
+SMALL_TREE = 64  # nodes
+FEWEST_SWEPT = 16  # rows
 
 
 @storable("Forest")
@@ -16,7 +19,7 @@ LEAF = -1
 class Forest:
     """The sum, over some binary trees, of the value of the leaf that a row reaches.
 
-    The fields are part of the model file format. A node's children come after it.
+    The fields are part of the model file format. A node's children come after it, and before the next root.
 
     Attributes
     ----------
@@ -29,6 +32,8 @@ class Forest:
         An inner node's threshold, and a leaf's output.
     single : bool
         Whether rows are rounded to float32 first, as most of scikit-learn's trees do.
+    gap_goes_left : bool ndarray of shape (nodes,), or None
+        Whether a row whose `feature` is NaN goes left. With None it never does.
     """
 
     roots: np.ndarray
@@ -37,6 +42,7 @@ class Forest:
     feature: np.ndarray
     value: np.ndarray
     single: bool = True
+    gap_goes_left: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         # The compiled loop checks no index, and these may come from a file.
@@ -44,6 +50,7 @@ class Forest:
         inner = np.flatnonzero(self.feature != LEAF)
         is_sound = (
             self.left.shape == self.right.shape == self.feature.shape == self.value.shape == (n_nodes,)
+            and (self.gap_goes_left is None or self.gap_goes_left.shape == (n_nodes,))
             and ((self.roots >= 0) & (self.roots < n_nodes)).all()
             and (self.feature >= LEAF).all()
             and all(((side[inner] > inner) & (side[inner] < n_nodes)).all() for side in (self.left, self.right))
@@ -67,6 +74,7 @@ class Forest:
         shift = np.repeat(firsts, sizes)
         feature = np.concatenate([forest.feature for forest in forests])
         factor = np.where(feature == LEAF, np.repeat(np.broadcast_to(weights, len(forests)), sizes), 1.0)
+        has_gaps = any(forest.gap_goes_left is not None for forest in forests)
         return cls(
             roots=np.concatenate([forest.roots + first for forest, first in zip(forests, firsts, strict=True)]),
             left=np.concatenate([forest.left for forest in forests]) + shift,
@@ -74,13 +82,22 @@ class Forest:
             feature=feature,
             value=np.concatenate([forest.value for forest in forests]) * factor,
             single=forests[0].single,
+            gap_goes_left=np.concatenate([forest._gaps() for forest in forests]) if has_gaps else None,
         )
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
+    def __call__(self, x: np.ndarray | SparseMatrix) -> np.ndarray:
         """The sums, of shape (rows,), for rows of shape (rows, features)."""
-        from milgpu.solvers.trees import sum_leaves  # loads numba
+        from milgpu.solvers.trees import sum_leaves, sum_sparse_leaves, sweep_leaves  # loads numba
 
         if self.feature.max() >= x.shape[1]:
             raise ValueError(f"the trees split on feature {self.feature.max()}, but the rows have {x.shape[1]}")
-        rows = np.ascontiguousarray(x, np.float32 if self.single else np.float64)
-        return sum_leaves(rows, self.roots, self.left, self.right, self.feature, self.value)
+        dtype = np.float32 if self.single else np.float64
+        nodes = (self.roots, self.left, self.right, self.feature, self.value)
+        if isinstance(x, SparseMatrix):
+            return sum_sparse_leaves(x.csr.data.astype(dtype), x.csr.indices, x.csr.indptr, x.shape[1], *nodes)
+        are_small = x.shape[1] < len(self.value) <= SMALL_TREE * len(self.roots)
+        walk = sweep_leaves if are_small and self.single and len(x) >= FEWEST_SWEPT else sum_leaves
+        return walk(np.ascontiguousarray(x, dtype), *nodes, self._gaps())
+
+    def _gaps(self) -> np.ndarray:
+        return np.zeros(len(self.value), bool) if self.gap_goes_left is None else self.gap_goes_left

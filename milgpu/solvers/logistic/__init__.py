@@ -12,6 +12,7 @@ from scipy import optimize
 from scipy.special import expit, log_expit, logit
 from torch import Tensor
 
+from milgpu.core.sparse import SparseMatrix
 from milgpu.runtime import monitor
 from milgpu.runtime.device import memory_budget
 from milgpu.solvers.lbfgs import minimize
@@ -48,7 +49,7 @@ def solve_logistic(problems: Problems, tol: float, max_iter: int) -> LogisticRes
     """
     result = LogisticResult.empty(problems)
     size = problems.x.shape[1]
-    if size - 1 > MOST_FEATURES:
+    if size - 1 > MOST_FEATURES or isinstance(problems.x, SparseMatrix):
         for chosen in _batches(problems, WEAK_C, 100 * size):  # two histories of 20 vectors, and their copies
             result.put(chosen, _solve_by_lbfgs(problems.take(chosen), tol, max_iter))
         return result
@@ -58,7 +59,7 @@ def solve_logistic(problems: Problems, tol: float, max_iter: int) -> LogisticRes
     return result
 
 
-def batch_size(x: Tensor, state: int = 0) -> int:
+def batch_size(x: Tensor | SparseMatrix, state: int = 0) -> int:
     """For how many problems the logits of the rows of x fit in memory, with `state` more numbers for each."""
     within_budget = memory_budget(x.device) // (8 * (ARRAYS * len(x) + state))
     return max(1, min(MOST_LOGITS // len(x), within_budget))

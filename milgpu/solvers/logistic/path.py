@@ -66,7 +66,7 @@ class _Paths:
         self.first = total * RATIO ** -np.floor(np.log(n_bags) / np.log(RATIO) + ROUND_UP)
         with np.errstate(divide="ignore"):  # constant features have no stages
             position = np.log(self.first[problems.fold] / problems.strength) / np.log(RATIO)
-        self.last_stage = np.minimum(np.floor(position + ROUND_UP), MOST_STAGES - 1)
+        self.last_stage = np.minimum(np.floor(position + ROUND_UP), MOST_STAGES - 1 if problems.follow_path else -1)
 
     def branches_after(self, group: np.ndarray, stage: int) -> list[_Branch]:
         """The branches that some problems of one fold become on leaving `stage`, where -1 is the start."""

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.core.blocks import block_rows, block_values
+from milgpu.core.sparse import SparseMatrix
 from milgpu.runtime.errors import InputError
 from milgpu.solvers.logistic.losses import Loss
 
@@ -18,33 +20,42 @@ class Design:
     """The design matrix: the features that vary, standardised, and a column of ones.
 
     Standardising is only a preconditioner: `ridge` keeps the penalty on the weights of the features as given.
-    A constant feature is left out, since its weight is zero.
+    A constant feature is left out, since its weight is zero. Sparse features are not centred.
 
     Parameters
     ----------
-    features : float64 tensor of shape (instances, features)
+    features : float64 tensor or SparseMatrix of shape (instances, features)
 
     Attributes
     ----------
-    x : tensor of shape (instances, size)
+    x : tensor or SparseMatrix of shape (instances, size)
     ridge : tensor of shape (size,)
         `|w|^2` is `sum(ridge theta^2)`.
     """
 
-    def __init__(self, features: Tensor) -> None:
-        mean, variance = _moments(features)
+    def __init__(self, features: Tensor | SparseMatrix) -> None:
+        mean, variance = features.moments() if isinstance(features, SparseMatrix) else _moments(features)
         self._n_features = features.shape[1]
         self._columns = (variance > torch.finfo(variance.dtype).tiny).nonzero()[:, 0]
         self._shift = mean[self._columns]
-        self._scale = variance[self._columns].sqrt()
+        self._scale = (features.step_units() if isinstance(features, SparseMatrix) else variance.sqrt())[self._columns]
         self.ridge = torch.cat([self._scale**-2, mean.new_zeros(1)])
-        self.x = features.new_empty((len(features), len(self.ridge)))
+        self.x: Any = self._sparse(features) if isinstance(features, SparseMatrix) else self._dense(features)
+
+    def _sparse(self, features: SparseMatrix) -> SparseMatrix:
+        self._shift = torch.zeros_like(self._shift)
+        varying = SparseMatrix(features.csr[:, self._columns.numpy()]) / self._scale
+        return varying.beside(self._scale.new_ones((len(features), 1)))
+
+    def _dense(self, features: Tensor) -> Tensor:
+        x = features.new_empty((len(features), len(self.ridge)))
         rows = block_rows(features)
-        for block, target in zip(features.split(rows), self.x.split(rows), strict=True):
+        for block, target in zip(features.split(rows), x.split(rows), strict=True):
             if len(self._columns) < self._n_features:
                 block = block.gather(1, self._columns.expand(len(block), -1))
             target[:, :-1] = (block - self._shift).div_(self._scale)
             target[:, -1] = 1
+        return x
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """From theta of shape (problems, size) to w of shape (problems, features) and b of shape (problems,)."""
@@ -74,7 +85,7 @@ class Problems:
 
     Attributes
     ----------
-    x : float64 tensor of shape (instances, size)
+    x : float64 tensor or SparseMatrix of shape (instances, size)
         Standardised features, and a last column of ones.
     loss : Loss
     ridge : tensor of shape (size,)
@@ -84,15 +95,18 @@ class Problems:
     start : tensor of shape (folds, size)
     fold : int ndarray of shape (problems,)
     strength : ndarray of shape (problems,)
+    follow_path : bool
+        Whether a problem may be solved under stronger penalties first, which leaves little of its start.
     """
 
-    x: Tensor
+    x: Any
     loss: Loss
     ridge: Tensor
     weights: Tensor
     start: Tensor
     fold: np.ndarray
     strength: np.ndarray
+    follow_path: bool = True
 
     def __len__(self) -> int:
         return len(self.fold)
@@ -106,8 +120,17 @@ class Problems:
 
     def loss_and_gradient(self, theta: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Without the penalty, for theta of shape (rows, size) and weights of shape (rows, bags)."""
+        if isinstance(self.x, SparseMatrix):
+            expansion = self.loss.expand((self.x @ theta.T).T.contiguous(), weights)
+            return expansion.value, expansion.slope @ self.x
         expansion = self.loss.expand(theta @ self.transposed, weights)
         return expansion.value, expansion.slope @ self.transposed.T
+
+    def objectives(self, theta: Tensor) -> Tensor:
+        """Each problem's objective, for theta of shape (problems, size)."""
+        loss, gradient = self.loss_and_gradient(theta, self.weights[self.fold])
+        penalties = torch.tensor(self.strength).to(theta.device)[:, None] * self.ridge
+        return penalised(loss, gradient, theta, penalties)[0]
 
     @cached_property
     def block_values(self) -> int:
@@ -150,8 +173,14 @@ class LogisticResult:
     def empty(cls, problems: Problems) -> "LogisticResult":
         """A result to fill in."""
         count = len(problems)
-        theta = problems.x.new_zeros((count, problems.x.shape[1]))
+        theta = problems.ridge.new_zeros((count, problems.x.shape[1]))
         return cls(theta, np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
+
+    def take(self, chosen: np.ndarray) -> "LogisticResult":
+        """That of some of the problems."""
+        return LogisticResult(
+            self.theta[chosen], self.gradient_norm[chosen], self.iterations[chosen], self.converged[chosen]
+        )
 
     def put(self, chosen: np.ndarray, part: "LogisticResult") -> None:
         """Fill in the problems `chosen`."""

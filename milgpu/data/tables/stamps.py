@@ -1,0 +1,91 @@
+"""A table's column of dates or times as three features: the hour, the weekday and the age."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.tseries.api import guess_datetime_format
+
+from milgpu.core.schema import find_name
+from milgpu.data import dates
+from milgpu.data.numbers import MISSING, as_text
+from milgpu.data.options import Options
+from milgpu.runtime.errors import InputError
+
+FIRST_CELLS = 20  # of which one must be a date
+_ZONE = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$"  # after a time of day
+_EPOCH = np.datetime64("1970-01-01", "s")
+_EPOCH_WEEKDAY = 3  # a Thursday
+
+
+def as_stamps(cells: pd.Series, name: str, options: Options) -> tuple[np.ndarray, str | None] | None:
+    """A column's times on the local clock, if it holds dates whose days and months are not in doubt.
+
+    Returns
+    -------
+    times : datetime64 ndarray of shape (rows,)
+        NaT where a cell is empty.
+    order : one of `dates.ORDERS`, or None
+        The one that the column's texts show.
+    """
+    if cells.dtype.kind == "M":
+        stored = pd.DatetimeIndex(cells.astype(object) if isinstance(cells.dtype, pd.ArrowDtype) else cells)
+        return stored.tz_localize(None).to_numpy("datetime64[s]"), None
+    were_stamps = options.like is not None and find_name(name, options.like.stamps) is not None
+    if not were_stamps and (cells.dtype.kind in "biuf" or not _begins_with_date(cells)):
+        return None
+
+    codes, values = pd.factorize(cells)
+    texts = pd.Series([as_text(value) for value in values], dtype=str)
+    texts = texts.str.replace(_ZONE, r"\1", regex=True).mask(texts.isin(MISSING))
+    if were_stamps and (from_counts := dates.from_serials(texts.dropna().tolist())):
+        texts[texts.notna()] = from_counts
+    times = _parsed(texts.where(texts.str.match(r"\d{4}-\d\d?-\d", na=False)), "ISO8601")
+    others = texts[times.isna()].dropna()
+    spelt = others[[dates.are_dates([text]) for text in others]].tolist()
+    order = options.dates or dates.find_order(spelt) or options.remembered("dates")
+    if order is None and (doubtful := next(filter(dates.in_doubt, spelt), None)):
+        if not were_stamps:
+            return None
+        fault = f"column {name!r}: day and month are in doubt in {doubtful!r}"
+        raise InputError(f"{fault}; say dates=day_first or dates=month_first")
+    if spelt:
+        times = times.fillna(_in_any_spelling(others[others.isin(spelt)], order))
+
+    is_wrong = (times.isna() & texts.notna()).to_numpy()
+    if not were_stamps and is_wrong.sum() > times.count():
+        return None
+    if is_wrong.any():
+        row = cells.index[(codes == is_wrong.argmax()).argmax()]
+        raise InputError(
+            f"row {row}, column {name!r}: {texts[is_wrong.argmax()]!r} is not a date, as the other cells are; "
+            "correct it, or name the column under categorical= or ignore="
+        )
+    return np.append(times.to_numpy("datetime64[s]"), np.datetime64("NaT", "s"))[codes], order
+
+
+def stamp_features(times: np.ndarray) -> list[pa.ChunkedArray]:
+    """The hour, the weekday from 0 for Monday, and the days since 1970, from which each fit takes the age."""
+    days, seconds = np.divmod((times - _EPOCH) / np.timedelta64(1, "s"), 86400)
+    features = (seconds / 3600, (days + _EPOCH_WEEKDAY) % 7, days + seconds / 86400)
+    return [pa.chunked_array([values]) for values in features]
+
+
+def _begins_with_date(cells: pd.Series) -> bool:
+    return any(dates.are_dates([as_text(cell)]) for cell in cells.dropna().iloc[:FIRST_CELLS])
+
+
+def _parsed(texts: pd.Series, form: str) -> pd.Series:
+    """NaT for the texts of another form."""
+    return pd.to_datetime(texts, format=form, errors="coerce", utc=True).dt.tz_localize(None).dt.as_unit("s")
+
+
+def _in_any_spelling(texts: pd.Series, order: str | None) -> pd.Series:
+    """Those that are spelt as the first is are parsed all at once, and only the others one by one."""
+    first = texts.iloc[0]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the order does not apply to it
+        form = guess_datetime_format(first, dayfirst=order == "day_first" and not first[:4].isdigit())
+    times = _parsed(texts, form or "ISO8601")
+    rest = texts[times.isna()]
+    return times.fillna(_parsed(rest.map(lambda text: dates.respelled(text, order)).astype(str), "ISO8601"))

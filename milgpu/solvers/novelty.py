@@ -1,0 +1,111 @@
+"""How far each instance lies from all that the negative bags hold.
+
+In a large bag, a learner that starts from nothing sees its few positive instances only through the bag's mean. It then
+learns whatever else tells the bags apart, such as their patients. The most novel instances are a better first guess.
+"""
+
+from collections.abc import Callable
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milgpu.core.bags import Bags
+from milgpu.core.blocks import in_blocks
+from milgpu.core.metrics import BINARY_METRICS
+
+Scaling = Callable[[Tensor], Tensor]
+
+LARGE_BAG = 50  # instances. In smaller ones the usual start finds the positive instances.
+CENTRES = 32
+REFERENCE_ROWS = 4096  # of the negative bags, to which the centres are fitted
+STEPS = 8  # of Lloyd's algorithm
+WITNESSES = 5  # the most that are guessed in a bag
+BAG_FOR_WITNESS = 20  # instances, for each of those
+LEAST_Z = 2.0  # of the evidence that novelty goes with the label
+
+
+def are_large(sizes: np.ndarray) -> bool:
+    """Whether bags of these sizes may need a start from their novel instances."""
+    return bool(len(sizes) and np.median(sizes) >= LARGE_BAG)
+
+
+def reference_rows(bags: Bags, negative: np.ndarray) -> np.ndarray:
+    """The indices of a sample of the rows of some bags, in a random order that is the same every time."""
+    rows = bags.rows_of(negative)
+    return rows[np.random.default_rng(0).choice(len(rows), min(len(rows), REFERENCE_ROWS), replace=False)]
+
+
+def novelty(x: Tensor, reference_rows: np.ndarray, scaled: Scaling = lambda x: x) -> np.ndarray:
+    """Each row's squared distance from the nearest k-means centre of some of the rows. A gap counts as zero.
+
+    Parameters
+    ----------
+    x : tensor of shape (rows, features)
+    reference_rows : int ndarray
+        In a random order, since the first are the first centres.
+    scaled : callable, optional
+        Scales some of the rows, if they are not scaled yet.
+
+    Returns
+    -------
+    ndarray of shape (rows,)
+    """
+    x = x.detach()
+    reference = scaled(x[torch.from_numpy(reference_rows).to(x.device)]).nan_to_num()
+    centres = reference[:CENTRES]
+    for _ in range(STEPS):
+        nearest = torch.cdist(reference, centres).argmin(1, keepdim=True)
+        members = (nearest == torch.arange(len(centres), device=x.device)).to(reference.dtype)
+        counts = members.sum(0)[:, None]
+        centres = torch.where(counts > 0, members.T @ reference / counts.clamp_min(1), centres)
+    return in_blocks(lambda block: torch.cdist(scaled(block).nan_to_num(), centres).amin(1).square(), x).cpu().numpy()
+
+
+class Guesses(NamedTuple):
+    """The indices of some rows, and whether each is a novel one of a positive bag, or any one of a negative bag."""
+
+    rows: np.ndarray
+    is_novel: np.ndarray
+
+
+def guess_instances(bags: Bags, y: np.ndarray, train: np.ndarray, scaled: Scaling = lambda x: x) -> Guesses | None:
+    """Guess that each positive bag's few most novel instances are positive.
+
+    Parameters
+    ----------
+    bags : Bags
+    y : ndarray of shape (bags,)
+        1 or 0.
+    train : ndarray
+        The indices of the bags to draw on.
+    scaled : callable, optional
+        Scales some of the rows, if they are not scaled yet.
+
+    Returns
+    -------
+    Guesses or None
+        None if the bags are small, or if those instances are no more novel than the negative bags' most novel.
+    """
+    is_positive = y[train] == 1
+    if not are_large(bags.sizes[train]) or is_positive.all() or not is_positive.any():
+        return None
+    ordinary = reference_rows(bags, train[~is_positive])
+    distances = novelty(bags.x, ordinary, scaled)
+    most_novel = []
+    for start, size in zip(bags.starts[train].tolist(), bags.sizes[train].tolist(), strict=True):
+        count = min(max(size // BAG_FOR_WITNESS, 1), WITNESSES)
+        most_novel.append(start + np.sort(np.argpartition(-distances[start : start + size], count - 1)[:count]))
+    if _rank_sum_z(np.array([distances[rows].mean() for rows in most_novel]), is_positive) < LEAST_Z:
+        return None
+    rows = np.concatenate([ordinary, *compress(most_novel, is_positive)])
+    return Guesses(rows, np.arange(len(rows)) >= len(ordinary))
+
+
+def _rank_sum_z(values: np.ndarray, is_positive: np.ndarray) -> float:
+    """By how many standard errors the positives' values rank above the others', in Mann and Whitney's test."""
+    n_positive, n_negative = is_positive.sum(), (~is_positive).sum()
+    auc = BINARY_METRICS["auc"](is_positive.astype(np.int64), values)
+    return float((auc - 0.5) * np.sqrt(12 * n_positive * n_negative / (len(values) + 1)))
