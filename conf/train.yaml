@@ -1,6 +1,6 @@
 defaults:
   - command
-  - learner: sil
+  - learner: auto
   - dataset: digits
   - metric: bag_auc
   - search: none
@@ -28,15 +28,15 @@ hydra:
     template: |
       Cross-validate a learner, then fit it on all bags and save it.
 
-        python -m milgpu.train learner=auto dataset=file dataset.path=bags.csv
+        python -m milgpu.train dataset=file dataset.path=bags.csv
         python -m milgpu.train learner=mi_svm_bag dataset=musk1 search=random metric=bag_accuracy
         python -m milgpu.train learner=net learner/aggregator=max
         python -m milgpu.train -m learner=sil,milr,abmil dataset=digits,musk1 hydra/launcher=joblib
 
-      learner    auto, sil, mi_svm_instance, mi_svm_bag, mica, ki_svm, mi_smo, mi_graph, mind, miles,
-                 summary_svm, summary_forest, sil_forest, sil_logistic, milr, sil_wrapper, sil_net,
-                 net, abmil, conjunctive, dsmil, clam, transmil, citation_knn, dd, mdd, emdd, minnd,
-                 tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided, apr,
+      learner    auto, boosted_trees, sil, mi_svm_instance, mi_svm_bag, mica, ki_svm, mi_smo, mi_graph,
+                 mind, miles, summary_svm, summary_forest, sil_forest, sil_logistic, milr, sil_wrapper,
+                 sil_net, net, abmil, conjunctive, dsmil, clam, transmil, citation_knn, dd, mdd, emdd,
+                 minnd, tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided, apr,
                  miti, miri, id3_mi, ripper_mi, dd_svm, mi_ensemble, blum_kalai, smil, stmil, sbmil,
                  miss_svm
       dataset    digits, gaussian, file, slides, musk1, musk2, elephant, fox, tiger, mutagenesis, birds,

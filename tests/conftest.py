@@ -164,12 +164,18 @@ def reference():
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
-    """Runs a command in this process, in an empty folder, and gives its run folder."""
+    """Runs a command in this process, in an empty folder, and gives its run folder.
+
+    Unless `default_learner` is set, `train` gets a quick learner where the arguments name none.
+    """
     pytest.importorskip("hydra")
     from milgpu import compare, extract, predict, study, train
     from milgpu.cli import command
 
-    def run(name, *arguments, folder="run"):
+    def run(name, *arguments, folder="run", default_learner=False):
+        names_one = any(own.startswith(("learner=", "--config-name", "-cn")) for own in arguments)
+        if name == "train" and not (names_one or default_learner):
+            arguments = (*arguments, "learner=sil")
         place = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"] if folder else []
         monkeypatch.setattr(sys, "argv", [name, *arguments, *place])
         command.run(

@@ -259,6 +259,8 @@ def _failed_override(error: ConfigCompositionException) -> str:
         parent_key, _, name = full_key.rpartition(".")
         siblings = [str(sibling) for sibling in parent if sibling not in ("_target_", "hydra")]
         kind = f"{parent_key} key".strip()
+        if match[1].startswith("learner.") and not any(own.startswith("learner=") for own in sys.argv):
+            return f"{unknown(kind, name, siblings)}; the default learner is auto; name another as in learner=sil"
         return f"{unknown(kind, name, siblings)}; a new one is +{match[1]}=..."
     if match and "/" in match[1]:
         return f"{match[1]} is no choice here; net takes learner/scorer and learner/aggregator, sil_net the first"

@@ -197,7 +197,7 @@ def _best_expected_f1(scored: Scored) -> _Estimate:
     weights = (scored.weights / scored.weights.mean()).repeat(scored.sizes)
     counts = np.bincount(level, weights)
     in_positive_bags = np.bincount(level, weights * scored.is_positive.repeat(scored.sizes))
-    positives = counts * _chance_of_being_positive(in_positive_bags, counts)
+    positives = counts * _chance_of_being_positive(in_positive_bags, counts, level, scored.sizes)
     n_positive_bags = scored.share * len(scored.sizes)
     n_positives = max(positives.sum(), n_positive_bags)  # each of those bags has one, found or not
 
@@ -209,19 +209,29 @@ def _best_expected_f1(scored: Scored) -> _Estimate:
     return _Estimate(cut, positives.sum() / n_positive_bags, true_positives[best] / called[best], f1[best])
 
 
-def _chance_of_being_positive(in_positive_bags: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _chance_of_being_positive(
+    in_positive_bags: np.ndarray, counts: np.ndarray, level: np.ndarray, sizes: np.ndarray
+) -> np.ndarray:
     """For each distinct score, in rising order, a cautious estimate of the chance that an instance with it is positive.
 
     Doran and Ray's c is the share of the instances at a score that lie in positive bags. It rises with the score, so
     it is fitted by isotonic regression. If there are P instances in positive bags and N in negative ones, then for each
     instance in a negative bag at most P / N negative ones with its score lie in positive bags. That leaves at least
-    `c - (1 - c) P / N` for the positive ones.
+    `c - (1 - c) P / N` for the positive ones. `level` has each instance's distinct score, bag after bag.
     """
     fit = isotonic_regression(in_positive_bags / counts, weights=counts)
-    n = fit.weights
     c = fit.x[fit.blocks[:-1]].clip(0, 1)
-    # Wilson's lower bound, at one standard error, so that a few lucky instances at the top do not decide the cut.
-    c = (c + 1 / (2 * n) - np.sqrt(c * (1 - c) / n + 1 / (4 * n**2))) / (1 + 1 / n)
-    c = np.maximum.accumulate(c)
     p_over_n = in_positive_bags.sum() / (counts - in_positive_bags).sum()
-    return np.maximum(c - (1 - c) * p_over_n, 0.0).repeat(np.diff(fit.blocks))
+
+    def at_least(n: np.ndarray) -> np.ndarray:
+        """By Wilson's bound at one standard error, so that a few lucky instances at the top do not decide the cut."""
+        low = (c + 1 / (2 * n) - np.sqrt(c * (1 - c) / n + 1 / (4 * n**2))) / (1 + 1 / n)
+        low = np.maximum.accumulate(low)
+        return np.maximum(low - (1 - low) * p_over_n, 0.0)
+
+    # The instances of a bag rise and fall together. So a step of the fit has positives only if it still has some when
+    # it counts as no more than its effective number of bags, which is Kish's.
+    step = np.repeat(np.arange(len(c)), np.diff(fit.blocks))[level]
+    pairs, in_bag = np.unique(step * len(sizes) + np.repeat(np.arange(len(sizes)), sizes), return_counts=True)
+    n_bags = fit.weights * np.bincount(step) / np.bincount(pairs // len(sizes), in_bag**2)
+    return (at_least(fit.weights) * (at_least(n_bags) > 0)).repeat(np.diff(fit.blocks))

@@ -1,14 +1,18 @@
 import numpy as np
 import pytest
+import torch
 from scipy.optimize import minimize
 from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import StratifiedKFold
 
 import milgpu
 from milgpu.core.targets import Binary, Regression
-from milgpu.learners import MILR, SIL, Auto, SummaryForest, SummarySVM, Thresholded
+from milgpu.core.targets.survival import survival_labels
+from milgpu.learners import MILR, SIL, Auto, BoostedTrees, OptimalBall, SimpleMI, SummaryForest, SummarySVM, Thresholded
 from milgpu.learners.meta import auto, portfolio
 from milgpu.learners.meta.auto import stacking_weights
 from milgpu.runtime.errors import InputError
+from milgpu.solvers import boosting
 from tests.helpers import needles, planted
 
 DATA = planted(60, shift=2.0)
@@ -162,7 +166,7 @@ def test_for_instances_a_bag_scores_as_its_best_and_no_instance_label_is_used():
 
 
 def chosen(bags, target=BINARY, effort="normal"):
-    return portfolio.choose_portfolio(bags, target, "bags", effort)
+    return {name: own.learner for name, own in portfolio.choose_portfolio(bags, target, "bags", effort).items()}
 
 
 def test_more_effort_keeps_the_members_of_less():
@@ -170,13 +174,49 @@ def test_more_effort_keeps_the_members_of_less():
     assert quick < normal < thorough
 
 
-def test_many_instances_get_landmarks_and_slides_get_networks(monkeypatch):
-    monkeypatch.setattr(portfolio, "MOST_INSTANCES", 100)
-    members = chosen(DATA.bags)
-    assert {"mi_smo C=10.0 landmarks=500", "mi_svm_bag landmarks=500"} <= set(members)
-    assert not {"mi_graph", "mind"} & set(members)
-    monkeypatch.setattr(portfolio, "MOST_VALUES", 100)
-    assert list(chosen(DATA.bags)) == ["abmil", "net aggregator=max"]
+def of_shape(n_bags, size, width):
+    """Bags whose features take no memory."""
+    x = torch.zeros(1, 1).expand(n_bags * size, width)
+    return milgpu.Bags(torch.zeros(n_bags * size, 1), np.full(n_bags, size)).with_features(x)
+
+
+def test_the_costly_members_drop_out_as_the_data_grow_and_slides_get_networks():
+    small, medium, large, huge = (set(chosen(of_shape(n_bags, 10, 5))) for n_bags in (100, 700, 3000, 10**5))
+    assert small > medium > {"mi_graph", "mind"}
+    assert "mi_smo C=10.0 landmarks=300" in large
+    assert not {"mi_graph", "mind", "mi_svm_bag"} & large
+    assert huge == {"boosted_trees", "summary_forest", "milr"} == set(chosen(of_shape(10**5, 10, 100)))
+    assert list(chosen(of_shape(100, 1000, 1024))) == ["abmil", "net aggregator=max"]
+
+
+@pytest.mark.parametrize("goal", ["bags", "instances"])
+def test_it_follows_a_clear_winner(goal):
+    data = planted(300)
+    members = {"line": MILR(), "mean": SimpleMI(), "ball": OptimalBall()}
+    board = fitted(data, portfolio=members | {"again": SimpleMI(scale="minmax")}, goal=goal).leaderboard_
+    assert board[0]["value"] > 0.97
+    assert {row["weight"] for row in board if row["value"] < 0.92} == {0}
+
+
+def test_on_times_without_noise_it_is_as_good_as_a_line():
+    x = np.random.default_rng(0).normal(size=(260, 3, 4))
+    y = survival_labels(np.ones(260, bool), np.exp(-x[..., 0].mean(1)))
+    line, automatic = (
+        learner.fit(list(x[:160]), y[:160]).score(list(x[160:]), y[160:])
+        for learner in (MILR(0.01, link="mean", target="survival"), Auto(effort="quick", target="survival"))
+    )
+    assert automatic > line - 0.01
+
+
+def test_boosted_trees_are_fitted_once_on_its_folds(monkeypatch):
+    held_out = []
+    boost = boosting.boost
+    monkeypatch.setattr(boosting, "boost", lambda own, *rest: held_out.extend(own) or boost(own, *rest))
+    splits = list(StratifiedKFold(3).split(DATA.labels, DATA.labels))
+    fitted(portfolio=[BoostedTrees()], cv=splits)
+    assert [sequence.held_out.tolist() for sequence in held_out] == [test.tolist() for _, test in splits]
+    overlapping = [(np.arange(40), np.arange(40, 60)), (np.arange(30), np.arange(30, 60))]
+    assert fitted(portfolio=[BoostedTrees()], cv=overlapping).score(NEW.bags, NEW.labels) > 0.7
 
 
 def test_slides_are_never_loaded_whole(monkeypatch, tmp_path):

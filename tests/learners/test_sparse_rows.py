@@ -51,7 +51,7 @@ def test_every_way_in_gives_the_dense_bags_and_leaves_the_matrix_alone(kind):
     x = getattr(scipy.sparse, kind)(X)
     rows = X.tocsr()
     order = np.random.default_rng(0).permutation(len(IDS))
-    ways = [Bags.from_rows(x, IDS), Bags(x, DENSE.sizes), Bags.from_list([rows[IDS == bag] for bag in range(120)])]
+    ways = [Bags.from_rows(x, IDS), Bags(x, DENSE.sizes), Bags.from_list([rows[bag == IDS] for bag in range(120)])]
     for bags in [*ways, pickle.loads(pickle.dumps(ways[0]))]:
         assert isinstance(bags[3:9], SparseBags)
         np.testing.assert_allclose(bags[[7, 2]].x, DENSE[[7, 2]].x)

@@ -21,7 +21,10 @@ OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated", "M
 TAKEN = [
     (name, target) for name in OWN for target, kind in KINDS.items() if kind in LEARNERS[name].capabilities.targets
 ]
-CASES = [*TAKEN, *((name, "hazards") for name, target in TAKEN if target == "survival" and name != "Auto")]
+CASES = [
+    *TAKEN,
+    *((name, "hazards") for name, target in TAKEN if target == "survival" and "survival_loss" in LEARNERS[name]._rules),
+]
 AVERAGES = ("SIL", "SILLogistic", "SILWrapper", "SILForest", "MIWrapper", "Conjunctive")
 # One learner for each way to a fit, where all would take too long.
 SOME = [
@@ -88,7 +91,7 @@ def test_instance_scores_find_the_instance_that_gave_the_label(name, target):
         best = [np.argmax(own) for own in np.split(scores, new.bags.starts[1:])]
         assert new.instance_ids[new.bags.starts + best].mean() > 0.85
     else:
-        with pytest.raises(InputError, match=f"^{name} does not take target=survival; use milr, .*abmil$"):
+        with pytest.raises(InputError, match=f"^{name} does not take target=survival; use boosted_trees, .*abmil$"):
             make(name).fit(with_target(target).bags, with_target(target).labels)
 
 
