@@ -29,6 +29,7 @@ SUITES = (
     "cuts",
     "statistics",
     "auto",
+    "panel",
     "extraction",
     "encoders",
     "baseline",

@@ -93,10 +93,8 @@ def members(settings: Settings) -> Iterator[Row]:
     for name, load in FOR_MEMBERS.items():
         data = load()
         target = Auto().target_of(data.bags, np.asarray(data.labels))
-        portfolio = choose_portfolio(data.bags, target, "bags", "normal")
-        aucs = {
-            own: _cross_validated(member, data, settings)[1]["bag_auc_mean"] for own, (member, _) in portfolio.items()
-        }
+        portfolio = {own: one.learner for own, one in choose_portfolio(data.bags, target, "bags", "normal").items()}
+        aucs = {own: _cross_validated(member, data, settings)[1]["bag_auc_mean"] for own, member in portfolio.items()}
         best = max(aucs, key=aucs.__getitem__)
         seconds, metrics = _cross_validated(Auto(), data, settings)
         note = f"bag AUC {metrics['bag_auc_mean']:.3f}; {best} has {aucs[best]:.3f}"

@@ -135,10 +135,9 @@ class Bags:
     covariates: Covariates | None = None
     _attrs: _InstanceAttrs | None = None
 
-    def __new__(cls, x: Any = None, *_: Any, **__: Any) -> Self:
-        return object.__new__(SparseBags if cls is Bags and _stays_sparse(x) else cls)  # type: ignore[return-value]
-
     def __init__(self, x: Any, sizes: ArrayLike, *, ids: ArrayLike | None = None, schema: Schema | None = None) -> None:
+        if type(self) is Bags and _stays_sparse(x):
+            self.__class__ = SparseBags
         self._take_features(x)
         self.sizes = as_array(sizes, np.int64)
         self.ids = np.arange(len(self.sizes)) if ids is None else as_array(ids)

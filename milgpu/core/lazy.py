@@ -309,7 +309,7 @@ class LazyBags(Bags):
                 advance(1)
                 yield result
 
-    def with_features(self, x: Tensor, schema: Schema | None = None) -> Bags:
+    def with_features(self, x: Any, schema: Schema | None = None) -> Bags:
         featureless = self._rebuilt(Bags)
         featureless.x = torch.empty((self.n_instances, 0))  # so that nothing is read
         return featureless.with_features(x, schema)

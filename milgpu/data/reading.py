@@ -111,9 +111,10 @@ def read(path: Any, **options: Any) -> Dataset:
     keep : str or list of str, optional
         Columns to keep although they look like ids, or give a label away.
     categorical : str or list of str, optional
-        Columns to code one-hot although they hold numbers.
+        Columns to treat as text although they hold numbers or dates. They are one-hot coded up to 1,000 levels.
     impute : {"mean", "median"}, optional
-        Allow missing values. A learner fills them from its training bags.
+        What a learner fills gaps with, from its training bags. For a table the default is "median"; other formats
+        refuse gaps without it.
     like : fitted model or Schema, optional
         Read the data as the training data were read. Their column of weights is skipped, unless `weight` names it.
         A data frame without the column of the bags is then one bag.

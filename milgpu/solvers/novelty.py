@@ -5,7 +5,6 @@ learns whatever else tells the bags apart, such as their patients. The most nove
 """
 
 from collections.abc import Callable
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.blocks import in_blocks
 from milgpu.core.metrics import BINARY_METRICS
+from milgpu.core.segments import bag_argmax
 
 Scaling = Callable[[Tensor], Tensor]
 
@@ -38,7 +38,7 @@ def reference_rows(bags: Bags, negative: np.ndarray) -> np.ndarray:
     return rows[np.random.default_rng(0).choice(len(rows), min(len(rows), REFERENCE_ROWS), replace=False)]
 
 
-def novelty(x: Tensor, reference_rows: np.ndarray, scaled: Scaling = lambda x: x) -> np.ndarray:
+def novelty(x: Tensor, reference_rows: np.ndarray, scaled: Scaling = lambda x: x) -> Tensor:
     """Each row's squared distance from the nearest k-means centre of some of the rows. A gap counts as zero.
 
     Parameters
@@ -51,7 +51,7 @@ def novelty(x: Tensor, reference_rows: np.ndarray, scaled: Scaling = lambda x: x
 
     Returns
     -------
-    ndarray of shape (rows,)
+    tensor of shape (rows,)
     """
     x = x.detach()
     reference = scaled(x[torch.from_numpy(reference_rows).to(x.device)]).nan_to_num()
@@ -61,7 +61,7 @@ def novelty(x: Tensor, reference_rows: np.ndarray, scaled: Scaling = lambda x: x
         members = (nearest == torch.arange(len(centres), device=x.device)).to(reference.dtype)
         counts = members.sum(0)[:, None]
         centres = torch.where(counts > 0, members.T @ reference / counts.clamp_min(1), centres)
-    return in_blocks(lambda block: torch.cdist(scaled(block).nan_to_num(), centres).amin(1).square(), x).cpu().numpy()
+    return in_blocks(lambda block: torch.cdist(scaled(block).nan_to_num(), centres).amin(1).square(), x)
 
 
 class Guesses(NamedTuple):
@@ -93,15 +93,23 @@ def guess_instances(bags: Bags, y: np.ndarray, train: np.ndarray, scaled: Scalin
     if not are_large(bags.sizes[train]) or is_positive.all() or not is_positive.any():
         return None
     ordinary = reference_rows(bags, train[~is_positive])
-    distances = novelty(bags.x, ordinary, scaled)
-    most_novel = []
-    for start, size in zip(bags.starts[train].tolist(), bags.sizes[train].tolist(), strict=True):
-        count = min(max(size // BAG_FOR_WITNESS, 1), WITNESSES)
-        most_novel.append(start + np.sort(np.argpartition(-distances[start : start + size], count - 1)[:count]))
-    if _rank_sum_z(np.array([distances[rows].mean() for rows in most_novel]), is_positive) < LEAST_Z:
+    most_novel, distances = _highest_of_bags(novelty(bags.x, ordinary, scaled), bags)
+    is_guessed = np.arange(WITNESSES) < np.maximum(bags.sizes[train, None] // BAG_FOR_WITNESS, 1)
+    if _rank_sum_z(distances[train].mean(1, where=is_guessed), is_positive) < LEAST_Z:
         return None
-    rows = np.concatenate([ordinary, *compress(most_novel, is_positive)])
+    rows = np.concatenate([ordinary, most_novel[train][is_guessed & is_positive[:, None]]])
     return Guesses(rows, np.arange(len(rows)) >= len(ordinary))
+
+
+def _highest_of_bags(values: Tensor, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of each bag's highest values, and those values, of shape (bags, `WITNESSES`). It overwrites them."""
+    rows = []
+    highest = []
+    for _ in range(WITNESSES):
+        rows.append(bag_argmax(values, bags))
+        highest.append(values[rows[-1]])
+        values.index_fill_(0, rows[-1], -1.0)
+    return torch.stack(rows, 1).cpu().numpy(), torch.stack(highest, 1).cpu().numpy()
 
 
 def _rank_sum_z(values: np.ndarray, is_positive: np.ndarray) -> float:

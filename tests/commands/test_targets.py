@@ -99,7 +99,7 @@ def test_train_predict_and_compare(command, tmp_path, target, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["learner=dd"], "DD does not take target=regression; use auto, summary_svm, sil"),
+        (["learner=dd"], "DD does not take target=regression; use auto, boosted_trees, summary_svm, sil"),
         (["metric=bag_f1"], "metric=bag_f1 does not suit target=regression; choose from bag_r2"),
         (["threshold=bags"], "a threshold separates two classes"),
         (["learner.landmarks=10"], "landmarks are for classes"),

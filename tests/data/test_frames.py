@@ -73,7 +73,9 @@ def test_a_frame_reads_as_its_file_does_with_every_option(library, tmp_path):
         "code=1",
         "code=2",
         "seen",
-        "day=2024-02-03",
+        "day.hour",
+        "day.weekday",
+        "day.age",
     ]
     pd.testing.assert_frame_equal(frame, before)
 
@@ -90,7 +92,7 @@ def test_pandas_own_types_and_an_index_of_ids():
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda f: f.assign(a=f.a.mask(f.index == 21)), {}, "^row 21, column 'a': the value is missing"),
+        (lambda f: f.assign(a=f.a.mask(f.index == 21, np.inf)), {}, "^row 21, column 'a': the value is inf"),
         (lambda f: f.assign(a=[[1]] * 160), {}, "column 'a' holds lists"),
         (lambda f: f.drop(columns="id"), {}, "no column names the bags"),
         (lambda f: f.head(0), {}, "no rows"),

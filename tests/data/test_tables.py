@@ -120,8 +120,8 @@ def test_the_log_says_what_was_taken(read, caplog):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (CLEAN.replace("0.25", ""), {}, "row 3, column 'mass': the value is missing"),
-        ("Title\n\n" + CLEAN.replace(",five,1", ",NA,1"), {}, "row 6, column 'ring': the value is missing"),
+        (CLEAN.replace("0.25", "inf"), {}, "row 3, column 'mass': the value is infinite"),
+        ("Title\n\n" + CLEAN.replace("0.25", "inf"), {}, "row 5, column 'mass': the value is infinite"),
         (CLEAN.replace("0.25", "inf"), {"impute": "mean"}, "row 3, column 'mass': the value is infinite"),
         (CLEAN.replace("0.25", "1e99"), {}, "too large for float32"),
         (CLEAN.replace("0.25", "O.25"), {}, "row 3, column 'mass': 'O.25' is not a number"),
@@ -272,19 +272,23 @@ def test_a_workbooks_number_is_a_number_whatever_text_stands_beside_it(tmp_path)
 )
 def test_a_date_is_one_value_however_it_is_spelled_or_stored(tmp_path, days):
     rows = [["x", days[0]], ["y", days[1]], ["z", "2024-02-03"]]
-    data = milgpu.read(workbook(tmp_path / "a.xlsx", ["bag", "day"], *rows))
+    path = workbook(tmp_path / "a.xlsx", ["bag", "day"], *rows)
+    stamps = milgpu.read(path)
+    assert stamps.bags.x.tolist() == [[0, 5, 19756], [0, 3, 20055], [0, 5, 19756]]  # a Saturday, and a Thursday
+    data = milgpu.read(path, categorical="day")
     assert data.feature_names == ["day=2024-02-03", "day=2024-11-28"]
     assert data.bags.x.tolist() == [[1, 0], [0, 1], [1, 0]]
     for day in (days[0], 45325):  # alone, its order is the training data's; and as a spreadsheet counts it
         new = milgpu.read(pd.DataFrame({"day": [day]}), like=data.bags.schema)
         assert new.feature_names == ["day=2024-02-03"]
+        assert milgpu.read(pd.DataFrame({"day": [day]}), like=stamps).bags.x.tolist() == [[0, 5, 19756]]
 
 
 def test_dates_in_doubt_and_dates_of_an_older_model(read):
     content = "bag,day\nx,01/02/2024\n"
     with pytest.warns(DataWarning, match="day and month are in doubt.*dates=day_first"):
         assert read(content).feature_names == ["day=01/02/2024"]
-    assert read(content, dates="month_first").feature_names == ["day=2024-01-02"]
+    assert read(content, dates="month_first", categorical="day").feature_names == ["day=2024-01-02"]
     older = Schema(("day=2024-02-01 00:00:00",), {"day": ("2024-02-01 00:00:00",)})
     assert read(content, dates="day_first", like=older).feature_names == list(older.names)
     older = Schema(("day=2024-02-03 00:00", "day=3 Feb 2024"), {"day": ("2024-02-03 00:00", "3 Feb 2024")})
@@ -294,10 +298,9 @@ def test_dates_in_doubt_and_dates_of_an_older_model(read):
     assert read("bag,date\nx,45325\n", categorical="date").feature_names == ["date=2024-02-03"]
 
 
-def test_too_many_levels_are_refused(read):
+def test_many_levels_are_not_one_hot_even_if_declared(read):
     content = "bag,label,word\n" + "".join(f"{n // 2},{n // 2 % 2},w{n % 1001}\n" for n in range(4004))
-    with pytest.raises(InputError, match="1,001 levels"):
-        read(content)
+    assert read(content, categorical="word").feature_names == ["word.count", "word.effect"]
 
 
 def test_labels_from_a_second_table(read, tmp_path):

@@ -8,7 +8,7 @@ from sklearn.model_selection import StratifiedKFold
 import milgpu
 from milgpu.core.targets import Binary, Regression
 from milgpu.core.targets.survival import survival_labels
-from milgpu.learners import MILR, SIL, Auto, BoostedTrees, OptimalBall, SimpleMI, SummaryForest, SummarySVM, Thresholded
+from milgpu.learners import MILR, SIL, Auto, BoostedTrees, SimpleMI, SummaryForest, SummarySVM, Thresholded
 from milgpu.learners.meta import auto, portfolio
 from milgpu.learners.meta.auto import stacking_weights
 from milgpu.runtime.errors import InputError
@@ -191,11 +191,11 @@ def test_the_costly_members_drop_out_as_the_data_grow_and_slides_get_networks():
 
 @pytest.mark.parametrize("goal", ["bags", "instances"])
 def test_it_follows_a_clear_winner(goal):
-    data = planted(300)
-    members = {"line": MILR(), "mean": SimpleMI(), "ball": OptimalBall()}
-    board = fitted(data, portfolio=members | {"again": SimpleMI(scale="minmax")}, goal=goal).leaderboard_
-    assert board[0]["value"] > 0.97
-    assert {row["weight"] for row in board if row["value"] < 0.92} == {0}
+    data = needles(300, 150, 30)
+    members = {"line": MILR(), "mean": SimpleMI(), "again": SimpleMI(scale="minmax")}
+    best, *others = fitted(data, portfolio=members, goal=goal).leaderboard_
+    assert min(row["value"] for row in others) > 0.6
+    assert (best["member"], best["weight"]) == ("line", 1)
 
 
 def test_on_times_without_noise_it_is_as_good_as_a_line():

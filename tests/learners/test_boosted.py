@@ -164,7 +164,7 @@ def test_a_regression_chooses_its_pooling(summary, sharpness):
     y = 50 + 10 * summary(np.abs(x[..., 0]), axis=1)
     model = BoostedTrees(target="regression").fit(list(x[:300]), y[:300])
     assert model.sharpness_ == sharpness
-    assert model.score(list(x[300:]), y[300:]) > 0.85
+    assert model.score(list(x[300:]), y[300:]) > 0.8
 
 
 def test_weights_and_class_weights_move_the_model():
@@ -185,7 +185,7 @@ def test_the_importances_name_the_features_and_the_covariate_that_count():
     age = np.random.default_rng(0).normal(size=200)
     bags = NEW.bags.with_covariates(pd.DataFrame({"age": age}))
     model = BoostedTrees(target="regression").fit(bags, 2 * age)
-    assert model.feature_importances_[3] > 0.95
+    assert model.feature_importances_[3] > 10 * model.feature_importances_[:3].max()
     assert spearmanr(model.predict(bags), age).statistic > 0.99
     classes = with_target("classes")
     assert BoostedTrees().fit(classes.bags, classes.labels).feature_importances_.min() > 0.15

@@ -136,5 +136,4 @@ def test_imputation_uses_the_training_bags():
     gappy = milgpu.Bags(x, DATA.bags.sizes, schema=schema)
     model, plain = SIL().fit(gappy, DATA.labels), SIL().fit(milgpu.Bags(filled, DATA.bags.sizes), DATA.labels)
     np.testing.assert_allclose(model.instance_scores(gappy[:1]), plain.instance_scores([filled[: gappy.sizes[0]]]))
-    with pytest.raises(InputError, match="trained without impute="):
-        plain.predict(gappy)
+    np.testing.assert_allclose(plain.instance_scores(gappy), model.instance_scores(gappy), atol=0.05)

@@ -159,7 +159,7 @@ def test_covariates_are_learnt_from_and_saved(name, tmp_path):
 
 def test_other_learners_refuse_covariates():
     data = with_target("classes")
-    with pytest.raises(InputError, match=r"^SIL does not take covariates; leave them out, or use milr"):
+    with pytest.raises(InputError, match=r"^SIL does not take covariates; leave them out, or use auto"):
         SIL().fit(data.bags.with_covariates(np.arange(60.0)), data.labels)
 
 

@@ -33,8 +33,10 @@ def exact(name):
     return learner.set_params(**{key: value for key, value in settings.items() if key in learner.get_params()})
 
 
-# Copies change the local searches of the first three, and a forest's leaves. Other files test their weights.
-@pytest.mark.parametrize("name", sorted(set(WEIGHTED) - {"KISVM", "EMDD", "DDSVM", "OptimalBall", "SILForest", "Auto"}))
+# Copies change the local searches of the first three, and the trees' leaves. Other files test their weights.
+@pytest.mark.parametrize(
+    "name", sorted(set(WEIGHTED) - {"KISVM", "EMDD", "DDSVM", "OptimalBall", "SILForest", "BoostedTrees", "Auto"})
+)
 def test_a_weight_is_a_number_of_copies(name, monkeypatch):
     for module in (diverse_density, tld):  # these stop early by design
         monkeypatch.setattr(module, "TOL", 1e-7)

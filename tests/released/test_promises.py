@@ -115,8 +115,9 @@ def hydra_configs():
 @pytest.mark.parametrize(("line", "released"), recorded("configs", is_slow=lambda line: line not in QUICK_LINES))
 def test_every_config_key_keeps_its_default(line, released, hydra_configs):
     command, *overrides = line.split()
+    was_default = ["learner=sil"] if line == "train" else []  # the changelog's step
     with hydra_configs():
-        found = flat_config(command, overrides)
+        found = flat_config(command, overrides + was_default)
     expected = {key: CHANGED_KEYS.get((key, str(value)), value) for key, value in released.items()}
     if expected.get("threshold") == {} and not overrides:  # the default choice was `none`, which is empty
         del expected["threshold"]

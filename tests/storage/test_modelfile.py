@@ -74,6 +74,14 @@ def test_stored_models_still_open(path):
     assert model.classes_.tolist() == ["inert", "binds"]
 
 
+@pytest.mark.parametrize("name", ["raw", "sparse"])
+def test_stored_models_of_raw_tables_and_sparse_rows_still_open(name):
+    path = FIXTURES / f"v2/rows/{name}.safetensors"
+    model = milgpu.load(path)
+    data = milgpu.read(add_v2.raw_table()[:20], like=model) if name == "raw" else add_v2.sparse_rows()[:4]
+    np.testing.assert_allclose(model.instance_scores(data.bags), json.loads(path.with_suffix(".json").read_text()))
+
+
 def test_a_version_1_model_loads_without_cuts():
     paths = [path for path in FIXTURES.glob("*/*.safetensors") if modelfile._read(path)[0]["format_version"] == 1]
     assert set(FIXTURES.glob("v1/*.safetensors")) < set(paths)

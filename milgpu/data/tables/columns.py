@@ -229,7 +229,7 @@ def as_levels(texts: Texts, name: str, options: Options, is_declared: bool) -> T
     if dates.are_dates(texts.values):
         order = options.dates or dates.find_order(texts.values) or options.remembered("dates")
         doubtful = [] if order else list(filter(dates.in_doubt, texts.values))
-        if doubtful:
+        if doubtful and is_declared:  # any other column has been warned of, as it was tried as time stamps
             message = f"column {name!r}: day and month are in doubt in {listed(doubtful)}, so they stay as typed"
             warnings.warn(f"{message}; say dates=day_first or dates=month_first", DataWarning, stacklevel=2)
         as_trained = {dates.respelled(level, order): level for level in trained_on if dates.are_dates([level])}

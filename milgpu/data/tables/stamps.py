@@ -11,7 +11,7 @@ from milgpu.core.schema import find_name
 from milgpu.data import dates
 from milgpu.data.numbers import MISSING, as_text
 from milgpu.data.options import Options
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import DataWarning, InputError
 
 FIRST_CELLS = 20  # of which one must be a date
 _ZONE = r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$"  # after a time of day
@@ -46,10 +46,12 @@ def as_stamps(cells: pd.Series, name: str, options: Options) -> tuple[np.ndarray
     spelt = others[[dates.are_dates([text]) for text in others]].tolist()
     order = options.dates or dates.find_order(spelt) or options.remembered("dates")
     if order is None and (doubtful := next(filter(dates.in_doubt, spelt), None)):
-        if not were_stamps:
-            return None
         fault = f"column {name!r}: day and month are in doubt in {doubtful!r}"
-        raise InputError(f"{fault}; say dates=day_first or dates=month_first")
+        fix = "say dates=day_first or dates=month_first"
+        if were_stamps:
+            raise InputError(f"{fault}; {fix}")
+        warnings.warn(f"{fault}, so it is read as text; {fix}", DataWarning, stacklevel=2)
+        return None
     if spelt:
         times = times.fillna(_in_any_spelling(others[others.isin(spelt)], order))
 

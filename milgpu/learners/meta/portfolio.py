@@ -29,9 +29,9 @@ SMALL = 3_000
 MEDIUM = 8_000
 LARGE = 50_000
 THOROUGH_FACTOR = 4  # on those
+USUAL_FEATURES = 256  # with more, those shrink so that comparing all pairs costs the same
 MOST_BAGS = 5_000  # for the learners that hold a matrix of all pairs of bags
 MOST_VALUES = 2**26  # of all instances. With more, slides get only networks, which stream their bags.
-MOST_TABLE_FEATURES = 256
 LANDMARKS = 300
 PROTOTYPES = 1_000
 
@@ -143,14 +143,15 @@ def is_streamed(bags: Bags) -> bool:
     n_values = bags.n_instances * bags.n_features
     if isinstance(bags, SparseBags) or n_values <= MOST_VALUES:
         return False
-    is_table = not isinstance(bags, LazyBags) and bags.n_features <= MOST_TABLE_FEATURES
+    is_table = not isinstance(bags, LazyBags) and bags.n_features <= USUAL_FEATURES
     return not is_table or DENSE_BYTES * n_values > most_bytes()
 
 
 def choose_portfolio(bags: Bags, target: Target, goal: str, effort: str) -> dict[str, Choice]:
     """The learners that suit some training bags, by names such as "mi_smo C=10.0"."""
     portfolio = {}
-    size = bags.n_instances / (THOROUGH_FACTOR if effort == "thorough" else 1)
+    width = 1 if isinstance(bags, SparseBags) else max(1, bags.n_features / USUAL_FEATURES)
+    size = bags.n_instances * width**0.5 / (THOROUGH_FACTOR if effort == "thorough" else 1)
     for entry in _entries(bags, target, goal, effort):
         if size > entry.most or (entry.kind in _OF_BAG_PAIRS and len(bags) > MOST_BAGS):
             continue

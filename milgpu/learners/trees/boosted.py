@@ -227,7 +227,7 @@ def _guide(bags: Bags, task: Task) -> np.ndarray | None:
     negative = task.train[task.y == 0]
     if isinstance(bags, SparseBags) or not are_large(bags.sizes[task.train]) or not len(negative):
         return None
-    distances = novelty(bags.x, reference_rows(bags, negative))
+    distances = novelty(bags.x, reference_rows(bags, negative)).numpy()
     in_training = bags.rows_of(task.train)
     logarithms = np.log(distances + 1e-3 * distances[in_training].mean() + 1e-300)
     return logarithms / max(logarithms[in_training].std(), 1e-3)
