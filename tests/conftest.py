@@ -175,7 +175,7 @@ def command(tmp_path, monkeypatch):
     def run(name, *arguments, folder="run", default_learner=False):
         names_one = any(own.startswith(("learner=", "--config-name", "-cn")) for own in arguments)
         if name == "train" and not (names_one or default_learner):
-            arguments = (*arguments, "learner=sil")
+            arguments = ("learner=sil", *arguments) if "-m" not in arguments else (*arguments, "learner=sil")
         place = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"] if folder else []
         monkeypatch.setattr(sys, "argv", [name, *arguments, *place])
         command.run(

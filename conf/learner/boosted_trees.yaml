@@ -5,7 +5,7 @@ learning_rate: 0.15
 leaves: 16
 min_samples_leaf: 5
 max_features: 0.5
-sharpness: auto
+r: auto
 folds: 5
 patience: 40
 class_weight: null

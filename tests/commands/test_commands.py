@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import milgpu
 from milgpu.core.metrics import aligned_scores
+from tests.fixtures import add_v2
 from tests.helpers import auc_within_folds, each
 
 ROOT = Path(__file__).parents[2]
@@ -271,3 +272,15 @@ def test_help_fits_a_screen_and_neither_it_nor_a_mistyped_key_loads_torch(name, 
     assert not re.search(r"\| +(torch|sklearn|numpy)$", shown.stderr + refused.stderr, re.MULTILINE)
     if name == "train":
         assert {*choices("learner"), *choices("dataset")} <= set(re.findall(r"\w+", shown.stdout))
+
+
+def test_the_default_learner_is_auto_and_takes_a_raw_table(command, tmp_path):
+    add_v2.raw_table().to_csv("raw.csv", index=False)
+    words = ["dataset=file", "dataset.path=raw.csv"]
+    run = command("train", *words, "cv.folds=2", "learner.effort=quick", default_learner=True)
+    assert isinstance(milgpu.load(run / "model.safetensors"), milgpu.learners.Auto)
+    assert json.loads((run / "metrics.json").read_text())["bag_auc"] > 0.95
+    scored = command("predict", "model=run/model.safetensors", *words, folder="scored")
+    assert len(pd.read_csv(scored / "bags.csv")) == 120
+    with pytest.raises(SystemExit, match="the default learner is auto; name another as in learner=sil"):
+        command("train", "learner.C=10", default_learner=True)

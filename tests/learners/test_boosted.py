@@ -163,7 +163,7 @@ def test_a_regression_chooses_its_pooling(summary, sharpness):
     x = np.random.default_rng(0).normal(size=(500, 30, 3))
     y = 50 + 10 * summary(np.abs(x[..., 0]), axis=1)
     model = BoostedTrees(target="regression").fit(list(x[:300]), y[:300])
-    assert model.sharpness_ == sharpness
+    assert model.r_ == sharpness
     assert model.score(list(x[300:]), y[300:]) > 0.8
 
 

@@ -130,7 +130,10 @@ def test_every_config_key_keeps_its_default(line, released, hydra_configs):
 @pytest.mark.slow
 @pytest.mark.parametrize(("page", "examples"), [case for case in recorded("examples") if case.values[1]])
 def test_the_released_manuals_examples_still_work(page, examples, command, capsys):
-    """Python and the quick commands run. Commands that take long, or need a user's files, are composed."""
+    """Python and the quick commands run. Commands that take long, or need a user's files, are composed.
+
+    One that names no learner gets `learner=sil` from the fixture, which is the changelog's step.
+    """
     names = {}
     for kind, example in examples:
         if kind == "python":

@@ -42,7 +42,7 @@ class BoostedTrees(Learner):
     forests_ : list of Forest
         Each sequence's trees. The mean of their sums, plus `intercept_`, is s.
     intercept_ : float
-    sharpness_ : float
+    r_ : float
     n_trees_ : int
         In the longest sequence.
     gains_ : ndarray of shape (features + covariates,)
@@ -71,10 +71,10 @@ class BoostedTrees(Learner):
     max_features: float = parameter(
         default=0.5, allowed=FRACTION, search=[0.25, 0.5, 1.0], help="The share of the features that a tree may use."
     )
-    sharpness: float | str = parameter(
+    r: float | str = parameter(
         default="auto",
         allowed=NOT_NEGATIVE | one_of("auto"),
-        help="The r of a bag's logit `log(mean(exp(r s))) / r`. With 0 that is the mean, and with a large r nearly the "
+        help="A bag's logit is `log(mean(exp(r s))) / r`. With 0 that is the mean, and with a large r nearly the "
         'maximum. "auto" is 1 for classes and labels. For regression and survival it also tries the mean, and '
         "keeps the fit with the lower held-out loss.",
     )
@@ -92,7 +92,7 @@ class BoostedTrees(Learner):
     random_state: int | None = parameter(default=0, allowed=SEED, help="Draws the features and the thresholds.")
     forests_: list[Forest] = field(init=False)
     intercept_: float = field(init=False)
-    sharpness_: float = field(init=False)
+    r_: float = field(init=False)
     n_trees_: int = field(init=False)
     gains_: np.ndarray = field(init=False)
 
@@ -101,7 +101,7 @@ class BoostedTrees(Learner):
         weights=True,
         covariates=True,
         log_odds=True,
-        batched=("trees", "learning_rate", "leaves", "max_features", "sharpness", "patience", "class_weight"),
+        batched=("trees", "learning_rate", "leaves", "max_features", "r", "patience", "class_weight"),
         same_labels=False,
         cpu_only=True,
         sparse=True,
@@ -175,15 +175,15 @@ class BoostedTrees(Learner):
                     sequences, rounds, self.patience if is_watched else None, min(threads, len(splits)), advance
                 )
             outcomes.append((held_out_loss, sharpness, list(zip(sequences, n_trees, strict=True))))
-        _, self.sharpness_, best = min(outcomes, key=lambda outcome: outcome[0])
+        _, self.r_, best = min(outcomes, key=lambda outcome: outcome[0])
         found = [_as_forest(sequence, n_trees, bags.n_features) for sequence, n_trees in best]
         self.forests_ = [forest for forest, _ in found]
         self.gains_ = np.mean([gains for _, gains in found], 0)
         self.n_trees_ = max(len(forest.roots) for forest in self.forests_)
 
     def _sharpnesses(self, is_watched: bool) -> list[float]:
-        if not isinstance(self.sharpness, str):
-            return [self.sharpness]
+        if not isinstance(self.r, str):
+            return [self.r]
         usual = SHARP if self.target_.has_amounts else 1.0
         return [usual, 0.0] if is_watched and not self.target_.is_categorical else [usual]
 
@@ -212,7 +212,7 @@ class BoostedTrees(Learner):
     def compute_scores(self, bags: Bags, levels: Sequence[str]) -> dict[str, Tensor]:
         rows = _rows(bags)
         logits = torch.from_numpy(self.intercept_ + sum(forest(rows) for forest in self.forests_) / len(self.forests_))
-        pooling = LogSumExpAggregator(self.sharpness_) if self.sharpness_ else MeanAggregator()
+        pooling = LogSumExpAggregator(self.r_) if self.r_ else MeanAggregator()
         scores = {"instance": logits, "bag": pooling(logits, bags)}
         return {level: self.target_.scores(own) for level, own in scores.items()}
 
