@@ -35,7 +35,7 @@ def payments(seed: int, accounts: int = 6000) -> milgpu.Dataset:
     place = np.arange(len(account)) - (sizes.cumsum() - sizes)[account]
     is_stolen = (place == 0) & (account % 50 == 0)
 
-    def mostly(if_stolen: Any, otherwise: np.ndarray) -> np.ndarray:
+    def mostly(if_stolen: Any, otherwise: Any) -> np.ndarray:
         return np.where(is_stolen & (rng.random(len(account)) < 0.7), if_stolen, otherwise)
 
     draw = partial(rng.normal, size=len(account))

@@ -625,11 +625,15 @@ class SparseBags(Bags):
     @property
     def x(self) -> Tensor:  # type: ignore[override]
         """Tensor of shape (instances, features). Every access makes a dense copy."""
-        check_fits("these sparse rows", self.matrix.shape, self.matrix.csr.dtype.itemsize, "use bags.matrix.csr")
+        check_fits("these sparse rows", self.matrix.shape, self.matrix.csr.dtype.itemsize)
         return self.matrix.dense()
 
     def staged(self, device: torch.device | None) -> Bags:
         return self
+
+    def to(self, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> Bags:
+        is_as_now = dtype is None and (device is None or torch.device(device) == self.device)
+        return self if is_as_now else super().to(device, dtype)
 
     def loaded(self) -> Bags:
         return self.with_features(self.x, self.schema)

@@ -213,9 +213,10 @@ class Schema:
 def level_hashes(levels: Sequence[str]) -> np.ndarray:
     """The two halves of each level's hash, of shape (levels, 2). Model files hold them, so they must never change.
 
-    A word has one hash in small letters, in capitals and with a first capital. Any other mix, as in a code, counts.
+    Letter case counts only in a code such as `aXb7`, which is one word with capitals inside it.
     """
-    keys = (level.casefold() if level in (level.upper(), level.title()) else level for level in levels)
+    are_words = [" " in level or level in (level.upper(), level.title(), level.capitalize()) for level in levels]
+    keys = (level.casefold() if is_word else level for level, is_word in zip(levels, are_words, strict=True))
     digests = b"".join(hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest() for key in keys)
     return (np.frombuffer(digests, "<u4").reshape(-1, 2) % 2**HASH_BITS).astype(np.float64)
 

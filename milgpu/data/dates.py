@@ -12,7 +12,7 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d\d?(st|nd|rd|th|\.)?"
 _YEAR_LAST = re.compile(rf"(?P<first>\d\d?)(?P<mark>[-./])(?P<second>\d\d?)(?P=mark)(\d{{4}}|(?<=/)\d\d){_TIME}")
 _PLAIN = re.compile(
-    rf"(\d{{4}}[-./]\d\d?[-./]\d\d?|{_DAY}[- ]{_MONTH},?[- ]\d\d(\d\d)?|{_MONTH} {_DAY},? \d{{4}}){_TIME}",
+    rf"(\d{{4}}[-./]\d\d?[-./]\d\d?|{_DAY}[- ]?{_MONTH},?[- ]?\d\d(\d\d)?|{_MONTH} {_DAY},? \d{{4}}){_TIME}",
     re.IGNORECASE,
 )
 
@@ -47,6 +47,12 @@ def find_order(texts: Sequence[str]) -> str | None:
     if any(int(match["first"]) > 12 or match["mark"] == "." for match in matches):
         return "day_first"
     return None
+
+
+def contradicts(text: str, order: str) -> bool:
+    """Whether a date has a number above 12 where the order has its month."""
+    match = _YEAR_LAST.fullmatch(text)
+    return match is not None and int(match["second" if order == "day_first" else "first"]) > 12
 
 
 def in_doubt(text: str) -> bool:

@@ -26,6 +26,7 @@ ROWS_FOR_LEVEL = 4  # on average; rarer levels of a text column have one label b
 COPY = "repeats the label"
 PREDICTIVE = "is constant in every bag and nearly gives the label away,"
 DETERMINING = "has one label for each of its values,"
+BLANK = "gives a label away by where it is blank,"
 INSTANCE_COPY = "equals the instance labels"
 PATIENT = "behaves like a patient's id, with one label for each of its values,"
 # Why a column that may be a fair predictor is warned of:
@@ -131,6 +132,7 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
     first_rows = x[data.bags.starts] if constant.any() else x[:0]
     of_bags = {name: _column(first_rows, own) for name, own in columns.items() if constant[list(own.values())].all()}
     texts = {name: own for name, own in columns.items() if None not in own and name not in of_bags}
+    gaps = _gaps(data.bags, columns)
     reasons: dict[str, str] = {}  # a later one takes the place of an earlier one
     for name, values in of_bags.items():
         changes = _changes_along(values, None not in columns[name], data)
@@ -145,6 +147,7 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
         if len(rows) >= FEWEST_TO_JUDGE:
             codes = label_codes(labels[rows])
             reasons = dict.fromkeys(_determining(codes, x, rows, texts), INSTANCE_DETERMINING) | reasons
+            reasons |= {name: BLANK for name, is_gap in gaps.items() if is_copy(is_gap[rows], codes)}
             reasons |= dict.fromkeys(_copies_of(labels[rows], codes, x, rows, columns), INSTANCE_COPY)
     for labels in _columns_of(data.labels):
         known = ~is_unknown(labels)
@@ -153,8 +156,18 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
             rows = data.bags.rows_of(known)
             sizes = data.bags.sizes[known]
             reasons |= dict.fromkeys(_determining(np.repeat(codes, sizes), x, rows, texts), DETERMINING)
+            reasons |= {name: BLANK for name, is_gap in gaps.items() if is_copy(is_gap[rows], np.repeat(codes, sizes))}
             reasons |= dict.fromkeys(_copies_of(labels[known], codes, x, rows, columns, sizes), COPY)
     return {name: reasons[name] for name in columns if name in reasons}
+
+
+def _gaps(bags: Bags, columns: dict[str, dict[str | None, int]]) -> dict[str, np.ndarray]:
+    """For each column that has gaps, 1 in their rows and 0 in the others. A learner may take a gap for evidence."""
+    if not bags.schema.impute:
+        return {}
+    has_gaps = bags.x.sum(0).isnan().numpy()
+    firsts = {name: next(iter(features.values())) for name, features in columns.items()}
+    return {name: bags.x[:, first].isnan().float().numpy() for name, first in firsts.items() if has_gaps[first]}
 
 
 def _column(x: np.ndarray, features: dict[str | None, int]) -> np.ndarray:

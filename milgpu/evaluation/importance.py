@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.dataset import Dataset
 from milgpu.core.metrics import Metric
 from milgpu.core.rules import at_least
@@ -22,6 +22,7 @@ from milgpu.runtime.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
+MOST_SPARSE = 5000  # features
 BATCH_VALUES = 2**21  # shuffled copies of the bags are scored together, up to this many values
 
 
@@ -84,6 +85,11 @@ def feature_importance(
     if name.startswith("instance_"):
         raise InputError(f"features are not ranked by {name}, since instance labels serve for scoring alone")
     measure = bag_metric(name, result.target.all_metrics)
+    if isinstance(result.data.bags, SparseBags) and result.data.bags.n_features > MOST_SPARSE:
+        raise InputError(
+            f"shuffling takes a prediction for each feature, so sparse rows may have at most {MOST_SPARSE:,}; "
+            "read coef_ of milr, or feature_importances_ of boosted_trees"
+        )
     features = _features(result.data.bags)
     rng = np.random.default_rng(random_state)
     by_fold = []

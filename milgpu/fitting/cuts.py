@@ -72,11 +72,16 @@ def with_folds(bags: Bags, job: Job) -> Job:
         return job
     given = as_labels(job.labels, bags.ids[job.train])
     target = job.learner.target_of(bags, given)
+    return job.with_splits(splits_of_codes(target, target.encode(given), job, n_folds))
+
+
+def splits_of_codes(target: Target, codes: np.ndarray, job: Job, n_folds: int) -> list[Split]:
+    """`inner_splits` for any target. Numbers and times count as two classes: their upper strata, and the rest."""
     if target.has_probabilities:
-        return job.with_splits(inner_splits(binary_labels(target, given), job, n_folds))
-    strata = target.strata(given)
-    is_above = (strata > np.median(strata)) | (strata == strata.max())
-    return job.with_splits(inner_splits(is_above[:, None].astype(np.int64), job, n_folds))
+        return inner_splits(_by_column(target, codes), job, n_folds)
+    strata = target.strata(codes)
+    is_upper = (strata > np.median(strata)) | (strata == strata.max())
+    return inner_splits(is_upper[:, None].astype(np.int64), job, n_folds)
 
 
 def own_fold_fits(bags: Bags, fit: Fit, job: Job) -> list[Fit]:
@@ -158,7 +163,10 @@ def _scores_of_fit(bags: Bags, fit: Fit, indices: np.ndarray) -> Scores:
 
 def binary_labels(target: Target, labels: np.ndarray) -> np.ndarray:
     """For each column of the scores, each bag's label as 1, 0, or -1 where unknown. The shape is (bags, columns)."""
-    codes = target.encode(labels)
+    return _by_column(target, target.encode(labels))
+
+
+def _by_column(target: Target, codes: np.ndarray) -> np.ndarray:
     return np.column_stack(list(target.binary_problems(codes).values()) or [codes])
 
 

@@ -8,7 +8,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby, islice
 from typing import Any, Generic, TypeVar
 
@@ -22,7 +22,6 @@ from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.labels import as_labels, as_weights
 from milgpu.core.splits import Split, as_groups, in_whole_groups
 from milgpu.core.ties import tied_groups
-from milgpu.preprocessing.columns import fit_encoded
 from milgpu.runtime import monitor
 from milgpu.runtime.caller import isolated, isolated_steps
 from milgpu.runtime.errors import InputError, listed
@@ -331,23 +330,8 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     bags = as_bags(bags)
     checked = (_checked(job, bags) for job in jobs)
     for (kind, device), alike in groupby(checked, lambda job: (type(job.learner), job.learner._staging_device())):
-        fit = _fit_through_fit if kind.capabilities.through_fit else partial(fit_alike, kind)
-        yield from isolated_steps(fit(bags.staged(device), alike))
-
-
-def fit_alike(kind: Any, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-    """Fit jobs whose learners are of one class. Each job learns any raw features for itself, and for all inside it."""
-    if not bags.schema.is_raw:
-        return kind._fit_jobs(bags, jobs)
-    return (fit for job in jobs for fit in kind._fit_jobs(_encoded_for(job, bags), [job]))
-
-
-def _encoded_for(job: Job, bags: Bags) -> Bags:
-    job = job.without_weightless(bags)
-    labels = as_labels(job.labels, bags.ids[job.train])
-    target = job.learner.target_of(bags, labels)
-    groups = job.train if job.groups is None else job.groups
-    return fit_encoded(bags, job.train, target.signal(target.encode(labels)), job.counts, groups)
+        fit_alike = _fit_through_fit if kind.capabilities.through_fit else kind._fit_jobs
+        yield from isolated_steps(fit_alike(bags.staged(device), alike))
 
 
 def fit_plans(bags: Bags, plans: Iterable[Plan[Result]]) -> Iterator[Result]:

@@ -4,7 +4,7 @@ Each step takes only as many jobs as it needs at a time. So an outer fold ends, 
 learner allows.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from milgpu.core.bags import Bags
+from milgpu.core.labels import as_labels
+from milgpu.core.ties import first_equal
 from milgpu.fitting.constancy import check_scores
 from milgpu.fitting.cuts import plan_cuts
 from milgpu.fitting.jobs import Fit, Job, Plans
@@ -20,13 +22,14 @@ from milgpu.fitting.one_vs_rest import plan_one_vs_rest
 from milgpu.fitting.overlap import overlapped
 from milgpu.fitting.pools import Pool, by_pool, make_batches
 from milgpu.fitting.protocol import Capabilities, Solution, Task, checked_solutions
+from milgpu.preprocessing.columns import fit_encoded
 from milgpu.runtime import monitor
 from milgpu.runtime.device import retry_with_less_memory
 
+FitPools = Callable[[Bags, Iterable[list[Job]]], Iterator[Fit]]
 
-def fit_in_steps(
-    bags: Bags, jobs: Iterable[Job], fit_pools: Callable[[Bags, Iterable[list[Job]]], Iterator[Fit]]
-) -> Iterator[Fit]:
+
+def fit_in_steps(bags: Bags, jobs: Iterable[Job], fit_pools: FitPools) -> Iterator[Fit]:
     """Fit jobs whose learners are of one class.
 
     Parameters
@@ -41,6 +44,8 @@ def fit_in_steps(
     iterator of Fit
         One for each job, in the jobs' order.
     """
+    if bags.schema.is_raw:
+        return chain.from_iterable(_fit_encoded(bags, own, fit_pools) for own in by_pool(jobs))
     # 1. A job that is to have cuts gains the inner folds from which they are found.
     cuts = Plans(plan_cuts(bags, job) for job in jobs)
     # 2. A job of more than two classes, or of several labels, becomes a job of two classes for each.
@@ -51,6 +56,24 @@ def fit_in_steps(
     fits = fit_pools(bags, by_pool(weighed))
     # 8. The columns are joined, and the cuts are found.
     return cuts.results(columns.results(fits))
+
+
+def _fit_encoded(bags: Bags, jobs: list[Job], fit_pools: FitPools) -> list[Fit]:
+    """Fit the jobs of one pool on a raw table. Its features are learned from labels, so each fold has its own."""
+    by_fold: dict[Hashable, list[int]] = {}
+    codings = []
+    for number, job in enumerate(jobs):
+        counted = job.without_weightless(bags)
+        labels = as_labels(counted.labels, bags.ids[counted.train])
+        target = job.learner.target_of(bags, labels)
+        groups = counted.train if counted.groups is None else first_equal(counted.groups.astype(str))
+        codings.append((counted.train, target.signal(target.encode(labels)), counted.counts, groups))
+        by_fold.setdefault(tuple(part.tobytes() for part in codings[-1]), []).append(number)
+    fits: dict[int, Fit] = {}
+    for numbers in by_fold.values():
+        own_bags = fit_encoded(bags, *codings[numbers[0]])
+        fits.update(zip(numbers, fit_in_steps(own_bags, [jobs[own] for own in numbers], fit_pools), strict=True))
+    return [fits[number] for number in range(len(jobs))]
 
 
 def fit_in_batches(can: Capabilities, bags: Bags, pools: Iterable[list[Job]]) -> Iterator[Fit]:

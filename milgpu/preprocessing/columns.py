@@ -77,7 +77,7 @@ class ColumnEncoder:
 def encoded(bags: Bags, trained_on: Schema) -> Bags:
     """New bags, in the layout of a model's training bags, as that model's fit saw those."""
     encoder: Callable[[Bags], Bags] | None = trained_on.encoder
-    if encoder is None or bags.schema.encoder is not None or bags.n_features != len(trained_on.names or ()):
+    if encoder is None or bags.schema.encoder is not None:
         return bags
     return encoder(bags.with_features(bags.x, bags.schema.in_layout_of(trained_on)))  # plain arrays have no names
 
@@ -96,7 +96,7 @@ def fit_encoded(bags: Bags, train: np.ndarray, signal: np.ndarray, counts: np.nd
     signal : ndarray of shape (n, ...)
         Their labels, as `Target.signal` gives them.
     counts, groups : ndarray of shape (n,)
-        How much each counts, and its group, which stays in one part.
+        How much each counts, and the number of its group, which stays in one part.
 
     Returns
     -------
@@ -136,7 +136,7 @@ def _hashes(bags: Bags, column: str) -> np.ndarray:
 
 def _parts(groups: np.ndarray) -> np.ndarray:
     """Each bag's part, from 0. The groups' names do not matter."""
-    _, first_bags, group_of_bag = np.unique(groups.astype(str), return_index=True, return_inverse=True)
+    _, first_bags, group_of_bag = np.unique(groups, return_index=True, return_inverse=True)
     dealt = np.random.default_rng(0).permutation(len(first_bags)) % PARTS
     return dealt[np.argsort(np.argsort(first_bags))[group_of_bag]]
 

@@ -93,23 +93,24 @@ def guess_instances(bags: Bags, y: np.ndarray, train: np.ndarray, scaled: Scalin
     if not are_large(bags.sizes[train]) or is_positive.all() or not is_positive.any():
         return None
     ordinary = reference_rows(bags, train[~is_positive])
-    most_novel, distances = _highest_of_bags(novelty(bags.x, ordinary, scaled), bags)
+    most_novel, distances = _highest_of_bags(novelty(bags.x, ordinary, scaled), bags, train)
     is_guessed = np.arange(WITNESSES) < np.maximum(bags.sizes[train, None] // BAG_FOR_WITNESS, 1)
-    if _rank_sum_z(distances[train].mean(1, where=is_guessed), is_positive) < LEAST_Z:
+    if _rank_sum_z(distances.cpu().numpy().mean(1, where=is_guessed), is_positive) < LEAST_Z:
         return None
-    rows = np.concatenate([ordinary, most_novel[train][is_guessed & is_positive[:, None]]])
+    rows = np.concatenate([ordinary, most_novel.cpu().numpy()[is_guessed & is_positive[:, None]]])
     return Guesses(rows, np.arange(len(rows)) >= len(ordinary))
 
 
-def _highest_of_bags(values: Tensor, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each bag's highest values, and those values, of shape (bags, `WITNESSES`). It overwrites them."""
+def _highest_of_bags(values: Tensor, bags: Bags, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The rows of some bags' highest values, and those values, of shape (chosen, `WITNESSES`). It overwrites them."""
     rows = []
     highest = []
     for _ in range(WITNESSES):
         rows.append(bag_argmax(values, bags))
         highest.append(values[rows[-1]])
         values.index_fill_(0, rows[-1], -1.0)
-    return torch.stack(rows, 1).cpu().numpy(), torch.stack(highest, 1).cpu().numpy()
+    index = torch.from_numpy(chosen).to(values.device)
+    return torch.stack(rows, 1)[index], torch.stack(highest, 1)[index].float()
 
 
 def _rank_sum_z(values: np.ndarray, is_positive: np.ndarray) -> float:

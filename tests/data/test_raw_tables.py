@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import milgpu
 from milgpu.core.schema import level_hashes
@@ -217,3 +219,51 @@ def test_levels_are_learned_for_other_targets(target):
     data = milgpu.read(table, target="regression" if target == "regression" else None)
     scores = BoostedTrees().fit(data.bags[:300], data.labels[:300]).decision_function(data.bags[300:])
     assert roc_auc_score(data.labels[300:] == 2, scores if scores.ndim == 1 else scores[:, 2]) > 0.95
+
+
+def hours_of(*cells, **options):
+    return milgpu.read(pd.DataFrame({"bag": range(len(cells)), "when": cells}), **options).bags.x[:, 0].tolist()
+
+
+def test_odd_spellings_placeholders_and_times_of_day():
+    zoned = ["2024-03-05 05:30 PM +02:00", "2024-03-05 17:30:00 GMT+2", "5 Mar 2024 17:30 CET", "05MAR2024 17:30"]
+    assert hours_of(*zoned) == [17.5] * 4
+    np.testing.assert_array_equal(
+        hours_of("2024-03-05 06:00", "0000-00-00", "soon", missing="soon"), [6, np.nan, np.nan]
+    )
+    np.testing.assert_array_equal(hours_of("13:30", "06:00:00", None), [13.5, 6, np.nan])
+    with pytest.raises(InputError, match="'pending' is not a date"):
+        hours_of(*["pending"] * 50, *pd.date_range("2024", periods=99).astype(str))
+
+
+def test_the_order_of_day_and_month_is_each_columns_own_and_is_never_mixed():
+    with pytest.raises(InputError, match="both '25/12/2024' and '12/26/2024'"):
+        hours_of("25/12/2024", "03/05/2024", "12/26/2024")
+    with pytest.raises(InputError, match="'25/12/2024' is not month_first"):
+        hours_of("25/12/2024", "03/05/2024", dates="month_first")
+    table = pd.DataFrame({"bag": [0, 1], "uk": ["03/05/2024", "25/12/55"], "us": ["03/05/2024", "12/25/1955"]})
+    data = milgpu.read(table)
+    assert data.bags.x[1, 2] == data.bags.x[1, 5] < 0
+    np.testing.assert_array_equal(milgpu.read(table[:1], like=data).bags.x, data.bags.x[:1])
+
+
+@pytest.mark.parametrize("label", ["label", "instance_label"])
+def test_a_column_that_is_blank_by_the_label_is_left_out(label):
+    with pytest.warns(DataWarning, match="'refund' gives a label away by where it is blank"):
+        data = milgpu.read(TABLE.assign(refund=TABLE["time"].where(TABLE[label] == 1)))
+    assert data.bags.schema.names == DATA.bags.schema.names
+
+
+def test_an_inner_fold_learns_its_levels_without_its_held_out_labels():
+    train, test = np.arange(200), np.arange(200, 300)
+    flipped = np.append(DATA.labels[train], 1 - DATA.labels[test])
+    scores = [MILR().held_out_scores(DATA.bags, y, [{}, {"C": 3}], [(train, test)]) for y in (DATA.labels, flipped)]
+    np.testing.assert_array_equal(*scores)
+
+
+def test_a_transformer_gets_the_learned_features():
+    data = milgpu.read(payments(evidence=["shop"]).drop(columns=["amount", "card"]))
+    pipeline = make_pipeline(milgpu.InstanceTransformer(StandardScaler()), MILR()).fit(
+        data.bags[:200], data.labels[:200]
+    )
+    assert roc_auc_score(data.labels[200:], pipeline.decision_function(data.bags[200:])) > 0.9

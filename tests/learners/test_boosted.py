@@ -196,3 +196,15 @@ def test_a_class_of_one_bag_and_constant_features_still_give_a_model():
     assert np.isfinite(BoostedTrees().fit(few.bags, few.labels).decision_function(NEW.bags)).all()
     with pytest.warns(ConstantScoresWarning):
         BoostedTrees().fit([np.ones((3, 2))] * 10, [0, 1] * 5)
+
+
+def test_a_subclass_with_its_own_scores_is_the_same_model():
+    class Doubled(BoostedTrees):
+        def compute_scores(self, bags, levels):
+            return {level: 2 * scores for level, scores in super().compute_scores(bags, levels).items()}
+
+    groups = np.arange(120) // 2
+    plain, doubled = (
+        kind(threshold=None).fit(DATA.bags, DATA.labels, groups=groups) for kind in (BoostedTrees, Doubled)
+    )
+    np.testing.assert_allclose(doubled.decision_function(NEW.bags), 2 * plain.decision_function(NEW.bags))

@@ -4,6 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -145,3 +146,12 @@ def test_the_memory_grows_with_the_values_that_are_there():
         tracemalloc.stop()
     assert peak < 50e6  # of the 4 GB that they would take
     assert roc_auc_score(truth, scores) > 0.99
+
+
+@pytest.mark.usefixtures("never_dense")
+def test_a_transformer_keeps_them_sparse_and_shuffling_a_vocabulary_is_refused():
+    x, ids, y, _ = sentences(60, 6000)
+    bags = milgpu.InstanceTransformer(TfidfTransformer()).fit_transform(Bags.from_rows(x, ids)).to("cpu")
+    np.testing.assert_allclose(bags.matrix.csr.toarray(), TfidfTransformer().fit_transform(x).toarray())
+    with pytest.raises(InputError, match="at most 5,000; read coef_"):
+        milgpu.feature_importance(MILR().fit(bags[:30], y[:30]), milgpu.Dataset(bags[30:], y[30:]))

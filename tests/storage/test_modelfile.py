@@ -14,8 +14,8 @@ from milgpu.learners import LEARNERS, SIL, Thresholded
 from milgpu.preprocessing.drift import warn_if_seen
 from milgpu.runtime.errors import DataWarning
 from milgpu.storage import modelfile
-from tests.fixtures.add_targets import bags_of
 from tests.fixtures import add_v2
+from tests.fixtures.add_targets import bags_of
 from tests.helpers import NAMES, make, planted
 
 DATA = planted()

@@ -14,7 +14,6 @@ from milgpu.core.schema import Schema
 from milgpu.core.targets import MultiLabel
 from milgpu.data.assembly import group_rows
 from milgpu.data.public.download import local_file
-from milgpu.data.reading import read
 from milgpu.data.synthetic import digits, gaussian, make_bags
 from milgpu.runtime.errors import InputError
 
@@ -227,8 +226,15 @@ def _cell_text(cell: np.ndarray) -> str:
     return str(np.ravel(cell)[0]).strip()
 
 
+def _read(name: str, **options: Any) -> Dataset:
+    from milgpu.data.reading import read
+
+    return read(local_file(name), **options)
+
+
 def _file(name: str) -> Dataset:
-    return read(local_file(name))
+    """A file that has no options."""
+    return _read(name)
 
 
 def _variables(name: str) -> dict[str, Any]:
@@ -238,7 +244,7 @@ def _variables(name: str) -> dict[str, Any]:
 
 
 def _musk1() -> Dataset:
-    return read(local_file("musk/clean1.data"), names=local_file("musk/clean1.names"))
+    return _read("musk/clean1.data", names=local_file("musk/clean1.names"))
 
 
 def _mutagenesis(representation: str = "atoms") -> Dataset:

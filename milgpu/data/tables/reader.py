@@ -42,7 +42,7 @@ from milgpu.data.options import Options
 from milgpu.data.tables.columns import Table, Texts, as_feature, as_levels, as_texts, distinct
 from milgpu.data.tables.roles import KEY, Layout, as_extracted
 from milgpu.data.tables.source import Source
-from milgpu.data.tables.stamps import as_stamps, stamp_features
+from milgpu.data.tables.stamps import as_hours, as_stamps, stamp_features
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.runtime.limits import MOST_LEVELS, check_fits
 
@@ -64,7 +64,7 @@ class Features:
         As in `Schema`.
     left_out : dict of str to str
         The reason for each column that is no feature after all.
-    orders : list of str or None
+    orders : dict of str to str or None
         Of day and month, as each column of dates shows it.
     """
 
@@ -72,7 +72,7 @@ class Features:
     stamps: list[str] = field(default_factory=list)
     hashed: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
-    orders: list[str | None] = field(default_factory=list)
+    orders: dict[str, str | None] = field(default_factory=dict)
 
     def add(self, name: str, column: pa.ChunkedArray | Texts) -> None:
         """Add a column, unless its name is taken."""
@@ -85,7 +85,7 @@ class Features:
         for part, values in zip(OF_STAMPS, stamp_features(times), strict=True):
             self.add(f"{name}.{part}", values)
         self.stamps.append(name)
-        self.orders.append(order)
+        self.orders[name] = order
 
     def add_hashed(self, name: str, texts: Texts) -> None:
         """Add the raw features of a text column of many levels. An empty cell is a level of its own."""
@@ -244,7 +244,8 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         ignore=[name for name in ignore if name not in taken.values()],
         coords=[rows.names[index] for index in layout.coords],
         joined_spellings=rows.options.remembered("joined_spellings", undeclared),
-        dates=rows.options.dates or next(filter(None, features.orders), None),
+        dates=rows.options.dates or next(filter(None, features.orders.values()), None),
+        date_orders={name: features.orders[name] for name in features.stamps if features.orders[name]},
     )
     impute = rows.options.impute or _impute_for(x, names)
     schema = replace(schema, stamps=tuple(features.stamps), hashed=tuple(features.hashed), impute=impute)
@@ -288,7 +289,8 @@ def _feature_columns(rows: Rows, decimal: str, used: list[str]) -> Features:
         if not is_declared and (stamps := as_stamps(rows.frame[index], name, rows.options)):
             features.add_stamps(name, *stamps)
             continue
-        column = rows.coded(index, MISSING) if is_declared else as_feature(rows.frame[index], name, decimal)
+        column = rows.coded(index, MISSING) if is_declared else as_hours(rows.frame[index])
+        column = as_feature(rows.frame[index], name, decimal) if column is None else column
         is_judged = index not in layout.trusted
         if is_judged and (reason := _why_not_a_feature(column, rows.order, rows.bags.sizes)):
             features.left_out[name] = reason
@@ -299,7 +301,7 @@ def _feature_columns(rows: Rows, decimal: str, used: list[str]) -> Features:
         elif _has_many_levels(column, name, rows.options, is_declared):
             features.add_hashed(name, column)
         else:
-            features.orders.append(dates.find_order(column.values) if dates.are_dates(column.values) else None)
+            features.orders[name] = dates.find_order(column.values) if dates.are_dates(column.values) else None
             features.add(name, as_levels(column, name, rows.options, is_declared))
     warn_of_columns_left_out(features.left_out)
     if features.stamps:

@@ -36,9 +36,8 @@ from milgpu.core.targets import (
 )
 from milgpu.data.matching import in_layout_of
 from milgpu.fitting.cuts import LEVELS, Scores
-from milgpu.fitting.jobs import Fit, Job, fit_alike, fit_jobs
+from milgpu.fitting.jobs import Fit, Job, fit_jobs
 from milgpu.fitting.protocol import Capabilities
-from milgpu.preprocessing.columns import encoded
 from milgpu.preprocessing.drift import warn_if_strange
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.errors import InputError, listed
@@ -127,7 +126,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         """
         self._forget()
         bags = with_label_names(as_bags(bags, self._staging_device()), y)
-        (fit,) = fit_alike(type(self), bags, [Job.on_all(self, bags, y, sample_weight, groups, validation)])
+        (fit,) = self._fit_jobs(bags, [Job.on_all(self, bags, y, sample_weight, groups, validation)])
         self.__dict__.update(vars(fit.model))
         return self
 
@@ -381,7 +380,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         With `compare`, it warns if they are far unlike the training bags. An ensemble does that for all its members.
         """
         self._check_fitted()
-        bags = encoded(in_layout_of(bags, self.schema_, self._staging_device()), self.schema_)
+        bags = in_layout_of(bags, self.schema_, self._staging_device())
         if compare:
             warn_if_strange(self, bags)
         return bags

@@ -28,6 +28,7 @@ from milgpu.fitting.protocol import Capabilities, Solution, Task, checked_soluti
 from milgpu.fitting.steps import fit_in_batches, fit_in_steps
 from milgpu.learners.base.classifier import BagClassifier, is_shadowed, threshold_parameter
 from milgpu.nn.aggregators import AGGREGATORS
+from milgpu.preprocessing.columns import encoded
 from milgpu.preprocessing.drift import TrainingBags
 from milgpu.preprocessing.preprocessor import CovariateScaler, Preprocessor, dense, on_device, preprocessed
 from milgpu.preprocessing.scaling import Scaler, SparseScaler
@@ -267,7 +268,7 @@ class Learner(BagClassifier):
             raise InputError(f"these patches have the shape {shapes[0]}, but the model's had {shapes[1]}")
         if bags.n_features != self.n_features_in_:
             raise InputError(f"these bags have {bags.n_features} features, but the model has {self.n_features_in_}")
-        return bags
+        return encoded(bags, self.schema_)
 
     def _covariate_scaler(self) -> CovariateScaler | None:
         return getattr(self, "covariate_scaler_", None)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -50,7 +49,7 @@ class Averaged(MetaLearner):
         first, *others = self.models
         for number, other in enumerate(others, 2):
             _check_alike(first, other, number)
-        self.schema_ = replace(first.schema_, encoder=None)  # each model has its own
+        self.schema_ = first.schema_
         self.n_features_in_ = first.n_features_in_
         self._take_target(first.target_)
         kinds = sorted({_kind(model) for model in self.models})

@@ -13,7 +13,7 @@ from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.rules import CLASS_WEIGHT, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.core.targets import KINDS
-from milgpu.fitting.cuts import with_folds
+from milgpu.fitting.cuts import splits_of_codes, with_folds
 from milgpu.learners.base import Capabilities, Fit, Job, Learner, Solution, Task, parameter, with_parameters
 from milgpu.learners.trees.forest import LEAF, Forest
 from milgpu.nn import LogSumExpAggregator, MeanAggregator
@@ -99,6 +99,7 @@ class BoostedTrees(Learner):
     capabilities = Capabilities(
         targets=KINDS,
         weights=True,
+        groups=True,
         covariates=True,
         log_odds=True,
         batched=("trees", "learning_rate", "leaves", "max_features", "r", "patience", "class_weight"),
@@ -152,9 +153,9 @@ class BoostedTrees(Learner):
         def loss(logits: np.ndarray, chosen: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
             return target.derivatives(logits, codes[place[chosen]], weights[place[chosen]])
 
-        folds = np.full(len(task.train), -1) if task.folds is None else task.folds
-        splits = [(task.train[folds != fold], task.train[folds == fold]) for fold in range(max(1, task.n_folds))]
-        is_watched = task.n_folds > 0
+        held_out = self._held_out(task)
+        is_watched = bool(held_out)
+        splits = [(np.setdiff1d(task.train, own), own) for own in held_out or [task.train[:0]]]
         rounds = self.trees if is_watched or self.folds == 1 else min(self.trees, UNWATCHED_TREES)
         is_small = bags.n_instances * bags.n_features < boosting.THREADED_VALUES
         threads = 1 if is_small else torch.get_num_threads()
@@ -180,6 +181,14 @@ class BoostedTrees(Learner):
         self.forests_ = [forest for forest, _ in found]
         self.gains_ = np.mean([gains for _, gains in found], 0)
         self.n_trees_ = max(len(forest.roots) for forest in self.forests_)
+
+    def _held_out(self, task: Task) -> list[np.ndarray]:
+        """The bags of each fold. A subclass that is fitted one task at a time gets no folds, and draws them here."""
+        if task.folds is not None:
+            return [task.train[task.folds == fold] for fold in range(task.n_folds)]
+        job = Job(self, task.train, task.y, task.weights, task.groups)
+        splits = splits_of_codes(self.target_, task.y, job, self.folds) if self.folds > 1 else []
+        return [task.train[test] for _, test in splits]
 
     def _sharpnesses(self, is_watched: bool) -> list[float]:
         if not isinstance(self.r, str):
