@@ -24,7 +24,7 @@ REFERENCE_ROWS = 4096  # of the negative bags, to which the centres are fitted
 STEPS = 8  # of Lloyd's algorithm
 WITNESSES = 5  # the most that are guessed in a bag
 BAG_FOR_WITNESS = 20  # instances, for each of those
-LEAST_Z = 2.0  # of the evidence that novelty goes with the label
+LEAST_Z = 1.0  # of the evidence that novelty goes with the label
 
 
 def are_large(sizes: np.ndarray) -> bool:

@@ -37,6 +37,7 @@ Pooling = Callable[[Tensor], Tensor]
 
 START_TOL = 1e-4
 START_STEPS = 100
+STEEPER = 2.0  # than the line between the guesses, of which some are wrong
 LARGE_VOCABULARY = 1000  # sparse features
 WORDS_VARIANCE = 100.0  # about the sum of their variances, in the units of the penalty
 
@@ -298,9 +299,13 @@ class MILR(LogisticLearner):
             return result
         standardised = bags.with_features(problems.x)
         for fold, is_trained in enumerate((problems.weights > 0).cpu().numpy()):
-            if guesses := guess_instances(standardised, y, np.flatnonzero(is_trained)):
+            train = np.flatnonzero(is_trained)
+            if guesses := guess_instances(standardised, y, train):
                 chosen = np.flatnonzero(problems.fold == fold)
-                again = replace(problems.take(chosen), start=_line_between(problems.x, guesses), follow_path=False)
+                start = _line_between(problems.x, guesses)
+                # That line flags some instances of every large bag, and the solver would flatten it to mend that.
+                start[:, -1] -= bag_max(problems.x @ start[0], bags)[train].sort().values[len(train) // 2]
+                again = replace(problems.take(chosen), start=STEEPER * start, follow_path=False)
                 other = super()._solved(bags, y, again)
                 gains = again.objectives(result.theta[chosen]) - again.objectives(other.theta)
                 is_better = (gains > self.tol).cpu().numpy()
