@@ -190,7 +190,7 @@ def boost(
     counts : list of int
         How many trees each sequence had then.
     """
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=_silence_thread) as pool:
 
         def grown_by(count: int) -> float:
             each = pool.map if threads > 1 else map
@@ -208,3 +208,8 @@ def boost(
             elif done - best[1] >= patience:
                 break
     return best[0], best[2]
+
+
+def _silence_thread() -> None:
+    """LightGBM's verbosity belongs to a thread, and is set by whatever that thread builds."""
+    lightgbm.Dataset(np.zeros((1, 1)), params={"verbose": -1, "num_threads": 1}).construct()

@@ -127,7 +127,7 @@ def test_held_out_labels_do_not_reach_the_trees():
     np.testing.assert_array_equal(first, second)
 
 
-def test_threads_do_not_change_the_model():
+def test_threads_do_not_change_the_model_and_print_nothing(capfd):
     data = needles(60, 30, 100)
     before = torch.get_num_threads()
     scores = []
@@ -138,6 +138,7 @@ def test_threads_do_not_change_the_model():
     finally:
         torch.set_num_threads(before)
     np.testing.assert_allclose(*scores, atol=1e-6)
+    assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("scale", ["auto", None])
