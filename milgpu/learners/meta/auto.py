@@ -338,11 +338,15 @@ class Ensembling:
         return errors[:, 0], excess[:, 0] / (excess[:, 1:].std(1) + 1e-4)
 
     def _standard_scores(self, members: list[Member]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The held-out scores at the level of the goal, standardised, and each member's mean and deviation."""
+        """The held-out scores at the level of the goal, standardised, and each member's mean and deviation.
+
+        Those are of each bag's best score. The spread of all the instances would be that of the many negative ones.
+        """
         by_level = [member.instance_scores if self.ranks_instances else member.bag_scores for member in members]
         by_member = [centred_by_fold(by_fold, self.target) for by_fold in by_level]
-        counts = self.counts.repeat(self._rows_of_bags())
-        means, deviations = np.array([moments(own, counts) for own in by_member]).swapaxes(0, 1)
+        sizes = self._rows_of_bags()
+        best = [np.maximum.reduceat(own, np.cumsum(sizes) - sizes) for own in by_member]
+        means, deviations = np.array([moments(own, self.counts) for own in best]).swapaxes(0, 1)
         return (np.stack(by_member) - means[:, None]) / deviations[:, None], means, deviations
 
     def _rows_of_bags(self) -> np.ndarray:

@@ -109,10 +109,10 @@ FOR_BAGS = (
     Entry(Net, "thorough", {"aggregator": "noisy_or"}, LARGE),
 )
 FOR_INSTANCES = (
-    Entry(BoostedTrees, "quick", trust=4.0),
+    Entry(BoostedTrees, "quick", trust=3.0),
     Entry(MILR, "quick"),
-    Entry(MILR, "normal", {"C": 0.1}, LARGE),
-    Entry(MILR, "thorough", {"link": "softmax"}),
+    Entry(MILR, "normal", {"C": 0.3, "link": "softmax"}, LARGE),
+    Entry(MILR, "thorough", {"C": 0.1}),
     Entry(SILForest, "normal", {"pooling": "max"}, LARGE),
     Entry(MISVMBag, "thorough", {}, MEDIUM),
     Entry(Net, "thorough", {}, LARGE),
