@@ -1,9 +1,8 @@
 """What `Auto` gains and what it costs. `--task` chooses a part by its name. It needs the public data.
 
 speed          one fit to Elephant at each effort, beside one of ABMIL in the checkout `--baseline`; 3 seeds
-classic        bag accuracy on the five classic sets, in 10 folds
+classic        bag accuracy on the five classic sets, in 10 folds, 3 times
 members        bag AUC beside that of the member that was best in hindsight, on the same 5 folds
-instances      instance AUC with `goal="instances"`, beside every other learner's, on the same 3 folds
 probabilities  log loss on Musk2, in 10 folds of whole groups. It has none, so 3 neighbours in its file are one.
 """
 
@@ -18,14 +17,12 @@ import numpy as np
 import milgpu
 from benchmarks.baseline import HERE, measure
 from benchmarks.tools import Row, Settings, timed
-from milgpu.learners import ABMIL, LEARNERS, MILR, Auto, BagClassifier, Calibrated
+from milgpu.learners import ABMIL, MILR, Auto, BagClassifier, Calibrated
 from milgpu.learners.meta.portfolio import choose_portfolio
-from milgpu.learners.meta.wrapper import Wrapper
 
 CLASSIC = ("musk1", "musk2", "fox", "tiger", "elephant")
 SPEED_SEEDS = 3
 GROUP_SIZE = 3
-ADULT_BAGS = 1000
 
 
 def _lung() -> milgpu.Dataset:
@@ -34,29 +31,16 @@ def _lung() -> milgpu.Dataset:
     return milgpu.read(folder / "features", labels=labels, label="oncotree_code", positive="LUSC")
 
 
-def _adult() -> milgpu.Dataset:
-    """Some of its 6,180 bags, since the slowest learners would take hours on them all."""
-    data = milgpu.fetch("uci_mi", table="adult", positives=2, size=5)
-    return data[np.random.default_rng(0).permutation(len(data))[:ADULT_BAGS]]
-
-
 FOR_MEMBERS: dict[str, Callable[[], milgpu.Dataset]] = {
     "mutagenesis": partial(milgpu.fetch, "mutagenesis"),
     "hockey": partial(milgpu.fetch, "hockey"),
     "sival": partial(milgpu.fetch, "sival_bags", positive=3, negative=9),
     "lung": _lung,
 }
-FOR_INSTANCES: dict[str, Callable[[], milgpu.Dataset]] = {
-    "digits": partial(milgpu.fetch, "digits"),
-    "hockey": partial(milgpu.fetch, "hockey"),
-    "spam": partial(milgpu.fetch, "uci_mi", table="spam", positives=1, size=10),
-    "adult": _adult,
-    **{species: partial(milgpu.fetch, "birds", species=species) for species in ("BRCR", "WIWR", "PSFL")},
-}
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    for part in (speed, classic, members, instances, probabilities):
+    for part in (speed, classic, members, probabilities):
         if settings.task in part.__name__:
             yield from part(settings)
 
@@ -83,7 +67,7 @@ def speed(settings: Settings) -> Iterator[Row]:
 def classic(settings: Settings) -> Iterator[Row]:
     accuracies = []
     for name in CLASSIC:
-        seconds, metrics = _cross_validated(Auto(), milgpu.fetch(name), settings, 10)
+        seconds, metrics = _cross_validated(Auto(), milgpu.fetch(name), settings, 10, 3)
         accuracies.append(metrics["bag_accuracy"])
         yield Row(f"classic, {name}", "Auto", seconds, None, f"bag accuracy {accuracies[-1]:.3f}")
     yield Row("classic", "Auto", None, None, f"mean bag accuracy {np.mean(accuracies):.3f}")
@@ -99,20 +83,6 @@ def members(settings: Settings) -> Iterator[Row]:
         seconds, metrics = _cross_validated(Auto(), data, settings)
         note = f"bag AUC {metrics['bag_auc_mean']:.3f}; {best} has {aucs[best]:.3f}"
         yield Row(f"members, {name}", "Auto", seconds, None, note)
-
-
-def instances(settings: Settings) -> Iterator[Row]:
-    learners = {"Auto": Auto("instances")}
-    learners |= {name: kind() for name, kind in LEARNERS.items() if kind is not Auto and not issubclass(kind, Wrapper)}
-    tasks = {name: load() for name, load in FOR_INSTANCES.items()}
-    for name, learner in learners.items():
-        if settings.peer in name:
-            times, metrics = zip(
-                *(_cross_validated(learner, data, settings, 3) for data in tasks.values()), strict=True
-            )
-            aucs = [own["instance_auc_mean"] for own in metrics]
-            each = ", ".join(f"{task} {auc:.3f}" for task, auc in zip(tasks, aucs, strict=True))
-            yield Row("instances", name, sum(times), None, f"mean instance AUC {np.mean(aucs):.3f} ({each})")
 
 
 def probabilities(settings: Settings) -> Iterator[Row]:

@@ -111,8 +111,8 @@ FOR_BAGS = (
 FOR_INSTANCES = (
     Entry(BoostedTrees, "quick", trust=3.0),
     Entry(MILR, "quick"),
-    Entry(MILR, "normal", {"C": 0.3, "link": "softmax"}, LARGE),
-    Entry(MILR, "thorough", {"C": 0.1}),
+    Entry(MILR, "normal", {"C": 0.1}, LARGE),
+    Entry(MILR, "thorough", {"C": 0.3, "link": "softmax"}),
     Entry(SILForest, "normal", {"pooling": "max"}, LARGE),
     Entry(MISVMBag, "thorough", {}, MEDIUM),
     Entry(Net, "thorough", {}, LARGE),
