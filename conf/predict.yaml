@@ -6,6 +6,7 @@ defaults:
 model: ??? # a file; or a folder of them, or a list, whose scores are averaged
 modules: {} # a model's own encoder, scorer or aggregator, by _target_
 imports: [] # Python modules that register a learner of your own
+embeddings: false # of the bags and their instances, by a network
 heatmaps: true # or the most slides that are drawn
 top_tiles: false # a sheet of the tiles that score highest
 geojson: false # each slide's scores, for QuPath

@@ -14,6 +14,7 @@ cv:
   keep_models: false # in fold_models/
 resamples: 1000 # for the bootstrap intervals; 0 leaves them out
 importance: false # of each feature, by shuffling it in the held-out bags
+embeddings: false # of the held-out bags and their instances, by the saved network
 heatmaps: 100 # the most held-out slides that are drawn; true draws all
 top_tiles: false # a sheet of the tiles that score highest
 geojson: false # each slide's scores, for QuPath

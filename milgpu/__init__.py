@@ -10,6 +10,7 @@ from milgpu.runtime import VERSION
 
 if TYPE_CHECKING:
     from milgpu.core.bags import Bags as Bags
+    from milgpu.core.batches import collate as collate
     from milgpu.core.dataset import Dataset as Dataset
     from milgpu.core.registry import register as register
     from milgpu.data.public.catalogue import fetch as fetch
@@ -34,6 +35,7 @@ _HOMES = {
     "Dataset": "core.dataset",
     "InputError": "runtime.errors",
     "InstanceTransformer": "learners.meta.transformer",
+    "collate": "core.batches",
     "cross_validate": "evaluation.validation",
     "evaluate": "evaluation.validation",
     "feature_importance": "evaluation.importance",

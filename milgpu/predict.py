@@ -16,7 +16,15 @@ from milgpu.runtime.errors import InputError
 @command.entry_point("predict")
 def main(settings: dict[str, Any]) -> None:
     """Run one job."""
-    from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
+    from milgpu.cli.reporting import (
+        check_embeds,
+        check_reporting,
+        report,
+        report_embeddings,
+        report_importance,
+        report_instances,
+        sets_threshold,
+    )
     from milgpu.evaluation.validation import evaluate
     from milgpu.preprocessing.drift import warn_if_seen
     from milgpu.report import terminal
@@ -25,6 +33,7 @@ def main(settings: dict[str, Any]) -> None:
     device = command.announce_device(settings["device"])
     folder = run_folder()
     model = _load_model(settings, device)
+    check_embeds(model, settings)
     with monitor.watch(terminal.Progress()):
         data = _load_data(settings["dataset"], model)
         log.info(terminal.describe(data, model.target_))
@@ -42,6 +51,7 @@ def main(settings: dict[str, Any]) -> None:
         _, bag_scores = result.pooled("bag")
         log.info("bags predicted: %s", result.target.summarise(bag_scores))
         report(result, settings, about, sets_threshold(model), held_out=False)
+        report_embeddings(model, data, settings)
         if settings.get("importance"):
             report_importance(result, settings)
     log.info("results: %s", folder)

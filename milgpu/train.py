@@ -51,13 +51,22 @@ def _train(
     learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool
 ) -> tuple[str, dict[str, float]]:
     """The name of the run's metric, and all the metrics. Without `reports`, this process only shares the fits."""
-    from milgpu.cli.reporting import check_reporting, report, report_importance, report_instances, sets_threshold
+    from milgpu.cli.reporting import (
+        check_embeds,
+        check_reporting,
+        report,
+        report_embeddings,
+        report_importance,
+        report_instances,
+        sets_threshold,
+    )
     from milgpu.evaluation.validation import apart_from, check_test_labels, fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
     from milgpu.report.explanations import write_leaderboard, write_model_text
 
     check_reporting(settings)
+    check_embeds(learner, settings)
     folder = run_folder()
     with monitor.watch(terminal.Progress()):
         data, test = load_data(settings["dataset"])
@@ -99,6 +108,7 @@ def _train(
             report_instances(result, settings)
         except InputError as error:  # the model and its results stand
             log.warning("warning: %s", error)
+        report_embeddings(model, result.data, settings)
         if settings.get("importance"):
             report_importance(result, settings, metric)
     log.info("results: %s", folder)

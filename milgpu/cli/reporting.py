@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
+from milgpu.core.dataset import Dataset
 from milgpu.core.rules import BOOLEAN, at_least
 from milgpu.core.targets import Classes
 from milgpu.data.raw.tiles import check_slide_mpp
@@ -17,6 +20,8 @@ from milgpu.report.explanations import write_importance
 from milgpu.report.run_files import write_run
 from milgpu.report.scored_slides import evenly, scored_slides
 from milgpu.runtime import monitor
+from milgpu.runtime.errors import InputError
+from milgpu.runtime.files import replacing
 
 RESAMPLES = 1000  # for a user's own config, which may lack the key
 
@@ -24,7 +29,7 @@ RESAMPLES = 1000  # for a user's own config, which may lack the key
 def check_reporting(settings: dict[str, Any]) -> None:
     """Refuse wrong settings before any work is done."""
     at_least(0).check("resamples", settings.get("resamples", RESAMPLES))
-    for key in ("importance", "top_tiles", "geojson", "best_conformers"):
+    for key in ("importance", "top_tiles", "geojson", "best_conformers", "embeddings"):
         BOOLEAN.check(key, settings.get(key, False))
     (BOOLEAN | at_least(0)).check("heatmaps", settings.get("heatmaps", False))
     check_slide_mpp(settings.get("slide_mpp"))
@@ -51,6 +56,20 @@ def report_importance(result: Result, settings: dict[str, Any], metric: str = Cl
     metric = metric if metric.startswith("bag_") else Classes.default_metric
     table = feature_importance(result, metric=metric, random_state=settings["seed"])
     log.info(write_importance(run_folder(), table))
+
+
+def check_embeds(learner: Any, settings: dict[str, Any]) -> None:
+    """Refuse `embeddings=true` for a learner that has none."""
+    if settings.get("embeddings") and not hasattr(learner, "embed"):
+        raise InputError("embeddings=true needs one model of a deep learner, such as learner=abmil")
+
+
+def report_embeddings(model: Any, data: Dataset, settings: dict[str, Any]) -> None:
+    """Write the embeddings of some bags and of their instances, if the settings ask for them."""
+    if settings.get("embeddings"):
+        arrays = {"bags": model.embed(data.bags), "instances": model.embed_instances(data.bags)}
+        with replacing(run_folder() / "embeddings.npz") as temporary, temporary.open("wb") as file:
+            np.savez(file, ids=data.bag_ids.astype(str), sizes=data.bags.sizes, **arrays)
 
 
 def report_instances(result: Result, settings: dict[str, Any]) -> None:

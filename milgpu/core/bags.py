@@ -41,6 +41,7 @@ BagsLike: TypeAlias = "Bags | Iterable[Any]"
 CHUNK = 128  # rows
 FEW_ROWS = 2**14  # up to which the host makes or sorts a number for each row sooner than it could ask a GPU to
 MOST_DENSE = 2**22  # values of a sparse matrix that is simply made dense
+FOR_PADDED = "give Bags.from_padded(x, mask), or list(x) if every row is an instance"
 SomeBags = TypeVar("SomeBags", bound="Bags")
 
 
@@ -242,6 +243,41 @@ class Bags:
         bags.source_rows = order
         bags.source_index = source_index
         return bags
+
+    @classmethod
+    def from_padded(cls, x: Any, mask: Any) -> "Bags":
+        """Make bags from a padded batch, without its padding. Gradients flow back to `x`.
+
+        Parameters
+        ----------
+        x : array or tensor of shape (bags, longest size, features)
+        mask : array or tensor of shape (bags, longest size)
+            True or 1 for an instance, and False or 0 for padding. Torch's `key_padding_mask` is the opposite.
+
+        Returns
+        -------
+        Bags
+
+        Examples
+        --------
+        >>> Bags.from_padded(np.ones((2, 3, 4)), [[1, 1, 1], [1, 0, 0]]).sizes
+        array([3, 1])
+        """
+        x = from_dlpack(x)
+        x = x if isinstance(x, Tensor) else np.asarray(x)
+        flags = as_array(mask)
+        if x.ndim != 3 or flags.shape != tuple(x.shape[:2]):
+            raise InputError(
+                "x must have the shape (bags, longest size, features), and mask its first two; "
+                f"got {tuple(x.shape)} and {flags.shape}"
+            )
+        if not np.isin(flags, (0, 1)).all():
+            raise InputError("mask must be True or 1 for an instance, and False or 0 for padding")
+        is_instance = flags.astype(bool)
+        if not is_instance.any(1).all():
+            raise InputError(f"bag {is_instance.any(1).argmin()} is empty; mask must be True for its instances")
+        rows = x[torch.from_numpy(is_instance).to(x.device)] if isinstance(x, Tensor) else x[is_instance]
+        return cls(rows, is_instance.sum(1))
 
     @classmethod
     def from_offsets(
@@ -455,9 +491,32 @@ class Bags:
         x = staged(self.x, device)
         return self if x is self.x else self.with_features(x, self.schema)
 
-    def to(self, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> "Bags":
+    def to(
+        self, device: str | torch.device | None = None, dtype: torch.dtype | None = None, non_blocking: bool = False
+    ) -> "Bags":
         """The same bags on another device or of another type, as `torch.Tensor.to` gives."""
-        return self.with_features(self.x.to(device=device, dtype=dtype), self.schema)
+        return self.with_features(self.x.to(device=device, dtype=dtype, non_blocking=non_blocking), self.schema)
+
+    def pin_memory(self) -> "Bags":
+        """The same bags with their features in pinned memory. A `DataLoader` with `pin_memory=True` calls this."""
+        return self.with_features(self.x.pin_memory(), self.schema)
+
+    def to_padded(self) -> tuple[Tensor, Tensor]:
+        """The features as one padded batch, for code that needs that. `from_padded` undoes it.
+
+        Returns
+        -------
+        x : tensor of shape (bags, longest size, features)
+            Zeros follow each bag's instances.
+        mask : bool tensor of shape (bags, longest size)
+            True for an instance.
+        """
+        x = self.x
+        shape = len(self), int(self.sizes.max()), self.n_features
+        if x.device.type == "cpu":
+            check_fits("the padded bags", shape, x.itemsize, "pad fewer bags at a time")
+        mask = torch.arange(shape[1], device=x.device) < self.offsets.diff()[:, None]
+        return x.new_zeros(shape).masked_scatter(mask[..., None], x), mask
 
     def with_features(self, x: "Tensor | SparseMatrix", schema: Schema | None = None) -> "Bags":
         """The same bags with other features, such as an encoder's output.
@@ -631,9 +690,11 @@ class SparseBags(Bags):
     def staged(self, device: torch.device | None) -> Bags:
         return self
 
-    def to(self, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> Bags:
+    def to(
+        self, device: str | torch.device | None = None, dtype: torch.dtype | None = None, non_blocking: bool = False
+    ) -> Bags:
         is_as_now = dtype is None and (device is None or torch.device(device) == self.device)
-        return self if is_as_now else super().to(device, dtype)
+        return self if is_as_now else super().to(device, dtype, non_blocking)
 
     def loaded(self) -> Bags:
         return self.with_features(self.x, self.schema)
@@ -679,7 +740,28 @@ def as_bags(bags: BagsLike, device: torch.device | None = None) -> Bags:
         )
     if not isinstance(bags, Iterable) or isinstance(bags, str):
         raise InputError(f"expected Bags or a list of arrays, got {type(bags).__name__}")
+    if getattr(bags, "ndim", None) == 3 and _looks_padded(bags):
+        raise InputError(f"some of these bags end in rows that look like padding; {FOR_PADDED}")
     return Bags.from_list(bags, device=device)
+
+
+def _looks_padded(x: Any) -> bool:
+    """Whether, in an array of shape (bags, size, features), rows of zeros occur only at the ends of bags."""
+    if 0 in x.shape or as_array((x[:, -1] != 0).any(1)).all():
+        return False
+    is_filled = as_array((x != 0).any(2))
+    return bool(is_filled[:, 0].all() and (is_filled[:, :-1] >= is_filled[:, 1:]).all())
+
+
+def as_batch(bags: BagsLike) -> Bags:
+    """`as_bags` for a torch module, which refuses what it would silently get wrong."""
+    if torch.jit.is_tracing():
+        raise InputError(
+            "a trace would fix the bags' sizes; trace only the encoder or the scorer, or use torch.compile"
+        )
+    if getattr(bags, "ndim", None) == 3:
+        raise InputError(f"a tensor of shape (bags, size, features) may be padded; {FOR_PADDED}")
+    return as_bags(bags)
 
 
 def micro_batches(chosen: np.ndarray, sizes: np.ndarray, budget: int) -> list[np.ndarray]:

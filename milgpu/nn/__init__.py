@@ -12,7 +12,7 @@ from milgpu.nn.aggregators import (
 from milgpu.nn.attention import ABMILNetwork, AttentionScorer, ConjunctiveNetwork
 from milgpu.nn.clam import CLAMNetwork
 from milgpu.nn.dsmil import DSMILNetwork
-from milgpu.nn.network import AverageNetwork, BagNetwork, Explanation, MILNetwork, SILNetwork
+from milgpu.nn.network import AverageNetwork, BagNetwork, Embeddings, Explanation, MILNetwork, SILNetwork
 from milgpu.nn.scorers import LinearScorer, MLPEncoder, MLPScorer
 from milgpu.nn.transmil import TransMILNetwork
 
@@ -25,6 +25,7 @@ __all__ = [
     "CLAMNetwork",
     "ConjunctiveNetwork",
     "DSMILNetwork",
+    "Embeddings",
     "Explanation",
     "LinearScorer",
     "LogSumExpAggregator",

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike, as_batch
 from milgpu.core.registry import storable
 from milgpu.core.segments import bag_exp, bag_logsumexp, bag_max, bag_mean, bag_rank, bag_sum
 from milgpu.runtime.errors import InputError
@@ -44,7 +44,7 @@ class Aggregator(nn.Module):
         tensor of shape (bags, ...)
             In the dtype of `scores`.
         """
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         if scores.ndim == 0 or len(scores) != len(bags.matrix):
             raise InputError(
                 f"expected a score for each of {bags.n_instances} instances, got shape {tuple(scores.shape)}"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from milgpu.core.bags import BagsLike, as_bags
+from milgpu.core.bags import BagsLike, as_batch
 from milgpu.core.segments import bag_mean, bag_softmax, bag_sum
-from milgpu.nn.network import Explanation, MILNetwork, widened
+from milgpu.nn.network import Embeddings, Explanation, MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer, can_fuse
 
 
@@ -80,7 +80,7 @@ class ABMILNetwork(MILNetwork):
         self.head = LinearScorer(width, outputs)
 
     def explain(self, bags: BagsLike) -> Explanation:
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         attention_logits, logits = self._logits(bags.x)
         a = bag_softmax(attention_logits, bags)
         return Explanation(bag_sum(weighted(a, logits), bags), logits, a)
@@ -141,13 +141,19 @@ class ConjunctiveNetwork(ABMILNetwork):
         self.register_buffer("offset", None)
 
     def explain(self, bags: BagsLike) -> Explanation:
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         attention_logits, logits = self._logits(bags.x)
         a = attention_logits.sigmoid()
         evidence = weighted(a, logits)
         if self.offset is not None:
             evidence = evidence + self.offset
         return Explanation(bag_mean(evidence, bags), evidence, a)
+
+    def embed(self, bags: BagsLike) -> Embeddings:
+        """A bag's embedding is `mean_j a_j h_j`."""
+        bags = as_batch(bags)
+        sums, h = super().embed(bags)
+        return Embeddings(sums / bags.offsets.diff()[:, None], h)
 
     def shift(self, logits: Tensor) -> None:
         self.offset = logits.round()  # so that the folds of a data set have the same, and can share a stack

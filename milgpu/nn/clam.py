@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike, as_batch
 from milgpu.core.segments import bag_rank, bag_softmax, bag_sum
 from milgpu.nn.attention import AttentionScorer, weighted
 from milgpu.nn.network import Explanation, MILNetwork, widened
@@ -72,7 +72,7 @@ class CLAMNetwork(MILNetwork):
         self.clusters = nn.Linear(width, n_classes)
 
     def explain(self, bags: BagsLike) -> Explanation:
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         return self._pool(self.encoder(bags.x), bags)
 
     def losses(self, bags: Bags, y: Tensor) -> Tensor:

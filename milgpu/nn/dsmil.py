@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from milgpu.core.bags import Bags, BagsLike, as_bags
+from milgpu.core.bags import Bags, BagsLike, as_batch
 from milgpu.core.segments import bag_argmax, bag_max, bag_softmax, bag_sum, per_instance
 from milgpu.nn.network import Explanation, MILNetwork, widened
 
@@ -56,7 +56,7 @@ class DSMILNetwork(MILNetwork):
         self.head = BlockLinear(outputs * width, outputs)
 
     def explain(self, bags: BagsLike) -> Explanation:
-        streams = self._streams(as_bags(bags))
+        streams = self._streams(as_batch(bags))
         bag_logits = (streams.max_logits + streams.pooled_logits) / 2
         return Explanation(bag_logits.squeeze(1), streams.instance_logits.squeeze(1), streams.attention.squeeze(1))
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.core.segments import bag_mean
+from milgpu.core.bags import Bags, BagsLike, as_batch
+from milgpu.core.segments import bag_mean, bag_sum, per_instance
 from milgpu.core.targets import Target, target_of_scores
 from milgpu.nn.aggregators import MaxAggregator
 from milgpu.runtime.errors import InputError
@@ -29,6 +29,19 @@ class Explanation(NamedTuple):
     bag: Tensor
     instance: Tensor
     attention: Tensor | None = None
+
+
+class Embeddings(NamedTuple):
+    """What a network makes of some bags and of their instances, before its last layer.
+
+    Attributes
+    ----------
+    bag : tensor of shape (bags, width), or a multiple of that width
+    instance : tensor of shape (instances, width)
+    """
+
+    bag: Tensor
+    instance: Tensor
 
 
 class MILNetwork(nn.Module):
@@ -70,6 +83,28 @@ class MILNetwork(nn.Module):
             )
         return logits
 
+    def embed(self, bags: BagsLike) -> Embeddings:
+        """The embeddings of bags and of their instances.
+
+        By default an instance's is the output of the attribute `encoder`. A bag's is the sum of those under its
+        attention weights, one branch after another, or without attention their mean.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of tensors of shape (size, features)
+
+        Returns
+        -------
+        Embeddings
+        """
+        bags = as_batch(bags)
+        encoder = getattr(self, "encoder", None)
+        if encoder is None:
+            raise InputError(f"{type(self).__name__} has no attribute encoder; give it a method embed")
+        h = encoder(bags.x)
+        attention = self.explain(bags).attention
+        return Embeddings(bag_mean(h, bags) if attention is None else weighted_sums(h, attention, bags), h)
+
     def losses(self, bags: Bags, y: Tensor) -> Tensor:
         """The training loss of each bag.
 
@@ -107,6 +142,12 @@ class MILNetwork(nn.Module):
         return target_of_scores(logits) if self.learner_target is None else self.learner_target
 
 
+def weighted_sums(h: Tensor, weights: Tensor, bags: Bags) -> Tensor:
+    """Each bag's sum of `h`, of shape (instances, width), under each column of `weights`, side by side."""
+    columns = weights.reshape(len(h), -1).to(h.dtype).unbind(1)
+    return torch.cat([bag_sum(column[:, None] * h, bags) for column in columns], 1)
+
+
 def widened(values: Tensor) -> Tensor:
     """The values in at least float32, which sums over a bag need under mixed precision."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
@@ -133,9 +174,24 @@ class BagNetwork(MILNetwork):
         self.aggregator = aggregator
 
     def explain(self, bags: BagsLike) -> Explanation:
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         logits = self._instance_logits(bags.x)
         return Explanation(self.aggregator(logits, bags), logits)
+
+    def embed(self, bags: BagsLike) -> Embeddings:
+        """An instance's embedding is what the scorer's last module takes.
+
+        A bag's is a mean of those, in which each counts as much as its logit moves the bag's. So under the maximum it
+        is the best instance's. Several outputs give one such mean after another.
+        """
+        bags = as_batch(bags)
+        scorer = self.scorer
+        encoder = scorer[:-1] if type(scorer) is nn.Sequential else getattr(scorer, "encoder", nn.Identity())
+        h = encoder(bags.x)
+        logits = self._instance_logits(bags.x).detach()
+        pooled, slopes_of = torch.func.vjp(lambda own: self.aggregator(own, bags), logits)[:2]
+        slopes = slopes_of(torch.ones_like(pooled))[0].abs() + torch.finfo(logits.dtype).tiny
+        return Embeddings(weighted_sums(h, slopes / per_instance(bag_sum(slopes, bags), bags), bags), h)
 
     def _instance_logits(self, x: Tensor) -> Tensor:
         logits = widened(self.scorer(x))
@@ -193,14 +249,20 @@ class AverageNetwork(MILNetwork):
         self.members = nn.ModuleList(members)
 
     def explain(self, bags: BagsLike) -> Explanation:
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         members: Iterable[Any] = self.members
         bag, instance, attention = zip(*(member.explain(bags) for member in members), strict=True)
         return Explanation(_mean(bag), _mean(instance), None if attention[0] is None else _mean(attention))
 
     def forward(self, bags: BagsLike) -> Tensor:
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         return _mean(member(bags) for member in self.members)
+
+    def embed(self, bags: BagsLike) -> Embeddings:
+        """The members' embeddings side by side, since each has a space of its own."""
+        members: Iterable[Any] = self.members
+        bag, instance = zip(*(member.embed(bags) for member in members), strict=True)
+        return Embeddings(torch.cat(bag, 1), torch.cat(instance, 1))
 
 
 def _mean(values: Iterable[Tensor]) -> Tensor:

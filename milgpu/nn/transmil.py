@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import conv2d, pad, scaled_dot_product_attention
 
-from milgpu.core.bags import Bags, BagsLike, as_bags
-from milgpu.nn.network import Explanation, MILNetwork, widened
+from milgpu.core.bags import Bags, BagsLike, as_batch
+from milgpu.nn.network import Embeddings, Explanation, MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer
 from milgpu.runtime.caller import ProcessSetting
 from milgpu.runtime.errors import InputError
@@ -81,48 +81,54 @@ class TransMILNetwork(MILNetwork):
         self.head.bias.add_(logits)
 
     def forward(self, bags: BagsLike) -> Tensor:
-        bags = as_bags(bags)
-        logits, _ = self._score_bags(self.encoder(bags.x), bags)
-        return logits
+        bags = as_batch(bags)
+        tokens, _ = self._class_tokens(self.encoder(bags.x), bags)
+        return widened(self.head(tokens))
 
     def explain(self, bags: BagsLike) -> Explanation:
-        bags = as_bags(bags)
+        bags = as_batch(bags)
         h = self.encoder(bags.x)
-        logits, attention = self._score_bags(h, bags)
-        return Explanation(logits, self._score_instances(h), attention)
+        tokens, attention = self._class_tokens(h, bags)
+        return Explanation(widened(self.head(tokens)), self._score_instances(h), attention)
 
-    def _score_bags(self, h: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
-        """The bags' logits, and the class token's attention to each instance in the last layer."""
+    def embed(self, bags: BagsLike) -> Embeddings:
+        """A bag's embedding is its class token, as the head takes it."""
+        bags = as_batch(bags)
+        h = self.encoder(bags.x)
+        return Embeddings(self._class_tokens(h, bags)[0], h)
+
+    def _class_tokens(self, h: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
+        """The bags' last class tokens, and their attention to each instance in the last layer."""
         order = torch.arange(len(h), device=h.device) if self.ordered else _order_by_content(bags)
         by_size = bags.offsets.diff().argsort(stable=True)
         sizes, counts = np.unique(bags.sizes, return_counts=True)
-        logits_by_size = []
+        tokens_by_size = []
         attention = widened(h.new_zeros(len(h)))
         for size, bag_indices in zip(sizes.tolist(), by_size.split(counts.tolist()), strict=True):
             side = math.ceil(size**0.5)
             instance_in_cell = torch.arange(side**2, device=h.device) % size
             rows = order[bags.offsets[bag_indices][:, None] + instance_in_cell]  # (bags of this size, side^2)
-            logits, weights = self._score_squares(h[rows])
-            logits_by_size.append(logits)
+            tokens, weights = self._transform_squares(h[rows])
+            tokens_by_size.append(tokens)
             # An instance that fills two cells gets the attention of both.
             attention.index_add_(0, rows.flatten(), weights.detach().flatten().to(attention.dtype))
-        return torch.cat(logits_by_size)[by_size.argsort()], attention
+        return torch.cat(tokens_by_size)[by_size.argsort()], attention
 
     def _score_instances(self, h: Tensor) -> Tensor:
         """The logits of each instance as a bag of one."""
         blocks = []
         for block in h.split(BLOCK):
-            logits, _ = self._score_squares(block[:, None])
-            blocks.append(logits)
+            tokens, _ = self._transform_squares(block[:, None])
+            blocks.append(widened(self.head(tokens)))
         return torch.cat(blocks)
 
-    def _score_squares(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """For `h` of shape (bags, side^2, width): the logits, and attention weights of shape (bags, side^2)."""
+    def _transform_squares(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """For `h` of shape (bags, side^2, width): the class tokens, and attention weights of shape (bags, side^2)."""
         class_token = self.token.expand(len(h), -1, -1).to(h.dtype)
         tokens = self.first(torch.cat([class_token, h], 1))
         tokens = torch.cat([tokens[:, :1], self.position(tokens[:, 1:])], 1)
         class_token, weights = self.last(tokens)
-        return widened(self.head(self.norm(class_token))), weights
+        return self.norm(class_token), weights
 
 
 def _order_by_content(bags: Bags) -> Tensor:

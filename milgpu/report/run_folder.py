@@ -40,6 +40,7 @@ _OF_A_RUN = (
     "importance.png",
     "top_tiles.png",
     "best_conformers.sdf",
+    "embeddings.npz",
 )
 _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
 # The names of the files and folders that each command may write. The one that marks a finished run comes first.

@@ -1,4 +1,4 @@
-"""Scoring bags with a trained network, a micro-batch at a time."""
+"""Scoring and embedding bags with a trained network, a micro-batch at a time."""
 
 from contextlib import nullcontext
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.targets import Target
-from milgpu.nn.network import MILNetwork
+from milgpu.nn.network import MILNetwork, widened
 from milgpu.runtime import monitor
 from milgpu.runtime.randomness import Stream
 from milgpu.storage.fingerprint import fingerprint
@@ -56,6 +56,23 @@ def _score_in_turn(network: MILNetwork, feed: Feed, target: Target, bags_only: b
                     parts.setdefault(name, []).append(values.cpu())
             advance(len(some))
     return {name: torch.cat(values).numpy() for name, values in parts.items()}
+
+
+@torch.no_grad()
+def embed(network: MILNetwork, feed: Feed, level: str) -> np.ndarray:
+    """The embeddings of all a feed's bags, or of their instances: the `level` is "bag" or "instance"."""
+    bags = feed.bags
+
+    def in_turn() -> np.ndarray:
+        parts = []
+        with monitor.progress("embedding", len(bags)) as advance:
+            for some, _ in feed(feed.micro_batches(np.arange(len(bags)))):
+                parts.append(widened(getattr(network.embed(some), level)).cpu())
+                advance(len(some))
+        return torch.cat(parts).numpy()
+
+    with Stream(0).redirected() if has_unknown_parts(network) else nullcontext():
+        return feed.retry(in_turn, bags.sizes)
 
 
 def first_copies(bags: Bags, scores: np.ndarray) -> np.ndarray:

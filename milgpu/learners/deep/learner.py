@@ -27,6 +27,7 @@ from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
 from milgpu.preprocessing.preprocessor import dense, preprocessed
 from milgpu.runtime import processes
+from milgpu.runtime.caller import isolated
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream, seed_of
@@ -35,7 +36,7 @@ from milgpu.storage.checkpoints import Store
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
 from milgpu.training.first_steps import train_on_guesses
-from milgpu.training.inference import score
+from milgpu.training.inference import embed, score
 from milgpu.training.trainer import Outcome, Recipe, Trainer
 
 HOST = torch.device("cpu")
@@ -249,6 +250,39 @@ class DeepLearner(Learner):
         if "attention" not in scores:
             raise InputError(f"{type(self).__name__} declares attention, but its network's explain gives none")
         return scores["attention"]
+
+    def embed(self, bags: BagsLike) -> np.ndarray:
+        """What the network makes of each bag before its last layer, to plot, to cluster or to feed another model.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+
+        Returns
+        -------
+        ndarray of shape (bags, width)
+            Several branches of attention, and several `members`, stand side by side.
+        """
+        return self._embeddings(bags, "bag")
+
+    def embed_instances(self, bags: BagsLike) -> np.ndarray:
+        """The encoder's output for each instance, with any covariates after it.
+
+        Parameters
+        ----------
+        bags : Bags, or a list of arrays of shape (size, features)
+
+        Returns
+        -------
+        ndarray of shape (instances, width)
+            Flat, in the order of the rows.
+        """
+        return self._embeddings(bags, "instance")
+
+    @isolated()
+    def _embeddings(self, bags: BagsLike, level: str) -> np.ndarray:
+        matched = self._matched(bags)
+        return embed(self._kept_network(), self._feed(matched), level)
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         bags_only = "instance" not in levels

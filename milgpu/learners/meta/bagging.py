@@ -61,6 +61,9 @@ class MIEnsemble(Wrapper):
         cuts = Plans(plan_cuts(bags, job) for job in jobs)
         return cuts.results(super()._fit_jobs(bags, cuts.jobs()))
 
+    def _embeds(self) -> bool:
+        return False
+
     def _plan(self, bags: Bags, job: Job) -> Plan[Fit]:
         self._take_target(self.target_of(bags, job.labels))
         jobs = list(self._bootstrap_jobs(job))

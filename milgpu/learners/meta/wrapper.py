@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from sklearn.base import clone
+from sklearn.utils.metaestimators import available_if
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.rules import SEED
 from milgpu.core.schema import Schema
 from milgpu.core.splits import CV, Split
@@ -60,6 +61,20 @@ class Wrapper(MetaLearner):
     def schema_(self) -> Schema:  # type: ignore[override]
         """That of the fitted learner."""
         return self._fitted().schema_
+
+    def _embeds(self) -> bool:
+        """Whether one network answers for it."""
+        return hasattr(self.estimator, "embed")
+
+    @available_if(lambda self: self._embeds())
+    def embed(self, bags: BagsLike) -> np.ndarray:
+        """The fitted network's embeddings of some bags, of shape (bags, width)."""
+        return self._fitted().embed(bags)
+
+    @available_if(lambda self: self._embeds())
+    def embed_instances(self, bags: BagsLike) -> np.ndarray:
+        """Those of their instances, of shape (instances, width)."""
+        return self._fitted().embed_instances(bags)
 
     def _working_device(self) -> torch.device | None:
         inner = self._fitted() if self.__sklearn_is_fitted__() else self.estimator
