@@ -21,6 +21,7 @@ SUITES = (
     "logistic",
     "folds",
     "deep",
+    "training",
     "slides",
     "reading",
     "classical",

@@ -52,9 +52,9 @@ def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> E
     steps = EagerSteps(trainer) if device == "cpu" else DeviceStack([trainer])  # as in a fit
 
     def epoch() -> float:
-        (loss,) = steps.train(lambda: None)
-        trainer.record(loss, np.nan)
-        return loss
+        (values,) = steps.train(lambda: None)
+        trainer.record(values)
+        return values["loss/training"]
 
     return epoch
 

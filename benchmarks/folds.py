@@ -19,15 +19,21 @@ from benchmarks.tools import PLAIN, Row, Settings, load, timed
 from milgpu.core.splits import Split, make_splits
 from milgpu.learners import ABMIL, DeepLearner, Net
 from milgpu.preprocessing.scaling import Scaler
+from milgpu.training import StepCallback, Trainer
 
 FOLDS = 10
 LOOPED_FOLDS = 3
 LEARNERS: dict[str, type[DeepLearner]] = {"abmil": ABMIL, "net": Net}
 
 
+class _Idle(StepCallback):
+    def on_step_end(self, trainer: Trainer) -> None:
+        pass
+
+
 def looped(kind: type[DeepLearner]) -> Any:
-    """A learner that trains one network at a time, as every subclass does."""
-    return type(f"Looped{kind.__name__}", (kind,), {})
+    """A learner that trains one network at a time, as one with a callback for each step does."""
+    return partial(kind, callbacks=[_Idle()])
 
 
 def torchmil_scores(data: milgpu.Dataset, splits: list[Split], like: ABMIL) -> np.ndarray:

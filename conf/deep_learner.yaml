@@ -3,6 +3,11 @@ epochs: 30
 batch_size: 8
 lr: 0.0005
 weight_decay: 0.0001
+optimizer: adam
+schedule: null
+warmup: 0
+clip: null
+augment: null
 hidden: [256, 128]
 dropout: 0.5
 encoder: null
@@ -10,6 +15,10 @@ max_instances: null
 sample: null
 validation: auto
 patience: 10
+monitor: loss
+callbacks: []
+init_from: null
+freeze: null
 class_weight: null
 precision: auto
 compile: false

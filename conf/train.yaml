@@ -36,9 +36,9 @@ hydra:
 
       learner    auto, boosted_trees, sil, mi_svm_instance, mi_svm_bag, mica, ki_svm, mi_smo, mi_graph,
                  mind, miles, summary_svm, summary_forest, sil_forest, sil_logistic, milr, sil_wrapper,
-                 sil_net, net, abmil, conjunctive, dsmil, clam, transmil, citation_knn, dd, mdd, emdd,
-                 minnd, tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided, apr,
-                 miti, miri, id3_mi, ripper_mi, dd_svm, mi_ensemble, blum_kalai, smil, stmil, sbmil,
+                 sil_net, net, abmil, conjunctive, sm_mil, dsmil, clam, transmil, citation_knn, dd, mdd,
+                 emdd, minnd, tld, tld_simple, simple_mi, mi_wrapper, optimal_ball, mi_boost, one_sided,
+                 apr, miti, miri, id3_mi, ripper_mi, dd_svm, mi_ensemble, blum_kalai, smil, stmil, sbmil,
                  miss_svm
       dataset    digits, gaussian, file, slides, musk1, musk2, elephant, fox, tiger, mutagenesis, birds,
                  hockey, sival, sival_bags, uci, uci_mi

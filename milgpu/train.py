@@ -64,6 +64,7 @@ def _train(
     from milgpu.report import terminal
     from milgpu.report.board import Board
     from milgpu.report.explanations import write_leaderboard, write_model_text
+    from milgpu.report.watching import Watcher
 
     check_reporting(settings)
     check_embeds(learner, settings)
@@ -84,13 +85,13 @@ def _train(
             fit_on(learner, data)
         return metric, result.metrics
     log.info(terminal.describe(data, target))
-    with Board(folder) as board, monitor.watch(terminal.Progress(board.scalar)):
+    with Board(folder, settings, command.choices()) as board, monitor.watch(Watcher(board, data)):
         started = time.perf_counter()
         model, result = _held_out(learner, data, test, settings)
         seconds = round(time.perf_counter() - started, 3)
         about = {"command": "train", "choices": command.choices(), "device": device, "settings": settings}
         report(result, settings, about | {"seconds": seconds}, sets_threshold(learner))
-        board.summarise(result, settings, command.choices())
+        board.summarise(result)
         if settings["cv"].get("keep_models") and model is None:
             _save_folds(result)
         if model is None:  # only now, so that the held-out results are safe whatever happens to this fit

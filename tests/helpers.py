@@ -5,8 +5,10 @@ from sklearn.metrics import roc_auc_score
 
 import milgpu
 from milgpu.core.targets.survival import survival_labels
-from milgpu.learners import C45, LEARNERS, SIL, DeepLearner, SILWrapper
+from milgpu.learners import C45, SIL, DeepLearner, SILWrapper
 
+# Those that take any bags. One that needs positions scores an instance in its place, and has tests of its own.
+LEARNERS = {name: kind for name, kind in milgpu.learners.LEARNERS.items() if not kind.capabilities.coords}
 DEEP = [name for name, kind in LEARNERS.items() if issubclass(kind, DeepLearner)]
 # In float64 a network meets the same tolerances as every other learner.
 SMALL = {"hidden": (16,), "dropout": 0.0, "epochs": 10, "batch_size": 16, "lr": 0.02, "precision": "float64"}

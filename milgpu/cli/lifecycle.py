@@ -166,7 +166,9 @@ def _files_named(setting: Any) -> Iterator[Path]:
 def _drop_other_curves(folder: Path, config: DictConfig) -> None:
     """Delete the TensorBoard events of a run that left no results, unless this run goes on from it."""
     saved = folder / ".hydra" / "config.yaml"
-    if (folder / "train.log").exists() and saved.exists() and saved.read_bytes() != OmegaConf.to_yaml(config).encode():
+    if not ((folder / "train.log").exists() and saved.exists()):
+        return
+    if saved.read_bytes() != OmegaConf.to_yaml(config).encode() or not any(folder.glob("checkpoints/*.safetensors")):
         for events in folder.glob(folders.EVENTS):
             events.unlink()
 

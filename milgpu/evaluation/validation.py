@@ -27,9 +27,9 @@ from milgpu.fitting.overlap import fit_in_stages
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
 from milgpu.learners.saving import load, save
-from milgpu.preprocessing.drift import warn_if_seen
+from milgpu.preprocessing.drift import seen_bags, warn_if_seen
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import DataWarning, InputError
+from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.storage.modelfile import NotStorableError
@@ -110,6 +110,8 @@ def cross_validate(
             cv = _feasible_folds(int(cv), data, target)
         folds_of_cv = splits_for(target, cv, labels, data.groups, repeats, random_state, ties)
         splits = [OuterSplit(*split) for split in folds_of_cv]
+    if not data.bags.schema.allow_overlap:
+        _refuse_pretrained_on(learner, bags, np.concatenate([split.test for split in splits]))
     with_baselines = need_baselines(target, truth["bag"], [split.test for split in splits])
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
@@ -120,6 +122,20 @@ def cross_validate(
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
     return Result(data, target.class_names, folds, repeats)
+
+
+def _refuse_pretrained_on(learner: BagClassifier, bags: Bags, held_out: np.ndarray) -> None:
+    """No bag is held out from a network that goes on from a model which was trained on it."""
+    for part in (learner, *learner.get_params().values()):
+        if isinstance(part, BagClassifier) and getattr(part, "init_from", None) is not None:
+            deep: Any = part
+            seen = np.intersect1d(np.flatnonzero(seen_bags(deep._source(), deep._in_layout_of_source(bags))), held_out)
+            if len(seen):
+                raise InputError(
+                    f"init_from was trained on {len(seen)} of the bags that would be held out "
+                    f"({listed(bags.ids[seen])}), so the figures would be too good; leave those out, measure on a "
+                    "separate test set, or give allow_overlap"
+                )
 
 
 def _with_tied_groups(data: Dataset, bags: Bags, verbose: bool = True) -> tuple[Dataset, list[np.ndarray]]:
@@ -365,16 +381,22 @@ def check_test_labels(learner: BagClassifier, data: Dataset, test: Dataset) -> N
     _truth(_without_mask(test, target), target)
 
 
-def _without_mask(data: Dataset, target: Target) -> Dataset:
+def _without_mask(data: Dataset, target: Target, verbose: bool = True) -> Dataset:
     """The data without their instance labels, if those only mark some instances and say nothing of the target."""
     marks = data.instance_labels
     if marks is None or data.labels is None or not target.may_be_mask(marks, data.labels, data.bags.sizes):
         return data
     message = "the instance labels are only 0 and 1, though the bags have other labels, so instances are not measured"
-    warnings.warn(f"{message}; label them as the bags are labelled", DataWarning, stacklevel=3)
+    if verbose:
+        warnings.warn(f"{message}; label them as the bags are labelled", DataWarning, stacklevel=3)
     unmarked = copy.copy(data)
     unmarked.instance_labels = None
     return unmarked
+
+
+def label_codes(data: Dataset, target: Target) -> dict[str, np.ndarray]:
+    """The codes of the labels at each level, against which scores are measured."""
+    return _truth(_without_mask(data, target, verbose=False), target)
 
 
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:

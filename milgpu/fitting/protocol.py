@@ -31,6 +31,8 @@ class Capabilities:
         Whether `_fit` gets the argument `groups`, which is None for bags that have none.
     covariates : bool
         Whether it takes covariates. They come as more features.
+    coords : bool
+        Whether it needs the instances' positions, so that bags without `coords` are refused.
     log_odds : bool
         Whether its scores are log odds, so that it has `predict_proba`.
     attention : bool
@@ -72,6 +74,7 @@ class Capabilities:
     weights: bool = False
     groups: bool = False
     covariates: bool = False
+    coords: bool = False
     log_odds: bool = False
     attention: bool = False
     cuts: bool = True

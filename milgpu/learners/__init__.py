@@ -3,7 +3,7 @@
 from milgpu.core.registry import storable
 from milgpu.learners.base import BagClassifier, Learner
 from milgpu.learners.deep.learner import DeepLearner
-from milgpu.learners.deep.networks import ABMIL, CLAM, DSMIL, Conjunctive, Net, SILNet, TransMIL
+from milgpu.learners.deep.networks import ABMIL, CLAM, DSMIL, Conjunctive, Net, SILNet, SmMIL, TransMIL
 from milgpu.learners.density.dd_svm import DDSVM
 from milgpu.learners.density.diverse_density import DD, EMDD, MDD
 from milgpu.learners.density.tld import TLD, TLDSimple
@@ -81,6 +81,7 @@ __all__ = [
     "SILWrapper",
     "SbMIL",
     "SimpleMI",
+    "SmMIL",
     "StMIL",
     "Stump",
     "SummaryForest",

@@ -14,6 +14,7 @@ from milgpu.nn.clam import CLAMNetwork
 from milgpu.nn.dsmil import DSMILNetwork
 from milgpu.nn.network import AverageNetwork, BagNetwork, Embeddings, Explanation, MILNetwork, SILNetwork
 from milgpu.nn.scorers import LinearScorer, MLPEncoder, MLPScorer
+from milgpu.nn.sm import SmMILNetwork
 from milgpu.nn.transmil import TransMILNetwork
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "MeanAggregator",
     "NoisyOrAggregator",
     "SILNetwork",
+    "SmMILNetwork",
     "SoftmaxAggregator",
     "TopKAggregator",
     "TransMILNetwork",

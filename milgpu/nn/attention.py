@@ -81,7 +81,7 @@ class ABMILNetwork(MILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_batch(bags)
-        attention_logits, logits = self._logits(bags.x)
+        attention_logits, logits = self._logits(self.encoder(bags.x))
         a = bag_softmax(attention_logits, bags)
         return Explanation(bag_sum(weighted(a, logits), bags), logits, a)
 
@@ -89,9 +89,8 @@ class ABMILNetwork(MILNetwork):
     def shift(self, logits: Tensor) -> None:
         self.head.bias.add_(logits)
 
-    def _logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each instance's attention logit, and its class logits."""
-        h = self.encoder(x)
+    def _logits(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """From the embeddings, each instance's attention logit and its class logits."""
         attention: Any = self.attention
         is_plain = type(self.head) is LinearScorer and type(attention) is AttentionScorer
         if not (is_plain and can_fuse(h, attention, self.head) and attention.is_gated_as_built()):
@@ -142,7 +141,7 @@ class ConjunctiveNetwork(ABMILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_batch(bags)
-        attention_logits, logits = self._logits(bags.x)
+        attention_logits, logits = self._logits(self.encoder(bags.x))
         a = attention_logits.sigmoid()
         evidence = weighted(a, logits)
         if self.offset is not None:

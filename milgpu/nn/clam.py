@@ -79,8 +79,11 @@ class CLAMNetwork(MILNetwork):
         h = self.encoder(bags.x)
         bag_logits, _, a = self._pool(h, bags)
         assert a is not None
+        bag_loss = self.target_loss(bag_logits, y)
         clustering = self._clustering_loss(h, a, bags, y)
-        return self.bag_weight * self.target_loss(bag_logits, y) + (1 - self.bag_weight) * clustering
+        self.log("loss/bag", bag_loss)
+        self.log("loss/clustering", clustering)
+        return self.bag_weight * bag_loss + (1 - self.bag_weight) * clustering
 
     @torch.no_grad()
     def shift(self, logits: Tensor) -> None:

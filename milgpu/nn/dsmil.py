@@ -64,6 +64,8 @@ class DSMILNetwork(MILNetwork):
         streams = self._streams(bags)
         max_loss = self.target_loss(streams.max_logits.squeeze(1), y)
         pooled_loss = self.target_loss(streams.pooled_logits.squeeze(1), y)
+        self.log("loss/max_stream", max_loss)
+        self.log("loss/attention_stream", pooled_loss)
         return (max_loss + pooled_loss) / 2
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """The base class of the MIL networks, the two networks that score each instance by itself, and ensembles."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,7 @@ class MILNetwork(nn.Module):
     """
 
     learner_target: Target | None = None
+    _logged: dict[str, Tensor | float] | None = None
 
     def explain(self, bags: BagsLike) -> Explanation:
         """Score bags and their instances.
@@ -119,6 +121,31 @@ class MILNetwork(nn.Module):
         tensor of shape (bags,)
         """
         return self.target_loss(self(bags), y)
+
+    def log(self, name: str, values: Tensor | float) -> None:
+        """Report a value from a training step. Its mean over the epoch goes into the history, and to TensorBoard.
+
+        Outside a learner's training steps, this does nothing.
+
+        Parameters
+        ----------
+        name : str
+            One that begins with "loss/" is a part of the loss, and is weighted by bag as the loss is.
+        values : tensor of shape (bags,), or a number
+            Any other tensor stands for its mean.
+        """
+        if self._logged is not None:
+            self._logged[name] = values.detach() if isinstance(values, Tensor) else values
+
+    @contextmanager
+    def logging(self) -> Iterator[dict[str, Tensor | float]]:
+        """A context whose dict receives what `log` is given, by name."""
+        logged: dict[str, Tensor | float] = {}
+        vars(self)["_logged"] = logged
+        try:
+            yield logged
+        finally:
+            del vars(self)["_logged"]
 
     def shift(self, logits: Tensor) -> None:
         """Before training, raise every bag's logits by about these, of shape (outputs,). By default, do nothing."""

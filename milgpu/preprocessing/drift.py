@@ -51,6 +51,12 @@ class TrainingBags:
         """The record of these bags."""
         return cls(np.quantile(bags.sizes, [0.1, 0.5, 0.9, 1.0]), np.sort(bag_digests(bags)))
 
+    def after(self, earlier: "TrainingBags | None") -> "TrainingBags":
+        """The record of a model that went on from one with an `earlier` record, and so has seen its bags too."""
+        if earlier is None:
+            return self
+        return TrainingBags(self.sizes, np.sort(np.append(self.digests, np.setdiff1d(earlier.digests, self.digests))))
+
     @property
     def share_repeated(self) -> float:
         """The share of the bags that equal another. About as many new bags will equal one of them by chance."""
@@ -159,8 +165,8 @@ def _is_most(mask: np.ndarray, total: Any = None, majority: float = 0.5) -> np.n
     return mask.sum(0) >= majority * (len(mask) if total is None else total) + MARGIN
 
 
-def warn_if_seen(model: Any, bags: Bags) -> None:
-    """Say how many of some bags a fitted model was trained on, unless chance explains their number.
+def seen_bags(model: Any, bags: Bags) -> np.ndarray:
+    """A mask of the bags that a fitted model was trained on. It is all false if chance explains their number.
 
     Parameters
     ----------
@@ -168,14 +174,24 @@ def warn_if_seen(model: Any, bags: Bags) -> None:
         A learner, or any wrapper or ensemble of learners.
     bags : Bags
         They are known by their content, whatever their ids and the order of their rows.
+
+    Returns
+    -------
+    bool ndarray of shape (bags,)
     """
     records = {learner.training_bags_ for learner in _learners_in(model)}
     if not records:
-        return
+        return np.zeros(len(bags), bool)
     digests = bag_digests(in_layout_of(bags, model.schema_))
     is_seen = np.isin(digests, np.concatenate([record.digests for record in records]))
     by_chance = len(bags) * max(record.share_repeated for record in records)
-    if is_seen.sum() > by_chance + 3 * np.sqrt(by_chance):
+    return is_seen & (is_seen.sum() > by_chance + 3 * np.sqrt(by_chance))
+
+
+def warn_if_seen(model: Any, bags: Bags) -> None:
+    """Say how many of some bags are `seen_bags`, if any are."""
+    is_seen = seen_bags(model, bags)
+    if is_seen.any():
         warnings.warn(
             f"the model has seen {is_seen.sum()} of these {len(bags)} bags in training ({listed(bags.ids[is_seen])}), "
             "so figures that include them are too good; measure it on other bags, or by cross-validation",

@@ -1,4 +1,4 @@
-"""TensorBoard events: curves while a run goes, then its metrics, ROC and PR curves and hyperparameters."""
+"""TensorBoard events: a run's hyperparameters, curves while it goes, and then its metrics and its ROC and PR curves."""
 
 import logging
 import math
@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
@@ -18,10 +20,12 @@ from milgpu.core.metrics import aligned_scores, counts_by_score
 from milgpu.evaluation.results import LEVELS, Result
 from milgpu.report.plots import plots_of
 from milgpu.report.run_files import flattened
+from milgpu.report.run_folder import EVENTS
 
 log = logging.getLogger(__name__)
 
 PR_POINTS = 127  # the most that torch writes
+HISTOGRAM_BINS = 30
 NOT_SHOWN = re.compile(r"_target_$|(^|\.)space\.")  # among the hyperparameters: classes, and search spaces
 
 
@@ -30,16 +34,27 @@ class Board:
 
     If the writer fails, that is logged as a warning, and the run goes on without events.
 
+    The steps of a curve only rise. So a run that resumes passes over those that the folder has already.
+
     Parameters
     ----------
     folder : Path
         The run folder.
+    settings : dict
+        The run's nested config, for HParams.
+    choices : dict from str to str
+        The option chosen in each config group.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
         self.failed = False
-        with self._surviving():
-            self.writer = SummaryWriter(str(folder), flush_secs=5)
+        self._last_steps: dict[str, int] = {}
+        with self.surviving():
+            for path in sorted(folder.glob(EVENTS)):
+                for event in LegacyEventFileLoader(str(path)).Load():
+                    self._last_steps.update({value.tag: event.step for value in event.summary.value})
+            self.writer: Any = SummaryWriter(str(folder), flush_secs=5)
+            self._hyperparameters(settings, choices)
 
     def __enter__(self) -> Self:
         self._outer_hook = threading.excepthook
@@ -48,12 +63,13 @@ class Board:
 
     def __exit__(self, *_: object) -> None:
         if hasattr(self, "writer"):
-            with self._surviving():
+            with self.surviving():
                 self.writer.close()
         threading.excepthook = self._outer_hook
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def surviving(self) -> Iterator[None]:
+        """A context in which an error is logged, and ends the events but not the run."""
         try:
             yield
         except Exception as error:  # noqa: BLE001  (curves are not worth a model)
@@ -71,62 +87,70 @@ class Board:
             self.failed = True
             log.warning("warning: TensorBoard's events cannot be written (%s); the run goes on without them", error)
 
-    def scalar(self, tag: str, value: float, step: int) -> None:
-        """Add a point to the curve `tag`, unless the value is NaN."""
-        if not self.failed and not math.isnan(value):
-            with self._surviving():
-                self.writer.add_scalar(tag, value, step)
+    def _is_new(self, tag: str, step: int) -> bool:
+        """Whether a step is to be written. It then counts as written."""
+        if self.failed or step <= self._last_steps.get(tag, -1):
+            return False
+        self._last_steps[tag] = step
+        return True
 
-    def summarise(self, result: Result, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
-        """Write a finished run's hyperparameters, its metrics, and its ROC and PR curves or its plot.
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        """Add a point to each of some curves, by their tags, unless its value is NaN."""
+        new = {tag: value for tag, value in values.items() if not math.isnan(value) and self._is_new(tag, step)}
+        if new:
+            with self.surviving():
+                points = [Summary.Value(tag=tag, simple_value=value) for tag, value in new.items()]
+                self.writer.file_writer.add_summary(Summary(value=points), step)
 
-        Parameters
-        ----------
-        result : Result
-        settings : dict
-            The run's nested config.
-        choices : dict from str to str
-            The option chosen in each config group.
-        """
+    def histogram(self, tag: str, values: np.ndarray, step: int) -> None:
+        """Add the distribution of some finite numbers."""
+        if np.isfinite(values).all() and self._is_new(tag, step):
+            self.writer.add_histogram(tag, values, step, bins=HISTOGRAM_BINS)
+
+    def summarise(self, result: Result) -> None:
+        """Write a finished run's metrics, and its ROC and PR curves or its plot."""
         if not self.failed:
-            with self._surviving():
-                self._hyperparameters(settings, choices)
+            with self.surviving():
                 self._metrics(result)
+                self.writer.file_writer.add_summary(self._success)
 
     def _metrics(self, result: Result) -> None:
         for name, value in result.metrics.items():
             if not name.endswith(("_mean", "_std")):
-                self.scalar(f"evaluation/{name}", value, 0)  # the HParams table shows the tags that sort first
+                self.scalars({f"evaluation/{name}": value}, 0)  # the HParams table shows the tags that sort first
         for name, figure in plots_of(result).items():
-            canvas = FigureCanvasAgg(figure)
-            canvas.draw()
-            self.writer.add_image(name, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")
+            if self._is_new(name, 0):
+                canvas = FigureCanvasAgg(figure)
+                canvas.draw()
+                self.writer.add_image(name, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")
         for level in LEVELS:
             if f"{level}_auc" in result.metrics and result.target.is_categorical:
-                positives, negatives = counts_by_score(*_on_one_scale(result, level))
-                # True and false positives at each threshold, from above the highest score down.
-                tp = np.cumsum([0, *positives])
-                fp = np.cumsum([0, *negatives])
-                self._roc_curve(level, tp, fp)
-                self._pr_curve(level, tp, fp)
+                labels, scores = _on_one_scale(result, level)
+                self._roc_curve(level, *_cumulative_counts(labels, scores))
+                self.pr_curve(f"pr/{level}", labels, scores, 0)
 
     def _hyperparameters(self, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
         shown = {key: value for key, value in flattened(settings) if not NOT_SHOWN.search(key)}
         shown.update(choices)
         # `add_hparams` would put these in a run of their own, apart from the curves. It would also declare the
         # table's columns, and TensorBoard would take one run's for a whole sweep; without that, it takes every run's.
-        _declared_columns, *summaries = hparams(shown, {})
-        for summary in summaries:
-            self.writer.file_writer.add_summary(summary)  # type: ignore[attr-defined]
+        _declared_columns, start, self._success = hparams(shown, {})
+        if self._is_new(start.value[0].tag, 0):
+            self.writer.file_writer.add_summary(start)
+            self.writer.flush()
 
     def _roc_curve(self, level: str, tp: np.ndarray, fp: np.ndarray) -> None:
         # A scalar's step is the only free axis, so a ROC curve is the TPR at each thousandth of FPR.
         fpr_steps = np.arange(1001) / 1000
         tpr_at_steps = np.interp(fpr_steps, fp / fp[-1], tp / tp[-1])
         for step, tpr in enumerate(tpr_at_steps):
-            self.scalar(f"roc/{level}_tpr_by_fpr_per_mille", tpr, step)
+            self.scalars({f"roc/{level}_tpr_by_fpr_per_mille": tpr}, step)
 
-    def _pr_curve(self, level: str, tp: np.ndarray, fp: np.ndarray) -> None:
+    def pr_curve(self, tag: str, labels: np.ndarray, scores: np.ndarray, step: int) -> None:
+        """Add precision against recall, for flat labels of 0 and 1, unless none is 1."""
+        if not (labels.any() and self._is_new(tag, step)):
+            return
+        tp, fp = _cumulative_counts(labels, scores)
         n_positives = tp[-1]
         n_negatives = fp[-1]
         # Scores are not probabilities, so the thresholds are spaced evenly in rank, from the lowest up.
@@ -134,16 +158,22 @@ class Board:
         tp = tp[thresholds]
         fp = fp[thresholds]
         self.writer.add_pr_curve_raw(
-            f"pr/{level}",
+            tag,
             true_positive_counts=tp,
             false_positive_counts=fp,
             true_negative_counts=n_negatives - fp,
             false_negative_counts=n_positives - tp,
             precision=tp / (tp + fp),
             recall=tp / n_positives,
-            global_step=0,
+            global_step=step,
             num_thresholds=PR_POINTS,
         )
+
+
+def _cumulative_counts(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """True and false positives at each threshold, from above the highest score down."""
+    positives, negatives = counts_by_score(labels, scores)
+    return np.append(0, positives.cumsum()), np.append(0, negatives.cumsum())
 
 
 def _on_one_scale(result: Result, level: str) -> tuple[np.ndarray, np.ndarray]:

@@ -20,6 +20,8 @@ MODEL = "model.safetensors"
 FOLD_MODELS = "fold_models"
 FIGURES = "report_figures"
 EVENTS = "events.out.tfevents.*"
+# TensorBoard reads every file below its folder that has the first word in its name, so earlier runs get the second.
+SHOWN_AND_HIDDEN = (".tfevents.", ".hidden.")
 SLIDE_HEADER = b"x,y,score"  # how the tables in `slides` begin, and a user's own files there do not
 
 
@@ -149,6 +151,8 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
     for path in results + logs:
         if path not in staying:
             destination = moving / path.relative_to(folder)
+            if path.match(EVENTS):
+                destination = destination.with_name(path.name.replace(*SHOWN_AND_HIDDEN))
             destination.parent.mkdir(exist_ok=True)
             path.rename(destination)
     if (moving / "slides").exists() and (folder / "slides").is_dir() and not any((folder / "slides").iterdir()):

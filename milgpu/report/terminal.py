@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -28,16 +28,7 @@ SMALL = 0.1
 
 
 class Progress(Monitor):
-    """A monitor that draws a bar on a terminal, for work that has taken a second.
-
-    Parameters
-    ----------
-    write_scalar : callable, optional
-        Called with the tag, the value and the step of each point on a curve; `Board.scalar`, for one.
-    """
-
-    def __init__(self, write_scalar: Callable[[str, float, int], None] | None = None) -> None:
-        self.write_scalar = write_scalar
+    """A monitor that draws a bar on a terminal, for work that has taken a second."""
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator[Advance]:
@@ -50,10 +41,6 @@ class Progress(Monitor):
 
             with nullcontext() if bar.disable else _redrawing(advance):
                 yield advance
-
-    def scalar(self, tag: str, value: float, step: int) -> None:
-        if self.write_scalar is not None:
-            self.write_scalar(tag, value, step)
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """How long work reports its progress. The library is silent until a `Monitor` is switched on with `watch`."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Advance = Callable[[int], None]
 Step = TypeVar("Step")
@@ -18,6 +18,14 @@ class Monitor:
 
     def scalar(self, tag: str, value: float, step: int) -> None:
         """A point of a curve."""
+
+    def scalars(self, values: Mapping[str, float], step: int, section: str) -> None:
+        """A point of each of several curves. The `section` is empty or begins with a slash, and follows their tags."""
+        for name, value in values.items():
+            self.scalar(name + section, value, step)
+
+    def network(self, trainer: Any, section: str) -> None:
+        """An epoch of a network has ended. The monitor may score bags with it, but must change nothing."""
 
 
 # The monitor that is watching, and the end of the tags of its curves.
@@ -58,3 +66,15 @@ def scalar(tag: str, value: float, step: int) -> None:
     """`Monitor.scalar` of the monitor that is watching, with the current section after the tag."""
     monitor, suffix = _watching.get()
     monitor.scalar(tag + suffix, value, step)
+
+
+def scalars(values: Mapping[str, float], step: int) -> None:
+    """`Monitor.scalars` of the monitor that is watching, in the current section."""
+    monitor, suffix = _watching.get()
+    monitor.scalars(values, step, suffix)
+
+
+def network(trainer: Any) -> None:
+    """`Monitor.network` of the monitor that is watching, in the current section."""
+    monitor, suffix = _watching.get()
+    monitor.network(trainer, suffix)

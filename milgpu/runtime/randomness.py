@@ -48,6 +48,20 @@ class Stream:
             self._generators[device] = torch.Generator(device).manual_seed(self.seed)
         return self._generators[device]
 
+    def place(self) -> dict[torch.device, Tensor]:
+        """How far the stream has come, for `repeating`."""
+        return {device: generator.get_state() for device, generator in self._generators.items()}
+
+    @contextmanager
+    def repeating(self, place: dict[torch.device, Tensor]) -> Iterator[None]:
+        """Inside, the stream gives again what it gave after a `place`. Then it goes on from where it was."""
+        present = self._generators
+        self._generators = {device: torch.Generator(device).set_state(state) for device, state in place.items()}
+        try:
+            yield
+        finally:
+            self._generators = present
+
     @contextmanager
     def redirected(self) -> Iterator[None]:
         """Inside, whatever this thread would draw from a global generator comes from the stream.

@@ -62,13 +62,15 @@ def fingerprint(*parts: Any, weights: np.ndarray | None = None, coarse: bool = F
 
 
 def _may_read_positions(value: Any) -> bool:
-    """Whether a value is a learner that hands its bags to a user's class, which may read their `instance_attrs`."""
+    """Whether a value is a learner that needs `coords`, or hands its bags to a user's class, which may read them."""
     if not isinstance(value, BaseEstimator):
         return False
     settings = value.get_params(deep=False)
     portfolio = settings.get("portfolio") or ()
     inner = [settings.get("estimator"), *(portfolio.values() if isinstance(portfolio, Mapping) else portfolio)]
-    return is_users(type(value)) or is_users(type(settings.get("aggregator"))) or any(map(_may_read_positions, inner))
+    needs_coords = hasattr(value, "capabilities") and value.capabilities.coords
+    is_open = is_users(type(value)) or is_users(type(settings.get("aggregator")))
+    return needs_coords or is_open or any(map(_may_read_positions, inner))
 
 
 def _plain(value: Any, coarse: bool) -> Any:
@@ -114,7 +116,7 @@ def _runs_users_code(value: Any) -> bool:
         has_hooks = any(part._forward_hooks or part._forward_pre_hooks for part in value.modules())
         has_own_class = any(is_users(type(part)) for part in value.modules())
         return has_own_class or has_hooks or any(map(inspect.isroutine, attributes))
-    return callable(value) and is_users(value)
+    return (callable(value) or hasattr(value, "on_epoch_end")) and is_users(value)
 
 
 def _settings(module: torch.nn.Module) -> dict[str, Any]:
@@ -131,7 +133,7 @@ def _changed_parameters(estimator: BaseEstimator, coarse: bool) -> dict[str, Any
     # A user's subclass may have its own use for a parameter that its parent leaves unused.
     is_ours = hasattr(estimator, "_unused_parameters") and not is_users(type(estimator))
     unused = (*NO_EFFECT, *(estimator._unused_parameters() if is_ours else ()))
-    parameters = inherited | estimator.get_params(deep=False)
+    parameters = inherited | estimator.get_params(deep=False) | getattr(estimator, "_resolved_parameters", dict)()
     own = {name: _plain(value, coarse) for name, value in parameters.items() if name not in unused}
     return {name: value for name, value in own.items() if name not in unstated or value != unstated[name]}
 

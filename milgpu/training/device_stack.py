@@ -16,7 +16,17 @@ from milgpu.nn.scorers import MLPEncoder
 from milgpu.runtime.compiling import LaunchError, can_launch, launching
 from milgpu.runtime.device import memory_budget
 from milgpu.training.graphs import Graphs
-from milgpu.training.stack import N_COEFFICIENTS, Batches, Layout, Slot, Stack, StackedAdam, StepTable, with_first_units
+from milgpu.training.stack import (
+    MOST_LOSS_PARTS,
+    N_COEFFICIENTS,
+    Batches,
+    Layout,
+    Slot,
+    Stack,
+    StackedAdam,
+    StepTable,
+    with_first_units,
+)
 from milgpu.training.trainer import Trainer
 
 FEW_MODELS = 16  # up to this many, a step takes about as long as one model's
@@ -75,12 +85,14 @@ class DeviceStack(Stack):
         self._places = self.weights.new_zeros((n_steps, len(_Places._fields), all_slots), dtype=torch.int64)
         self._shares = self.weights.new_zeros((n_steps, all_slots))
         self._coefficients = self.weights.new_zeros((n_steps, N_COEFFICIENTS, len(trainers), 1))
-        self._losses = torch.zeros_like(self._shares)
+        # What a pass gives, in one table, so that one copy fetches it: each slot's loss, then the parts of that or the
+        # slot's logits, and last the norms of the gradients.
+        self._results = self.weights.new_zeros((n_steps, 2 + max(MOST_LOSS_PARTS, self.n_logits), all_slots))
         self._counter = self._places.new_zeros(1)
         self._carried = torch.zeros_like(self.layout.weights)  # the gradient of a batch's earlier micro-batches
 
         written = [self.layout.weights, self.optimizer.means, self.optimizer.squares]
-        self._graphs = Graphs(trainer.device, [*written, self._carried, self._losses, self._counter])
+        self._graphs = Graphs(trainer.device, [*written, self._carried, self._results, self._counter])
         self._widths: dict[bool, set[int]] = {True: set(), False: set()}  # so far, in training and in validation
 
     @property
@@ -92,24 +104,27 @@ class DeviceStack(Stack):
     def close(self) -> None:
         self._graphs.close()
 
-    def _train(self, batches: Batches, check: Callable[[], None]) -> list[float]:
+    def _train(self, batches: Batches, check: Callable[[], None]) -> tuple[StepTable, np.ndarray, np.ndarray]:
+        if not self._is_fed:
+            self._augment(self._x)
         steps = self._steps(batches, self._training_sizes)
         self._shares[: len(steps.shares)].copy_(torch.from_numpy(steps.shares).flatten(1).to(self._shares.dtype))
-        self._coefficients[: len(steps.shares)].copy_(self.optimizer.schedule(steps.ends_batch))
-        return self._pass(steps, check)
+        self._coefficients[: len(steps.shares)].copy_(self._schedule(steps))
+        return steps, *self._pass(steps, check)
 
     def _validation_batches(self, trainer: Trainer) -> list[np.ndarray]:
         return trainer.in_batches(trainer.validation)
 
-    def _validate(self, batches: Batches) -> list[float]:
-        return self._pass(self._steps(batches, self.sizes))
+    def _validate(self, batches: Batches) -> tuple[StepTable, np.ndarray]:
+        steps = self._steps(batches, self.sizes)
+        return steps, self._pass(steps)[0]
 
     def _steps(self, batches: Batches, sizes: np.ndarray) -> StepTable:
         budget = self.trainers[0].feed.max_instances if self._cuts_batches else None
         return StepTable(batches, self.firsts, sizes, self._n_slots, budget)
 
-    def _pass(self, steps: StepTable, check: Callable[[], None] = lambda: None) -> list[float]:
-        """Run some steps, in the network's present mode, and give each model's mean loss."""
+    def _pass(self, steps: StepTable, check: Callable[[], None] = lambda: None) -> tuple[np.ndarray, np.ndarray]:
+        """Run some steps in the network's present mode. Give the rows and the norms that `_train` describes."""
         training = self.network.training
         has_stopped_models = any(trainer.finished for trainer in self.trainers)  # which must not call for new graphs
         widths = _fill_up(steps, self._widths[training] if has_stopped_models else ())
@@ -123,8 +138,9 @@ class DeviceStack(Stack):
             for width in self._with_features(steps, widths) if self._is_fed else widths:
                 check()
                 self._graphs.run((training, width), partial(self._step, width))
-        losses = self._losses[: len(widths)].cpu().numpy().reshape(steps.is_real.shape)
-        return steps.mean_losses(losses[steps.is_real])
+        results = self._results[: len(widths)].cpu().numpy()
+        by_slot = results[:, :-1].transpose(0, 2, 1)
+        return by_slot[steps.is_real.reshape(len(widths), -1)], results[:, -1, : len(self.trainers)]
 
     def _first_rows(self, steps: StepTable) -> np.ndarray:
         """Where each slot's bag begins in `_x`."""
@@ -136,8 +152,8 @@ class DeviceStack(Stack):
         """The widths of a lone network's steps. Each is given once its step's features are in `_x`."""
         schedule = [chosen[is_real] for chosen, is_real in zip(steps.chosen, steps.is_real, strict=True)]
         (trainer,) = self.trainers
-        sample = trainer.sample() if self.network.training else None
-        for (bags, _), width in zip(trainer.feed(schedule, sample, with_attrs=False), widths, strict=True):
+        feed = trainer.training_bags if self.network.training else trainer.feed
+        for (bags, _), width in zip(feed(schedule, with_attrs=False), widths, strict=True):
             self._x[: len(bags.x)].copy_(bags.x)
             yield width
 
@@ -153,11 +169,19 @@ class DeviceStack(Stack):
             self.layout.keys = later_keys(first_keys[index], within_bag)
 
         with self.trainers[0].precision():
-            losses = self.network.losses(bags, self.y[chosen])
+            losses, parts = self._losses(bags, self.y[chosen])
+            logits = self.network(bags) if self.n_logits and not self.network.training else None
         weights = self.weights[chosen]
+        results = torch.zeros_like(self._results[0])
+        torch.mul(losses.detach(), weights, out=results[0])
         if self.network.training:
-            self._descend(self.layout.gradient(losses, weights * self._shares.index_select(0, self._counter)[0]))
-        self._losses.index_copy_(0, self._counter, (losses.detach() * weights)[None])
+            for row, part in enumerate(parts.values(), 1):
+                torch.mul(part, weights, out=results[row])
+            gradient = self.layout.gradient(losses, weights * self._shares.index_select(0, self._counter)[0])
+            results[-1, : len(self.trainers)].copy_(self._descend(gradient))
+        elif logits is not None:
+            results[1 : 1 + self.n_logits].copy_(logits.reshape(len(weights), -1).T)
+        self._results.index_copy_(0, self._counter, results[None])
         self._counter += 1
 
     def _padded_bags(self, x: Tensor, offsets: Tensor, index: Tensor) -> Bags:
@@ -169,13 +193,13 @@ class DeviceStack(Stack):
         even_sizes = np.diff(np.arange(n_bags + 1) * len(x) // n_bags)
         return Bags.from_offsets(x, even_sizes, offsets, index)
 
-    def _descend(self, gradient: Tensor) -> None:
-        """A step of Adam for the models whose batch ends here. The others carry their gradient on."""
+    def _descend(self, gradient: Tensor) -> Tensor:
+        """`StackedAdam.step` for the models whose batch ends here. The others carry their gradient on."""
         coefficients = self._coefficients.index_select(0, self._counter)[0]
         if self._cuts_batches:
             gradient += self._carried
             torch.mul(gradient, self.optimizer.is_idle(coefficients), out=self._carried)
-        self.optimizer.step(gradient, coefficients)
+        return self.optimizer.step(gradient, coefficients)
 
 
 def _fill_up(steps: StepTable, preferred: Collection[int]) -> list[int]:

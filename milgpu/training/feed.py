@@ -194,7 +194,7 @@ class Feed:
             if request.parts is None and (np.diff(own) == request.sizes[:-1]).all():  # adjacent bags need no copy
                 yield self._prepare(x[own[0] : own[0] + request.sizes.sum()])
             else:
-                yield self._prepare_copy(x.index_select(0, self._send(_rows_of(request, starts))))
+                yield self._prepare_copy(x.index_select(0, self.send(_rows_of(request, starts))))
 
     def _sent_from_disk(self, bags: LazyBags, requests: list[_Request]) -> Iterator[Tensor]:
         sources = (partial(_read_pieces, bags, request) for request in requests)
@@ -232,7 +232,7 @@ class Feed:
     def _as_bags(self, request: _Request, x: Tensor, attrs: dict[str, Tensor]) -> tuple[Bags, Tensor]:
         indices, sizes, _ = request
         integers = np.concatenate([indices, [0], np.cumsum(sizes), np.repeat(np.arange(len(sizes)), sizes)])
-        indices_on_device, offsets, bag_of_row = self._send(integers).split([len(indices), len(indices) + 1, len(x)])
+        indices_on_device, offsets, bag_of_row = self.send(integers).split([len(indices), len(indices) + 1, len(x)])
         if self.covariates is not None:
             x = torch.cat([x, self.covariates.index_select(0, indices_on_device).index_select(0, bag_of_row)], 1)
         micro_batch = Bags.from_offsets(
@@ -240,8 +240,8 @@ class Feed:
         )
         return micro_batch, indices_on_device
 
-    def _send(self, integers: np.ndarray) -> Tensor:
-        """An upload from ordinary memory would wait for the GPU."""
+    def send(self, integers: np.ndarray) -> Tensor:
+        """Some integers on the device. An upload from ordinary memory would wait for the GPU."""
         values = torch.from_numpy(integers)
         if self.device.type == "cuda":
             return values.pin_memory().to(self.device, non_blocking=True)

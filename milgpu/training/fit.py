@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from milgpu.runtime.threads import Workers, single_threaded_blas, single_threade
 from milgpu.storage.checkpoints import Store
 from milgpu.training.device_stack import DeviceStack
 from milgpu.training.eager import EagerSteps
-from milgpu.training.loop import Losses, Steps, run_epochs
+from milgpu.training.loop import Epochs, Steps, run_epochs
+from milgpu.training.pieces import fewest_rows
+from milgpu.training.stack import has_plain_adam
 from milgpu.training.structure import architecture, can_stack
-from milgpu.training.trainer import Trainer
+from milgpu.training.trainer import StepCallback, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +82,16 @@ def is_full(device: torch.device, n_networks: int, n_bytes: int) -> bool:
 
 def _is_stackable(trainer: Trainer) -> bool:
     """Whether a stack can compute a trainer's network, in the way that its recipe asks for."""
-    is_mixed_on_host = trainer.recipe.mixed and trainer.device.type == "cpu"
-    return not trainer.recipe.compile and not is_mixed_on_host and processes.count() == 1 and can_stack(trainer.network)
+    recipe = trainer.recipe
+    is_mixed_on_host = recipe.mixed and trainer.device.type == "cpu"
+    runs_python = callable(recipe.augment) or any(isinstance(own, StepCallback) for own in trainer.callbacks)
+    return (
+        not (recipe.compile or is_mixed_on_host or runs_python)
+        and processes.count() == 1
+        and trainer.feed.bags.sizes.max() <= fewest_rows(trainer.network)
+        and has_plain_adam(trainer)
+        and can_stack(trainer.network)
+    )
 
 
 def _mean_batch(trainer: Trainer, n_bags: int) -> float:
@@ -102,10 +112,11 @@ def _fit_eagerly(trainers: Sequence[Trainer], store: Store | None) -> None:
 
 def _fit_on_device(trainers: Sequence[Trainer], store: Store | None) -> None:
     """Networks that run out of memory start again, half as many at a time, and at last without a stack."""
-    shapes = {trainer: _shape(trainer) for trainer in trainers}
+    by_shape = _sorter(trainers)
 
     def one_stack(unfinished: list[Trainer]) -> list[Steps]:  # for why only one, see `Graphs`
-        return [DeviceStack(_by_shape(unfinished, shapes)[0])]
+        stacks, alone = by_shape(unfinished)
+        return [DeviceStack(stacks[0])] if stacks else list(map(_out_of_stack, alone))
 
     at_once = len(trainers)
     while trainers and at_once:
@@ -136,16 +147,17 @@ def _fit_on_host(trainers: Sequence[Trainer], store: Store | None) -> None:
     # Only one thread at a time can run Python. With more than this, they would wait for their turns.
     useful = math.ceil(math.sqrt(len(trainers) * work / PYTHON_WORK))
     threads = min(torch.get_num_threads(), len(trainers), useful)
-    shapes = {trainer: _shape(trainer) for trainer in trainers}
+    by_shape = _sorter(trainers)
 
     def as_many_for_each_thread(unfinished: list[Trainer]) -> list[Steps]:
-        stacks: list[Steps] = []
-        for alike in _by_shape(unfinished, shapes):
+        shapes, alone = by_shape(unfinished)
+        stacks = list(map(_out_of_stack, alone))
+        for alike in shapes:
             count = min(len(alike), threads * math.ceil(len(alike) / (threads * HOST_STACK)))
             stacks += [HostStack(alike[first::count]) for first in range(count)]
         return stacks
 
-    def epoch(stack: Steps) -> Losses:
+    def epoch(stack: Steps) -> Epochs:
         # The moments and weights of dead units decay into subnormal numbers, on which some CPUs are very slow.
         torch.set_flush_denormal(True)
         with single_threaded_torch():
@@ -161,8 +173,30 @@ def _shape(trainer: Trainer) -> Hashable:
     return architecture(trainer.network), settings
 
 
-def _by_shape(trainers: list[Trainer], shapes: dict[Trainer, Hashable]) -> list[list[Trainer]]:
-    groups: dict[Hashable, list[Trainer]] = {}
-    for trainer in trainers:
-        groups.setdefault(shapes[trainer], []).append(trainer)
-    return list(groups.values())
+def _sorter(trainers: Sequence[Trainer]) -> Callable[[list[Trainer]], tuple[list[list[Trainer]], list[Trainer]]]:
+    """A function that sorts some of these trainers by shape, and sets apart those that can no longer be stacked.
+
+    Only a callback can change either, so the other trainers are looked at just once.
+    """
+    fixed = {trainer: _shape(trainer) for trainer in trainers if not trainer.callbacks}
+
+    def by_shape(some: list[Trainer]) -> tuple[list[list[Trainer]], list[Trainer]]:
+        groups: dict[Hashable, list[Trainer]] = {}
+        alone = []
+        for trainer in some:
+            if trainer in fixed or _is_stackable(trainer):
+                groups.setdefault(fixed.get(trainer) or _shape(trainer), []).append(trainer)
+            else:
+                alone.append(trainer)
+        return list(groups.values()), alone
+
+    return by_shape
+
+
+def _out_of_stack(trainer: Trainer) -> Steps:
+    """In a stack all of a network's parameters have shared one count of steps, on the host."""
+    for group in trainer.optimizer.param_groups:
+        for state in (trainer.optimizer.state.get(parameter, {}) for parameter in group["params"]):
+            if isinstance(state.get("step"), torch.Tensor):
+                state["step"] = state["step"].to(trainer.device if group.get("fused") else "cpu", copy=True)
+    return EagerSteps(trainer)

@@ -12,6 +12,7 @@ from milgpu.nn import kernels
 from milgpu.nn.dropout import later_keys
 from milgpu.nn.kernels import NO_MASK, kept_units
 from milgpu.runtime.compiling import compiled
+from milgpu.training.eager import CLIP_FLOOR
 from milgpu.training.stack import EPSILON, Batches, Layout, Slot, Stack, StackedAdam, StepTable, with_first_units
 from milgpu.training.trainer import Trainer
 
@@ -30,27 +31,36 @@ class HostStack(Stack):
         super().__init__(trainers, self.layout, HostAdam)
         self._x = self._all_features(self.weights.dtype)
 
-    def _train(self, batches: Batches, check: Callable[[], None]) -> list[float]:
+    def _train(self, batches: Batches, check: Callable[[], None]) -> tuple[StepTable, np.ndarray, np.ndarray]:
+        self._augment(self._x)
         steps = self._steps(batches)
         weights = self.weights[steps.chosen[steps.is_real]]
         shares = torch.from_numpy(steps.shares[steps.is_real]).to(weights.dtype)
         factors = (weights * shares).split(steps.is_real.sum((1, 2)).tolist())
-        schedule = self.optimizer.schedule(steps.ends_batch)
-        all_losses = []
-        for (bags, y), own_factors, coefficients in zip(self._inputs(steps), factors, schedule, strict=True):
+        by_step = []
+        norms = []
+        for (bags, y), own_factors, coefficients in zip(
+            self._inputs(steps), factors, self._schedule(steps), strict=True
+        ):
             check()
-            losses = self.network.losses(bags, y)
-            self.optimizer.step(self.layout.gradient(losses, own_factors), coefficients)
-            all_losses.append(losses.detach())
-        return steps.mean_losses((torch.cat(all_losses) * weights).numpy())
+            losses, parts = self._losses(bags, y)
+            norms.append(self.optimizer.step(self.layout.gradient(losses, own_factors), coefficients))
+            by_step.append([losses.detach(), *parts.values()])
+        rows = torch.column_stack([torch.cat(column) * weights for column in zip(*by_step, strict=True)])
+        return steps, rows.numpy(), torch.stack(norms).numpy()
 
     def _validation_batches(self, trainer: Trainer) -> list[np.ndarray]:
         return micro_batches(trainer.validation, trainer.feed.bags.sizes, VALIDATION_INSTANCES)
 
-    def _validate(self, batches: Batches) -> list[float]:
+    def _validate(self, batches: Batches) -> tuple[StepTable, np.ndarray]:
         steps = self._steps(batches)
-        losses = torch.cat([self.network.losses(bags, y) for bags, y in self._inputs(steps)])
-        return steps.mean_losses((losses * self.weights[steps.chosen[steps.is_real]]).numpy())
+        by_step = []
+        for bags, y in self._inputs(steps):
+            logits = [self.network(bags)] if self.n_logits else []
+            by_step.append(torch.column_stack([self.network.losses(bags, y), *logits]))
+        rows = torch.cat(by_step)
+        rows[:, 0] *= self.weights[steps.chosen[steps.is_real]]
+        return steps, rows.numpy()
 
     def _steps(self, batches: Batches) -> StepTable:
         return StepTable(batches, self.firsts, self.sizes, max(len(batch) for own in batches for batch in own))
@@ -225,33 +235,42 @@ def _gate_backward(t: np.ndarray, g: np.ndarray, grad_hidden: np.ndarray) -> Non
 class HostAdam(StackedAdam):
     """`StackedAdam` for contiguous tensors on the CPU, in one compiled pass over the weights."""
 
-    def step(self, gradient: Tensor, coefficients: Tensor) -> None:
+    def step(self, gradient: Tensor, coefficients: Tensor) -> Tensor:
         tensors = (self.weights, gradient, self.means, self.squares, coefficients)
-        _update(EPSILON, *(tensor.numpy() for tensor in tensors))
+        return torch.from_numpy(_update(EPSILON, CLIP_FLOOR, *(tensor.numpy() for tensor in tensors)))
 
 
 @compiled(finite=False)
 def _update(
     epsilon: float,
+    clip_floor: float,
     weights: np.ndarray,
     gradients: np.ndarray,
     means: np.ndarray,
     squares: np.ndarray,
     coefficients: np.ndarray,
-) -> None:
-    floor = weights.dtype.type(epsilon)
+) -> np.ndarray:
+    number = weights.dtype.type
+    floor = number(epsilon)
+    norms = np.zeros(len(weights))
     for model in range(len(weights)):
-        weight_decay, mean_share, square_share, step_size, correction = coefficients[:, model, 0]
+        penalty, mean_share, square_share, step_size, correction, kept_share, clip = coefficients[:, model, 0]
         if mean_share == 0:
             continue
         w = weights[model]
         g = gradients[model]
         m = means[model]
         v = squares[model]
+        total = number(0)
+        for k in range(len(g)):
+            total += g[k] * g[k]
+        norms[model] = np.sqrt(total)
+        clipping = number(min(1.0, clip / (norms[model] + clip_floor)) if clip else 1.0)
         for k in range(len(w)):
-            gradient = g[k] + weight_decay * w[k]
+            gradient = clipping * g[k] + penalty * w[k]
             mean = m[k] + mean_share * (gradient - m[k])
             square = v[k] + square_share * (gradient * gradient - v[k])
             m[k] = mean
             v[k] = square
-            w[k] -= step_size * mean / (np.sqrt(square) * correction + floor)
+            w[k] = kept_share * w[k] - step_size * mean / (np.sqrt(square) * correction + floor)
+    return norms

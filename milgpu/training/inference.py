@@ -13,12 +13,12 @@ from milgpu.runtime import monitor
 from milgpu.runtime.randomness import Stream
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
+from milgpu.training.pieces import in_pieces
 from milgpu.training.structure import has_unknown_parts
 
 ROUNDING = 1e-5  # how far apart the scores of two copies of a bag may be
 
 
-@torch.no_grad()
 def score(network: MILNetwork, feed: Feed, target: Target, bags_only: bool) -> dict[str, np.ndarray]:
     """Score all the bags of a feed. Copies of a bag get exactly the same scores.
 
@@ -38,10 +38,16 @@ def score(network: MILNetwork, feed: Feed, target: Target, bags_only: bool) -> d
         Under "bag" of shape (bags, ...), and under "instance" and "attention" of shape (instances, ...).
     """
     bags = feed.bags
-    with Stream(0).redirected() if has_unknown_parts(network) else nullcontext():
-        scores = feed.retry(lambda: _score_in_turn(network, feed, target, bags_only), bags.sizes)
+    scores = raw_scores(network, feed, target, bags_only)
     first = first_copies(bags, scores["bag"].reshape(len(bags), -1)[:, 0])
     return {name: values[first if name == "bag" else bags.rows_of(first)] for name, values in scores.items()}
+
+
+@torch.no_grad()
+def raw_scores(network: MILNetwork, feed: Feed, target: Target, bags_only: bool) -> dict[str, np.ndarray]:
+    """`score`, where copies of a bag may differ by rounding."""
+    with Stream(0).redirected() if has_unknown_parts(network) else nullcontext(), in_pieces(network):
+        return feed.retry(lambda: _score_in_turn(network, feed, target, bags_only), feed.bags.sizes)
 
 
 def _score_in_turn(network: MILNetwork, feed: Feed, target: Target, bags_only: bool) -> dict[str, np.ndarray]:
@@ -71,7 +77,7 @@ def embed(network: MILNetwork, feed: Feed, level: str) -> np.ndarray:
                 advance(len(some))
         return torch.cat(parts).numpy()
 
-    with Stream(0).redirected() if has_unknown_parts(network) else nullcontext():
+    with Stream(0).redirected() if has_unknown_parts(network) else nullcontext(), in_pieces(network):
         return feed.retry(in_turn, bags.sizes)
 
 

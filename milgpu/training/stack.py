@@ -7,30 +7,34 @@ tells them.
 """
 
 import copy
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from milgpu.core.bags import micro_batches
+from milgpu.core.bags import Bags, micro_batches, row_ranges
 from milgpu.nn.attention import AttentionScorer
 from milgpu.nn.dropout import first_key, later_keys, threshold_of
 from milgpu.nn.network import MILNetwork, widened
 from milgpu.nn.scorers import LinearScorer, MLPEncoder
+from milgpu.training.eager import CLIP_FLOOR
 from milgpu.training.loop import Steps
-from milgpu.training.trainer import Trainer
+from milgpu.training.structure import architecture, can_stack
+from milgpu.training.trainer import GRADIENT_NORM, TRAINING_LOSS, Trainer, Values
 
 # Torch's defaults, which a `Trainer` uses.
 BETA_1 = 0.9
 BETA_2 = 0.999
 EPSILON = 1e-8
 
-N_COEFFICIENTS = 5  # of each model, in a step
+PLAIN_ADAM = {"betas": (BETA_1, BETA_2), "eps": EPSILON, "amsgrad": False, "maximize": False}
+
+N_COEFFICIENTS = 7  # of each model, in a step
+MOST_LOSS_PARTS = 2  # that a network which can be stacked logs
 
 Batches: TypeAlias = list[list[np.ndarray]]  # for each model, the indices of each batch's bags among its own
 
@@ -162,6 +166,8 @@ class Stack(Steps):
         Each model's first bag among those.
     y, weights : tensor of shape (bags, ...)
         Their labels' codes and their weights in the loss. They keep their addresses.
+    n_logits : int
+        How many of each validation bag's logits some model's metrics need.
     """
 
     def __init__(self, trainers: Sequence[Trainer], layout: Layout, adam: type["StackedAdam"]) -> None:
@@ -172,39 +178,89 @@ class Stack(Steps):
         self.y = torch.cat([trainer.y for trainer in trainers])
         self.weights = torch.cat([trainer.weights for trainer in trainers])
 
+        self.n_logits = max(trainer.n_measured_logits for trainer in trainers)
+        self._steered = {trainer: _make_up(trainer) for trainer in trainers if trainer.callbacks}
+        self._loss_parts: list[str] = []
+
         self.network = stacked(trainers[0].network, layout)
-        self.optimizer = adam(layout.weights, [trainer.optimizer for trainer in trainers])
+        self.optimizer = adam(layout.weights, trainers)
         # The networks' own parameters, and the parts of the stack's weights that are copied to them.
         self._own = [parameter.detach() for trainer in trainers for parameter in trainer.network.parameters()]
         self._parts = shaped_like(self._own, layout.weights.flatten())
 
-    def train(self, check: Callable[[], None]) -> list[float]:
-        if any(trainer.callbacks for trainer in self.trainers):  # which may have changed the weights
+    @property
+    def is_outdated(self) -> bool:
+        return any(_make_up(trainer) != made for trainer, made in self._steered.items() if not trainer.finished)
+
+    def train(self, check: Callable[[], None]) -> list[Values]:
+        if self._steered:  # a callback may have changed the weights
             torch._foreach_copy_(self._parts, self._own)
         self.network.train()
-        losses = self._train([[] if trainer.finished else trainer.batches() for trainer in self.trainers], check)
+        batches = [[] if trainer.finished else trainer.batches() for trainer in self.trainers]
+        steps, rows, norms = self._train(batches, check)
         torch._foreach_copy_(self._own, self._parts)
-        return losses
+
+        names = [TRAINING_LOSS, *self._loss_parts]
+        values = []
+        for own_rows, own_norms, ends in zip(steps.by_model(rows), norms.T, steps.ends_batch.T, strict=True):
+            if len(own_rows):
+                means = own_rows[:, : len(names)].mean(0, np.float64).tolist()
+                values.append(dict(zip(names, means, strict=True)) | {GRADIENT_NORM: float(own_norms[ends].mean())})
+            else:
+                values.append({})
+        return values
 
     @torch.no_grad()
-    def validate(self) -> list[float]:
+    def validate(self) -> list[Values]:
         if self.trainers[0].has_baseline:
             self.y.copy_(torch.cat([trainer.y for trainer in self.trainers]))
         self.network.eval()
         batches = [[] if trainer.finished else self._validation_batches(trainer) for trainer in self.trainers]
-        return self._validate(batches) if any(batches) else [math.nan] * len(batches)
+        if not any(batches):
+            return [trainer.validation_values(np.empty((0, 1))) for trainer in self.trainers]
+        steps, rows = self._validate(batches)
+        by_model = steps.by_model(rows[:, : 1 + self.n_logits].astype(np.float64))
+        return [trainer.validation_values(own) for trainer, own in zip(self.trainers, by_model, strict=True)]
 
     @abstractmethod
-    def _train(self, batches: Batches, check: Callable[[], None]) -> list[float]:
-        """Call `check` and take a step for each batch, and give each model's mean loss."""
+    def _train(self, batches: Batches, check: Callable[[], None]) -> tuple["StepTable", np.ndarray, np.ndarray]:
+        """Call `check` and take a step for each batch.
+
+        Return the table of the steps; for each of its slots that is not spare, a row that begins with the weighted loss
+        and its weighted parts; and the gradients' norms, of shape (steps, models).
+        """
 
     @abstractmethod
     def _validation_batches(self, trainer: Trainer) -> list[np.ndarray]:
-        """A model's validation bags, cut as suits this kind of stack."""
+        """A model's validation bags, in their order, cut as suits this kind of stack."""
 
     @abstractmethod
-    def _validate(self, batches: Batches) -> list[float]:
-        """Each model's mean loss; NaN if it has no batch."""
+    def _validate(self, batches: Batches) -> tuple["StepTable", np.ndarray]:
+        """The table of a pass, and for each slot that is not spare a row of its weighted loss and `n_logits` logits."""
+
+    def _losses(self, bags: Bags, y: Tensor) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """A step's losses, and their named parts."""
+        with self.network.logging() as parts:
+            losses = self.network.losses(bags, y)
+        self._loss_parts = list(parts)
+        return losses, cast(dict[str, Tensor], parts)
+
+    def _schedule(self, steps: "StepTable") -> Tensor:
+        """`StackedAdam.schedule` for a pass over the training bags."""
+        factors = np.zeros(steps.ends_batch.shape)
+        for model, trainer in enumerate(self.trainers):
+            if not trainer.finished:
+                factors[steps.ends_batch[:, model], model] = trainer.rate_factors()
+        return self.optimizer.schedule(steps.ends_batch, factors)
+
+    def _augment(self, x: Tensor) -> None:
+        """Among the result of `_all_features`, replace the training bags that the next epoch augments."""
+        for trainer, first in zip(self.trainers, self.firsts, strict=True):
+            if trainer.recipe.augment and not trainer.finished:
+                plan = trainer.feed.micro_batches(trainer.train)
+                for indices, (bags, _) in zip(plan, trainer.training_bags(plan, with_attrs=False), strict=True):
+                    rows = row_ranges(self.starts[first + indices], bags.sizes)
+                    x.index_copy_(0, trainer.feed.send(rows), bags.x.to(x.dtype))
 
     def _first_keys(self) -> np.ndarray:
         """The dropout key of each bag's first instance in its model's next epoch, of shape (bags,)."""
@@ -223,6 +279,26 @@ class Stack(Steps):
                 x[filled : filled + len(bags.x)] = bags.x
                 filled += len(bags.x)
         return x
+
+
+def has_plain_adam(trainer: Trainer) -> bool:
+    """Whether `StackedAdam` can do the work of a trainer's optimizer."""
+    optimizer = trainer.optimizer
+    group, *others = optimizer.param_groups
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        and not (others or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and all(group[name] == value for name, value in PLAIN_ADAM.items())
+        and list(map(id, group["params"])) == list(map(id, trainer.network.parameters()))
+    )
+
+
+def _make_up(trainer: Trainer) -> Hashable:
+    """All that a stack takes from a trainer only once, and so must not change while it lasts."""
+    network = trainer.network
+    parts = [trainer.optimizer.param_groups[0], *network.parameters()]
+    is_stackable = has_plain_adam(trainer) and can_stack(network)
+    return is_stackable and (architecture(network), _dropout_rate(network), *map(id, parts))
 
 
 class StepTable:
@@ -277,12 +353,10 @@ class StepTable:
         self.shares[step, model, slot] = np.repeat(1 / batch_lengths, batch_lengths)
         self.ends_batch[np.searchsorted(ends, batch_lengths.cumsum()), model] = True
 
-    def mean_losses(self, weighted: np.ndarray) -> list[float]:
-        """Each model's mean of the weighted losses of the slots that are not spare; NaN if it has none."""
+    def by_model(self, rows: np.ndarray) -> list[np.ndarray]:
+        """A row for each slot that is not spare, parted by model. Each model's are in the order of its batches."""
         _, models, _ = self.is_real.nonzero()
-        counts = self.is_real.sum((0, 2))
-        totals = np.bincount(models, weighted, len(counts))
-        return np.where(counts > 0, totals / counts.clip(1), math.nan).tolist()
+        return np.split(rows[np.argsort(models, kind="stable")], self.is_real.sum((0, 2)).cumsum()[:-1])
 
 
 def _cut(batches: list[np.ndarray], sizes: np.ndarray, budget: int) -> list[np.ndarray]:
@@ -290,29 +364,32 @@ def _cut(batches: list[np.ndarray], sizes: np.ndarray, budget: int) -> list[np.n
 
 
 class StackedAdam:
-    """Continues the work of several `torch.optim.Adam`, in a number of operations that does not depend on theirs.
+    """Continues the work of several Adams and AdamWs, in a number of operations that does not depend on theirs.
 
-    Each model has its own learning rate, L2 penalty and count of steps (Kingma and Ba, ICLR 2015).
-    The optimizers' states become views of this one's, so they can be checkpointed after the scheduled steps.
+    Each model has its own learning rate, weight decay, limit on its gradient and count of steps (Kingma and Ba, ICLR
+    2015; Loshchilov and Hutter, ICLR 2019). The optimizers' states become views of this one's, so they can be
+    checkpointed after the scheduled steps.
 
     Parameters
     ----------
     weights : tensor of shape (models, weights)
         They are updated in place.
-    optimizers : sequence of torch.optim.Adam
-        One for each model, with its parameters in the same order.
+    trainers : sequence of Trainer
+        One for each model, for which `has_plain_adam` holds.
     """
 
-    def __init__(self, weights: Tensor, optimizers: Sequence[torch.optim.Adam]) -> None:
+    def __init__(self, weights: Tensor, trainers: Sequence[Trainer]) -> None:
         self.weights = weights
         self.means = torch.zeros_like(weights)
         self.squares = torch.zeros_like(weights)
-        self._groups = [optimizer.param_groups[0] for optimizer in optimizers]
-        self.taken = np.zeros(len(optimizers), np.float32)  # steps; torch counts them in this type
-        for model, optimizer in enumerate(optimizers):
-            self._adopt(model, optimizer)
+        self._groups = [trainer.optimizer.param_groups[0] for trainer in trainers]
+        self._clips = np.array([trainer.recipe.clip or 0.0 for trainer in trainers])
+        self._is_decoupled = np.array([_decouples_decay(trainer.optimizer) for trainer in trainers])
+        self.taken = np.zeros(len(trainers), np.float32)  # steps; torch counts them in this type
+        for model, trainer in enumerate(trainers):
+            self._adopt(model, trainer.optimizer)
 
-    def _adopt(self, model: int, optimizer: torch.optim.Adam) -> None:
+    def _adopt(self, model: int, optimizer: torch.optim.Optimizer) -> None:
         """Move an optimizer's state into this one's."""
         parameters = optimizer.param_groups[0]["params"]
         self.taken[model] = float(optimizer.state[parameters[0]].get("step", 0))
@@ -324,13 +401,15 @@ class StackedAdam:
                     moment.copy_(state[name])
                 state.update({name: moment, "step": counter})
 
-    def schedule(self, active: np.ndarray) -> Tensor:
+    def schedule(self, active: np.ndarray, factors: np.ndarray) -> Tensor:
         """Count some steps as taken, and give their coefficients.
 
         Parameters
         ----------
         active : bool ndarray of shape (steps, models)
             Whether a step ends one of a model's batches. If not, the step leaves it as it is.
+        factors : ndarray of shape (steps, models)
+            On the learning rates; 0 where a model is not active.
 
         Returns
         -------
@@ -342,11 +421,13 @@ class StackedAdam:
         self.taken[:] = taken[-1]
         taken = taken.clip(1)  # a model may be idle before its first step
         coefficients = np.broadcast_arrays(
-            weight_decay,
+            weight_decay * ~self._is_decoupled,
             active * (1 - BETA_1),
             active * (1 - BETA_2),
-            active * lr / (1 - BETA_1**taken),
+            factors * lr / (1 - BETA_1**taken),
             1 / np.sqrt(1 - BETA_2**taken),
+            1 - factors * lr * weight_decay * self._is_decoupled,
+            self._clips,
         )
         return torch.from_numpy(np.stack(coefficients, 1)[..., None]).to(self.means.dtype)
 
@@ -356,14 +437,27 @@ class StackedAdam:
         _, mean_share, *_ = coefficients
         return mean_share == 0
 
-    def step(self, gradient: Tensor, coefficients: Tensor) -> None:
-        """Update the weights from their gradient, which may be overwritten, and the next row of `schedule`."""
-        weight_decay, mean_share, square_share, step_size, correction = coefficients
-        gradient.addcmul_(self.weights, weight_decay)
+    def step(self, gradient: Tensor, coefficients: Tensor) -> Tensor:
+        """Update the weights from their gradient, which may be overwritten, and the next row of `schedule`.
+
+        Return each model's norm of the gradient, of shape (models,).
+        """
+        penalty, mean_share, square_share, step_size, correction, kept_share, clip = coefficients
+        norms = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+        if self._clips.any():
+            gradient.mul_(torch.where(clip > 0, (clip / (norms + CLIP_FLOOR)).clamp_max(1), 1))
+        gradient.addcmul_(self.weights, penalty)
+        if self._is_decoupled.any():
+            self.weights.mul_(kept_share)
         self.means.lerp_(gradient, mean_share)
         self.squares.lerp_(gradient.square_(), square_share)
         spread = self.squares.sqrt().mul_(correction).add_(EPSILON)
         self.weights.addcdiv_(self.means * step_size, spread, value=-1)
+        return norms[:, 0]
+
+
+def _decouples_decay(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) is torch.optim.AdamW or optimizer.param_groups[0].get("decoupled_weight_decay", False)
 
 
 def shaped_like(parameters: Sequence[Tensor], flat: Tensor) -> list[Tensor]:

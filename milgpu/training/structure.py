@@ -30,6 +30,7 @@ STACKABLE = frozenset(
 KNOWN = (
     STACKABLE
     | {mil.TransMILNetwork, transmil.NystromLayer, transmil.ClassTokenLayer, transmil.PositionalConvolution}
+    | {mil.SmMILNetwork}
     | {mil.AverageNetwork, PatchEncoder, nn.ModuleList, nn.Flatten, nn.Unflatten, nn.Conv1d, nn.Conv2d, nn.LayerNorm}
 )
 
@@ -105,20 +106,25 @@ def drawing_from(stream: Stream, network: nn.Module) -> Iterator[None]:
             if _is_known(module):
                 modules += [child for child in module.children() if child not in modules]
             for name, value in _replacements(module, stream).items():
-                stack.enter_context(_replaced(module, name, value))
+                stack.enter_context(replaced(module, name, value))
         yield
 
 
 def _replacements(module: nn.Module, stream: Stream) -> dict[str, Any]:
     """The attributes with which a module draws from a stream."""
     if not _is_known(module):
-        methods = ["_compiled_call_impl" if module._compiled_call_impl else "_call_impl"]  # these run the hooks too
+        methods = [call_method(module)]
         if isinstance(module, mil.MILNetwork):
             methods.append("losses")
         return {name: partial(_redirected, stream, getattr(module, name)) for name in methods}
     if isinstance(module, nn.Dropout):
         return {"forward": partial(_dropout, stream, module)}
     return {}
+
+
+def call_method(module: nn.Module) -> str:
+    """The name of the method that a call of a module runs. Unlike `forward`, it runs the hooks too."""
+    return "_compiled_call_impl" if module._compiled_call_impl else "_call_impl"
 
 
 def _redirected(stream: Stream, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -131,7 +137,8 @@ def _dropout(stream: Stream, layer: nn.Dropout, x: Tensor) -> Tensor:
 
 
 @contextmanager
-def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Inside, a module has another value for an attribute, such as a method."""
     attributes = vars(module)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

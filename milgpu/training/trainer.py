@@ -1,90 +1,119 @@
-"""One network in training: its settings, its data and its state, and the callbacks that may watch it."""
+"""One network in training: its data and its state, and the callbacks that may watch it."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, row_ranges
+from milgpu.core.metrics import Metric
+from milgpu.core.targets import Target
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import processes
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.randomness import Stream
+from milgpu.training.augmentation import AS_ENCODER, changed, changed_by
 from milgpu.training.feed import Feed, Sample
+from milgpu.training.pieces import in_pieces
+from milgpu.training.recipe import Recipe
 from milgpu.training.structure import drawing_from
+
+Values: TypeAlias = dict[str, float]  # of one epoch, by name
 
 TRAINING_LOSS = "loss/training"
 VALIDATION_LOSS = "loss/validation"
+LEARNING_RATE = "learning_rate"
+GRADIENT_NORM = "gradient_norm"
+LOSS_PREFIX = "loss/"  # of the values whose mean over bags is weighted
 DIVERGED = "lower lr, or scale the features"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The settings of one fit.
-
-    Attributes
-    ----------
-    epochs : int
-        The most passes over the training bags.
-    batch_size : int
-        The number of bags in one step of the optimizer. The gradients of its micro-batches are summed.
-    lr, weight_decay : float
-        Of Adam, whose weight decay is an L2 penalty.
-    patience : int
-        Training stops after this many epochs without a lower validation loss.
-    mixed : bool
-        Whether to train under autocast to bfloat16.
-    compile : bool or str
-        Whether to use `torch.compile`, or the name of its back end.
-    seed : int
-        Of the bags' order, of dropout and of the samples.
-    sample : int or None
-        The most instances of a bag that an epoch trains on.
-    """
-
-    epochs: int
-    batch_size: int
-    lr: float
-    weight_decay: float
-    patience: int
-    mixed: bool
-    compile: bool | str
-    seed: int
-    sample: int | None = None
-
-
-class Outcome(NamedTuple):
-    """A trained network's state, its training and validation losses of shape (epochs run, 2), and its best epoch."""
-
-    weights: dict[str, np.ndarray]
-    history: np.ndarray
-    best_epoch: int
 
 
 class Callback:
     """Watches or steers the training of a network. A subclass defines the hooks that it needs.
 
-    Each hook gets the network's `Trainer`, whether that trains alone or in a stack. It may read the `history` and add
-    values to its last entry, read or change the weights of the `network` and the learning rate of the `optimizer`,
-    and call `stop`. The host waits for the device only if a hook reads a tensor.
+    Each network of a fit gets a deep copy of the callback, so it may keep state in its attributes. A checkpoint holds
+    those that are numbers, text, tensors, arrays or have a `state_dict`, and lists and dicts of these.
+
+    Each hook gets the network's `Trainer`. It may read the `history` and add values to its last entry, read or change
+    the `network` and the `optimizer`, and call `stop`.
     """
 
     def on_train_begin(self, trainer: "Trainer") -> None:
-        """Called before the first epoch. If the fit resumes from a checkpoint, the history has its earlier epochs."""
+        """Called before the first epoch. A fit that resumes is restored from its checkpoint only afterwards."""
 
     def on_epoch_begin(self, trainer: "Trainer") -> None:
         """Called before each epoch. Its number, counted from 0, is `len(trainer.history)`."""
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
-        """Called after each epoch, whose losses are in `trainer.history[-1]`."""
+        """Called after each epoch, whose values are in `trainer.history[-1]`, and before early stopping judges it."""
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """Called after the last epoch. By now the network has the weights of its best one."""
+        """Called after the last epoch. The network has the weights of its best one; the model keeps any change."""
+
+
+class StepCallback(Callback, ABC):
+    """A callback that also follows every step. Its network trains alone, since a stack's steps run no Python."""
+
+    @abstractmethod
+    def on_step_end(self, trainer: "Trainer") -> None:
+        """Called after each step of the optimizer. The parameters still have that step's gradients."""
+
+
+class Outcome(NamedTuple):
+    """A trained network's state, the values of its epochs, its best epoch, and its copies of the callbacks."""
+
+    weights: dict[str, np.ndarray]
+    history: list[Values]
+    best_epoch: int
+    callbacks: list[Callback]
+
+
+@dataclass(frozen=True)
+class ValidationMetrics:
+    """What is measured on the validation bags after each epoch, besides the loss.
+
+    Attributes
+    ----------
+    metrics : dict from str to Metric
+        By their names in the history.
+    monitored : str or None
+        The one that decides the best epoch, in place of the loss.
+    target : Target
+    codes, weights : ndarray of shape (validation bags, ...)
+        The labels as the metrics take them, and the bags' own weights or None.
+    """
+
+    metrics: Mapping[str, Metric]
+    monitored: str | None
+    target: Target
+    codes: np.ndarray
+    weights: np.ndarray | None
+
+    def measure(self, logits: np.ndarray) -> Values:
+        """Each metric, from the validation bags' logits."""
+        scores = self.target.scores(torch.from_numpy(logits).double()).numpy()
+        values = {}
+        for name, metric in self.metrics.items():
+            given = scores
+            if metric.of_probabilities:
+                probabilities = self.target.probabilities(scores)
+                given = probabilities[:, 1] if scores.ndim == 1 else probabilities
+            values[name] = float(metric(self.codes, given, self.weights))
+        return values
+
+    def merit(self, values: Values) -> float:
+        """The monitored metric of an epoch, such that higher is better. An undefined one is the worst."""
+        if self.monitored is None:
+            return 0.0
+        value = values[self.monitored]
+        return -math.inf if math.isnan(value) else self.metrics[self.monitored].oriented(value)
 
 
 class Trainer:
@@ -112,14 +141,21 @@ class Trainer:
     section : str
         Follows the tags of its curves.
     callbacks : sequence of Callback
+        It takes deep copies of them.
+    metrics : ValidationMetrics, optional
+    feed_for : callable, optional
+        From any bags to a `Feed` that prepares them as `feed` does its own, for whoever watches the fit.
 
     Attributes
     ----------
-    optimizer : torch.optim.Adam
+    network : MILNetwork
+    optimizer : torch.optim.Optimizer
+        The `lr` of its groups is that before the schedule and the warm-up, which multiply it.
     history : list of dict from str to float
-        Each epoch's values: "loss/training", "loss/validation" (NaN without such bags), and any that callbacks add.
+        Each epoch's values: "loss/training", "loss/validation" (NaN without such bags), "learning_rate" in its first
+        step, the mean "gradient_norm" before clipping, any `metrics`, and what the network and the callbacks add.
     best_epoch : int
-        That of the lowest validation loss, counted from 0; without validation bags, the last.
+        By the validation loss or the monitored metric, counted from 0; without validation bags, the last.
     best_weights : dict from str to tensor
         The network's state after that epoch; empty without validation bags.
     """
@@ -135,6 +171,8 @@ class Trainer:
         checkpoint: str | None = None,
         section: str = "",
         callbacks: Sequence[Callback] = (),
+        metrics: ValidationMetrics | None = None,
+        feed_for: Callable[[Bags], Feed] | None = None,
     ) -> None:
         self.feed = feed
         self.recipe = recipe
@@ -142,22 +180,32 @@ class Trainer:
         self.validation = np.flatnonzero(is_validation)
         self.checkpoint = checkpoint
         self.section = section
-        self.callbacks = callbacks
+        self.metrics = metrics
+        self.feed_for = feed_for
         self.device = feed.device
         self._first_weights = network.state_dict()  # they stay behind on the host
         self.network = network.to(self.device)
-        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        if not trainable:
+        self._trainable: list[Tensor] = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        if not self._trainable:
             raise InputError("the network has no parameter to learn")
-        self.n_weights = sum(parameter.numel() for parameter in trainable)
+        self.n_weights = sum(parameter.numel() for parameter in self._trainable)
         self.y = torch.tensor(y).to(self.device)
-        self.weights = torch.tensor(weights).to(self.device, trainable[0].dtype)
-        fused = self.device.type in ("cpu", "cuda")
-        self.optimizer = torch.optim.Adam(trainable, recipe.lr, weight_decay=recipe.weight_decay, fused=fused)
-        self.history: list[dict[str, float]] = []
+        self.weights = torch.tensor(weights).to(self.device, self._trainable[0].dtype)
+        self._given_callbacks = list(callbacks)
+        self._begin()
+
+    def _begin(self) -> None:
+        self.optimizer = self.recipe.new_optimizer(self._trainable)
+        self.callbacks = copy.deepcopy(self._given_callbacks)
+        self.history: list[Values] = []
         self.best_epoch = -1
         self.best_weights: dict[str, Tensor] = {}
         self.stopped = False
+
+    def notify(self, hook: str, callbacks: Sequence[Callback] | None = None) -> None:
+        """Call a hook of some callbacks, or by default of the user's."""
+        for callback in self.callbacks if callbacks is None else callbacks:
+            getattr(callback, hook)(self)
 
     def stop(self) -> None:
         """Begin no further epoch of this network. Any others in its stack go on."""
@@ -171,11 +219,15 @@ class Trainer:
     def restart(self) -> None:
         """Undo all training of a network that is not on the host."""
         self.network.load_state_dict(self._first_weights)
-        self.optimizer.state.clear()
-        self.optimizer.param_groups[0].update(self.optimizer.defaults)
-        self.history = []
-        self.best_weights = {}
-        self.stopped = False
+        self._begin()
+
+    def rate_factors(self) -> np.ndarray:
+        """The factor on the learning rate in each step of the next epoch."""
+        return self.recipe.rate_factors(len(self.history), math.ceil(len(self.train) / self.recipe.batch_size))
+
+    def first_rate(self) -> float:
+        """The learning rate of the next step."""
+        return float(self.optimizer.param_groups[0]["lr"] * self.rate_factors()[0])
 
     def batches(self) -> list[np.ndarray]:
         """The training bags in the next epoch's order, cut into batches."""
@@ -198,6 +250,25 @@ class Trainer:
         """The instances that the next epoch trains on, unless it takes all."""
         return None if self.recipe.sample is None else Sample(self.recipe.sample, self.recipe.seed, len(self.history))
 
+    def training_bags(self, plan: Sequence[np.ndarray], with_attrs: bool = True) -> Iterator[tuple[Bags, Tensor]]:
+        """What the `feed` gives for a plan, as the next epoch trains on it: sampled and augmented."""
+        fed = self.feed(plan, self.sample(), with_attrs)
+        if not self.recipe.augment:
+            return fed
+        return ((self._augmented(bags, indices), own) for indices, (bags, own) in zip(plan, fed, strict=True))
+
+    def _augmented(self, bags: Bags, indices: np.ndarray) -> Bags:
+        augment = self.recipe.augment
+        seed, epoch = self.recipe.seed, len(self.history)
+        n_features = self.feed.bags.n_features
+        if callable(augment):
+            streams = [Stream(seed, epoch, AS_ENCODER, bag) for bag in indices.tolist()]
+            return changed_by(augment, bags, n_features, streams)
+        places = self.feed.send(row_ranges(self.feed.bags.starts[indices], bags.sizes))
+        x = changed(bags.x[:, :n_features], augment or {}, places, seed, epoch)
+        has_covariates = self.feed.width > n_features
+        return bags.with_features(torch.cat([x, bags.x[:, n_features:]], 1) if has_covariates else x, bags.schema)
+
     def training_sizes(self) -> np.ndarray:
         """How many instances of each bag an epoch trains on."""
         return self.feed.bags.sizes.clip(0, self.recipe.sample)
@@ -214,8 +285,8 @@ class Trainer:
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     @torch.no_grad()
-    def evaluate(self, function: Callable[[Bags, Tensor], Tensor], indices: np.ndarray) -> np.ndarray:
-        """A number for each of some bags, with the network in evaluation mode.
+    def evaluate(self, function: Callable[[Bags, Tensor], Tensor], indices: np.ndarray, width: int) -> np.ndarray:
+        """A row of `width` numbers for each of some bags, with the network in evaluation mode.
 
         `function` gives those of a micro-batch, from its bags and their indices. Every process computes its share,
         and gets them all.
@@ -224,10 +295,10 @@ class Trainer:
         self.network.eval()
 
         def attempt() -> np.ndarray:
-            values = self.weights.new_zeros(len(sizes))
-            with drawing_from(Stream(self.recipe.seed), self.network):
+            values = self.weights.new_zeros((len(sizes), width))
+            with drawing_from(Stream(self.recipe.seed), self.network), in_pieces(self.network):
                 for bags, own in self.feed(self.own_micro_batches(indices, sizes)):
-                    values.index_copy_(0, own, function(bags, own).to(values.dtype))
+                    values.index_copy_(0, own, function(bags, own).reshape(-1, width).to(values.dtype))
             return processes.total(values).double().cpu().numpy()[indices]
 
         return self.feed.retry(attempt, sizes[indices])
@@ -246,18 +317,30 @@ class Trainer:
         codes = self.y.cpu().numpy().copy()
         weights = self.weights.double().cpu().numpy()
         for part in filter(len, (self.train, self.validation)):
-            logits = self.evaluate(lambda bags, _: self.network(bags), part)
+            logits = self.evaluate(lambda bags, _: self.network(bags), part, 1)[:, 0]
             codes[part] = target.with_baseline(codes[part], logits, weights[part])
         self.y = torch.tensor(codes).to(self.device)
 
-    def record(self, training_loss: float, validation_loss: float) -> None:
+    @property
+    def n_measured_logits(self) -> int:
+        """How many logits of each validation bag the `metrics` need."""
+        return self.metrics.target.n_outputs if self.metrics else 0
+
+    def validation_values(self, rows: np.ndarray) -> Values:
+        """The validation loss and the metrics, from a row for each such bag: its weighted loss, and its logits."""
+        values = {VALIDATION_LOSS: float(rows[:, 0].mean()) if len(rows) else math.nan}
+        if self.metrics and math.isfinite(values[VALIDATION_LOSS]):
+            values |= self.metrics.measure(rows[:, 1] if self.n_measured_logits == 1 else rows[:, 1:])
+        return values
+
+    def record(self, values: Values) -> None:
         """Add the epoch that has just ended to the history. Raise `InputError` if it has diverged."""
         epoch = len(self.history) + 1
-        if not math.isfinite(training_loss):
-            raise InputError(f"the loss was {training_loss} in epoch {epoch}; {DIVERGED}")
-        if len(self.validation) and not math.isfinite(validation_loss):
-            raise InputError(f"the validation loss was {validation_loss} in epoch {epoch}; {DIVERGED}")
-        self.history.append({TRAINING_LOSS: training_loss, VALIDATION_LOSS: validation_loss})
+        if not math.isfinite(values[TRAINING_LOSS]):
+            raise InputError(f"the loss was {values[TRAINING_LOSS]} in epoch {epoch}; {DIVERGED}")
+        if len(self.validation) and not math.isfinite(values[VALIDATION_LOSS]):
+            raise InputError(f"the validation loss was {values[VALIDATION_LOSS]} in epoch {epoch}; {DIVERGED}")
+        self.history.append(values)
 
     def loss_history(self) -> np.ndarray:
         """The training and the validation losses, of shape (epochs run, 2)."""
@@ -266,9 +349,9 @@ class Trainer:
     def outcome(self) -> Outcome:
         """What the fit has given, on the host. Raise `InputError` if it has overflowed."""
         # No loss follows the last step. And a weight whose squared gradient was infinite has not moved since.
-        squares = [state["exp_avg_sq"] for state in self.optimizer.state.values()]
-        finite = [values.isfinite().all() for values in (*self.optimizer.param_groups[0]["params"], *squares)]
+        squares = [state["exp_avg_sq"] for state in self.optimizer.state.values() if "exp_avg_sq" in state]
+        finite = [values.isfinite().all() for values in (*self._trainable, *squares)]
         if not torch.stack(finite).all():
             raise InputError(f"the network's gradients overflowed; {DIVERGED}")
         weights = {key: value.cpu().numpy() for key, value in self.network.state_dict().items()}
-        return Outcome(weights, self.loss_history(), self.best_epoch)
+        return Outcome(weights, self.history, self.best_epoch, self.callbacks)

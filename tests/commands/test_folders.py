@@ -28,7 +28,8 @@ def files(folder):
     """The content of each file of the run that is in a folder."""
     below = [path for path in folder.rglob("*") if path.is_file()]
     names = [path.relative_to(folder).as_posix() for path in below]
-    return {name: (folder / name).read_bytes() for name in names if not name.startswith(("earlier_runs", ".lock"))}
+    own = [name for name in names if not name.startswith(("earlier_runs", ".lock"))]
+    return {name.replace(".hidden.", ".tfevents."): (folder / name).read_bytes() for name in own}
 
 
 def test_a_second_run_moves_the_first_aside_whole(command, table, capsys):
@@ -184,7 +185,7 @@ def test_a_folder_that_takes_no_file_is_refused(command, table, monkeypatch, cod
     "place",
     [
         "milgpu.report.board.SummaryWriter.__init__",
-        "milgpu.report.board.SummaryWriter.add_scalar",
+        "torch.utils.tensorboard.FileWriter.add_summary",
         "milgpu.report.board.SummaryWriter.add_pr_curve_raw",
         "tensorboard.summary.writer.record_writer.RecordWriter.flush",
     ],

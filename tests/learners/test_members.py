@@ -58,7 +58,7 @@ def test_the_file_of_one_member_has_its_network_as_the_first_release_wrote_it(tm
             header = json.loads(file.metadata()["milgpu"])
             network = sorted(filter(re.compile(r"model\.(weights|history)_").match, file.keys()))
             shapes = {name: file.get_tensor(name).shape for name in network}
-            return header["state"].keys() - {"training_bags_"}, shapes
+            return header["state"].keys() - {"training_bags_", "curves_"}, shapes
 
     old = FIXTURES / "v1/ABMIL.safetensors"
     data = milgpu.read(FIXTURES / "v1/bags.csv", label="effect", positive="binds", impute="median")

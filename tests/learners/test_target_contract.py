@@ -11,10 +11,10 @@ from sklearn.model_selection import cross_val_score
 
 import milgpu
 from milgpu.core.targets import MultiClass, MultiLabel, Regression, Survival
-from milgpu.learners import LEARNERS, MILR, SIL, Thresholded
+from milgpu.learners import MILR, SIL, Thresholded
 from milgpu.learners.base import Job, fit_jobs
 from milgpu.runtime.errors import DataWarning, InputError
-from tests.helpers import DEEP, UNWEIGHTED, arrays, each, make, with_target
+from tests.helpers import DEEP, LEARNERS, UNWEIGHTED, arrays, each, make, with_target
 
 KINDS = {"classes": MultiClass, "multilabel": MultiLabel, "regression": Regression, "survival": Survival}
 OWN = [name for name in LEARNERS if name not in ("Thresholded", "Calibrated", "MIEnsemble")]

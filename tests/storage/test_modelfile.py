@@ -15,6 +15,7 @@ from milgpu.preprocessing.drift import warn_if_seen
 from milgpu.runtime.errors import DataWarning
 from milgpu.storage import modelfile
 from tests.fixtures import add_v2
+from tests.fixtures.add import with_positions
 from tests.fixtures.add_targets import bags_of
 from tests.helpers import NAMES, make, planted
 
@@ -70,7 +71,7 @@ def test_every_learner_has_a_stored_model():
 def test_stored_models_still_open(path):
     model = milgpu.load(path)
     assert type(model).__name__ == path.stem.partition("-")[0]  # a variant follows the dash
-    bags = milgpu.read(FIXTURES / "v1/bags.csv", like=model).bags
+    bags = with_positions(milgpu.read(FIXTURES / "v1/bags.csv", like=model).bags, model)
     np.testing.assert_allclose(np.concatenate(model.bag_and_instance_scores(bags)), STORED[path], atol=1e-9)
     assert model.classes_.tolist() == ["inert", "binds"]
 

@@ -91,7 +91,7 @@ def test_a_learner_trains_on_samples_and_validates_and_scores_on_all():
     ).without_cuts()
     learner.fit(arrays, [0, 1] * 4, validation=np.arange(8) >= 6)
     assert max(seen[True]) == 14  # the budget counts the sampled instances
-    assert 30 in seen[False]
+    assert 10 in seen[False]  # a whole bag, in three pieces
     assert learner.instance_scores(arrays).shape == (240,)
 
 

@@ -282,7 +282,7 @@ def test_each_curve_has_the_name_of_its_fold_and_member():
     with monitor.watch(Curves()):
         histories = [fit.model.history_ for fit in fit_jobs(DATA.bags, jobs)]
     names = ["fold_0", "fold_1", "fold_2", "fold_3/member_0", "fold_3/member_1"]
-    assert len(points) == 2 * len(names)
+    assert len(points) == 4 * len(names)  # two losses, the learning rate and the norm
     for name, history in zip(names, [*histories[:3], *histories[3]], strict=True):
         np.testing.assert_array_equal([points[f"loss/training/{name}"], points[f"loss/validation/{name}"]], history.T)
 

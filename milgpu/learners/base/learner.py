@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike, SparseBags, micro_batches
+from milgpu.core.neighbours import check_coords
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least, one_of
 from milgpu.core.segments import bag_max
@@ -212,6 +213,8 @@ class Learner(BagClassifier):
                 "bags of raw patches need a deep learner with an encoder=; for any other, make features with "
                 "milgpu.data.from_images, or give each bag the shape (instances, features)"
             )
+        if self.capabilities.coords:
+            check_coords(bags, type(self).__name__)
         if bags.covariates is not None and not self.capabilities.covariates:
             raise InputError(
                 f"{type(self).__name__} does not take covariates; leave them out, or use auto, boosted_trees, milr, "

@@ -1,15 +1,17 @@
 """What the deep learners share: the way from a job to a trained network and its scores."""
 
+import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from functools import partial
+from itertools import chain, groupby
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from sklearn.utils.metaestimators import available_if
-from torch import nn
+from torch import Tensor, nn
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.lazy import LazyBags
@@ -21,15 +23,19 @@ from milgpu.fitting.cuts import LEVELS, Scores
 from milgpu.fitting.stacks import fit_in_stacks
 from milgpu.fitting.steps import fit_in_steps
 from milgpu.learners.base import Capabilities, Fit, Job, Learner, Task, parameter, with_parameters
+from milgpu.learners.base.classifier import BagClassifier
 from milgpu.learners.base.learner import SCORING, intervals_parameter, refuse_shadowing, survival_loss_parameter
+from milgpu.learners.deep import going_on, settings
+from milgpu.learners.deep.going_on import Pretrained
 from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
+from milgpu.learners.deep.settings import FUNCTION
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
-from milgpu.preprocessing.preprocessor import dense, preprocessed
+from milgpu.preprocessing.preprocessor import Preprocessor, dense, preprocessed
 from milgpu.runtime import processes
 from milgpu.runtime.caller import isolated
 from milgpu.runtime.device import has_fast_bfloat16, resolve_device
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.randomness import Stream, seed_of
 from milgpu.solvers.novelty import guess_instances
 from milgpu.storage.checkpoints import Store
@@ -37,7 +43,9 @@ from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
 from milgpu.training.first_steps import train_on_guesses
 from milgpu.training.inference import embed, score
-from milgpu.training.trainer import Outcome, Recipe, Trainer
+from milgpu.training.pieces import fewest_rows, limit_rows
+from milgpu.training.recipe import OPTIMIZERS, SCHEDULES, Recipe
+from milgpu.training.trainer import TRAINING_LOSS, VALIDATION_LOSS, Callback, Outcome, Trainer
 
 HOST = torch.device("cpu")
 HOST_INSTANCES = 4096  # in a micro-batch
@@ -50,6 +58,10 @@ WIDTHS = Rule(
 BACK_END = Rule("the name of a back end", lambda name: name in torch.compiler.list_backends(()))
 FEATURES_OF_USUAL = 256  # a micro-batch of patches has as many values as a usual one with this many features
 MOST_SEARCHED = 2**26  # values, among which the novel instances are looked for
+HOST_ACTIVATIONS = 2**28  # bytes, that a user's encoder may fill at a time
+SHARE_OF_CARD = 8  # and on a GPU, such a part of all its memory. What is free must not decide the model.
+FEWEST_IN_PIECE = 4  # instances, so that no piece is too small for batch normalisation
+TRAINING_ONLY = ("optimizer", "schedule", "monitor", "augment")  # whose functions a prediction does not need
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
 
 
@@ -76,15 +88,51 @@ class DeepLearner(Learner):
         after a member has stopped.
     best_epoch_ : int
         The epoch whose weights were kept, from 0. With several `members`, an array of shape (members,).
+    curves_ : dict from str to ndarray of shape (epochs run,)
+        Every named value of the history, as `Trainer.history` lists them; with a leading axis as in `history_`.
+    inherited_ : dict
+        Only with `init_from`: the parameters, such as `hidden`, whose values came from that model.
     """
 
     epochs: int = parameter(default=30, allowed=at_least(1), help="The most passes over the training bags.")
-    batch_size: int = parameter(default=8, allowed=at_least(1), help="The number of bags in a step of Adam.")
+    batch_size: int = parameter(default=8, allowed=at_least(1), help="The number of bags in a step of the optimizer.")
     lr: float = parameter(
-        default=5e-4, allowed=POSITIVE, search=Range(1e-4, 3e-3, log=True), help="The learning rate of Adam."
+        default=5e-4, allowed=POSITIVE, search=Range(1e-4, 3e-3, log=True), help="The learning rate, at its highest."
     )
     weight_decay: float = parameter(
-        default=1e-4, allowed=NOT_NEGATIVE, search=Range(1e-5, 1e-2, log=True), help="The L2 penalty on all weights."
+        default=1e-4,
+        allowed=NOT_NEGATIVE,
+        search=Range(1e-5, 1e-2, log=True),
+        help="On all weights. Under Adam it is an L2 penalty. AdamW shrinks them by `lr * weight_decay` in each step.",
+    )
+    optimizer: str | Callable[..., torch.optim.Optimizer] = parameter(
+        default="adam",
+        allowed=one_of(*OPTIMIZERS) | FUNCTION,
+        help="A function, such as `torch.optim.SGD`, is called as `optimizer(parameters, lr=, weight_decay=)`.",
+    )
+    schedule: str | Callable[[float], float] | None = parameter(
+        default=None,
+        allowed=one_of(None, *SCHEDULES) | FUNCTION,
+        help='How the learning rate changes from step to step, after any warm-up. "cosine" and "linear" fall to zero '
+        "by the last epoch. A function takes the share of those steps that are done, and gives a factor on `lr`.",
+    )
+    warmup: float = parameter(
+        default=0,
+        allowed=NOT_NEGATIVE,
+        help="The number of epochs over which the learning rate rises evenly to `lr`. A number below 1 is a share of "
+        "all the epochs.",
+    )
+    clip: float | None = parameter(
+        default=None,
+        allowed=POSITIVE | one_of(None),
+        help="A step's gradient is scaled down to this norm, which is taken over all the weights.",
+    )
+    augment: str | Mapping[str, float] | Callable[[Tensor], Tensor] | None = parameter(
+        default=None,
+        allowed=settings.AUGMENTATION | FUNCTION,
+        help='Changes the scaled training instances anew in each epoch. "noise" adds normal noise, and "mask" sets '
+        "values to zero; by name, each has a strength of 0.1. A function gets one bag's instances as a tensor, in the "
+        "shape that the encoder takes, and returns such a tensor.",
     )
     hidden: Sequence[int] = parameter(
         default=(256, 128), allowed=WIDTHS, help="The ReLU layers of the encoder, which embeds each instance."
@@ -101,8 +149,9 @@ class DeepLearner(Learner):
     max_instances: int | None = parameter(
         default=None,
         allowed=at_least(1) | one_of(None),
-        help="A batch is cut into micro-batches of at most this many instances, whose gradients are summed. A bag is "
-        f"never cut. None is {HOST_INSTANCES:,} on the CPU and {DEVICE_INSTANCES:,} elsewhere.",
+        help="A batch is cut into micro-batches of at most this many instances, whose gradients are summed. A larger "
+        "bag is pooled whole, but goes through an `encoder` or a `scorer` of yours in pieces. None is "
+        f"{HOST_INSTANCES:,} on the CPU and {DEVICE_INSTANCES:,} elsewhere, and for those pieces as many as fit.",
     )
     sample: int | None = parameter(
         default=None,
@@ -115,10 +164,33 @@ class DeepLearner(Learner):
         allowed=SHARE | one_of("auto"),
         help="The share of the training bags that is set aside to stop early and keep the best epoch. With 0, all bags "
         f'train for all epochs. "auto" is {AUTO_SHARE} if every class has 500 bags, or survival labels have 50 '
-        "events, and else 0, since the validation loss would be mostly noise.",
+        "events, or there is a `monitor`; and else 0, since the validation loss would be mostly noise.",
     )
     patience: int = parameter(
-        default=10, allowed=at_least(1), help="Training stops after this many epochs without a lower validation loss."
+        default=10, allowed=at_least(1), help="Training stops after this many epochs without a better one."
+    )
+    monitor: str | Callable[[np.ndarray, np.ndarray], float] = parameter(
+        default="loss",
+        allowed=one_of("loss") | settings.METRIC_NAME | FUNCTION,
+        help='What decides the best epoch, on the validation bags: their loss, a metric such as "bag_auc", or a '
+        "function of their labels' codes and their scores, which is higher for a better model. The loss breaks ties.",
+    )
+    callbacks: Sequence[Callback] = parameter(
+        default=(),
+        allowed=settings.CALLBACKS,
+        help="They watch or steer the training. Each network gets copies of them, and `callbacks_` has the model's.",
+    )
+    init_from: Any = parameter(
+        default=None,
+        allowed=going_on.SOURCE,
+        help="A model to go on from. The new network starts with its weights, and keeps its scaling and the widths of "
+        "its layers. For other classes or another target, the last layer is new.",
+    )
+    freeze: bool | str | Sequence[str] | None = parameter(
+        default=None,
+        allowed=going_on.PARTS,
+        help='The parts that do not learn, by their names in the network: "encoder", "encoder.0", "attention" and so '
+        "on. True is the encoder.",
     )
     class_weight: dict[Any, float] | str | None = parameter(
         default=None, allowed=CLASS_WEIGHT, help='The weight of each class in the loss. "balanced" evens them out.'
@@ -147,6 +219,7 @@ class DeepLearner(Learner):
     intervals: int = intervals_parameter()
     best_epoch_: int | np.ndarray = field(init=False)
     _kept: _KeptNetwork | None = field(default=None, init=False)
+    _callbacks: list[Any] | None = field(default=None, init=False)
 
     capabilities = Capabilities(targets=KINDS, weights=True, covariates=True, log_odds=True, streams=True)
 
@@ -155,6 +228,17 @@ class DeepLearner(Learner):
         super().__init_subclass__(**options)
         cls.capabilities = replace(cls.capabilities, streams=True, log_odds=True)
         refuse_shadowing(cls, "_trainers", by=["_fit", "fit_batch", *SCORING], remedy="build_network")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_model = name == "init_from" and isinstance(value, BagClassifier)
+        super().__setattr__(name, Pretrained(value) if is_model else value)
+
+    @property
+    def callbacks_(self) -> list[Any]:
+        """The network's copies of the `callbacks`, as training left them; with several `members`, a list for each."""
+        if self._callbacks is None:
+            raise AttributeError("callbacks_: this model was not fitted in this process")
+        return self._callbacks
 
     def build_network(self, encoder: nn.Module, width: int, outputs: int) -> MILNetwork:
         """A new network around a new encoder.
@@ -191,7 +275,52 @@ class DeepLearner(Learner):
 
     @classmethod
     def _fit_jobs(cls, bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
-        return fit_in_steps(bags, jobs, fit_in_stacks)
+        for _, alike in groupby(jobs, lambda job: job.learner.init_from):
+            first = next(alike)
+            yield from fit_in_steps(first.learner._in_layout_of_source(bags), chain([first], alike), fit_in_stacks)  # noqa: B031
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        settings.check_callbacks(self.callbacks)
+
+    def _source(self) -> Any:
+        """The fitted learner that `init_from` names, or None."""
+        return None if self.init_from is None else going_on.source_of(self)._with(device=self.device)
+
+    def _in_layout_of_source(self, bags: Bags) -> Bags:
+        """Training bags with the features of `init_from`, as that model would read them to predict."""
+        source = self._source()
+        try:
+            return bags if source is None else source._matched(bags)
+        except InputError as error:
+            raise InputError(f"init_from does not fit the data: {error}") from error
+
+    def _take_preprocessor(self, preprocessor: Preprocessor, bags: Bags) -> None:
+        """The weights of `init_from` mean nothing under another scaling. And its bags count as seen."""
+        if (source := self._source()) is not None:
+            covariate_scaler = source._covariate_scaler()
+            if (covariate_scaler is None) != (preprocessor.covariate_scaler is None):
+                raise InputError("init_from and these bags must both have covariates, or neither")
+            seen = preprocessor.training_bags.after(getattr(source, "training_bags_", None))
+            preprocessor = Preprocessor(source.scaler_.for_bags(bags), covariate_scaler, seen)
+            self.inherited_ = going_on.inherited_shape(self, source)
+        super()._take_preprocessor(preprocessor, bags)
+
+    def _resolved_parameters(self) -> dict[str, Any]:
+        """For a fingerprint, `init_from` is that model's numbers, whatever its file is called."""
+        source = self._source()
+        return {} if source is None else {"init_from": [source.weights_, source.scaler_.shift, source.scaler_.scale]}
+
+    def _stored_as(self) -> Self:
+        """A model file has only a note of the code and the models that served in training alone."""
+        given = {name: getattr(self, name) for name in TRAINING_ONLY}
+        notes: dict[str, Any] = {name: "a function, which was not stored" for name in given if callable(given[name])}
+        if self.callbacks and not isinstance(self.callbacks, str):
+            notes["callbacks"] = f"{listed(type(own).__name__ for own in self.callbacks)}, which were not stored"
+        if not isinstance(self.init_from, str | None):
+            is_model = isinstance(self.init_from, Pretrained)
+            notes["init_from"] = "a model, which was not stored" if is_model else os.fspath(self.init_from)
+        return self._with(**notes) if notes else self
 
     def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
         """Half of the bags, since a network's cuts should cost less than the network."""
@@ -307,10 +436,11 @@ class DeepLearner(Learner):
     def _forget(self) -> None:
         super()._forget()
         self._kept = None
+        self._callbacks = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the weights once, and nothing on a device."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_kept", "_callbacks")}
 
     def _trainers(self, bags: Bags, task: Task, store: Store | None) -> Iterator[Trainer]:
         """The trainer of each member, for a task's training bags. The first is that of `members=1`."""
@@ -318,6 +448,7 @@ class DeepLearner(Learner):
         if first_seed is None:
             first_seed = int.from_bytes(processes.from_first(np.random.default_rng().bytes(4)))
         feed = self._feed(bags, reused=True)
+        source = self._source()
         for member in range(self.members):
             seed = seed_of(first_seed, member) if member else first_seed
             aside = self._set_aside(task, seed)
@@ -333,8 +464,35 @@ class DeepLearner(Learner):
                 name = name_for(aside)
             section = f"{task.name}/member_{member}".lstrip("/") if self.members > 1 else task.name
             network, codes, weights, recipe = self._setup(feed, task.y, seed, task.weights)
-            self._start_from_novel(network, feed.bags, task.y, np.flatnonzero(~aside), seed)
-            yield Trainer(network, feed, codes, weights, recipe, aside, name, section)
+            feed.max_instances = int(min(feed.max_instances, fewest_rows(network)))
+            going_on.freeze(network, self.freeze)
+            if source is None:
+                self._start_from_novel(network, feed.bags, task.y, np.flatnonzero(~aside), seed)
+            else:
+                self._start_from(source, network, member)
+            metrics = settings.validation_metrics(self, task, aside)
+            yield Trainer(
+                network, feed, codes, weights, recipe, aside, name, section, self.callbacks, metrics, self._feed_for
+            )
+
+    def _feed_for(self, bags: Bags) -> Feed:
+        """The feed of any bags, while the model is still in training."""
+        return self._feed(self._matched(bags, compare=False))
+
+    def _start_from(self, source: Any, network: MILNetwork, member: int) -> None:
+        """Give a new network the weights of a fitted learner's; of several members, those of each in turn."""
+        theirs = source._with(device="cpu").network()
+        theirs = theirs.members[member % source.members] if source.members > 1 else theirs
+        fresh: set[str] = set()
+        has_fixed_outputs = isinstance(getattr(self, "scorer", None), nn.Module)
+        if not going_on.is_same_question(self.target_, source.target_) and not has_fixed_outputs:
+            with Stream(0).redirected():
+                fresh = going_on.head_names(self._shaped()._build)
+        going_on.take_weights(network, theirs, fresh)
+
+    def _shaped(self) -> Self:
+        """This learner with the parameters that shape its network, some of which may have come from `init_from`."""
+        return self._with(**self.inherited_) if getattr(self, "inherited_", None) else self
 
     def _start_from_novel(self, network: MILNetwork, bags: Bags, y: np.ndarray, train: np.ndarray, seed: int) -> None:
         """Where large positive bags have instances unlike any in the negative ones, teach a new network those first.
@@ -354,15 +512,24 @@ class DeepLearner(Learner):
 
     def _keep(self, outcomes: list[Outcome]) -> None:
         """Set the fitted attributes from the outcome of each member."""
+        names = dict.fromkeys(name for outcome in outcomes for values in outcome.history for name in values)
+        shape = (len(outcomes), max(len(outcome.history) for outcome in outcomes))
+        curves = {name: np.full(shape, np.nan) for name in (TRAINING_LOSS, VALIDATION_LOSS, *names)}
+        for member, outcome in enumerate(outcomes):
+            for epoch, values in enumerate(outcome.history):
+                for name, value in values.items():
+                    curves[name][member, epoch] = value
         if len(outcomes) == 1:
-            self.weights_, self.history_, self.best_epoch_ = outcomes[0]
-            return
-        self.weights_ = {}
-        self.history_ = np.full((len(outcomes), max(len(outcome.history) for outcome in outcomes), 2), np.nan)
-        self.best_epoch_ = np.array([outcome.best_epoch for outcome in outcomes])
-        for member, (weights, history, _) in enumerate(outcomes):
-            self.weights_ |= {f"members.{member}.{key}": value for key, value in weights.items()}
-            self.history_[member, : len(history)] = history
+            self.weights_, _, self.best_epoch_, self._callbacks = outcomes[0]
+            self.curves_ = {name: values[0] for name, values in curves.items()}
+        else:
+            self.weights_ = {}
+            for member, outcome in enumerate(outcomes):
+                self.weights_ |= {f"members.{member}.{key}": value for key, value in outcome.weights.items()}
+            self.best_epoch_ = np.array([outcome.best_epoch for outcome in outcomes])
+            self._callbacks = [outcome.callbacks for outcome in outcomes]
+            self.curves_ = curves
+        self.history_ = np.stack([self.curves_[TRAINING_LOSS], self.curves_[VALIDATION_LOSS]], -1)
 
     def _set_aside(self, task: Task, seed: int) -> np.ndarray:
         """The mask of the validation bags."""
@@ -376,7 +543,7 @@ class DeepLearner(Learner):
                     f"validation must be a mask of the {len(y)} bags that leaves every class a training bag"
                 )
             return mask
-        auto_share = AUTO_SHARE if self.target_.suffices_to_validate(y) else 0.0
+        auto_share = AUTO_SHARE if self.monitor != "loss" or self.target_.suffices_to_validate(y) else 0.0
         share = auto_share if isinstance(self.validation, str) else self.validation
         return hold_out(strata, share, task.groups, np.random.default_rng(seed)) if share else np.zeros(len(y), bool)
 
@@ -400,9 +567,14 @@ class DeepLearner(Learner):
             compile=self.compile,
             seed=seed,
             sample=self.sample,
+            optimizer=self.optimizer,
+            schedule=self.schedule or "constant",
+            warmup=self.warmup * self.epochs if self.warmup < 1 else self.warmup,
+            clip=self.clip,
+            augment=settings.as_augmentation(self.augment),
         )
         network = self._new_network(seed)
-        self._start(network, bags.sizes.clip(0, self.sample))
+        self._shaped()._start(network, bags.sizes.clip(0, self.sample))
         for module in network.modules():
             if isinstance(module, CovariateEncoder):
                 module.mute(network)
@@ -413,7 +585,7 @@ class DeepLearner(Learner):
 
     def _new_network(self, seed: int) -> MILNetwork:
         with Stream(seed).redirected():
-            network = self._build(self.target_.n_outputs).to(self._dtype())
+            network = self._shaped()._build(self.target_.n_outputs).to(self._dtype())
         network.learner_target = self.target_
         return network
 
@@ -436,10 +608,20 @@ class DeepLearner(Learner):
             encoder: nn.Module = PatchEncoder(made(self.encoder, patch_shape[2]), patch_shape)
         else:
             encoder = made(self.encoder, self.n_features_in_)
-        shape = probe(encoder, self.n_features_in_, "encoder")
+        shape = self._probe(encoder, self.n_features_in_, "encoder")
         if len(shape) != 1:
             raise InputError(f"the encoder must give (instances, width); it gave an instance the shape {shape}")
         return encoder, shape[0]
+
+    def _probe(self, module: nn.Module, width: int, name: str) -> tuple[int, ...]:
+        """The shape of one instance's output from a user's module, which is told how many it may take at a time."""
+        shape, n_bytes = probe(module, width, name)
+        device = resolve_device(self.device)
+        room = HOST_ACTIVATIONS
+        if device.type == "cuda":
+            room = torch.cuda.get_device_properties(device).total_memory // SHARE_OF_CARD
+        limit_rows(module, self.max_instances or max(FEWEST_IN_PIECE, room // n_bytes))
+        return shape
 
     def _dtype(self) -> torch.dtype:
         return torch.float64 if self.precision == "float64" else torch.float32

@@ -13,7 +13,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.rules import BOOLEAN, FRACTION, Rule, at_least, one_of
 from milgpu.learners.base import parameter, with_parameters
 from milgpu.learners.deep.learner import DeepLearner
-from milgpu.learners.deep.parts import MODULE, made, probe
+from milgpu.learners.deep.parts import MODULE, made
 from milgpu.nn import (
     ABMILNetwork,
     BagNetwork,
@@ -25,6 +25,7 @@ from milgpu.nn import (
     MILNetwork,
     NoisyOrAggregator,
     SILNetwork,
+    SmMILNetwork,
     TopKAggregator,
     TransMILNetwork,
 )
@@ -67,7 +68,7 @@ class InstanceLearner(DeepLearner):
         if isinstance(self.scorer, str):
             return nn.Sequential(encoder, LinearScorer(width, outputs))
         head = made(self.scorer, width, outputs)
-        shape = probe(head, width, "scorer") or (1,)
+        shape = self._probe(head, width, "scorer") or (1,)
         if shape != (outputs,):
             raise InputError(f"for these labels the scorer must give {outputs} logits, not {shape}")
         return nn.Sequential(encoder, head)
@@ -174,6 +175,29 @@ class Conjunctive(ABMIL):
 
     def build_network(self, encoder: nn.Module, width: int, outputs: int) -> MILNetwork:
         return ConjunctiveNetwork(encoder, width, outputs, self.attention_width, self.gated)
+
+
+@with_parameters
+class SmMIL(ABMIL):
+    """Attention pooling after each embedding has been smoothed with its neighbours', by the bags' `coords`.
+
+    It suits instances whose labels come in runs or regions, such as the slices of a scan or the tiles of a slide. An
+    instance is scored in its place, so its score depends on its neighbours, though never on another bag.
+
+    References
+    ----------
+    Castro-Macías, Morales-Álvarez, Wu, Molina and Katsaggelos, "Sm: enhanced localization in multiple instance learning
+    for medical imaging classification", NeurIPS 2024.
+    """
+
+    steps: int = parameter(
+        default=10, allowed=at_least(1), help="Of the smoothing. Each reaches one neighbour farther."
+    )
+
+    capabilities = WITH_ATTENTION.extended(coords=True)
+
+    def build_network(self, encoder: nn.Module, width: int, outputs: int) -> MILNetwork:
+        return SmMILNetwork(encoder, width, outputs, self.attention_width, self.gated, self.steps)
 
 
 @with_parameters

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from milgpu.core.parameters import module_arguments
 from milgpu.core.rules import Rule
@@ -22,14 +23,31 @@ def made(module: nn.Module | Callable[..., nn.Module], *arguments: int) -> nn.Mo
     return copy.deepcopy(module).cpu() if isinstance(module, nn.Module) else module(*arguments)
 
 
-def probe(module: nn.Module, width: int, name: str) -> tuple[int, ...]:
-    """The shape of a module's output for one instance of `width` features. `name` is the module's, for a message."""
+def probe(module: nn.Module, width: int, name: str) -> tuple[tuple[int, ...], int]:
+    """For one instance of `width` features, the shape of a module's output, and about the bytes of its activations.
+
+    `name` is the module's, for a message.
+    """
     dtype = next(module.parameters(), torch.zeros(())).dtype
+    x = torch.zeros((2, width), dtype=dtype)
     try:
-        with torch.no_grad():
-            return tuple(module.eval()(torch.zeros((2, width), dtype=dtype)).shape[1:])
+        with torch.no_grad(), _CountingBytes() as counter:
+            shape = tuple(module.eval()(x).shape[1:])
     except RuntimeError as error:
         raise InputError(f"the {name} does not take instances of {width} features: {error}") from error
+    return shape, (x.nbytes + counter.n_bytes) // len(x)
+
+
+class _CountingBytes(TorchFunctionMode):
+    """Adds up the sizes of the tensors that torch's functions make."""
+
+    n_bytes = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result._base is None and not any(result is given for given in args):
+            self.n_bytes += result.numel() * result.element_size()
+        return result
 
 
 def with_arguments(part: Any, changes: dict[str, Any], name: str) -> Any:
