@@ -118,26 +118,19 @@ def _digit_bags(rows: np.ndarray, sought: list[int], count: int, rng: np.random.
 
 
 def going_on(settings: Settings) -> Iterator[Row]:
-    tasks = {
-        "from other classes, with this one among them": [1, 3, 5, 8],
-        "from another digit": [3],
-        "from the same": [8],
-    }
-    for task, sought in tasks.items():
+    tasks = {"from the same digit": slice(0, 1), "from five classes, with its digit": slice(0, 4)}
+    tasks["from five other classes"] = slice(1, 5)
+    for task, part in tasks.items():
         aucs: dict[str, list[float]] = {}
         for seed in range(settings.seed, settings.seed + 5):
             rng = np.random.default_rng(seed)
+            digits = rng.permutation(10).tolist()
             related, few, held_out = np.array_split(rng.permutation(1797), 3)
             plain: dict[str, Any] = {"random_state": seed, "threshold": None, "device": settings.device}
-            source = ABMIL(epochs=10, **plain).fit(*_digit_bags(related, sought, 2000, rng))
-            train, (bags, y) = _digit_bags(few, [8], 20, rng), _digit_bags(held_out, [8], 1000, rng)
-            starts: dict[str, dict[str, Any]] = {
-                "fresh": {},
-                "init_from": {"init_from": source},
-                "and freeze": {"init_from": source, "freeze": True},
-            }
-            for name, start in starts.items():
-                model = ABMIL(**start, **plain).fit(*train)
+            source = ABMIL(**plain).fit(*_digit_bags(related, digits[part], 2000, rng))
+            train, (bags, y) = _digit_bags(few, digits[:1], 20, rng), _digit_bags(held_out, digits[:1], 1000, rng)
+            for name, start in (("fresh", None), ("init_from", source), ("and freeze", source)):
+                model = ABMIL(init_from=start, freeze=name == "and freeze", **plain).fit(*train)
                 aucs.setdefault(name, []).append(roc_auc_score(y, model.decision_function(bags)))
         for name, own in aucs.items():
             wins = np.greater(own, aucs["fresh"]).sum()

@@ -47,5 +47,6 @@ hydra:
       search     none, random, grid      calibration  none, sigmoid
       threshold  auto, none, bags, one_sided
 
+      repeat=FOLDER runs an earlier run again, and says what has changed since.
       Also: cv.folds, cv.repeats, cv.keep_models, importance, resamples, seed, device, hydra.run.dir.
       Add `--cfg job` to see every key, and `--config-dir DIR` for choices of your own.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from milgpu.cli import command
 from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
+from milgpu.cli.sweeps import never_ran
 from milgpu.report.run_folder import FIGURES, as_list
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -24,22 +25,30 @@ def main(settings: dict[str, Any]) -> None:
     from milgpu.core.rules import FRACTION, at_least, one_of
     from milgpu.core.targets import METRICS
     from milgpu.report.comparison import figures, latex, outputs
-    from milgpu.report.comparison.findings import Comparison, find_reference
-    from milgpu.report.comparison.runs import name_runs
+    from milgpu.report.comparison.findings import Comparison
+    from milgpu.report.comparison.names import name_runs, relabel
+    from milgpu.report.comparison.runs import without_repetitions
 
     measures = as_list(settings["measures"])
     for measure in measures:
         one_of(*METRICS).check("a measure", measure)
     at_least(1).check("resamples", settings["resamples"])
     FRACTION.check("alpha", settings["alpha"])
+    rename = settings.get("rename") or {}
+    if not isinstance(rename, dict):
+        raise InputError(
+            f"rename must be a dict from old names to new ones, as in 'rename={{sil:SIL}}'; got {rename!r}"
+        )
 
     seed = secrets.randbits(32) if settings["seed"] is None else settings["seed"]  # one for all, so that they pair
     runs, unfinished = _read_runs(as_list(settings["runs"]), measures, settings["resamples"], seed)
     name_runs(runs)
     of_other_targets = [metric.partition("_")[2] for run in runs for metric in run.intervals]
     measures = list(dict.fromkeys([*measures, *of_other_targets]))
-    reference = find_reference(settings.get("reference"), runs)
-    comparison = Comparison(runs, unfinished, measures, settings["alpha"], reference)
+    order, reference = relabel(runs, rename, as_list(settings.get("order") or []), settings.get("reference"))
+    runs, repeated = without_repetitions(runs)
+    absent = list(never_ran(as_list(settings["runs"])))
+    comparison = Comparison(runs, unfinished, measures, settings["alpha"], reference, order, absent, repeated)
 
     folder = run_folder()
     outputs.write_results(folder / "results.csv", comparison)

@@ -28,6 +28,7 @@ def main(settings: dict[str, Any]) -> None:
     from milgpu.evaluation.validation import evaluate
     from milgpu.preprocessing.drift import warn_if_seen
     from milgpu.report import terminal
+    from milgpu.report.provenance import provenance
 
     check_reporting(settings)
     device = command.announce_device(settings["device"])
@@ -48,6 +49,7 @@ def main(settings: dict[str, Any]) -> None:
         about = {"command": "predict", "choices": command.choices(), "device": str(device), "model": settings["model"]}
         paths = [str(Path(str(name)).expanduser().resolve()) for name in as_list(settings["model"])]
         about |= {"model_paths": paths, "settings": settings, "seconds": seconds}
+        about["provenance"] = provenance(settings, model, [data], device)
         _, bag_scores = result.pooled("bag")
         log.info("bags predicted: %s", result.target.summarise(bag_scores))
         report(result, settings, about, sets_threshold(model), held_out=False)

@@ -3,6 +3,7 @@
 The library is imported inside the functions, so that `--help` and a mistyped key answer without loading torch.
 """
 
+import random
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,30 +17,64 @@ from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
 if TYPE_CHECKING:
+    import torch
+    from omegaconf import DictConfig
+
     from milgpu.core.dataset import Dataset
     from milgpu.core.targets import Target
     from milgpu.evaluation.results import Result
     from milgpu.learners import BagClassifier
 
 
-@command.entry_point("train")
-def main(settings: dict[str, Any]) -> float:
-    """Run one job, and return the held-out figure that `metric` names, for a sweeper."""
+def _prepare(config: "DictConfig") -> None:
+    if config.get("search"):
+        from milgpu.cli.learners import close_set_parameters
+
+        close_set_parameters(config)
+
+
+def _is_same(settings: dict[str, Any], facts: dict[str, Any]) -> bool:
+    """Whether a finished run had the identity that this job would have."""
     import torch
 
+    from milgpu.report.provenance import provenance
+
+    host = torch.device("cpu")
+    learner = _seeded_learner(settings, host)
+    data = [own for own in load_data(settings["dataset"]) if own is not None]
+    is_alike = provenance(settings, learner, data, host)["identity"] == facts["provenance"]["identity"]
+    return is_alike and facts["metric"] in facts["metrics"]
+
+
+def _seeded_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
+    """The global generators are seeded too, for whatever code of the user's draws from them."""
+    import numpy as np
+    import torch
+
+    from milgpu.cli.learners import make_learner
+    from milgpu.core.rules import SEED
+
+    SEED.check("seed", settings["seed"])
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed((settings["seed"] or 0) % 2**32)
+    return make_learner(settings, device)
+
+
+@command.entry_point("train", _prepare, _is_same)
+def main(settings: dict[str, Any]) -> float:
+    """Run one job, and return the held-out figure that `metric` names, for a sweeper."""
     from milgpu.runtime import processes
     from milgpu.storage import checkpoints
 
     device = command.announce_device(settings["device"])
-    torch.manual_seed(settings["seed"] or 0)  # for a user's modules, which the config builds
-    learner = make_learner(settings, device)
+    learner = _seeded_learner(settings, device)
     if processes.launched():
         _check_deep(learner)
     with (
         processes.joined(device) if processes.launched() else nullcontext(),
         checkpoints.keeping(run_folder() / "checkpoints", settings["checkpoint_seconds"]),
     ):
-        metric, metrics = _train(learner, settings, str(device), reports=processes.rank() == 0)
+        metric, metrics = _train(learner, settings, device, reports=processes.rank() == 0)
     if metric not in metrics:
         raise InputError(
             f"{metric} is undefined, since the held-out labels are too alike; use fewer folds or another metric"
@@ -48,9 +83,10 @@ def main(settings: dict[str, Any]) -> float:
 
 
 def _train(
-    learner: "BagClassifier", settings: dict[str, Any], device: str, reports: bool
+    learner: "BagClassifier", settings: dict[str, Any], device: "torch.device", reports: bool
 ) -> tuple[str, dict[str, float]]:
     """The name of the run's metric, and all the metrics. Without `reports`, this process only shares the fits."""
+    from milgpu.cli.learners import search_metric, searched_parameters
     from milgpu.cli.reporting import (
         check_embeds,
         check_reporting,
@@ -58,12 +94,15 @@ def _train(
         report_embeddings,
         report_importance,
         report_instances,
+        report_searches,
         sets_threshold,
     )
     from milgpu.evaluation.validation import apart_from, check_test_labels, fit_on
     from milgpu.report import terminal
     from milgpu.report.board import Board
     from milgpu.report.explanations import write_leaderboard, write_model_text
+    from milgpu.report.provenance import provenance
+    from milgpu.report.run_files import mark_finished
     from milgpu.report.watching import Watcher
 
     check_reporting(settings)
@@ -71,6 +110,7 @@ def _train(
     folder = run_folder()
     with monitor.watch(terminal.Progress()):
         data, test = load_data(settings["dataset"])
+        origin = provenance(settings, learner, [data] if test is None else [data, test], device)
     _check_measurable(settings["metric"]["name"], data if test is None else test)
     if data.labels is None:
         raise InputError("the training bags have no labels; name their column with dataset.label=")
@@ -85,11 +125,18 @@ def _train(
             fit_on(learner, data)
         return metric, result.metrics
     log.info(terminal.describe(data, target))
-    with Board(folder, settings, command.choices()) as board, monitor.watch(Watcher(board, data)):
+    searched = searched_parameters(learner)
+    about: dict[str, Any] = {
+        "command": "train",
+        "choices": command.choices(),
+        "device": str(device),
+        "settings": settings,
+    }
+    about |= {"metric": metric, "searched": searched, "provenance": origin, "finished": False}
+    with Board(folder, about) as board, monitor.watch(Watcher(board, data)):
         started = time.perf_counter()
         model, result = _held_out(learner, data, test, settings)
         seconds = round(time.perf_counter() - started, 3)
-        about = {"command": "train", "choices": command.choices(), "device": device, "settings": settings}
         report(result, settings, about | {"seconds": seconds}, sets_threshold(learner))
         board.summarise(result)
         if settings["cv"].get("keep_models") and model is None:
@@ -97,9 +144,12 @@ def _train(
         if model is None:  # only now, so that the held-out results are safe whatever happens to this fit
             with monitor.section("final"):
                 model = fit_on(learner, data)
-    if getattr(model, "best_params_", None):
-        log.info("chosen on all training bags: %s", terminal.parameters(model.best_params_))
+        chosen = getattr(model, "best_params_", {})
+        board.show_choices([fold.best_params or {} for fold in result.folds], chosen)
+    if chosen:
+        log.info("chosen on all training bags: %s", terminal.parameters(chosen))
     _save(model, folder / MODEL)
+    report_searches(result, model, search_metric(settings))
     if as_text := write_model_text(folder, model):
         log.info("the model as text: %s", as_text)
     if leaderboard := write_leaderboard(folder, model):
@@ -112,6 +162,7 @@ def _train(
         report_embeddings(model, result.data, settings)
         if settings.get("importance"):
             report_importance(result, settings, metric)
+    mark_finished(folder, {"final_params": chosen} if chosen else {})
     log.info("results: %s", folder)
     return metric, result.metrics
 
@@ -184,40 +235,6 @@ def _check_deep(learner: "BagClassifier") -> None:
 
     if not any(isinstance(part, DeepLearner) for part in (learner, *learner.get_params().values())):
         raise InputError("only the deep learners share a fit among processes; run this one without torchrun")
-
-
-def make_learner(settings: dict[str, Any], device: Any) -> "BagClassifier":
-    """The learner of a config, on `device`, inside its search, its calibration and its threshold if it has those."""
-    learner = command.build_learner(settings["learner"], device)
-    if settings["search"]:
-        learner = _search(learner, settings)
-    if settings.get("calibration"):  # a user's own config may lack the key
-        learner = build(settings["calibration"], estimator=learner)
-    if not settings["threshold"]:
-        return learner.without_cuts()
-    if "_target_" in settings["threshold"]:
-        return build(settings["threshold"], estimator=learner)
-    return learner
-
-
-def _search(learner: "BagClassifier", settings: dict[str, Any]) -> "BagClassifier":
-    from milgpu.core.spaces import grid_candidates, random_candidates
-    from milgpu.core.targets import Classes
-    from milgpu.learners.meta.search import BagSearchCV
-
-    search = settings["search"]
-    space = settings["learner"].get("space", learner.search_space()) or {}
-    if "points" in search:
-        candidates = grid_candidates(space, search["points"])
-    else:
-        candidates = random_candidates(space, search["candidates"], settings["seed"])
-    metric = settings["metric"]["name"]
-    if not metric.startswith("bag_"):  # instance labels serve for scoring alone
-        metric = Classes.default_metric
-    if settings.get("calibration") and metric.removeprefix("bag_") in Classes.probability_metrics:
-        metric = Classes.default_metric  # the probabilities come after the search
-    log.info("search: %d candidates, on %s inner folds", len(candidates), search["folds"])
-    return BagSearchCV(learner, candidates, search["folds"], metric, random_state=settings["seed"])
 
 
 def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:

@@ -173,7 +173,7 @@ def command(tmp_path, monkeypatch):
     from milgpu.cli import command
 
     def run(name, *arguments, folder="run", default_learner=False):
-        names_one = any(own.startswith(("learner=", "--config-name", "-cn")) for own in arguments)
+        names_one = any(own.startswith(("learner=", "repeat=", "--config-name", "-cn")) for own in arguments)
         if name == "train" and not (names_one or default_learner):
             arguments = ("learner=sil", *arguments) if "-m" not in arguments else (*arguments, "learner=sil")
         place = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"] if folder else []

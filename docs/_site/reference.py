@@ -27,6 +27,7 @@ PUBLIC: dict[str, str | None] = {
     "milgpu.learners.base": None,
     "milgpu.learners.svm.alternation": "AlternatingLearner Run",
     "milgpu.nn": None,
+    "milgpu.training": "Callback StepCallback Trainer",
     "milgpu.data": None,
     "milgpu.core.segments": "bag_sum bag_mean bag_max bag_argmax bag_logsumexp bag_softmax bag_rank per_instance",
     "milgpu.core.rules": "Rule one_of at_least NUMBER POSITIVE NOT_NEGATIVE SHARE FRACTION BOOLEAN SEED CLASS_WEIGHT",
@@ -45,7 +46,7 @@ PUBLIC: dict[str, str | None] = {
     "milgpu.solvers.svm.regression": "solve_svr",
     "milgpu.storage.checkpoints": "keeping",
     "milgpu.runtime.processes": "joined",
-    "milgpu.runtime.errors": "DataWarning ConstantScoresWarning",
+    "milgpu.runtime.errors": "DataWarning CodeChangedWarning ConstantScoresWarning",
 }
 # The methods that begin with an underscore and are public all the same, since a subclass defines them.
 HOOKS = {

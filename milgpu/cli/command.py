@@ -8,7 +8,9 @@ import os
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from milgpu.cli.lifecycle import StartAgain, folder_refusal, is_disk_error, one_line, running, slurm_failure, unknown
+from milgpu.cli import repeating, sweeps
+from milgpu.cli.lifecycle import (
+    StartAgain,
+    folder_refusal,
+    is_disk_error,
+    one_line,
+    run_folder,
+    running,
+    slurm_failure,
+    unknown,
+)
 from milgpu.runtime.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -27,26 +39,70 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 log = logging.getLogger("milgpu")
 
 
-def entry_point(name: str) -> Callable[[Callable[[dict[str, Any]], Any]], Callable[..., Any]]:
-    """Make a command of a function that runs one job. It gets the job's config in `plain` form."""
+def entry_point(
+    name: str,
+    prepare: Callable[[DictConfig], None] | None = None,
+    is_same: Callable[[dict[str, Any], dict[str, Any]], bool] | None = None,
+) -> Callable[[Callable[[dict[str, Any]], Any]], Callable[..., Any]]:
+    """Make a command of a function that runs one job. It gets the job's config in `plain` form.
+
+    Parameters
+    ----------
+    name : str
+    prepare : callable, optional
+        Completes a new job's config, before that is saved.
+    is_same : callable, optional
+        From a job's settings and the `run.json` of a finished run with those, to whether the job would only repeat it.
+        A sweep then keeps that run, and gives the sweeper its metric.
+
+    Returns
+    -------
+    callable
+    """
 
     def decorate(job: Callable[[Any], Any]) -> Callable[..., Any]:
         @hydra.main(version_base="1.3", config_path=str(CONF), config_name=name)
         @functools.wraps(job)  # Hydra names the job, and so its log, by this function's file
         def main(config: DictConfig) -> Any:
-            with running(name, config):
-                return job(plain(config))
+            earlier = repeating.recall(config)
+            if earlier is None and prepare:
+                prepare(config)
+            check = functools.partial(_quietly, is_same, config) if is_same else None
+            with sweeps.placed(config, check) if name in ("train", "predict") else nullcontext() as kept:
+                if kept:
+                    print(f"this job was finished before, in {kept['folder']}")
+                    return kept["metrics"][kept["metric"]]
+                with running(name, config):
+                    outcome = job(plain(config))
+                    if earlier and name in ("train", "predict"):
+                        repeating.say_changes(earlier, run_folder())
+                    return outcome
 
+        main.command_name = name
         return main
 
     return decorate
 
 
+def _quietly(is_same: Callable[..., bool], config: DictConfig, facts: dict[str, Any]) -> bool:
+    """A finished run's log must stay as it is. If the question fails, so will the job, and report it in its folder."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return is_same(plain(config), facts)
+    except (InputError, OSError):
+        return False
+    finally:
+        logging.disable(before)
+
+
 def run(main: Callable[[], Any]) -> None:
     """Call an `entry_point`. A user's mistake ends without a traceback."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra passes errors on
-    sys.argv[1:] = _with_sweeper_direction(_with_swept_keys_added(sys.argv[1:]))
     try:
+        words = repeating.with_saved_config(sys.argv[1:], getattr(main, "command_name", ""))
+        sys.argv[1:] = _with_sweeper_direction(_with_swept_keys_added(words))
         _in_free_folder(main)
     except (InputError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {one_line(error)}")

@@ -125,18 +125,21 @@ def _own_folder(command: str, config: DictConfig) -> Iterator[Path | None]:
     with folders.locked(folder):
         if error_file.exists() and not (folder / ".hydra").exists() and not any(folder.glob("*.log")):
             raise InputError(f"this run would delete {error_file}, which no run wrote; choose another hydra.run.dir")
-        _make_room(folder, command, config)
+        resumes = _resumes(folder, config)
+        _make_room(folder, command, config, resumes)
         if folders.owned_by_other_command(folder, command):
             yield None
             return
-        _drop_other_curves(folder, config)
+        if (folder / "train.log").exists() and (folder / ".hydra").exists() and not resumes:  # a run without results
+            for events in folder.glob(folders.EVENTS):
+                events.unlink()
         error_file.unlink(missing_ok=True)
         _save_config(folder / ".hydra", config)
         (folder / f"{HydraConfig.get().job.name}.log").touch()
         yield error_file
 
 
-def _make_room(folder: Path, command: str, config: DictConfig) -> None:
+def _make_room(folder: Path, command: str, config: DictConfig, resumes: bool) -> None:
     hydra = HydraConfig.get()
     settings: Any = OmegaConf.to_container(config, resolve=True)
     inputs = list(_files_named(settings))
@@ -146,7 +149,7 @@ def _make_room(folder: Path, command: str, config: DictConfig) -> None:
     if not folders.owned_by_other_command(folder, command):
         # Under a config that is not milgpu's, Hydra has written this run's `.hydra` already.
         records += ["error.txt"] if hydra.output_subdir == ".hydra" else ["error.txt", ".hydra"]
-    earlier = folders.make_room(folder, command, inputs, records)
+    earlier = folders.make_room(folder, command, inputs, records, resumes)
     if earlier is not None:
         for handler in logging.root.handlers:
             if isinstance(handler, logging.FileHandler):  # under such a config it is open, and has moved
@@ -163,14 +166,11 @@ def _files_named(setting: Any) -> Iterator[Path]:
         yield Path(setting).expanduser()
 
 
-def _drop_other_curves(folder: Path, config: DictConfig) -> None:
-    """Delete the TensorBoard events of a run that left no results, unless this run goes on from it."""
+def _resumes(folder: Path, config: DictConfig) -> bool:
+    """Whether the folder has the checkpoints of an unfinished run with this config."""
     saved = folder / ".hydra" / "config.yaml"
-    if not ((folder / "train.log").exists() and saved.exists()):
-        return
-    if saved.read_bytes() != OmegaConf.to_yaml(config).encode() or not any(folder.glob("checkpoints/*.safetensors")):
-        for events in folder.glob(folders.EVENTS):
-            events.unlink()
+    is_alike = saved.exists() and saved.read_bytes() == OmegaConf.to_yaml(config).encode()
+    return is_alike and any(folder.glob("checkpoints/*.safetensors")) and not folders.finished_facts(folder)
 
 
 def _save_config(folder: Path, config: DictConfig) -> None:

@@ -8,17 +8,19 @@ from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import BOOLEAN, at_least
-from milgpu.core.targets import Classes
+from milgpu.core.targets import Classes, metric_for
 from milgpu.data.raw.tiles import check_slide_mpp
 from milgpu.evaluation.cautions import cautions
 from milgpu.evaluation.importance import feature_importance
-from milgpu.evaluation.results import Result
+from milgpu.evaluation.results import Result, candidates_of
 from milgpu.learners import Auto, Thresholded
+from milgpu.learners.meta.wrapper import cv_results_of
 from milgpu.report import heatmaps, terminal
 from milgpu.report.best_instances import write_best_conformers, write_top_tiles
 from milgpu.report.explanations import write_importance
 from milgpu.report.run_files import write_run
 from milgpu.report.scored_slides import evenly, scored_slides
+from milgpu.report.searches import FINAL, write_searches
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import replacing
@@ -49,6 +51,14 @@ def report(
         log.info(line)
     for caution in cautions(result, is_thresholded):
         log.warning("warning: %s", caution)
+
+
+def report_searches(result: Result, model: Any, metric: str) -> None:
+    """Write what each fold's search tried, and what that of the final model did."""
+    searches = {str(number): fold.candidates for number, fold in enumerate(result.folds) if fold.model is not model}
+    write_searches(
+        run_folder(), searches | {FINAL: candidates_of(cv_results_of(model))}, metric_for(result.target, metric)
+    )
 
 
 def report_importance(result: Result, settings: dict[str, Any], metric: str = Classes.default_metric) -> None:

@@ -41,6 +41,22 @@ SKEWED = 3.0  # times the variance that the shares of a class would have in rand
 SKEWED_P_VALUE = 0.01  # since a few random folds may differ that much by chance
 
 
+class Luck(NamedTuple):
+    """The variance of a mean over seeds, and the degrees of freedom with which it is known."""
+
+    variance: float
+    degrees_of_freedom: float
+
+    @classmethod
+    def of_mean(cls, values: Sequence[float], n_averaged: int) -> "Luck":
+        """That of a mean of so many runs, from the values of two or more runs that differ only in their seeds."""
+        return cls(float(np.var(values, ddof=1)) / n_averaged, len(values) - 1)
+
+    def margin(self) -> float:
+        """Half the width of a 95% interval."""
+        return float(stdtrit(self.degrees_of_freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(self.variance)
+
+
 @dataclass(frozen=True)
 class Estimate:
     """A metric's value, and what its interval needs.
@@ -59,6 +75,8 @@ class Estimate:
         As the `Metric` has them.
     is_unsteady : bool
         Whether it comes from cross-validation, and is one of the `UNSTEADY` metrics or one of instances.
+    luck : sequence of Luck
+        Of a difference between learners: what their seeds add to its variance.
     """
 
     value: float
@@ -68,14 +86,22 @@ class Estimate:
     bounds: tuple[float, float] = (-math.inf, math.inf)
     trials: float = math.inf
     is_unsteady: bool = False
+    luck: Sequence[Luck] = ()
+
+    @property
+    def variance(self) -> float:
+        """That of the bootstrap, without the `inflation`; NaN if it has none."""
+        errors = self.errors[~np.isnan(self.errors)]
+        if self.n_units == 1 or not len(errors):
+            return math.nan
+        return float(np.mean(errors**2)) * self.n_units / (self.n_units - 1)
 
     def interval(self) -> tuple[float, float]:
         """The 95% interval, which lies within the bounds. Both ends are NaN if all the `errors` are."""
-        errors = self.errors[~np.isnan(self.errors)]
-        if self.n_units == 1 or not len(errors) or math.isnan(self.value):
+        variance = self.variance
+        if math.isnan(variance + self.value):
             return math.nan, math.nan
-        variance = float(np.mean(errors**2)) * self.n_units / (self.n_units - 1)
-        degrees_of_freedom = min(self.n_units - 1, max(self.trials, 1), len(errors))
+        degrees_of_freedom = min(self.n_units - 1, max(self.trials, 1), np.count_nonzero(~np.isnan(self.errors)))
         quantile = float(stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2))
         lowest, highest = self.bounds
         span = highest - lowest
@@ -85,6 +111,8 @@ class Estimate:
             low, high = _share_interval(share, variance / span**2, self.trials, quantile)
             return min(lowest + span * low, self.value), max(lowest + span * high, self.value)
         margin = quantile * math.sqrt((self.inflation + self.is_unsteady) * variance)
+        # Each part has the quantile of its own degrees of freedom. Unlike Welch's rule, that holds for two seeds too.
+        margin = math.hypot(margin, *(part.margin() for part in self.luck))
         if math.isfinite(lowest):
             low, high = _positive_interval(self.value - lowest, margin)
             return lowest + low, lowest + high
@@ -142,14 +170,14 @@ def share_estimate(flags: np.ndarray, unit: np.ndarray, inflation: float) -> Est
     return Estimate(share, errors, len(residuals), inflation, (0.0, 1.0), len(flags))
 
 
-def difference(ours: Sequence[Estimate], theirs: Sequence[Estimate]) -> Estimate:
-    """The mean of some estimates less the mean of others, all on the same units and from the same seed."""
+def difference(ours: Sequence[Estimate], theirs: Sequence[Estimate], luck: Sequence[Luck] = ()) -> Estimate:
+    """The mean of some estimates less the mean of others, all on the same units and from one seed of the bootstrap."""
     both = [*ours, *theirs]
     count = min(len(estimate.errors) for estimate in both)
     value = np.mean([own.value for own in ours]) - np.mean([own.value for own in theirs])
     errors = _in_turn(ours, count) - _in_turn(theirs, count)
     inflation = max(estimate.inflation + estimate.is_unsteady for estimate in both)
-    return Estimate(float(value), errors, both[0].n_units, inflation)
+    return Estimate(float(value), errors, both[0].n_units, inflation, luck=luck)
 
 
 def _in_turn(estimates: Sequence[Estimate], count: int) -> np.ndarray:

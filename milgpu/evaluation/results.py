@@ -30,6 +30,31 @@ class GroupScores(NamedTuple):
     scores: np.ndarray
 
 
+class Candidate(NamedTuple):
+    """A row of a search's table: its settings, its metric on each inner fold, and how it fared."""
+
+    params: dict[str, Any]
+    scores: list[float]
+    mean: float
+    deviation: float
+    rank: int
+    is_chosen: bool
+
+
+def candidates_of(cv_results: dict[str, Any] | None) -> list[Candidate]:
+    """The rows of a search's `cv_results_`, in Python's own types."""
+    if cv_results is None:
+        return []
+    splits = np.column_stack([column for name, column in cv_results.items() if name.startswith("split")]).tolist()
+    means, deviations, ranks = (cv_results[f"{name}_test_score"].tolist() for name in ("mean", "std", "rank"))
+    settings = [
+        {name: own.item() if isinstance(own, np.generic) else own for name, own in params.items()}
+        for params in cv_results["params"]
+    ]
+    is_chosen = [number == ranks.index(1) for number in range(len(ranks))]
+    return list(map(Candidate, settings, splits, means, deviations, ranks, is_chosen))
+
+
 @dataclass(frozen=True)
 class Fold:
     """One model's scores of bags that it was not trained on.
@@ -51,6 +76,8 @@ class Fold:
         Where groups hold several bags with one label.
     model : BagClassifier or None
         From `evaluate`, or from `cross_validate` with `keep_models`.
+    candidates : list of Candidate
+        All that a search tried.
     """
 
     test: np.ndarray
@@ -60,6 +87,7 @@ class Fold:
     target: Target | None = field(default=None, repr=False)
     groups: GroupScores | None = field(default=None, repr=False)
     model: "BagClassifier | None" = field(default=None, repr=False)
+    candidates: list[Candidate] = field(default_factory=list, repr=False)
 
     def at(self, level: str) -> tuple[np.ndarray, np.ndarray]:
         """The truth and the scores at the level "bag", "instance" or "group"."""

@@ -22,10 +22,11 @@ from milgpu.core.targets import Target
 from milgpu.core.ties import copies, joined_groups, same_bags, same_groups
 from milgpu.data.cohorts.patients import barcode_patient
 from milgpu.data.matching import in_layout_of
-from milgpu.evaluation.results import BASELINE_KEYS, Fold, GroupScores, Result
+from milgpu.evaluation.results import BASELINE_KEYS, Candidate, Fold, GroupScores, Result, candidates_of
 from milgpu.fitting.overlap import fit_in_stages
 from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
+from milgpu.learners.meta.wrapper import cv_results_of
 from milgpu.learners.saving import load, save
 from milgpu.preprocessing.drift import seen_bags, warn_if_seen
 from milgpu.runtime import monitor
@@ -46,11 +47,12 @@ class OuterSplit(NamedTuple):
 
 
 class FoldScores(NamedTuple):
-    """A model's `all_scores` on some bags, with any probabilities; what its search chose; and it, if it is kept."""
+    """A model's `all_scores` on some bags, with any probabilities; what its search chose and tried; and it, if kept."""
 
     scores: dict[str, np.ndarray]
     best_params: dict[str, Any] | None
     model: BagClassifier | None
+    candidates: list[Candidate]
 
 
 def cross_validate(
@@ -201,7 +203,8 @@ def _out_of_fold_scores(
             model = _unpacked(stored, learner) if keep_models else None
             if model is not None or not keep_models:
                 log.info("fold %d was finished before", number)
-                finished[number] = FoldScores(scores, facts["best_params"], model)
+                candidates = [Candidate(*row) for row in facts.get("candidates", ())]
+                finished[number] = FoldScores(scores, facts["best_params"], model, candidates)
 
     whole = _job(learner, data, bags)
     jobs = (
@@ -220,7 +223,7 @@ def _out_of_fold_scores(
             scored = scored._replace(scores=scored.scores | baselines_of(model, bags))
         if store:
             arrays = scored.scores | (_packed(model) if keep_models else {})
-            store.save(names[number], {"best_params": scored.best_params}, arrays)
+            store.save(names[number], {"best_params": scored.best_params, "candidates": scored.candidates}, arrays)
             store.discard("fit-")
         yield scored if keep_models else scored._replace(model=None)
 
@@ -419,7 +422,7 @@ def _scores_of_fold(model: BagClassifier, bags: Bags, test: np.ndarray) -> FoldS
     probabilities = model._probabilities(scores["bag"])
     if probabilities is not None:
         scores = scores | {"probability": probabilities}
-    return FoldScores(scores, getattr(model, "best_params_", None), model)
+    return FoldScores(scores, getattr(model, "best_params_", None), model, candidates_of(cv_results_of(model)))
 
 
 def _fold(
@@ -436,7 +439,7 @@ def _fold(
     if measured is not None and data.groups is not None:
         own = measured[test]
         groups = _mean_by_group(data.groups[test][own], held_out["bag"][own], scored.scores["bag"][own])
-    return Fold(test, scored.scores, held_out, scored.best_params, target, groups, scored.model)
+    return Fold(test, scored.scores, held_out, scored.best_params, target, groups, scored.model, scored.candidates)
 
 
 def _in_measured_groups(data: Dataset, truth: np.ndarray) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby, islice, zip_longest
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -169,7 +169,9 @@ class Job:
             raise InputError(f"all training bags of class {listed(emptied)} have the weight 0; give some of them more")
         return replace(self.subset(np.flatnonzero(self.weights)), ends_pool=self.ends_pool)
 
-    def inner_jobs(self, learners: Sequence[Any], splits: Sequence[Split], name: str = "inner") -> list["Job"]:
+    def inner_jobs(
+        self, learners: Sequence[Any], splits: Sequence[Split], name: str = "inner", titles: Sequence[str] = ()
+    ) -> list["Job"]:
         """The jobs that cross-validate some learners within this job's training bags. They fit no cuts.
 
         Their pool is this job's training bags, less any of weight 0, so that the folds share their work.
@@ -181,6 +183,8 @@ class Job:
             Indices into `self.train`.
         name : str
             For TensorBoard. Each job's number follows it.
+        titles : sequence of str, optional
+            One for each learner. It comes before that name, and the number is then the fold's.
 
         Returns
         -------
@@ -190,10 +194,11 @@ class Job:
         pool = self.train if self.weights is None else self.train[self.weights > 0]
         folds = [self.subset(train, validation=None, pool=pool) for train, _ in splits]
         jobs: list[Job] = []
-        for learner in learners:
+        for learner, title in zip_longest(learners, titles):
             uncut = learner.without_cuts()
-            for fold in folds:
-                jobs.append(replace(fold, learner=uncut, name=self.name_of(f"{name}_{len(jobs)}")))
+            for number, fold in enumerate(folds):
+                own_name = f"{title}/{name}_{number}" if title else f"{name}_{len(jobs)}"
+                jobs.append(replace(fold, learner=uncut, name=self.name_of(own_name)))
         return jobs
 
 

@@ -4,7 +4,8 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,9 @@ from typing import Any, Self
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
@@ -21,11 +24,14 @@ from milgpu.evaluation.results import LEVELS, Result
 from milgpu.report.plots import plots_of
 from milgpu.report.run_files import flattened
 from milgpu.report.run_folder import EVENTS
+from milgpu.runtime.files import replacing
 
 log = logging.getLogger(__name__)
 
 PR_POINTS = 127  # the most that torch writes
 HISTOGRAM_BINS = 30
+IDENTITY = re.compile(r"\.[0-9a-f]{20}")  # of the run, at the end of an event file's name
+SETTINGS_FILE = "events.out.tfevents.0.settings{}"  # which sorts first
 NOT_SHOWN = re.compile(r"_target_$|(^|\.)space\.")  # among the hyperparameters: classes, and search spaces
 
 
@@ -40,21 +46,25 @@ class Board:
     ----------
     folder : Path
         The run folder.
-    settings : dict
-        The run's nested config, for HParams.
-    choices : dict from str to str
-        The option chosen in each config group.
+    about : dict
+        The entries of its `run.json`, so far: "settings", "choices", "searched" and "provenance".
     """
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, about: Mapping[str, Any]) -> None:
+        self.folder = folder
+        self.about = about
         self.failed = False
         self._last_steps: dict[str, int] = {}
+        self._suffix = f".{about['provenance']['identity']}"
         with self.surviving():
             for path in sorted(folder.glob(EVENTS)):
+                if IDENTITY.fullmatch(path.suffix) and path.suffix != self._suffix:  # the data or the code have changed
+                    path.unlink()
+                    continue
                 for event in LegacyEventFileLoader(str(path)).Load():
                     self._last_steps.update({value.tag: event.step for value in event.summary.value})
-            self.writer: Any = SummaryWriter(str(folder), flush_secs=5)
-            self._hyperparameters(settings, choices)
+            self.writer: Any = SummaryWriter(str(folder), flush_secs=5, filename_suffix=self._suffix)
+            self._show_settings({})
 
     def __enter__(self) -> Self:
         self._outer_hook = threading.excepthook
@@ -129,13 +139,29 @@ class Board:
                 self._roc_curve(level, *_cumulative_counts(labels, scores))
                 self.pr_curve(f"pr/{level}", labels, scores, 0)
 
-    def _hyperparameters(self, settings: Mapping[str, Any], choices: Mapping[str, str]) -> None:
-        shown = {key: value for key, value in flattened(settings) if not NOT_SHOWN.search(key)}
-        shown.update(choices)
+    def show_choices(self, by_fold: Sequence[Mapping[str, Any]], final: Mapping[str, Any]) -> None:
+        """Write the parameters that a search chose: each fold's as curves, and the final model's into HParams."""
+        for fold, chosen in enumerate(by_fold):
+            self.scalars({f"search/{name}": own for name, own in chosen.items() if isinstance(own, int | float)}, fold)
+        if final and not self.failed:
+            with self.surviving():
+                self._show_settings(final)
+
+    def _show_settings(self, chosen: Mapping[str, Any]) -> None:
+        """A parameter that is searched is shown only once it has been chosen."""
+        searched = self.about["searched"]
+        keys = {name: f"learner.{name.replace('__', '.')}" for name in searched}
+        shown = {key: value for key, value in flattened(self.about["settings"]) if not NOT_SHOWN.search(key)}
+        shown = {key: value for key, value in shown.items() if key not in keys.values()} | self.about["choices"]
+        shown |= dict(flattened({keys.get(name, name): value for name, value in chosen.items()}))
+        shown |= {"searched": ", ".join(searched)} if searched else {}
         # `add_hparams` would put these in a run of their own, apart from the curves. It would also declare the
         # table's columns, and TensorBoard would take one run's for a whole sweep; without that, it takes every run's.
         _declared_columns, start, self._success = hparams(shown, {})
-        if self._is_new(start.value[0].tag, 0):
+        if searched:  # TensorBoard takes a run's first settings, so those that will change need a file of their own
+            with replacing(self.folder / SETTINGS_FILE.format(self._suffix)) as temporary, temporary.open("wb") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), summary=start).SerializeToString())
+        elif self._is_new(start.value[0].tag, 0):
             self.writer.file_writer.add_summary(start)
             self.writer.flush()
 

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from scipy.stats import rankdata
 
 from milgpu.evaluation.ranking import Ranks
 from milgpu.report.plots import literal
+
+TIED_SPACING = 0.65  # between the names of tied learners, in ranks
 
 
 def critical_difference_diagram(names: Sequence[str], ranks: Ranks, title: str = "") -> Figure:
@@ -73,7 +76,7 @@ def bag_against_instance(
     names : sequence of str
         Of the learners.
     places : pair of ndarray of shape (learners,)
-        The ranks on bags and on instances, from 1 for the best. Tied learners are drawn one below the other.
+        The ranks on bags and on instances, from 1 for the best. Tied learners meet in one point.
     means : pair of ndarray of shape (learners,)
         The metric's mean on bags and on instances.
     measure : str
@@ -85,14 +88,15 @@ def bag_against_instance(
     """
     figure = Figure((8, 1.0 + 0.27 * max(len(names), 4)), layout="constrained")
     axes = figure.subplots()
-    rows = [np.argsort(np.argsort(ranks, kind="stable")) for ranks in places]  # the ranks from 0, with ties broken
-    bag_rows, instance_rows = rows
+    rows = [np.argsort(np.argsort(ranks, kind="stable")) for ranks in places]  # of the names: the ranks, without ties
+    heights = [rankdata(ranks) - 1 for ranks in places]
     for learner, name in enumerate(names):
-        colour = colormaps["tab10"](bag_rows[learner] % 10)
-        axes.plot([0, 1], [bag_rows[learner], instance_rows[learner]], "o-", color=colour, markersize=4)
+        colour = colormaps["tab10"](rows[0][learner] % 10)
+        axes.plot([0, 1], [heights[0][learner], heights[1][learner]], "o-", color=colour, markersize=4)
         for side, alignment in enumerate(("right", "left")):
             text = literal(f"  {places[side][learner]:g}. {name} ({means[side][learner]:.3f})  ")
-            axes.text(side, rows[side][learner], text, ha=alignment, va="center")
+            height = heights[side][learner]
+            axes.text(side, height + TIED_SPACING * (rows[side][learner] - height), text, ha=alignment, va="center")
     axes.set(xlim=(-0.02, 1.02), ylim=(len(names) - 0.5, -0.5), yticks=[])
     axes.set_xticks([0, 1], [f"bag {measure}", f"instance {measure}"], fontweight="bold")
     axes.tick_params(top=False, bottom=False, labeltop=True, labelbottom=False)

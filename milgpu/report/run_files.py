@@ -73,6 +73,12 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
         write_json(folder / "metrics.json", result.metrics)
 
 
+def mark_finished(folder: Path, more: Mapping[str, Any]) -> None:
+    """Say in `run.json` that the run has written all its files, and add some entries."""
+    facts = json.loads((folder / "run.json").read_text("utf-8"))
+    write_json(folder / "run.json", {**facts, **more, "finished": True})
+
+
 def _write_predictions(path: Path, result: Result, level: str, held_out: bool) -> None:
     omitted = [] if held_out else ["fold", *unlabelled_columns(result, level)]
     blocks = _blocks(result, level)

@@ -1,6 +1,7 @@
 """Taking a folder for one run: locking it, and moving an earlier run's files out of the way. See `docs/runs.md`."""
 
 import errno
+import json
 import os
 import shutil
 import sys
@@ -47,7 +48,7 @@ _OF_A_RUN = (
 _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "instance_auc.png")
 # The names of the files and folders that each command may write. The one that marks a finished run comes first.
 RESULTS: dict[str, tuple[str, ...]] = {
-    "train": (*_OF_A_RUN, "folds.csv", "leaderboard.csv", "model.txt", FOLD_MODELS, MODEL),
+    "train": (*_OF_A_RUN, "folds.csv", "search.csv", "search.png", "leaderboard.csv", "model.txt", FOLD_MODELS, MODEL),
     "predict": _OF_A_RUN,
     "compare": ("report.html", "results.csv", "differences.csv", "tables.tex", FIGURES),
     "study": ("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS),
@@ -56,15 +57,28 @@ RESULTS: dict[str, tuple[str, ...]] = {
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """A context in which no other run can take the folder. The lock ends with the process, however that ends."""
-    lock = FileLock(folder / ".lock", timeout=0)
+def locked(folder: Path, name: str = ".lock", wait: str | None = None) -> Iterator[None]:
+    """A context in which no other run can take the folder. The lock ends with the process, however that ends.
+
+    Parameters
+    ----------
+    folder : Path
+    name : str
+        Of the lock's file.
+    wait : str, optional
+        With this, a folder that is taken is waited for, and not refused. It is printed then, unless it is empty.
+    """
+    lock = FileLock(folder / name, timeout=0)
     try:
         lock.acquire()
     except Timeout as error:
-        raise FolderInUseError(
-            f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir"
-        ) from error
+        if wait is None:
+            raise FolderInUseError(
+                f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir"
+            ) from error
+        if wait:
+            print(wait, file=sys.stderr)
+        lock.acquire(timeout=-1)
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # as on some network disks
             raise
@@ -73,6 +87,15 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def finished_facts(folder: Path) -> dict[str, Any] | None:
+    """The `run.json` of a run that has written all its files, with its `metrics`. None for any other folder."""
+    try:
+        facts, metrics = (json.loads((folder / name).read_text("utf-8")) for name in ("run.json", "metrics.json"))
+    except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError):  # a job then writes them anew
+        return None
+    return facts | {"metrics": metrics} if facts.get("finished") else None
 
 
 def as_list(setting: Any) -> list[Any]:
@@ -99,7 +122,9 @@ def owned_by_other_command(folder: Path, command: str) -> bool:
     return any((folder / name).exists() for name in of_hosts.get(command, ()))
 
 
-def make_room(folder: Path, command: str, inputs: Collection[Path], records: Collection[str]) -> Path | None:
+def make_room(
+    folder: Path, command: str, inputs: Collection[Path], records: Collection[str], resumes: bool = False
+) -> Path | None:
     """Move an earlier run's results into a numbered subfolder, and delete half-written files. Checkpoints stay.
 
     Parameters
@@ -112,6 +137,8 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
         The files that it will read. They stay where they are.
     records : collection of str
         The names of more files and folders that move with the results, such as the log and the config.
+    resumes : bool
+        Whether the new run goes on from the earlier one's checkpoints, and so from its curves.
 
     Returns
     -------
@@ -134,7 +161,7 @@ def make_room(folder: Path, command: str, inputs: Collection[Path], records: Col
         return None
     # The logs tell how the results came about, and move with them.
     patterns = ("train.log", "predict.log", EVENTS) if command in ("train", "predict") else (f"{command}.log",)
-    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    found = {path for pattern in patterns if not (resumes and pattern == EVENTS) for path in folder.glob(pattern)}
     logs = sorted(found | {folder / name for name in records if (folder / name).exists()})
     is_a_runs = any(path.suffix == ".log" for path in logs) or folder / "run.json" in results or moving.exists()
     if not is_a_runs:

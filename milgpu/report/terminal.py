@@ -1,9 +1,14 @@
 """Progress bars, and the lines and the table that a run prints."""
 
+import itertools
+import logging
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +24,11 @@ from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.runtime.errors import listed
 from milgpu.runtime.monitor import Advance, Monitor
 
+log = logging.getLogger(__name__)
+
+FIRST_WAITS = (5.0, 10.0, 15.0, 30.0)  # seconds between the lines of progress in a log
+LATER_WAIT = 60.0
+MOST_COUNTS = 3  # in such a line
 SKEWED_FOLDS = (
     "the folds have very different shares of the classes, so accuracy, log loss and the like may be worse than on "
     "new bags from the same mix, and have no interval. AUC and average precision are not affected."
@@ -28,29 +38,58 @@ SMALL = 0.1
 
 
 class Progress(Monitor):
-    """A monitor that draws a bar on a terminal, for work that has taken a second."""
+    """A monitor that draws a bar on a terminal, for work that has taken a second.
+
+    Without a terminal, as in a redirected log, it logs a line now and then.
+    """
+
+    def __init__(self) -> None:
+        self._counts: list[_Count] = []  # of the work that is going on, from the outermost in
 
     @contextmanager
     def progress(self, name: str, total: int) -> Iterator[Advance]:
         lock = threading.Lock()
+        count = _Count(name, total)
         with tqdm(desc=name, total=total, unit="", delay=1, leave=False, miniters=0, disable=None) as bar:
 
             def advance(done: int) -> None:
                 with lock:
+                    count.done += done
                     bar.update(done)
 
-            with nullcontext() if bar.disable else _redrawing(advance):
-                yield advance
+            ticking: AbstractContextManager[None]
+            if not bar.disable:  # a bar is drawn only when it advances, which a long step would put off
+                ticking = _ticking(lambda: advance(0), itertools.repeat(1))
+            else:
+                waits = itertools.chain(FIRST_WAITS, itertools.repeat(LATER_WAIT))
+                ticking = nullcontext() if self._counts else _ticking(partial(self._log_line, time.monotonic()), waits)
+            self._counts.append(count)
+            try:
+                with ticking:
+                    yield advance
+            finally:
+                self._counts.remove(count)
+
+    def _log_line(self, began: float) -> None:
+        counts = "; ".join(f"{own.name} {own.done:,} of {own.total:,}" for own in self._counts[:MOST_COUNTS])
+        log.info("after %s: %s", tqdm.format_interval(time.monotonic() - began), counts)
+
+
+@dataclass(eq=False)
+class _Count:
+    name: str
+    total: int
+    done: int = 0
 
 
 @contextmanager
-def _redrawing(advance: Advance) -> Iterator[None]:
-    """A bar is drawn only when it advances, which a long step would put off."""
+def _ticking(action: Callable[[], None], waits: Iterator[float]) -> Iterator[None]:
+    """Inside, a thread acts after each of some waits, which are in seconds."""
     ended = threading.Event()
 
     def tick() -> None:
-        while not ended.wait(1):
-            advance(0)
+        while not ended.wait(next(waits)):
+            action()
 
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()

@@ -52,6 +52,7 @@ class Watcher(Progress):
     """
 
     def __init__(self, board: Board, data: Dataset) -> None:
+        super().__init__()
         self.board = board
         self.data = data
         self._views: WeakKeyDictionary[Trainer, _View | None] = WeakKeyDictionary()

@@ -15,6 +15,10 @@ class DataWarning(UserWarning):
     """The data could be used, but perhaps not as their owner meant."""
 
 
+class CodeChangedWarning(UserWarning):
+    """A class or a function of the user's is not as it was when a model that uses it was saved."""
+
+
 class ConstantScoresWarning(UserWarning):
     """A fitted model gives every training instance the same score, so its ranking is rounding noise."""
 

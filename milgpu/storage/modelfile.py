@@ -8,6 +8,7 @@ import dataclasses
 import json
 import math
 import os
+import warnings
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,9 +22,10 @@ import torch
 from milgpu.core.parameters import UNSTATED, module_arguments, unstated_values
 from milgpu.core.registry import BY_TAG, MIGRATIONS, USER_PREFIX, stored_name
 from milgpu.runtime import VERSION
-from milgpu.runtime.errors import InputError
+from milgpu.runtime.errors import CodeChangedWarning, InputError, listed
 from milgpu.runtime.files import existing_file, replacing
 from milgpu.storage import sklearn_settings
+from milgpu.storage.sources import users_code
 
 FORMAT_VERSION = 2
 
@@ -42,6 +44,8 @@ def write_model(path: str | os.PathLike[str], model: Any, about: Mapping[str, An
     arrays: dict[str, np.ndarray] = {}
     body = encode(model, "model", arrays)
     header = {"format_version": FORMAT_VERSION, "milgpu_version": VERSION, **about, **body}
+    if code := users_code(model):
+        header["code"] = code
     header["checksum"] = _checksum(header, arrays)
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.numpy.save(arrays, metadata={"milgpu": json.dumps(header)}))
@@ -64,11 +68,24 @@ def read_model(path: str | os.PathLike[str], given: Mapping[str, Any]) -> Any:
     header, arrays = _read(path)
     try:
         body = {key: header[key] for key in ("learner", "parameters", "state")}
-        return decode(body | {"version": header.get("version", 1)}, arrays, given)
+        model = decode(body | {"version": header.get("version", 1)}, arrays, given)
     except InputError as error:
         raise InputError(f"{path.name}: {error}") from error
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path.name} does not describe a model ({error!r}); save the model again") from error
+    if saved := header.get("code"):
+        _warn_of_changes(path, saved, users_code(model))
+    return model
+
+
+def _warn_of_changes(path: Path, saved: Mapping[str, str], present: Mapping[str, str]) -> None:
+    if changed := [name for name in saved if present.get(name, saved[name]) != saved[name]]:
+        warnings.warn(
+            f"the code of {listed(changed)} has changed since {path.name} was saved, so its scores may not be those of "
+            "the model that was trained; train it again, or go back to that code",
+            CodeChangedWarning,
+            stacklevel=4,
+        )
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

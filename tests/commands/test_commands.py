@@ -16,7 +16,7 @@ from tests.helpers import auc_within_folds, each
 
 ROOT = Path(__file__).parents[2]
 FILE = ("dataset=file", "dataset.path=bags.csv", "cv.folds=2")
-DEEP = ["abmil", "clam", "conjunctive", "dsmil", "net", "sil_net", "transmil"]
+DEEP = ["abmil", "clam", "conjunctive", "dsmil", "net", "sil_net", "sm_mil", "transmil"]
 
 NEW_LEARNER = """
 from milgpu.learners.base import Learner, parameter, with_parameters
@@ -109,7 +109,9 @@ def test_predict_with_and_without_labels(command, table, tmp_path):
 @pytest.mark.slow
 def test_a_sweep_over_every_learner_with_its_space(command, table, names, settings):
     search = ("search=random", "search.candidates=2", "search.folds=2", "metric=instance_auc")
-    sweep = command("train", "-m", *FILE, f"learner={','.join(names)}", "resamples=30", *search, *settings)
+    table.assign(place=table.index).to_csv("bags.csv", index=False)
+    words = (*FILE, "dataset.coords=place", f"learner={','.join(names)}", "resamples=30")
+    sweep = command("train", "-m", *words, *search, *settings)
     for job, name in enumerate(names):
         facts = json.loads((sweep / str(job) / "run.json").read_text())
         assert (facts["choices"]["learner"], len(facts["best_params"])) == (name, 2)
@@ -131,10 +133,10 @@ def test_configs_agree_with_the_library(command):
     from hydra import compose, initialize_config_dir
 
     from milgpu.cli.command import CONF, plain
+    from milgpu.cli.learners import make_learner
     from milgpu.core.targets import METRICS
     from milgpu.data.public.catalogue import CATALOGUE
     from milgpu.evaluation.results import LEVELS
-    from milgpu.train import make_learner
 
     of_scores = [f"{level}_{name}" for level in LEVELS for name in METRICS if not METRICS[name].of_probabilities]
     assert choices("metric") == sorted([*of_scores, "bag_log_loss", "bag_brier"])
@@ -142,7 +144,9 @@ def test_configs_agree_with_the_library(command):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         for name in set(choices("learner")) - {"sil_wrapper", "mi_ensemble"}:
             learner = make_learner(plain(compose("train", [f"learner={name}"])), "auto")
-            given = learner.get_params() | ({"hidden": tuple(learner.hidden)} if name in DEEP else {})
+            given = learner.get_params() | (
+                {"hidden": tuple(learner.hidden), "callbacks": tuple(learner.callbacks)} if name in DEEP else {}
+            )
             given |= (
                 {"aggregator": "logsumexp"}
                 if isinstance(given.get("aggregator"), milgpu.nn.LogSumExpAggregator)
@@ -167,7 +171,7 @@ def test_a_search_without_candidates_is_search_random(name, command):
     from hydra import compose, initialize_config_dir
 
     from milgpu.cli.command import CONF, plain
-    from milgpu.train import make_learner
+    from milgpu.cli.learners import make_learner
 
     with initialize_config_dir(str(CONF), version_base="1.3"):
         configured = make_learner(plain(compose("train", [f"learner={name}", "search=random"])), "auto")

@@ -10,7 +10,8 @@ from milgpu.core.metrics import Metric
 from milgpu.core.targets import METRICS
 from milgpu.report.comparison import outputs
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.comparison.runs import FinishedRun, name_runs
+from milgpu.report.comparison.names import name_runs
+from milgpu.report.comparison.runs import FinishedRun
 
 FILE = ("dataset=file", "cv.folds=2")
 HOSTILE = "<img src=x onerror=alert(1)>$_$.csv"
@@ -83,7 +84,8 @@ def test_version_1_runs_and_damaged_ones(command, tmp_path, capsys):
     assert results.bag_accuracy[0] == stored["bag_accuracy"]
     assert results.learner[0] == "sil"
     assert "damaged" in results.status[2]
-    assert "mean of up to 2 runs" in capsys.readouterr().out
+    assert results.status[1] == "repeats runs/a"
+    assert "Counted once: runs/b repeats runs/a" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="holds no finished run"):
         command("compare", "runs=runs/c")
 

@@ -145,7 +145,7 @@ def test_runs_without_probabilities_are_named_and_equal_runs_do_not_differ(comma
 
 
 @pytest.mark.slow
-def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, table, capsys):
+def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, table):
     for learner in ("sil", "milr"):
         command(*TRAIN, f"learner={learner}", "resamples=0", folder=learner)
         command("predict", *FILE, f"model={learner}/model.safetensors", folder=f"new/{learner}")
@@ -162,7 +162,7 @@ def test_runs_of_predict_are_compared_and_other_bags_are_not_paired(command, tab
     table[table.bag != "m3"].to_csv("bags.csv", index=False)
     command("predict", *FILE, "model=milr/model.safetensors", folder="new/milr")
     out = command("compare", "runs=new", "reference=new/sil", "resamples=20", "measures=auc")
-    assert "are not paired" in capsys.readouterr().out
+    assert pd.read_csv(out / "results.csv").dataset.str.fullmatch(r"bags.csv content=\w+").all()
     assert not (out / "differences.csv").exists()
 
 

@@ -78,7 +78,7 @@ def test_train_predict_and_compare(command, tmp_path, target, capsys):
     events = EventAccumulator(str(run)).Reload().Tags()
     assert f"evaluation/bag_{metric}" in events["scalars"]
     plots = {"regression": ["true_and_predicted"], "survival": ["kaplan_meier"]}.get(target, ["reliability"])
-    assert events["images"] == [path.stem for path in run.glob("*.png")] == plots
+    assert events["images"] == [path.stem for path in run.glob("*.png") if path.stem != "search"] == plots
     if target == "survival":
         assert "events among 60 bags" in capsys.readouterr().out
         assert json.loads((run / "run.json").read_text())["log_rank"]["p_value"] < 0.05

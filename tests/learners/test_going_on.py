@@ -73,6 +73,7 @@ def test_for_another_question_only_the_outputs_are_new(name, target):
         if own.shape != np.shape(old.get(key)) or not np.allclose(own, old[key])
     ]
     assert new
+    assert all(np.abs(model.weights_[key]).max() < 1e-9 for key in new if key.endswith("weight"))
     assert {key.rpartition(".")[0] for key in new} <= {"head", "scorer.1", "critic", "clusters", ""}
 
 

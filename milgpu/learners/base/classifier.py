@@ -311,6 +311,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         """Those that play no part in a fit, given the values of the others."""
         return ()
 
+    def _resolved_parameters(self) -> dict[str, Any]:
+        """For a fingerprint, the content behind those parameters that only name it, as a path does."""
+        return {}
+
     def _with(self, **state: Any) -> Self:
         """A copy of this model with some other attributes."""
         model = copy.copy(self)

@@ -91,16 +91,20 @@ def is_same_question(target: Target, other: Target) -> bool:
     return (target.loss_name, target.output_names) == (other.loss_name, other.output_names)
 
 
-def head_names(build: Callable[[int], nn.Module]) -> set[str]:
-    """The names of the weights that belong to the outputs: those whose shapes change with the number of outputs."""
+def output_weights(build: Callable[[int], nn.Module]) -> dict[str, bool]:
+    """The weights whose shapes change with the number of outputs, and whether each is a matrix of outputs."""
     fewer, more = (build(outputs).state_dict() for outputs in (3, 4))
-    return {name for name, weights in fewer.items() if name not in more or weights.shape != more[name].shape}
+    changed = {name: weights for name, weights in fewer.items() if _shape(more, name) != _shape(fewer, name)}
+    return {name: weights.ndim == 2 and len(weights) == 3 for name, weights in changed.items()}
 
 
-def take_weights(network: nn.Module, source: nn.Module, fresh: set[str]) -> None:
+def take_weights(network: nn.Module, source: nn.Module, fresh: Mapping[str, bool]) -> None:
     """Copy into a new network the weights that a source has under the same names, except the `fresh` ones.
 
     The encoders must agree, and so must all the rest if the networks are of one class.
+
+    A fresh matrix of outputs starts at zero. A random one would read the trained embeddings with random signs, and the
+    few steps that few bags give could not undo that.
     """
     theirs = {_usual_name(name): weights for name, weights in source.state_dict().items()}
     own = network.state_dict()
@@ -120,7 +124,8 @@ def take_weights(network: nn.Module, source: nn.Module, fresh: set[str]) -> None
     taken = [name for name in kept if _shape(theirs, _usual_name(name)) == _shape(own, name)]
     if not taken:
         raise InputError("init_from has no weights that this network can take; use a model with hidden layers")
-    network.load_state_dict(own | {name: theirs[_usual_name(name)] for name in taken})
+    zeros = {name: torch.zeros_like(own[name]) for name in own if fresh.get(name)}
+    network.load_state_dict(own | zeros | {name: theirs[_usual_name(name)] for name in taken})
 
 
 def _shape(state: Mapping[str, Tensor], name: str) -> str:

@@ -307,8 +307,8 @@ class DeepLearner(Learner):
         super()._take_preprocessor(preprocessor, bags)
 
     def _resolved_parameters(self) -> dict[str, Any]:
-        """For a fingerprint, `init_from` is that model's numbers, whatever its file is called."""
-        source = self._source()
+        """`init_from` stands for that model's numbers, whatever its file is called, until training has ended."""
+        source = None if hasattr(self, "weights_") else self._source()
         return {} if source is None else {"init_from": [source.weights_, source.scaler_.shift, source.scaler_.scale]}
 
     def _stored_as(self) -> Self:
@@ -483,11 +483,11 @@ class DeepLearner(Learner):
         """Give a new network the weights of a fitted learner's; of several members, those of each in turn."""
         theirs = source._with(device="cpu").network()
         theirs = theirs.members[member % source.members] if source.members > 1 else theirs
-        fresh: set[str] = set()
+        fresh: dict[str, bool] = {}
         has_fixed_outputs = isinstance(getattr(self, "scorer", None), nn.Module)
         if not going_on.is_same_question(self.target_, source.target_) and not has_fixed_outputs:
             with Stream(0).redirected():
-                fresh = going_on.head_names(self._shaped()._build)
+                fresh = going_on.output_weights(self._shaped()._build)
         going_on.take_weights(network, theirs, fresh)
 
     def _shaped(self) -> Self:

@@ -13,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.cuts import break_even_cut
-from milgpu.core.parameters import parameter, with_parameters
+from milgpu.core.parameters import default_values, parameter, with_parameters
 from milgpu.core.rules import SEED, at_least
 from milgpu.core.spaces import random_candidates
 from milgpu.core.splits import CV, splits_for
@@ -26,6 +26,7 @@ from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
 DEFAULT_CANDIDATES = 20
+LONGEST_TITLE = 120
 OF_PREDICTIONS = ("accuracy", "balanced_accuracy", "f1", "tpr", "tnr")
 
 
@@ -63,7 +64,8 @@ class BagSearchCV(Wrapper):
         default=None,
         kw_only=False,
         help="Dicts of its parameters, such as scikit-learn's `ParameterGrid` or `ParameterSampler` give. Or a number "
-        f"of random draws from its `search_space()`; None is {DEFAULT_CANDIDATES}, as in `search=random`.",
+        "of random draws from its `search_space()`, without the parameters that are not at their defaults; None is "
+        f"{DEFAULT_CANDIDATES}, as in `search=random`.",
     )
     cv: CV = parameter(default=5, kw_only=False, help=CV_HELP)
     metric: str = parameter(
@@ -141,7 +143,9 @@ class BagSearchCV(Wrapper):
     def _listed_candidates(self) -> list[dict[str, Any]]:
         given: Any = DEFAULT_CANDIDATES if self.candidates is None else self.candidates
         if isinstance(given, Integral):
-            return random_candidates(self.estimator.search_space(), int(given), self.random_state)
+            space = unset_space(self.estimator)
+            is_all_set = not space and self.estimator.search_space()
+            return [{}] if is_all_set else random_candidates(space, int(given), self.random_state)
         candidates = list(given) if isinstance(given, Iterable) else []
         if not candidates or not all(isinstance(candidate, Mapping) for candidate in candidates):
             raise InputError("candidates must be one or more dicts of parameters; for a grid, use ParameterGrid(grid)")
@@ -182,7 +186,7 @@ class _Search:
         variants = [uncut.with_params(candidate) for candidate in self.candidates]
         for variant in variants:
             variant._check_params()  # before any of them has been fitted
-        return self.job.inner_jobs(variants, self.splits)
+        return self.job.inner_jobs(variants, self.splits, titles=list(map(_title, self.candidates)))
 
     def measure(self, inner_fits: Iterator[Fit]) -> np.ndarray:
         """The metric, of shape (candidates, folds)."""
@@ -209,6 +213,26 @@ class _Search:
             columns = zip(scores.reshape(len(test), -1).T, self.labels[test].T, strict=True)
             scores = scores - [break_even_cut(own, labels, self.job.counts[test]) for own, labels in columns]
         return self.metric(self.truth[test], scores, weights)
+
+
+def unset_space(learner: BagClassifier) -> dict[str, Any]:
+    """A learner's `search_space()`, without the parameters that have been given other values than their defaults."""
+    parameters = learner.get_params()
+    space = {}
+    for key, values in learner.search_space().items():
+        owner, _, name = key.rpartition("__")
+        defaults = default_values(type(parameters.get(owner) if owner else learner)) if key in parameters else {}
+        if name not in defaults or np.array_equal(parameters[key], defaults[name]):
+            space[key] = values
+    return space
+
+
+def _title(candidate: Mapping[str, Any]) -> str:
+    """A candidate's settings, for the tags of its curves."""
+    shown = (
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in candidate.items()
+    )
+    return "".join(",".join(shown).replace("/", "_").split())[:LONGEST_TITLE]
 
 
 def _fits_cuts(learner: BagClassifier) -> bool:

@@ -136,6 +136,7 @@ class Adjusted(Wrapper):
             self.estimator_ = getattr(final, "best_estimator_", final)
             if hasattr(final, "best_params_"):
                 self.best_params_ = final.best_params_
+                self._cv_results = cv_results_of(final)
             self._take_target(final.target_)
             folds = fit_jobs(bags, job.inner_jobs([clone(self.estimator_)], splits, self._folds_name))
             self._fit_curve(bags, job, list(folds), splits)
@@ -153,6 +154,11 @@ class Adjusted(Wrapper):
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         scores = super()._uncut_scores(bags, levels)
         return scores | {level: self._curve(scores[level]) for level in levels}
+
+
+def cv_results_of(model: BagClassifier) -> dict[str, Any] | None:
+    """The `cv_results_` of a search, even from inside a calibration or a threshold, whose file does not hold them."""
+    return getattr(model, "cv_results_", None) or getattr(model, "_cv_results", None)
 
 
 def scores_at(model: BagClassifier, bags: Bags, levels: Sequence[str]) -> Scores:

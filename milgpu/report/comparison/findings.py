@@ -3,12 +3,13 @@
 A measure is a metric's name without the level, such as "auc". A metric's name has both, such as "bag_auc".
 """
 
+import math
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -16,13 +17,15 @@ from numpy.typing import ArrayLike
 
 from milgpu.core.targets import METRICS
 from milgpu.evaluation.agreement import global_ranking
-from milgpu.evaluation.out_of_fold import difference
-from milgpu.evaluation.ranking import compare_ranks
+from milgpu.evaluation.out_of_fold import Luck, difference
+from milgpu.evaluation.ranking import average_ranks, compare_ranks
+from milgpu.report.comparison.names import release_of
 from milgpu.report.comparison.runs import TABLES, FinishedRun
+from milgpu.report.plots import literal
 from milgpu.report.rank_plots import bag_against_instance, critical_difference_diagram
 from milgpu.report.terminal import SKEWED_FOLDS, format_interval, format_metric
-from milgpu.runtime.errors import InputError, listed
 
+NOTE_WIDTH = 110  # letters
 FEWEST_FOR_RANKS = 3  # data sets that a critical-difference diagram needs
 
 
@@ -44,6 +47,12 @@ class Comparison:
         The significance level of the Friedman and Nemenyi tests.
     reference : str or None
         The one of `learners` from which the others' `differences` are taken.
+    order : sequence of str
+        The learners and the data sets that come first.
+    never_ran : sequence of (Path, str)
+        The folder of a sweep, and the overrides of a job of it that has no run.
+    repeated : dict from Path to Path
+        For each run that only repeats one of the `runs`, and so is not among them, that one's folder.
     """
 
     runs: Sequence[FinishedRun]
@@ -51,22 +60,30 @@ class Comparison:
     measures: Sequence[str]
     alpha: float
     reference: str | None = None
+    order: Sequence[str] = ()
+    never_ran: Sequence[tuple[Path, str]] = ()
+    repeated: dict[Path, Path] = field(default_factory=dict)
 
     @cached_property
     def learners(self) -> list[str]:
-        """The learners' names, in order of first appearance."""
-        return list(dict.fromkeys(run.learner for run in self.runs))
+        """The learners' names: those in `order`, and then the others as they first appear."""
+        return self._ordered([run.learner for run in self.runs])
 
     @cached_property
     def datasets(self) -> list[str]:
-        """The data sets' names, in order of first appearance."""
-        return list(dict.fromkeys(run.dataset for run in self.runs))
+        """Likewise the data sets' names."""
+        return self._ordered([run.dataset for run in self.runs])
+
+    def _ordered(self, names: list[str]) -> list[str]:
+        return list(dict.fromkeys([*(name for name in self.order if name in names), *names]))
 
     @cached_property
     def cells(self) -> dict[tuple[str, str], list[FinishedRun]]:
         """The runs of each (data set, learner) that has any."""
         cells: dict[tuple[str, str], list[FinishedRun]] = {}
-        for run in self.runs:
+        for run in sorted(
+            self.runs, key=lambda run: (self.learners.index(run.learner), self.datasets.index(run.dataset))
+        ):
             cells.setdefault((run.dataset, run.learner), []).append(run)
         return cells
 
@@ -116,10 +133,51 @@ class Comparison:
         -------
         list of list of str
             A header, then a row for each learner, with a column for each data set that has the metric. A star marks a
-            data set's best.
+            data set's best. If every learner has two or more data sets, their mean and the mean rank follow.
         """
         table = self.tables[metric]
-        return self._as_text(metric, table, _is_highest(_oriented(metric, table[0])) & (len(self.learners) > 1))
+        rows = self._as_text(metric, table, self._is_best(metric, table[0]))
+        return self._with_summary(metric, rows, table[0])
+
+    def spread_tables(self) -> Iterator[tuple[str, str, list[list[str]]]]:
+        """The tables of means with deviations, over the folds and over the seeds: each one's metric, kind and rows."""
+        for metric in self.tables:
+            for kind, values_of in (("folds", _over_folds), ("seeds", _over_seeds)):
+                table = self._tables_of([metric], partial(self._mean_and_deviation, values_of)).get(metric)
+                if table is None or np.isnan(table[1]).all():
+                    continue
+                means, deviations, _ = table
+                kept = np.flatnonzero(~np.isnan(means).all(1))
+                rows = [[f"{metric} over {kind}", *(self.datasets[index] for index in kept)]]
+                by_learner = zip(means[kept].T, deviations[kept].T, self._is_best(metric, means)[kept].T, strict=True)
+                for learner, columns in zip(self.learners, by_learner, strict=True):
+                    rows.append([learner, *(_spread_text(metric, *cell) for cell in zip(*columns, strict=True))])
+                yield metric, kind, self._with_summary(metric, rows, means)
+
+    def _mean_and_deviation(
+        self, values_of: Callable[[FinishedRun, str], ArrayLike], metric: str, dataset: str, learner: str
+    ) -> ArrayLike:
+        values = np.concatenate([values_of(run, metric) for run in self.cells[dataset, learner]])
+        if not len(values):
+            return np.nan
+        return values.mean(), values.std(ddof=1) if len(values) > 1 else np.nan, len(values)
+
+    def _is_best(self, metric: str, values: np.ndarray) -> np.ndarray:
+        return _is_highest(_oriented(metric, values)) & (len(self.learners) > 1)
+
+    def _with_summary(self, metric: str, rows: list[list[str]], values: np.ndarray) -> list[list[str]]:
+        """Some rows with columns for the mean and the mean rank, over the data sets that every learner has."""
+        complete = values[~np.isnan(values).any(1)]
+        if len(complete) < 2 or len(self.learners) < 2:
+            return rows
+        means, ranks = complete.mean(0), average_ranks(_oriented(metric, complete))
+        of_some = "" if len(complete) == len(rows[0]) - 1 else f" of {len(complete)}"
+        summaries = [[f"mean{of_some}", f"rank{of_some}"]]
+        for mean, is_best, rank in zip(means, self._is_best(metric, means), ranks, strict=True):
+            summaries.append(
+                ["*" * int(is_best) + format_metric(mean, metric), "*" * int(rank == ranks.min()) + f"{rank:.2f}"]
+            )
+        return [row + summary for row, summary in zip(rows, summaries, strict=True)]
 
     def disagreements(self) -> Iterator[str]:
         """A sentence for each case in which no learner is the best on both bags and instances."""
@@ -167,8 +225,21 @@ class Comparison:
             )
         if any((run.folder.parent / "optimization_results.yaml").exists() for run in self.runs):
             yield "A sweeper chose some of these settings by their figures, so the best are no longer held-out figures."
+        if lone := self._with_unknown_luck():
+            yield (
+                f"There is only one seed of {', '.join(lone)}, so a difference allows for as much variance between "
+                "seeds as between test sets. Sweep seed=0,1,2,3,4 to measure it."
+            )
+        if len(releases := dict.fromkeys(map(release_of, self.runs))) > 1:
+            yield f"The runs come from different versions of milgpu: {', '.join(releases)}."
+        if any(" code=" in learner for learner in self.learners):
+            yield "Runs whose code differs have rows of their own. Each run.json has the checksums under provenance."
+        for folder, first in self.repeated.items():
+            yield f"Counted once: {folder} repeats {first}"
         for folder, reason in self.unfinished.items():
             yield f"Unfinished: {folder}: {reason}"
+        for sweep, job in self.never_ran:
+            yield f"Never ran: {sweep}: {job}"
 
     def figures(self) -> Iterator[tuple[str, Figure]]:
         """Each plot's caption and figure: the ranks on bags against those on instances, then critical differences."""
@@ -207,8 +278,52 @@ class Comparison:
         is_compared = self.reference not in (None, learner) and are_paired(ours, theirs)
         if not is_compared or any(metric not in run.estimates for run in (*ours, *theirs)):
             return np.nan
-        estimate = difference([run.estimates[metric] for run in ours], [run.estimates[metric] for run in theirs])
+        estimates = ([run.estimates[metric] for run in runs] for runs in (ours, theirs))
+        estimate = difference(next(estimates), next(estimates), self._luck(metric, ours, theirs))
         return estimate.value, *estimate.interval()
+
+    def _luck(self, metric: str, ours: Sequence[FinishedRun], theirs: Sequence[FinishedRun]) -> list[Luck]:
+        """What the seeds add to the variance of the difference between two cells.
+
+        Where each run has a partner with its seed and its folds, what those do to both drops out of the difference.
+        """
+        partners = [
+            {(run.facts.get("settings", {}).get("seed"), run.folds): run for run in runs} for runs in (ours, theirs)
+        ]
+        if 1 < len(ours) == len(theirs) == len(partners[0]) and partners[0].keys() == partners[1].keys():
+            gaps = [run.metrics[metric] - partners[1][key].metrics[metric] for key, run in partners[0].items()]
+            return [Luck.of_mean(gaps, len(gaps))]
+        values = [
+            [run.metrics[metric] for run in self._seeds_of(runs) if metric in run.metrics] for runs in (ours, theirs)
+        ]
+        luck = []
+        for runs, own, others in zip((ours, theirs), values, reversed(values), strict=True):
+            if len(own) > 1:
+                luck.append(Luck.of_mean(own, len(runs)))
+            elif runs[0].is_random:
+                # Bouthillier et al. (MLSys 2021) found seeds to vary less than test sets. Or they vary as the rival's.
+                guesses = [Luck(runs[0].estimates[metric].variance, math.inf)]
+                guesses += [Luck.of_mean(others, 1)] if len(others) > 1 else []
+                luck.append(max(guesses, key=Luck.margin))
+        return luck
+
+    def _seeds_of(self, cell: Sequence[FinishedRun]) -> list[FinishedRun]:
+        """A cell's runs, and those of the same method on the same data that stand in other rows, as saved models do."""
+        first = cell[0]
+        method = first.provenance.get("method")
+        on_its_data = [run for run in self.runs if run.dataset == first.dataset and run.learner != first.learner]
+        kin = {
+            run.provenance["identity"]: run for run in on_its_data if method and run.provenance.get("method") == method
+        }
+        own = {run.provenance.get("identity") for run in cell}
+        return [*cell, *(run for identity, run in kin.items() if identity not in own)]
+
+    def _with_unknown_luck(self) -> list[str]:
+        """The random learners that have a single seed on some data set, if there are differences."""
+        lone = (
+            learner for (_, learner), runs in self.cells.items() if runs[0].is_random and len(self._seeds_of(runs)) == 1
+        )
+        return list(dict.fromkeys(lone)) if self.differences else []
 
     def _learners_by_folds(self, dataset: str) -> list[list[str]]:
         """The learners that ran on a data set, in groups that used the same folds."""
@@ -230,17 +345,27 @@ class Comparison:
             oriented = METRICS[measure].oriented
             ranks = (global_ranking(oriented(on_bags)), global_ranking(oriented(on_instances)))
             means = (np.nanmean(on_bags, 0), np.nanmean(on_instances, 0))
-            caption = f"Ranks by {measure}, on {', '.join(datasets)}"
-            yield caption, bag_against_instance(learners, ranks, means, measure)
+            note = f"on {', '.join(datasets)}" + self._left_out(datasets, "for want of instance labels")
+            yield f"Ranks by {measure}, {note}", _with_note(bag_against_instance(learners, ranks, means, measure), note)
 
     def _critical_difference_diagrams(self) -> Iterator[tuple[str, Figure]]:
         for metric, (values, _, _) in self.tables.items():
-            complete = values[~np.isnan(values).any(1)]  # the data sets on which every learner ran
+            is_complete = ~np.isnan(values).any(1)
+            complete = values[is_complete]
             if len(complete) < FEWEST_FOR_RANKS or len(self.learners) < 2:
                 continue
             ranks = compare_ranks(_oriented(metric, complete), self.alpha)
-            caption = f"{metric} over {len(complete)} data sets; a bar joins learners that cannot be told apart"
-            yield caption, critical_difference_diagram(self.learners, ranks, metric)
+            left_out = self._left_out(
+                list(compress(self.datasets, is_complete)), "since some learner lacks this figure"
+            )
+            note = f"a bar joins learners that cannot be told apart{left_out}"
+            figure = _with_note(critical_difference_diagram(self.learners, ranks, metric), note)
+            yield f"{metric} over {len(complete)} data sets; {note}", figure
+
+    def _left_out(self, shown: Sequence[str], reason: str) -> str:
+        """The end of a caption, which names the other data sets."""
+        others = [dataset for dataset in self.datasets if dataset not in shown]
+        return f"; left out, {reason}: {', '.join(others)}" if others else ""
 
     def _at_both_levels(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, list[str]]]:
         """Each measure, its values on bags and on instances, and the names of the data sets that have both.
@@ -258,6 +383,29 @@ class Comparison:
                 bag_values = np.where(has_both, bag_values, np.nan)[kept]
                 instance_values = np.where(has_both, instance_values, np.nan)[kept]
                 yield measure, bag_values, instance_values, [self.datasets[index] for index in kept]
+
+
+def _with_note(figure: Figure, note: str) -> Figure:
+    """A figure that says below what its caption does, since its file will be used without that."""
+    lines = textwrap.wrap(literal(note), NOTE_WIDTH)
+    figure.set_figheight(figure.get_figheight() + 0.2 * len(lines))
+    figure.supxlabel("\n".join(lines), size="small", color="dimgrey")
+    return figure
+
+
+def _over_folds(run: FinishedRun, metric: str) -> ArrayLike:
+    return run.by_fold.get(metric, [])
+
+
+def _over_seeds(run: FinishedRun, metric: str) -> ArrayLike:
+    return [run.metrics[metric]] if metric in run.intervals else []
+
+
+def _spread_text(metric: str, mean: float, deviation: float, starred: bool) -> str:
+    if np.isnan(mean):
+        return "-"
+    spread = "" if np.isnan(deviation) else f" ± {format_metric(deviation, metric)}"
+    return f"{'*' if starred else ''}{format_metric(mean, metric)}{spread}"
 
 
 def _oriented(metric: str, values: np.ndarray) -> np.ndarray:
@@ -283,21 +431,6 @@ def _cell_text(metric: str, cell: np.ndarray, starred: bool, signed: bool) -> st
     star = "*" if starred else ""
     interval = "" if np.isnan(low) else f" ({format_interval((low, high), metric, signed)})"
     return f"{star}{format_metric(value, metric, signed=signed)}{interval}"
-
-
-def find_reference(given: Any, runs: Sequence[FinishedRun]) -> str | None:
-    """The name of the learner that a user chose, by that name or by the folder of one of its runs."""
-    if given is None:
-        return None
-    learners = list(dict.fromkeys(run.learner for run in runs))
-    if str(given) in learners:
-        return str(given)
-    for run in runs:
-        if run.folder.resolve() == Path(str(given)).expanduser().resolve():
-            return run.learner
-    raise InputError(
-        f"reference must be the folder of one of the runs, or one of {listed(learners, 12)}; got {given!r}"
-    )
 
 
 def are_paired(ours: Sequence[FinishedRun], theirs: Sequence[FinishedRun]) -> bool:

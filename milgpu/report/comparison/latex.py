@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from milgpu.report.comparison.findings import Comparison
-from milgpu.report.comparison.outputs import PAIRED, method
+from milgpu.report.comparison.outputs import PAIRED, SPREADS, method
 from milgpu.report.run_files import write_text
 
 SIDE_BY_SIDE = 2  # the most data sets for which a line has room for each interval beside its figure
@@ -27,6 +27,8 @@ def write_latex(path: Path, comparison: Comparison) -> None:
     tables = [r"% Needs \usepackage{booktabs,graphicx}."]
     for metric in comparison.tables:
         tables.append(_table(_figures(comparison.rows(metric)), method(comparison), metric))
+    for metric, kind, rows in comparison.spread_tables():
+        tables.append(_table(_figures(rows), SPREADS[kind], f"{metric}_over_{kind}"))
     for metric in comparison.differences:
         tables.append(_table(_figures(comparison.difference_rows(metric)), PAIRED, f"{metric}_difference"))
     protocol = [[cell.translate(ESCAPES) for cell in row] for row in comparison.protocol_rows()]
@@ -50,6 +52,8 @@ def _figure(cell: str, stacked: bool) -> str:
     shown = rf"$\mathbf{{{value[1:]}}}$" if value.startswith("*") else f"${value}$"
     if not ends:
         return shown
+    if ends[0] == "±":
+        return rf"{shown} {{\scriptsize $\pm {ends[1]}$}}"
     interval = rf"{{\scriptsize $[{', '.join(ends)}]$}}"
     if stacked:
         return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{shown}\\{interval}\end{{tabular}}"

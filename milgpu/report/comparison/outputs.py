@@ -21,9 +21,13 @@ METHOD = (
     "folds share their training bags. A star marks a data set's highest figure."
 )
 PAIRED = (
-    "A difference is paired: both learners are measured on the same resamples. A star marks one whose interval "
-    "excludes zero, with no correction for their number."
+    "A difference is paired: both learners are measured on the same resamples. Its interval also counts the spread "
+    "over seeds. A star marks one whose interval excludes zero, with no correction for their number."
 )
+SPREADS = {
+    "folds": "The mean and the standard deviation over the folds of all a learner's runs. A star marks the best mean.",
+    "seeds": "The mean and the standard deviation over a learner's seeds. A star marks the best mean.",
+}
 HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -42,7 +46,8 @@ def as_terminal_text(comparison: Comparison) -> str:
     """The tables, how to read them, where bags and instances disagree, and the cautions, as plain text."""
     tables = [aligned(comparison.rows(metric)) for metric in comparison.tables]
     differences = [aligned(comparison.difference_rows(metric)) for metric in comparison.differences]
-    parts = [aligned(comparison.protocol_rows()), *tables, method(comparison), *differences]
+    spreads = [aligned(rows) for _, _, rows in comparison.spread_tables()]
+    parts = [aligned(comparison.protocol_rows()), *tables, method(comparison), *spreads, *differences]
     parts += [PAIRED] if differences else []
     return "\n".join([*parts, *comparison.disagreements(), *comparison.cautions()])
 
@@ -60,7 +65,7 @@ def write_results(path: Path, comparison: Comparison) -> None:
     header = ["run", "status", "learner", "dataset", "seed", "folds", *metrics]
     for metric in comparison.tables:
         header += [f"{metric}_low", f"{metric}_high"]
-    header += ["protocol", "bags", "groups", "device", "seconds"]
+    header += ["protocol", "bags", "groups", "device", "seconds", "identity"]
     rows: list[list[object]] = []
     for run in comparison.runs:
         seed = run.facts.get("settings", {}).get("seed", "")
@@ -70,10 +75,10 @@ def write_results(path: Path, comparison: Comparison) -> None:
         for metric in comparison.tables:
             row += run.intervals.get(metric, ("", ""))
         row += [run.protocol, run.n_bags, run.n_groups or "", run.facts.get("device"), run.facts.get("seconds")]
-        rows.append(row)
-    for folder, reason in comparison.unfinished.items():
-        empty_cells = [""] * (len(header) - 2)
-        rows.append([as_text(folder), as_text(reason), *empty_cells])
+        rows.append([*row, run.provenance.get("identity", "")])
+    others = [(folder, f"repeats {first}") for folder, first in comparison.repeated.items()]
+    others += [*comparison.unfinished.items(), *((sweep, f"{job} never ran") for sweep, job in comparison.never_ran)]
+    rows += [[as_text(folder), as_text(status), *[""] * (len(header) - 2)] for folder, status in others]
     write_csv(path, header, rows)
 
 
@@ -97,6 +102,10 @@ def write_page(path: Path, comparison: Comparison) -> None:
     parts += _html_list("Cautions", comparison.cautions())
     parts.append(f'<h2>Figures</h2><p class="method">{escape(method(comparison))}</p>')
     parts += [_html_table(comparison.rows(metric)) for metric in comparison.tables]
+    spreads = list(comparison.spread_tables())
+    for kind, meaning in SPREADS.items():
+        if tables := [_html_table(rows) for _, own_kind, rows in spreads if own_kind == kind]:
+            parts += [f'<h2>Spread over {kind}</h2><p class="method">{escape(meaning)}</p>', *tables]
     if comparison.differences:
         parts.append(f'<h2>Differences</h2><p class="method">{PAIRED}</p>')
         parts += [_html_table(comparison.difference_rows(metric)) for metric in comparison.differences]

@@ -1,9 +1,9 @@
-"""Finding and reading the run folders of `train` and `predict`, and naming each run by what sets it apart."""
+"""Finding and reading the run folders of `train` and `predict`."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import product, takewhile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,12 @@ import yaml
 from milgpu.core.targets import Target, target_of_entries
 from milgpu.data.numbers import one_line
 from milgpu.evaluation.out_of_fold import Estimate, HeldOut, LevelRows
-from milgpu.report.run_files import FORMAT_VERSION, flattened, from_text
-from milgpu.report.run_folder import EARLIER, MODEL, as_list
+from milgpu.report.run_files import FORMAT_VERSION, from_text
+from milgpu.report.run_folder import EARLIER
 from milgpu.runtime.errors import InputError
 from milgpu.storage.fingerprint import fingerprint
 
 TABLES = {"bag": "bags.csv", "group": "by_group.csv", "instance": "instances.csv"}  # by level
-# Runs that differ only in these are one cell.
-REPLICATING = ("random_state", "device", "compile", "cache_mb", "copy_to")
-# Settings that a run of an earlier release has, without naming them.
-IMPLIED = {"learner.members": 1, "learner.epsilon": 0.1, "learner.survival_loss": "cox", "learner.intervals": 4}
-WRAPPERS = ("search", "calibration", "threshold")
-# They leave the bags and their labels as they are, so where they vary on one data set, they name the learner.
-COLUMNS = ("dataset.covariates", "dataset.ignore")
 
 
 @dataclass
@@ -54,6 +47,10 @@ class FinishedRun:
         Of those that were scored. `n_groups` is 0 if there are none.
     has_skewed_folds : bool
         As `HeldOut` has it.
+    labels : str
+        A fingerprint of the ids and the labels of the bags that were scored.
+    by_fold : dict from str to ndarray
+        Each compared metric's value in every fold of a cross-validation that has one.
     """
 
     folder: Path
@@ -68,6 +65,27 @@ class FinishedRun:
     n_bags: int = 0
     n_groups: int = 0
     has_skewed_folds: bool = False
+    labels: str = ""
+    by_fold: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What made it. Release 0.1.0 kept no such record."""
+        return self.facts.get("provenance", {})
+
+    @property
+    def identity(self) -> str:
+        """A fingerprint, the same for a run and its repetition. Without a seed, only a copy is a repetition."""
+        if self.provenance and self.facts["settings"].get("seed") is not None:
+            return fingerprint(self.provenance["identity"], self.learner, self.dataset)
+        return fingerprint(
+            self.facts.get("settings", {}).get("seed"), self.metrics, self.folds, self.learner, self.dataset
+        )
+
+    @property
+    def is_random(self) -> bool:
+        """Whether another seed could have given its learner another model."""
+        return self.provenance.get("is_random", "random_state" in self.facts.get("settings", {}).get("learner", {}))
 
     @property
     def protocol(self) -> str:
@@ -108,6 +126,17 @@ def find_runs(places: Iterable[str | Path]) -> list[Path]:
             if not had_no_labels and not was_replaced:
                 by_real_path.setdefault(folder.resolve(), folder)
     return list(by_real_path.values())
+
+
+def without_repetitions(runs: Sequence[FinishedRun]) -> tuple[list[FinishedRun], dict[Path, Path]]:
+    """The first of the named runs with each `identity`; and for the folder of each other run, that of its first."""
+    firsts: dict[str, FinishedRun] = {}
+    repeated = {}
+    for run in runs:
+        first = firsts.setdefault(run.identity, run)
+        if first is not run:
+            repeated[run.folder] = first.folder
+    return list(firsts.values()), repeated
 
 
 def _numeric_order(path: Path) -> list[tuple[int, str]]:
@@ -158,6 +187,9 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
             if name in run.metrics:
                 run.estimates[name] = held_out.estimate(level, measure, resamples, seed)
                 run.intervals[name] = run.estimates[name].interval()
+        if (folder / "folds.csv").exists():
+            by_fold = pd.read_csv(folder / "folds.csv", float_precision="round_trip")
+            run.by_fold = {name: by_fold[name].dropna().to_numpy(float) for name in run.estimates if name in by_fold}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
         return f"has a missing or damaged file ({type(error).__name__}: {one_line(error)})"
     return run
@@ -186,6 +218,7 @@ def _run_of(folder: Path, facts: dict[str, Any], metrics: dict[str, float], bags
     groups = [bags["group"]] if "group" in bags else []
     run = FinishedRun(folder, facts, metrics, fingerprint(sorted(zip(bags.bag_id, bags.fold, *labels, strict=True))))
     run.units = fingerprint(sorted(set(zip(bags.bag_id, *labels, *groups, strict=True))))
+    run.labels = fingerprint(sorted(set(zip(bags.bag_id, *labels, strict=True))))
     run.n_bags = bags.bag_id.nunique()
     run.n_groups = bags["group"].nunique() if groups else 0
     return run
@@ -227,109 +260,3 @@ def _units(table: pd.DataFrame, bags: pd.DataFrame) -> np.ndarray:
     else:
         ids = table.bag_id
     return pd.factorize(ids.map(from_text), sort=True)[0]
-
-
-def name_runs(runs: Sequence[FinishedRun]) -> None:
-    """Set each run's `learner` and `dataset`: the config's name, and the settings in which its namesakes differ."""
-    all_facts = [run.facts for run in runs]
-    datasets = _distinct_names(list(map(_dataset_title, all_facts)), map(_dataset_settings, all_facts), "dataset.")
-    columns = _differing(datasets, map(_columns, all_facts))
-    settings = [_learner_settings(facts) | own for facts, own in zip(all_facts, columns, strict=True)]
-    learners = _distinct_names(_learner_titles(all_facts), settings, "learner.")
-    for run, learner, dataset in zip(runs, learners, datasets, strict=True):
-        run.learner = learner
-        run.dataset = dataset
-
-
-def _distinct_names(titles: list[str], settings: Iterable[dict[str, Any]], prefix: str) -> list[str]:
-    """Each title, followed by the settings that differ among those of that title. Their keys lose `prefix`."""
-    return [
-        title + "".join(f" {key.removeprefix(prefix)}={value}" for key, value in own.items())
-        for title, own in zip(titles, _differing(titles, settings), strict=True)
-    ]
-
-
-def _differing(names: list[str], settings: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Of each run's settings, those that some run of the same name does not share."""
-    runs = list(zip(names, settings, strict=True))
-    for name, own in runs:
-        rivals = [other for other_name, other in runs if other_name == name]
-        yield {key: value for key, value in own.items() if any(other.get(key) != value for other in rivals)}
-
-
-def _settings_in(facts: dict[str, Any], *groups: str) -> dict[str, Any]:
-    """A run's settings in some config groups, by dotted key, except those that only make a replicate."""
-    settings = {}
-    for key, value in flattened(facts.get("settings", {})):
-        path = key.split(".")
-        if path[0] in groups and path[-1] not in REPLICATING and (key, value) not in IMPLIED.items():
-            settings[key] = value
-    return settings
-
-
-def _learner_settings(facts: dict[str, Any]) -> dict[str, Any]:
-    settings = _settings_in(facts, "learner", *WRAPPERS)
-    choices = facts["choices"]
-    settings.pop("learner.threshold", None)  # the title has it
-    if _threshold(facts) == "none":
-        settings.pop("threshold.method", None)
-    if choices.get("search", "none") != "none":  # only a search makes the model depend on the metric
-        settings["metric"] = choices.get("metric")
-    return settings
-
-
-def _columns(facts: dict[str, Any]) -> dict[str, Any]:
-    settings = _settings_in(facts, "dataset")
-    return {key.removeprefix("dataset."): settings[key] for key in COLUMNS if settings.get(key, "[]") != "[]"}
-
-
-def _dataset_settings(facts: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in _settings_in(facts, "dataset").items() if key not in COLUMNS}
-
-
-def _learner_titles(all_facts: list[dict[str, Any]]) -> list[str]:
-    """A run of `predict` is named by its models' paths, from the folder in which those of all such runs part."""
-    models = [_models(facts) for facts in all_facts]
-    folders_by_depth = zip(*(path.parts[:-1] for paths in models for path in paths), strict=False)
-    shared = list(takewhile(lambda names: len(set(names)) == 1, folders_by_depth))
-    # Fitted cuts go without saying. So does their absence, unless some other run has them.
-    has_cuts = any(_threshold(facts) == "auto" for facts in all_facts)
-    unsaid = dict.fromkeys(WRAPPERS, "none") | {"threshold": "auto" if has_cuts else "none"}
-    titles = []
-    for facts, paths in zip(all_facts, models, strict=True):
-        names = [str(Path(*path.parts[len(shared) :])) for path in paths]
-        titles.append(f"model={'+'.join(names)}" if paths else _learner_title(facts, unsaid))
-    return titles
-
-
-def _models(facts: dict[str, Any]) -> list[Path]:
-    named = facts.get("model_paths", facts.get("model", []))
-    paths = [Path(str(name)) for name in as_list(named)]
-    return [path.parent if path.name == MODEL and path.parent.name else path for path in paths]
-
-
-def _threshold(facts: dict[str, Any]) -> str:
-    """The choice of threshold in effect: "none" also where the learner's own parameter turns the default off."""
-    choice = facts["choices"].get("threshold", "none")
-    is_turned_off = facts.get("settings", {}).get("learner", {}).get("threshold", "auto") is None
-    return "none" if choice == "auto" and is_turned_off else choice
-
-
-def _learner_title(facts: dict[str, Any], unsaid: dict[str, str]) -> str:
-    """The learner's config and its wrappers, but for the choice of each that is `unsaid`."""
-    choices = facts["choices"] | {"threshold": _threshold(facts)}
-    words = []
-    for group, option in sorted(choices.items()):
-        if group.split("/")[0] == "learner" and option != "mlp":  # the default scorer goes without saying
-            words.append(option)
-    for group in WRAPPERS:
-        if choices.get(group, "none") != unsaid[group]:
-            words.append(f"{group}={choices[group]}")
-    return " ".join(words)
-
-
-def _dataset_title(facts: dict[str, Any]) -> str:
-    path = facts.get("settings", {}).get("dataset", {}).get("path")
-    if not path:
-        return facts["choices"]["dataset"]
-    return Path(str(path)).name or str(path)

@@ -1,0 +1,103 @@
+"""The checksum of a user's code changes with what a learner runs, and with nothing else."""
+
+import importlib
+import sys
+import warnings
+
+import pytest
+
+import milgpu
+from milgpu.learners import ABMIL
+from milgpu.runtime.errors import CodeChangedWarning
+from milgpu.storage.sources import users_code
+from tests.helpers import planted
+
+FILES = {
+    "__init__.py": "",
+    "main.py": '''
+import torch
+from . import sizes
+from .parts import Base, unused
+
+CALLS = []
+OPTIONS = {"gain": 2}
+OPTIONS["offset"] = 0
+
+class Encoder(Base):
+    """Words."""
+    def forward(self, x):  # a comment
+        from theirs.late import power
+        CALLS.append(1)
+        return OPTIONS["gain"] * super().forward(x) ** power() + sizes.SHIFT
+
+def other():
+    return "other"
+
+if __name__ == "__main__":
+    OPTIONS = "main"
+''',
+    "parts.py": "import torch\nclass Base(torch.nn.Linear):\n    slope = 1\ndef unused():\n    return 'unused'",
+    "sizes.py": "SHIFT = 0.5",
+    "late.py": "def power():\n    return 1",
+}
+
+
+@pytest.fixture
+def encoder(tmp_path, monkeypatch):
+    """A function from an edit of the package to a module of its class."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "theirs"]:
+            del sys.modules[name]
+
+    def build(old="", new=""):
+        forget()
+        package = tmp_path / str(len(list(tmp_path.iterdir()))) / "theirs"
+        package.mkdir(parents=True)
+        assert not old or sum(text.count(old) for text in FILES.values()) == 1
+        for name, text in FILES.items():
+            (package / name).write_text(text.replace(old, new))
+        monkeypatch.syspath_prepend(package.parent)
+        return importlib.import_module("theirs.main").Encoder(3, 4)
+
+    yield build
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("** power()", "* power()", True),
+        ('"gain": 2', '"gain": 3', True),
+        ('["offset"] = 0', '["gain"] = 0', True),
+        ("slope = 1", "slope = 2", True),
+        ("SHIFT = 0.5", "SHIFT = 0.6", True),
+        ("    return 1", "    return 2", True),
+        ("Words.", "Other words.", False),
+        ("  # a comment", "\n", False),
+        ('"other"', '"another"', False),
+        ("'unused'", "'idle'", False),
+        ('"main"', '"program"', False),
+    ],
+)
+def test_an_edit_counts_if_the_class_reaches_it(encoder, old, new, counts):
+    before = users_code(ABMIL(encoder=encoder()))
+    assert list(before) == ["Encoder"]
+    assert (users_code(ABMIL(encoder=encoder(old, new))) != before) == counts
+
+
+def test_neither_running_it_counts_nor_an_edit_that_has_not_been_loaded(encoder, tmp_path):
+    learner = ABMIL(encoder=encoder(), epochs=1)
+    before = users_code(learner)
+    learner.fit(planted().bags, planted().labels)
+    (tmp_path / "0/theirs/sizes.py").write_text("SHIFT = 9")
+    assert users_code(learner) == before
+
+
+def test_a_model_says_when_its_code_has_changed(encoder, tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "model"
+    milgpu.save(ABMIL(encoder=encoder(), epochs=1).fit(planted().bags, planted().labels), path)
+    with warnings.catch_warnings(action="error"):
+        milgpu.load(path, encoder=encoder("Words.", "Other words."))
+    with pytest.warns(CodeChangedWarning, match="the code of 'Encoder' has changed since model was saved"):
+        milgpu.load(path, encoder=encoder("slope = 1", "slope = 2"))
