@@ -5,7 +5,7 @@
 - going on: a model of 2,000 bags is trained further on 20 bags of a related task, over five seeds. The bags hold ten of
   scikit-learn's digits, and no image is in two of the three parts.
 - patches: one epoch of a convolutional encoder, in a new process.
-- watching: the command `train`, in turns with and without its measurements by epoch, in one process.
+- watching: the share of the command `train`, without its imports, that is spent on the curves and the measurements.
 """
 
 import importlib.util
@@ -168,17 +168,18 @@ def _train(arguments: list[str]) -> None:
 def watching(settings: Settings) -> Iterator[Row]:
     from milgpu.report.watching import Watcher
 
+    spent: list[float] = []
+
+    def clocked(method: Any) -> Any:
+        return lambda *arguments: spent.append(timed(partial(method, *arguments))[0])
+
     for job in ("learner=abmil", "learner=clam dataset=musk2", "learner=net dataset=elephant learner.validation=0.15"):
         run = partial(_train, [*job.split(), f"device={settings.device}"])
         run()
-        watched, unwatched = [], []
-        for _ in range(5):
-            watched.append(timed(run)[0])
-            with mock.patch.multiple(Watcher, network=lambda *_: None, scalars=lambda *_: None):
-                unwatched.append(timed(run)[0])
-        ours, without = (float(np.median(own)) for own in (watched, unwatched))
-        yield Row(job, "milgpu", ours, ours, f"watching takes {1 - without / ours:.1%}")
-        yield Row(job, "without curves", without, ours)
+        spent.clear()
+        with mock.patch.multiple(Watcher, network=clocked(Watcher.network), scalars=clocked(Watcher.scalars)):
+            seconds, _ = timed(run)
+        yield Row(job, "milgpu", seconds, seconds, f"watching takes {sum(spent) / seconds:.1%}")
 
 
 def run(settings: Settings) -> Iterator[Row]:

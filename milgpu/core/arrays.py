@@ -94,18 +94,20 @@ def with_column_names(schema: Schema | None, table: Any) -> Schema:
     return schema if schema.names else replace(schema, names=column_names(table))
 
 
-def patches_as_rows(patches: list[Any], names: np.ndarray, schema: Schema) -> tuple[list[Tensor], Schema]:
-    """Bags of raw patches as float32 matrices, and the schema that remembers their shape."""
+def patches_as_rows(patches: list[Any], names: np.ndarray, schema: Schema) -> tuple[Tensor, Schema]:
+    """Bags of raw patches as one float32 matrix, with no other copy; and the schema that remembers their shape."""
     shape = next(tuple(bag.shape[1:]) for bag in patches if getattr(bag, "ndim", 0) == 4)
-    matrices = []
     for name, bag in zip(names, patches, strict=True):
         if tuple(np.shape(bag)[1:]) != shape:
             raise InputError(f"bag {name} has the shape {tuple(np.shape(bag))}, but another has patches of {shape}")
-        values = bag.float() if isinstance(bag, Tensor) else torch.from_numpy(np.array(bag, np.float32))
-        matrices.append(values.flatten(1))
     if shape[2] > max(shape[:2]) or (shape[0] in (1, 3) and shape[2] > 4):
         raise InputError(f"patches must have the shape (height, width, channels), got {shape}; put the channels last")
-    return matrices, schema.with_options(patch_shape=list(shape))
+    sizes = list(map(len, patches))
+    device = patches[0].device if isinstance(patches[0], Tensor) else "cpu"
+    x = torch.empty((sum(sizes), *shape), dtype=torch.float32, device=device)
+    for end, bag in zip(np.cumsum(sizes).tolist(), patches, strict=True):
+        x[end - len(bag) : end] = bag if isinstance(bag, Tensor) else torch.from_numpy(np.array(bag, np.float32))
+    return x.flatten(1), schema.with_options(patch_shape=list(shape))
 
 
 def as_matrix(values: Any, name: str) -> Tensor:

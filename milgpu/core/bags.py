@@ -185,7 +185,10 @@ class Bags:
         if len(names) != len(arrays):
             raise InputError(f"got {len(names)} ids for {len(arrays)} bags")
         if any(getattr(array, "ndim", 0) == 4 for array in arrays):
-            arrays, schema = patches_as_rows(arrays, names, schema or Schema())
+            rows, schema = patches_as_rows(arrays, names, schema or Schema())
+            bags = cls(staged(rows, device), list(map(len, arrays)), ids=ids, schema=schema)
+            bags.has_given_order = True
+            return bags
         arrays = in_one_order(arrays, names)
         are_sparse = any(map(scipy.sparse.issparse, arrays))
         convert = _as_compressed if are_sparse else as_matrix

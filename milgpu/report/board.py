@@ -63,7 +63,7 @@ class Board:
                     continue
                 for event in LegacyEventFileLoader(str(path)).Load():
                     self._last_steps.update({value.tag: event.step for value in event.summary.value})
-            self.writer: Any = SummaryWriter(str(folder), flush_secs=5, filename_suffix=self._suffix)
+            self.writer: Any = SummaryWriter(str(folder), max_queue=10_000, flush_secs=5, filename_suffix=self._suffix)
             self._show_settings({})
 
     def __enter__(self) -> Self:

@@ -22,7 +22,7 @@ from milgpu.training.trainer import TRAINING_LOSS, VALIDATION_LOSS, Trainer
 
 # The networks whose models the run reports or keeps, unlike those of a search's inner folds and of the cuts.
 REPORTED = re.compile(r"(/(?P<fold>fold_\d+)|/final)?(/member_\d+)?")
-SHARE_OF_TIME = 0.025  # that scoring may take
+SHARE_OF_TIME = 0.015  # that scoring may take
 GRACE = 0.1  # seconds that it may take besides, so that a short run has every epoch
 N_PICTURES = 5  # epochs of a network that get precision-recall curves and a histogram
 FEWEST_SAMPLED = 40  # training bags that are scored, where there are no others; or a tenth of them
