@@ -153,6 +153,8 @@ class Board:
         keys = {name: f"learner.{name.replace('__', '.')}" for name in searched}
         shown = {key: value for key, value in flattened(self.about["settings"]) if not NOT_SHOWN.search(key)}
         shown = {key: value for key, value in shown.items() if key not in keys.values()} | self.about["choices"]
+        seed = shown.get("seed")  # which would otherwise fill the table's first columns under three names
+        shown = {key: value for key, value in shown.items() if not (key.endswith(".random_state") and value == seed)}
         shown |= dict(flattened({keys.get(name, name): value for name, value in chosen.items()}))
         shown |= {"searched": ", ".join(searched)} if searched else {}
         # `add_hparams` would put these in a run of their own, apart from the curves. It would also declare the

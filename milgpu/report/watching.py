@@ -1,6 +1,5 @@
 """How good each network is while it trains, at both levels. That goes to TensorBoard, and into no decision."""
 
-import math
 import re
 import time
 from collections.abc import Mapping
@@ -24,7 +23,7 @@ from milgpu.training.trainer import TRAINING_LOSS, VALIDATION_LOSS, Trainer
 REPORTED = re.compile(r"(/(?P<fold>fold_\d+)|/final)?(/member_\d+)?")
 SHARE_OF_TIME = 0.015  # that scoring may take
 GRACE = 0.1  # seconds that it may take besides, so that a short run has every epoch
-N_PICTURES = 5  # epochs of a network that get precision-recall curves and a histogram
+N_PICTURES = 5  # stages of a fit, in each of which one epoch gets precision-recall curves and a histogram
 FEWEST_SAMPLED = 40  # training bags that are scored, where there are no others; or a tenth of them
 
 
@@ -60,6 +59,7 @@ class Watcher(Progress):
         self._spent = 0.0
         self._of_round: set[str] = set()  # the sections that have ended an epoch since time was last looked at
         self._has_time = True
+        self._stages: dict[str, int] = {}  # by section, that of its last pictures
 
     def scalar(self, tag: str, value: float, step: int) -> None:
         self.board.scalars({tag: value}, step)
@@ -110,7 +110,9 @@ class Watcher(Progress):
         assert target is not None
         scores = raw_scores(network, view.feed, target, bags_only=False)
         epoch = len(trainer.history) - 1
-        has_pictures = trainer.finished or (epoch + 1) % math.ceil(trainer.recipe.epochs / N_PICTURES) == 0
+        stage = epoch * N_PICTURES // trainer.recipe.epochs
+        has_pictures = trainer.finished or stage != self._stages.get(section)
+        self._stages[section] = stage
         values = {}
         for level, codes in view.codes.items():
             known = target.is_known(codes)
