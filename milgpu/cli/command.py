@@ -50,7 +50,7 @@ def entry_point(
     ----------
     name : str
     prepare : callable, optional
-        Completes a new job's config, before that is saved.
+        Completes a job's config, before that is saved.
     is_same : callable, optional
         From a job's settings and the `run.json` of a finished run with those, to whether the job would only repeat it.
         A sweep then keeps that run, and gives the sweeper its metric.
@@ -65,7 +65,7 @@ def entry_point(
         @functools.wraps(job)  # Hydra names the job, and so its log, by this function's file
         def main(config: DictConfig) -> Any:
             earlier = repeating.recall(config)
-            if earlier is None and prepare:
+            if prepare:
                 prepare(config)
             check = functools.partial(_quietly, is_same, config) if is_same else None
             with sweeps.placed(config, check) if name in ("train", "predict") else nullcontext() as kept:

@@ -8,6 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from milgpu.cli.command import build, build_learner, log
+from milgpu.cli.repeating import repeated_folder
 from milgpu.core.parameters import default_values
 from milgpu.core.spaces import grid_candidates, random_candidates
 from milgpu.core.targets import Classes
@@ -20,18 +21,19 @@ def close_set_parameters(config: DictConfig) -> None:
     """In a config's search space, put null for each parameter that is set.
 
     It is set if the command line names it, or if a YAML file gives it a value that is not its default. An entry of the
-    space that the command line names wins over such a file.
+    space that the command line names wins over such a file. A saved config has had its files' say already.
     """
     space = OmegaConf.select(config, "learner.space")
     if not (config.get("search") and space):
         return
     given = dict(word.lstrip("+").partition("=")[::2] for word in HydraConfig.get().overrides.task)
+    is_new = repeated_folder() is None
     for name in [name for name in space if space[name] is not None]:
         key = f"learner.{name.replace('__', '.')}"
         is_opened = any(f"{own}.".startswith(f"learner.space.{name}.") or own == "learner.space" for own in given)
         if key in given and is_opened:
             raise InputError(f"{key} is set, and learner.space.{name} asks to search it; leave out one of the two")
-        if key in given or (not is_opened and _is_changed(config.learner, name)):
+        if key in given or (is_new and not is_opened and _is_changed(config.learner, name)):
             space[name] = None
 
 

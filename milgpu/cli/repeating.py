@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,9 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _find_files_as_before(config: DictConfig, directory: Path) -> None:
-    """Make the relative paths of a saved config lead where they did, if the run was started in another directory."""
+    """Make a saved config's relative paths and modules lead where they did, if its run began in another directory."""
+    if str(directory) not in sys.path:
+        sys.path.append(str(directory))
     overridden = {word.lstrip("+").partition("=")[0] for word in HydraConfig.get().overrides.task}
     for key in {*PATHS, *PATHS_OF_MODELS} - overridden if directory != Path.cwd() else ():
         value = OmegaConf.select(config, key)

@@ -29,6 +29,11 @@ from milgpu.runtime.files import replacing
 log = logging.getLogger("milgpu")
 
 MARK = ".job"
+PLAN = "multirun.yaml"  # in a sweep's folder, by Hydra
+# A sweep may go on with other values of these, unless it is a sweep over them.
+OF_THE_MACHINE = (
+    *("device", "checkpoint_seconds", "dataset.cache_mb", "dataset.copy_to", "learner.compile", "learner.n_jobs"),
+)
 ALSO_SERVED = ".also_served.json"  # in a sweep's folder: the jobs whose results were made under other overrides
 
 
@@ -74,14 +79,24 @@ def placed(config: DictConfig, is_same: Callable[[dict[str, Any]], bool] | None)
 
 
 def _mark_of(config: DictConfig) -> str:
+    hydra = HydraConfig.get()
     settings: Any = OmegaConf.to_container(config)
-    settings.pop("checkpoint_seconds", None)
     with suppress(OmegaConfBaseException):  # the job itself reports a reference that leads nowhere
         resolved: Any = OmegaConf.to_container(config, resolve=True)
         settings = {key: resolved[key] for key in settings}
+    plan = _read_plan(Path(hydra.runtime.cwd, hydra.sweep.dir, PLAN))
+    swept = {word.lstrip("+").partition("=")[0] for word in plan.get("overrides", {}).get("task", ()) if "," in word}
+    for key in set(OF_THE_MACHINE) - swept:
+        group, _, name = key.rpartition(".")
+        (settings.get(group, {}) if group else settings).pop(name, None)
     # Two configs of one learner may have the same settings, and still stand for two rows of a table.
-    names = {group: name for group, name in HydraConfig.get().runtime.choices.items() if not group.startswith("hydra")}
+    names = {group: name for group, name in hydra.runtime.choices.items() if not group.startswith("hydra")}
     return hashlib.sha256(json.dumps([settings, names], sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def _read_plan(path: Path) -> dict[str, Any]:
+    """Hydra's own settings for a sweep. There are none if it was killed as it wrote them."""
+    return (yaml.safe_load(path.read_text("utf-8")) or {}).get("hydra", {}) if path.is_file() else {}
 
 
 def _read_mark(folder: Path) -> str | None:
@@ -162,9 +177,9 @@ def never_ran(roots: Iterable[Any]) -> Iterator[tuple[Path, str]]:
 
     A sweep's jobs are those of its last start. Those of a sweeper such as Optuna are not known beforehand.
     """
-    plans = {path.resolve(): path for root in roots for path in Path(str(root)).expanduser().rglob("multirun.yaml")}
+    plans = {path.resolve(): path for root in roots for path in Path(str(root)).expanduser().rglob(PLAN)}
     for plan in sorted(plans.values()):
-        hydra = yaml.safe_load(plan.read_text("utf-8")).get("hydra", {}) if plan.stat().st_size else {}
+        hydra = _read_plan(plan)
         if not hydra.get("sweeper", {}).get("_target_", "").endswith(".BasicSweeper"):
             continue
         sweep = plan.parent

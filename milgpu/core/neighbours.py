@@ -50,7 +50,7 @@ def check_coords(bags: Bags, user: str) -> None:
     if "coords" not in bags.stored_instance_attrs:
         raise InputError(
             f"{user} needs each instance's position, and these bags have none; name its columns with coords= "
-            "(dataset.coords), or use bags.with_coords"
+            "(dataset.coords), or use bags.with_coords. An `augment` that changes a bag's size drops them"
         )
 
 

@@ -28,9 +28,9 @@ from milgpu.learners.base import BagClassifier, Job, fit_jobs
 from milgpu.learners.base.classifier import check_classifier
 from milgpu.learners.meta.wrapper import cv_results_of
 from milgpu.learners.saving import load, save
-from milgpu.preprocessing.drift import seen_bags, warn_if_seen
+from milgpu.preprocessing.drift import warn_if_seen
 from milgpu.runtime import monitor
-from milgpu.runtime.errors import DataWarning, InputError, listed
+from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.storage import checkpoints
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.storage.modelfile import NotStorableError
@@ -112,8 +112,7 @@ def cross_validate(
             cv = _feasible_folds(int(cv), data, target)
         folds_of_cv = splits_for(target, cv, labels, data.groups, repeats, random_state, ties)
         splits = [OuterSplit(*split) for split in folds_of_cv]
-    if not data.bags.schema.allow_overlap:
-        _refuse_pretrained_on(learner, bags, np.concatenate([split.test for split in splits]))
+    learner._refuse_seen(bags, np.concatenate([split.test for split in splits]))
     with_baselines = need_baselines(target, truth["bag"], [split.test for split in splits])
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
@@ -124,20 +123,6 @@ def cross_validate(
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
     return Result(data, target.class_names, folds, repeats)
-
-
-def _refuse_pretrained_on(learner: BagClassifier, bags: Bags, held_out: np.ndarray) -> None:
-    """No bag is held out from a network that goes on from a model which was trained on it."""
-    for part in (learner, *learner.get_params().values()):
-        if isinstance(part, BagClassifier) and getattr(part, "init_from", None) is not None:
-            deep: Any = part
-            seen = np.intersect1d(np.flatnonzero(seen_bags(deep._source(), deep._in_layout_of_source(bags))), held_out)
-            if len(seen):
-                raise InputError(
-                    f"init_from was trained on {len(seen)} of the bags that would be held out "
-                    f"({listed(bags.ids[seen])}), so the figures would be too good; leave those out, measure on a "
-                    "separate test set, or give allow_overlap"
-                )
 
 
 def _with_tied_groups(data: Dataset, bags: Bags, verbose: bool = True) -> tuple[Dataset, list[np.ndarray]]:

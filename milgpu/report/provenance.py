@@ -15,6 +15,7 @@ import torch
 
 from milgpu.core.dataset import Dataset
 from milgpu.learners.base import BagClassifier
+from milgpu.learners.base.classifier import learners_in
 from milgpu.learners.meta.wrapper import Adjusted
 from milgpu.report.run_files import flattened
 from milgpu.report.run_folder import model_files
@@ -29,7 +30,8 @@ BESIDE_THE_SCORES = (
     *("resamples", "importance", "embeddings", "heatmaps", "top_tiles", "geojson", "slide_mpp", "best_conformers"),
     *("checkpoint_seconds", "cv.keep_models", "dataset.cache_mb", "dataset.copy_to", "imports"),
 )
-LOCATIONS = ("dataset.path", "dataset.test_path", "dataset.labels", "dataset.test_labels", "model")  # content counts
+# Settings that name files, whose content counts in their place.
+LOCATIONS = ("dataset.path", "dataset.test_path", "dataset.labels", "dataset.test_labels", "learner.init_from", "model")
 OF_THE_SEED = ("random_state", "candidates")  # parameters in which the runs of one method differ
 
 
@@ -52,10 +54,12 @@ def provenance(
     -------
     dict
     """
-    parts = list(_learners_in(learner))
+    parts = list(learners_in(learner))
     code = users_code(learner)
+    starts = [] if learner.__sklearn_is_fitted__() else [own for part in parts if (own := part._resolved_parameters())]
     made_of = {
-        "settings": fingerprint(_deciding(settings), [part._resolved_parameters() for part in parts]),
+        "settings": fingerprint(_deciding(settings)),
+        "init_from": fingerprint(starts) if starts else None,
         "data": fingerprint(*map(_content, data)),
         "code": code,
         "milgpu": {"version": VERSION, "commit": _commit(), "source": milgpu_checksum()},
@@ -65,7 +69,7 @@ def provenance(
     return {
         "identity": fingerprint(made_of | {"milgpu": milgpu_checksum()}, models),
         **made_of,
-        "method": fingerprint(list(map(_method, parts)), settings.get("search"), code, trained_on),
+        "method": fingerprint(list(map(_method, parts)), code, trained_on),
         "is_random": any(map(_is_random, parts)),
         "python": platform.python_version(),
         "libraries": dict(_versions()),
@@ -98,21 +102,11 @@ def _digest(values: np.ndarray) -> str:
     return hashlib.sha256(plain.tobytes()).hexdigest()
 
 
-def _learners_in(value: Any) -> Iterator[Any]:
-    """A learner, and those among its parameters."""
-    if isinstance(value, BagClassifier):
-        yield value
-        value = value.get_params(deep=False)
-    if isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _learners_in(part)
-
-
 def _method(learner: BagClassifier) -> list[Any]:
     """A learner's class and its own parameters, but for those that follow the seed."""
     parameters = learner.get_params(deep=False)
     own = {name: value for name, value in parameters.items() if name not in (*OF_THE_SEED, *NO_EFFECT)}
-    return [type(learner).__name__, {name: repr(value) for name, value in own.items() if not any(_learners_in(value))}]
+    return [type(learner).__name__, {name: repr(value) for name, value in own.items() if not any(learners_in(value))}]
 
 
 def _is_random(learner: BagClassifier) -> bool:
@@ -149,6 +143,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         ]
     if old["data"] != new["data"]:
         found.append("the content of the data")
+    if old["init_from"] != new["init_from"]:
+        found.append("the model of init_from")
     found += [
         f"the code of {name}" for name in old["code"] | new["code"] if old["code"].get(name) != new["code"].get(name)
     ]

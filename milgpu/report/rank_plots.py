@@ -35,7 +35,7 @@ def critical_difference_diagram(names: Sequence[str], ranks: Ranks, title: str =
     margin = 0.05 * n_learners
     left_edge = 1 - margin
     right_edge = n_learners + margin
-    figure = Figure((8, 1.3 + 0.28 * (names_top + n_on_left)), layout="constrained")
+    figure = Figure((_width_for(names), 1.3 + 0.28 * (names_top + n_on_left)), layout="constrained")
     axes = figure.subplots()
 
     for position, learner in enumerate(np.argsort(ranks.average, kind="stable")):
@@ -86,7 +86,7 @@ def bag_against_instance(
     -------
     Figure
     """
-    figure = Figure((8, 1.0 + 0.27 * max(len(names), 4)), layout="constrained")
+    figure = Figure((_width_for(names), 1.0 + 0.27 * max(len(names), 4)), layout="constrained")
     axes = figure.subplots()
     rows = [np.argsort(np.argsort(ranks, kind="stable")) for ranks in places]  # of the names: the ranks, without ties
     heights = [rankdata(ranks) - 1 for ranks in places]
@@ -102,3 +102,8 @@ def bag_against_instance(
     axes.tick_params(top=False, bottom=False, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)
     return figure
+
+
+def _width_for(names: Sequence[str]) -> float:
+    """In inches, of a figure that has these names on both sides."""
+    return max(8, 4.5 + 0.16 * max(map(len, names)))

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
@@ -52,27 +52,38 @@ def users_code(value: Any) -> dict[str, str]:
 
     One whose source is in no file, as in a notebook, is left out.
     """
-    checksums = {code.__qualname__: _of_definition(code) for code in _code_in(value) if is_users(code)}
-    return {name: checksum for name, checksum in sorted(checksums.items()) if checksum}
+    namesakes: dict[str, set[str]] = {}
+    for code in filter(is_users, _code_in(value, {})):
+        if checksum := _of_definition(code):
+            namesakes.setdefault(code.__qualname__, set()).add(checksum)
+    return {
+        name: own.pop() if len(own) == 1 else _checksum("".join(sorted(own))) for name, own in sorted(namesakes.items())
+    }
 
 
-def _code_in(value: Any) -> Iterator[Any]:
-    """The classes and functions of a value, and of its parameters."""
-    if isinstance(value, type) or inspect.isfunction(value):
-        yield value
+def _code_in(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """The classes and functions of a value, and of all that it holds. An object is kept in `seen` under its id."""
+    if isinstance(value, int | float | str | ModuleType | None) or id(value) in seen:
         return
-    parts: Any = ()
+    seen[id(value)] = value
+    is_code = isinstance(value, type) or inspect.isfunction(value)
+    yield value if is_code else type(value)
+    for part in () if is_code else _parts_of(value):
+        yield from _code_in(part, seen)
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
     if isinstance(value, functools.partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, BaseEstimator):
-        parts = value.get_params(deep=False).values()
-    elif isinstance(value, torch.nn.Module):
-        parts = value.children()
-    elif isinstance(value, Mapping | list | tuple):
-        parts = value.values() if isinstance(value, Mapping) else value
-    yield type(value)
-    for part in parts:
-        yield from _code_in(part)
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if isinstance(value, BaseEstimator):
+        return value.get_params(deep=False).values()
+    if isinstance(value, Mapping | list | tuple):
+        return value.values() if isinstance(value, Mapping) else value
+    attributes = getattr(value, "__dict__", {})
+    is_open = is_users(type(value)) or isinstance(value, torch.nn.Module) or "__wrapped__" in attributes
+    return attributes.values() if is_open else ()
 
 
 def _of_definition(code: Any) -> str | None:
@@ -105,11 +116,9 @@ def _of_definition(code: Any) -> str | None:
 
 def _named_by(node: ast.AST, source: _Source, own_package: str) -> Iterator[tuple[_Source, ast.stmt]]:
     """The statements that some code depends on directly."""
-    wanted: list[tuple[_Source | None, str]] = []
+    wanted: list[tuple[_Source | None, str]] = [(source, name) for name in _globals_in(node)]
     for part in ast.walk(node):
-        if isinstance(part, ast.Name):
-            wanted.append((source, part.id))
-        elif isinstance(part, ast.Import):
+        if isinstance(part, ast.Import):
             wanted += [(_imported(alias.name, own_package), WHOLE) for alias in part.names]
         elif isinstance(part, ast.ImportFrom) and (source.package or not part.level):
             module = resolve_name("." * part.level + (part.module or ""), source.package)
@@ -119,6 +128,20 @@ def _named_by(node: ast.AST, source: _Source, own_package: str) -> Iterator[tupl
     for owner, name in wanted:
         if owner is not None:
             yield from ((owner, statement) for statement in owner.statements.get(name, owner.statements.get("", ())))
+
+
+def _globals_in(node: ast.AST) -> set[str]:
+    """The names in some code, without the arguments and the local variables of its functions."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    names = {name for child in ast.iter_child_nodes(node) for name in _globals_in(child)}
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        return names
+    parts = list(ast.walk(node))
+    local = {part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)}
+    local |= {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    local -= {name for part in parts if isinstance(part, ast.Global) for name in part.names}
+    return (names - local) | _globals_in(node.args)  # whose defaults are worked out outside the function
 
 
 def _imported(module: str, own_package: str) -> _Source | None:
@@ -131,18 +154,17 @@ def _imported(module: str, own_package: str) -> _Source | None:
 
 def _file_of(module: str) -> Path | None:
     """A module's file, found without running any."""
-    origin = getattr(sys.modules.get(module), "__file__", None)
-    if origin is None and module not in sys.modules:
-        parent = module.rpartition(".")[0]
-        beside = _file_of(parent) if parent else None
-        is_in_package = beside is not None and beside.name == "__init__.py"
-        spec = (
-            PathFinder.find_spec(module, [str(beside.parent)] if beside else None)
-            if is_in_package or not parent
-            else None
-        )
-        origin = spec.origin if spec else None
+    origin, _ = _locate(module)
     return Path(origin) if origin and origin.endswith(".py") and Path(origin).is_file() else None
+
+
+def _locate(module: str) -> tuple[str | None, list[str]]:
+    """Where a module comes from, and the folders of its submodules."""
+    if loaded := sys.modules.get(module):
+        return getattr(loaded, "__file__", None), list(getattr(loaded, "__path__", ()))
+    parent, _, name = module.rpartition(".")
+    spec = PathFinder.find_spec(name, _locate(parent)[1] if parent else None)
+    return (spec.origin, list(spec.submodule_search_locations or ())) if spec else (None, [])
 
 
 def _source_of(module: str) -> _Source | None:
@@ -165,7 +187,25 @@ def _parsed(path: Path, package: str, loaded: ModuleType | None, version: int) -
     for statement in _one_name_each(tree.body):
         for name in _given_by(statement):
             statements.setdefault(name, []).append(statement)
+    variables = {name for own in tree.body if isinstance(own, ast.Assign | ast.AnnAssign) for name in _given_by(own)}
+    for statement in tree.body:
+        for name in variables.intersection(_filled_by(statement, statements)):
+            statements[name].append(statement)
     return _Source(package, tree, statements)
+
+
+def _filled_by(statement: ast.stmt, statements: Mapping[str, list[ast.stmt]]) -> Iterator[str]:
+    """The names whose objects a statement may add to: by a call, as in `a.update(b)`, or as a registry's decorator."""
+    calls = [statement.value] if isinstance(statement, ast.Expr) else getattr(statement, "decorator_list", ())
+    for call in calls:
+        while isinstance(call, ast.Call | ast.Attribute | ast.Subscript):
+            call = call.func if isinstance(call, ast.Call) else call.value
+        if isinstance(call, ast.Name):
+            yield call.id
+            functions = [own for own in statements.get(call.id, ()) if isinstance(own, ast.FunctionDef)]
+            for part in (part for function in functions for part in ast.walk(function)):
+                if isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store):
+                    yield from _globals_in(part.value)
 
 
 def _one_name_each(body: list[ast.stmt]) -> Iterator[ast.stmt]:

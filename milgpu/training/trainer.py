@@ -206,6 +206,8 @@ class Trainer:
         """Call a hook of some callbacks, or by default of the user's."""
         for callback in self.callbacks if callbacks is None else callbacks:
             getattr(callback, hook)(self)
+            if callbacks is None and self.history:
+                _make_numbers(self.history[-1], callback)
 
     def stop(self) -> None:
         """Begin no further epoch of this network. Any others in its stack go on."""
@@ -355,3 +357,14 @@ class Trainer:
             raise InputError(f"the network's gradients overflowed; {DIVERGED}")
         weights = {key: value.cpu().numpy() for key, value in self.network.state_dict().items()}
         return Outcome(weights, self.history, self.best_epoch, self.callbacks)
+
+
+def _make_numbers(values: Values, callback: Callback) -> None:
+    """Turn what a callback has added to the history, which may be tensors, into floats."""
+    for name, value in values.items():
+        try:
+            values[name] = float(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"the history holds single numbers, and {type(callback).__name__} gave {name} the value {value!r}"
+            ) from error

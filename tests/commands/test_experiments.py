@@ -212,7 +212,7 @@ def test_a_search_keeps_its_table_and_shows_its_choice(command, table, wrappers)
     from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
     run = command("train", *FILE, *SEARCH, *wrappers)
-    rows = pd.read_csv(run / "search.csv", float_precision="round_trip")
+    rows = pd.read_csv(run / "search.csv", converters=dict.fromkeys(("C", "gamma"), float))
     data = milgpu.read("bags.csv")
     expected = milgpu.BagSearchCV(SIL(), 3, cv=2).fit(data.bags, data.labels)
     final = rows[rows.fold == "final"]
@@ -325,6 +325,41 @@ def test_saved_models_of_one_method_do_not_differ(command, table):
     differences = pd.read_csv("report/differences.csv")
     assert len(differences) == 6
     assert (differences.low * differences.high < 0).all()
+
+
+def test_a_start_is_known_by_its_weights(command, table, capsys):
+    tiny = (*FILE, "learner=net", "learner.epochs=1", "learner.hidden=[2]", "threshold=none")
+    table.assign(q=table.q + 1).to_csv("earlier.csv", index=False)
+    command("train", "-m", *tiny, "dataset.path=earlier.csv", "seed=0,1", folder="sources")
+    for name, source, path in (("a", 0, "start"), ("b", 1, "start"), ("c", 0, "copy")):
+        shutil.copy(f"sources/{source}/model.safetensors", path)
+        command("train", *tiny, f"+learner.init_from={path}", "calibration=sigmoid", folder=f"runs/{name}")
+    assert compared(command, "runs=runs").learner.nunique() == 2
+    assert "runs/c repeats runs/a" in capsys.readouterr().out
+    command("train", "repeat=runs/a", folder="again")
+    assert "this repeats: the model of init_from\n" in capsys.readouterr().out
+    Path("start").unlink()
+    assert facts(command("predict", *FILE[:2], "model=runs/a", folder="new"))["provenance"]["init_from"] is None
+
+
+def test_a_repetition_leaves_what_is_set_out_of_its_search(command, table):
+    command("train", *FILE, *SEARCH, "learner=sil", folder="first")
+    again = command("train", "repeat=first", "learner.C=3", folder="again")
+    assert (facts(again)["searched"], milgpu.load(again / "model.safetensors").C) == (["gamma"], 3)
+
+
+def test_a_sweep_goes_on_with_another_device_unless_it_sweeps_devices(command, table):
+    before = stamps(command("train", "-m", *FILE, "learner=sil"))
+    assert stamps(command("train", "-m", *FILE, "learner=sil", "device=cpu")) == before
+    assert len(list(command("train", "-m", *FILE, "learner=sil", "device=auto,cpu", folder="two").glob("?"))) == 2
+
+
+def test_other_methods_are_not_taken_for_seeds(command, table):
+    words = (*FILE, "learner=sil_forest", "learner.trees=5")
+    for name, columns in (("a", "[]"), ("b", "[p]")):
+        command("train", *words, f"dataset.ignore={columns}", folder=f"runs/{name}")
+    compared(command, "runs=runs", "reference=runs/a")
+    assert "one seed" in Path("report/report.html").read_text()
 
 
 def test_a_log_without_a_terminal_gets_lines_of_progress(caplog, monkeypatch):

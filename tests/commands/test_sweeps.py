@@ -139,6 +139,7 @@ def test_a_users_package_goes_through_sweep_compare_and_predict(sweep, command, 
     monkeypatch.syspath_prepend(tmp_path)
     given = ("model=sweep/1/model.safetensors", "dataset=own", "+modules.aggregator._target_=mine.Blend")
     new = command("predict", "--config-dir", "conf", *given, folder="new")
+    del sys.modules["mine"]
     assert json.loads((new / "metrics.json").read_text())["bag_auc"] > 0.9
 
 

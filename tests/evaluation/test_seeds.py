@@ -17,14 +17,16 @@ def run_of(name, seed, difficulty, skill, rng):
     """A simulated run, whose seed moves its skill on all the bags at once, and also decides the close cases."""
     is_right = skill + 0.5 * rng.normal() + 0.5 * rng.logistic(size=N_BAGS) > difficulty
     estimate = share_estimate(is_right, np.arange(N_BAGS), 1.0)
-    origin = {"identity": f"{name}{seed}", "method": "one", "is_random": True}
-    facts = {"settings": {"seed": seed}, "provenance": origin | ({"method": name} if name.islower() else {})}
+    origin = {"identity": f"{name}{seed}", "method": "one", "is_random": True, "data": "", "milgpu": {}}
+    facts = {"command": "predict", "settings": {"seed": seed}, "provenance": origin}
+    if name.islower():
+        facts |= {"command": "train", "provenance": origin | {"method": name}}
     metrics, intervals = {"bag_accuracy": estimate.value}, {"bag_accuracy": estimate.interval()}
     return FinishedRun(Path(), facts, metrics, "folds", intervals, name, "data", {"bag_accuracy": estimate})
 
 
 def starred_share(seeds, gain=0.0):
-    """Names in lower case are methods of their own. Those in capitals are known to be one."""
+    """Names in lower case are methods of their own. Those in capitals are saved models of one."""
     rng = np.random.default_rng(0)
     stars = []
     for _ in range(TRIALS):

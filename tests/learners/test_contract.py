@@ -247,7 +247,9 @@ def test_held_out_scores_are_those_of_a_loop_of_fits(name):
 def test_it_has_a_default_search(name):
     learner = make(name, **brief(name))
     search = milgpu.BagSearchCV(learner, 2, cv=2).fit(BAGS, Y)
-    assert search.cv_results_["params"] == random_candidates(learner.search_space(), 2)
+    set_here = {"lr", "dropout"} if name in DEEP else {"estimator__min_samples_leaf"} if name == "SILWrapper" else ()
+    space = {key: values for key, values in learner.search_space().items() if key not in set_here}
+    assert search.cv_results_["params"] == (random_candidates(space, 2) if space or not set_here else [{}])
     assert search.best_estimator_.get_params().items() >= search.best_params_.items()
 
 

@@ -9,6 +9,7 @@ from sklearn.base import clone
 import milgpu
 from milgpu import BagSearchCV, InputError
 from milgpu.learners import ABMIL, CLAM, MILR, Net
+from milgpu.learners.deep.going_on import Pretrained
 from milgpu.runtime.errors import DataWarning
 from milgpu.storage.fingerprint import fingerprint
 from tests.helpers import DEEP, LEARNERS, make, planted, with_target
@@ -122,7 +123,10 @@ def test_columns_are_matched_by_name_and_gaps_are_filled():
 
 def test_bags_that_the_source_has_seen_are_not_held_out():
     learner = ABMIL(init_from=fitted(), **STILL)
-    for own in (learner, BagSearchCV(learner, [{}], cv=2)):
+    among_candidates = BagSearchCV(ABMIL(**STILL), [{}, {"init_from": Pretrained(fitted())}], cv=2)
+    with pytest.raises(InputError, match="init_from was trained on 30"):
+        among_candidates.fit(OLD.bags, OLD.labels)
+    for own in (learner, BagSearchCV(learner, [{}], cv=2), among_candidates, milgpu.learners.Auto(portfolio=[learner])):
         with pytest.raises(InputError, match="init_from was trained on 30 of the bags that would be held out"):
             milgpu.cross_validate(own, OLD, 2)
     assert milgpu.cross_validate(learner, OLD, 2, allow_overlap=True).metrics["bag_auc"] > 0.8

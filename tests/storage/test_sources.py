@@ -101,3 +101,39 @@ def test_a_model_says_when_its_code_has_changed(encoder, tmp_path_factory):
         milgpu.load(path, encoder=encoder("Words.", "Other words."))
     with pytest.warns(CodeChangedWarning, match="the code of 'Encoder' has changed since model was saved"):
         milgpu.load(path, encoder=encoder("slope = 1", "slope = 2"))
+
+
+COMPOSE = "class Compose:\n def __init__(s, parts): s.parts = parts\n def __call__(s, x): return s.parts[0](x)\n"
+REGISTRY = "R = {}\ndef register(g):\n R[g.__name__] = g\n return g\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ("C = {}\nC.update(p=@@)\ndef f(): return C", True),
+        (REGISTRY + "@register\ndef gem(): return @@\ndef f(): return R['gem']()", True),
+        ("import functools\n@functools.cache\ndef f(): return @@", True),
+        ("class A:\n def g(s): return @@\nf = A().g", True),
+        (COMPOSE + "def g(x): return x * @@\nf = Compose([g])", True),
+        ("import torch\ndef g(x): return x * @@\nf = torch.nn.Identity()\nf.g = g", True),
+        ("a = lambda: @@\nb = lambda: 0\nf = [a, b]", True),
+        ("def f():\n from bare.other import g\n return g()", True),
+        ("x = @@\ndef f(x=x): return x", True),
+        ("x = @@\ndef f():\n global x\n x += 1", True),
+        ("x = @@\ndef f(x): return x", False),
+        ("def f(x):\n model = x\n return model\nmodel = @@", False),
+        ("import math\ndef f(): return math.pi\nmath.sqrt(@@)", False),
+    ],
+)
+def test_code_counts_however_it_is_reached(text, counts, tmp_path, monkeypatch):
+    checksums = []
+    for number in "12":
+        package = tmp_path / number / "bare"  # without an __init__.py
+        package.mkdir(parents=True)
+        (package / "main.py").write_text(text.replace("@@", number))
+        (package / "other.py").write_text(f"def g(): return {number}")
+        monkeypatch.syspath_prepend(package.parent)
+        checksums.append(users_code(importlib.import_module("bare.main").f))
+        del sys.modules["bare"], sys.modules["bare.main"]
+    assert checksums[0]
+    assert (checksums[0] != checksums[1]) == counts

@@ -308,12 +308,17 @@ def test_a_callback_that_cannot_work_is_refused():
         def on_step_end(self, trainer):
             pass
 
+    class Wordy(Callback):
+        def on_epoch_end(self, trainer):
+            trainer.history[-1]["mood"] = "fine"
+
     locked = Log()
     locked.lock = threading.Lock()
     for callbacks, message in [
         ([Mistyped()], "never be called"),
         ([locked], "cannot be copied"),
         ([Log], "instances of"),
+        ([Wordy()], "Wordy gave mood the value 'fine'"),
     ]:
         with pytest.raises(InputError, match=message):
             small("Net").set_params(callbacks=callbacks).fit(BAGS, Y)

@@ -315,6 +315,11 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         """For a fingerprint, the content behind those parameters that only name it, as a path does."""
         return {}
 
+    def _refuse_seen(self, bags: Bags, held_out: np.ndarray) -> None:
+        """Raise `InputError` if it goes on from a model that was trained on some bags that are to be held out."""
+        for part in learners_in(self.get_params(deep=False)):
+            part._refuse_seen(bags, held_out)
+
     def _with(self, **state: Any) -> Self:
         """A copy of this model with some other attributes."""
         model = copy.copy(self)
@@ -475,6 +480,16 @@ def _who_takes(target: Target) -> str:
     if target.has_amounts:
         return "auto, boosted_trees, summary_svm, sil, mi_svm_bag, milr or a deep learner such as abmil"
     return "any of milgpu's own learners"
+
+
+def learners_in(value: Any) -> Iterator[BagClassifier]:
+    """A learner, and all those among its parameters, at any depth."""
+    if isinstance(value, BagClassifier):
+        yield value
+        value = value.get_params(deep=False)
+    if isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from learners_in(part)
 
 
 def check_classifier(learner: Any) -> BagClassifier:

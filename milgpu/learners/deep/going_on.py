@@ -17,6 +17,7 @@ from milgpu.runtime.errors import InputError, listed
 
 # The parameters that decide the shapes or the meaning of the weights.
 SHAPING = ("hidden", "scorer", "attention_width", "gated", "multi_branch", "heads")
+NOT_STORED = "a model, which was not stored"  # what a model file has in place of a `Pretrained`
 USERS_PARTS = ("encoder", "scorer", "aggregator")
 ALIASES = {
     "scorer.0.": "encoder.",
@@ -52,6 +53,8 @@ def source_of(learner: Any) -> Any:
     SOURCE.check("init_from", given)
     if isinstance(given, Pretrained):
         model = given.model
+    elif given == NOT_STORED:
+        raise InputError("this model's file does not hold the model that it went on from; set init_from again")
     else:
         parts = {name: getattr(learner, name) for name in USERS_PARTS if callable(getattr(learner, name, None))}
         try:
@@ -62,7 +65,7 @@ def source_of(learner: Any) -> Any:
         raise InputError(
             f"init_from must be fitted, and this {type(model).__name__} is not; in a search, give its file"
         )
-    while hasattr(model, "_inner"):
+    while getattr(model, "_inner", None) is not None:
         model = model._inner
     if not hasattr(model, "weights_") or not hasattr(model, "build_network"):
         raise InputError(f"init_from must be a deep learner such as ABMIL; it is a {type(model).__name__}")

@@ -31,6 +31,7 @@ from milgpu.learners.deep.parts import MODULE, made, probe, with_arguments
 from milgpu.learners.deep.settings import FUNCTION
 from milgpu.nn import AverageNetwork, MILNetwork, MLPEncoder
 from milgpu.nn.scorers import CovariateEncoder, PatchEncoder
+from milgpu.preprocessing.drift import seen_bags
 from milgpu.preprocessing.preprocessor import Preprocessor, dense, preprocessed
 from milgpu.runtime import processes
 from milgpu.runtime.caller import isolated
@@ -295,6 +296,17 @@ class DeepLearner(Learner):
         except InputError as error:
             raise InputError(f"init_from does not fit the data: {error}") from error
 
+    def _refuse_seen(self, bags: Bags, held_out: np.ndarray) -> None:
+        if self.init_from is None or bags.schema.allow_overlap:
+            return
+        seen = np.intersect1d(np.flatnonzero(seen_bags(self._source(), self._in_layout_of_source(bags))), held_out)
+        if len(seen):
+            raise InputError(
+                f"init_from was trained on {len(seen)} of the bags that would be held out ({listed(bags.ids[seen])}), "
+                "so the figures would be too good; leave those out, measure on a separate test set, or give "
+                "allow_overlap"
+            )
+
     def _take_preprocessor(self, preprocessor: Preprocessor, bags: Bags) -> None:
         """The weights of `init_from` mean nothing under another scaling. And its bags count as seen."""
         if (source := self._source()) is not None:
@@ -319,7 +331,7 @@ class DeepLearner(Learner):
             notes["callbacks"] = f"{listed(type(own).__name__ for own in self.callbacks)}, which were not stored"
         if not isinstance(self.init_from, str | None):
             is_model = isinstance(self.init_from, Pretrained)
-            notes["init_from"] = "a model, which was not stored" if is_model else os.fspath(self.init_from)
+            notes["init_from"] = going_on.NOT_STORED if is_model else os.fspath(self.init_from)
         return self._with(**notes) if notes else self
 
     def _cut_folds(self, sizes: np.ndarray) -> tuple[int, int]:
@@ -330,7 +342,7 @@ class DeepLearner(Learner):
         """The fold stops early if the model does, so that it is trained alike, and costs less."""
         target = self.target_of(bags, job.labels)
         stops_early = job.validation is not None or target.suffices_to_validate(target.encode(job.labels))
-        return self._with(validation=AUTO_SHARE) if self.validation == "auto" and stops_early else self
+        return self._with(validation=AUTO_SHARE) if isinstance(self.validation, str) and stops_early else self
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. `aggregator__r` is the argument `r` of the `aggregator`, and so on."""

@@ -21,6 +21,7 @@ from milgpu.core.targets import bag_metric, metric_for
 from milgpu.fitting.cuts import binary_labels
 from milgpu.fitting.jobs import Plan, fit_plans
 from milgpu.learners.base import BagClassifier, Fit, Job
+from milgpu.learners.base.classifier import learners_in
 from milgpu.learners.meta.wrapper import CV_HELP, Wrapper, final_job
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
@@ -98,6 +99,7 @@ class BagSearchCV(Wrapper):
     def _plan(self, bags: Bags, job: Job) -> Plan[Plan[Fit]]:
         """The inner jobs, whose result is the plan of the winner's refit."""
         search = _Search(self, bags, job)
+        self._refuse_seen(bags, job.train)
 
         def refit(inner_fits: Iterator[Fit]) -> Plan[Fit]:
             self._choose(search, search.measure(inner_fits))
@@ -131,6 +133,13 @@ class BagSearchCV(Wrapper):
         self.best_estimator_ = next(fits).model
         self._take_target(self.best_estimator_.target_)
         return Fit.of(bags, self)
+
+    def _refuse_seen(self, bags: Bags, held_out: np.ndarray) -> None:
+        candidates = self._listed_candidates()
+        if not any("init_from" in key or any(learners_in(own[key])) for own in candidates for key in own):
+            candidates = candidates[:1]  # which then speaks for all
+        for candidate in candidates:
+            self.estimator.with_params(candidate)._refuse_seen(bags, held_out)
 
     def _working_device(self) -> torch.device | None:
         """None if a candidate brings another learner, which may expect the bags where the user had them."""

@@ -308,12 +308,14 @@ class Comparison:
         return luck
 
     def _seeds_of(self, cell: Sequence[FinishedRun]) -> list[FinishedRun]:
-        """A cell's runs, and those of the same method on the same data that stand in other rows, as saved models do."""
+        """A cell's runs. Saved models have a row each, so one of them comes with the other seeds of its method."""
         first = cell[0]
-        method = first.provenance.get("method")
-        on_its_data = [run for run in self.runs if run.dataset == first.dataset and run.learner != first.learner]
+        if not (first.provenance and first.is_random and first.facts.get("command") == "predict"):
+            return list(cell)
         kin = {
-            run.provenance["identity"]: run for run in on_its_data if method and run.provenance.get("method") == method
+            run.provenance["identity"]: run
+            for run in self.runs
+            if all(run.provenance.get(key) == first.provenance[key] for key in ("method", "data", "milgpu"))
         }
         own = {run.provenance.get("identity") for run in cell}
         return [*cell, *(run for identity, run in kin.items() if identity not in own)]

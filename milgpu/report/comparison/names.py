@@ -20,6 +20,7 @@ WRAPPERS = ("search", "calibration", "threshold")
 # They leave the bags and their labels as they are, so where they vary on one data set, they name the learner.
 COLUMNS = ("dataset.covariates", "dataset.ignore")
 SEARCHED = "searched"  # in place of the value of a parameter that a search varies
+START = "learner.init_from"
 DIGITS = 6  # of a checksum in a name
 
 
@@ -29,6 +30,7 @@ def name_runs(runs: Sequence[FinishedRun]) -> None:
     datasets = _dataset_names(runs)
     columns = _differing(datasets, map(_columns, all_facts))
     settings = [own | more for own, more in zip(_with_spaces_unsaid(all_facts), columns, strict=True)]
+    _name_starts(runs, settings)
     learners = _distinct_names(_learner_titles(all_facts), settings, "learner.")
     learners = _distinct_names(learners, ({"code": _short(run.provenance.get("code"))} for run in runs), "")
     # Another milgpu makes another row only where the two would otherwise be averaged.
@@ -38,6 +40,19 @@ def name_runs(runs: Sequence[FinishedRun]) -> None:
     for run, learner, dataset in zip(runs, learners, datasets, strict=True):
         run.learner = f"{learner} milgpu={release_of(run)}" if learner in mixed else learner
         run.dataset = dataset
+
+
+def _name_starts(runs: Sequence[FinishedRun], settings: Sequence[dict[str, Any]]) -> None:
+    """In the runs' settings, give each model of `init_from` one name wherever it lay, and two of one path two."""
+    contents = [run.provenance.get("init_from") for run in runs]
+    paths: dict[str, Any] = {}
+    for content, own in zip(contents, settings, strict=True):
+        if content and START in own:
+            paths.setdefault(content, own[START])
+    for content, own in zip(contents, settings, strict=True):
+        if content in paths:
+            is_shared = list(paths.values()).count(paths[content]) > 1
+            own[START] = f"{paths[content]}+{content[:DIGITS]}" if is_shared else paths[content]
 
 
 def release_of(run: FinishedRun) -> str:

@@ -188,7 +188,7 @@ def read_run(folder: Path, measures: Sequence[str], resamples: int, seed: int) -
                 run.estimates[name] = held_out.estimate(level, measure, resamples, seed)
                 run.intervals[name] = run.estimates[name].interval()
         if (folder / "folds.csv").exists():
-            by_fold = pd.read_csv(folder / "folds.csv", float_precision="round_trip")
+            by_fold = pd.read_csv(folder / "folds.csv")
             run.by_fold = {name: by_fold[name].dropna().to_numpy(float) for name in run.estimates if name in by_fold}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
         return f"has a missing or damaged file ({type(error).__name__}: {one_line(error)})"
@@ -226,7 +226,7 @@ def _run_of(folder: Path, facts: dict[str, Any], metrics: dict[str, float], bags
 
 def _read_table(path: Path) -> pd.DataFrame:
     texts = ["bag_id", "group", "prediction", *_label_names(pd.read_csv(path, nrows=0))]
-    table = pd.read_csv(path, dtype=dict.fromkeys(texts, str), keep_default_na=False, float_precision="round_trip")
+    table = pd.read_csv(path, dtype=dict.fromkeys(texts, str), keep_default_na=False)
     return table if "fold" in table else table.assign(fold=0)
 
 
