@@ -11,12 +11,14 @@ from milgpu.runtime.device import resolve_device
 
 SUITES = (
     "search",
+    "dense",
     "path",
     "growth",
     "alternating",
     "sparse_svms",
     "tenfold",
     "large",
+    "tables",
     "landmarks",
     "logistic",
     "folds",

@@ -1,4 +1,4 @@
-"""This checkout beside another, such as the last release: MILR's search, and cross-validation of networks.
+"""This checkout beside another, such as the last release: MILR's search, and the training of networks.
 
 `--baseline FOLDER` names the other; `git worktree add FOLDER COMMIT` makes one. The two take turns at each workload of
 `workloads.py`, each in a new process of this interpreter.
@@ -20,6 +20,7 @@ CASES = [
     *product(["milr_search"], ["elephant", "musk2"], ["noisy_or", "softmax", "mean"]),
     *product(["cross_validation"], ["musk1", "elephant", "digits"], ["abmil", "net"]),
     *product(["nested_search"], ["musk1", "elephant"], ["abmil", "net"]),
+    *product(["large_bags"], ["generated"], ["abmil", "net"]),
 ]
 
 
@@ -39,6 +40,8 @@ def run(settings: Settings) -> Iterator[Row]:
         return
     for workload, dataset, variant in CASES:
         title = f"{workload.replace('_', ' ')}, {variant}, {dataset}"
+        if settings.task not in title:
+            continue
         arguments = [dataset, variant, settings.seed, settings.device]
         ours = measure(HERE.parent, workload, arguments)
         yield Row(title, "milgpu", ours["seconds"], ours["seconds"], f"bag AUC {ours['auc']:.3f}")

@@ -1,7 +1,8 @@
 """An epoch of one network, beside torchmil and beside its five large matrix products alone.
 
-The network is Linear, ReLU, gated attention of width 128 and one logit, under Adam in float32. Bag sizes are
-log-normal with sigma 1. On the CPU everyone has one thread, and is timed in CPU seconds.
+The network is Linear, ReLU, gated attention of width 128 and one logit, under Adam in float32; and in milgpu also
+with the default precision. Bag sizes are log-normal with sigma 1. On the CPU everyone has one thread, and is timed in
+CPU seconds.
 Contenders take turns, and each has the median of its epochs after the first: ten, as a shared machine's speed drifts,
 but three for torchmil on large bags, or its only one at batch 32. Memory is measured apart, in a new process: its peak
 in training, less that before.
@@ -10,6 +11,7 @@ in training, less that before.
 import importlib.util
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,8 +46,8 @@ def new_trainer(learner: DeepLearner, bags: Bags, y: np.ndarray) -> Trainer:
     return next(task.learner._trainers(bags, task, None))
 
 
-def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Epoch:
-    plain: dict[str, Any] = {"dropout": 0.0, "weight_decay": 0.0, "scale": None, "precision": "float32"}
+def _milgpu(bags: Bags, y: np.ndarray, width: int, batch: int, device: str, precision: str = "float32") -> Epoch:
+    plain: dict[str, Any] = {"dropout": 0.0, "weight_decay": 0.0, "scale": None, "precision": precision}
     plain["epochs"] = 1000  # more than are timed
     learner = ABMIL(hidden=(width,), attention_width=ATTENTION, batch_size=batch, lr=1e-4, device=device, **plain)
     trainer = new_trainer(learner, bags, y)
@@ -100,7 +102,12 @@ def _floor(bags: Bags, y: np.ndarray, width: int, batch: int, device: str) -> Ep
     return epoch
 
 
-CONTENDERS = {"milgpu": _milgpu, "torchmil": _torchmil, "floor": _floor}
+CONTENDERS: dict[str, Callable[..., Epoch]] = {
+    "milgpu": _milgpu,
+    "precision=auto": partial(_milgpu, precision="auto"),
+    "torchmil": _torchmil,
+    "floor": _floor,
+}
 
 
 def _growth(contender: str, workload: str, batch: int) -> float:
@@ -118,7 +125,10 @@ def _growth(contender: str, workload: str, batch: int) -> float:
 def _seconds(workload: str, batch: int, settings: Settings) -> dict[str, float]:
     peer = ["torchmil"] if importlib.util.find_spec("torchmil") else []
     clock = time.process_time if settings.device == "cpu" else time.perf_counter
-    names, data = ["milgpu", "floor", *(peer if (workload, batch) != ("large", 8) else [])], generated(workload)
+    names, data = (
+        ["milgpu", "precision=auto", "floor", *(peer if (workload, batch) != ("large", 8) else [])],
+        generated(workload),
+    )
     epochs = {name: CONTENDERS[name](*data, batch, settings.device) for name in names}
     times: dict[str, list[float]] = {name: [] for name in names}
     turns = dict.fromkeys(names, 4 if settings.quick else 11)

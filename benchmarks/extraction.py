@@ -4,11 +4,15 @@ molecules  160 of the CHEMBL1862 set for each seed. The peer embeds, minimises a
            threads, and neither prunes nor writes.
 images     the whole slide at two sizes of tile, and 10 colon images. The peer is the model alone, on tiles that are
            in memory already. Neither time has the loading of the model.
+tiles      reading the tiles of a generated JPEG pyramid, with an encoder that does next to nothing. The peer is bare
+           OpenSlide, in as many processes as there are cores, which have started already.
+precision  the default encoder on real tiles, in float32 and in bfloat16.
 memory     the peak of a process that extracts a generated slide, at 1 and at 16 times the area, with a tiny encoder.
 
 It needs `MILGPU_DATA`, the extras `molecules` and `images`, and the default encoder.
 """
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -18,14 +22,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 import torch
+from joblib import Parallel, delayed
 
 from benchmarks.tiled_tiff import write_slide
 from benchmarks.tools import Row, Settings, in_new_process, threads, timed
 from milgpu.data import extract_images, extract_molecules
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
+from milgpu.data.raw.pictures import open_picture
 
 MOLECULES = 160
 SEEDS = 2
@@ -37,7 +44,7 @@ def run(settings: Settings) -> Iterator[Row]:
     if "MILGPU_DATA" not in os.environ:
         yield Row("extraction", "", None, None, "not run: it needs MILGPU_DATA")
         return
-    for part in (molecules, images, memory):
+    for part in (molecules, images, tiles, precision, memory):
         if settings.task in part.__name__:
             with TemporaryDirectory() as scratch:
                 yield from part(Path(os.environ["MILGPU_DATA"]), Path(scratch), settings)
@@ -78,8 +85,8 @@ def images(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
     for folder, tile in ((data / "wsi", 224), (data / "wsi", 112), (scratch / "colon", 50)):
         title = f"{folder.name}, tiles of {tile}"
         encoder = Encoder.of(DEFAULT_ENCODER, tile, None, torch.device(settings.device))
-        tiles = np.random.default_rng(0).integers(256, size=(BATCH, encoder.pixels, encoder.pixels, 3), dtype=np.uint8)
-        encoder(tiles)
+        batch = np.random.default_rng(0).integers(256, size=(BATCH, encoder.pixels, encoder.pixels, 3), dtype=np.uint8)
+        encoder(batch)
         options: dict[str, Any] = {
             "encoder": encoder.module,
             "tile": tile,
@@ -88,13 +95,54 @@ def images(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
         }
         ours, report = timed(partial(extract_images, folder, scratch / title, **options))
         yield Row(title, "milgpu", ours, ours, f"{report.instances:,} tiles")
-        theirs, _ = timed(partial(_encode, encoder, tiles, report.instances))
+        theirs, _ = timed(partial(_encode, encoder, batch, report.instances))
         yield Row(title, "the encoder alone", theirs, ours, f"milgpu takes {ours / theirs:.2f} times this")
 
 
-def _encode(encoder: Encoder, tiles: np.ndarray, count: int) -> None:
+def _encode(encoder: Encoder, batch: np.ndarray, count: int) -> None:
     for start in range(0, count, BATCH):
-        encoder(tiles[: count - start])
+        encoder(batch[: count - start])
+
+
+class _FirstPixel(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x[:, :, 0, 0]
+
+
+def tiles(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
+    path = scratch / "slide.tiff"
+    write_slide(path, 65536, 32768, jpeg_levels=3)
+    options: dict[str, Any] = {"encoder": _FirstPixel(), "mpp": None, "pixels": 224, "device": "cpu"}
+    ours, report = timed(partial(extract_images, path, scratch / "out", **options))
+    title = f"{report.instances:,} tiles of a JPEG pyramid"
+    yield Row(title, "milgpu", ours, ours, f"{report.instances / ours:,.0f} a second")
+    with h5py.File(scratch / "out/slide.h5") as file:
+        corners = file["coords"][:]
+    with Parallel(threads()) as pool:
+        pool(delayed(_read_bare)(path, corners[:1]) for _ in range(4 * threads()))
+        theirs, _ = timed(lambda: pool(delayed(_read_bare)(path, own) for own in np.array_split(corners, threads())))
+    yield Row(title, "OpenSlide alone", theirs, ours, f"milgpu has {theirs / ours:.0%} of this rate")
+
+
+def _read_bare(path: Path, corners: np.ndarray) -> None:
+    import openslide
+
+    with openslide.OpenSlide(path) as slide:
+        for corner in corners.tolist():
+            np.asarray(slide.read_region(corner, 0, (224, 224)).convert("RGB"))
+
+
+def precision(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
+    encoder = Encoder.of(DEFAULT_ENCODER, 224, None, torch.device(settings.device))
+    with open_picture(next((data / "wsi").iterdir())) as slide:
+        places = itertools.product(range(600, 1400, 100), range(800, 2400, 200))
+        batch = np.stack([np.asarray(slide.tile(x, y, (224, 224), 224)) for x, y in places])
+    encoder(batch[:BATCH], mixed=True)
+    ours, mixed = timed(partial(encoder, batch, mixed=True), 3)
+    theirs, exact = timed(partial(encoder, batch), 3)
+    cosine = torch.cosine_similarity(torch.from_numpy(mixed), torch.from_numpy(exact)).min()
+    yield Row(f"{len(batch)} tiles", "bfloat16", ours, ours, f"least cosine {cosine:.5f}")
+    yield Row(f"{len(batch)} tiles", "float32", theirs, ours)
 
 
 def memory(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:

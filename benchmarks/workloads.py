@@ -52,6 +52,19 @@ def nested_search(dataset: str, network: str, seed: int, device: str) -> Work:
     return lambda: milgpu.cross_validate(search, data, 3, random_state=seed).metrics["bag_auc"]
 
 
+def large_bags(dataset: str, network: str, seed: int, device: str) -> Work:
+    """30 epochs on 32 generated bags of about 3,000 instances and 1,024 features. The AUC is of 16 other bags."""
+    rng = np.random.default_rng(seed)
+    bags = [rng.standard_normal((size, 1024), np.float32) for size in rng.lognormal(7.8, 0.7, 48).astype(int)]
+    for x in bags[1::2]:
+        x[: len(x) // 20, :32] += 1
+    data = milgpu.Dataset(bags, np.arange(48) % 2)
+    train, test = data[:32], data[32:]
+    learner = without_cuts(NETWORKS[network](device=device, random_state=seed))
+    learner.with_params({"epochs": 1}).fit(train.bags, train.labels)
+    return lambda: milgpu.evaluate(learner.fit(train.bags, train.labels), test).metrics["bag_auc"]
+
+
 def one_fit(dataset: str, name: str, settings: dict[str, Any], seed: int, device: str) -> Work:
     """A learner, by its class's name, on all the bags. The AUC is that of its training bags."""
     data = milgpu.fetch(dataset)
@@ -61,7 +74,7 @@ def one_fit(dataset: str, name: str, settings: dict[str, Any], seed: int, device
 
 
 WORKLOADS: dict[str, Callable[..., Work]] = {
-    workload.__name__: workload for workload in (milr_search, cross_validation, nested_search, one_fit)
+    workload.__name__: workload for workload in (milr_search, cross_validation, nested_search, large_bags, one_fit)
 }
 
 

@@ -15,4 +15,7 @@ pooling: null # cls, mean, cls+mean, projection or flatten
 crop: false # true takes the publisher's central crop of each tile
 encoder_args: null # for timm.create_model, such as {init_values: 1e-5}
 batch_size: 32
+precision: auto # bfloat16 where that is fast and agrees with float32; or float32
+part: 0 # of so many parts, among which the images are shared
+parts: 1
 device: ${device}

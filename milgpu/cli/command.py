@@ -1,6 +1,8 @@
 """What the commands share: starting Hydra, building objects from a config, and choosing the device."""
 
+import atexit
 import functools
+import gc
 import inspect
 import logging
 import math
@@ -36,6 +38,7 @@ from milgpu.runtime.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel; in a checkout
+NEW_OBJECTS = 50_000  # between two collections of garbage
 log = logging.getLogger("milgpu")
 
 
@@ -100,6 +103,10 @@ def _quietly(is_same: Callable[..., bool], config: DictConfig, facts: dict[str, 
 def run(main: Callable[[], Any]) -> None:
     """Call an `entry_point`. A user's mistake ends without a traceback."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra passes errors on
+    # A fifth of a short run would go to searching the libraries' objects for garbage: as they load, and at the end.
+    usual = gc.get_threshold()
+    gc.set_threshold(NEW_OBJECTS)
+    atexit.register(gc.freeze)
     try:
         words = repeating.with_saved_config(sys.argv[1:], getattr(main, "command_name", ""))
         sys.argv[1:] = _with_sweeper_direction(_with_swept_keys_added(words))
@@ -118,6 +125,8 @@ def run(main: Callable[[], Any]) -> None:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _in_free_folder(main: Callable[[], Any]) -> Any:

@@ -15,12 +15,10 @@ from milgpu.evaluation.importance import feature_importance
 from milgpu.evaluation.results import Result, candidates_of
 from milgpu.learners import Auto, Thresholded
 from milgpu.learners.meta.wrapper import cv_results_of
-from milgpu.report import heatmaps, terminal
-from milgpu.report.best_instances import write_best_conformers, write_top_tiles
+from milgpu.report import terminal
 from milgpu.report.explanations import write_importance
 from milgpu.report.run_files import write_run
 from milgpu.report.scored_slides import evenly, scored_slides
-from milgpu.report.searches import FINAL, write_searches
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import replacing
@@ -56,9 +54,11 @@ def report(
 def report_searches(result: Result, model: Any, metric: str) -> None:
     """Write what each fold's search tried, and what that of the final model did."""
     searches = {str(number): fold.candidates for number, fold in enumerate(result.folds) if fold.model is not model}
-    write_searches(
-        run_folder(), searches | {FINAL: candidates_of(cv_results_of(model))}, metric_for(result.target, metric)
-    )
+    of_final = candidates_of(cv_results_of(model))
+    if of_final or any(searches.values()):
+        from milgpu.report.searches import FINAL, write_searches  # loads Matplotlib, as the other writers below do
+
+        write_searches(run_folder(), searches | {FINAL: of_final}, metric_for(result.target, metric))
 
 
 def report_importance(result: Result, settings: dict[str, Any], metric: str = Classes.default_metric) -> None:
@@ -86,6 +86,8 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
     """Write what the settings ask for of the instances: maps, tiles and GeoJSON of slides, or the best conformers."""
     folder = run_folder()
     if result.data.conformers is not None and settings.get("best_conformers"):
+        from milgpu.report.best_instances import write_best_conformers
+
         write_best_conformers(folder / "best_conformers.sdf", result)
     wanted = settings.get("heatmaps", False)
     extras = [key for key in ("top_tiles", "geojson") if settings.get(key)]
@@ -94,6 +96,8 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
         if extras:
             log.warning("warning: %s needs coordinates in a plane, and these data have none", extras[0])
         return
+    from milgpu.report import best_instances, heatmaps
+
     slides = scored_slides(result)
     heatmaps.check_free(folder / "slides", slides)
     drawn = slides if wanted is True else evenly(slides, int(wanted))
@@ -105,7 +109,7 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
             heatmaps.write_table(folder / "slides", slide)  # by which a later run knows the other files for a run's
             heatmaps.write_geojson(folder / "slides" / f"{slide.stem}.geojson", slide, pixel)
     if "top_tiles" in extras:
-        write_top_tiles(folder / "top_tiles.png", slides)
+        best_instances.write_top_tiles(folder / "top_tiles.png", slides)
 
 
 def sets_threshold(learner: Any) -> bool:

@@ -280,7 +280,8 @@ class Dataset:
         """Some of the bags, with all that is known about them."""
         chosen = np.atleast_1d(np.arange(len(self))[on_host(key)])
         part: dict[str, Any] = {"bags": self.bags[chosen]}
-        for names, indices in ((_PER_BAG, chosen), (_PER_INSTANCE, self.bags.rows_of(chosen))):
+        has_rows = any(getattr(self, name) is not None for name in _PER_INSTANCE)
+        for names, indices in ((_PER_BAG, chosen), (_PER_INSTANCE, self.bags.rows_of(chosen) if has_rows else None)):
             part |= {name: getattr(self, name)[indices] for name in names if getattr(self, name) is not None}
         return self._replaced(**part)
 

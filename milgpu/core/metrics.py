@@ -77,7 +77,7 @@ def _ratio(part: float, whole: float) -> float:
 
 
 def _total(mask: np.ndarray, weights: Weights) -> float:
-    return float(np.count_nonzero(mask) if weights is None else weights[mask].sum())
+    return float(np.count_nonzero(mask) if weights is None else (weights * mask).sum())
 
 
 def _share(mask: np.ndarray, weights: Weights) -> float:

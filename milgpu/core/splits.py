@@ -240,16 +240,20 @@ def _class_counts(group_of_bag: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _folds_of_groups(counts: np.ndarray, folds: int) -> np.ndarray:
     """Put each group, the most lopsided first, in the fold where it spreads the classes most evenly.
 
-    These are the folds of scikit-learn's `StratifiedGroupKFold`, which tries them one by one, in ten times the time.
+    These are the folds of scikit-learn's `StratifiedGroupKFold`, which tries them one by one, in thirty times the time.
+    Rounding breaks its ties, so the spreads are computed as by `shares.std(1).mean(1)`, but with less overhead.
     """
     totals = counts.sum(0)
     in_folds = np.zeros((folds, len(totals)))
     sizes = [0.0] * folds
+    group_sizes = counts.sum(1).tolist()
     each_fold = np.eye(folds)[:, :, None]
     chosen = np.empty(len(counts), np.int64)
+    total = np.add.reduce
     for group in np.argsort(-counts.std(1), kind="stable").tolist():
         shares = (in_folds + each_fold * counts[group]) / totals  # (fold that is tried, folds, classes)
-        spreads = shares.std(1).mean(1).tolist()
+        shares -= total(shares, 1, keepdims=True) / folds
+        spreads = (total(np.sqrt(total(shares * shares, 1) / folds), 1) / len(totals)).tolist()
         best = 0
         for fold in range(1, folds):
             is_tie = abs(spreads[fold] - spreads[best]) <= 1e-8 + 1e-5 * spreads[best]
@@ -257,7 +261,7 @@ def _folds_of_groups(counts: np.ndarray, folds: int) -> np.ndarray:
                 best = fold
         chosen[group] = best
         in_folds[best] += counts[group]
-        sizes[best] += float(counts[group].sum())
+        sizes[best] += group_sizes[group]
     return chosen
 
 
@@ -267,10 +271,10 @@ def _checked(fold: int, split: Any, labels: np.ndarray) -> Split:
         raise InputError(f"fold {fold} must be two non-empty lists of bag indices, from 0 to {len(labels) - 1}")
     train = parts[0]
     test = parts[1]
-    shared = np.intersect1d(train, test)
+    shared = np.sort(test[np.isin(test, train, kind="table")])
     if len(shared):
         raise InputError(f"fold {fold} has the bag at index {shared[0]} in both its training and its test bags")
-    lacking = np.setdiff1d(labels, labels[train])
+    lacking = np.setdiff1d(np.delete(labels, train), labels[train])
     if len(lacking):
         raise InputError(f"fold {fold} has no training bag of class {lacking[0].item()!r}; use fewer folds")
     return train, test

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from milgpu.core.bags import FEW_ROWS, Bags, SparseBags
 from milgpu.core.blocks import ascending, block_rows, mixed, row_hashes, run_totals
+from milgpu.core.deferred import DeferredBags, blocks_of_bags
 from milgpu.core.lazy import LazyBags
 from milgpu.core.sparse import sketch
 
@@ -126,6 +127,10 @@ def copies(sets: Sequence[Bags]) -> np.ndarray:
     on_disk = [bags for bags in sets if isinstance(bags, LazyBags)]
     if len(on_disk) == len(sets):
         return _copies_on_disk(on_disk)
+    if any(isinstance(bags, DeferredBags) for bags in sets):
+        blocks = (block for bags in sets for _, block in blocks_of_bags(bags))
+        first = first_equal(np.concatenate([run_totals(mixed(_row_hashes(own.x)), own.sizes) for own in blocks]))
+        return first if _are_enough(first) else np.arange(len(first))
     are_sparse = any(isinstance(bags, SparseBags) for bags in sets)
     matrices = [sketch(bags.matrix) if are_sparse else bags.x.detach() for bags in sets]
     sizes = np.concatenate([bags.sizes for bags in sets])

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
 from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.dataset import Dataset
@@ -15,7 +14,9 @@ from milgpu.core.schema import Schema
 from milgpu.core.targets import bag_metric, metric_for
 from milgpu.evaluation.results import Result
 from milgpu.evaluation.validation import evaluate
-from milgpu.learners.base import BagClassifier
+from milgpu.learners.base import BagClassifier, Learner
+from milgpu.learners.meta.wrapper import scores_at
+from milgpu.preprocessing.scaling import Scaler, SparseScaler
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -98,8 +99,9 @@ def feature_importance(
             assert fold.model is not None
             bags = result.data.bags.take(fold.test).loaded().staged(fold.model._staging_device())
             values = [fold.model._for_metric(measure, fold.scores["bag"])]
+            scorer, bags = _scaled_once(fold.model, bags)
             for batch in _shuffled(bags, [feature for feature in features for _ in range(shuffles)], rng):
-                scores = fold.model._for_metric(measure, fold.model.decision_function(batch))
+                scores = fold.model._for_metric(measure, scores_at(scorer, batch, ["bag"])["bag"])
                 values += np.split(scores, len(batch) // len(bags))
                 advance(len(batch) // len(bags))
             by_fold.append(np.stack(values))
@@ -140,23 +142,42 @@ def _named(schema: Schema, width: int, is_covariate: bool) -> list[Feature]:
     return [Feature(f"{kind} {column}", [column], is_covariate) for column in range(width)]
 
 
+def _scaled_once(model: BagClassifier, bags: Bags) -> tuple[BagClassifier, Bags]:
+    """A plain learner without its scaler, and the bags scaled; or else both as they are. Scaling goes by the column."""
+    if not isinstance(model, Learner) or model.capabilities.through_fit or model.capabilities.gaps:
+        return model, bags
+    if hasattr(model, "columns_") or model.schema_.encoder is not None:
+        return model, bags
+    scaler: Scaler = model.scaler_
+    if isinstance(scaler, SparseScaler) or bags.schema.names != model.schema_.names:
+        return model, bags
+    scaled = bags.with_features(scaler(bags).x, replace(bags.schema, impute=None))
+    return model._with(scaler_=Scaler.identity(bags.n_features)), scaled
+
+
 def _shuffled(bags: Bags, features: list[Feature], rng: np.random.Generator) -> Iterator[Bags]:
-    """A copy of the bags for each feature, with that one shuffled; several copies at a time, one after another."""
+    """A copy of the bags for each feature, with that one shuffled; several copies at a time, one after another.
+
+    The same copies serve again, so they must have been scored before the next are asked for.
+    """
     n_bags = len(bags)
     n_rows = bags.n_instances
-    per_batch = max(1, BATCH_VALUES // bags.x.numel())
+    per_batch = min(len(features), max(1, BATCH_VALUES // bags.x.numel()))
+    batch = bags[np.tile(np.arange(n_bags), per_batch)]
     for start in range(0, len(features), per_batch):
         chosen = features[start : start + per_batch]
-        batch = bags[np.tile(np.arange(n_bags), len(chosen))]
-        covariates = None if batch.covariates is None else batch.covariates.values
+        batch = batch if len(chosen) == per_batch else batch[: len(chosen) * n_bags]
+        changed: list[tuple[Any, list[int], Any]] = []
         for number, feature in enumerate(chosen):
-            if covariates is not None and feature.is_covariate:
-                own = covariates[number * n_bags : (number + 1) * n_bags]
-                own[:, feature.columns] = own[:, feature.columns][rng.permutation(n_bags)]
-            else:
-                rows = batch.x[number * n_rows : (number + 1) * n_rows]
-                rows[:, feature.columns] = rows[:, feature.columns][torch.from_numpy(rng.permutation(n_rows))]
+            values: Any = batch.x[number * n_rows : (number + 1) * n_rows]
+            if batch.covariates is not None and feature.is_covariate:
+                values = batch.covariates.values[number * n_bags : (number + 1) * n_bags]
+            before = values[:, feature.columns]
+            values[:, feature.columns] = before[rng.permutation(len(values))]
+            changed.append((values, feature.columns, before))
         yield batch
+        for values, columns, before in changed:
+            values[:, columns] = before
 
 
 def _measured(result: Result, metric: Metric, by_fold: list[np.ndarray]) -> np.ndarray:

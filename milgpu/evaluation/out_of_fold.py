@@ -14,7 +14,7 @@ An interval comes from a bootstrap of the test bags. Its percentiles are too nar
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ LEFT_ONE_OUT = 4.0  # the same for folds of one label, found by simulating MILR 
 # So does every metric of instances, whose number averages out their own luck, but not the model's.
 UNSTEADY = ("tpr", "tnr", "log_loss", "brier", "r2")
 UNSEEN_MISTAKES = 0.5  # the weight of the imagined row in `_share_interval`
-MOST_DRAWN_ROWS = 2 * 10**8  # over all the resamples; a larger test set gets fewer resamples
+MOST_DRAWN_ROWS = 10**7  # over all the resamples. They serve only for a variance, so a larger test set gets fewer.
 FEWEST_RESAMPLES = 100  # however large the test set
 POOLED = "_pooled"  # ends the name of a figure that treats the scores of all the folds as one model's
 SKEWED = 3.0  # times the variance that the shares of a class would have in random folds; stratified folds have none
@@ -147,19 +147,26 @@ def bootstrap_errors(
     ndarray of shape (resamples,)
         NaN where the metric is undefined, and throughout for a single unit, which shows no variation.
     """
-    rng = np.random.default_rng(seed)
     n_rows = max(len(unit) for _, unit in by_repeat)
     errors = np.full(min(resamples, max(FEWEST_RESAMPLES, MOST_DRAWN_ROWS // n_rows)), np.nan)
     if n_units == 1:
         return errors
     values = [metric(None) for metric, _ in by_repeat]
-    for number in range(len(errors)):
+    draw = _times_drawn.__wrapped__ if seed is None else _times_drawn
+    for number, times_drawn in enumerate(draw(n_units, len(errors), seed)):
         repeat = number % len(by_repeat)
         metric, unit = by_repeat[repeat]
-        times_drawn = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
         weights = (1 + times_drawn) / 2
         errors[number] = 2 * (metric(weights[unit]) - values[repeat])
     return errors
+
+
+@lru_cache(1)  # for the next metric
+def _times_drawn(n_units: int, resamples: int, seed: int | None) -> list[np.ndarray]:
+    """How often each resample has each unit."""
+    rng = np.random.default_rng(seed)
+    draws = (rng.integers(n_units, size=n_units) for _ in range(resamples))
+    return [np.bincount(drawn, minlength=n_units).astype(np.uint8) for drawn in draws]
 
 
 def share_estimate(flags: np.ndarray, unit: np.ndarray, inflation: float) -> Estimate:

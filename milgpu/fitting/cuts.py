@@ -19,6 +19,7 @@ import numpy as np
 
 from milgpu.core.bags import Bags
 from milgpu.core.cuts import Scored, find_cuts, with_background, witness_precision
+from milgpu.core.deferred import thinned
 from milgpu.core.labels import as_labels
 from milgpu.core.parameters import default_values
 from milgpu.core.splits import Split
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 COMPARED_BAGS = 30  # of each class, on which a fold's model is brought to the scale of the model itself
 ENOUGH_FOR_ONE_PART = 200  # bags of each class, from which one held-out part takes the place of folds
+MOST_SCORED = 2**21  # instances; of more, a sample gives the cuts
 Scores: TypeAlias = dict[str, np.ndarray]  # under "bag" and "instance"
 Scorer: TypeAlias = Callable[[np.ndarray], Scores]  # from the indices of some bags, among those given to `fit_jobs`
 
@@ -140,6 +142,8 @@ def fit_cuts(bags: Bags, job: Job, fits: Sequence[Fit], splits: Sequence[Split])
     """
     model = fits[0].model
     target = model.target_
+    if bags.sizes[job.train].sum() > MOST_SCORED:
+        job, splits = _thinned(bags, job, target, splits)
     own_scorer, *scorers = (partial(_scores_of_fit, bags, fit) for fit in fits)
     training = ScoredBags.in_training(bags, job, target, own_scorer)
     class_weight = getattr(model, "class_weight", None)
@@ -152,6 +156,15 @@ def fit_cuts(bags: Bags, job: Job, fits: Sequence[Fit], splits: Sequence[Split])
         precisions = [witness_precision(held_out.column(column)) for column in columns]
         cuts[1] = with_background(cuts[1], precisions, training.scores["instance"])
     return {level: own if len(own) > 1 else own.item() for level, own in zip(LEVELS, cuts, strict=True)}
+
+
+def _thinned(bags: Bags, job: Job, target: Target, splits: Sequence[Split]) -> tuple[Job, list[Split]]:
+    """A job and its splits on a sample of its bags, each of which counts for those that it stands for."""
+    is_of_class = _memberships(binary_labels(target, job.labels))
+    strata = is_of_class[:, np.argsort(is_of_class.sum(0))].argmax(1)  # a bag's rarest class
+    chosen, factors = thinned(strata, bags.sizes[job.train], MOST_SCORED, ENOUGH_FOR_ONE_PART)
+    within = [tuple(np.flatnonzero(np.isin(chosen, part)) for part in split) for split in splits]
+    return job.subset(chosen, weights=job.counts[chosen] * factors), [(train, test) for train, test in within]
 
 
 def _scores_of_fit(bags: Bags, fit: Fit, indices: np.ndarray) -> Scores:

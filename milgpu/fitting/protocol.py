@@ -56,6 +56,9 @@ class Capabilities:
         Whether it takes `SparseBags` as they are, through `bags.matrix`. Otherwise they are made dense, if they fit.
     gaps : bool
         Whether it takes a missing value as NaN. Otherwise the value is filled in.
+    blocks : bool
+        Whether it can go through large bags a block at a time. It then gets those as `core.deferred.DeferredBags`,
+        which are scaled whenever they are read.
     streams : bool
         Whether it reads and scales its bags a few at a time. It then gets them as they are, and fits all the columns
         of its scores at once.
@@ -85,6 +88,7 @@ class Capabilities:
     float32: bool = False
     sparse: bool = False
     gaps: bool = False
+    blocks: bool = False
     streams: bool = False
     through_fit: bool = False
 

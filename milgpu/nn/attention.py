@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from milgpu.core.bags import BagsLike, as_batch
 from milgpu.core.segments import bag_mean, bag_softmax, bag_sum
 from milgpu.nn.network import Embeddings, Explanation, MILNetwork, widened
+from milgpu.nn.sampling import SampledGradient
 from milgpu.nn.scorers import LinearScorer, can_fuse
 
 
@@ -71,6 +72,8 @@ class ABMILNetwork(MILNetwork):
         Whether the attention has the paper's sigmoid gate.
     """
 
+    keys: Tensor | None = None  # of the next input's rows, which a learner sets to have the gradient sampled
+
     def __init__(
         self, encoder: nn.Module, width: int, outputs: int = 1, attention_width: int = 128, gated: bool = True
     ) -> None:
@@ -81,7 +84,10 @@ class ABMILNetwork(MILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_batch(bags)
-        attention_logits, logits = self._logits(self.encoder(bags.x))
+        attention_logits, logits = self._logits(self.encoder(bags.x), bags.x.dtype)
+        if self.keys is not None:
+            both = SampledGradient.apply(torch.column_stack([attention_logits, logits]), bags, self.keys)
+            attention_logits, logits = both[:, 0], both[:, 1:].view_as(logits)
         a = bag_softmax(attention_logits, bags)
         return Explanation(bag_sum(weighted(a, logits), bags), logits, a)
 
@@ -89,17 +95,18 @@ class ABMILNetwork(MILNetwork):
     def shift(self, logits: Tensor) -> None:
         self.head.bias.add_(logits)
 
-    def _logits(self, h: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits(self, h: Tensor, features_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """From the embeddings, each instance's attention logit and its class logits."""
         attention: Any = self.attention
         is_plain = type(self.head) is LinearScorer and type(attention) is AttentionScorer
-        if not (is_plain and can_fuse(h, attention, self.head) and attention.is_gated_as_built()):
+        if not (is_plain and h.itemsize > 2 and can_fuse(h, attention, self.head) and attention.is_gated_as_built()):
             return attention(h), widened(self.head(h))
         from milgpu.nn.fused import GatedLogits
 
         weight = torch.cat([attention.v.weight, attention.u.weight / 2, self.head.weight])
         bias = torch.cat([attention.v.bias, attention.u.bias / 2, self.head.bias])
-        attention_logits, logits = GatedLogits.apply(h, weight, bias, attention.w.weight[0])
+        dtype = features_dtype if features_dtype == torch.bfloat16 else h.dtype
+        attention_logits, logits = GatedLogits.apply(h, weight, bias, attention.w.weight[0], dtype)
         return attention_logits + attention.w.bias, logits.squeeze(1)
 
 
@@ -141,7 +148,7 @@ class ConjunctiveNetwork(ABMILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_batch(bags)
-        attention_logits, logits = self._logits(self.encoder(bags.x))
+        attention_logits, logits = self._logits(self.encoder(bags.x), bags.x.dtype)
         a = attention_logits.sigmoid()
         evidence = weighted(a, logits)
         if self.offset is not None:

@@ -64,7 +64,10 @@ class MLPEncoder(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         modules: list[Any] = list(self)
-        is_fused = can_fuse(input, *modules)
+        is_fused = can_fuse(input, *modules) and self.is_as_built()
+        if input.dtype == torch.bfloat16 and input.device.type == "cpu" and modules and not is_fused:
+            input = input.to(modules[0].weight.dtype)
+        dtype = input.dtype
         keys = self.keys
         if keys is None and is_fused:  # in a user's own loop, the masks follow torch's global generator
             keys = later_keys(torch.randint(2**62, ()), torch.arange(len(input)))
@@ -77,7 +80,7 @@ class MLPEncoder(nn.Sequential):
             if is_fused:
                 from milgpu.nn.fused import Layer
 
-                input = Layer.apply(input, linear.weight, linear.bias, keys, first_unit, dropout.p)
+                input = Layer.apply(input, linear.weight, linear.bias, keys, first_unit, dropout.p, dtype)
             else:
                 input = dropped(relu(linear(input)), keys, first_unit, dropout.p)
             first_unit += linear.out_features
@@ -193,7 +196,8 @@ class PatchEncoder(nn.Module):
 def can_fuse(x: Tensor, *replaced: nn.Module) -> bool:
     """Whether a layer of `nn.fused` may stand in for some modules.
 
-    It may in eager training on the CPU, at full precision, on enough rows, and where no hook would go uncalled.
+    It may in eager training on the CPU, on enough rows, and where no hook would go uncalled. The weights must have full
+    precision. So must the rows, outside autocast, unless they are in bfloat16.
 
     Parameters
     ----------
@@ -205,14 +209,15 @@ def can_fuse(x: Tensor, *replaced: nn.Module) -> bool:
     -------
     bool
     """
+    weights = (weight for module in replaced for weight in module.parameters())
+    is_rounded = x.dtype == torch.bfloat16 and all(weight.dtype == torch.float32 for weight in weights)
     return (
         not torch.compiler.is_compiling()
         and x.device.type == "cpu"
         and x.ndim == 2
         and len(x) >= FEWEST_FUSED_ROWS
-        and x.dtype in (torch.float32, torch.float64)
+        and (is_rounded or (x.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")))
         and torch.is_grad_enabled()
-        and not torch.is_autocast_enabled("cpu")
         and all(own.training and not has_hooks(own) for module in replaced for own in module.modules())
     )
 

@@ -61,7 +61,7 @@ class SmMILNetwork(ABMILNetwork):
 
     def explain(self, bags: BagsLike) -> Explanation:
         bags = as_batch(bags)
-        attention_logits, logits = self._logits(self._smoothed(bags))
+        attention_logits, logits = self._logits(self._smoothed(bags), bags.x.dtype)
         a = bag_softmax(attention_logits, bags)
         return Explanation(bag_sum(weighted(a, logits), bags), logits, a)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.blocks import mixed, row_hashes, run_totals
+from milgpu.core.deferred import DeferredBags, blocks_of_bags
 from milgpu.core.lazy import LazyBags
 from milgpu.core.registry import storable
 from milgpu.core.schema import Schema
@@ -90,7 +91,7 @@ def warn_if_strange(model: Any, bags: Bags) -> None:
     record = model.training_bags_
     findings = record.strange_sizes(bags.sizes)
     # Slides from the very cohort that was trained on, as a fold's are, are not worth another reading.
-    is_same_cohort = isinstance(bags, LazyBags) and bags.schema is model.schema_
+    is_same_cohort = isinstance(bags, LazyBags | DeferredBags) and bags.schema is model.schema_
     if model.scaler_.ranges is not None and not is_same_cohort:
         findings += _strange_features(model.scaler_, bags, model.schema_, "feature")
     covariates = model._covariate_scaler()
@@ -110,7 +111,7 @@ def _strange_features(scaler: Any, bags: Bags, schema: Schema, kind: str) -> lis
     names = schema.names
     ranges: Ranges = scaler.ranges
     rows = _row_of_each(bags)
-    low, high = column_extremes(rows if isinstance(bags, LazyBags) else bags.x.detach())
+    low, high = column_extremes(rows if isinstance(bags, LazyBags | DeferredBags) else bags.x.detach())
     values = rows.double().cpu().numpy()
 
     is_empty = np.isnan(low) & (ranges.gaps ** len(bags) < UNLIKELY) & (bags.n_instances >= FEWEST_EMPTY)
@@ -220,6 +221,8 @@ def bag_digests(bags: Bags) -> np.ndarray:
     if isinstance(bags, LazyBags):
         checksums = np.array([bags.cache.bags[number].checksum for number in bags.numbers.tolist()], np.uint64)
         return (bags.sizes.astype(np.uint64) << np.uint64(32)) + checksums
+    if isinstance(bags, DeferredBags):
+        return np.concatenate([bag_digests(block) for _, block in blocks_of_bags(bags)])
     if isinstance(bags, SparseBags):
         by_row = bags.matrix.row_hashes()
     else:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from milgpu.core.bags import Bags
 from milgpu.core.blocks import KEPT_ROWS, blocks_of, extremes, in_blocks, run_totals
+from milgpu.core.deferred import DeferredBags, blocks_of_bags
 from milgpu.core.lazy import LazyBags
 from milgpu.core.registry import storable
 from milgpu.runtime.errors import DataWarning, listed
@@ -34,6 +35,7 @@ SPARSE_FAR = 30 * FAR  # in a feature that mostly has one value, whose other val
 COMMON = 0.05  # far values that are more than this share of a feature,
 VARIED = 20  # and that have more distinct values than this, are its heavy tail
 SAMPLE_VALUES = 2**18  # from which the medians and the spreads are taken
+STAND_IN_VALUES = 2**23
 FEWEST_ROWS = 500  # of that sample, however many features there are
 
 
@@ -279,12 +281,42 @@ def sample_rows(bags: Bags, most: int) -> Tensor:
 
 def rows_at(bags: Bags, rows: np.ndarray) -> Tensor:
     """`bags.x[rows]` for ascending indices. Of bags on disk, only those that have one of the rows are read."""
+    if isinstance(bags, DeferredBags):
+        owners, places = np.unique(np.searchsorted(bags.starts, rows, "right") - 1, return_inverse=True)
+        some = bags[owners].loaded()
+        return rows_at(some, some.starts[places] + rows - bags.starts[owners][places])
     if not isinstance(bags, LazyBags):
         return bags.x.detach()[torch.from_numpy(rows).to(bags.device)]
     by_bag = zip(
         bags.numbers.tolist(), bags.starts, np.split(rows, np.searchsorted(rows, bags.starts[1:])), strict=True
     )
     return torch.cat([bags.cache.some_rows(number, own - start) for number, start, own in by_bag if len(own)])
+
+
+def stand_in(bags: Bags) -> Bags:
+    """For large bags, a sample of their rows and those with each feature's extremes, in one pass.
+
+    Each row is a bag of one, under its own bag's id. A scaler that is fitted to them knows of any stray or sentinel.
+    """
+    share = STAND_IN_VALUES / (bags.n_instances * bags.n_features)
+    rng = np.random.default_rng(0)
+    drawn = []
+    records = np.full((2, bags.n_features), -np.inf)  # of the negated least values, and of the greatest
+    holders = np.zeros(records.shape, np.int64)
+    for place, block in blocks_of_bags(bags):
+        x = block.x.detach().cpu()
+        rows = np.flatnonzero(rng.random(len(x)) < share)
+        drawn.append((bags.starts[place.start] + rows, x[rows]))
+        ends = np.stack(column_extremes(x))
+        for side, feature in np.argwhere(ends * [[-1], [1]] > records):
+            records[side, feature] = ends[side, feature] * (2 * side - 1)
+            row = (x[:, feature].double().numpy() == ends[side, feature]).argmax()
+            holders[side, feature] = bags.starts[place.start] + row
+    sample = np.concatenate([rows for rows, _ in drawn])
+    extreme = np.setdiff1d(holders, sample)
+    x = torch.cat([*(own for _, own in drawn), *([rows_at(bags, extreme).cpu()] if len(extreme) else [])])
+    ids = bags.ids[np.searchsorted(bags.starts, np.append(sample, extreme), "right") - 1]
+    return Bags(x, np.ones(len(x), np.int64), ids=ids, schema=bags.schema)
 
 
 def _drawn(n_rows: int, most: int) -> np.ndarray:
@@ -324,7 +356,7 @@ def warn_of_outliers(bags: Bags, ranges: Ranges, is_tamed: bool, kind: str = "fe
         values = block.index_select(1, index).double()
         return ((values < low) | (values > high)).any(1)
 
-    ids = bags.ids[run_totals(in_blocks(is_extreme, x), sizes) > 0]
+    ids = list(dict.fromkeys(bags.ids[run_totals(in_blocks(is_extreme, x), sizes) > 0].tolist()))
     names = bags.schema.names or range(bags.n_features)
     blank = "leave them blank " + ("and use impute=" if kind == "feature" else "or name them under missing=")
     if is_tamed and not ranges.has_sentinels.any():

@@ -11,20 +11,22 @@ from torch import Tensor
 from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.blocks import Moments
 from milgpu.core.covariates import Covariates
+from milgpu.core.deferred import DeferredBags
 from milgpu.core.lazy import LazyBags
 from milgpu.core.registry import storable
 from milgpu.core.schema import Schema
 from milgpu.core.uploads import moments_on_device
 from milgpu.preprocessing.drift import TrainingBags
-from milgpu.preprocessing.outliers import Ranges, sample_rows, warn_of_outliers
+from milgpu.preprocessing.outliers import Ranges, sample_rows, stand_in, warn_of_outliers
 from milgpu.preprocessing.scaling import AUTO_KINDS, AutoScaler, Scaler, SparseScaler
-from milgpu.runtime.device import retry_with_less_memory
+from milgpu.runtime.device import memory_budget, retry_with_less_memory
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.limits import check_fits
 
 ROBUST_VALUES = 2**24  # the most that a streaming learner's robust scaler is fitted to
 CHANNEL_VALUES = 2**22  # and a scaler of channels
 DENSE_BYTES = 4 + 8 + 8  # for each value, which a learner holds as given, scaled, and once more as it works
+MOST_HELD = 2**25  # values, beyond which a learner that can works in blocks
 LARGE_OFFSET = 1e5  # spreads from zero, at which float32 has only about a hundred values within one
 
 
@@ -106,6 +108,7 @@ class Preprocessor:
         streams: bool = False,
         float32: bool = False,
         gaps: bool = False,
+        blocks: bool = False,
     ) -> tuple["Preprocessor", Bags]:
         """Fit to some training bags, and warn of any outliers among them.
 
@@ -117,34 +120,52 @@ class Preprocessor:
             The learner's parameter.
         device : torch.device
             Where the learner works.
-        streams, float32, gaps : bool
+        streams, float32, gaps, blocks : bool
             As in the learner's `Capabilities`.
 
         Returns
         -------
         Preprocessor
         Bags
-            As the learner takes them: `preprocessed`, or as they were if it streams them.
+            As the learner takes them: `preprocessed`, or as they were if it streams them. For one that works in
+            blocks, large bags are `DeferredBags`, and are preprocessed whenever they are read.
         """
         covariate_scaler = None if bags.covariates is None else CovariateScaler.fit(bags.covariates, scale)
         training_bags = TrainingBags.of(bags)
         is_sparse = isinstance(bags, SparseBags)
-        held = bags if streams or is_sparse else on_device(bags, device)
-        scaler = _fit_scaler(held, scale, device, streams)
+        defers = blocks and not is_sparse and _is_large(bags, device)
+        if defers:
+            held = judged = bags if isinstance(bags, LazyBags) else stand_in(bags)
+        else:
+            judged = bags = bags.loaded() if isinstance(bags, DeferredBags) else bags
+            held = bags if streams or is_sparse else on_device(bags, device)
+        scaler = _fit_scaler(held, scale, device, streams or defers)
         if not bags.schema.patch_shape and not is_sparse:  # a single pixel's range says nothing
-            ranges = scaler.ranges or Ranges.of(bags)
+            ranges = scaler.ranges or Ranges.of(judged)
             scaler = replace(scaler, ranges=ranges)
             if float32 and scale is None:
                 is_swamped = (ranges.spread > 0) & (np.abs(ranges.median) > LARGE_OFFSET * ranges.spread)
                 scaler = replace(scaler, shift=np.where(is_swamped, ranges.low, 0.0))
             if scale != "robust":
-                warn_of_outliers(bags, ranges, scaler.tames)
+                warn_of_outliers(judged, ranges, scaler.tames)
         if covariate_scaler and scale != "robust":
             own = covariate_scaler.scaler
             warn_of_outliers(covariate_scaler.as_bags(bags), cast(Ranges, own.ranges), own.tames, "covariate")
         quickest = scaler if gaps else scaler.for_training()
-        taken = bags if streams else preprocessed(held, quickest, covariate_scaler, gaps)
+        prepare = partial(preprocessed, scaler=quickest, covariate_scaler=covariate_scaler, gaps=gaps)
+        if defers:
+            taken: Bags = DeferredBags.mapped(bags, lambda some: prepare(on_device(some, device)))
+        else:
+            taken = bags if streams else prepare(held)
         return cls(scaler, covariate_scaler, training_bags), taken
+
+
+def _is_large(bags: Bags, device: torch.device) -> bool:
+    """Whether bags are better gone through in blocks. A GPU is much faster on bags that it holds."""
+    n_values = bags.n_instances * bags.n_features
+    if device.type == "cpu":
+        return n_values > MOST_HELD
+    return n_values > MOST_HELD and DENSE_BYTES * n_values > 2 * memory_budget(device)
 
 
 def on_device(bags: Bags, device: torch.device) -> Bags:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -130,6 +129,8 @@ class Board:
                 self.scalars({f"evaluation/{name}": value}, 0)  # the HParams table shows the tags that sort first
         for name, figure in plots_of(result).items():
             if self._is_new(name, 0):
+                from matplotlib.backends.backend_agg import FigureCanvasAgg
+
                 canvas = FigureCanvasAgg(figure)
                 canvas.draw()
                 self.writer.add_image(name, np.asarray(canvas.buffer_rgba())[..., :3], dataformats="HWC")

@@ -1,16 +1,18 @@
 """What a run says of its model beyond the predictions: its features' importance, its leaderboard, or its text."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from milgpu.learners.readable import text_of
-from milgpu.report.plots import literal, save_figure
+from milgpu.report.plots import literal, new_figure, save_figure
 from milgpu.report.run_files import as_text, write_csv, write_text
 from milgpu.report.terminal import aligned, format_metric
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 PLOTTED = 25  # features
 PRINTED = 8  # features, or members
@@ -26,10 +28,10 @@ def write_importance(folder: Path, table: pd.DataFrame) -> str:
     return aligned([["shuffled feature", f"worsens {metric} by", "sd"], *lines])
 
 
-def importance_plot(table: pd.DataFrame) -> Figure:
+def importance_plot(table: pd.DataFrame) -> "Figure":
     """The first rows of a `feature_importance` table, as bars with their standard deviations."""
     top = table[:PLOTTED]
-    figure = Figure((6.4, 1.3 + 0.24 * len(top)), layout="constrained")
+    figure = new_figure(6.4, 1.3 + 0.24 * len(top))
     axes = figure.subplots()
     names = [literal(name if len(name) <= 40 else f"{name[:39]}…") for name in top.feature]
     axes.barh(np.arange(len(top)), top.importance, xerr=top.sd, tick_label=names)

@@ -4,17 +4,18 @@ They are drawn without pyplot, so they need no display and leave no global state
 """
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 
 from milgpu.core.survival import kaplan_meier
 from milgpu.evaluation.out_of_fold import share_estimate
 from milgpu.evaluation.results import Result, join_folds
 from milgpu.evaluation.risk_groups import risk_groups
 from milgpu.runtime.files import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 STYLE: Any = {"pdf.fonttype": 42, "svg.hashsalt": "milgpu"}  # many journals refuse Type 3 fonts
 UNDATED = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -28,14 +29,23 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def new_figure(width: float, height: float) -> "Figure":
+    """An empty figure of so many inches. Matplotlib is loaded only now, since most runs draw nothing."""
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), layout="constrained")
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
     """Write a figure as a PDF or SVG file if its suffix says so, and else as a PNG file, whole or not at all."""
+    from matplotlib import rc_context
+
     kind = path.suffix[1:] if path.suffix in (".pdf", ".svg") else "png"
     with replacing(path) as temporary, rc_context(STYLE):
         figure.savefig(temporary, format=kind, dpi=110, metadata=UNDATED[kind])
 
 
-def plots_of(result: Result) -> dict[str, Figure]:
+def plots_of(result: Result) -> dict[str, "Figure"]:
     """A result's plots, by the names of their files without the suffix."""
     if "bag_log_loss" in result.metrics:
         return {"reliability": reliability_plot(result)}
@@ -44,10 +54,10 @@ def plots_of(result: Result) -> dict[str, Figure]:
     return {name: drawers[name](result)} if name and result.metrics else {}
 
 
-def kaplan_meier_plot(result: Result) -> Figure:
+def kaplan_meier_plot(result: Result) -> "Figure":
     """The survival of the held-out `risk_groups`, with the log-rank test and the numbers at risk."""
     groups = risk_groups(result)
-    figure = Figure((6.4, 5.2), layout="constrained")
+    figure = new_figure(6.4, 5.2)
     axes, below = figure.subplots(2, sharex=True, height_ratios=(6, 1))
     end = float(groups.time.max()) or 1.0
     axes.set(xlim=(-0.04 * end, 1.04 * end), ylim=(0, 1.03), ylabel="share without the event")
@@ -68,11 +78,11 @@ def kaplan_meier_plot(result: Result) -> Figure:
     return figure
 
 
-def true_and_predicted_plot(result: Result) -> Figure:
+def true_and_predicted_plot(result: Result) -> "Figure":
     """Each held-out bag's prediction over its label, for the first repeat."""
     first = join_folds(result, "bag", 0)
     labels, predictions = first.codes, first.scores["bag"]
-    figure = Figure((5.2, 5.2), layout="constrained")
+    figure = new_figure(5.2, 5.2)
     axes = figure.subplots()
     axes.scatter(labels, predictions, 14, alpha=float(np.clip(30 / len(labels) ** 0.5, 0.1, 0.7)), linewidths=0)
     ends = (min(labels.min(), predictions.min()), max(labels.max(), predictions.max()))
@@ -83,7 +93,7 @@ def true_and_predicted_plot(result: Result) -> Figure:
     return figure
 
 
-def reliability_plot(result: Result) -> Figure:
+def reliability_plot(result: Result) -> "Figure":
     """The share of positives against their mean probability, in bins of equal size, for the first repeat.
 
     More classes, or several labels, are pooled, each against the rest.
@@ -96,7 +106,7 @@ def reliability_plot(result: Result) -> Figure:
     unit_of_cell = np.broadcast_to(held_out.units("bag")[repeat.rows], repeat.probabilities.T.shape).T
     _, unit = target.against_the_rest(repeat.codes, unit_of_cell)
     means, shares, lows, highs = reliability(is_positive, probabilities, unit, held_out.inflation)
-    figure = Figure((5.2, 6.0), layout="constrained")
+    figure = new_figure(5.2, 6.0)
     axes, below = figure.subplots(2, sharex=True, height_ratios=(5, 1))
     axes.plot((0, 1), (0, 1), color="grey", linewidth=1, label="honest probabilities")
     errors = np.maximum([shares - lows, highs - shares], 0)

@@ -18,7 +18,7 @@ WIDE_RANGE = 20  # the ratio of a setting's greatest value to its least, from wh
 
 
 def write_searches(folder: Path, searches: Mapping[str, list[Candidate]], metric: str) -> None:
-    """Write `search.csv` and `search.png`, unless there was no search.
+    """Write `search.csv` and `search.png`.
 
     Parameters
     ----------
@@ -29,8 +29,6 @@ def write_searches(folder: Path, searches: Mapping[str, list[Candidate]], metric
         By which the candidates were scored.
     """
     candidates = [candidate for own in searches.values() for candidate in own]
-    if not candidates:
-        return
     names = list(dict.fromkeys(name for candidate in candidates for name in candidate.params))
     n_splits = max(len(candidate.scores) for candidate in candidates)
     header = ["fold", "candidate", *names, "metric", *(f"split{split}_test_score" for split in range(n_splits))]

@@ -35,6 +35,7 @@ SKEWED_FOLDS = (
 )
 IN_USERS_UNITS = ("rmse", "mae")
 SMALL = 0.1
+MOST_DIGITS = 5
 
 
 class Progress(Monitor):
@@ -209,5 +210,9 @@ def format_metric(value: float, metric: str, digits: int = 3, signed: bool = Fal
 
 
 def format_interval(ends: Iterable[float], metric: str, signed: bool = False) -> str:
-    """Such as "0.86 to 0.95". The `signed` ends of a difference get one more digit."""
-    return " to ".join(format_metric(end, metric, 3 if signed else 2, signed) for end in ends)
+    """Such as "0.86 to 0.95". The `signed` ends of a difference get one more digit, and so do ends that lie close."""
+    low, high = ends
+    digits = 3 if signed else 2
+    while digits < MOST_DIGITS and 0 < high - low < 10**-digits and metric.partition("_")[2] not in IN_USERS_UNITS:
+        digits += 1
+    return " to ".join(format_metric(end, metric, digits, signed) for end in (low, high))

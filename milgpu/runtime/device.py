@@ -202,6 +202,13 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Whether a GPU or the CPU has instructions for products in bfloat16: AVX-512 BF16 or AMX, in a CPU."""
+    if device.type != "cpu":
+        return has_fast_bfloat16(device)
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
 def has_fast_float64(device: torch.device) -> bool:
     """Whether a GPU has the float64 units that dense factorisations need. Any other device counts as having them."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) in FAST_FLOAT64

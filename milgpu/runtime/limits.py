@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from milgpu.runtime.errors import InputError
 
 MOST_LEVELS = 1000  # of a text column that is one-hot coded
@@ -49,6 +51,14 @@ def _control_group_limits(root: Path) -> list[int]:
             if text != "max":
                 limits.append(int(text))
     return limits
+
+
+def reuse_freed_memory() -> None:
+    """Have the C library keep freed blocks of up to 32 MiB, as glibc's does once it has seen one so large.
+
+    Otherwise each layer's output on the CPU is fresh memory from the system, which costs a fifth of a network's time.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 def check_fits(what: str, shape: Iterable[int], itemsize: int, fix: str = "use fewer rows or features") -> None:

@@ -6,6 +6,7 @@ from scipy.spatial import ConvexHull, QhullError
 from scipy.special import expit, log_expit
 
 from milgpu.runtime import monitor
+from milgpu.runtime.threads import single_threaded_blas
 
 MARGIN = 1e-9  # to count, a point must clear the boundary by this fraction of the spread, or by this angle
 RIDGE = 0.01  # the L2 penalty of the logistic fit that gives the first direction
@@ -167,5 +168,6 @@ def _logistic_direction(inside: np.ndarray, outside: np.ndarray, start: np.ndarr
         return value, np.append(linear_gradient, gamma_gradient)
 
     initial = np.append(start * spread / np.linalg.norm(start * spread), [0, 0])
-    w = minimize(loss, initial, jac=True, method="L-BFGS-B").x[:-2] / spread
+    with single_threaded_blas():  # NumPy and SciPy each have their own, whose threads would wait for one another
+        w = minimize(loss, initial, jac=True, method="L-BFGS-B").x[:-2] / spread
     return w / np.linalg.norm(w) if w.any() else start

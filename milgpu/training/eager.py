@@ -12,13 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from milgpu.core.bags import Bags
 from milgpu.nn.aggregators import Aggregator
+from milgpu.nn.attention import ABMILNetwork
 from milgpu.nn.dropout import first_key, later_keys
 from milgpu.nn.network import MILNetwork
 from milgpu.runtime import processes
+from milgpu.runtime.device import multiplies_bfloat16
+from milgpu.runtime.limits import reuse_freed_memory
 from milgpu.runtime.randomness import Stream
 from milgpu.training.loop import Steps
 from milgpu.training.pieces import in_pieces
-from milgpu.training.structure import drawing_from, has_unknown_parts, keyed_encoders
+from milgpu.training.structure import begins_with_layers, drawing_from, has_unknown_parts, keyed_encoders
 from milgpu.training.trainer import GRADIENT_NORM, LOSS_PREFIX, TRAINING_LOSS, StepCallback, Trainer, Values
 
 CLIP_FLOOR = 1e-6  # is added to a norm that divides, as in `torch.nn.utils.clip_grad_norm_`
@@ -58,6 +61,8 @@ class EagerSteps(Steps):
         self._starts = torch.tensor(trainer.feed.bags.starts).to(trainer.device)
         self._step_callbacks = [callback for callback in trainer.callbacks if isinstance(callback, StepCallback)]
         self._encoders = keyed_encoders(network)
+        self._is_rounded = False
+        self._with_keys: list[Any] = []  # the modules that draw random numbers from the instances' keys
         # Whether the backward pass draws random numbers; None until the first one has shown it.
         self._backward_draws: bool | None = None if has_unknown_parts(network) else False
 
@@ -65,6 +70,7 @@ class EagerSteps(Steps):
         trainer = self.trainer
         trainer.network.train()
         _keep_frozen_statistics(trainer.network)
+        self._choose_shortcuts()
         logged: Logged = []
         # `torch.utils.checkpoint` draws a mask again in the backward pass, by winding back the global generators.
         # Only from those does it get the same mask.
@@ -85,6 +91,15 @@ class EagerSteps(Steps):
                 return [_means(logged)]
         trainer.optimizer.zero_grad()  # the first batch has shown that need, and no step has been taken
         return self.train(check)
+
+    def _choose_shortcuts(self) -> None:
+        """Those for large bags on the CPU are for our own networks, which a callback may change between epochs."""
+        network = self.trainer.network
+        is_quick = self.trainer.recipe.shortcuts and begins_with_layers(network)
+        if is_quick:
+            reuse_freed_memory()
+        self._is_rounded = is_quick and multiplies_bfloat16(self.trainer.device)
+        self._with_keys = [*self._encoders, *([network] if is_quick and type(network) is ABMILNetwork else [])]
 
     def _clip(self) -> Tensor:
         """Scale the gradient down if the recipe asks for that, and give the norm that it had."""
@@ -140,8 +155,8 @@ class EagerSteps(Steps):
         """For each batch in turn, add its gradient to the network's, and give the values of this process's bags."""
         trainer = self.trainer
         schedule = self._schedule(batches)
-        fed = trainer.training_bags([micro_batch.indices for micro_batch in schedule])
-        first_keys = [first_key(trainer.recipe.seed, len(trainer.history), n) for n in range(len(self._encoders))]
+        fed = trainer.training_bags([micro_batch.indices for micro_batch in schedule], is_rounded=self._is_rounded)
+        first_keys = [first_key(trainer.recipe.seed, len(trainer.history), n) for n in range(len(self._with_keys))]
         logged: Logged = []
         for (bags, indices), micro_batch in zip(fed, schedule, strict=True):
             # The processes exchange their gradients only at the end of a batch.
@@ -182,17 +197,17 @@ class EagerSteps(Steps):
 
     @contextmanager
     def _keyed(self, bags: Bags, indices: Tensor, first_keys: list[int]) -> Iterator[None]:
-        """Inside, each encoder has the keys of a micro-batch's instances, counted from its own first key."""
-        if self._encoders:
+        """Inside, each module has the keys of a micro-batch's instances, counted from its own first key."""
+        if self._with_keys:
             jumps = self._starts.index_select(0, indices) - bags.offsets[:-1]
             places = jumps.index_select(0, bags.index) + torch.arange(len(bags.x), device=bags.device)
-            for encoder, key in zip(self._encoders, first_keys, strict=True):
-                encoder.keys = later_keys(key, places)
+            for module, key in zip(self._with_keys, first_keys, strict=True):
+                module.keys = later_keys(key, places)
         try:
             yield
         finally:
-            for encoder in self._encoders:
-                encoder.keys = None
+            for module in self._with_keys:
+                module.keys = None
 
     def _schedule(self, batches: list[np.ndarray]) -> list[_MicroBatch]:
         """This process's micro-batches."""

@@ -1,5 +1,6 @@
 """Bags on their way to a network: gathered into micro-batches, read ahead, moved to the device and scaled."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags, micro_batches, row_ranges
+from milgpu.core.blocks import in_blocks
 from milgpu.core.lazy import LazyBags
 from milgpu.core.uploads import PIECE_BYTES, Buffers, Pieces, Resident, read_ahead, uploaded
 from milgpu.runtime import processes
-from milgpu.runtime.device import is_out_of_memory, staged
+from milgpu.runtime.device import is_out_of_memory, memory_budget, staged
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -130,6 +132,16 @@ class Feed:
         for request, x in zip(requests, self._features(requests), strict=True):
             yield self._as_bags(request, x, self._attrs(request) if with_attrs else {})
 
+    def rounded(self) -> "Feed":
+        """A feed on the CPU that gives the same features in bfloat16. Bags in memory are held so, if they fit."""
+        feed = copy.copy(self)
+        feed._prepare = lambda x: self._prepare(x).bfloat16()
+        feed._prepare_copy = lambda x: self._prepare_copy(x).bfloat16()
+        if self._x is not None and 2 * self._x.numel() <= memory_budget(self.device):
+            feed._x = in_blocks(feed._prepare, self._x)
+            feed._prepare = feed._prepare_copy = lambda x: x
+        return feed
+
     def micro_batches(self, indices: np.ndarray, sizes: np.ndarray | None = None) -> list[np.ndarray]:
         """Some bags, cut into micro-batches. `sizes` are those of all the bags' samples, if samples are taken."""
         return micro_batches(indices, self.bags.sizes if sizes is None else sizes, self.max_instances)
@@ -234,7 +246,8 @@ class Feed:
         integers = np.concatenate([indices, [0], np.cumsum(sizes), np.repeat(np.arange(len(sizes)), sizes)])
         indices_on_device, offsets, bag_of_row = self.send(integers).split([len(indices), len(indices) + 1, len(x)])
         if self.covariates is not None:
-            x = torch.cat([x, self.covariates.index_select(0, indices_on_device).index_select(0, bag_of_row)], 1)
+            covariates = self.covariates.index_select(0, indices_on_device).to(x.dtype)
+            x = torch.cat([x, covariates.index_select(0, bag_of_row)], 1)
         micro_batch = Bags.from_offsets(
             x, sizes, offsets, bag_of_row, ids=self.bags.ids[indices], schema=self.bags.schema, instance_attrs=attrs
         )

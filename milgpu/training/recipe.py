@@ -32,6 +32,8 @@ class Recipe:
     lr, weight_decay : float
     patience : int
         Training stops after this many epochs without a better one.
+    shortcuts : bool
+        Whether a network on the CPU may take its products in bfloat16, and sample the gradient of its attention.
     mixed : bool
         Whether to train under autocast to bfloat16.
     compile : bool or str
@@ -60,6 +62,7 @@ class Recipe:
     mixed: bool
     compile: bool | str
     seed: int
+    shortcuts: bool = False
     sample: int | None = None
     optimizer: str | Callable[..., torch.optim.Optimizer] = "adam"
     schedule: str | Callable[[float], float] = "constant"

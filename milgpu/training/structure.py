@@ -86,6 +86,14 @@ def has_unknown_parts(network: nn.Module) -> bool:
     return not all(map(_is_known, network.modules()))
 
 
+def begins_with_layers(network: nn.Module) -> bool:
+    """Whether the features go only to an `MLPEncoder` with layers. A known module gives them to its first child."""
+    first: nn.Module | None = network
+    while first is not None and not isinstance(first, mil.MLPEncoder):
+        first = next(first.children(), None)
+    return first is not None and len(first) > 0 and not has_unknown_parts(network)
+
+
 def keyed_encoders(network: nn.Module) -> list[mil.MLPEncoder]:
     """The encoders whose dropout takes the instances' keys: those that no class of a user's may call in its own way."""
     modules = [network] if type(network) in KNOWN else []

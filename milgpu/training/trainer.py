@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -252,12 +253,21 @@ class Trainer:
         """The instances that the next epoch trains on, unless it takes all."""
         return None if self.recipe.sample is None else Sample(self.recipe.sample, self.recipe.seed, len(self.history))
 
-    def training_bags(self, plan: Sequence[np.ndarray], with_attrs: bool = True) -> Iterator[tuple[Bags, Tensor]]:
-        """What the `feed` gives for a plan, as the next epoch trains on it: sampled and augmented."""
-        fed = self.feed(plan, self.sample(), with_attrs)
+    def training_bags(
+        self, plan: Sequence[np.ndarray], with_attrs: bool = True, is_rounded: bool = False
+    ) -> Iterator[tuple[Bags, Tensor]]:
+        """What the `feed` gives for a plan, as the next epoch trains on it: sampled, augmented and rounded."""
         if not self.recipe.augment:
-            return fed
-        return ((self._augmented(bags, indices), own) for indices, (bags, own) in zip(plan, fed, strict=True))
+            return (self._rounded_feed if is_rounded else self.feed)(plan, self.sample(), with_attrs)
+        fed = self.feed(plan, self.sample(), with_attrs)
+        augmented = ((self._augmented(bags, indices), own) for indices, (bags, own) in zip(plan, fed, strict=True))
+        if not is_rounded:
+            return augmented
+        return ((bags.with_features(bags.x.bfloat16(), bags.schema), own) for bags, own in augmented)
+
+    @cached_property
+    def _rounded_feed(self) -> Feed:
+        return self.feed.rounded()
 
     def _augmented(self, bags: Bags, indices: np.ndarray) -> Bags:
         augment = self.recipe.augment

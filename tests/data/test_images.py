@@ -331,3 +331,50 @@ def test_twelve_bits_of_colour_and_a_stack_that_is_cut_short_are_left_out(folder
     assert "at most 12 of its 16 bits" in report.failed["camera"]
     assert "cannot be read as an image" in report.failed["cut"]
     assert report.done == 4
+
+
+class Layered(torch.nn.Module):
+    """A convolution and a linear layer, whose output is taken less an offset that bfloat16 cannot carry."""
+
+    def __init__(self, offset):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last, self.offset = torch.nn.Conv2d(3, 8, 4, 4), torch.nn.Linear(8, 16), offset
+
+    def forward(self, x):
+        x = self.first(x)
+        assert x.dtype == torch.float32
+        return self.last(x.mean((2, 3))) + self.offset - self.offset
+
+
+@pytest.mark.parametrize(
+    ("offset", "precision", "is_mixed"), [(0, "auto", True), (50, "auto", False), (0, "float32", False)]
+)
+def test_bfloat16_is_used_only_if_it_agrees(offset, precision, is_mixed, folder, monkeypatch):
+    exact = extracted(folder, "exact", encoder=Layered(offset), device="cpu").bags.x
+    monkeypatch.setattr("milgpu.data.raw.encoders.multiplies_bfloat16", lambda device: True)
+    monkeypatch.setattr("milgpu.data.raw.encoders.FEWEST_WEIGHTS", 0)
+    x = extracted(folder, encoder=Layered(offset), precision=precision, device="cpu").bags.x
+    assert torch.equal(x, exact) != is_mixed
+    assert torch.cosine_similarity(x, exact).min() > 0.999
+
+
+def test_the_jobs_of_a_sweep_share_a_cohort(folder):
+    options = {"encoder": Colour(), "tile": 20}
+    done = [extract_images(folder, folder.parent / "parts", part=part, parts=5, **options).done for part in (3, 0, 4)]
+    assert done == [1, 1, 0]
+    assert extract_images(folder, folder.parent / "parts", **options).reused == 2
+    assert torch.equal(extracted(folder, "parts").bags.x, extracted(folder).bags.x)
+    with pytest.raises(InputError, match="part must be from 0 to 1"):
+        extracted(folder, part=2, parts=2)
+
+
+def test_a_slide_has_the_same_tiles_when_they_are_found_ahead(tmp_path):
+    pytest.importorskip("openslide")
+    (tmp_path / "in").mkdir()
+    for name, width in (("a", 4096), ("b", 8192)):
+        tiled_tiff.write_slide(tmp_path / f"in/{name}.tiff", width, 4096, jpeg_levels=2)
+    both = extracted(tmp_path / "in", tile=128)
+    alone = from_images(tmp_path / "in/b.tiff", tmp_path / "alone", encoder=Colour(), tile=128)
+    np.testing.assert_array_equal(both[[1]].coords, alone.coords)
+    assert both.bags.sizes[1] > 1.5 * both.bags.sizes[0]

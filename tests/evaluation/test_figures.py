@@ -244,6 +244,8 @@ def test_importance_is_measured_within_folds():
     expected = milgpu.feature_importance(result).importance
 
     class Moved:
+        capabilities = milgpu.learners.base.Capabilities(through_fit=True)
+
         def __init__(self, model, offset):
             self.decision_function = lambda bags: model.decision_function(bags).astype(float) + offset
             self._for_metric = model._for_metric

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -10,16 +11,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from milgpu.core.dataset import Dataset
 from milgpu.data.opening import seekable
 from milgpu.data.options import Options
+from milgpu.data.tables.large import Digest
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import Source, frame_source, from_arrow
+from milgpu.runtime.device import memory_budget
 from milgpu.runtime.errors import DataWarning, InputError
 from milgpu.runtime.limits import check_fits
 
 OPTIONS = ("decimal",)
+BATCH_VALUES = 2**22  # of a large file, at a time
+BUFFER_BYTES = 2**20  # of each of its columns, so that no row group is held whole
 STATED = "PANDAS_ATTRS"  # the metadata in which `milgpu.extract` writes, and which pandas keeps through its edits
 
 
@@ -31,6 +37,32 @@ def read(path: Path, options: Options) -> Dataset:
     if "conformers" in stated:
         data.conformers = _own_sdf(path.with_name(Path(stated["conformers"]).name), stated["mark"])
     return data
+
+
+def digest_if_large(path: Path, options: Options) -> Digest | None:
+    """The digest of a file whose values would not fit the memory budget, if it can have one."""
+    if stated_in(path):
+        return None
+    with pq.ParquetFile(seekable(path)) as file:
+        columns = file.schema_arrow.names
+        n_rows = file.metadata.num_rows
+    if 4 * n_rows * len(columns) <= memory_budget(torch.device("cpu")):
+        return None
+
+    def batches(indices: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        try:
+            with pq.ParquetFile(seekable(path), buffer_size=BUFFER_BYTES, pre_buffer=False) as file:
+                yield from file.iter_batches(BATCH_VALUES // len(columns), columns=[columns[own] for own in indices])
+        except pa.ArrowException as error:
+            raise InputError(f"it cannot be read as Parquet: {error}") from error
+
+    digest = Digest(_header(columns), n_rows, batches, options)
+    return digest if digest.is_possible else None
+
+
+def _header(columns: Iterable[str]) -> list[str]:
+    """pandas stores an index that has no name as the column `__index_level_0__`."""
+    return ["" if name.startswith("__index_level_") else name for name in columns]
 
 
 def _own_sdf(path: Path, mark: str) -> Path | None:
@@ -70,6 +102,4 @@ def source(path: Path, options: Options) -> Source:
             frame = from_arrow(file.read())
     except pa.ArrowException as error:
         raise InputError(f"it cannot be read as Parquet: {error}") from error
-    # pandas stores an index that has no name as the column `__index_level_0__`.
-    names = ["" if name.startswith("__index_level_") else name for name in frame.columns]
-    return frame_source(frame.set_axis(range(1, len(frame) + 1)), names)
+    return frame_source(frame.set_axis(range(1, len(frame) + 1)), _header(frame.columns))

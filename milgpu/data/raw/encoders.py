@@ -5,7 +5,7 @@ import logging
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,14 +19,19 @@ from milgpu.data.numbers import one_line
 from milgpu.data.raw.backbones import Backbone, Recipe, backbone_of, load_backbone, plainly_pooled
 from milgpu.data.raw.hub import ModelFiles
 from milgpu.runtime.caller import isolated
-from milgpu.runtime.device import is_out_of_memory
+from milgpu.runtime.device import is_out_of_memory, multiplies_bfloat16
 from milgpu.runtime.errors import InputError
+from milgpu.runtime.limits import reuse_freed_memory
 from milgpu.runtime.randomness import Stream
 
 log = logging.getLogger(__name__)
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 REPEATABLE = 1e-2  # the most by which two passes may differ, over the largest feature; half precision needs much
+FEWEST_WEIGHTS = 5_000_000  # of an encoder that gains by half precision; a smaller one waits for its tiles
+HOST_TILES = 8  # at a time on the CPU, where the activations of more would outgrow the cache
+CHECKED_TILES = 8  # of the first batch, on which half precision is compared with float32
+LEAST_COSINE = 0.999  # of each of those tiles' two rows of features
 
 
 @dataclass(frozen=True)
@@ -151,17 +156,64 @@ class Encoder:
         middle = slice(self.margins[0], self.margins[0] + self.pixels)
         return np.asarray(tile)[middle, middle]
 
-    def __call__(self, tiles: np.ndarray) -> np.ndarray:
-        """Float32 features of shape (tiles, width), from bytes of shape (tiles, pixels, pixels, 3)."""
-        with self._running(tiles) as x:
+    def __call__(self, tiles: np.ndarray, mixed: bool = False) -> np.ndarray:
+        """Float32 features of shape (tiles, width), from bytes of shape (tiles, pixels, pixels, 3).
+
+        With `mixed`, the module runs under autocast to bfloat16.
+        """
+        if self.device.type == "cpu" and len(tiles) > HOST_TILES:
+            reuse_freed_memory()
+            starts = range(0, len(tiles), HOST_TILES)
+            return np.concatenate([self(tiles[start : start + HOST_TILES], mixed) for start in starts])
+        with self._running(tiles) as x, self._in_bfloat16() if mixed else nullcontext():
             return self.module(x).float().cpu().numpy()
+
+    @contextmanager
+    def _in_bfloat16(self) -> Iterator[None]:
+        """The first convolution stays exact, since bfloat16 would lose the small differences in a pale tile."""
+        convolutions = (own for own in self.module.modules() if isinstance(own, nn.Conv2d))
+        first: Any = next(convolutions, nn.Identity())
+        forward = first.forward
+        first.forward = torch.autocast(self.device.type, enabled=False)(lambda x: forward(x.float()))
+        try:
+            with torch.autocast(self.device.type, torch.bfloat16):
+                yield
+        finally:
+            first.forward = forward
+
+    def gains_by_mixing(self, tiles: np.ndarray) -> bool:
+        """Whether bfloat16 is fast for it here, and gives some real tiles nearly the features that float32 does."""
+        if not multiplies_bfloat16(self.device) or sum(map(Tensor.numel, self.module.parameters())) < FEWEST_WEIGHTS:
+            return False
+        exact = self(tiles[:CHECKED_TILES]).astype(np.float64)
+        try:
+            mixed = self(tiles[:CHECKED_TILES], mixed=True).astype(np.float64)
+        except (InputError, TypeError) as error:
+            log.info(
+                "%s runs in float32, since it fails in bfloat16: %s", self.name, one_line(error.__cause__ or error)
+            )
+            return False
+        # For features of equal length this is their cosine. Unlike that, it also sees a change of length.
+        errors = ((mixed - exact) ** 2).sum(1) / np.maximum((exact**2).sum(1), np.finfo(np.float64).tiny)
+        cosine = 1 - errors.max() / 2
+        is_near = bool(cosine >= LEAST_COSINE)
+        log.info(
+            "%s runs in %s; the two agree to a cosine of %.5f",
+            self.name,
+            "bfloat16, not float32" if is_near else "float32, not bfloat16",
+            cosine,
+        )
+        return is_near
 
     @contextmanager
     def _running(self, tiles: np.ndarray) -> Iterator[Tensor]:
         """Gives tiles as the module takes them, and turns the module's failures into one line."""
         try:
             with isolated(), torch.inference_mode():
-                yield torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).float().div_(255)
+                if self.device.type == "cpu":  # torch's threads would take the cores of those that read the tiles
+                    yield torch.from_numpy(np.divide(tiles, 255, dtype=np.float32)).permute(0, 3, 1, 2)
+                else:
+                    yield torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).float().div_(255)
         except InputError:
             raise
         except (RuntimeError, ValueError, AssertionError, MemoryError) as error:  # timm asserts its size

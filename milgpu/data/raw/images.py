@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +21,7 @@ import numpy as np
 import torch
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.rules import FRACTION, POSITIVE, SHARE, at_least, one_of
+from milgpu.core.rules import FRACTION, POSITIVE, SHARE, Rule, at_least, one_of
 from milgpu.core.schema import OF_ONE_IMAGE
 from milgpu.data.assembly import warn_left_out
 from milgpu.data.raw import tiles
@@ -92,6 +93,9 @@ def extract_images(
     crop: bool = False,
     encoder_args: Mapping[str, Any] | None = None,
     batch_size: int = 32,
+    precision: str = "auto",
+    part: int = 0,
+    parts: int = 1,
     device: str | torch.device = "auto",
 ) -> Extracted:
     """Cut images into tiles, encode those, and write an `.h5` for each image. It goes on where it was stopped.
@@ -137,6 +141,11 @@ def extract_images(
     encoder_args : dict, optional
         The arguments that a model card passes to `timm.create_model`, such as `{"init_values": 1e-5}`.
     batch_size : int
+    precision : {"auto", "float32"}
+        "auto" runs a large encoder in bfloat16 where the device has that in hardware, if on the first tiles the
+        features agree with those of float32 to a cosine of 0.999. They are stored as float32 either way.
+    part, parts : int
+        To share the images among so many `parts`, as the jobs of a sweep are. This call takes one, counted from 0.
     device : str or torch.device
 
     Returns
@@ -145,6 +154,9 @@ def extract_images(
     """
     at_least(1).check("tile", tile)
     at_least(1).check("batch_size", batch_size)
+    one_of("auto", "float32").check("precision", precision)
+    at_least(1).check("parts", parts)
+    Rule(f"from 0 to {parts - 1}, since parts is {parts}", lambda value: value in range(parts)).check("part", part)
     (at_least(1) | one_of(None)).check("pixels", pixels)
     if tile > LONGEST_SIDE:
         raise InputError(f"tile is {tile:,}, and the limit is {LONGEST_SIDE:,}; lower it, and raise mpp to see as much")
@@ -177,15 +189,26 @@ def extract_images(
     settings = {"source": "images"} | model.settings()
     model.check()  # after the checksum, since a call may change a module's attributes
     placing = {"overlap": overlap, "min_tissue": min_tissue} if by_image is None else {"points": True}
-    extraction = _Extraction(model, settings | {"tile": tile, "mpp": mpp} | placing, batch_size, depth)
+    extraction = _Extraction(
+        model,
+        settings | {"tile": tile, "mpp": mpp} | placing,
+        batch_size,
+        depth,
+        None if precision == "auto" else False,
+    )
     for earlier, own in stored.items():
         shared = own and {key: value for key, value in own.items() if key not in OF_ONE_IMAGE}
         check_same_settings(earlier, shared, extraction.settings)
 
+    own_names = list(files)[int(part) :: parts]  # of all the files, so that every part counts alike
+    report.failed = {name: report.failed[name] for name in own_names if name in report.failed}
     for name in report.failed:
         _drop_if_changed(files[name][0], _output(folder, name, files[name][0]))
-    with sharing(folder, ".h5", nested=True):
-        for name in monitor.counted("images", sources):
+    usable = [name for name in own_names if name in sources]
+    with sharing(folder, ".h5", nested=True), ThreadPoolExecutor(1, "milgpu-tissue") as ahead:
+        for name, following in zip(monitor.counted("images", usable), [*usable[1:], None], strict=False):
+            if following is not None and not outputs[following].exists():
+                extraction.look_ahead(sources[following], ahead)
             with report.noting_failure(name):
                 extraction.one(sources[name], outputs[name], report)
     report.check("images")
@@ -306,13 +329,29 @@ def _points_by_image(points: dict[str, Points], files: dict[str, list[Path]]) ->
     return by_image
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Extraction:
     encoder: Encoder
     settings: dict[str, Any]
     batch_size: int
     depth: BitDepth
+    mixed: bool | None  # whether the encoder runs in bfloat16; None until the first tiles have shown it
     on_tinted_glass: list[str] = field(default_factory=list)
+    _grids: dict[Path, Future[tuple[np.ndarray, bool]]] = field(default_factory=dict)  # of the slides that come next
+
+    def look_ahead(self, source: _Source, pool: Executor) -> None:
+        """Begin to find a slide's tissue, so that the encoder need not wait for that."""
+
+        def grid() -> tuple[np.ndarray, bool]:
+            with open_picture(source.image) as picture:
+                return self._grid(source, picture)
+
+        if source.header.is_slide and source.points is None:
+            self._grids[source.image] = pool.submit(grid)
+
+    def _grid(self, source: _Source, picture: Picture) -> tuple[np.ndarray, bool]:
+        overlap, min_tissue = self.settings["overlap"], self.settings["min_tissue"]
+        return tiles.tissue_grid(picture, source.header, source.size, overlap, min_tissue)
 
     def one(self, source: _Source, path: Path, report: Extracted) -> None:
         """Write an image's features, unless they are there, and are of the tiles that would be cut."""
@@ -359,8 +398,8 @@ class _Extraction:
     def _corners(self, source: _Source, picture: Picture) -> np.ndarray:
         if source.points is not None:
             return source.points.corners(picture, source.size)
-        overlap, min_tissue = self.settings["overlap"], self.settings["min_tissue"]
-        corners, keeps_background = tiles.tissue_grid(picture, source.header, source.size, overlap, min_tissue)
+        begun = self._grids.pop(source.image, None)
+        corners, keeps_background = begun.result() if begun else self._grid(source, picture)
         if keeps_background:
             self.on_tinted_glass.append(source.image.name)
         return corners
@@ -396,10 +435,12 @@ class _Extraction:
         """The next tiles are read while the last are encoded."""
         starts = range(0, len(corners), self.batch_size)
         batches = (corners[start : start + self.batch_size] for start in starts)
-        readers = 1 if self.encoder.device.type == "cpu" else torch.get_num_threads()
+        readers = torch.get_num_threads()  # they wait whenever they are ahead, and so take nothing from a slow encoder
         with closing(prefetched(partial(self._tiles, picture, size), batches, readers)) as read_ahead:
             for start, batch in zip(monitor.counted("batches", starts), read_ahead, strict=True):
-                features = self.encoder(batch)
+                if self.mixed is None:
+                    self.mixed = self.encoder.gains_by_mixing(batch)
+                features = self.encoder(batch, self.mixed)
                 if not np.isfinite(features).all():
                     raise InputError("the encoder gave it features that are not finite")
                 shape = (len(corners), features.shape[1])

@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, ImageOps
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from milgpu.core.labels import as_number
-from milgpu.data.raw.common import optional
+from milgpu.data.raw.common import optional, prefetched
 from milgpu.runtime.errors import InputError
 
 Tag = ExifTags.Base
@@ -285,8 +286,11 @@ class _Slide(Picture):
         level = self.slide.get_best_level_for_downsample(1.01 * min(size) / pixels)  # a level's factor is seldom whole
         width, height = (max(1, round(side / self.slide.level_downsamples[level])) for side in size)
         _check_held((width, height))
-        tile = _in_bytes(self.slide.read_region((x, y), level, (width, height)))
-        return tile.resize((pixels, pixels), Image.Resampling.BICUBIC)
+        region = self.slide.read_region((x, y), level, (width, height))
+        # Few tiles have any part that was not scanned, and laying one over white would hold up the other threads.
+        is_opaque = np.asarray(region.getchannel("A")).min() == 255
+        tile = region.convert("RGB") if is_opaque else _in_bytes(region)
+        return tile if tile.size == (pixels, pixels) else tile.resize((pixels, pixels), Image.Resampling.BICUBIC)
 
     def overview(self, most: int) -> Image.Image:
         """It is put together from blocks, since a slide need not have a small level."""
@@ -295,10 +299,13 @@ class _Slide(Picture):
         level = self.slide.get_best_level_for_downsample(factor)
         step = max(1, int(BLOCK * self.slide.level_downsamples[level] / factor))
         side = math.ceil(step * factor)
-        for top in range(0, overview.height, step):
-            for left in range(0, overview.width, step):
-                block = self.tile(round(left * factor), round(top * factor), (side, side), step)
-                overview.paste(block, (left, top))
+        places = [(left, top) for top in range(0, overview.height, step) for left in range(0, overview.width, step)]
+
+        def block_at(place: tuple[int, int]) -> Image.Image:
+            return self.tile(round(place[0] * factor), round(place[1] * factor), (side, side), step)
+
+        for place, block in zip(places, prefetched(block_at, places, torch.get_num_threads()), strict=True):
+            overview.paste(block, place)
         return overview
 
 

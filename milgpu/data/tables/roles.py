@@ -174,7 +174,8 @@ class Layout:
         unnamed = [str(index + 1) for index in others if not names[index]]
         if unnamed:
             log.info("left out, since it has no name: column %s", ", ".join(unnamed))
-        self.features = [index for index in others if index not in self.ids and names[index]]
+        left_out = {*self.ids, *source.absent}
+        self.features = [index for index in others if index not in left_out and names[index]]
         if not self.splits and not options.splits:
             self.splits = [index for index in self.features if index in free and is_split_name(names[index])]
         if source.stated_features is not None:

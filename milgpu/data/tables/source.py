@@ -45,6 +45,8 @@ class Source:
         For a user's own data frame, the columns that were its index. They may have a role, and are never features.
     stated_features : collection of str or None
         If the file names its features, any other column is one only if the options say so.
+    absent : collection of int
+        The columns of features that the digest of a large table has only by name.
     """
 
     columns: Sequence[str]
@@ -53,6 +55,7 @@ class Source:
     delimiter: str = ""
     index_levels: Collection[int] | None = None
     stated_features: Collection[str] | None = None
+    absent: Collection[int] = ()
 
     def __post_init__(self) -> None:
         for name, count in Counter(filter(None, self.columns)).items():

@@ -225,7 +225,8 @@ class Learner(BagClassifier):
         """`Preprocessor.fit` for this learner. Every pass over the features is made here, after one upload."""
         can = self.capabilities
         staged = (bags if can.sparse else dense(bags, type(self).__name__)).staged(self._staging_device())
-        return Preprocessor.fit(staged, self.scale, self._working_device(), can.streams, can.float32, can.gaps)
+        device = self._working_device()
+        return Preprocessor.fit(staged, self.scale, device, can.streams, can.float32, can.gaps, can.blocks)
 
     def _take_preprocessor(self, preprocessor: Preprocessor, bags: Bags) -> None:
         """Set the fitted attributes that come from the training bags' features."""

@@ -43,6 +43,7 @@ from milgpu.storage.checkpoints import Store
 from milgpu.storage.fingerprint import fingerprint
 from milgpu.training.feed import Feed
 from milgpu.training.first_steps import train_on_guesses
+from milgpu.training.fit import HOST_ROWS
 from milgpu.training.inference import embed, score
 from milgpu.training.pieces import fewest_rows, limit_rows
 from milgpu.training.recipe import OPTIMIZERS, SCHEDULES, Recipe
@@ -61,6 +62,7 @@ FEATURES_OF_USUAL = 256  # a micro-batch of patches has as many values as a usua
 MOST_SEARCHED = 2**26  # values, among which the novel instances are looked for
 HOST_ACTIVATIONS = 2**27  # bytes, that a user's encoder may fill at a time
 SHARE_OF_CARD = 8  # and on a GPU, such a part of all its memory. What is free must not decide the model.
+WIDE = 128  # features, from which the products are most of a step on the CPU
 FEWEST_IN_PIECE = 4  # instances, so that no piece is too small for batch normalisation
 TRAINING_ONLY = ("optimizer", "schedule", "monitor", "augment")  # whose functions a prediction does not need
 EARLIER_FEWEST = 300  # bags in all, from which release 0.1.0 set some aside
@@ -200,7 +202,8 @@ class DeepLearner(Learner):
         default="auto",
         allowed=one_of("auto", "float32", "float64", "mixed"),
         help='"mixed" trains in bfloat16 where it is safe. "auto" is "mixed" on a GPU that is fast at it, and else '
-        '"float32". Prediction is never mixed.',
+        '"float32"; but on the CPU it takes two shortcuts on large bags: products in bfloat16 where the CPU has those, '
+        'and for `ABMIL` a sampled gradient. "float32" takes neither. Prediction is never mixed.',
     )
     compile: bool | str = parameter(
         default=False,
@@ -576,6 +579,7 @@ class DeepLearner(Learner):
             weight_decay=self.weight_decay,
             patience=self.patience,
             mixed=self.precision == "mixed" or (self.precision == "auto" and has_fast_bfloat16(feed.device)),
+            shortcuts=self._takes_shortcuts(feed),
             compile=self.compile,
             seed=seed,
             sample=self.sample,
@@ -594,6 +598,12 @@ class DeepLearner(Learner):
         if first_logits.any():
             self._shift(network, torch.tensor(first_logits, dtype=self._dtype()))
         return network, codes, weights / weights.mean(), recipe
+
+    def _takes_shortcuts(self, feed: Feed) -> bool:
+        """`Recipe.shortcuts`. Smaller work than this would gain nothing by them."""
+        rows = feed.bags.sizes.clip(0, self.sample).mean() * min(self.batch_size, len(feed.bags))
+        is_large = bool(rows > HOST_ROWS) and feed.bags.n_features >= WIDE
+        return is_large and feed.device == HOST and self.precision in ("auto", "mixed") and not self.compile
 
     def _new_network(self, seed: int) -> MILNetwork:
         with Stream(seed).redirected():

@@ -15,6 +15,8 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from milgpu.core.bags import Bags, SparseBags
+from milgpu.core.blocks import Moments
+from milgpu.core.deferred import DeferredBags, blocks_of_bags, thinned
 from milgpu.core.rules import CLASS_WEIGHT, POSITIVE, at_least, one_of
 from milgpu.core.segments import bag_max, bag_mean
 from milgpu.core.spaces import Range
@@ -27,6 +29,7 @@ from milgpu.learners.summaries import feature_variance
 from milgpu.nn import LogSumExpAggregator, MeanAggregator, NoisyOrAggregator, SoftmaxAggregator
 from milgpu.solvers.lbfgs import LBFGSResult, minimize
 from milgpu.solvers.logistic import LogisticResult, Problems, batch_size, solve_logistic
+from milgpu.solvers.logistic.blocks import finish_in_blocks
 from milgpu.solvers.logistic.losses import InstanceLoss, Loss, MeanLoss, NoisyOrLoss, SoftmaxLoss
 from milgpu.solvers.logistic.problems import Design
 from milgpu.solvers.novelty import LARGE_BAG, Guesses, guess_instances
@@ -35,6 +38,8 @@ from milgpu.solvers.novelty import LARGE_BAG, Guesses, guess_instances
 ValueLoss = Callable[[Tensor, Tensor], Tensor]
 Pooling = Callable[[Tensor], Tensor]
 
+SAMPLE_VALUES = 2**23  # of large bags, on which a fit begins
+FEWEST_SAMPLED = 5  # bags of a class
 START_TOL = 1e-4
 START_STEPS = 100
 STEEPER = 2.0  # than the line between the guesses, of which some are wrong
@@ -81,7 +86,13 @@ class LogisticLearner(Learner):
     intervals: int = intervals_parameter()
 
     capabilities = Capabilities(
-        targets=KINDS, weights=True, covariates=True, log_odds=True, sparse=True, batched=("C", "class_weight")
+        targets=KINDS,
+        weights=True,
+        covariates=True,
+        log_odds=True,
+        sparse=True,
+        blocks=True,
+        batched=("C", "class_weight"),
     )
     _on_instances: ClassVar[bool] = False  # whether the examples are the instances
 
@@ -115,15 +126,20 @@ class LogisticLearner(Learner):
         The weights of words are small, so a penalty in their own unit would leave a bag's score to its size. But
         most words of a large vocabulary are rare, and in units of their own they would be free to memorise their bags.
         """
-        words = self.scaler_.weights
-        if self.scale != "auto" or not len(words):
+        if not self._has_words():
             return bags, 1.0
-        variances = feature_variance(bags, of_constant=0.0)
-        if len(words) > LARGE_VOCABULARY:
-            own = torch.from_numpy(words).to(bags.device)
-            variances[own] += variances[own].sum() / WORDS_VARIANCE
-        deviations = variances.masked_fill(variances == 0, 1.0).sqrt()
+        deviations = self._units(feature_variance(bags, of_constant=0.0))
         return bags.with_features(bags.matrix / deviations), deviations
+
+    def _has_words(self) -> bool:
+        return self.scale == "auto" and len(self.scaler_.weights) > 0
+
+    def _units(self, variances: Tensor) -> Tensor:
+        """What `_as_penalised` divides features of these variances by, if it does."""
+        words = torch.from_numpy(self.scaler_.weights).to(variances.device)
+        if len(words) > LARGE_VOCABULARY:
+            variances = variances.index_add(0, words, (variances[words].sum() / WORDS_VARIANCE).expand(len(words)))
+        return variances.masked_fill(variances == 0, 1.0).sqrt()
 
     def _take_coef(self, w: Tensor, b: Tensor) -> None:
         """The coefficients are kept in the labels' own units, if those have any."""
@@ -168,14 +184,51 @@ class LogisticLearner(Learner):
         return self._bag_values((scores - mean) / deviation, bags) * deviation + mean
 
     def fit_batch(self, bags: Bags, tasks: Sequence[Task]) -> list[Solution]:
+        is_deferred = isinstance(bags, DeferredBags)
         if not self.target_.is_categorical:
-            return self._fit_values(bags, tasks)
+            return self._fit_values(bags.loaded() if is_deferred else bags, tasks)
+        if is_deferred:
+            return self._fit_in_blocks(bags, shared_codes(bags, tasks), tasks)
         w, b = self._solve(bags, shared_codes(bags, tasks), tasks)
         at_once = batch_size(bags.matrix)
         bag_scores: list[np.ndarray] = []
         for some_w, some_b in zip(w.split(at_once), b.split(at_once), strict=True):
             bag_scores.extend(self._bag_logits((bags.matrix @ some_w.T).add_(some_b), bags).T.cpu().numpy())
         return [Solution(bag_scores[p], partial(task.learner._keep, bags, w[p], b[p])) for p, task in enumerate(tasks)]
+
+    def _fit_in_blocks(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]) -> list[Solution]:
+        """`fit_batch` for large bags: first on a sample, and from there on all of them."""
+        moments = Moments.joined(Moments.of(block.x) for _, block in blocks_of_bags(bags))
+        variances = moments.variance.masked_fill(moments.low == moments.high, 0.0)
+        units = self._units(variances) if self._has_words() else torch.ones_like(variances)
+        unpenalised = bags
+        if self._has_words():
+            bags = DeferredBags.mapped(bags, lambda some: some.with_features(some.x / units))
+        weights, fold, strength, first_biases = self._objectives(bags, y, tasks)
+
+        # A bag's stratum is its class and the first fold that trains on it, so that every fold has some of each class.
+        strata = 2 * (weights > 0).int().argmax(0).cpu().numpy() + y
+        chosen, factors = thinned(strata, bags.sizes, SAMPLE_VALUES // bags.n_features, FEWEST_SAMPLED)
+        sample = bags[chosen].loaded()
+        design = Design(sample.x, (moments.mean / units, variances / units**2))
+        of_sample = weights[:, chosen] * torch.tensor(factors).to(bags.device)
+        problems = self._problems(sample, y[chosen], design, of_sample, fold, strength, first_biases)
+        held_back = replace(problems, strength=strength * len(bags) / len(chosen))  # as its own C would hold the sample
+        start = self._solved(sample, y[chosen], held_back).theta
+
+        def loss_of(block: Bags, place: slice) -> Loss:
+            return self._loss(block, y[place] == 1)
+
+        result = finish_in_blocks(bags, loss_of, weights, design, problems, start, self.tol, self.max_iter)
+        self._warn_unless_converged(result.converged, result.gradient_norm)
+        w, b = design.coefficients(result.theta)
+        w = w / units
+        scores = [self._bag_logits(torch.addmm(b, own.x, w.T), own) for _, own in blocks_of_bags(unpenalised)]
+        bag_scores = torch.cat(scores).T.cpu().numpy()
+        checked = unpenalised[chosen]
+        return [
+            Solution(bag_scores[p], partial(task.learner._keep, checked, w[p], b[p])) for p, task in enumerate(tasks)
+        ]
 
     def _keep(self, bags: Bags, w: Tensor, b: Tensor) -> None:
         self._take_coef(w, b)
@@ -188,7 +241,7 @@ class LogisticLearner(Learner):
         """Each task's w and b, of shapes (tasks, features) and (tasks,)."""
         penalised, deviations = self._as_penalised(bags)
         design = Design(penalised.matrix)
-        result = self._solved(bags, y, self._problems(bags, y, tasks, design))
+        result = self._solved(bags, y, self._problems(bags, y, design, *self._objectives(bags, y, tasks)))
         self._warn_unless_converged(result.converged, result.gradient_norm)
         w, b = design.coefficients(result.theta)
         return w / deviations, b
@@ -196,9 +249,14 @@ class LogisticLearner(Learner):
     def _solved(self, bags: Bags, y: np.ndarray, problems: Problems) -> LogisticResult:
         return solve_logistic(problems, self.tol, self.max_iter)
 
-    def _problems(self, bags: Bags, y: np.ndarray, tasks: Sequence[Task], design: Design) -> Problems:
-        """Each task's objective, over the total weight of its examples."""
-        loss = self._loss(bags, y == 1)
+    def _objectives(
+        self, bags: Bags, y: np.ndarray, tasks: Sequence[Task]
+    ) -> tuple[Tensor, np.ndarray, np.ndarray, list[float]]:
+        """The `weights`, `fold` and `strength` of the tasks' `Problems`, and each fold's first bias.
+
+        A task's objective is taken over the total weight of its examples.
+        """
+        examples = bags.sizes.astype(np.float64) if self._on_instances else np.ones(len(bags))
         folds: dict[tuple[bytes, float], int] = {}  # tasks that differ only in C are of one fold
         weights = []
         first_biases = []
@@ -206,8 +264,8 @@ class LogisticLearner(Learner):
         strength = []
         for task in tasks:
             counts = task.counts(bags)
-            own = counts * task.learner.target_.class_weights(task.learner.class_weight, y, counts * loss.examples)[y]
-            total = own @ loss.examples
+            own = counts * task.learner.target_.class_weights(task.learner.class_weight, y, counts * examples)[y]
+            total = own @ examples
             first_bias = self._first_bias(bags, task)
             key = (own.tobytes(), first_bias)
             if key not in folds:
@@ -216,17 +274,22 @@ class LogisticLearner(Learner):
                 first_biases.append(first_bias)
             fold.append(folds[key])
             strength.append(1 / (task.learner.C * total))
-        start = np.zeros((len(folds), len(design.ridge)))
+        return torch.tensor(np.array(weights)).to(bags.device), np.array(fold), np.array(strength), first_biases
+
+    def _problems(
+        self,
+        bags: Bags,
+        y: np.ndarray,
+        design: Design,
+        weights: Tensor,
+        fold: np.ndarray,
+        strength: np.ndarray,
+        first_biases: list[float],
+    ) -> Problems:
+        start = np.zeros((len(weights), len(design.ridge)))
         start[:, -1] = first_biases
-        return Problems(
-            design.x,
-            loss,
-            design.ridge,
-            weights=torch.tensor(np.array(weights)).to(bags.device),
-            start=torch.tensor(start).to(bags.device),
-            fold=np.array(fold),
-            strength=np.array(strength),
-        )
+        loss = self._loss(bags, y == 1)
+        return Problems(design.x, loss, design.ridge, weights, torch.tensor(start).to(bags.device), fold, strength)
 
 
 @with_parameters

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags, SparseBags
+from milgpu.core.deferred import by_blocks
 from milgpu.core.rules import CLASS_WEIGHT, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.core.targets import KINDS
@@ -107,6 +108,7 @@ class BoostedTrees(Learner):
         cpu_only=True,
         sparse=True,
         gaps=True,
+        blocks=True,
     )
 
     @property
@@ -228,7 +230,7 @@ class BoostedTrees(Learner):
 
 def _rows(bags: Bags) -> Any:
     """The features as the trees read them, in float32 unless they are sparse."""
-    return bags.matrix if isinstance(bags, SparseBags) else bags.x.float().numpy()
+    return bags.matrix if isinstance(bags, SparseBags) else by_blocks(bags, lambda block: block.x.float()).numpy()
 
 
 def _guide(bags: Bags, task: Task) -> np.ndarray | None:
@@ -236,7 +238,7 @@ def _guide(bags: Bags, task: Task) -> np.ndarray | None:
     negative = task.train[task.y == 0]
     if isinstance(bags, SparseBags) or not are_large(bags.sizes[task.train]) or not len(negative):
         return None
-    distances = novelty(bags.x, reference_rows(bags, negative)).numpy()
+    distances = novelty(torch.from_numpy(_rows(bags)), reference_rows(bags, negative), Tensor.double).numpy()
     in_training = bags.rows_of(task.train)
     logarithms = np.log(distances + 1e-3 * distances[in_training].mean() + 1e-300)
     return logarithms / max(logarithms[in_training].std(), 1e-3)

@@ -25,6 +25,8 @@ class Design:
     Parameters
     ----------
     features : float64 tensor or SparseMatrix of shape (instances, features)
+    moments : (mean, variance), optional
+        Of the features, if these rows are only a sample.
 
     Attributes
     ----------
@@ -33,8 +35,8 @@ class Design:
         `|w|^2` is `sum(ridge theta^2)`.
     """
 
-    def __init__(self, features: Tensor | SparseMatrix) -> None:
-        mean, variance = features.moments() if isinstance(features, SparseMatrix) else _moments(features)
+    def __init__(self, features: Tensor | SparseMatrix, moments: tuple[Tensor, Tensor] | None = None) -> None:
+        mean, variance = moments or (features.moments() if isinstance(features, SparseMatrix) else _moments(features))
         self._n_features = features.shape[1]
         self._columns = (variance > torch.finfo(variance.dtype).tiny).nonzero()[:, 0]
         self._shift = mean[self._columns]
@@ -62,6 +64,11 @@ class Design:
         varying = theta[:, :-1] / self._scale
         w = theta.new_zeros((len(theta), self._n_features)).index_copy_(1, self._columns, varying)
         return w, theta[:, -1] - varying @ self._shift
+
+    def gradient(self, of_w: Tensor, of_b: Tensor) -> Tensor:
+        """From a function's gradients in the `coefficients`, that in theta."""
+        varying = (of_w[:, self._columns] - of_b[:, None] * self._shift) / self._scale
+        return torch.column_stack([varying, of_b])
 
 
 def _moments(features: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.optimize import brentq
 
 from milgpu.runtime.threads import Workers, team
 from milgpu.solvers.kernels import Gram, Points
@@ -145,6 +146,13 @@ def _have_like_signs(batch: Batch, p: int, q: int) -> bool:
     return bool(4 * np.count_nonzero(products < 0) <= np.count_nonzero((batch.hi[p] > 0) & (products > 0)))
 
 
+def _solution_of_identity(y: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> np.ndarray:
+    """The coefficients if the kernel were the identity: `clip(y - bias)`, with the bias that makes their sum zero."""
+    reach = np.abs(y).max()
+    bias = brentq(lambda bias: np.clip(y - bias, lo, hi).sum(), -reach, reach)
+    return feasible(np.clip(y - bias, lo, hi), lo, hi)
+
+
 def _host_matrix(base: HostGram, gram: AnyGram, uses: int) -> HostGram | HostMixture:
     """The matrix that some problems read."""
     if not isinstance(gram, MixedGram):
@@ -163,7 +171,9 @@ def _solve_group(
     Coefficients that have left their constraints are brought back first, so the gap is that of a feasible point.
     """
     duals: dict[int, Dual] = {}
-    sources = _warm_start_sources(batch, start)
+    is_merged = not any(isinstance(own_gram, MixedGram) for own_gram in batch.grams)  # see `duplicates.py`
+    is_diagonal = is_merged and gram.stored is not None and gram.is_nearly_identity()
+    sources = {} if is_diagonal else _warm_start_sources(batch, start)
     matrices = {own: _host_matrix(gram, own, uses) for own, uses in Counter(batch.grams).items()}
 
     def for_each(function: Callable[[int], None], problems: list[int]) -> None:
@@ -174,7 +184,9 @@ def _solve_group(
             workers.map(function, problems)
 
     def first_run(p: int) -> None:
-        if p in sources:
+        if is_diagonal and not start[p].any():
+            beta = _solution_of_identity(batch.y[p], batch.lo[p], batch.hi[p])
+        elif p in sources:
             source = duals[sources[p]]
             beta = vectors.carried_over(source.beta, source.lo, source.hi, batch.lo[p], batch.hi[p])
         else:
@@ -188,7 +200,6 @@ def _solve_group(
     for_each(first_run, [p for p in pending if p not in sources])
     for_each(first_run, list(sources))
 
-    is_merged = not any(isinstance(own_gram, MixedGram) for own_gram in batch.grams)  # see `duplicates.py`
     beta = np.empty_like(start)
     products = np.empty((len(start), gram.n))
     for attempt in range(1, CERTIFICATES + 1):

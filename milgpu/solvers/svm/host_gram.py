@@ -20,6 +20,8 @@ BAND_ENTRIES = 2**20  # about as many entries of a triangle are one task for a t
 FEW_PROBLEMS = 12  # for more, a matrix product over whole rows beats a loop over a triangle
 PATIENCE = 4  # rows computed, in multiples of n, before the matrix is stored; most single fits end sooner
 LANDMARKS = 64  # points whose mean, in feature space, is the origin of the centred kernel
+PROBED = 16  # rows, by which a matrix is judged
+FEW_NEIGHBOURS = 8.0  # the sum of a row beside its diagonal
 
 MANY_POINTS = 32  # an example of as many is large
 TABLE_BYTES = 2**27  # the most that the rows of the large examples may take
@@ -136,6 +138,13 @@ class HostGram:
         tile -= self._shift[rows, None]
         tile -= self._shift[columns]
         return tile
+
+    def is_nearly_identity(self) -> bool:
+        """Whether the kernel is an RBF so narrow that a usual point has few neighbours."""
+        if self.kernel.name != "rbf":
+            return False
+        lowered = self.tile(np.linspace(0, self.n - 1, min(self.n, PROBED)).astype(np.int64), slice(0, self.n))
+        return bool(np.median((lowered + 1).sum(1)) - 1 < FEW_NEIGHBOURS)
 
     def centred_mean(self, rows: np.ndarray, weights: np.ndarray, workers: Workers) -> np.ndarray:
         """The exact mean of some centred rows, of shape `(n,)`, for weights that sum to 1."""
