@@ -25,6 +25,7 @@ from milgpu.runtime.limits import most_bytes
 
 FEWEST_READERS = 2  # threads
 MOST_READERS = 8  # which keep a fast card's bus busy
+VAST_BYTES = 2**33  # of a cohort that may not stay in the system's cache from one fold to the next
 Returned = TypeVar("Returned")
 
 
@@ -323,3 +324,8 @@ class LazyBags(Bags):
         """A checksum of the stored bags' own checksums, for which nothing is read."""
         checksums = [self.cache.bags[number].checksum for number in self.numbers.tolist()]
         return zlib.crc32(np.array(checksums, np.int64).tobytes())
+
+
+def is_vast(bags: Bags) -> bool:
+    """Whether some bags are from a cohort on disk that is so large that all its folds should read it together."""
+    return isinstance(bags, LazyBags) and bags.cache.n_bytes > VAST_BYTES

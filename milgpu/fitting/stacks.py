@@ -14,7 +14,7 @@ from milgpu.fitting.jobs import Fit, Job
 from milgpu.fitting.pools import Pool
 from milgpu.storage import checkpoints
 from milgpu.storage.checkpoints import Store
-from milgpu.training.fit import fit_alone, fit_together, is_full, should_stack, stack_bytes
+from milgpu.training.fit import fit_alone, fit_together, is_full, shared_bytes
 from milgpu.training.trainer import Trainer
 
 
@@ -82,8 +82,7 @@ def _start(pool: Pool, job: Job, store: Store | None) -> _Started:
     model = task.learner
     trainers = model._trainers(pool.preprocessed(model).take(task.train), task, store)
     first = next(trainers)
-    if should_stack(first, model.members):
-        n_bytes = model.members * stack_bytes(first)
+    if n_bytes := shared_bytes(first, model.members):
         return _Started(model, job.train, [first, *trainers], first.device, model.members, n_bytes)
     return _Started(model, job.train, chain([first], trainers), first.device, model.members, 0)
 

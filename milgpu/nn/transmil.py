@@ -100,14 +100,14 @@ class TransMILNetwork(MILNetwork):
     def _class_tokens(self, h: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
         """The bags' last class tokens, and their attention to each instance in the last layer."""
         order = torch.arange(len(h), device=h.device) if self.ordered else _order_by_content(bags)
-        by_size = bags.offsets.diff().argsort(stable=True)
-        sizes, counts = np.unique(bags.sizes, return_counts=True)
+        sizes = bags.offsets.diff()
+        by_size = sizes.argsort(stable=True)
+        sides, counts = np.unique(np.ceil(np.sqrt(bags.sizes)).astype(np.int64), return_counts=True)
         tokens_by_size = []
         attention = widened(h.new_zeros(len(h)))
-        for size, bag_indices in zip(sizes.tolist(), by_size.split(counts.tolist()), strict=True):
-            side = math.ceil(size**0.5)
-            instance_in_cell = torch.arange(side**2, device=h.device) % size
-            rows = order[bags.offsets[bag_indices][:, None] + instance_in_cell]  # (bags of this size, side^2)
+        for side, bag_indices in zip(sides.tolist(), by_size.split(counts.tolist()), strict=True):
+            instance_in_cell = torch.arange(side**2, device=h.device) % sizes[bag_indices][:, None]
+            rows = order[bags.offsets[bag_indices][:, None] + instance_in_cell]  # (bags of this side, side^2)
             tokens, weights = self._transform_squares(h[rows])
             tokens_by_size.append(tokens)
             # An instance that fills two cells gets the attention of both.

@@ -56,7 +56,7 @@ def _control_group_limits(root: Path) -> list[int]:
 def reuse_freed_memory() -> None:
     """Have the C library keep freed blocks of up to 32 MiB, as glibc's does once it has seen one so large.
 
-    Otherwise each layer's output on the CPU is fresh memory from the system, which costs a fifth of a network's time.
+    Otherwise each large array is fresh memory from the system, which costs a network on the CPU a fifth of its time.
     """
     np.empty(2**25 - 2**16, np.uint8)
 

@@ -1,7 +1,7 @@
 """The steps of any lone network: autograd and a torch optimizer, on micro-batches that processes may share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -67,6 +67,12 @@ class EagerSteps(Steps):
         self._backward_draws: bool | None = None if has_unknown_parts(network) else False
 
     def train(self, check: Callable[[], None]) -> list[Values]:
+        *_, values = self.steps(check)
+        assert values is not None
+        return [values]
+
+    def steps(self, check: Callable[[], None]) -> Generator[Values | None, None, None]:
+        """`train`, a step at a time. It gives None after each, and at last the values."""
         trainer = self.trainer
         trainer.network.train()
         _keep_frozen_statistics(trainer.network)
@@ -87,10 +93,12 @@ class EagerSteps(Steps):
                 check()
                 logged += [*of_batch, (GRADIENT_NORM, self._clip()[None])]
                 self._step(factor)
+                yield None
             else:
-                return [_means(logged)]
+                yield _means(logged)
+                return
         trainer.optimizer.zero_grad()  # the first batch has shown that need, and no step has been taken
-        return self.train(check)
+        yield from self.steps(check)
 
     def _choose_shortcuts(self) -> None:
         """Those for large bags on the CPU are for our own networks, which a callback may change between epochs."""

@@ -11,11 +11,13 @@ from torch import nn
 from milgpu.core.lazy import LazyBags
 from milgpu.runtime import processes
 from milgpu.runtime.device import is_out_of_memory, memory_budget
+from milgpu.runtime.limits import most_bytes
 from milgpu.runtime.threads import Workers, single_threaded_blas, single_threaded_torch
 from milgpu.storage.checkpoints import Store
 from milgpu.training.device_stack import DeviceStack
 from milgpu.training.eager import EagerSteps
 from milgpu.training.loop import Epochs, Steps, run_epochs
+from milgpu.training.one_pass import OnePass, can_share_pass, reading_bytes
 from milgpu.training.pieces import fewest_rows
 from milgpu.training.stack import has_plain_adam
 from milgpu.training.structure import architecture, can_stack
@@ -46,9 +48,11 @@ def fit_alone(trainer: Trainer, store: Store | None = None) -> None:
 def fit_together(trainers: Sequence[Trainer], store: Store | None = None) -> None:
     """Do what `fit_alone` would for each of some trainers, but in stacks, where their shapes allow.
 
-    They must be on one device, and `should_stack` must hold for each.
+    They must be on one device, and `should_stack` must hold for each; or else `can_share_pass`.
     """
-    if trainers[0].device.type == "cpu":
+    if can_share_pass(trainers[0]):
+        run_epochs(trainers, lambda unfinished: [OnePass(unfinished)], store)
+    elif trainers[0].device.type == "cpu":
         _fit_on_host(trainers, store)
     else:
         _fit_on_device(trainers, store)
@@ -67,6 +71,13 @@ def should_stack(trainer: Trainer, members: int = 1) -> bool:
     )
 
 
+def shared_bytes(trainer: Trainer, members: int) -> int:
+    """What so many networks like this one count for in `is_full`; 0 if they should not be given to `fit_together`."""
+    if can_share_pass(trainer):  # they may fill half of the largest array, where stacks have half of the budget
+        return math.ceil(members * reading_bytes(trainer) * memory_budget(trainer.device) / most_bytes())
+    return members * stack_bytes(trainer) if should_stack(trainer, members) else 0
+
+
 def stack_bytes(trainer: Trainer) -> int:
     """About a network's memory in a stack: its features, its weights' gradients and moments, and its activations."""
     units = sum(layer.out_features for layer in trainer.network.modules() if isinstance(layer, nn.Linear))
@@ -75,7 +86,7 @@ def stack_bytes(trainer: Trainer) -> int:
 
 
 def is_full(device: torch.device, n_networks: int, n_bytes: int) -> bool:
-    """Whether so many networks, with this sum of `stack_bytes`, are as many as `fit_together` should take."""
+    """Whether so many networks, with this sum of `shared_bytes`, are as many as `fit_together` should take."""
     most = HOST_STACK * torch.get_num_threads() if device.type == "cpu" else DEVICE_STACK
     return n_networks >= most or n_bytes >= memory_budget(device) // 2
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags, row_ranges
+from milgpu.core.lazy import LazyBags, is_vast
 from milgpu.core.metrics import Metric
 from milgpu.core.targets import Target
 from milgpu.nn.network import MILNetwork
@@ -234,8 +235,16 @@ class Trainer:
 
     def batches(self) -> list[np.ndarray]:
         """The training bags in the next epoch's order, cut into batches."""
+        if is_vast(self.feed.bags):
+            return self.in_batches(self.train[np.argsort(self.places()[self.train])])
         order = np.random.default_rng([self.recipe.seed, len(self.history)]).permutation(self.train)
         return self.in_batches(order)
+
+    def places(self) -> np.ndarray:
+        """For bags on disk, where each stands in the next epoch's order of its whole cohort, which all folds share."""
+        bags = cast(LazyBags, self.feed.bags)
+        rng = np.random.default_rng([self.recipe.seed, len(self.history)])
+        return rng.permutation(len(bags.cache.bags))[bags.numbers]
 
     def in_batches(self, indices: np.ndarray) -> list[np.ndarray]:
         """Some bags, cut into batches."""

@@ -1,6 +1,6 @@
 """The CPU's ways with large bags: products in blocks and in bfloat16, and backward passes through few rows."""
 
-from functools import partial
+import functools
 
 import numpy as np
 import pytest
@@ -90,7 +90,9 @@ def test_the_shortcuts_learn_as_well_despite_a_large_offset(product_types):
     assert aucs[1] > max(0.9, aucs[0] - 0.02)
 
 
-@pytest.mark.parametrize("kind", [ABMIL, CLAM, Conjunctive, DSMIL, Net, SILNet, SmMIL, partial(TransMIL, ordered=True)])
+@pytest.mark.parametrize(
+    "kind", [ABMIL, CLAM, Conjunctive, DSMIL, Net, SILNet, SmMIL, functools.partial(TransMIL, ordered=True)]
+)
 @pytest.mark.parametrize("options", [{}, {"augment": "noise", "validation": 0.25}, {"precision": "mixed"}], ids=str)
 def test_every_network_takes_rounded_features(kind, options, product_types):
     bags = BAGS[:8].with_coords(np.arange(BAGS[:8].n_instances))
@@ -126,3 +128,33 @@ def test_where_the_features_are_held_does_not_decide_the_model(product_types, mo
     on_disk = milgpu.read(tmp_path).bags
     assert isinstance(on_disk, LazyBags)
     np.testing.assert_allclose(ABMIL(**SMALL).fit(on_disk, Y).decision_function(BAGS), expected, atol=1e-3)
+
+
+def test_the_folds_of_a_vast_cohort_read_it_together(monkeypatch, tmp_path):
+    bags, labels = slides(count=60)
+    for number, x in enumerate(bags):
+        np.save(tmp_path / f"{number:02}.npy", x[:50].numpy())
+    data = milgpu.Dataset(milgpu.read(tmp_path, cache_mb=0).bags, labels)
+    monkeypatch.setattr("milgpu.core.lazy.VAST_BYTES", 0)
+    taken = []
+    keyed = eager.EagerSteps._keyed
+
+    def noting(steps, some, *others):
+        taken.extend(some.ids)
+        return keyed(steps, some, *others)
+
+    def run():
+        """The held-out scores, and the readings from disk in training if the system keeps the last 12 slides."""
+        taken.clear()
+        result = milgpu.cross_validate(ABMIL(**SMALL, batch_size=2, validation=0.2, patience=1), data, 5)
+        kept = functools.lru_cache(12)(str)
+        for slide in taken:
+            kept(slide)
+        return np.concatenate([fold.scores["bag"] for fold in result.folds]), kept.cache_info().misses
+
+    monkeypatch.setattr(eager.EagerSteps, "_keyed", noting)
+    scores, readings = run()
+    monkeypatch.setattr("milgpu.training.fit.can_share_pass", lambda trainer: False)
+    alone, readings_alone = run()
+    np.testing.assert_array_equal(scores, alone)
+    assert readings <= 1.1 * 2 * 60 < readings_alone / 2

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 
+from milgpu.runtime.limits import reuse_freed_memory
 from milgpu.runtime.threads import Workers, team
 from milgpu.solvers.kernels import Gram, Points
 from milgpu.solvers.mixtures import MixedGram
@@ -63,6 +64,7 @@ def solve(
     products : ndarray of shape (problems, points)
         The exact `K expand(beta)`.
     """
+    reuse_freed_memory()
     groups = batch.by_base()
     n_points = len(batch.grams[0].base)
     beta = beta.copy()
