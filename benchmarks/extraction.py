@@ -33,6 +33,7 @@ from benchmarks.tools import Row, Settings, in_new_process, threads, timed
 from milgpu.data import extract_images, extract_molecules
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
 from milgpu.data.raw.pictures import open_picture
+from milgpu.runtime.device import multiplies_bfloat16
 
 MOLECULES = 160
 SEEDS = 2
@@ -101,7 +102,7 @@ def images(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
 
 def _encode(encoder: Encoder, batch: np.ndarray, count: int) -> None:
     for start in range(0, count, BATCH):
-        encoder(batch[: count - start])
+        encoder(batch[: count - start], mixed=multiplies_bfloat16(encoder.device))
 
 
 class _FirstPixel(torch.nn.Module):
