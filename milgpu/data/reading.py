@@ -157,12 +157,13 @@ def read(path: Any, **options: Any) -> Dataset:
             given = Options.of(parquet.with_stated_options(source, options))
         _check_options_apply(format_name, given, options)
         digest = parquet.digest_if_large(source, given) if format_name == "parquet" else None
-        data = digest.read() if digest else FORMATS[format_name].read(source, given)
+        digested = digest.read() if digest else None
+        data = FORMATS[format_name].read(source, given) if digested is None else digested
     if (given.labels or given.splits) and not are_slides:  # slides are matched first, so that no other is opened
         data = with_tables(data, given, FORMATS[format_name].takes)
     with _errors_named_after(None if are_slides else source):
         data = _finished(data, given, judges_features=not are_slides)  # theirs stay on disk
-        return digest.expanded(data) if digest else data
+        return digest.expanded(data) if digest and digested is not None else data
 
 
 def _finished(data: Dataset, options: Options, judges_features: bool) -> Dataset:

@@ -162,7 +162,9 @@ def _thinned(bags: Bags, job: Job, target: Target, splits: Sequence[Split]) -> t
     """A job and its splits on a sample of its bags, each of which counts for those that it stands for."""
     is_of_class = _memberships(binary_labels(target, job.labels))
     strata = is_of_class[:, np.argsort(is_of_class.sum(0))].argmax(1)  # a bag's rarest class
-    chosen, factors = thinned(strata, bags.sizes[job.train], MOST_SCORED, ENOUGH_FOR_ONE_PART)
+    counted = np.flatnonzero(job.counts)
+    among, factors = thinned(strata[counted], bags.sizes[job.train[counted]], MOST_SCORED, ENOUGH_FOR_ONE_PART)
+    chosen = counted[among]
     within = [tuple(np.flatnonzero(np.isin(chosen, part)) for part in split) for split in splits]
     return job.subset(chosen, weights=job.counts[chosen] * factors), [(train, test) for train, test in within]
 

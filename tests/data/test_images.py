@@ -365,6 +365,9 @@ def test_the_jobs_of_a_sweep_share_a_cohort(folder):
     assert done == [1, 1, 0]
     assert extract_images(folder, folder.parent / "parts", **options).reused == 2
     assert torch.equal(extracted(folder, "parts").bags.x, extracted(folder).bags.x)
+    (folder / "003.png").write_bytes(b"")
+    with pytest.warns(DataWarning, match="1 of 1 images were left out"):
+        extract_images(folder, folder.parent / "other", part=3, parts=4, **options)
     with pytest.raises(InputError, match="part must be from 0 to 1"):
         extracted(folder, part=2, parts=2)
 

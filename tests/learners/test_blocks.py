@@ -114,6 +114,14 @@ def test_cuts_from_a_sample_are_as_good(monkeypatch):
     assert f1() > expected - 0.03
 
 
+def test_that_sample_has_no_bag_of_weight_zero(monkeypatch):
+    many = planted(6000)
+    weights = 1.0 * (np.arange(6000) % 600 < 4)
+    expected = MILR().fit(many.bags, many.labels, weights).cuts_
+    monkeypatch.setattr(cuts, "MOST_SCORED", 1000)
+    assert MILR().fit(many.bags, many.labels, weights).cuts_ == pytest.approx(expected)
+
+
 def table():
     frame = pd.DataFrame(DATA.bags.x.numpy().astype(np.float32), columns=["a", "b", "c"])
     bag = DATA.bags.index.numpy()
@@ -138,9 +146,23 @@ TABLES = {
         {"coords": ["x", "y"]},
     ),
     "ids and a leak": (
-        lambda frame: frame.assign(row=frame.index, item_id=frame.index % 9, z=frame.label == "yes"),
+        lambda frame: frame.assign(n=frame.index, row=frame.index, item_id=frame.index % 9, z=frame.label == "yes"),
         {},
     ),
+    "positions": (
+        lambda frame: frame.assign(z=frame.groupby("bag").cumcount(), instance_label=DATA.instance_labels),
+        {},
+    ),
+    "shuffled numbers": (lambda frame: frame.assign(z=np.random.default_rng(0).permutation(len(frame))), {}),
+    "a lagged count": (lambda frame: frame.assign(count=frame.groupby("bag")["count"].shift(2)), {}),
+    "a label at first": (
+        lambda frame: frame.assign(
+            count=frame["count"].where(frame.groupby("bag").cumcount() > 1, 1 * (frame.label == "yes"))
+        ),
+        {},
+    ),
+    "late digits": (lambda frame: frame.assign(z=(1.7e9 + frame.a.astype(float)).where(frame.index > 900)), {}),
+    "a split": (lambda frame: frame.assign(split=np.where(frame.bag.str.len() == 3, "test", "train")), {}),
     "merged patients": (_patient, {"merge_groups": True}),
     "covariates and weights": (
         lambda frame: frame.assign(age=frame.bag.str.len() * 1.5, w=frame.bag.str.len(), note="x"),
@@ -182,7 +204,16 @@ def test_a_large_file_gives_the_data_of_a_small_one(name, read_both):
     for ours, theirs in ((large, small), (large[some], small[some]), (pickle.loads(pickle.dumps(large)), small)):
         np.testing.assert_array_equal(ours.bags.x, theirs.bags.x)
         np.testing.assert_array_equal(ours.bags.sizes, theirs.bags.sizes)
-        for part in ("bag_ids", "labels", "instance_labels", "groups", "weights", "coords", "source_instances"):
+        for part in (
+            "bag_ids",
+            "labels",
+            "instance_labels",
+            "groups",
+            "weights",
+            "parts",
+            "coords",
+            "source_instances",
+        ):
             np.testing.assert_array_equal(getattr(ours, part), getattr(theirs, part))
     assert large.bags.digest() == small.bags.digest()
 

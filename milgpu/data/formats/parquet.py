@@ -40,7 +40,7 @@ def read(path: Path, options: Options) -> Dataset:
 
 
 def digest_if_large(path: Path, options: Options) -> Digest | None:
-    """The digest of a file whose values would not fit the memory budget, if it can have one."""
+    """The digest of a file whose values would not fit the memory budget; None for any other."""
     if stated_in(path):
         return None
     with pq.ParquetFile(seekable(path)) as file:
@@ -56,8 +56,7 @@ def digest_if_large(path: Path, options: Options) -> Digest | None:
         except pa.ArrowException as error:
             raise InputError(f"it cannot be read as Parquet: {error}") from error
 
-    digest = Digest(_header(columns), n_rows, batches, options)
-    return digest if digest.is_possible else None
+    return Digest(_header(columns), n_rows, batches, options)
 
 
 def _header(columns: Iterable[str]) -> list[str]:

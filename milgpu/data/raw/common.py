@@ -94,9 +94,9 @@ class Extracted:
         except InputError as error:
             self.fail(name, str(error))
 
-    def check(self, things: str) -> None:
-        """Warn if some failed, and raise `InputError` if all did."""
-        if self.failed and not self.done:
+    def check(self, things: str, is_part: bool = False) -> None:
+        """Warn if some failed, and raise `InputError` if all did, unless they are only a part of a cohort."""
+        if self.failed and not (self.done or is_part):
             name, reason = next(iter(self.failed.items()))
             raise InputError(f"none of the {things} could be used; {name}: {reason}")
         if self.failed:

@@ -211,7 +211,7 @@ def extract_images(
                 extraction.look_ahead(sources[following], ahead)
             with report.noting_failure(name):
                 extraction.one(sources[name], outputs[name], report)
-    report.check("images")
+    report.check("images", is_part=parts > 1)
     if extraction.on_tinted_glass:
         message = f"the grey or tinted background of {listed(extraction.on_tinted_glass)} counts as tissue"
         warnings.warn(f"{message}; if it is glass, state their resolution with slide_mpp", DataWarning, stacklevel=2)

@@ -2,8 +2,8 @@
 
 All else comes from its *digest*, a small table that the ordinary reader takes. The digest has a row for each run of
 rows that agree in their bag, their labels and every other column with a role. So the options, the checks and the
-messages are those of any table. Columns that may be ids or may give the label away are in it too, and then each run
-has two rows, from which the reader sees whether they vary within bags.
+messages are those of any table. Columns that may be ids or may give the label away are in it too. Then it has two rows
+of each run, and the rows that are `_Evidence` against any suspicion which those alone would raise.
 """
 
 import logging
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,9 @@ from torch import Tensor
 from milgpu.core.bags import Bags, row_ranges
 from milgpu.core.dataset import Dataset
 from milgpu.core.deferred import DeferredBags
-from milgpu.data.numbers import dtype_for
+from milgpu.core.labels import differs
+from milgpu.data.assembly import FEWEST_TO_JUDGE
+from milgpu.data.numbers import AUTO, dtype_for, sample_blocks
 from milgpu.data.options import Options
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.roles import Layout
@@ -66,62 +69,123 @@ class Digest:
         self.layout = Layout(header, options)
         self.starts = np.zeros(0, np.int64)  # the index in the table of each of the digest's rows
 
-    @property
-    def is_possible(self) -> bool:
-        """Whether a column names the bags, and all the features are numbers."""
-        layout = self.layout
-        are_numbers = [_is_number(self.head.column(index).type) for index in layout.features]
-        return "bag" in layout.roles and bool(are_numbers) and all(are_numbers) and not layout.categorical
+    @cached_property
+    def numbers(self) -> list[int]:
+        """The columns that may be features, and hold numbers."""
+        return [index for index in self.layout.features if _is_number(self.head.column(index).type)]
 
     @cached_property
     def plain(self) -> list[int]:
-        """The features that need not be judged."""
+        """Those of them that need not be judged."""
         is_same_bag = ~_changes(self.head.column(self.layout.roles["bag"]))
-        return [index for index in self.layout.features if _is_plain(self.head.column(index), is_same_bag)]
+        return [index for index in self.numbers if _is_plain(self.head.column(index), is_same_bag)]
 
-    def read(self) -> Dataset:
-        """The data of the digest, whose instances know their rows in it."""
+    def read(self) -> Dataset | None:
+        """The data of the digest, whose instances know their rows in it. None unless all the features are numbers."""
         layout = self.layout
-        without_role = {*layout.features, *layout.ids, *layout.ignored}
+        without_role = {*self.numbers, *layout.ids, *layout.ignored}
         of_roles = [index for index, name in enumerate(self.names) if name and index not in without_role]
-        judged = sorted({*layout.features, *layout.ids} - {*self.plain})
-        columns = self._columns(of_roles, [*judged, *self.plain[:1]], takes_two=bool(judged))
+        others = {*layout.features} - {*self.numbers, *layout.splits, *layout.groups} | layout.categorical
+        if others:
+            log.info(
+                "the table is large, but is loaded, since column %r holds no plain numbers", self.names[min(others)]
+            )
+        is_nested = any(pa.types.is_nested(self.head.column(index).type) for index in of_roles)
+        if others or is_nested or not self.numbers or "bag" not in layout.roles:
+            return None
+        columns = self._columns(of_roles, sorted({*self.numbers} - {*self.plain}))
         zeros = pa.array(np.zeros(len(self.starts), np.float32))
         frame = from_arrow(pa.table({str(index): columns.get(index, zeros) for index in range(len(self.names))}))
         source = frame_source(frame.set_axis(self.starts + 1), self.names)
         data = read_table(replace(source, absent=self.plain[1:]), self.options)
         if len(data.bags.source_index) < len(self.starts):
             raise InputError("some rows have no bag id; fill or delete them")
+        if not {*(data.feature_names or ())} <= {self.names[index] for index in self.numbers}:
+            return None  # what might have been the splits or the groups is a feature of text
         data.bags = data.bags.with_instance_attrs(**{SEGMENT: data.bags.source_rows})
         return data
 
-    def _columns(self, of_roles: list[int], others: list[int], takes_two: bool) -> dict[int, pa.ChunkedArray]:
-        """Some columns in the first row of each run, or in the first two. Each batch begins a new run."""
+    def _columns(self, of_roles: list[int], judged: list[int]) -> dict[int, Any]:
+        """The digest's columns, by their indices. Each batch begins a new run."""
+        indices = [*of_roles, *judged, *self.layout.ids, *self.plain[:1]]
+        evidence = {index: _Evidence() for index in judged}
         parts = []
         starts = []
         n_read = 0
-        for batch in self.batches([*of_roles, *others]):
-            is_kept = np.append(True, np.any([_changes(column) for column in batch.columns[: len(of_roles)]], 0))
-            if takes_two:
+        for batch in self.batches(indices):
+            column = dict(zip(indices, batch.columns, strict=True))
+            changes = {index: _changes(column[index]) for index in of_roles}
+            is_same_run = ~np.any(list(changes.values()), 0)
+            is_kept = np.append(True, ~is_same_run)
+            if judged or self.layout.ids:
                 is_kept[1:] = is_kept[1:] | is_kept[:-1]
+            for index, own in evidence.items():
+                is_kept[own.rows_in(_as_floats(column[index]), is_same_run, ~changes[self.layout.roles["bag"]])] = True
             parts.append(batch.filter(is_kept))
             starts.append(n_read + np.flatnonzero(is_kept))
             n_read += len(batch)
         self.starts = np.concatenate(starts)
-        return dict(zip([*of_roles, *others], pa.Table.from_batches(parts).columns, strict=True))
+        counters = {index: np.arange(len(self.starts)) for index, own in evidence.items() if own.counts_rows(n_read)}
+        return dict(zip(indices, pa.Table.from_batches(parts).columns, strict=True)) | counters
 
     def expanded(self, data: Dataset) -> Dataset:
         """From the data of the digest, those of the table."""
         pa.default_memory_pool().release_unused()
         kept = {*(data.feature_names or ()), *(self.names[index] for index in self.plain)}
-        features = [index for index in self.layout.features if self.names[index] in kept]
+        features = [index for index in self.numbers if self.names[index] in kept]
         names = tuple(self.names[index] for index in features)
-        dtype = dtype_for(_as_matrix(self.head.select(features), "float64"), self.options.dtype)
-        log.info("the table is large, so all its %d features go to a file in %s", len(names), tempfile.gettempdir())
-        rows = _RowFile(self.batches(features), names, np.dtype(dtype), self.n_rows)
+        log.info("the table is large, so its %d features go to a file in %s", len(names), tempfile.gettempdir())
+        rows = self._written(features, "float32" if self.options.dtype == AUTO else self.options.dtype)
         impute = self.options.impute or ("median" if rows.has_gaps else None)
         data.bags.schema = replace(data.bags.schema.with_options(dtype=rows.dtype.name), names=names, impute=impute)
         return _with_rows(data, rows, self.starts, np.diff(self.starts, append=self.n_rows))
+
+    def _written(self, features: list[int], dtype: str) -> "_RowFile":
+        """It starts again in float64 if any batch shows that float32 would lose digits."""
+        rows = _RowFile([self.names[index] for index in features], np.dtype(dtype))
+        may_widen = self.options.dtype == AUTO and dtype == "float32"
+        with monitor.progress("rows", self.n_rows) as advance:
+            for batch in self.batches(features):
+                if may_widen and _needs_float64(batch):
+                    break
+                rows.append(_as_matrix(batch, dtype))
+                advance(len(batch))
+            else:
+                return rows
+        del rows
+        return self._written(features, "float64")
+
+
+class _Evidence:
+    """What all the rows of a column of numbers say of it, where the first rows of each run could mislead."""
+
+    def __init__(self) -> None:
+        self.varies = False  # within a run
+        self.skips = False  # whether it ever steps by anything but 1 within a bag
+        self.n_steps = 0
+        self.low, self.high, self.total = np.inf, -np.inf, 0.0
+
+    def rows_in(self, values: np.ndarray, is_same_run: np.ndarray, is_same_bag: np.ndarray) -> list[int]:
+        """Take in a batch, and give the pairs of its rows that are the first to show either."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            varies = is_same_run & differs(values[1:], values[:-1])
+            skips = is_same_bag & (np.diff(values) != 1)
+            self.total += values.sum()
+        firsts = [
+            int(own.argmax())
+            for own, is_known in ((varies, self.varies), (skips, self.skips))
+            if own.any() and not is_known
+        ]
+        self.varies |= bool(varies.any())
+        self.skips |= bool(skips.any())
+        self.n_steps += int(is_same_bag.sum())
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+        return [row for first in firsts for row in (first, first + 1)]
+
+    def counts_rows(self, n_rows: int) -> bool:
+        """Whether it numbers the rows of each bag, or all the rows in any order, as a digest could not show."""
+        is_permutation = self.high - self.low == n_rows - 1 and self.total == n_rows * (self.low + self.high) / 2
+        return bool(self.low % 1 == 0 and (is_permutation or (self.n_steps >= FEWEST_TO_JUDGE and not self.skips)))
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -136,9 +200,18 @@ def _changes(column: pa.Array) -> np.ndarray:
 
 def _is_plain(column: pa.Array, is_same_bag: np.ndarray) -> bool:
     """Whether some rows show that a column is neither an id nor a label: it has fractions, and varies in a bag."""
-    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    values = _as_floats(column)
     varies = (values[1:] > values[:-1]) | (values[1:] < values[:-1])
     return bool((values > np.floor(values)).any() and varies[is_same_bag].any())
+
+
+def _as_floats(column: pa.Array) -> np.ndarray:
+    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _needs_float64(batch: pa.RecordBatch) -> bool:
+    sample = pa.Table.from_batches([batch[rows] for rows in sample_blocks(len(batch))]).combine_chunks()
+    return dtype_for(_as_matrix(sample.to_batches()[0], "float64")) == "float64"
 
 
 def _as_matrix(batch: pa.RecordBatch, dtype: str | np.dtype) -> np.ndarray:
@@ -150,30 +223,32 @@ def _as_matrix(batch: pa.RecordBatch, dtype: str | np.dtype) -> np.ndarray:
 class _RowFile:
     """Rows of features in a temporary file, which has no name and ends with this object."""
 
-    def __init__(self, batches: Iterator[pa.RecordBatch], names: Sequence[str], dtype: np.dtype, n_rows: int) -> None:
+    def __init__(self, names: Sequence[str], dtype: np.dtype) -> None:
+        self.names = names
         self.dtype = dtype
         self.has_gaps = False
         self._width = len(names)
+        self._n_rows = 0
         self._lock = threading.Lock()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        n_written = 0
-        with monitor.progress("rows", n_rows) as advance:
-            for batch in batches:
-                x = _as_matrix(batch, dtype)
-                if not np.isfinite(x).all():
-                    self.has_gaps = True
-                    _refuse_infinite(x, n_written, names)
-                try:
-                    self._file.write(x.data)
-                    self._file.flush()
-                except OSError as error:
-                    raise InputError(
-                        f"its features need {n_rows * x[0].nbytes / 1e9:.1f} GB in {tempfile.gettempdir()}, and could "
-                        f"not be written there ({error}); name another folder in the environment variable TMPDIR"
-                    ) from error
-                n_written += len(x)
-                advance(len(x))
+
+    def append(self, x: np.ndarray) -> None:
+        """Add some rows. An infinite value is refused."""
+        if not np.isfinite(x).all():
+            self.has_gaps = True
+            for row, column in np.argwhere(np.isinf(x))[:1]:
+                cell = f"row {self._n_rows + row + 1}, column {self.names[column]!r}"
+                raise InputError(f"{cell}: the value is infinite, or too large for {x.dtype}")
+        try:
+            self._file.write(x.data)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"its features could not be written to {tempfile.gettempdir()} ({error}); name a folder with more "
+                "room in the environment variable TMPDIR"
+            ) from error
+        self._n_rows += len(x)
 
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> Tensor:
         """Some runs of rows, end to end. Those that lie near one another are read at once, with what is between."""
@@ -194,12 +269,6 @@ class _RowFile:
                 buffer.take(row_ranges(starts[own] - starts[first], lengths[own]), 0, out)
             filled += len(out)
         return torch.from_numpy(x)
-
-
-def _refuse_infinite(x: np.ndarray, n_above: int, names: Sequence[str]) -> None:
-    for row, column in np.argwhere(np.isinf(x))[:1]:
-        cell = f"row {n_above + row + 1}, column {names[column]!r}"
-        raise InputError(f"{cell}: the value is infinite, or too large for {x.dtype}")
 
 
 def _with_rows(data: Dataset, rows: _RowFile, starts: np.ndarray, lengths: np.ndarray) -> Dataset:
