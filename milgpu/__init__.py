@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from milgpu.data.public.catalogue import fetch as fetch
     from milgpu.data.reading import read as read
     from milgpu.evaluation.importance import feature_importance as feature_importance
+    from milgpu.evaluation.reasons import reasons as reasons
     from milgpu.evaluation.scoring import scorer as scorer
+    from milgpu.evaluation.suggestions import suggest as suggest
     from milgpu.evaluation.validation import cross_validate as cross_validate
     from milgpu.evaluation.validation import evaluate as evaluate
     from milgpu.learners.meta.average import Averaged as Averaged
@@ -42,9 +44,11 @@ _HOMES = {
     "fetch": "data.public.catalogue",
     "load": "learners.saving",
     "read": "data.reading",
+    "reasons": "evaluation.reasons",
     "register": "core.registry",
     "save": "learners.saving",
     "scorer": "evaluation.scoring",
+    "suggest": "evaluation.suggestions",
 }
 __all__ = list(_HOMES)
 _PACKAGES = ("core", "data", "evaluation", "learners", "nn", "runtime", "solvers", "storage")

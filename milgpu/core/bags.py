@@ -467,6 +467,10 @@ class Bags:
         """`instance_attrs` on the device where they were given, which is usually the host."""
         return {} if self._attrs is None else self._attrs.values
 
+    def has_instance_attr(self, name: str) -> bool:
+        """Whether `instance_attrs` has this name. No rows are gathered to find that out."""
+        return self._attrs is not None and name in self._attrs.source
+
     @property
     def coords(self) -> Tensor | None:
         """Tensor of shape (instances, 1 to 3), on the device of `x`: where each instance lies, if that is known."""
@@ -626,6 +630,35 @@ class Bags:
         singletons.covariates = self.covariates and self.covariates[bag_of_row]
         singletons.source_rows = singletons.source_index = None
         return singletons
+
+    def parts(self, rows: np.ndarray, sizes: np.ndarray) -> "Bags":
+        """New bags, each of which has some rows of one of these, and that bag's id and covariates.
+
+        Parameters
+        ----------
+        rows : ndarray of shape (new instances,)
+            Indices into the rows of `x`, which ascend within each new bag.
+        sizes : ndarray of shape (new bags,)
+
+        Returns
+        -------
+        Bags
+            Those that are read on demand stay so.
+        """
+        owners = np.searchsorted(self.starts, rows[np.cumsum(sizes) - sizes], "right") - 1
+        shell = Bags.__new__(Bags)
+        shell.x = torch.empty((len(rows), 0))
+        shell.sizes = sizes
+        shell.ids = self.ids[owners]
+        shell.schema = self.schema
+        shell.covariates = self.covariates and self.covariates[owners]
+        attrs = {name: own[torch.from_numpy(rows).to(own.device)] for name, own in self.stored_instance_attrs.items()}
+        shell._attrs = _InstanceAttrs(attrs, sizes) if attrs else None
+        return self._filled_parts(shell, rows, owners)
+
+    def _filled_parts(self, shell: "Bags", rows: np.ndarray, owners: np.ndarray) -> "Bags":
+        """The result of `parts`, from one that lacks only its features. `owners` has the bag that each is a part of."""
+        return shell.with_features(self.matrix[torch.from_numpy(rows).to(self.device)], self.schema)
 
     def regrouped(self, sizes: np.ndarray, ids: np.ndarray) -> "Bags":
         """The same instances in the same order, as other bags. What belonged to the old bags as wholes is dropped."""

@@ -70,6 +70,15 @@ class DeferredBags(Bags):
         part._rows, part._width, part._device = self._rows, self._width, self._device
         return part
 
+    def _filled_parts(self, shell: Bags, rows: np.ndarray, owners: np.ndarray) -> Bags:
+        def rows_of_parts(indices: np.ndarray) -> Tensor:
+            wholes, places = np.unique(owners[indices], return_inverse=True)
+            some = self[wholes]
+            shifts = (some.starts - self.starts[wholes])[places].repeat(shell.sizes[indices])
+            return some.x[torch.from_numpy(rows[shell.rows_of(indices)] + shifts).to(self.device)]
+
+        return DeferredBags.of(shell, rows_of_parts, self.schema)
+
     @property
     def x(self) -> Tensor:  # type: ignore[override]
         """Tensor of shape (instances, features). Every access makes all the rows."""

@@ -6,6 +6,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
@@ -233,6 +234,33 @@ class Cache:
             self.held -= evicted.nbytes
 
 
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """Some rows of one of a cache's bags, as a `Streamed` bag."""
+
+    cache: Cache
+    number: int
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.cache.bags[self.number].shape[1]
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.rows.tobytes(), self.cache.bags[self.number].checksum)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.cache.dtype or torch.float64
+
+    def read(self) -> Tensor:
+        return self.cache.some_rows(self.number, self.rows).to(self.dtype)
+
+    def read_into(self, out: Tensor, rows: np.ndarray | None = None) -> None:
+        self.cache.read_into(self.number, out, self.rows if rows is None else self.rows[rows])
+
+
 class LazyBags(Bags):
     """`Bags` whose sizes are known and whose features are not yet read. Its slices share one cache.
 
@@ -272,6 +300,17 @@ class LazyBags(Bags):
         subset.cache = self.cache
         subset.numbers = numbers
         return subset
+
+    def _filled_parts(self, shell: Bags, rows: np.ndarray, owners: np.ndarray) -> Bags:
+        stored: list[Stored] = []
+        for owner, own in zip(owners.tolist(), np.split(rows, shell.starts[1:]), strict=True):
+            number = int(self.numbers[owner])
+            is_whole = len(own) == self.sizes[owner]
+            stored.append(self.cache.bags[number] if is_whole else _Part(self.cache, number, own - self.starts[owner]))
+        parts = shell._rebuilt(LazyBags)
+        parts.cache = Cache(stored, self.cache.capacity)
+        parts.numbers = np.arange(len(stored))
+        return parts
 
     @property
     def x(self) -> Tensor:  # type: ignore[override]

@@ -91,7 +91,7 @@ def feature_importance(
             f"shuffling takes a prediction for each feature, so sparse rows may have at most {MOST_SPARSE:,}; "
             "read coef_ of milr, or feature_importances_ of boosted_trees"
         )
-    features = _features(result.data.bags)
+    features = features_of(result.data.bags)
     rng = np.random.default_rng(random_state)
     by_fold = []
     with monitor.progress("shuffles", len(result.folds) * len(features) * shuffles) as advance:
@@ -128,7 +128,8 @@ def _with_models(model: BagClassifier | Result, data: Dataset | None) -> Result:
     return model
 
 
-def _features(bags: Bags) -> list[Feature]:
+def features_of(bags: Bags) -> list[Feature]:
+    """The user's columns behind the features of some bags, and then those behind their covariates."""
     features = _named(bags.schema, bags.n_features, is_covariate=False)
     if bags.covariates is not None:
         features += _named(bags.covariates.schema, bags.covariates.values.shape[1], is_covariate=True)

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 
 from milgpu.core.alignment import by_bag_id
+from milgpu.core.annotations import ANNOTATION, annotations_of, check_target, is_annotated, without_annotations
 from milgpu.core.arrays import as_array
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.labels import as_labels, as_weights
@@ -333,8 +334,8 @@ def fit_jobs(bags: BagsLike, jobs: Iterable[Job]) -> Iterator[Fit]:
     [0.5, 1.0, 2.0]
     """
     bags = as_bags(bags)
-    checked = (_checked(job, bags) for job in jobs)
-    for (kind, device), alike in groupby(checked, lambda job: (type(job.learner), job.learner._staging_device())):
+    sound = (checked(job, bags) for job in jobs)
+    for (kind, device), alike in groupby(sound, lambda job: (type(job.learner), job.learner._staging_device())):
         fit_alike = _fit_through_fit if kind.capabilities.through_fit else kind._fit_jobs
         yield from isolated_steps(fit_alike(bags.staged(device), alike))
 
@@ -345,7 +346,8 @@ def fit_plans(bags: Bags, plans: Iterable[Plan[Result]]) -> Iterator[Result]:
     return stream.results(fit_jobs(bags, stream.jobs()))
 
 
-def _checked(job: Job, bags: Bags) -> Job:
+def checked(job: Job, bags: Bags) -> Job:
+    """The job, unless it does not suit these bags, which raises an `InputError`."""
     n_bags = len(bags)
     if not hasattr(job.learner, "_fit_jobs"):
         raise InputError(f"a job takes a milgpu learner, got {type(job.learner).__name__}")
@@ -355,7 +357,21 @@ def _checked(job: Job, bags: Bags) -> Job:
     coding = None if bags.schema.coded_classes else bags.coding
     if coding is not None and coding.is_reversed and coding[job.train].are_codes(job.labels):
         raise InputError("under positive=0 a job takes data.labels, and not data.y, which would be coded twice")
+    if bags.has_instance_attr(ANNOTATION):
+        _check_takes_annotations(job, bags)
     return job
+
+
+def _check_takes_annotations(job: Job, bags: Bags) -> None:
+    if not np.logical_or.reduceat(is_annotated(bags), bags.starts)[job.train].any():
+        return
+    if not job.learner.capabilities.annotations:
+        raise InputError(
+            f"{type(job.learner).__name__} does not take annotations; leave them out (dataset.annotation), or use a "
+            "learner that scores each instance by itself, such as boosted_trees, milr, sil or abmil"
+        )
+    target = job.learner.target_of(bags, as_labels(job.labels, bags.ids[job.train]))
+    check_target(target, "the annotations (dataset.annotation)")
 
 
 def _fit_through_fit(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
@@ -364,9 +380,12 @@ def _fit_through_fit(bags: Bags, jobs: Iterable[Job]) -> Iterator[Fit]:
         _check_takes_weights(job)
         model = clone(job.learner)
         _apply_seed(model, job)
+        training = bags.take(job.train)
         known = {"sample_weight": job.weights, "groups": job.groups, "validation": job.validation}
+        known["annotations"] = annotations_of(training)
+        given = {name: values for name, values in known.items() if values is not None}
         with monitor.section(job.name):
-            model.fit(bags.take(job.train), job.labels, **{key: own for key, own in known.items() if own is not None})
+            model.fit(without_annotations(training), job.labels, **given)
         yield Fit.of(bags, model)
 
 

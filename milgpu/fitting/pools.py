@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from milgpu.core.annotations import annotations_of, without_annotations
 from milgpu.core.bags import Bags
 from milgpu.core.labels import as_labels, differs
 from milgpu.core.targets import Target
+from milgpu.fitting.annotated import Annotated
 from milgpu.fitting.jobs import Job
 from milgpu.fitting.protocol import Capabilities, Task
 from milgpu.preprocessing.preprocessor import Preprocessor
@@ -57,6 +59,8 @@ class Pool:
         Each bag's index in `source`.
     position : ndarray of shape (source bags,)
         Each bag's index in the pool, or -1.
+    n_bags : int
+        That a learner gets: those of the pool, and after them any that annotations add.
     """
 
     def __init__(self, source: Bags, job: Job) -> None:
@@ -65,6 +69,9 @@ class Pool:
         self.bags = source.take(self.indices)
         self.position = np.full(len(source), -1)
         self.position[self.indices] = np.arange(len(self.indices))
+        annotations = annotations_of(self.bags)
+        self._annotated = None if annotations is None else Annotated(self.bags, annotations)
+        self.n_bags = len(self._annotated or self.bags)
         self._preprocessings: dict[tuple[Any, str], tuple[Preprocessor, Bags]] = {}
         # In a search, a candidate's folds share one learner, and a fold's candidates one array of labels. Each is
         # worked on once, and known by its id, which stays its own because the jobs outlive the pool.
@@ -79,7 +86,8 @@ class Pool:
         target, y = self._coding(job)
         model = copy.copy(self._preprocessing_model(job))
         model._take_target(target)
-        return Task(model, train, job.weights, y, job.groups, job.validation, job.name, job.folds, job.n_folds)
+        task = Task(model, train, job.weights, y, job.groups, job.validation, job.name, job.folds, job.n_folds)
+        return task if self._annotated is None else self._annotated.task(task)
 
     def preprocessed(self, learner: Any) -> Bags:
         """The pool's bags as a task's learner takes them."""
@@ -107,7 +115,9 @@ class Pool:
     def _preprocessing(self, learner: Any) -> tuple[Preprocessor, Bags]:
         key = (learner.scale, str(learner.device))
         if key not in self._preprocessings:
-            self._preprocessings[key] = retry_with_less_memory(partial(learner._fit_preprocessor, self.bags))
+            preprocessor, bags = retry_with_less_memory(partial(learner._fit_preprocessor, self.bags))
+            bags = without_annotations(bags) if self._annotated is None else self._annotated.extended(bags)
+            self._preprocessings[key] = preprocessor, bags
         return self._preprocessings[key]
 
 

@@ -33,6 +33,8 @@ class Capabilities:
         Whether it takes covariates. They come as more features.
     coords : bool
         Whether it needs the instances' positions, so that bags without `coords` are refused.
+    annotations : bool
+        Whether it takes annotations. Each annotated instance comes as one more training bag, which holds only it.
     log_odds : bool
         Whether its scores are log odds, so that it has `predict_proba`.
     attention : bool
@@ -78,6 +80,7 @@ class Capabilities:
     groups: bool = False
     covariates: bool = False
     coords: bool = False
+    annotations: bool = True
     log_odds: bool = False
     attention: bool = False
     cuts: bool = True

@@ -92,16 +92,19 @@ def fit_in_batches(can: Capabilities, bags: Bags, pools: Iterable[list[Job]]) ->
 @torch.inference_mode(False)  # a fit may need gradients, whatever the caller has turned off
 def _fit_together(can: Capabilities, pool: Pool, jobs: list[Job]) -> list[Fit]:
     # 5. The labels are coded, and the pool's bags are preprocessed, once for all the jobs that do so alike.
+    #    Any annotated instances join them, as bags of one.
     tasks = [pool.task(job) for job in jobs]
+    trained_on = {id(task): job.train for task, job in zip(tasks, jobs, strict=True)}
     fits = {}
     # 6. The tasks are sorted into as few batches as their parameters and their labels allow.
-    for batch in make_batches(tasks, len(pool.bags), can):
+    for batch in make_batches(tasks, pool.n_bags, can):
         # 7. The learner solves each batch.
         learner = batch[0].learner
-        solutions = retry_with_less_memory(partial(learner.fit_batch, pool.preprocessed(learner), batch))
-        for task, solution in zip(batch, checked_solutions(solutions, pool.bags, batch), strict=True):
+        bags = pool.preprocessed(learner)
+        solutions = retry_with_less_memory(partial(learner.fit_batch, bags, batch))
+        for task, solution in zip(batch, checked_solutions(solutions, bags, batch), strict=True):
             known_scores = partial(_known_scores, pool.position, solution)
-            check = partial(check_scores, pool.source, pool.indices[task.train])
+            check = partial(check_scores, pool.source, trained_on[id(task)])
             fits[id(task)] = Fit(pool.source, partial(_finished, task, solution), known_scores, check)
     return [fits[id(task)] for task in tasks]
 

@@ -12,6 +12,7 @@ from milgpu.learners.linear.one_sided import BlumKalai, OneSided
 from milgpu.learners.meta.auto import Auto, one_threshold_to_cuts
 from milgpu.learners.meta.bagging import MIEnsemble
 from milgpu.learners.meta.calibration import Calibrated
+from milgpu.learners.meta.smoothing import Smoothed
 from milgpu.learners.meta.threshold import Thresholded
 from milgpu.learners.neighbours.citation_knn import CitationKNN
 from milgpu.learners.neighbours.minnd import MINND
@@ -82,6 +83,7 @@ __all__ = [
     "SbMIL",
     "SimpleMI",
     "SmMIL",
+    "Smoothed",
     "StMIL",
     "Stump",
     "SummaryForest",

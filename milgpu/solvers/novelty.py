@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milgpu.core.annotations import true_bags
 from milgpu.core.bags import Bags
 from milgpu.core.blocks import in_blocks
 from milgpu.core.metrics import BINARY_METRICS
@@ -89,6 +90,7 @@ def guess_instances(bags: Bags, y: np.ndarray, train: np.ndarray, scaled: Scalin
     Guesses or None
         None if the bags are small, or if those instances are no more novel than the negative bags' most novel.
     """
+    train = true_bags(bags, train)
     is_positive = y[train] == 1
     if not are_large(bags.sizes[train]) or is_positive.all() or not is_positive.any():
         return None

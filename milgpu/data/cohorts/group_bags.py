@@ -14,6 +14,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
+from milgpu.core.neighbours import SOURCE
 from milgpu.core.splits import as_groups
 from milgpu.data.assembly import first_known
 from milgpu.data.cohorts.patients import fill_missing_groups, without_placeholders
@@ -52,7 +53,7 @@ def merge_groups(data: Dataset) -> Dataset:
     merged.groups = ids
     merged.given_ids = None
     merged.structures = None
-    for name in ("labels", "weights", "parts"):
+    for name in ("labels", "weights", "parts", "subgroups"):
         values = getattr(ordered, name)
         if values is not None:
             setattr(merged, name, _agreed(values, starts, ids, f"a {name.removesuffix('s')}"))
@@ -66,6 +67,8 @@ def merge_groups(data: Dataset) -> Dataset:
         sizes = ordered.bags.sizes
         merged.source_bags = np.repeat(ordered.bag_ids.astype(object), sizes)
         merged.source_instances = np.arange(sizes.sum()) - np.repeat(ordered.bags.starts, sizes)
+    if merged.coords is not None and merged.source_instances is not None:
+        merged.bags = merged.bags.with_instance_attrs(**{SOURCE: np.cumsum(merged.source_instances == 0, dtype=np.int32)})
     log.info("merged %s bags into %s, one for each group", f"{len(data):,}", f"{len(merged):,}")
     return merged
 

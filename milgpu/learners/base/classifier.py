@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from sklearn.utils import RegressorTags
 from sklearn.utils.metaestimators import available_if
 
 from milgpu.core.alignment import by_bag_id
+from milgpu.core.annotations import with_annotations
 from milgpu.core.arrays import from_dlpack
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import positive_code, told_positive
@@ -36,7 +37,7 @@ from milgpu.core.targets import (
 )
 from milgpu.data.matching import in_layout_of
 from milgpu.fitting.cuts import LEVELS, Scores
-from milgpu.fitting.jobs import Fit, Job, fit_jobs
+from milgpu.fitting.jobs import Fit, Job, checked, fit_jobs
 from milgpu.fitting.protocol import Capabilities
 from milgpu.preprocessing.drift import warn_if_strange
 from milgpu.runtime.caller import isolated
@@ -50,6 +51,14 @@ THRESHOLD_HELP = (
     "have no cuts."
 )
 PUBLIC_SCORING = ("decision_function", "instance_scores", "bag_and_instance_scores", "all_scores")
+
+
+class Part(NamedTuple):
+    """A fitted learner inside a model, with its weight in one column of that model's scores, and its own column."""
+
+    weight: float
+    model: Any
+    column: int
 
 
 def threshold_parameter() -> Any:
@@ -85,7 +94,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     cuts_: dict[str, Any]
     n_features_in_: int
     schema_: Schema
-    capabilities: ClassVar[Capabilities] = Capabilities(targets=(Binary,))
+    capabilities: ClassVar[Capabilities] = Capabilities(targets=(Binary,), annotations=False)
     _rules: ClassVar[dict[str, Rule]] = {}  # `with_parameters` fills it
     _is_inner_fold = False  # such a model is thrown away, so nobody is warned of its scores
 
@@ -104,6 +113,7 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         *,
         groups: ArrayLike | None = None,
         validation: ArrayLike | None = None,
+        annotations: ArrayLike | None = None,
     ) -> Self:
         """Learn from bags and one label for each. If that fails, the learner is left unfitted.
 
@@ -119,14 +129,17 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
         validation : bool array of shape (bags,), optional
             The bags on which a network stops early, in place of a random share. Any other learner trains on them,
             and so does a search or another wrapper of a network.
+        annotations : array of shape (instances,), optional
+            1 for an instance that is known to be positive, 0 for a negative one, and NaN for the rest. They need two
+            classes. By default they are those that the bags of a `Dataset` carry, if any.
 
         Returns
         -------
         self
         """
         self._forget()
-        bags = with_label_names(as_bags(bags, self._staging_device()), y)
-        (fit,) = self._fit_jobs(bags, [Job.on_all(self, bags, y, sample_weight, groups, validation)])
+        bags = with_label_names(with_annotations(as_bags(bags, self._staging_device()), annotations), y)
+        (fit,) = self._fit_jobs(bags, [checked(Job.on_all(self, bags, y, sample_weight, groups, validation), bags)])
         self.__dict__.update(vars(fit.model))
         return self
 
@@ -397,6 +410,10 @@ class BagClassifier(ClassifierMixin, BaseEstimator):
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         """The method's own scores of matched bags, at least at the given levels."""
         raise NotImplementedError(f"{type(self).__name__} must define decision_function and instance_scores")
+
+    def _parts(self, column: int) -> list[Part] | None:
+        """If a column of the instance scores rises with a weighted sum of other learners' scores, those learners."""
+        return None
 
     def _has_log_odds(self) -> bool:
         return self.capabilities.log_odds

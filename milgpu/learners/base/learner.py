@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from milgpu.core.bags import Bags, BagsLike, SparseBags, micro_batches
+from milgpu.core.departures import Departures
 from milgpu.core.neighbours import check_coords
 from milgpu.core.parameters import parameter, with_parameters
 from milgpu.core.rules import at_least, one_of
@@ -27,7 +28,7 @@ from milgpu.fitting.cuts import Scores
 from milgpu.fitting.jobs import Fit, Job
 from milgpu.fitting.protocol import Capabilities, Solution, Task, checked_solutions
 from milgpu.fitting.steps import fit_in_batches, fit_in_steps
-from milgpu.learners.base.classifier import BagClassifier, is_shadowed, threshold_parameter
+from milgpu.learners.base.classifier import BagClassifier, Part, is_shadowed, threshold_parameter
 from milgpu.nn.aggregators import AGGREGATORS
 from milgpu.preprocessing.columns import encoded
 from milgpu.preprocessing.drift import TrainingBags
@@ -319,6 +320,27 @@ class Learner(BagClassifier):
             else:
                 by_column.append(_checked_scores(column, scaled, levels))
         return {level: np.column_stack([own[level] for own in by_column]) for level in levels}
+
+    # Reasons
+
+    def _parts(self, column: int) -> list[Part] | None:
+        if not hasattr(self, "columns_"):
+            return None
+        model = self.columns_[column]
+        return [] if isinstance(model, float) else [Part(1.0, model._with(device=self.device), 0)]
+
+    def _slopes(self) -> np.ndarray | None:
+        """If an instance's score is linear in the preprocessed features, the weight of each."""
+        return None
+
+    def _has_exact_shares(self) -> bool:
+        return self._slopes() is not None
+
+    def _exact_shares(self, rows: Departures) -> np.ndarray:
+        """Each player's share in the scores of some preprocessed rows, of shape (rows, players)."""
+        slopes = self._slopes()
+        assert slopes is not None
+        return rows.by_player(rows.differences * slopes[rows.features])
 
 
 def _checked_scores(model: Learner, bags: Bags, levels: Sequence[str]) -> Scores:

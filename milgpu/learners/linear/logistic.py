@@ -173,6 +173,9 @@ class LogisticLearner(Learner):
     def _first_bias(self, bags: Bags, task: Task) -> float:
         return 0.0
 
+    def _slopes(self) -> np.ndarray:
+        return self.coef_
+
     def _score_instances(self, bags: Bags) -> Tensor:
         return bags.matrix @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
 

@@ -94,6 +94,9 @@ class BlumKalai(Learner):
         )
         self.noise_ = float(max(0.0, 1 - gamma))
 
+    def _slopes(self) -> np.ndarray:
+        return self.coef_
+
     def _score_instances(self, bags: Bags) -> Tensor:
         return bags.matrix @ torch.tensor(self.coef_).to(bags.device) + self.intercept_
 
@@ -188,6 +191,9 @@ class OneSided(Learner):
         rng = np.random.default_rng(self.random_state)
         self.coef_, threshold = best_half_space(x[in_positive_bag], x[~in_positive_bag], self.planes, rng)
         self.intercept_ = -threshold
+
+    def _slopes(self) -> np.ndarray:
+        return self.coef_
 
     def _score_instances(self, bags: Bags) -> Tensor:
         return bags.x @ torch.tensor(self.coef_).to(bags.device) + self.intercept_

@@ -21,7 +21,7 @@ from milgpu.core.ties import first_equal
 from milgpu.fitting.cuts import LEVELS, Scores, fit_cuts, own_fold_fits
 from milgpu.fitting.jobs import Plan
 from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, fit_jobs, parameter, with_parameters
-from milgpu.learners.base.classifier import threshold_parameter
+from milgpu.learners.base.classifier import Part, threshold_parameter
 from milgpu.learners.meta.calibration import calibration_line, max_log_odds, tempered, without_fold_offsets
 from milgpu.learners.meta.portfolio import EFFORTS, Choice, choose_portfolio, is_streamed
 from milgpu.learners.meta.wrapper import CV_HELP, MetaLearner, scores_at, without_splitter
@@ -163,6 +163,10 @@ class Auto(MetaLearner):
         if self.goal == "instances":
             scores["bag"] = np.maximum.reduceat(scores["instance"], bags.starts)
         return scores
+
+    def _parts(self, column: int) -> list[Part]:
+        weights = self.coef_.reshape(len(self.coef_), -1)[:, column]
+        return [Part(weight, member, column) for weight, member in zip(weights, self.members_.values(), strict=True)]
 
     def _has_log_odds(self) -> bool:
         return target_kind(self.target).is_categorical

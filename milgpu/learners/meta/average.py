@@ -12,7 +12,7 @@ from milgpu.core.bags import Bags, BagsLike
 from milgpu.core.targets import Target
 from milgpu.fitting.cuts import Scores
 from milgpu.learners.base import Fit, Job
-from milgpu.learners.base.classifier import BagClassifier, check_classifier
+from milgpu.learners.base.classifier import BagClassifier, Part, check_classifier
 from milgpu.learners.meta.wrapper import MetaLearner, scores_at
 from milgpu.runtime.errors import DataWarning, InputError, listed
 from milgpu.storage.modelfile import NotStorableError
@@ -80,6 +80,9 @@ class Averaged(MetaLearner):
             shared = [kind for kind in totals if kind in own and own[kind].shape == totals[kind].shape]
             totals = {kind: totals[kind] + own[kind] for kind in shared}
         return {kind: total / len(self.models) for kind, total in totals.items()}
+
+    def _parts(self, column: int) -> list[Part]:
+        return [Part(1 / len(self.models), model, column) for model in self.models]
 
     @available_if(lambda self: all(hasattr(model, "predict_proba") for model in self.models))
     def predict_proba(self, bags: BagsLike) -> np.ndarray:

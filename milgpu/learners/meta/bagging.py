@@ -12,7 +12,7 @@ from milgpu.core.rules import SEED, at_least, one_of
 from milgpu.fitting.cuts import Scores, plan_cuts
 from milgpu.fitting.jobs import Plan, Plans
 from milgpu.learners.base import BagClassifier, Fit, Job, fit_jobs, parameter, with_parameters
-from milgpu.learners.base.classifier import threshold_parameter
+from milgpu.learners.base.classifier import Part, threshold_parameter
 from milgpu.learners.meta.wrapper import Wrapper, scores_at
 
 TIE_BREAK = 0.49  # of a vote, which the mean score adds at most
@@ -113,6 +113,9 @@ class MIEnsemble(Wrapper):
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         by_member = [scores_at(member, bags, levels) for member in self.members_]
         return {level: self._combined([scores[level] for scores in by_member]) for level in levels}
+
+    def _parts(self, column: int) -> list[Part]:
+        return [Part(1 / len(self.members_), member, column) for member in self.members_]
 
     def _combined(self, by_member: Sequence[np.ndarray]) -> np.ndarray:
         scores = np.stack(by_member)

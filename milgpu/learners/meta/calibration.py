@@ -11,7 +11,7 @@ from milgpu.core.splits import Split, splits_for
 from milgpu.core.targets import Target
 from milgpu.fitting.cuts import fit_cuts
 from milgpu.learners.base import Fit, Job, parameter, with_parameters
-from milgpu.learners.base.classifier import threshold_parameter
+from milgpu.learners.base.classifier import Part, threshold_parameter
 from milgpu.learners.meta.search import BagSearchCV
 from milgpu.learners.meta.wrapper import Adjusted
 from milgpu.runtime.errors import InputError
@@ -83,6 +83,9 @@ class Calibrated(Adjusted):
 
     def _curve(self, scores: np.ndarray) -> np.ndarray:
         return tempered(self.slope_ * scores + self.intercept_, self.limit_)
+
+    def _parts(self, column: int) -> list[Part]:
+        return [Part(np.atleast_1d(self.slope_)[column], self.estimator_, column)]
 
 
 def without_fold_offsets(scores: np.ndarray, signal: np.ndarray, fold: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from milgpu.core.targets import Binary, Target
 from milgpu.fitting.cuts import Scores
 from milgpu.fitting.jobs import Plan, fit_plans
 from milgpu.learners.base import BagClassifier, Capabilities, Fit, Job, fit_jobs, parameter, with_parameters
-from milgpu.learners.base.classifier import check_classifier
+from milgpu.learners.base.classifier import Part, check_classifier
 
 DEFAULT_FOLDS = 5
 CV_HELP = "A number of stratified folds, a list of (train, test) bag indices, or a scikit-learn splitter."
@@ -91,6 +91,9 @@ class Wrapper(MetaLearner):
 
     def _uncut_scores(self, bags: Bags, levels: Sequence[str]) -> Scores:
         return scores_at(self._inner, bags, levels)
+
+    def _parts(self, column: int) -> list[Part] | None:
+        return [Part(1.0, self._inner, column)]
 
 
 @with_parameters

@@ -71,6 +71,10 @@ class KernelLearner(Learner):
         shares_matrix = sizes.sum() <= MOST_FOR_ALL_FOLDS and not getattr(self, "landmarks", None)
         return 3, 3 if shares_matrix else 1
 
+    def _slopes(self) -> np.ndarray | None:
+        expansion = getattr(self, "expansion_", None)
+        return expansion.coef @ expansion.support if expansion and self.kernel == "linear" else None
+
     def _score_instances(self, bags: Bags) -> Tensor:
         return self.expansion_(bags.x)
 

@@ -7,10 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor
 
+from milgpu.core.annotations import stands_alone, true_bags
 from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.deferred import by_blocks
+from milgpu.core.departures import Departures
 from milgpu.core.rules import CLASS_WEIGHT, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, at_least, one_of
 from milgpu.core.spaces import Range
 from milgpu.core.targets import KINDS
@@ -24,6 +27,8 @@ from milgpu.solvers.novelty import are_large, novelty, reference_rows
 
 SHARP = 4.0  # for labels in standard units
 UNWATCHED_TREES = 100  # the most, where too few bags leave none to hold out
+OFFSET_STEPS = 8
+OFFSET_PENALTY = 0.2  # which keeps the offset finite where all the annotations agree
 
 
 @with_parameters
@@ -152,8 +157,13 @@ class BoostedTrees(Learner):
         place = np.full(len(bags), -1)
         place[task.train] = np.arange(len(task.train))
 
+        is_annotated = stands_alone(bags)
+
         def loss(logits: np.ndarray, chosen: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-            return target.derivatives(logits, codes[place[chosen]], weights[place[chosen]])
+            own = place[chosen]
+            if (alone := is_annotated[chosen]).any():
+                logits = logits + alone * _own_intercept(logits[alone], codes[own[alone]], weights[own[alone]])
+            return target.derivatives(logits, codes[own], weights[own])
 
         held_out = self._held_out(task)
         is_watched = bool(held_out)
@@ -200,7 +210,7 @@ class BoostedTrees(Learner):
 
     def _settings(self, bags: Bags, task: Task) -> dict[str, Any]:
         """LightGBM's. A leaf's penalty is about one instance's share of its bag."""
-        instance_share = float(np.mean(1 / bags.sizes[task.train]))
+        instance_share = float(np.mean(1 / bags.sizes[true_bags(bags, task.train)]))
         return {
             "learning_rate": self.learning_rate,
             "num_leaves": self.leaves,
@@ -227,16 +237,36 @@ class BoostedTrees(Learner):
         scores = {"instance": logits, "bag": pooling(logits, bags)}
         return {level: self.target_.scores(own) for level, own in scores.items()}
 
+    def _has_exact_shares(self) -> bool:
+        return True
+
+    def _exact_shares(self, rows: Departures) -> np.ndarray:
+        return np.mean([forest.shares(rows) for forest in self.forests_], 0) * self.target_.units[1]
+
 
 def _rows(bags: Bags) -> Any:
     """The features as the trees read them, in float32 unless they are sparse."""
     return bags.matrix if isinstance(bags, SparseBags) else by_blocks(bags, lambda block: block.x.float()).numpy()
 
 
+def _own_intercept(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    """The offset that suits some annotated instances best.
+
+    A bag of one would be positive from s = 0, but an instance among n others only from about s = log(n). And those that
+    a user labels are no random sample. So they tell the trees how instances rank, and not how many are positive.
+    """
+    offset = -float(np.median(logits))
+    for _ in range(OFFSET_STEPS):  # Newton's
+        p = expit(logits + offset)
+        step = (weights @ (p - labels) + OFFSET_PENALTY * offset) / (weights @ (p * (1 - p)) + OFFSET_PENALTY)
+        offset -= float(np.clip(step, -2, 2))
+    return offset
+
+
 def _guide(bags: Bags, task: Task) -> np.ndarray | None:
     """For large bags, the logarithm of each instance's novelty, in standard units."""
     negative = task.train[task.y == 0]
-    if isinstance(bags, SparseBags) or not are_large(bags.sizes[task.train]) or not len(negative):
+    if isinstance(bags, SparseBags) or not are_large(bags.sizes[true_bags(bags, task.train)]) or not len(negative):
         return None
     distances = novelty(torch.from_numpy(_rows(bags)), reference_rows(bags, negative), Tensor.double).numpy()
     in_training = bags.rows_of(task.train)

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from milgpu.core.departures import Departures
 from milgpu.core.registry import storable
 from milgpu.core.sparse import SparseMatrix
 
@@ -98,6 +99,20 @@ class Forest:
         are_small = x.shape[1] < len(self.value) <= SMALL_TREE * len(self.roots)
         walk = sweep_leaves if are_small and self.single and len(x) >= FEWEST_SWEPT else sum_leaves
         return walk(np.ascontiguousarray(x, dtype), *nodes, self._gaps())
+
+    def shares(self, rows: Departures) -> np.ndarray:
+        """Each player's Shapley value in each row's sum, against the typical row. The shape is (rows, players)."""
+        from milgpu.solvers.tree_shares import add_tree_shares  # loads numba
+
+        dtype = np.float32 if self.single else np.float64
+        column_of_feature = np.full(len(rows.typical), -1)
+        column_of_feature[rows.features] = np.arange(len(rows.features))
+        typical_goes_left = rows.typical.astype(dtype)[self.feature] <= self.value
+        nodes = (self.roots, self.left, self.right, self.feature == LEAF, self.value, self._gaps())
+        shares = np.zeros((len(rows.x), len(rows.players)))
+        x = np.ascontiguousarray(rows.x, dtype)
+        add_tree_shares(shares, x, rows.player_of_column, column_of_feature[self.feature], typical_goes_left, *nodes)
+        return shares
 
     def _gaps(self) -> np.ndarray:
         return np.zeros(len(self.value), bool) if self.gap_goes_left is None else self.gap_goes_left
