@@ -12,6 +12,9 @@ cv:
   folds: 10
   repeats: 1
   keep_models: false # in fold_models/
+spatial: null # auto, or a share from 0 to 1: how far the instances' scores are smoothed over their coords
+review: 100 # the number of top instances in review.csv
+suggest: 0 # in their place, so many instances whose labels would help most
 resamples: 1000 # for the bootstrap intervals; 0 leaves them out
 importance: false # of each feature, by shuffling it in the held-out bags
 embeddings: false # of the held-out bags and their instances, by the saved network
@@ -45,8 +48,11 @@ hydra:
       metric     bag_ or instance_, then auc, accuracy, balanced_accuracy, average_precision, f1, tpr,
                  tnr; log_loss, brier; r2, rmse, mae, spearman; c_index
       search     none, random, grid      calibration  none, sigmoid
-      threshold  auto, none, bags, one_sided
+      threshold  auto, none, bags, one_sided; recall, precision or budget, with threshold.level
+
+      Open report.html in the run's folder. To teach the model, fill in review.csv there, and train again
+      with dataset.annotation=FOLDER/review.csv. With suggest=100 it lists the instances that would teach most.
 
       repeat=FOLDER runs an earlier run again, and says what has changed since.
-      Also: cv.folds, cv.repeats, cv.keep_models, importance, resamples, seed, device, hydra.run.dir.
+      Also: cv.folds, cv.repeats, cv.keep_models, spatial, importance, resamples, seed, device, hydra.run.dir.
       Add `--cfg job` to see every key, and `--config-dir DIR` for choices of your own.

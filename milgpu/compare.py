@@ -11,7 +11,7 @@ from milgpu.cli import command
 from milgpu.cli.command import log
 from milgpu.cli.lifecycle import run_folder
 from milgpu.cli.sweeps import never_ran
-from milgpu.report.run_folder import FIGURES, as_list
+from milgpu.report.run_folder import FIGURES, PAGE, as_list
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 
@@ -56,9 +56,9 @@ def main(settings: dict[str, Any]) -> None:
         outputs.write_differences(folder / "differences.csv", comparison)
     latex.write_latex(folder / "tables.tex", comparison)
     figures.write_figures(folder / FIGURES, comparison)
-    outputs.write_page(folder / "report.html", comparison)
+    outputs.write_page(folder / PAGE, comparison)
     log.info("%s", outputs.as_terminal_text(comparison))
-    log.info("report: %s", folder / "report.html")
+    log.info("report: %s", folder / PAGE)
 
 
 def _read_runs(

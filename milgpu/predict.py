@@ -19,8 +19,10 @@ def main(settings: dict[str, Any]) -> None:
     from milgpu.cli.reporting import (
         check_embeds,
         check_reporting,
+        check_suggests,
         report,
         report_embeddings,
+        report_for_people,
         report_importance,
         report_instances,
         sets_threshold,
@@ -35,6 +37,7 @@ def main(settings: dict[str, Any]) -> None:
     folder = run_folder()
     model = _load_model(settings, device)
     check_embeds(model, settings)
+    check_suggests(model.target_, settings)
     with monitor.watch(terminal.Progress()):
         data = _load_data(settings["dataset"], model)
         log.info(terminal.describe(data, model.target_))
@@ -52,10 +55,11 @@ def main(settings: dict[str, Any]) -> None:
         about["provenance"] = provenance(settings, model, [data], device)
         _, bag_scores = result.pooled("bag")
         log.info("bags predicted: %s", result.target.summarise(bag_scores))
-        report(result, settings, about, sets_threshold(model), held_out=False)
+        run = report(result, settings, about, sets_threshold(model), held_out=False)
         report_embeddings(model, data, settings)
         if settings.get("importance"):
             report_importance(result, settings)
+        report_for_people(result, model, settings, run)
     log.info("results: %s", folder)
 
 

@@ -90,8 +90,10 @@ def _train(
     from milgpu.cli.reporting import (
         check_embeds,
         check_reporting,
+        check_suggests,
         report,
         report_embeddings,
+        report_for_people,
         report_importance,
         report_instances,
         report_searches,
@@ -116,11 +118,12 @@ def _train(
         raise InputError("the training bags have no labels; name their column with dataset.label=")
     target = learner.target_of(data.bags, data.labels)
     metric = _metric_of(learner, target, settings["metric"]["name"])
+    check_suggests(target, settings)
     if test is not None:
         check_test_labels(learner, data, test)
         data = apart_from(data, test)
     if not reports:
-        model, result = _held_out(learner, data, test, settings)
+        model, _, result = _held_out(learner, data, test, settings)
         if model is None:
             fit_on(learner, data)
         return metric, result.metrics
@@ -135,9 +138,9 @@ def _train(
     about |= {"metric": metric, "searched": searched, "provenance": origin, "finished": False}
     with Board(folder, about) as board, monitor.watch(Watcher(board, data)):
         started = time.perf_counter()
-        model, result = _held_out(learner, data, test, settings)
+        model, training, result = _held_out(learner, data, test, settings)
         seconds = round(time.perf_counter() - started, 3)
-        report(result, settings, about | {"seconds": seconds}, sets_threshold(learner))
+        run = report(result, settings, about | {"seconds": seconds}, sets_threshold(learner))
         board.summarise(result)
         if settings["cv"].get("keep_models") and model is None:
             _save_folds(result)
@@ -149,6 +152,8 @@ def _train(
     if chosen:
         log.info("chosen on all training bags: %s", terminal.parameters(chosen))
     _save(model, folder / MODEL)
+    if hasattr(model, "likeness_"):
+        log.info(terminal.smoothing(model))
     report_searches(result, model, search_metric(settings))
     if as_text := write_model_text(folder, model):
         log.info("the model as text: %s", as_text)
@@ -162,6 +167,7 @@ def _train(
         report_embeddings(model, result.data, settings)
         if settings.get("importance"):
             report_importance(result, settings, metric)
+        report_for_people(result, model, settings, run, training)
     mark_finished(folder, {"final_params": chosen} if chosen else {})
     log.info("results: %s", folder)
     return metric, result.metrics
@@ -199,8 +205,8 @@ def _save(model: "BagClassifier", path: Path) -> None:
 
 def _held_out(
     learner: "BagClassifier", data: "Dataset", test: "Dataset | None", settings: dict[str, Any]
-) -> tuple["BagClassifier | None", "Result"]:
-    """The held-out results, and with a single test set also the model that was scored on it."""
+) -> tuple["BagClassifier | None", "Dataset | None", "Result"]:
+    """With a single test set, the model that was scored on it and its training data; and the held-out results."""
     from milgpu.evaluation.validation import check_test_labels, cross_validate, evaluate, fit_on, given_splits
 
     keep_models = bool(settings["cv"].get("keep_models") or settings.get("importance"))
@@ -213,7 +219,7 @@ def _held_out(
         n_splits = data.parts.size // len(data)
         log.info("splits: %d from the tables, in place of cv", n_splits)
         if n_splits > 1:
-            return None, cross_validate(learner, data, "given", keep_models=keep_models)
+            return None, None, cross_validate(learner, data, "given", keep_models=keep_models)
         (split,) = given_splits(data)
         test = data[split.test]
         data = data[split.train]
@@ -223,11 +229,11 @@ def _held_out(
         cv = settings["cv"]
         if data.groups is None and settings["dataset"]["_target_"] == "milgpu.read":
             log.info("folds: by bags, since no patients are known; if bags share one, name it with dataset.group=")
-        return None, cross_validate(
+        return None, None, cross_validate(
             learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"], keep_models=keep_models
         )
     model = fit_on(learner, data, validation)
-    return model, evaluate(model, test)
+    return model, data, evaluate(model, test)
 
 
 def _check_deep(learner: "BagClassifier") -> None:
@@ -251,6 +257,7 @@ def load_data(settings: dict[str, Any]) -> tuple["Dataset", "Dataset | None"]:
         raise InputError("the data came with held-out bags of their own; leave out test_path, or the splits")
     for name in ("ignore", "instance_label", "instance_id", "coords", "group", "weight", "split", "splits"):
         options.pop(name, None)  # `like` carries these over to the columns that the test file has
+    options.pop("annotation", None)  # which are for training
     return data, build(options, like=data.bags.schema)
 
 

@@ -14,6 +14,8 @@ covariates: null
 group: null
 merge_groups: null
 weight: null
+annotation: null
+subgroup: null
 instance_id: null
 coords: null
 split: null

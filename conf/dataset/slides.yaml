@@ -19,6 +19,8 @@ merge_groups: null
 categorical: null
 keep: null
 weight: null
+annotation: null
+subgroup: null
 split: null
 ignore: null
 missing: null

@@ -10,9 +10,10 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from milgpu.cli.command import build, build_learner, log
 from milgpu.cli.repeating import repeated_folder
 from milgpu.core.parameters import default_values
+from milgpu.core.rules import SHARE, one_of
 from milgpu.core.spaces import grid_candidates, random_candidates
 from milgpu.core.targets import Classes
-from milgpu.learners import BagClassifier
+from milgpu.learners import BagClassifier, Smoothed
 from milgpu.learners.meta.search import BagSearchCV, unset_space
 from milgpu.runtime.errors import InputError
 
@@ -50,7 +51,7 @@ def _is_changed(learner: DictConfig, name: str) -> bool:
 
 
 def make_learner(settings: dict[str, Any], device: Any) -> BagClassifier:
-    """The learner of a config, on `device`, inside its search, its calibration and its threshold if it has those."""
+    """The learner of a config, on `device`, inside its search, calibration, threshold and smoothing, if any."""
     learner = build_learner(settings["learner"], device)
     _seed(learner, settings["learner"], settings["seed"])
     if settings["search"]:
@@ -60,7 +61,13 @@ def make_learner(settings: dict[str, Any], device: Any) -> BagClassifier:
             learner = build(wrapper, estimator=learner)
             if "random_state" not in wrapper and hasattr(learner, "random_state"):
                 learner.random_state = settings["seed"]
-    return learner if settings["threshold"] else learner.without_cuts()
+    if not settings["threshold"]:
+        learner = learner.without_cuts()
+    spatial = settings.get("spatial")
+    if spatial in (None, "none", 0):
+        return learner
+    (SHARE | one_of("auto", "none")).check("spatial", spatial)
+    return Smoothed(learner, spatial)
 
 
 def _seed(value: Any, settings: Any, seed: int | None, is_seeded: bool = False) -> None:

@@ -46,6 +46,32 @@ class LogFile(logging.FileHandler):
             print(f"warning: cannot write {self.baseFilename}: {error.strerror}", file=sys.stderr)
 
 
+class _KeptWarnings(logging.Handler):
+    """Keeps the text of each warning that a job logs."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.texts.append(record.getMessage().removeprefix("warning: "))
+
+
+def warnings_so_far() -> list[str]:
+    """Those of the job that is running."""
+    return [text for handler in log.handlers if isinstance(handler, _KeptWarnings) for text in handler.texts]
+
+
+@contextmanager
+def _keeping_warnings() -> Iterator[None]:
+    handler = _KeptWarnings()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
 def run_folder() -> Path:
     """The folder of the job that is running."""
     return Path(HydraConfig.get().runtime.output_dir)
@@ -82,6 +108,7 @@ def running(command: str, config: DictConfig) -> Iterator[None]:
             print(f"this job failed: {refusal}", file=sys.stderr)
             raise InputError(refusal) from error
         stack.enter_context(_warnings_as_lines())
+        stack.enter_context(_keeping_warnings())
         try:
             yield
         except Exception as error:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
 from milgpu.runtime.errors import InputError
 
 log = logging.getLogger("milgpu")
 
 KEY = "repeat="
-PATHS = ("dataset.path", "dataset.test_path", "dataset.labels", "dataset.test_labels", "dataset.splits")
+PATHS = [f"dataset.{name}" for name in ("path", "test_path", "labels", "test_labels", "splits", "annotation")]
 PATHS_OF_MODELS = ("learner.init_from", "model")
 
 
@@ -73,8 +73,14 @@ def _find_files_as_before(config: DictConfig, directory: Path) -> None:
     overridden = {word.lstrip("+").partition("=")[0] for word in HydraConfig.get().overrides.task}
     for key in {*PATHS, *PATHS_OF_MODELS} - overridden if directory != Path.cwd() else ():
         value = OmegaConf.select(config, key)
-        if isinstance(value, str) and (directory / value).exists():
-            OmegaConf.update(config, key, str(directory / value))
+        if isinstance(value, ListConfig):
+            OmegaConf.update(config, key, [_as_before(own, directory) for own in value], merge=False)
+        elif isinstance(value, str):
+            OmegaConf.update(config, key, _as_before(value, directory))
+
+
+def _as_before(name: Any, directory: Path) -> Any:
+    return str(directory / name) if isinstance(name, str) and (directory / name).exists() else name
 
 
 def say_changes(earlier: Mapping[str, Any], folder: Path) -> None:

@@ -1,34 +1,46 @@
 """What `train` and `predict` both write and say of a result."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from milgpu.cli import command
 from milgpu.cli.command import log
-from milgpu.cli.lifecycle import run_folder
+from milgpu.cli.lifecycle import run_folder, warnings_so_far
+from milgpu.core.annotations import check_target
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import BOOLEAN, at_least
-from milgpu.core.targets import Classes, metric_for
+from milgpu.core.targets import Classes, Target, metric_for
 from milgpu.data.raw.tiles import check_slide_mpp
 from milgpu.evaluation.cautions import cautions
 from milgpu.evaluation.importance import feature_importance
 from milgpu.evaluation.results import Result, candidates_of
-from milgpu.learners import Auto, Thresholded
+from milgpu.evaluation.suggestions import suggest
+from milgpu.learners import Auto, Smoothed, Thresholded
 from milgpu.learners.meta.wrapper import cv_results_of
 from milgpu.report import terminal
 from milgpu.report.explanations import write_importance
-from milgpu.report.run_files import write_run
+from milgpu.report.page import SUBGROUP_RESAMPLES, Review, Run, write_page
+from milgpu.report.review import Scored, write_review
+from milgpu.report.run_files import write_run, write_subgroups
+from milgpu.report.run_folder import PAGE, REVIEW_FILE
 from milgpu.report.scored_slides import evenly, scored_slides
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError
 from milgpu.runtime.files import replacing
 
-RESAMPLES = 1000  # for a user's own config, which may lack the key
+# For a user's own config, which may lack these keys:
+RESAMPLES = 1000
+REVIEWED = 100
 
 
 def check_reporting(settings: dict[str, Any]) -> None:
     """Refuse wrong settings before any work is done."""
     at_least(0).check("resamples", settings.get("resamples", RESAMPLES))
+    for key in ("review", "suggest"):
+        at_least(0).check(key, settings.get(key) or 0)
     for key in ("importance", "top_tiles", "geojson", "best_conformers", "embeddings"):
         BOOLEAN.check(key, settings.get(key, False))
     (BOOLEAN | at_least(0)).check("heatmaps", settings.get("heatmaps", False))
@@ -38,10 +50,13 @@ def check_reporting(settings: dict[str, Any]) -> None:
 
 def report(
     result: Result, settings: dict[str, Any], about: dict[str, Any], is_thresholded: bool, held_out: bool = True
-) -> None:
-    """Write a result into the run folder, with its intervals, and log its table and what speaks against it."""
+) -> Run:
+    """Write a result into the run folder, and log its table and what speaks against it. Give what its page needs."""
     resamples = settings.get("resamples", RESAMPLES)
     intervals = result.intervals(None, resamples, settings["seed"]) if resamples else {}
+    subgroups = result.subgroup_rows(min(resamples, SUBGROUP_RESAMPLES), settings["seed"])
+    if subgroups:
+        write_subgroups(run_folder() / "subgroups.csv", subgroups)
     write_run(run_folder(), result, about | {"intervals": intervals}, held_out)
     if result.metrics:
         log.info(terminal.table(result, intervals))
@@ -49,6 +64,52 @@ def report(
         log.info(line)
     for caution in cautions(result, is_thresholded):
         log.warning("warning: %s", caution)
+    return Run(intervals, subgroups)
+
+
+def check_suggests(target: Target, settings: dict[str, Any]) -> None:
+    """Refuse `suggest` for labels that take no annotations."""
+    if settings.get("suggest"):
+        check_target(target, "suggest")
+
+
+def report_for_people(
+    result: Result, model: Any, settings: dict[str, Any], run: Run, training: Dataset | None = None
+) -> None:
+    """Write `review.csv` and the page. `training` is the model's data, if `result` is of a separate test set.
+
+    The review then lists the training instances, since its answers are to go back into training.
+    """
+    dataset = settings["dataset"]
+    choices = command.choices()
+    source = _short_name(dataset.get("path")) or choices.get("dataset")
+    review = _report_review(result, model, settings, training)
+    shown = choices | {key: settings[key] for key in ("spatial", "seed") if settings.get(key) is not None}
+    run = replace(run, warnings=warnings_so_far(), source=source, training=training, review=review, settings=shown)
+    if training is not None and dataset.get("test_path"):
+        run = replace(run, source=_short_name(dataset["test_path"]), trained_on=source)
+    write_page(run_folder() / PAGE, result, model, run)
+    log.info("the page to read: %s", run_folder() / PAGE)
+
+
+def _short_name(path: Any) -> str | None:
+    """A page is handed on, so it names no folder."""
+    return Path(path).name if isinstance(path, str) else None
+
+
+def _report_review(result: Result, model: Any, settings: dict[str, Any], training: Dataset | None) -> Review | None:
+    n_suggested = settings.get("suggest")
+    n_listed = n_suggested or settings.get("review", REVIEWED)
+    if not n_listed:
+        return None
+    data = result.data if training is None else training
+    scored = Scored.held_out(result) if training is None and not n_suggested else Scored.by_model(model, data)
+    instances = suggest(model, data, n_listed, settings["seed"]) if n_suggested else scored.top(data, n_listed)
+    if not len(instances):
+        log.info("there is nothing to review, since every instance has an annotation")
+        return None
+    write_review(run_folder() / REVIEW_FILE, model, data, scored, instances)
+    return Review(len(instances), bool(n_suggested), training is not None)
 
 
 def report_searches(result: Result, model: Any, metric: str) -> None:
@@ -115,4 +176,6 @@ def report_instances(result: Result, settings: dict[str, Any]) -> None:
 def sets_threshold(learner: Any) -> bool:
     """Whether a learner, or the first of some averaged ones, fits its own cuts or holds a learner that does."""
     first = getattr(learner, "models", [learner])[0]
+    if isinstance(first, Smoothed):
+        return sets_threshold(first.estimator)
     return isinstance(first, Auto | Thresholded) or first.without_cuts() is not first

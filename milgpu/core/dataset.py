@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from milgpu.core.alignment import by_bag_id, by_source_row, refuse_table_order
+from milgpu.core.annotations import ANNOTATION, annotations_of, with_annotations, without_annotations
 from milgpu.core.arrays import as_array, column_names, on_host
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.coding import Coding, refuse_doubtful
@@ -20,8 +21,28 @@ from milgpu.core.schema import Tiling
 from milgpu.core.targets import NAMES, Target, target_kind
 from milgpu.runtime.errors import InputError
 
-_PER_BAG = ("labels", "groups", "parts", "weights", "given_ids", "given_groups", "structures")
+_PER_BAG = ("labels", "groups", "parts", "weights", "subgroups", "given_ids", "given_groups", "structures")
 _PER_INSTANCE = ("instance_labels", "instance_ids", "source_bags", "source_instances")
+MOST_SUBGROUPS = 100
+
+
+class SourceTable(NamedTuple):
+    """What the features do not keep of the table that some bags were read from, so that a report can show their rows.
+
+    Attributes
+    ----------
+    cells : DataFrame
+        Its columns of text, and those that were left out. `Bags.source_rows` are positions in it, and its index is what
+        the user calls the rows.
+    columns : sequence of str
+        The names of all its columns, in order.
+    ignored : sequence of str
+        Those that the user has left out.
+    """
+
+    cells: Any
+    columns: Sequence[str]
+    ignored: Sequence[str]
 
 
 class Dataset:
@@ -59,11 +80,15 @@ class Dataset:
         As in `Bags.with_covariates`.
     positive : optional
         The label of the positive class, where the labels do not say. It travels with the bags.
+    annotations : array of shape (instances,), or a list of one array for each bag, optional
+        1, 0 or NaN. Unlike `instance_labels`, they are offered for training. They travel with the bags.
+    subgroups : array of shape (bags,), optional
+        Such as each bag's site. Figures are also given for each, and nothing else depends on them.
 
     Attributes
     ----------
     bags : Bags
-    labels, instance_labels, groups, coords, parts, weights, instance_ids : ndarray or None
+    labels, instance_labels, groups, coords, parts, weights, instance_ids, annotations, subgroups : ndarray or None
     given_ids : ndarray of shape (bags,) or None
         The bags' ids in the type that they had in a data frame.
     given_groups : ndarray of shape (bags,) or None
@@ -76,6 +101,7 @@ class Dataset:
         For each slide whose file says so, the size of its tiles, and its image.
     conformers : Path or None
         The SDF that holds the instances, under their `instance_ids`.
+    source_table : SourceTable or None
     """
 
     labels: np.ndarray | None = None
@@ -88,6 +114,8 @@ class Dataset:
     source_instances: np.ndarray | None = None
     tilings: dict[str, Tiling] | None = None
     conformers: Path | None = None
+    subgroups: np.ndarray | None = None
+    source_table: SourceTable | None = None
 
     def __init__(
         self,
@@ -105,6 +133,8 @@ class Dataset:
         target: str | None = None,
         covariates: Any = None,
         positive: Any = None,
+        annotations: ArrayLike | None = None,
+        subgroups: ArrayLike | None = None,
     ) -> None:
         if bag_ids is not None and isinstance(bags, list | tuple):
             bags = Bags.from_list(bags, ids=bag_ids)  # so that its errors name the bags
@@ -113,6 +143,7 @@ class Dataset:
             self.bags = self.bags.renamed(bag_ids, feature_names)
         if coords is not None:
             self.bags = self.bags.with_coords(coords)
+        self.bags = with_annotations(self.bags, annotations)
         if covariates is not None:
             self.bags = self.bags.with_covariates(covariates)
         if target is not None:
@@ -127,15 +158,24 @@ class Dataset:
         labels, groups, parts, weights = (_beside(values, bag_ids) for values in (labels, groups, parts, weights))
         self.labels = None if labels is None else as_labels(by_bag_id(labels, self.bags), self.bags.ids)
         self.groups = _one_for_each(by_bag_id(groups, self.bags, "groups"), n_bags, "groups", "bags")
+        subgroups = by_bag_id(_beside(subgroups, bag_ids), self.bags, "subgroups")
+        self.subgroups = _one_for_each(subgroups, n_bags, "subgroups", "bags")
         self.parts = _one_for_each(by_bag_id(parts, self.bags, "parts"), n_bags, "parts", "bags")
         self.weights = None if weights is None else as_weights(by_bag_id(weights, self.bags, "weights"), self.bags.ids)
         self.instance_labels = self._instance_labels(instance_labels)
         self.instance_ids = self._per_instance(instance_ids, "instance_ids")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Keep the bags' `coding` true to the labels, whichever is replaced. New features keep the old `coords`."""
-        if name == "bags" and hasattr(self, "bags") and "coords" not in value.stored_instance_attrs:
-            value = value.with_coords(self.coords) if np.array_equal(value.sizes, self.bags.sizes) else value
+        """Keep the bags' `coding` true to the labels, whichever is replaced.
+
+        New features keep the old positions and annotations.
+        """
+        if name == "bags" and hasattr(self, "bags") and np.array_equal(value.sizes, self.bags.sizes):
+            kept = [own for own in ("coords", ANNOTATION) if self.bags.has_instance_attr(own)]
+            if lacking := [own for own in kept if not value.has_instance_attr(own)]:
+                value = value.with_instance_attrs(**{own: self.bags.stored_instance_attrs[own] for own in lacking})
+        if name == "subgroups" and value is not None:
+            value = _as_subgroups(value)
         super().__setattr__(name, value)
         if name == "groups":
             self.given_groups = None
@@ -254,6 +294,30 @@ class Dataset:
         super().__setattr__("bags", self.bags.with_coords(values))
 
     @property
+    def coord_names(self) -> list[str]:
+        """The names of the columns of `coords`: the user's own, or else x, y and z."""
+        coords = self.coords
+        width = 0 if coords is None else coords.shape[1]
+        given = self.bags.schema.options.get("coords")
+        return given if isinstance(given, list) and len(given) == width else list("xyz"[:width])
+
+    @property
+    def annotations(self) -> np.ndarray | None:
+        """ndarray of shape (instances,), or None: the labels of instances that are offered for training, or NaN."""
+        annotations = annotations_of(self.bags)
+        return None if annotations is None else annotations.copy()
+
+    @annotations.setter
+    def annotations(self, values: ArrayLike | None) -> None:
+        super().__setattr__("bags", with_annotations(without_annotations(self.bags), values))
+
+    def rows_in_source(self, instances: np.ndarray) -> np.ndarray | None:
+        """What the user calls the rows of some instances: a file's row numbers, or a frame's index. None if unknown."""
+        if self.source_table is None or self.bags.source_rows is None:
+            return None
+        return self.source_table.cells.index[self.bags.source_rows[instances]].to_numpy()
+
+    @property
     def feature_names(self) -> list[str] | None:
         """The names of the features, if they are known."""
         return None if self.bags.schema.names is None else list(self.bags.schema.names)
@@ -262,7 +326,7 @@ class Dataset:
         return len(self.bags)
 
     def __repr__(self) -> str:
-        shown = ("labels", "instance_labels", "groups", "coords", "weights")
+        shown = ("labels", "instance_labels", "groups", "coords", "weights", "annotations", "subgroups")
         known = [name for name in shown if getattr(self, name) is not None]
         return f"Dataset({', '.join([repr(self.bags), *known])}{self._advice()})"
 
@@ -341,6 +405,18 @@ def labels_for(target: Target, bags: Bags, y: ArrayLike) -> np.ndarray:
     if labels.ndim > 1:
         raise InputError(f"{len(bags)} bags need one label each, got labels of shape {labels.shape}")
     return labels if bags.coding is None else bags.coding.in_terms_of(target, labels)
+
+
+def _as_subgroups(values: Any) -> np.ndarray:
+    """As text, which is "" where a bag has none."""
+    given = as_array(values)
+    names = np.where(is_unknown(given), "", given.astype(str))
+    if (count := len(np.unique(names))) > MOST_SUBGROUPS:
+        raise InputError(
+            f"there are {count:,} subgroups, and figures are given for at most {MOST_SUBGROUPS}; name a column with "
+            "fewer values, such as a band of ages in place of the age"
+        )
+    return names
 
 
 def _beside(values: Any, bag_ids: Any) -> Any:

@@ -17,7 +17,8 @@ _OPPOSITES = (
     ("inactive", "active"), ("absent", "present"),
 )  # fmt: skip
 _FLAG_PAIRS = (("0", "1"), ("-1", "1"), *_OPPOSITES)
-_YES_OR_NO = {word for pair in _OPPOSITES for word in pair}
+YES_OR_NO = (("0", "1"), *_OPPOSITES)  # as pairs of a no and its yes
+_WORDS_OF_PAIRS = {word for pair in _OPPOSITES for word in pair}
 _WHOLE = re.compile(r"[-+]?\d{1,15}(\.0*|,00?)?")  # of so few digits that a float holds them all
 _CODED = re.compile(r"([01]):\s*[^\W\d].*")  # as cBioPortal writes `0:LIVING` and `1:DECEASED`
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
@@ -292,7 +293,7 @@ def _is_word(text: str) -> bool:
     """Whether a text is an ordinary word, with capitals only where words have them, unlike `AaBb` or `CO`."""
     n_letters = len({letter for letter in text.casefold() if letter.isalpha()})
     has_usual_case = text in (text.lower(), text.upper(), text.capitalize(), text.title())
-    return has_usual_case and (n_letters >= 3 or text.casefold() in _YES_OR_NO)
+    return has_usual_case and (n_letters >= 3 or text.casefold() in _WORDS_OF_PAIRS)
 
 
 def folded(text: str) -> str:
@@ -347,7 +348,7 @@ def _are_one_class(spellings: list[str], shared: Any, keys: list[Any]) -> bool:
         are_whole = all(map(_WHOLE.fullmatch, spellings)) and all(key.is_integer() for key in keys)
         return are_whole and (len(keys) == 2 or not any(map(has_leading_zero, spellings)))
     if len(keys) == 1:  # as new data may have
-        return len(shared) > 1 and shared in _YES_OR_NO
+        return len(shared) > 1 and shared in _WORDS_OF_PAIRS
     has_opposite = any(_is_negative_of(shared, other) or _is_negative_of(other, shared) for other in keys)
     return has_opposite and as_number(shared) is None and (len(shared) > 1 or len(keys) == 2)
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,20 @@ ONE_SCALE = 1.15  # the most by which two scales differ; scanners' pixels at 40 
 # Beside an extraction's settings: the micrometres to a pixel of an image's tiles, and whether the image's size or range
 # had to be corrected for them. Features that state no scale were made without such corrections.
 OF_ONE_IMAGE = ("scale", "corrected")
+
+
+class ReviewColumns(NamedTuple):
+    """The columns that `review.csv` has of its own, whatever the data have."""
+
+    bag: str = "bag_id"
+    instance: str = "instance"
+    instance_id: str = "instance_id"
+    row: str = "row"
+    score: str = "score"
+    answer: str = "annotation"
+
+
+REVIEW = ReviewColumns()
 
 
 @storable("Schema")

@@ -15,6 +15,7 @@ from milgpu.core.bags import Bags
 from milgpu.core.covariates import Covariates
 from milgpu.core.dataset import Dataset, without_coding
 from milgpu.core.labels import (
+    YES_OR_NO,
     are_alike,
     as_flags,
     as_number,
@@ -178,6 +179,30 @@ def per_bag(values: np.ndarray, bags: Bags, what: str, fix: str) -> np.ndarray:
 def disagreement(bag: str, what: str, values: Collection[Any], fix: str) -> InputError:
     """The error for a bag whose rows give two `values` where it can have one."""
     return InputError(f"the rows of bag {bag} disagree on its {what} ({listed(values)}); {fix}")
+
+
+def as_annotations(texts: np.ndarray, rows: Sequence[Any], data: Dataset) -> np.ndarray:
+    """Answers as people type them, as 1, 0 and NaN: each is 1 or 0, a word such as yes or no, or a class of `data`.
+
+    `rows` are what the user calls the rows of `texts`.
+    """
+    coding = data.bags.coding
+    classes = coding.classes.tolist() if coding is not None and len(coding.classes) == 2 else []
+    distinct, inverse = np.unique(texts, return_inverse=True)
+    answers = np.full(len(distinct), np.nan, np.float32)
+    for number, text in enumerate(distinct.tolist()):
+        if not text or text == "-" or is_missing_label(text):  # a dash is as likely to mean "skipped" as "no"
+            continue
+        word = folded(text).replace(",", ".")
+        readings = {pair.index(own) for pair in YES_OR_NO for own in pair if are_alike(word, own)}
+        readings |= {code for code, name in enumerate(classes) if are_alike(word, name) or are_alike(text, name)}
+        if len(readings) != 1:
+            cell = f"row {rows[np.argmax(inverse == number)]} has the annotation {text!r}"
+            if readings:
+                raise InputError(f"{cell}, which as a class means the opposite; write true or false for {classes[1]!r}")
+            raise InputError(f"{cell}; write 1 or yes for a positive instance, 0 or no for another, or leave it blank")
+        answers[number] = readings.pop()
+    return answers[inverse]
 
 
 def warn_of_unknown_class(labels: np.ndarray | None) -> None:

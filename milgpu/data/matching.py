@@ -11,7 +11,7 @@ import torch
 from milgpu.core.arrays import column_names
 from milgpu.core.bags import Bags, BagsLike, as_bags
 from milgpu.core.schema import OF_HASHED, Schema, changes_since_training, find_name, level_hashes
-from milgpu.data.options import Options
+from milgpu.data.options import ROLES, Options
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 _BAG = "(bag)"  # a column that no user's frame has
@@ -101,6 +101,6 @@ def _read_frames(tables: list[Any] | tuple[Any, ...], schema: Schema) -> Bags:
         if odd:
             raise InputError(f"bags 0 and {number} must have the same columns, but one has {listed(odd)}")
     whole = pd.concat(frames).assign(**{_BAG: np.repeat(range(len(frames)), list(map(len, frames)))})
-    roles = [schema.options.get(role) for role in ("bag", "label", "instance_label", "group", "instance_id")]
+    roles = [schema.options.get(role) for role in (*ROLES, "instance_id", "annotation")]
     whole = whole.drop(columns=[name for name in roles if name], errors="ignore")
     return read_table(users_source(whole), Options.of({"like": schema, "bag": _BAG})).bags

@@ -19,8 +19,10 @@ ROLES = ("bag", "label", "instance_label", "group")
 DIALECT = ("delimiter", "decimal", "encoding", "sheet")  # the options that say how a table is written
 _CHOICES = {"dtype": (AUTO, "float32", "float64"), "dates": ORDERS, "bounds": ("drop", "exact")}
 _LISTS = ("ignore", "keep", "categorical", "coords", "split", "missing", "covariates")
+_OF_ONE_COLUMN = ("weight", "instance_id", "annotation", "subgroup")
 _OUTCOMES = ("time", "event", "censored", "label_columns")
 _OF_TARGET = ("target", *_OUTCOMES, "instance_label_columns", "covariates", "merge_groups")  # which a model remembers
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".parquet"}  # by which a name is a file's
 # Names for marks that are awkward on a command line.
 MARKS = {"dot": ".", "comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 
@@ -49,6 +51,8 @@ class Options:
     dtype: str = AUTO
     like: Schema | None = None
     weight: str | None = None
+    annotation: str | None = None
+    subgroup: str | None = None
     instance_id: str | None = None
     coords: Sequence[str] = ()
     split: Sequence[str] = ()
@@ -71,6 +75,7 @@ class Options:
     # `label` and `instance_label`, where they name several columns:
     label_columns: Sequence[str] = ()
     instance_label_columns: Sequence[str] = ()
+    annotation_tables: Sequence[Any] = ()  # `annotation`, where it names files or is a data frame
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -85,7 +90,7 @@ class Options:
         -------
         Options
         """
-        known = [field.name for field in fields(cls) if not field.name.endswith("_columns")]
+        known = [field.name for field in fields(cls) if not field.name.endswith(("_columns", "_tables"))]
         for name in given:
             if name not in known:
                 raise InputError(f"read has no option {name!r}; it has {', '.join(known)}")
@@ -96,6 +101,7 @@ class Options:
                 if len({str(name).casefold() for name in columns}) < len(columns):
                     raise InputError(f"{role}= names a column twice, among {listed(columns)}")
                 given |= {role: columns[0]} if len(columns) == 1 else {f"{role}_columns": columns}
+        given |= _annotation_options(given.pop("annotation", ()))
         options = {name: _normalised(name, value) for name, value in given.items()}
         if "like" in options:
             like = options["like"]
@@ -159,6 +165,10 @@ class Options:
         """The names of the column of weights: as given now, and as it was in training."""
         return tuple(name for name in (self.weight, self.remembered("weight")) if name)
 
+    def subgroup_column(self) -> str | None:
+        """The name of the column of subgroups: as given now, or else as it was in training."""
+        return self.subgroup or self.remembered("subgroup")
+
     def schema(self, names: Sequence[str] | None = None, levels: Any = None, **remembered: Any) -> Schema:
         """The schema of data that were read with these options.
 
@@ -175,11 +185,29 @@ class Options:
         Schema
         """
         own = {"dtype": self.dtype != AUTO and self.dtype, "weight": self.weight, "missing": list(self.missing)}
+        own["subgroup"] = self.subgroup_column()
         remembered = own | {"allow_overlap": bool(self.allow_overlap)} | self.of_target() | remembered
         options = {name: value for name, value in remembered.items() if value}
         if classes := self.remembered("classes"):
             options["classes"] = classes
         return Schema(None if names is None else tuple(names), levels or {}, self.impute, self.positive, options)
+
+
+def _annotation_options(given: Any) -> dict[str, Any]:
+    """What `annotation=` names, as a column of the data and as other tables."""
+    columns = []
+    tables = []
+    for one in given if isinstance(given, list | tuple) else [given]:
+        is_file = isinstance(one, str) and not TABLE_SUFFIXES.isdisjoint(Path(one.lower()).suffixes)
+        if isinstance(one, str | int) and not is_file:
+            columns.append(one)
+        elif is_file or isinstance(one, os.PathLike) or hasattr(one, "columns"):
+            tables.append(one)
+        else:
+            raise InputError("annotation= names a column, or tables such as review.csv; give values to data.annotations")
+    if len(columns) > 1:
+        raise InputError(f"annotation= takes one column, and any number of files; got the columns {listed(columns)}")
+    return {"annotation_tables": tuple(tables)} | ({"annotation": columns[0]} if columns else {})
 
 
 def _take_outcomes_of(like: Schema, options: dict[str, Any]) -> None:
@@ -226,7 +254,7 @@ def _normalised(name: str, value: Any) -> Any:
         if len(times) not in (1, 2):
             raise InputError("time= takes one column, or two: the time of the event, and that of the last follow-up")
         return times if len(times) == 2 else times[0]
-    if name in (*ROLES, "weight", "instance_id", "features", "sheet", "time", "event", "censored"):
+    if name in (*ROLES, *_OF_ONE_COLUMN, "features", "sheet", "time", "event", "censored"):
         if np.ndim(value):
             raise InputError(f"{name}= takes one name, not a {type(value).__name__}")
         return str(value)

@@ -19,6 +19,7 @@ from milgpu.data.leaks import check_covariates, without_label_copies
 from milgpu.data.opening import errors_named, table_format
 from milgpu.data.options import DIALECT, ROLES, Options
 from milgpu.data.public.download import sources
+from milgpu.data.reviews import with_reviews
 from milgpu.data.slides.reader import read_slides
 from milgpu.data.tables.reader import read_table
 from milgpu.data.tables.source import users_source
@@ -94,6 +95,12 @@ def read(path: Any, **options: Any) -> Dataset:
         for slides, an array of their files, or a folder.
     weight : str, optional
         The column with a weight for each bag, in the data or in `labels`. It is never guessed.
+    annotation : str, path or data frame, or a list of them, optional
+        Labels of a few instances, for training: a column that has 1, 0 or a blank in each row, or a run's `review.csv`
+        with some answers filled in. Of two answers for one instance, the later counts.
+    subgroup : str, optional
+        The column, in the data or in `labels`, by whose values the figures are also given, such as each bag's site.
+        It is no feature, unless `keep` or `covariates` names it too.
     split : str or list of str, optional
         The columns of given splits, in the data or in `labels`.
     labels : str, path or data frame, or a list of them, optional
@@ -163,7 +170,8 @@ def read(path: Any, **options: Any) -> Dataset:
         data = with_tables(data, given, FORMATS[format_name].takes)
     with _errors_named_after(None if are_slides else source):
         data = _finished(data, given, judges_features=not are_slides)  # theirs stay on disk
-        return digest.expanded(data) if digest and digested is not None else data
+        data = digest.expanded(data) if digest and digested is not None else data
+    return with_reviews(data, given.annotation_tables) if given.annotation_tables else data
 
 
 def _finished(data: Dataset, options: Options, judges_features: bool) -> Dataset:
@@ -173,6 +181,10 @@ def _finished(data: Dataset, options: Options, judges_features: bool) -> Dataset
         raise InputError(
             f"the covariates {listed(options.covariates)} need a table that has them; name it with labels="
         )
+    if options.subgroup and data.subgroups is None:
+        raise InputError(f"subgroup={options.subgroup!r} is a column neither of the data nor of a table of labels=")
+    if options.annotation and not data.bags.schema.options.get("annotation"):
+        raise InputError(f"these data have no column {options.annotation!r}; give annotation= a file, as review.csv")
     outcomes = {options.label, data.bags.schema.options.get("label"), *options.outcome_columns()}
     leaked = [name for name in options.covariates if any(find_name(name, [own]) for own in outcomes if own)]
     if leaked:

@@ -249,6 +249,11 @@ class LevelRows(NamedTuple):
     fold: np.ndarray
     probabilities: np.ndarray | None = None
 
+    def take(self, rows: np.ndarray) -> "LevelRows":
+        """Some of the rows."""
+        probabilities = None if self.probabilities is None else self.probabilities[rows]
+        return LevelRows(self.codes[rows], self.scores[rows], self.fold[rows], probabilities)
+
 
 class Repeat(NamedTuple):
     """The `LevelRows` of one repeat that have a label.

@@ -92,7 +92,7 @@ def reasons(model: BagClassifier, bags: BagsLike, of: Any = None, most_features:
 
     at_least(1).check("most_features", most_features)
     check_classifier(model)._check_fitted()
-    bags = as_bags(bags) if model.capabilities.through_fit else model._matched(bags)
+    bags = matched(model, as_bags(bags), compare=True)
     explainer = Explainer(model, bags, most_features)
     names = explainer.names
     is_sparse = isinstance(bags, SparseBags)
@@ -118,6 +118,11 @@ def reasons(model: BagClassifier, bags: BagsLike, of: Any = None, most_features:
         frame.attrs["baseline"] = float(explainer.baselines[columns[0]])
     frame.attrs["is_exact"] = explainer.is_exact
     return frame
+
+
+def matched(model: BagClassifier, bags: Bags, compare: bool = False) -> Bags:
+    """Some bags in a model's layout. With `compare`, it warns if they are far unlike its training bags."""
+    return bags if model.capabilities.through_fit else model._matched(bags, compare)
 
 
 def _column_of(model: BagClassifier, of: Any, n_columns: int) -> int:
@@ -180,7 +185,7 @@ class Explainer:
         self.model = model
         self.most_features = most_features
         self.is_exact = True
-        first = self._matched(model, bags.parts(np.zeros(1, np.int64), np.ones(1, np.int64)).loaded())
+        first = matched(model, bags.parts(np.zeros(1, np.int64), np.ones(1, np.int64)).loaded())
         n_columns = self.scores(first).shape[1]
         learners = (term.learner for column in range(n_columns) for term in _terms(model, column))
         learner = next(filter(_is_open, learners), None)
@@ -214,14 +219,10 @@ class Explainer:
     def _is_rounding(self, errors: np.ndarray, totals: np.ndarray) -> bool:
         return bool(np.abs(errors).max() <= ROUNDING * (np.abs(totals).max() + np.abs(self.baselines).max()))
 
-    @staticmethod
-    def _matched(model: BagClassifier, bags: Bags) -> Bags:
-        return bags if model.capabilities.through_fit else model._matched(bags, compare=False)
-
     def _of_term(self, term: _Term, singles: Bags) -> scipy.sparse.csr_array:
         learner = term.learner
-        typical = self._matched(learner, self.typical)
-        singles = _in_layout_of(typical, self._matched(learner, singles))
+        typical = matched(learner, self.typical)
+        singles = _in_layout_of(typical, matched(learner, singles))
         players = {name: number for number, name in enumerate(self.names)}
         player_of_feature = _player_of_feature(typical, players)
         baseline = self.scores(typical, learner)[0, term.column]

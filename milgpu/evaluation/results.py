@@ -1,7 +1,10 @@
 """Held-out predictions, their metrics, and their tables."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -9,6 +12,7 @@ import numpy as np
 from milgpu.core.dataset import Dataset
 from milgpu.core.rules import at_least
 from milgpu.core.targets import Target, target_of_classes, target_of_scores
+from milgpu.evaluation.decisions import operating_point, subgroup_figures
 from milgpu.evaluation.out_of_fold import HeldOut, LevelRows, defined_values, without_labels
 from milgpu.runtime import monitor
 from milgpu.runtime.errors import InputError, listed
@@ -140,12 +144,15 @@ class Result:
     classes : ndarray of shape (classes,)
         Empty for a target other than classes.
     repeats : int
+    learner : BagClassifier or None
+        The one that was cross-validated, or the model that was evaluated.
     """
 
     data: Dataset = field(repr=False)
     classes: np.ndarray
     folds: list[Fold] = field(repr=False)
     repeats: int = 1
+    learner: "BagClassifier | None" = field(default=None, repr=False)
     metrics: dict[str, float] = field(init=False)
     fold_metrics: list[dict[str, float]] = field(init=False, repr=False)
 
@@ -275,6 +282,59 @@ class Result:
             del frame["fold"]
         return frame.drop(columns=unlabelled_columns(self, level))
 
+    def to_html(self, path: str | os.PathLike[str], model: "BagClassifier | None" = None) -> None:
+        """Write the page that a run has as `report.html`: one file, for someone who did not train the model.
+
+        It shows the top instances as they are in your data, so hand it only to those who may see the data.
+
+        Parameters
+        ----------
+        path : str or path
+        model : BagClassifier, optional
+            Gives the top instances' reasons. By default the folds' models do, if they were kept.
+        """
+        # The page is built on this module, so it is found by its name, and not imported.
+        resolve_name("milgpu.report.page:write_page")(Path(path).expanduser(), self, model)
+
+    def operating_point(self) -> dict[str, Any] | None:
+        """What a `Thresholded` learner was asked for, and what it reached on the held-out bags.
+
+        Returns
+        -------
+        dict or None
+            Its "method" and "level"; and the bags' "recall", "precision" and share flagged, which is "budget", as far
+            as their labels tell. None if the learner has no operating point.
+        """
+        return operating_point(self.learner, self.held_out)
+
+    def by_subgroup(self, resamples: int = 200, seed: int | None = 0) -> "pd.DataFrame":
+        """The figures of each of the data's `subgroups`, as in a run's `subgroups.csv`.
+
+        Parameters
+        ----------
+        resamples : int
+        seed : int or None
+            For the interval of the main metric. With 0 resamples there is none.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by subgroup: the number of its `bags`, each metric, and the main metric's 95% interval, as in
+            `bag_auc_low` and `bag_auc_high`. Two classes also have `positive_bags`, `flagged_bags` and `bag_precision`.
+        """
+        import pandas as pd
+
+        if self.data.subgroups is None:
+            raise InputError("the data have no subgroups; name their column with subgroup=, or give Dataset subgroups=")
+        return pd.DataFrame(self.subgroup_rows(resamples, seed)).set_index("subgroup")
+
+    def subgroup_rows(self, resamples: int, seed: int | None) -> list[dict[str, Any]]:
+        """The rows of `by_subgroup`; none if the data have no subgroups."""
+        if self.data.subgroups is None:
+            return []
+        tested = np.concatenate([fold.test for fold in self.folds])
+        return subgroup_figures(self.held_out(), self.data.subgroups, tested, self.data.bags.sizes, resamples, seed)
+
 
 class Predictions(NamedTuple):
     """Those of one level and one repeat. Each array has a row for each held-out bag, instance or group.
@@ -297,6 +357,10 @@ class Predictions(NamedTuple):
         """Some of the rows."""
         scores = {kind: values[rows] for kind, values in self.scores.items()}
         return Predictions(self.indices[rows], self.folds[rows], self.codes[rows], scores)
+
+    def once_each(self) -> "Predictions":
+        """In the order of the data. What several folds hold out has its first scores."""
+        return self.take(np.unique(self.indices, return_index=True)[1])
 
 
 def join_folds(result: Result, level: str, repeat: int) -> Predictions:

@@ -12,7 +12,7 @@ from milgpu.learners.base.classifier import BagClassifier, check_classifier
 WIDTH = 0.7  # the standard deviation of the logarithm of a suggested instance's rank
 
 
-def suggest(model: BagClassifier, data: Dataset | BagsLike, n: int, random_state: int | None = 0) -> np.ndarray:
+def suggest(model: BagClassifier, data: "Dataset | BagsLike", n: int, random_state: int | None = 0) -> np.ndarray:
     """Choose the instances whose labels would help a model most.
 
     The instances of a negative bag are known to be negative already, so they come from the positive bags. Those are

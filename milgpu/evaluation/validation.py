@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
+from milgpu.core.annotations import ANNOTATION, is_annotated
 from milgpu.core.arrays import as_array
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
@@ -75,7 +76,8 @@ def cross_validate(
     learner : BagClassifier
         A `BagSearchCV` makes this a nested search.
     data : Dataset
-        Its groups stay together, in inner folds too, as do copies of a bag. Its weights reach every fit.
+        Its groups stay together, in inner folds too, as do copies of a bag. Its weights reach every fit, and its
+        annotations the fits that train on their bags. Annotated instances are left out of the instances' metrics.
     cv : int, list of (train, test) bag indices, scikit-learn splitter, or "given"
         A number gives stratified folds, and "given" takes the splits in `data.parts`.
     repeats : int
@@ -122,7 +124,7 @@ def cross_validate(
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
-    return Result(data, target.class_names, folds, repeats)
+    return Result(data, target.class_names, folds, repeats, learner)
 
 
 def _with_tied_groups(data: Dataset, bags: Bags, verbose: bool = True) -> tuple[Dataset, list[np.ndarray]]:
@@ -325,7 +327,7 @@ def evaluate(model: BagClassifier, data: Dataset) -> Result:
     measured = _in_measured_groups(data, truth["bag"]) if has_groups else None
     everything = np.arange(len(data))
     fold = _fold(data, target, truth, everything, _scores_of_fold(model, bags, everything), measured)
-    return Result(data, target.class_names, [fold])
+    return Result(data, target.class_names, [fold], learner=model)
 
 
 def fit_on(learner: BagClassifier, data: Dataset, validation: np.ndarray | None = None) -> BagClassifier:
@@ -388,7 +390,7 @@ def label_codes(data: Dataset, target: Target) -> dict[str, np.ndarray]:
 
 
 def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
-    """The codes of all the labels at each level."""
+    """The codes of all the labels at each level. That of an annotated instance counts as unknown."""
     data = data.in_terms_of(target)
     truth = {"bag": target.unknown(len(data)), "instance": target.unknown(data.bags.n_instances)}
     columns = data.bags.schema.label_columns
@@ -396,6 +398,8 @@ def _truth(data: Dataset, target: Target) -> dict[str, np.ndarray]:
         truth["bag"] = target.encode(target.in_own_order(data.labels, columns), "bag label")
     if data.instance_labels is not None:
         truth["instance"] = target.encode_instances(target.in_own_order(data.instance_labels, columns))
+        if data.bags.has_instance_attr(ANNOTATION):  # they were chosen by a model's scores, and are no fair sample
+            truth["instance"] = np.where(is_annotated(data.bags), target.unknown(1).T, truth["instance"].T).T
     return truth
 
 

@@ -367,8 +367,8 @@ def _check_takes_annotations(job: Job, bags: Bags) -> None:
         return
     if not job.learner.capabilities.annotations:
         raise InputError(
-            f"{type(job.learner).__name__} does not take annotations; leave them out (dataset.annotation), or use a "
-            "learner that scores each instance by itself, such as boosted_trees, milr, sil or abmil"
+            f"{type(job.learner).__name__} does not take annotations; leave them out (dataset.annotation), or use "
+            "another learner, such as auto, boosted_trees, milr or abmil"
         )
     target = job.learner.target_of(bags, as_labels(job.labels, bags.ids[job.train]))
     check_target(target, "the annotations (dataset.annotation)")

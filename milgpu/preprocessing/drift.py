@@ -189,6 +189,12 @@ def seen_bags(model: Any, bags: Bags) -> np.ndarray:
     return is_seen & (is_seen.sum() > by_chance + 3 * np.sqrt(by_chance))
 
 
+def n_training_bags(model: Any) -> int:
+    """The number of different bags that a fitted model was trained on; 0 if it has no record of them."""
+    records = [learner.training_bags_.digests for learner in _learners_in(model)]
+    return len(np.unique(np.concatenate(records))) if records else 0
+
+
 def warn_if_seen(model: Any, bags: Bags) -> None:
     """Say how many of some bags are `seen_bags`, if any are."""
     is_seen = seen_bags(model, bags)

@@ -28,10 +28,13 @@ LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "pandas", "numba", "ligh
 # Settings that leave a run's held-out scores as they are, but for rounding.
 BESIDE_THE_SCORES = (
     *("resamples", "importance", "embeddings", "heatmaps", "top_tiles", "geojson", "slide_mpp", "best_conformers"),
-    *("checkpoint_seconds", "cv.keep_models", "dataset.cache_mb", "dataset.copy_to", "imports"),
+    *("checkpoint_seconds", "cv.keep_models", "dataset.cache_mb", "dataset.copy_to", "imports", "review", "suggest"),
 )
 # Settings that name files, whose content counts in their place.
-LOCATIONS = ("dataset.path", "dataset.test_path", "dataset.labels", "dataset.test_labels", "learner.init_from", "model")
+LOCATIONS = (
+    *("dataset.path", "dataset.test_path", "dataset.labels", "dataset.test_labels", "dataset.annotation"),
+    *("learner.init_from", "model"),
+)
 OF_THE_SEED = ("random_state", "candidates")  # parameters in which the runs of one method differ
 
 

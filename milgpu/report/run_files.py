@@ -66,6 +66,8 @@ def write_run(folder: Path, result: Result, about: Mapping[str, Any], held_out: 
         halves = risk_groups(result)
         test = halves.test()._asdict() | {"hazard_ratio": halves.hazard_ratio()}
         facts["log_rank"] = {name: value for name, value in test.items() if math.isfinite(value)}
+    if point := result.operating_point():
+        facts["operating_point"] = point
     if result.baselines:
         facts["baselines"] = {level: values.tolist() for level, values in result.baselines.items()}
     write_json(folder / "run.json", facts)
@@ -86,6 +88,12 @@ def _write_predictions(path: Path, result: Result, level: str, held_out: bool) -
     header = [name for name in first_block if name not in omitted]
     rows_by_block = (rows_of_columns({name: block[name] for name in header}) for block in chain([first_block], blocks))
     write_csv(path, header, chain.from_iterable(rows_by_block))
+
+
+def write_subgroups(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write `Result.subgroup_rows`. A figure that a subgroup lacks is an empty cell."""
+    names = list(dict.fromkeys(chain.from_iterable(sorted(rows, key=len, reverse=True))))
+    write_csv(path, names, ([_cell(row.get(name)) for name in names] for row in rows))
 
 
 def _write_fold_metrics(path: Path, fold_metrics: Sequence[Mapping[str, float]]) -> None:
@@ -144,9 +152,9 @@ def rows_of_columns(columns: Mapping[str, np.ndarray]) -> Iterator[tuple[Any, ..
     return zip(*(column.tolist() for column in columns.values()), strict=True)
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Write a header and rows as a UTF-8 CSV file, whole or not at all."""
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], encoding: str = "utf-8") -> None:
+    """Write a header and rows as a CSV file, whole or not at all."""
+    with replacing(path) as temporary, temporary.open("w", encoding=encoding, newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
         writer.writerows(rows)

@@ -20,6 +20,10 @@ MOVING = "incomplete"  # takes the place of the number until the last file has m
 MODEL = "model.safetensors"
 FOLD_MODELS = "fold_models"
 FIGURES = "report_figures"
+PAGE = "report.html"  # of a run, and of `compare`
+PAGE_BESIDE_COMPARISON = "run_report.html"  # where a run's page goes if `compare` writes into its folder
+RUN_PAGE_HEADER = "<!doctype html><!-- the page of a milgpu run -->"
+REVIEW_FILE = "review.csv"
 EVENTS = "events.out.tfevents.*"
 # TensorBoard reads every file below its folder that has the first word in its name, so earlier runs get the second.
 SHOWN_AND_HIDDEN = (".tfevents.", ".hidden.")
@@ -36,6 +40,10 @@ _OF_A_RUN = (
     "bags.csv",
     "instances.csv",
     "by_group.csv",
+    "subgroups.csv",
+    REVIEW_FILE,
+    PAGE,
+    PAGE_BESIDE_COMPARISON,
     "kaplan_meier.png",
     "true_and_predicted.png",
     "reliability.png",
@@ -50,7 +58,7 @@ _PLOTS = ("figure_1.png", "sample_complexity.png", "instance_accuracy.png", "ins
 RESULTS: dict[str, tuple[str, ...]] = {
     "train": (*_OF_A_RUN, "folds.csv", "search.csv", "search.png", "leaderboard.csv", "model.txt", FOLD_MODELS, MODEL),
     "predict": _OF_A_RUN,
-    "compare": ("report.html", "results.csv", "differences.csv", "tables.tex", FIGURES),
+    "compare": (PAGE, "results.csv", "differences.csv", "tables.tex", FIGURES),
     "study": ("report.md", "summary.json", "results.csv", "correlations.csv", *_PLOTS),
     "extract": (),
 }
@@ -151,6 +159,8 @@ def make_room(
     for place in (folder, folder / "slides", folder / FOLD_MODELS, folder / FIGURES):
         for half_written in place.glob(".*.????????.part"):
             half_written.unlink()
+    if command == "compare" and _is_a_runs_page(folder / PAGE):
+        (folder / PAGE).rename(folder / PAGE_BESIDE_COMPARISON)
 
     moving = folder / EARLIER / MOVING
     results = _earlier_results(folder, command)
@@ -164,7 +174,8 @@ def make_room(
     found = {path for pattern in patterns if not (resumes and pattern == EVENTS) for path in folder.glob(pattern)}
     logs = sorted(found | {folder / name for name in records if (folder / name).exists()})
     is_a_runs = any(path.suffix == ".log" for path in logs) or folder / "run.json" in results or moving.exists()
-    if not is_a_runs:
+    is_a_comparisons = results == [folder / PAGE] and (folder / "compare.log").exists()
+    if not (is_a_runs or is_a_comparisons):
         raise InputError(
             f"this run would write over {results[0]}, which no run of it wrote; choose another hydra.run.dir"
         )
@@ -197,6 +208,10 @@ def _earlier_results(folder: Path, command: str) -> list[Path]:
         for table in _slide_tables(folder):
             paths += [table.with_suffix(".png"), table.with_suffix(".geojson"), table]
     return list(filter(os.path.lexists, paths))
+
+
+def _is_a_runs_page(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(RUN_PAGE_HEADER.encode())
 
 
 def _slide_tables(folder: Path) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from milgpu.core.annotations import is_annotated
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.core.metrics import auc_within_folds, defined_mean
@@ -111,6 +112,8 @@ def describe(data: Dataset, target: Target) -> str:
     if data.instance_labels is not None:
         n_labelled = (~is_unknown(data.instance_labels)).sum()
         instances += f" ({n_labelled:,} labelled)"
+    if n_annotated := is_annotated(data.bags).sum():
+        instances += f" ({n_annotated:,} annotated)"
     counts = [bags, instances, f"{data.bags.n_features:,} features"]
     if data.bags.covariates is not None:
         gaps = np.isnan(data.bags.covariates.values).any(1).sum()
@@ -123,6 +126,12 @@ def describe(data: Dataset, target: Target) -> str:
     return "data: " + ", ".join(counts)
 
 
+def smoothing(model: Any) -> str:
+    """One line for the log on what a fitted `Smoothed` has found and done."""
+    done = f"are smoothed by {model.amount_:.2f}" if model.amount_ else "are not smoothed"
+    return f"positions: the scores of neighbours have a correlation of {model.likeness_:.2f}, and {done}"
+
+
 def parameters(values: Mapping[str, Any]) -> str:
     """Parameters as "C=0.316, kernel=rbf", with floats to three significant digits."""
     shown = {name: f"{value:.3g}" if isinstance(value, float) else value for name, value in values.items()}
@@ -131,6 +140,11 @@ def parameters(values: Mapping[str, Any]) -> str:
 
 def table(result: Result, intervals: Mapping[str, tuple[float, float]]) -> str:
     """A text table of each metric at each level with labels, with any interval, and the folds' mean and spread."""
+    return aligned(table_rows(result, intervals))
+
+
+def table_rows(result: Result, intervals: Mapping[str, tuple[float, float]]) -> list[list[str]]:
+    """The cells of `table`, with its header first."""
     metrics = result.metrics
     measures = list(result.target.all_metrics if result.has_probabilities else result.target.metrics)
     columns = [["", *measures]]
@@ -145,7 +159,7 @@ def table(result: Result, intervals: Mapping[str, tuple[float, float]]) -> str:
             columns.append(["95% interval", *ranges])
         if len(result.folds) > 1:
             columns.append(["fold mean (sd)", *(_spread_cell(metrics, name) for name in names)])
-    return aligned([list(row) for row in zip(*columns, strict=True)])
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def notes(result: Result) -> list[str]:
@@ -168,6 +182,10 @@ def notes(result: Result) -> list[str]:
         lines.append(SKEWED_FOLDS)
     if "bag_c_index" in result.metrics:
         lines.append(f"high against low risk: {risk_groups(result).summary()}")
+    if point := result.operating_point():
+        reached = ", ".join(f"{name} {point[name]:.3f}" for name in ("recall", "precision") if name in point)
+        flagged = f"{point['budget']:.1%} of the bags are flagged"
+        lines.append(f"wanted a {point['method']} of {point['level']:g}: {flagged}{reached and ', with '}{reached}")
     return lines
 
 

@@ -23,6 +23,7 @@ import torch
 from sklearn.base import BaseEstimator
 from torch.utils.hooks import RemovableHandle
 
+from milgpu.core.annotations import annotations_of
 from milgpu.core.bags import Bags
 from milgpu.core.dataset import Dataset
 from milgpu.core.lazy import LazyBags
@@ -85,7 +86,7 @@ def _plain(value: Any, coarse: bool) -> Any:
         return [value.shape, hashlib.sha256(np.ascontiguousarray(value, "<f8").data).hexdigest()]
     if isinstance(value, Bags):
         digest = value.coarse_digest() if coarse and isinstance(value, LazyBags) else value.digest()
-        newer = [value.schema.target, value.covariates and value.covariates.values]
+        newer = [value.schema.target, value.covariates and value.covariates.values, annotations_of(value)]
         newer = [part for part in newer if part is not None]
         return _plain([value.sizes, digest, value.schema.impute, value.schema.positive, *newer], coarse)
     if isinstance(value, Dataset):

@@ -11,17 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from milgpu.core.dataset import Dataset
-from milgpu.core.labels import are_alike, as_number, as_weights, same_label
+from milgpu.core.labels import are_alike, as_number, as_weights, same_label, usual_levels
 from milgpu.core.schema import find_name
 from milgpu.core.ties import first_equal
 from milgpu.data.assembly import disagreement, first_known, has_all, with_covariates
 from milgpu.data.cohorts.patients import fill_missing_groups, may_be_groups, with_bag_columns
+from milgpu.data.numbers import MISSING
 from milgpu.data.options import Options
 from milgpu.runtime.errors import InputError, listed
 
 LABEL = ("label", "")
 GROUP = ("group", "")
 WEIGHT = ("weight", "")
+SUBGROUP = ("subgroup", "")
 
 
 @dataclass
@@ -33,8 +35,8 @@ class BagTable:
     ids : ndarray
         Each row's bag.
     columns : dict of (role, name) to ndarray
-        `LABEL`, `GROUP` and `WEIGHT`; each row's part in each "split"; each "value" of an outcome or a covariate; and
-        any "other" column, which may turn out to tie bags together.
+        `LABEL`, `GROUP`, `WEIGHT` and `SUBGROUP`; each row's part in each "split"; each "value" of an outcome or a
+        covariate; and any "other" column, which may turn out to tie bags together.
     names : dict of str to str
         The user's column that was taken for each role.
     lists_patients : bool
@@ -74,7 +76,7 @@ class BagTable:
         return replace(self, ids=self.ids[rows], columns={key: texts[rows] for key, texts in self.columns.items()})
 
     def fill(self, data: Dataset, options: Options) -> None:
-        """Give `data`, which has a bag for each row, its covariates, groups, splits and weights."""
+        """Give `data`, which has a bag for each row, its covariates, groups, splits, weights and subgroups."""
         if has_all(self.of("value"), options.covariates):
             data.bags = with_covariates(data.bags, self.of("value"), options)
         if GROUP in self.columns:
@@ -83,6 +85,10 @@ class BagTable:
             data.parts = np.stack(list(self.of("split").values()), 1)
         if WEIGHT in self.columns:
             data.weights = as_weights(list(map(_weight, self.ids, self.columns[WEIGHT].tolist())), self.ids)
+        if SUBGROUP in self.columns:
+            texts = self.columns[SUBGROUP].tolist()
+            levels = usual_levels(text for text in dict.fromkeys(texts) if text not in MISSING)
+            data.subgroups = np.array([levels.get(text, "") for text in texts])
         if options.like is None:
             with_bag_columns(data, self.of("other"), self.ids)
 

@@ -106,7 +106,8 @@ class Cohort:
             self.unlisted = set(np.delete(match.ids, match.bags).tolist())
             if GROUP not in self.table.columns:
                 self.table.names = table.names
-            self._add(table, match, ("label", "value", "weight", "other") if LABEL in table.columns else ("value",))
+            with_labels = ("label", "weight", "other") if LABEL in table.columns else ()
+            self._add(table, match, (*with_labels, "value", "subgroup"))
         if options.merge_groups:
             self._share_labels()
 

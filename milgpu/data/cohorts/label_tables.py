@@ -18,7 +18,7 @@ import pandas as pd
 from milgpu.core.labels import same_label
 from milgpu.core.schema import plain
 from milgpu.data.assembly import has_all, is_labelled
-from milgpu.data.cohorts.bag_table import LABEL, WEIGHT, BagTable
+from milgpu.data.cohorts.bag_table import LABEL, SUBGROUP, WEIGHT, BagTable
 from milgpu.data.cohorts.given_splits import PARTS, as_flags, holds_parts, is_split_name, part_named, read_splits
 from milgpu.data.cohorts.ids import slide_id
 from milgpu.data.cohorts.patients import group_columns, without_placeholders
@@ -26,7 +26,7 @@ from milgpu.data.formats import delimited, parquet, xlsx
 from milgpu.data.opening import errors_named, table_format
 from milgpu.data.options import Options
 from milgpu.data.tables.columns import Table, as_texts
-from milgpu.data.tables.roles import USUAL, find_cells, find_roles, free_columns
+from milgpu.data.tables.roles import USUAL, find_cells, find_roles, find_subgroup, free_columns
 from milgpu.data.tables.source import Source, frame_source, users_source
 from milgpu.runtime.errors import InputError, listed
 from milgpu.runtime.files import existing_file
@@ -183,7 +183,8 @@ def _from_rows(sheet: Table, options: Options, matches: Matches, is_split_table:
     is_all_that_is_left = "label" in roles or is_split_table
     guess = _guess_bags(sheet, roles.get("bag"), options, others, groups, is_all_that_is_left)
     roles["bag"] = _matching_bags(sheet, guess, options, others, groups, matches)
-    left = [index for index in others if source.columns[index] and index != roles["bag"]]
+    subgroup = find_subgroup(source, options)
+    left = [index for index in others if source.columns[index] and index not in (roles["bag"], subgroup)]
     if len(left) == 1 and set(groups) <= {roles["bag"]} and not is_split_table and not options.outcome_columns():
         roles.setdefault("label", left[0])
 
@@ -205,6 +206,8 @@ def _from_rows(sheet: Table, options: Options, matches: Matches, is_split_table:
         table.add_groups(patients, options)
     if "weight" in roles:
         table.columns[WEIGHT] = sheet.weights(roles["weight"], options.decimal)
+    if subgroup is not None:
+        table.columns[SUBGROUP] = sheet.texts(subgroup)
     unused = [index for index in others if index not in roles.values() and source.columns[index] not in sheet.disputes]
     table.add("other", texts(unused[:MOST_SUSPECTS]))
     if takes_splits:

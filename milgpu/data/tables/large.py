@@ -295,4 +295,4 @@ def _with_rows(data: Dataset, rows: _RowFile, starts: np.ndarray, lengths: np.nd
     if data.source_instances is not None:  # of bags that were merged
         sizes = np.add.reduceat(lengths, np.flatnonzero(data.source_instances == 0))
         repeated["source_instances"] = row_ranges(np.zeros_like(sizes), sizes)
-    return data._replaced(bags=bags, **repeated)
+    return data._replaced(bags=bags, source_table=None, **repeated)

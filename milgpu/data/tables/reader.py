@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import torch
 
 from milgpu.core.bags import Bags
-from milgpu.core.dataset import Dataset
+from milgpu.core.dataset import Dataset, SourceTable
 from milgpu.core.labels import is_unknown
 from milgpu.core.schema import OF_HASHED, OF_STAMPS, find_name, level_hashes, simplified
 from milgpu.data import dates
@@ -23,6 +23,7 @@ from milgpu.data.assembly import (
     FEWEST_TO_JUDGE,
     FOR_UNLABELLED,
     Cells,
+    as_annotations,
     assemble,
     flag_columns,
     from_row_labels,
@@ -33,7 +34,7 @@ from milgpu.data.assembly import (
     typed_labels,
     warn_left_out,
 )
-from milgpu.data.cohorts.bag_table import GROUP, WEIGHT, BagTable, Match
+from milgpu.data.cohorts.bag_table import GROUP, SUBGROUP, WEIGHT, BagTable, Match
 from milgpu.data.cohorts.given_splits import PARTS, holds_parts, read_splits
 from milgpu.data.cohorts.patients import is_group_name, without_placeholders
 from milgpu.data.leaks import warn_of_columns_left_out
@@ -49,6 +50,7 @@ from milgpu.runtime.limits import MOST_LEVELS, check_fits
 log = logging.getLogger(__name__)
 BLOCK_CELLS = 2**17  # that are turned from columns into rows at a time
 USUAL_LEVELS = 100  # the most that are one-hot coded, unless the column is declared to be categorical
+MOST_KEPT = 40  # columns of text, which a report shows
 Columns = dict[str, pa.ChunkedArray | Texts]  # numbers or text, by name
 
 
@@ -101,6 +103,8 @@ class Rows(Table):
     ----------
     order : ndarray of shape (instances,)
         The frame's rows, bag by bag.
+    with_bags : DataFrame
+        Also the rows that are skipped. `bags.source_rows` are positions in it.
     bags : Bags
         With a placeholder for their features.
     match : Match
@@ -118,6 +122,7 @@ class Rows(Table):
         if not bag_ids.values:
             raise InputError("it has a header but no rows")
         has_bag = bag_ids.codes >= 0
+        self.with_bags = frame if has_bag.all() else frame[has_bag]
         skips = options.skip_unlabelled and not options.labels  # a table of labels decides later
         wanted = has_bag & self._in_labelled_bag(bag_ids) if skips else has_bag
         if not wanted.all():
@@ -242,6 +247,7 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
         **taken,
         dtype=x.dtype.name,
         ignore=[name for name in ignore if name not in taken.values()],
+        hidden=list(dict.fromkeys([*rows.options.ignore, *rows.options.remembered("hidden", ())])),
         coords=[rows.names[index] for index in layout.coords],
         joined_spellings=rows.options.remembered("joined_spellings", undeclared),
         dates=rows.options.dates or next(filter(None, features.orders.values()), None),
@@ -253,7 +259,22 @@ def _from_frame(rows: Rows, layout: Layout, decimal: str, row_labels: bool) -> D
     log.info("took %s, and %d features (%s)", roles or "no role", len(names), listed(names, 3))
     data.bags = rows.bags.with_features(torch.from_numpy(x), schema).with_coords(coords)
     table.fill(data, rows.options)
+    if "annotation" in layout.roles:
+        data.annotations = as_annotations(rows.texts(layout.roles["annotation"]), rows.frame.index, data)[rows.order]
+    data.source_table = _source_table(rows, features)
     return data
+
+
+def _source_table(rows: Rows, features: Features) -> SourceTable:
+    """The columns that cannot be read off the features, the labels or the ids."""
+    layout = rows.layout
+    known = {*layout.roles.values(), *layout.coords, *layout.of_instances.values(), *rows.source.absent}
+    numeric = {name for name, column in features.columns.items() if not isinstance(column, Texts)}
+    kept = [index for index, name in enumerate(rows.names) if name and index not in known and name not in numeric]
+    kept = sorted(kept, key=lambda index: index in layout.ignored)[:MOST_KEPT]
+    cells = rows.with_bags[kept].set_axis([rows.names[index] for index in kept], axis=1)
+    ignored = rows.source.find_all([*rows.options.ignore, *rows.options.remembered("hidden", ())])
+    return SourceTable(cells, list(rows.names), [rows.names[index] for index in sorted(ignored)])
 
 
 def _with_labels(rows: Rows, cells: Cells, row_labels: bool) -> Dataset:
@@ -281,7 +302,7 @@ def _with_labels(rows: Rows, cells: Cells, row_labels: bool) -> Dataset:
 def _feature_columns(rows: Rows, decimal: str, used: list[str]) -> Features:
     """The columns of features, which are not those `used` otherwise."""
     layout = rows.layout
-    ids = [rows.names[index] for index in layout.ids if rows.names[index] not in used]
+    ids = [rows.names[index] for index in layout.ids if rows.names[index] not in used and index != layout.subgroup]
     features = Features(left_out=dict.fromkeys(ids, "is named like an id"))
     for index in [index for index in layout.features if rows.names[index] not in used]:
         name = rows.names[index]
@@ -344,6 +365,9 @@ def _bag_table(rows: Rows, decimal: str) -> tuple[BagTable, list[str]]:
     table.add("value", {name: rows.match.per_bag(texts, "value", name) for name, texts in rows.values().items()})
     if "weight" in rows.roles:
         table.columns[WEIGHT] = rows.match.per_bag(rows.weights(rows.roles["weight"], decimal), "weight")
+    if rows.layout.subgroup is not None:
+        fix = "name a column that has one value for each bag"
+        table.columns[SUBGROUP] = rows.match.per_bag(rows.texts(rows.layout.subgroup), "subgroup", fix=fix)
     if rows.options.like is None and rows.options.group is None:
         table.add("other", _repeated_ids(rows, used))
     return table, [*used, *table.of("other")]

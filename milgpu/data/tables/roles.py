@@ -83,6 +83,12 @@ def find_roles(source: Source, options: Options, roles: tuple[str, ...] = ROLES)
     return found
 
 
+def find_subgroup(source: Source, options: Options) -> int | None:
+    """The column of the subgroups, if this table has it. Another one may."""
+    name = options.subgroup_column()
+    return source.find(name) if name else None
+
+
 def find_cells(source: Source, options: Options, is_needed: bool = True) -> dict[str, int]:
     """The indices of the outcomes and the covariates, by their names in the options."""
     option = "time, event or censored" if options.time else "label"
@@ -120,6 +126,8 @@ class Layout:
     Attributes
     ----------
     roles : dict of str to int
+    subgroup : int or None
+        It is no feature unless it is `trusted`, and may have a role besides.
     groups, splits : list of int
         The columns that could hold the groups, and given splits. Their values decide.
     coords, features : list of int
@@ -138,7 +146,7 @@ class Layout:
         names = source.columns
         if options.labels is not None:
             options = replace(options, label=None, **present(source, options, "group", "weight", "split", "ignore"))
-        self.roles = find_roles(source, options, (*ROLES, "weight", "instance_id"))
+        self.roles = find_roles(source, options, (*ROLES, "weight", "instance_id", "annotation"))
         free = free_columns(source, options, self.roles)
         self.groups = [self.roles.pop("group")] if "group" in self.roles else group_columns(free)
         self.splits = [source.require(name, "split") for name in options.split]
@@ -176,6 +184,9 @@ class Layout:
             log.info("left out, since it has no name: column %s", ", ".join(unnamed))
         left_out = {*self.ids, *source.absent}
         self.features = [index for index in others if index not in left_out and names[index]]
+        self.subgroup = find_subgroup(source, options)
+        if self.subgroup in self.features and self.subgroup not in self.trusted:
+            self.features.remove(self.subgroup)
         if not self.splits and not options.splits:
             self.splits = [index for index in self.features if index in free and is_split_name(names[index])]
         if source.stated_features is not None:

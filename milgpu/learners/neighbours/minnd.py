@@ -10,7 +10,7 @@ from torch import Tensor
 from milgpu.core.bags import Bags
 from milgpu.core.rules import POSITIVE, at_least
 from milgpu.core.segments import bag_sum
-from milgpu.learners.base import Learner, parameter, with_parameters
+from milgpu.learners.base import Capabilities, Learner, parameter, with_parameters
 from milgpu.learners.summaries import bag_moments, feature_variance
 from milgpu.runtime import monitor
 from milgpu.solvers.distances import at_most, metric, powers, row_blocks
@@ -65,6 +65,8 @@ class MINND(Learner):
         "one, or one in which a feature is constant, would be infinitely far from everything.",
     )
     scale: str | None = parameter(default="auto_minmax")
+
+    capabilities = Capabilities(annotations=False)  # a bag of one has no spread to fit a Gaussian to
 
     def _fit(self, bags: Bags, y: np.ndarray) -> None:
         positive = torch.tensor(y == 1).to(bags.device)

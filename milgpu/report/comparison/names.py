@@ -18,7 +18,7 @@ REPLICATING = ("random_state", "device", "compile", "cache_mb", "copy_to")
 IMPLIED = {"learner.members": 1, "learner.epsilon": 0.1, "learner.survival_loss": "cox", "learner.intervals": 4}
 WRAPPERS = ("search", "calibration", "threshold")
 # They leave the bags and their labels as they are, so where they vary on one data set, they name the learner.
-COLUMNS = ("dataset.covariates", "dataset.ignore")
+COLUMNS = ("dataset.covariates", "dataset.ignore", "dataset.subgroup", "dataset.annotation")
 SEARCHED = "searched"  # in place of the value of a parameter that a search varies
 START = "learner.init_from"
 DIGITS = 6  # of a checksum in a name
@@ -199,7 +199,7 @@ def _settings_in(facts: dict[str, Any], *groups: str) -> dict[str, Any]:
 
 
 def _learner_settings(facts: dict[str, Any]) -> dict[str, Any]:
-    settings = _settings_in(facts, "learner", *WRAPPERS)
+    settings = _settings_in(facts, "learner", "spatial", *WRAPPERS)
     space = facts.get("settings", {}).get("learner", {}).get("space") or {}
     settings = {key: value for key, value in settings.items() if not key.startswith("learner.space.")}
     for name in facts.get("searched") or next(iter(facts.get("best_params", ())), ()):
