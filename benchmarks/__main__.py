@@ -33,6 +33,7 @@ SUITES = (
     "statistics",
     "auto",
     "panel",
+    "decisions",
     "extraction",
     "encoders",
     "baseline",

@@ -229,8 +229,17 @@ def _held_out(
         cv = settings["cv"]
         if data.groups is None and settings["dataset"]["_target_"] == "milgpu.read":
             log.info("folds: by bags, since no patients are known; if bags share one, name it with dataset.group=")
-        return None, None, cross_validate(
-            learner, data, cv["folds"], repeats=cv["repeats"], random_state=settings["seed"], keep_models=keep_models
+        return (
+            None,
+            None,
+            cross_validate(
+                learner,
+                data,
+                cv["folds"],
+                repeats=cv["repeats"],
+                random_state=settings["seed"],
+                keep_models=keep_models,
+            ),
         )
     model = fit_on(learner, data, validation)
     return model, data, evaluate(model, test)

@@ -204,7 +204,9 @@ def _annotation_options(given: Any) -> dict[str, Any]:
         elif is_file or isinstance(one, os.PathLike) or hasattr(one, "columns"):
             tables.append(one)
         else:
-            raise InputError("annotation= names a column, or tables such as review.csv; give values to data.annotations")
+            raise InputError(
+                "annotation= names a column, or tables such as review.csv; give values to data.annotations"
+            )
     if len(columns) > 1:
         raise InputError(f"annotation= takes one column, and any number of files; got the columns {listed(columns)}")
     return {"annotation_tables": tuple(tables)} | ({"annotation": columns[0]} if columns else {})

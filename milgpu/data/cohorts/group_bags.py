@@ -68,7 +68,9 @@ def merge_groups(data: Dataset) -> Dataset:
         merged.source_bags = np.repeat(ordered.bag_ids.astype(object), sizes)
         merged.source_instances = np.arange(sizes.sum()) - np.repeat(ordered.bags.starts, sizes)
     if merged.coords is not None and merged.source_instances is not None:
-        merged.bags = merged.bags.with_instance_attrs(**{SOURCE: np.cumsum(merged.source_instances == 0, dtype=np.int32)})
+        merged.bags = merged.bags.with_instance_attrs(
+            **{SOURCE: np.cumsum(merged.source_instances == 0, dtype=np.int32)}
+        )
     log.info("merged %s bags into %s, one for each group", f"{len(data):,}", f"{len(merged):,}")
     return merged
 

@@ -61,8 +61,8 @@ class Smoothed(Wrapper):
         default="auto",
         kw_only=False,
         allowed=SHARE | one_of("auto"),
-        help=f'a. "auto" is `likeness_`, but at most {MOST_AMOUNT}, and 0 if that is below {LEAST_LIKENESS}. It needs no '
-        "instance label.",
+        help=f'a. "auto" is `likeness_`, but at most {MOST_AMOUNT}, and 0 if that is below {LEAST_LIKENESS}. '
+        "It needs no instance label.",
     )
     estimator_: BagClassifier = field(init=False)
     likeness_: float = field(init=False)

@@ -58,10 +58,10 @@ class Thresholded(Adjusted):
         default="bags",
         kw_only=False,
         allowed=one_of("bags", "one_sided", *OPERATING_POINTS),
-        help='"recall" finds the share `level` of the positive bags. "precision" flags as many bags as it can while that '
-        'share of them is positive. "budget" flags that share of all the bags. "bags" takes the threshold with the best '
-        'bag accuracy. "one_sided" takes the highest score of an instance in a negative bag: minimum one-sided '
-        "disagreement over the thresholds of one scorer.",
+        help='"recall" finds the share `level` of the positive bags. "precision" flags as many bags as it can while '
+        'that share of them is positive. "budget" flags that share of all the bags. "bags" takes the threshold with '
+        'the best bag accuracy. "one_sided" takes the highest score of an instance in a negative bag: minimum '
+        "one-sided disagreement over the thresholds of one scorer.",
     )
     level: float | None = parameter(
         default=None, help='For "recall", "precision" and "budget", the share that is wanted: above 0, and at most 1.'
@@ -142,7 +142,7 @@ class Thresholded(Adjusted):
 
 
 def _exceeded_by(share: float, scores: np.ndarray, weights: np.ndarray) -> float:
-    """The score that this share of new bags will exceed, on average. The k-th highest of n is exceeded by k / (n + 1)."""
+    """The score that this share of new bags exceeds, on average. The k-th highest of n is exceeded by k / (n + 1)."""
     order = np.argsort(-scores)
     return float(np.interp(share, np.cumsum(weights[order]) / (weights.sum() + weights.mean()), scores[order]))
 

@@ -178,7 +178,9 @@ class Exhibits:
         for name in dict.fromkeys(slides[instance.place] for instance in placed):
             own = [instance for instance in placed if slides[instance.place] == name]
             corners = coords[[instance.place for instance in own], :2]
-            for instance, tile in zip(own, pictures.tiles(name, (data.tilings or {}).get(name), corners) or (), strict=False):
+            for instance, tile in zip(
+                own, pictures.tiles(name, (data.tilings or {}).get(name), corners) or (), strict=False
+            ):
                 instance.picture = tile
         on_map = np.flatnonzero(is_placed & (slides == slides[bag.instances[0].place]))
         if len(on_map) > INSTANCES:
@@ -290,7 +292,9 @@ def _truth_in_words(target: Target, codes: np.ndarray) -> str | None:
     if target.has_times:
         return f"{'the event at' if code[0] else 'no event until'} {number(code[1])}"
     if target.has_several_labels:
-        return ", ".join(str(name) for name, has in zip(target.output_names, code, strict=True) if has == 1) or "no label"
+        return (
+            ", ".join(str(name) for name, has in zip(target.output_names, code, strict=True) if has == 1) or "no label"
+        )
     return str(target.class_names[code]) if target.has_classes else f"{code:.4g}"
 
 
