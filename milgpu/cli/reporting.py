@@ -84,7 +84,8 @@ def report_for_people(
     choices = command.choices()
     source = _short_name(dataset.get("path")) or choices.get("dataset")
     review = _report_review(result, model, settings, training)
-    shown = choices | {key: settings[key] for key in ("spatial", "seed") if settings.get(key) is not None}
+    shown = {group: choice for group, choice in choices.items() if group != "metric" and choice != "none"}
+    shown |= {key: settings[key] for key in ("spatial", "seed") if settings.get(key) is not None}
     run = replace(run, warnings=warnings_so_far(), source=source, training=training, review=review, settings=shown)
     if training is not None and dataset.get("test_path"):
         run = replace(run, source=_short_name(dataset["test_path"]), trained_on=source)
@@ -109,7 +110,7 @@ def _report_review(result: Result, model: Any, settings: dict[str, Any], trainin
         log.info("there is nothing to review, since every instance has an annotation")
         return None
     write_review(run_folder() / REVIEW_FILE, model, data, scored, instances)
-    return Review(len(instances), bool(n_suggested), training is not None)
+    return Review(len(instances), bool(n_suggested), training is not None, "annotation" in settings["dataset"])
 
 
 def report_searches(result: Result, model: Any, metric: str) -> None:

@@ -102,6 +102,12 @@ class Schema:
         return self.options.get("label_columns")
 
     @property
+    def outcome_columns(self) -> list[str]:
+        """The names of all the columns that the bags' labels were read from, as far as they are known."""
+        given = [self.options.get(role) or [] for role in ("label", "label_columns", "time", "event", "censored")]
+        return [name for names in given for name in ([names] if isinstance(names, str) else names)]
+
+    @property
     def classes(self) -> list[Any]:
         """The classes of the whole data set, or of the model whose data these are read like; empty if unknown."""
         return self.options.get("classes", [])

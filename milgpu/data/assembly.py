@@ -197,7 +197,7 @@ def as_annotations(texts: np.ndarray, rows: Sequence[Any], data: Dataset) -> np.
         readings = {pair.index(own) for pair in YES_OR_NO for own in pair if are_alike(word, own)}
         readings |= {code for code, name in enumerate(classes) if are_alike(word, name) or are_alike(text, name)}
         if len(readings) != 1:
-            cell = f"row {rows[np.argmax(inverse == number)]} has the annotation {text!r}"
+            cell = f"row {rows[int(np.argmax(inverse == number))]} has the annotation {text!r}"
             if readings:
                 raise InputError(f"{cell}, which as a class means the opposite; write true or false for {classes[1]!r}")
             raise InputError(f"{cell}; write 1 or yes for a positive instance, 0 or no for another, or leave it blank")

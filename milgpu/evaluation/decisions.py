@@ -60,7 +60,7 @@ def _questions(target: Target, repeat: Repeat) -> tuple[np.ndarray, np.ndarray, 
 def counts(held_out: HeldOut, level: str) -> Counts | None:
     """None unless the target is categorical, and the level has labels."""
     repeats = held_out.repeats(level) if level in held_out.rows and held_out.target.is_categorical else []
-    by_repeat = []
+    by_repeat: list[Any] = []
     for repeat in repeats:
         labels, scores, _ = _questions(held_out.target, repeat)
         by_repeat.append([len(labels), labels.sum(), np.count_nonzero(scores > 0), labels[scores > 0].sum()])

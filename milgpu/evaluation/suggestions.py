@@ -64,7 +64,8 @@ def suggest(model: BagClassifier, data: "Dataset | BagsLike", n: int, random_sta
     candidates = candidates[rng.permutation(len(candidates))]  # so that ties fall at random
     log_ranks = np.log(rankdata(-scores[candidates], "ordinal"))
     # Each positive bag has a witness, and a model without cuts may call every instance one.
-    n_called = max(min(np.count_nonzero(scores[candidates] > 0), len(candidates) // 2), is_positive.sum(), 1)
+    n_flagged = int(np.count_nonzero(scores[candidates] > 0))
+    n_called = max(min(n_flagged, len(candidates) // 2), int(is_positive.sum()), 1)
     log_chances = -(((log_ranks - np.log(n_called)) / WIDTH) ** 2) / 2 - log_ranks
     drawn = candidates[np.argsort(-log_chances - rng.gumbel(size=len(candidates)))]  # without replacement
 

@@ -1,5 +1,8 @@
 """Some instances as the user's table has them: a text for each of its columns."""
 
+import string
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +11,10 @@ from milgpu.core.arrays import as_array
 from milgpu.core.bags import SparseBags
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import Schema, find_name
-from milgpu.evaluation.importance import features_of
+from milgpu.evaluation.importance import Feature, features_of
 
 MOST_FEATURES = 40  # with more, a row is an embedding or a count of words, which nobody reads
+MOST_NUMBERED = 12  # features that differ only in their numbers, beyond which they are taken for an embedding
 MOST_DECIMALS = 3
 
 
@@ -44,10 +48,8 @@ class Cells:
     def table(self) -> dict[str, list[str]]:
         """The columns that a person can read, in the order of the user's table."""
         data = self.data
-        features = [name for name, feature in self._features.items() if not feature.is_covariate]
-        is_readable = data.feature_names is not None and len(features) <= MOST_FEATURES
         names = [] if self._kept is None else list(self._kept.columns)
-        names += [name for name in self._features if is_readable or name not in features]
+        names += readable(list(self._features.values()))
         columns = {name: cells for name in names if (cells := self.column(name)) is not None}
         if data.coords is not None:
             columns |= dict(zip(data.coord_names, map(self._as_texts, data.coords[self.instances].T), strict=True))
@@ -58,6 +60,8 @@ class Cells:
         """A column's cells, which are "" where a value is missing; None if the features no longer tell its values."""
         if self._kept is not None and (found := find_name(name, list(self._kept.columns))):
             cells = self._kept.iloc[:, list(self._kept.columns).index(found)]
+            if cells.dtype.kind == "f":
+                return self._as_texts(cells.to_numpy(na_value=np.nan))
             return ["" if is_gap else str(cell) for cell, is_gap in zip(cells, cells.isna(), strict=True)]
         found = find_name(name, self._features)
         if found is None:
@@ -86,3 +90,22 @@ class Cells:
                 text = f"{value:.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
             texts.append("" if np.isnan(value) else text)
         return texts
+
+
+def readable(features: Sequence[Feature]) -> list[str]:
+    """The names of the features and covariates whose values a person might read."""
+    if len(features) > MOST_FEATURES:
+        embedding = embedding_of(features)
+        features = [feature for feature in features if feature.name not in embedding]
+    return [feature.name for feature in features if feature.is_covariate or len(features) <= MOST_FEATURES]
+
+
+def embedding_of(features: Sequence[Feature]) -> set[str]:
+    """The names of many features that are only counted through, as e0 to e383 are, and the markers CD3 to CD45 not."""
+    by_stem: dict[str, dict[int, str]] = defaultdict(dict)
+    for feature in features:
+        stem = feature.name.rstrip(string.digits)
+        if stem != feature.name:
+            by_stem[stem][int(feature.name.removeprefix(stem)[-9:])] = feature.name
+    runs = [names for names in by_stem.values() if MOST_NUMBERED < len(names) == max(names) - min(names) + 1]
+    return {name for names in runs for name in names.values()}

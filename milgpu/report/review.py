@@ -46,7 +46,7 @@ class Scored(NamedTuple):
     bags : ndarray of shape (bags,)
         Their indices.
     columns : ndarray of shape (bags,)
-        Of several classes or labels, the one in which each bag scores highest. Its instances' scores are for that one.
+        Of several classes or labels, the one that a bag's instances are scored for. Usually it is the bag's highest.
     instances, scores : ndarray of shape (instances,)
         Their indices, and their scores.
     """
@@ -57,9 +57,8 @@ class Scored(NamedTuple):
     scores: np.ndarray
 
     @classmethod
-    def of(cls, data: Dataset, bags: np.ndarray, bag_scores: np.ndarray, scores: np.ndarray) -> "Scored":
-        """From a model's scores of some bags, in the order of the data, and of their instances."""
-        columns = bag_scores.reshape(len(bags), -1).argmax(1)
+    def of(cls, data: Dataset, bags: np.ndarray, columns: np.ndarray, scores: np.ndarray) -> "Scored":
+        """From all the scores of the instances of some bags, which are in the order of the data."""
         if scores.ndim > 1:
             scores = scores[np.arange(len(scores)), columns.repeat(data.bags.sizes[bags])]
         return cls(bags, columns, data.bags.rows_of(bags), scores)
@@ -67,13 +66,15 @@ class Scored(NamedTuple):
     @classmethod
     def by_model(cls, model: BagClassifier, data: Dataset) -> "Scored":
         """All the bags, as a model scores them."""
-        return cls.of(data, np.arange(len(data)), *model.bag_and_instance_scores(data.bags))
+        bag_scores, scores = model.bag_and_instance_scores(data.bags)
+        return cls.of(data, np.arange(len(data)), highest_columns(bag_scores), scores)
 
     @classmethod
-    def held_out(cls, result: Result) -> "Scored":
+    def held_out(cls, result: Result, columns: np.ndarray | None = None) -> "Scored":
         """The bags of a result's first repeat."""
         bags, instances = (join_folds(result, level, 0).once_each() for level in ("bag", "instance"))
-        return cls.of(result.data, bags.indices, bags.scores["bag"], instances.scores["instance"])
+        columns = highest_columns(bags.scores["bag"]) if columns is None else columns
+        return cls.of(result.data, bags.indices, columns, instances.scores["instance"])
 
     def top(self, data: Dataset, n: int) -> np.ndarray:
         """The instances with the highest scores that have no annotation yet. No bag has more than a few of them."""
@@ -93,6 +94,11 @@ class Scored(NamedTuple):
     def columns_of(self, bags: np.ndarray) -> np.ndarray:
         """The columns of some of the bags."""
         return self.columns[np.searchsorted(self.bags, bags)]
+
+
+def highest_columns(bag_scores: np.ndarray) -> np.ndarray:
+    """The class or label in which each bag scores highest. It is 0 where there is one score."""
+    return bag_scores.reshape(len(bag_scores), -1).argmax(1)
 
 
 def bags_of(data: Dataset, instances: np.ndarray) -> np.ndarray:

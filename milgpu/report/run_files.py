@@ -92,7 +92,8 @@ def _write_predictions(path: Path, result: Result, level: str, held_out: bool) -
 
 def write_subgroups(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Write `Result.subgroup_rows`. A figure that a subgroup lacks is an empty cell."""
-    names = list(dict.fromkeys(chain.from_iterable(sorted(rows, key=len, reverse=True))))
+    fullest_first = sorted(rows, key=len, reverse=True)
+    names = list(dict.fromkeys(chain.from_iterable(fullest_first)))
     write_csv(path, names, ([_cell(row.get(name)) for name in names] for row in rows))
 
 

@@ -141,7 +141,7 @@ def _shift(scores: np.ndarray, spread: np.ndarray) -> Any:
     """For each column, the cut of the smoothed scores that has as many above it as the scores have above zero."""
     if scores.ndim > 1:
         return np.array([_shift(*columns) for columns in zip(scores.T, spread.T, strict=True)])
-    share = np.mean(scores > 0)
+    share = float(np.mean(scores > 0))
     return cut_at_share(spread, np.ones(len(spread)), share) if 0 < share < 1 else 0.0
 
 

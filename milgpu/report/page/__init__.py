@@ -15,7 +15,6 @@ from milgpu.core.annotations import is_annotated, takes_annotations
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import REVIEW
 from milgpu.evaluation.cautions import cautions
-from milgpu.evaluation.importance import features_of
 from milgpu.evaluation.results import Result
 from milgpu.learners.base.classifier import BagClassifier, check_classifier, learners_in
 from milgpu.learners.meta.smoothing import Smoothed
@@ -33,11 +32,12 @@ SUBGROUP_RESAMPLES = 200
 
 
 class Review(NamedTuple):
-    """What a run's `review.csv` lists."""
+    """What a run's `review.csv` lists, and whether the command's data set takes the answers."""
 
-    count: int
+    size: int
     is_suggested: bool
     is_of_training: bool
+    is_taken_back: bool
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def write_page(path: Path, result: Result, model: BagClassifier | None = None, r
         training=training,
         n_annotated=0 if training is None else int(is_annotated(training.bags).sum()),
         n_left_out=int(is_annotated(data.bags).sum()),
-        features=[feature.name for feature in features_of(data.bags)],
+        label_columns=data.bags.schema.outcome_columns,
         n_trained_on=n_training_bags(learner) if is_of_one_model else 0,
         n_seen=int(seen_bags(learner, data.bags).sum()) if is_of_one_model else 0,
         is_smoothed=isinstance(learner, Smoothed) and getattr(learner, "amount_", 1) > 0,
@@ -129,8 +129,6 @@ def _template() -> jinja2.Template:
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     environment.filters |= {"number": figures.number, "percent": figures.percent, "count_of": figures.count_of}
     environment.filters |= {"metric": terminal.format_metric, "interval": terminal.format_interval}

@@ -1,27 +1,32 @@
 """The bags that the page shows, each with its top instances: those that score highest, and the worst mistakes."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
 
+from milgpu.core.annotations import takes_annotations
 from milgpu.core.arrays import as_array
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import is_unknown
 from milgpu.core.targets import Target
 from milgpu.evaluation.decisions import margins
+from milgpu.evaluation.importance import features_of
 from milgpu.evaluation.results import Predictions, Result, join_folds
 from milgpu.learners.base import BagClassifier
-from milgpu.report.cells import Cells
+from milgpu.report.cells import Cells, embedding_of, readable
 from milgpu.report.page import pictures
 from milgpu.report.page.figures import number
-from milgpu.report.review import Reason, Scored, main_reasons
+from milgpu.report.review import Reason, Scored, highest_columns, main_reasons
 
 TOP_BAGS = 10
 MISTAKES = 3  # of each kind
 INSTANCES = 3  # of each bag
 MOST_COLUMNS = 12
+IN_WORDS = {"0": "negative", "False": "negative", "1": "positive", "True": "positive"}
+LEAST_SHOWN = 0.03  # of the largest reason on the page
 FEWEST_WORDS = 5  # in the mean, of a column that is shown as running text
 
 
@@ -114,6 +119,10 @@ class Exhibits:
         By their kind, as in `worst_mistakes`.
     n_bags, n_instances, n_flagged : int
         Of all that were scored. The last counts the bags with a score above zero.
+    n_features : int
+        The user's columns that the model sees.
+    named_features : list of str
+        Those of them that mean something to a reader.
     has_reasons, are_exact, are_of_fold_models : bool
         Of the instances' reasons.
     """
@@ -121,15 +130,25 @@ class Exhibits:
     def __init__(self, result: Result, model: BagClassifier | None) -> None:
         self._result = result
         self._data = result.data
+        features = features_of(result.data.bags)
+        self._embedding = embedding_of(features)
+        self.n_features = len(features)
+        self.named_features = [name for name in readable(features) if name not in self._embedding]
         self._bags = join_folds(result, "bag", 0).once_each()
-        self._scored = Scored.held_out(result)
-        self._highest = self._bags.scores["bag"].reshape(len(self._bags.indices), -1).max(1)
-        self.n_bags = len(self._highest)
-        self.n_instances = len(self._scored.instances)
-        self.n_flagged = int(np.count_nonzero(self._highest > 0))
-
-        top = _top_places(result.target, self._highest, self._scored.columns)
+        scores = self._bags.scores["bag"].reshape(len(self._bags.indices), -1)
+        columns = highest_columns(scores)
+        top = _top_places(result.target, scores.max(1), columns)
         mistakes = worst_mistakes(result.target, self._bags)
+        if result.target.has_several_labels:  # a mistake is shown for the label that is wrong
+            for kind, places in mistakes.items():
+                errors = _errors(result.target, self._bags.codes[places], scores[places])
+                columns[places] = errors.argmin(1) if kind == "missed" else errors.argmax(1)
+        self._scored = Scored.held_out(result, columns)
+        self._bag_scores = scores[np.arange(len(scores)), columns]
+        self.n_bags = len(scores)
+        self.n_instances = len(self._scored.instances)
+        self.n_flagged = int(np.count_nonzero(scores.max(1) > 0))
+
         shown = {place: self._bag(place) for place in np.concatenate([top, *mistakes.values()]).astype(int).tolist()}
         self.top = [shown[place] for place in top]
         self.mistakes = {kind: [shown[place] for place in places] for kind, places in mistakes.items() if len(places)}
@@ -137,10 +156,14 @@ class Exhibits:
         instances = [instance for bag in shown.values() for instance in bag.instances]
         self._add_cells(instances)
         self._add_molecules(list(shown.values()))
+        has_pictures = any(instance.picture for instance in instances)
+        if has_pictures:
+            _shorten_captions(list(shown.values()), {feature.name for feature in features})
         self.are_of_fold_models = all(fold.model is not None for fold in result.folds)
         self.are_exact = True
-        if not any(instance.picture for instance in instances):  # whose features mean nothing to a reader
+        if not has_pictures:  # whose features mean nothing to a reader
             self._add_reasons(shown, model)
+            self._drop_idle_reasons(instances)
         self.has_reasons = any(instance.reasons for instance in instances)
 
     def _bag(self, place: int) -> Bag:
@@ -155,10 +178,10 @@ class Exhibits:
         truth = _truth_in_words(target, codes)
         bag = Bag(
             name=str(data.bag_ids[index]),
-            prediction=target.evidence(scores).prediction,
+            prediction=_label_in_words(target, target.evidence(scores).prediction),
             truth=truth,
             is_right=None if truth is None or not target.is_categorical else not _errors(target, codes, scores).any(),
-            score=float(self._highest[place]),
+            score=float(self._bag_scores[place]),
             size=len(rows),
             scored_for=str(target.output_names[self._scored.columns[place]]) if target.needs_one_vs_rest else None,
             instances=[Instance(int(rows[own]), own, float(own_scores[own])) for own in best],
@@ -200,20 +223,22 @@ class Exhibits:
         if names is not None and _is_running_text(names):
             table, names = {"text": names} | table, None
         texts = [name for name, column in table.items() if _is_running_text(column)][:MOST_COLUMNS]
-        hidden = [*texts, *(data.source_table.ignored if data.source_table else ())]
+        ignored = data.source_table.ignored if data.source_table else ()
+        hidden = {*texts, *ignored, *data.bags.schema.outcome_columns, *self._embedding}
         short = [name for name in table if name not in hidden][:MOST_COLUMNS]
         rows = data.rows_in_source(indices)
         labels = data.instance_labels
         shape = data.bags.schema.patch_shape
         patches = None if shape is None else pictures.patches(as_array(cells.singles.x), shape)
         for row, instance in enumerate(instances):
-            instance.name = names and names[row]
+            instance.name = None if names is None else names[row]
             instance.row = None if rows is None else str(rows[row])
             if labels is not None and labels.ndim == 1 and not is_unknown(labels[[instance.index]])[0]:
-                instance.truth = _label_in_words(labels[instance.index])
+                instance.truth = _label_in_words(self._result.target, labels[instance.index])
             instance.cells = {name: table[name][row] for name in short}
             instance.texts = {name: table[name][row] for name in texts}
-            instance.picture = instance.picture or (patches and patches[row])
+            if patches is not None and instance.picture is None:
+                instance.picture = patches[row]
 
     def _add_molecules(self, bags: list[Bag]) -> None:
         drawn = pictures.molecules(self._data, [instance.index for bag in bags for instance in bag.instances])
@@ -236,6 +261,24 @@ class Exhibits:
             self.are_exact &= is_exact
             for (_, instance), own_reasons in zip(own, reasons, strict=True):
                 instance.reasons = own_reasons
+
+    def _drop_idle_reasons(self, instances: list[Instance]) -> None:
+        """Those that are tiny beside the page's others, and those in an embedding of a text that can be read itself."""
+        largest = max((abs(reason.share) for instance in instances for reason in instance.reasons), default=0.0)
+        has_texts = any(instance.texts for instance in instances)
+        embedding = self._embedding if has_texts else set()
+        for instance in instances:
+            telling = [reason for reason in instance.reasons if abs(reason.share) >= LEAST_SHOWN * largest]
+            instance.reasons = [reason for reason in telling if reason.column not in embedding]
+
+
+def _shorten_captions(bags: list[Bag], features: set[str]) -> None:
+    """Under a picture stands only what is no feature, and tells the instances of some bag apart."""
+    pairs = [(bag.instances[0], other) for bag in bags for other in bag.instances[1:]]
+    differing = {name for first, other in pairs for name, cell in first.cells.items() if other.cells[name] != cell}
+    for instance in chain.from_iterable(bag.instances for bag in bags):
+        instance.cells = {name: cell for name, cell in instance.cells.items() if name in differing - features}
+        instance.texts = {}
 
 
 def _top_places(target: Target, highest: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -278,7 +321,7 @@ def worst_mistakes(target: Target, bags: Predictions) -> dict[str, np.ndarray]:
 
 def _errors(target: Target, codes: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Of shape (bags, outputs): how far a score is on the wrong side. It is below 0 for a miss, and 0 where right."""
-    labels = target.signal(codes).reshape(len(codes), -1)
+    labels = target.signal(codes).reshape(len(codes), target.n_outputs)
     leads = margins(target, scores).reshape(labels.shape)
     missed = (labels == 1) & (leads <= 0)
     return np.where(missed, np.minimum(leads, -np.finfo(np.float32).tiny), np.maximum(leads, 0) * (labels == 0))
@@ -290,18 +333,23 @@ def _truth_in_words(target: Target, codes: np.ndarray) -> str | None:
         return None
     (code,) = codes
     if target.has_times:
-        return f"{'the event at' if code[0] else 'no event until'} {number(code[1])}"
+        return f"{'the event at time' if code[0] else 'no event until time'} {number(code[1])}"
     if target.has_several_labels:
         return (
             ", ".join(str(name) for name, has in zip(target.output_names, code, strict=True) if has == 1) or "no label"
         )
-    return str(target.class_names[code]) if target.has_classes else f"{code:.4g}"
+    return _label_in_words(target, target.class_names[code]) if target.has_classes else f"{code:.4g}"
 
 
-def _label_in_words(label: Any) -> str:
-    return f"{label:g}" if isinstance(label, float | np.floating) else str(label)
+def _label_in_words(target: Target, label: Any) -> str:
+    """Of two classes, a 1 or a 0 says less to a reader than a word does."""
+    text = f"{label:g}" if isinstance(label, float | np.floating) else str(label)
+    if not takes_annotations(target):
+        return text
+    words = dict(zip(map(str, target.class_names), ("negative", "positive"), strict=True))
+    return words.get(text, IN_WORDS[text]) if text in IN_WORDS else text
 
 
 def _is_running_text(cells: list[str]) -> bool:
     lengths = [max(len(cell.split()), len(cell.encode(errors="replace")) // 12) for cell in cells if cell]
-    return bool(lengths) and np.mean(lengths) >= FEWEST_WORDS
+    return bool(lengths and np.mean(lengths) >= FEWEST_WORDS)

@@ -88,8 +88,8 @@ def patches(x: np.ndarray, shape: Sequence[int]) -> list[str]:
     """Instances that are raw pixels, on one scale of brightness. Only three channels are taken for colours."""
     images = x.reshape(len(x), shape[0], shape[1], -1).astype(np.float64)
     images = images if images.shape[-1] == 3 else images.mean(-1)
-    images = 255 * (images - images.min()) / (np.ptp(images) or 1.0)
-    return [_encoded(image[:: -(-shape[0] // PIXELS), :: -(-shape[1] // PIXELS)], "png") for image in np.uint8(images)]
+    images = (255 * (images - images.min()) / (np.ptp(images) or 1.0)).astype(np.uint8)
+    return [_encoded(image[:: -(-shape[0] // PIXELS), :: -(-shape[1] // PIXELS)], "png") for image in images]
 
 
 def molecules(data: Dataset, instances: Collection[int]) -> dict[int, tuple[str, str]]:
@@ -116,7 +116,7 @@ def molecules(data: Dataset, instances: Collection[int]) -> dict[int, tuple[str,
 def _drawing(molecule: Any, width: int) -> str:
     from rdkit.Chem.Draw import rdMolDraw2D
 
-    drawer = rdMolDraw2D.MolDraw2DSVG(width, PIXELS)
+    drawer: Any = rdMolDraw2D.MolDraw2DSVG(width, PIXELS)
     drawer.drawOptions().bondLineWidth = 1
     drawer.DrawMolecule(molecule)
     drawer.FinishDrawing()
