@@ -27,7 +27,11 @@ from milgpu.core.splits import make_splits
 from milgpu.learners import MILR, Auto, BoostedTrees
 
 
-def payments(seed: int, accounts: int = 6000) -> milgpu.Dataset:
+def payments(seed: int) -> milgpu.Dataset:
+    return milgpu.read(payments_table(seed))
+
+
+def payments_table(seed: int, accounts: int = 6000) -> pd.DataFrame:
     """A raw table, with a time stamp, 4,000 shops and gaps. One account in fifty has one stolen payment."""
     rng = np.random.default_rng(seed)
     sizes = 1 + rng.lognormal(2.5, 1.3, accounts).astype(int).clip(max=4000)
@@ -50,7 +54,7 @@ def payments(seed: int, accounts: int = 6000) -> milgpu.Dataset:
         "abroad": mostly(draw() > -0.7, draw() > 1.6),
         "km": np.where(draw() > 1.2, np.nan, np.exp(mostly(draw(5, 1), draw(2, 1.4)))),
     }
-    return milgpu.read(pd.DataFrame(table))
+    return pd.DataFrame(table)
 
 
 def rare_cells(seed: int, patients: int = 40, size: int = 5000) -> milgpu.Dataset:

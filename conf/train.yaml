@@ -50,9 +50,6 @@ hydra:
       search     none, random, grid      calibration  none, sigmoid
       threshold  auto, none, bags, one_sided; recall, precision or budget, with threshold.level
 
-      Open report.html in the run's folder. To teach the model, fill in review.csv there, and train again
-      with dataset.annotation=FOLDER/review.csv. With suggest=100 it lists the instances that would teach most.
-
-      repeat=FOLDER runs an earlier run again, and says what has changed since.
-      Also: cv.folds, cv.repeats, cv.keep_models, spatial, importance, resamples, seed, device, hydra.run.dir.
+      Open the run's report.html. To teach the model, fill in its review.csv: dataset.annotation=FILE.
+      Also: cv.folds, cv.repeats, suggest, spatial, importance, seed, device, hydra.run.dir, repeat=RUN.
       Add `--cfg job` to see every key, and `--config-dir DIR` for choices of your own.

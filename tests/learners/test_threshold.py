@@ -4,6 +4,7 @@ import pytest
 import milgpu
 from milgpu.core.metrics import most_accurate_threshold
 from milgpu.learners import MILR, SIL, Thresholded
+from milgpu.runtime.errors import DataWarning, InputError
 from tests.helpers import arrays, planted
 
 DATA = planted(40, shift=2)
@@ -72,3 +73,24 @@ def test_on_digits_it_mends_sils_labels_and_keeps_its_ranking():
     assert mended.metrics["instance_accuracy"] >= 0.93
     for before, after in zip(plain.fold_metrics, mended.fold_metrics, strict=True):
         assert (before["bag_auc"], before["instance_auc"]) == (after["bag_auc"], after["instance_auc"])
+
+
+@pytest.mark.parametrize(("method", "level"), [("recall", 0.9), ("recall", 0.5), ("precision", 0.9), ("budget", 0.2)])
+def test_an_operating_point_holds_on_fresh_bags(method, level):
+    data, new = planted(1000, shift=1.3), planted(3000, seed=1, shift=1.3)
+    model = Thresholded(MILR(), method, level=level).fit(data.bags, data.y)
+    flagged = model.predict(new.bags)
+    reached = {"recall": flagged[new.y == 1].mean(), "precision": new.y[flagged == 1].mean(), "budget": flagged.mean()}
+    assert reached[method] == pytest.approx(level, abs=0.05)
+    assert milgpu.evaluate(model, new).operating_point() == pytest.approx({"method": method, "level": level} | reached)
+    plain = MILR().fit(data.bags, data.y)
+    assert np.mean(model.predict_instances(new.bags) == plain.predict_instances(new.bags)) > 0.97
+
+
+def test_a_point_out_of_reach_and_a_missing_level_are_named():
+    with pytest.raises(InputError, match="a recall needs level"):
+        Thresholded(MILR(), "recall", level=90).fit(DATA.bags, DATA.y)
+    bags = [np.array([[number % 2, 1.0 - number % 2]]) for number in range(200)]  # two scores, neither of them pure
+    labels = (np.arange(200) % 2) ^ (np.arange(200) % 10 < 2)
+    with pytest.warns(DataWarning, match="no cut reaches a precision of 0.99"):
+        Thresholded(MILR(), "precision", level=0.99).fit(bags, labels)

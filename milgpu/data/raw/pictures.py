@@ -44,6 +44,10 @@ BLOCK = 1024  # pixels along the side of the most that is read at once for an ov
 LONGEST_SIDE = 2**14  # of the largest square that is held in memory, which takes 1 GB
 DIM = 64  # the brightest byte of an image that uses 14 of its 16 bits
 WHITE = (255, 255, 255)
+PAGE_TAGS = (
+    *(Tag.ImageWidth, Tag.ImageLength, Tag.ImageDescription, Tag.PhotometricInterpretation, Tag.PlanarConfiguration),
+    *(Tag.SamplesPerPixel, Tag.ExtraSamples, Tag.BitsPerSample, Tag.MaxSampleValue),
+)
 
 Size = tuple[int, int]  # width and height
 
@@ -176,7 +180,7 @@ def only_plane(path: Path) -> Mapping[int, Any]:
 
 
 def _pages(path: Path) -> Iterator[Mapping[int, Any]]:
-    """The tags of each page, even where Pillow could not read its pixels."""
+    """The `PAGE_TAGS` of each page, even where Pillow could not read its pixels."""
     with path.open("rb") as file:
         start = file.read(16)
         is_big = b"+" in start[2:4]
@@ -191,7 +195,7 @@ def _pages(path: Path) -> Iterator[Mapping[int, Any]]:
             page.load(file)
             if Tag.ImageWidth not in page or Tag.ImageLength not in page:
                 raise InputError("it cannot be read as an image (a page is cut short)")
-            yield page
+            yield {tag: page[tag] for tag in PAGE_TAGS if tag in page}  # Pillow reads them only on demand
             place = page.next or place
 
 

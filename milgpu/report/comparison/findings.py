@@ -213,6 +213,8 @@ class Comparison:
             yield f"All the bags of {dataset} are of one group, so there is no interval."
         for dataset in dict.fromkeys(run.dataset for run in self.runs if run.has_skewed_folds):
             yield f"On {dataset} {SKEWED_FOLDS}"
+        for dataset in dict.fromkeys(run.dataset for run in self.runs if run.has_annotated_instances):
+            yield f"On {dataset} some runs' instance figures leave out annotated instances; compare them on new bags."
         if any(METRICS[measure].of_probabilities for measure in self.measures):
             lacking = dict.fromkeys(run.learner for run in self.runs if "bag_log_loss" not in run.metrics)
             if lacking:

@@ -69,6 +69,12 @@ class FinishedRun:
     by_fold: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     @property
+    def has_annotated_instances(self) -> bool:
+        """Whether it has figures of instances, from which it may have left out annotated ones."""
+        dataset = self.facts.get("settings", {}).get("dataset") or {}
+        return bool(dataset.get("annotation")) and any(name.startswith("instance_") for name in self.metrics)
+
+    @property
     def provenance(self) -> dict[str, Any]:
         """What made it. Release 0.1.0 kept no such record."""
         return self.facts.get("provenance", {})
