@@ -209,7 +209,8 @@ def _held_out(
     """With a single test set, the model that was scored on it and its training data; and the held-out results."""
     from milgpu.evaluation.validation import check_test_labels, cross_validate, evaluate, fit_on, given_splits
 
-    keep_models = bool(settings["cv"].get("keep_models") or settings.get("importance"))
+    # The reasons are best from the models that gave the scores.
+    keep_models = bool(settings["cv"].get("keep_models") or settings.get("importance")) or "auto"
     validation = None
     if data.parts is not None and test is not None:  # which then are only training and validation bags
         used = data.parts[:, 0] != ""
@@ -229,18 +230,8 @@ def _held_out(
         cv = settings["cv"]
         if data.groups is None and settings["dataset"]["_target_"] == "milgpu.read":
             log.info("folds: by bags, since no patients are known; if bags share one, name it with dataset.group=")
-        return (
-            None,
-            None,
-            cross_validate(
-                learner,
-                data,
-                cv["folds"],
-                repeats=cv["repeats"],
-                random_state=settings["seed"],
-                keep_models=keep_models,
-            ),
-        )
+        options = {"repeats": cv["repeats"], "random_state": settings["seed"], "keep_models": keep_models}
+        return None, None, cross_validate(learner, data, cv["folds"], **options)
     model = fit_on(learner, data, validation)
     return model, data, evaluate(model, test)
 

@@ -110,7 +110,15 @@ def _report_review(result: Result, model: Any, settings: dict[str, Any], trainin
         log.info("there is nothing to review, since every instance has an annotation")
         return None
     write_review(run_folder() / REVIEW_FILE, model, data, scored, instances)
-    return Review(len(instances), bool(n_suggested), training is not None, "annotation" in settings["dataset"])
+    return Review(len(instances), bool(n_suggested), training is not None, _earlier_answers(settings["dataset"]))
+
+
+def _earlier_answers(dataset: dict[str, Any]) -> list[str] | None:
+    if "annotation" not in dataset:
+        return None
+    given = dataset["annotation"] or []
+    paths = [Path(str(own)) for own in (given if isinstance(given, list) else [given])]
+    return [f"…/{path.name}" if path.suffix and len(path.parts) > 1 else str(path) for path in paths]
 
 
 def report_searches(result: Result, model: Any, metric: str) -> None:

@@ -4,6 +4,7 @@ They are the attribute "annotation" of the bags: 1, 0 or NaN for each instance. 
 fold, and a fit has only those of its own training bags.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from milgpu.core.alignment import by_source_row
 from milgpu.core.arrays import as_array, on_host
 from milgpu.core.bags import Bags
-from milgpu.core.labels import as_flags, is_unknown
+from milgpu.core.labels import as_flags, as_number, is_unknown
 from milgpu.core.targets import Target
 from milgpu.runtime.errors import InputError, listed
 
@@ -80,6 +81,12 @@ def check_target(target: Target, option: str) -> None:
 def takes_annotations(target: Target) -> bool:
     """Whether a yes or a no is an instance's label under this target."""
     return target.has_classes and target.n_outputs == 1
+
+
+def answer_words(classes: Sequence[Any]) -> tuple[str, str]:
+    """The no and the yes that a user is asked to write. Beside classes such as 1 and 2, a 1 would be ambiguous."""
+    numbers = [as_number(str(name)) for name in classes]
+    return ("no", "yes") if 1 in numbers[:1] or 0 in numbers[1:] else ("0", "1")
 
 
 def stands_alone(bags: Bags) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from milgpu.core.annotations import answer_words
 from milgpu.core.bags import Bags
 from milgpu.core.covariates import Covariates
 from milgpu.core.dataset import Dataset, without_coding
@@ -199,8 +200,9 @@ def as_annotations(texts: np.ndarray, rows: Sequence[Any], data: Dataset) -> np.
         if len(readings) != 1:
             cell = f"row {rows[int(np.argmax(inverse == number))]} has the annotation {text!r}"
             if readings:
-                raise InputError(f"{cell}, which as a class means the opposite; write true or false for {classes[1]!r}")
-            raise InputError(f"{cell}; write 1 or yes for a positive instance, 0 or no for another, or leave it blank")
+                cell += ", which as a class means the opposite"
+            no, yes = answer_words(classes)
+            raise InputError(f"{cell}; write {yes} for a positive instance, {no} for another, or leave it blank")
         answers[number] = readings.pop()
     return answers[inverse]
 

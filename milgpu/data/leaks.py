@@ -22,11 +22,14 @@ MOST_CHANGES = 0.25  # for a feature to be left out, which takes an AUC of about
 MOST_FOR_DOUBT = 0.4  # for a warning, at about 0.94
 MOST_FOR_COVARIATE = 0.15  # for a refusal; the user chose it, and may well know that it predicts
 ROWS_FOR_LEVEL = 4  # on average; rarer levels of a text column have one label by chance
+FEWEST_BLANK = 0.25  # of the rows, in a column that is taken for answers
+BY_CHANCE = 1e-6  # with which a fair column's value would lie in the bags of one class alone
 # Why a column is left out:
 COPY = "repeats the label"
 PREDICTIVE = "is constant in every bag and nearly gives the label away,"
 DETERMINING = "has one label for each of its values,"
 BLANK = "gives a label away by where it is blank,"
+ANSWERS = "looks like answers for some instances, which annotation= takes,"
 INSTANCE_COPY = "equals the instance labels"
 PATIENT = "behaves like a patient's id, with one label for each of its values,"
 # Why a column that may be a fair predictor is warned of:
@@ -155,6 +158,8 @@ def _suspect_columns(data: Dataset, columns: dict[str, dict[str | None, int]]) -
             codes = label_codes(labels[known])
             rows = data.bags.rows_of(known)
             sizes = data.bags.sizes[known]
+            blank = {name: columns[name] for name in gaps if name not in of_bags and gaps[name].mean() >= FEWEST_BLANK}
+            reasons |= dict.fromkeys(_answers(codes, sizes, x, rows, blank), ANSWERS)
             reasons |= dict.fromkeys(_determining(np.repeat(codes, sizes), x, rows, texts), DETERMINING)
             reasons |= {name: BLANK for name, is_gap in gaps.items() if is_copy(is_gap[rows], np.repeat(codes, sizes))}
             reasons |= dict.fromkeys(_copies_of(labels[known], codes, x, rows, columns, sizes), COPY)
@@ -220,6 +225,21 @@ def _determining(
         if (codes[first] == codes).all() and (np.bincount(codes) >= ROWS_FOR_LEVEL * n_levels).all():
             settling.append(name)
     return settling
+
+
+def _answers(
+    codes: np.ndarray, sizes: np.ndarray, x: np.ndarray, rows: np.ndarray, columns: dict[str, dict[str | None, int]]
+) -> list[str]:
+    """The columns of a yes, a no and blanks, whose yes lies only in bags of one of two classes, as a witness does."""
+    answers = []
+    for name, features in columns.items() if codes.max() == 1 else ():
+        values = _column(x, features)[rows]
+        distinct = np.unique(values[~np.isnan(values)])
+        for value in distinct if len(distinct) <= 2 else ():
+            having = codes[np.logical_or.reduceat(values == value, np.cumsum(sizes) - sizes)]
+            if (having == having[0]).all() and np.mean(codes == having[0]) ** len(having) < BY_CHANCE:
+                answers.append(name)
+    return answers
 
 
 def _constant_in_bags(bags: Bags) -> np.ndarray:

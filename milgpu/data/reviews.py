@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,9 @@ from milgpu.data.tables.columns import Table
 from milgpu.runtime.errors import DataWarning, InputError, listed
 
 log = logging.getLogger(__name__)
-MOST_COMPARED = 8  # columns, by which an instance is recognised
-ROUNDING = 0.01  # of a value, that a spreadsheet may have lost
+SINGLE_ROUNDING = 2e-7  # of a feature's value
+SHORTENED_FROM = 1e11  # a spreadsheet saves such a number with only a few digits
+UNKNOWN, SHARED = -1, -2  # in place of an index, for a name that nothing has, or several things
 
 
 def with_reviews(data: Dataset, tables: Sequence[Any]) -> Dataset:
@@ -61,7 +63,7 @@ def _answers(table: Table, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
     table = Table(source, table.frame[bags >= 0], table.name)
     answers = answers[bags >= 0]
     rows = _instances(table, data, bags[bags >= 0])
-    _check_values(table, data, rows)
+    _check_cells(table, data, bags[bags >= 0], rows)
     is_disputed = np.isin(rows, rows[answers == 1]) & (answers == 0)
     if is_disputed.any():
         raise InputError(f"row {table.frame.index[is_disputed][0]} says no of an instance of which another says yes")
@@ -69,18 +71,22 @@ def _answers(table: Table, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _bags(table: Table, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's bag id, and the index of that bag or -1. A spreadsheet may have saved the id 007 as 7."""
+    """Each row's bag id, and the index of that bag, which is negative if the data lack it."""
     column = _find(table, REVIEW.bag, data.bags.schema.options.get("bag"))
     if column is None:
         raise InputError(f"it has no column {REVIEW.bag!r}, which says whose instances these are")
-    places: dict[Any, int] = {}
-    for place, bag in enumerate(map(as_text, data.bag_ids.tolist())):
-        places[bag] = place
-        if (number := as_number(bag)) is not None:
-            places[number] = -1 if number in places else place
     texts = table.texts(column)
-    found = [places.get(own, places.get(own.removeprefix("'"), places.get(as_number(own), -1))) for own in texts]
-    return texts, np.array(found)
+    return texts, _places(texts, data.bag_ids)
+
+
+def _places(wanted: np.ndarray, names: np.ndarray) -> np.ndarray:
+    """Where some texts are among `names`. A spreadsheet may have saved 007 as 7, or kept a formula's apostrophe."""
+    places: dict[Any, int] = {}
+    for place, name in enumerate(_in_one_line(names)):
+        for key in {name, as_number(name)} - {None}:
+            places[key] = SHARED if key in places else place
+    spellings = ((text, text.removeprefix("'"), as_number(text)) for text in _in_one_line(wanted))
+    return np.array([next((places[key] for key in keys if key in places), UNKNOWN) for keys in spellings], np.int64)
 
 
 def _find(table: Table, *names: str | None) -> int | None:
@@ -97,10 +103,14 @@ def _instances(table: Table, data: Dataset, bags: np.ndarray) -> np.ndarray:
     if column is not None and data.instance_ids is not None:
         wanted = table.texts(column)
         for bag in np.unique(bags).tolist():
-            ids = pd.Series([one_line(as_text(own)) for own in data.instance_ids[data.bags.rows_of([bag])]])
-            place_of_id = {name: place for place, name in ids.drop_duplicates(keep=False).items()}
-            for row in np.flatnonzero(bags == bag).tolist():
-                places[row] = place_of_id.get(wanted[row], place_of_id.get(wanted[row][1:], places[row]))
+            own = np.flatnonzero((bags == bag) & (wanted != ""))
+            by_id = _places(wanted[own], data.instance_ids[data.bags.rows_of([bag])])
+            for row in own[by_id == UNKNOWN][:1]:
+                raise InputError(
+                    f"row {table.frame.index[row]} names the instance {wanted[row][:60]!r}, which bag "
+                    f"{data.bag_ids[bag]} lacks; correct that id, or delete the row"
+                )
+            places[own] = np.where(by_id == SHARED, places[own], by_id)
     is_unknown = ~((places >= 0) & (places < sizes) & (places % 1 == 0))
     if is_unknown.any():
         row = is_unknown.argmax()
@@ -118,33 +128,63 @@ def _numbers(table: Table, column: int) -> np.ndarray:
     return np.array([None if pd.isna(cell) else as_float(cell, decimal) for cell in cells], np.float64)
 
 
-def _check_values(table: Table, data: Dataset, rows: np.ndarray) -> None:
+def _check_cells(table: Table, data: Dataset, bags: np.ndarray, rows: np.ndarray) -> None:
     """Refuse answers that would go to other instances than those which were reviewed, as after the data were sorted.
 
-    An instance is recognised by its numbers and its position, where the table shows any, or else by its row.
+    An instance is recognised by its numbers, its position and its texts, where the table shows any, or else by its row.
     """
-    features = data.bags.schema.features()
-    numeric = [name for name in features if None in features[name] and name in table.source.columns]
-    numeric = [name for name in numeric if name not in REVIEW][:MOST_COMPARED]
-    expected: dict[str, np.ndarray] = {}
-    if numeric:
-        x = as_array(data.bags.parts(rows, np.ones_like(rows)).x)
-        expected = {name: x[:, features[name][None]] for name in numeric}
-    if data.coords is not None:
-        expected |= dict(zip(data.coord_names, data.coords[rows].T, strict=True))
-    expected = {name: values for name, values in expected.items() if name in table.source.columns}
-    tolerance = ROUNDING
+    shown = {name: index for index, name in enumerate(table.source.columns) if name not in REVIEW}
+    numbers = _numbers_in_data(data, rows, shown)
+    cells = None if data.source_table is None or data.bags.source_rows is None else data.source_table.cells
+    texts = [] if cells is None else [name for name in cells.columns if name in shown and name not in numbers]
+    differing = {name: _differ(_numbers(table, shown[name]), values) for name, values in numbers.items()}
+    for name in texts:
+        assert cells is not None
+        column = cells.iloc[:, list(cells.columns).index(name)]
+        differing[name] = _are_of_others(table.texts(shown[name]), column, data, bags, rows)
     in_source = data.rows_in_source(rows)
-    if not expected and in_source is not None and in_source.dtype.kind in "iu" and REVIEW.row in table.source.columns:
-        expected = {REVIEW.row: in_source}
-        tolerance = 0.0
-    for name, values in expected.items():
-        shown = _numbers(table, table.source.columns.index(name))
-        differs = np.abs(shown - values) > tolerance * (np.abs(values) + np.nan_to_num(values).std())
+    row_column = table.source.find(REVIEW.row)
+    if not differing and row_column is not None and in_source is not None and in_source.dtype.kind in "iu":
+        differing[REVIEW.row] = np.abs(_numbers(table, row_column) - in_source) > 0
+    for name, differs in differing.items():
         if differs.any():
-            row = differs.argmax()
             raise InputError(
-                f"row {table.frame.index[row]} has {shown[row]:g} in {name!r}, but its instance in the data has "
-                f"{values[row]:g}, so the answers may be of other instances; use the data that were reviewed, or "
-                f"delete the column {name!r} from the review if each bag's rows are still in their order"
+                f"row {table.frame.index[differs.argmax()]} has another {name!r} than its instance in the data, so the "
+                f"answers may be of other instances; use the data that were reviewed, or delete the column {name!r} "
+                "from the review if each bag's rows are still in their order"
             )
+
+
+def _numbers_in_data(data: Dataset, rows: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+    """Those of the features and the coordinates of some instances that have these names."""
+    features = {name: own[None] for name, own in data.bags.schema.features().items() if None in own and name in names}
+    numbers = {}
+    if features:
+        x = as_array(data.bags.parts(rows, np.ones_like(rows)).x)
+        numbers = {name: x[:, index] for name, index in features.items()}
+    if data.coords is not None:
+        numbers |= {name: own for name, own in zip(data.coord_names, data.coords[rows].T, strict=True) if name in names}
+    return numbers
+
+
+def _differ(shown: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where a number is not the value, rounded to the digits that it has. A blank differs from nothing."""
+    last_digits = [Decimal(repr(own)).normalize().as_tuple().exponent for own in np.nan_to_num(shown).tolist()]
+    steps = 10.0 ** np.where(np.abs(shown) < SHORTENED_FROM, np.minimum(last_digits, 0), last_digits)
+    return np.abs(shown - values) > steps / 2 + SINGLE_ROUNDING * np.abs(values)
+
+
+def _are_of_others(shown: np.ndarray, column: Any, data: Dataset, bags: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Where a text is not its instance's, but another's of the same bag. Any other may be a date in a new spelling."""
+    source_rows = data.bags.source_rows
+    assert source_rows is not None
+    shown = _in_one_line(shown)
+    differs = (shown != _in_one_line(column.iloc[source_rows[rows]])) & (shown != "")
+    for bag in np.unique(bags[differs]).tolist():
+        of_bag = column.iloc[source_rows[data.bags.rows_of([bag])]].drop_duplicates()
+        differs[bags == bag] &= np.isin(shown[bags == bag], _in_one_line(of_bag))
+    return differs
+
+
+def _in_one_line(cells: Any) -> np.ndarray:
+    return np.array([one_line(as_text(cell)) for cell in cells.tolist()], object)

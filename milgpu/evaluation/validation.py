@@ -15,9 +15,10 @@ from sklearn.base import clone
 
 from milgpu.core.annotations import ANNOTATION, is_annotated
 from milgpu.core.arrays import as_array
-from milgpu.core.bags import Bags
+from milgpu.core.bags import Bags, SparseBags
 from milgpu.core.dataset import Dataset
 from milgpu.core.labels import differs, is_unknown
+from milgpu.core.rules import BOOLEAN, one_of
 from milgpu.core.splits import CV, as_groups, in_whole_groups, most_folds, splits_for, without_overlap
 from milgpu.core.targets import Target
 from milgpu.core.ties import copies, joined_groups, same_bags, same_groups
@@ -37,6 +38,7 @@ from milgpu.storage.fingerprint import fingerprint
 from milgpu.storage.modelfile import NotStorableError
 
 log = logging.getLogger(__name__)
+KEPT_VALUES = 2**25  # of the features, times the folds, up to which "auto" keeps the models
 
 
 class OuterSplit(NamedTuple):
@@ -63,7 +65,7 @@ def cross_validate(
     *,
     repeats: int = 1,
     random_state: int | None = 0,
-    keep_models: bool = False,
+    keep_models: bool | str = False,
     allow_overlap: bool = False,
 ) -> Result:
     """Fit a copy of `learner` on each fold's training bags, and score its test bags and their instances.
@@ -84,8 +86,9 @@ def cross_validate(
         How often a number of folds is drawn.
     random_state : int or None
         Draws the folds.
-    keep_models : bool
-        Whether each of the result's `folds` keeps its `model`.
+    keep_models : bool or "auto"
+        Whether each of the result's `folds` keeps its `model`. "auto" keeps those that cost little: it needs small or
+        sparse data, and a fold that does not come from a checkpoint.
     allow_overlap : bool
         Whether folds that you give keep the training bags that share a group with a test bag, or are copies of one.
         By default those are left out, with a warning. With it, the folds that are drawn may part copies too.
@@ -95,6 +98,7 @@ def cross_validate(
     Result
         Its `data.groups` are those that the folds kept whole.
     """
+    (BOOLEAN | one_of("auto")).check("keep_models", keep_models)
     labels = _labels(data)
     target = check_classifier(learner).target_of(data.bags, labels)
     if allow_overlap:
@@ -116,15 +120,24 @@ def cross_validate(
         splits = [OuterSplit(*split) for split in folds_of_cv]
     learner._refuse_seen(bags, np.concatenate([split.test for split in splits]))
     with_baselines = need_baselines(target, truth["bag"], [split.test for split in splits])
+    needs_models = keep_models != "auto" and bool(keep_models)
+    keeps_models = needs_models or (keep_models == "auto" and _are_models_small(bags, len(splits)))
     folds = []
     with monitor.progress("folds", len(splits)) as advance:
-        held_out = _out_of_fold_scores(learner, data, bags, splits, keep_models, with_baselines)
+        held_out = _out_of_fold_scores(learner, data, bags, splits, needs_models, with_baselines)
         for number, scored in enumerate(held_out):
+            scored = scored if keeps_models else scored._replace(model=None)
             folds.append(_fold(data, target, truth, splits[number].test, scored, measured))
             for metric, value in folds[-1].metrics.items():
                 monitor.scalar(f"folds/{metric}", value, number)
             advance(1)
     return Result(data, target.class_names, folds, repeats, learner)
+
+
+def _are_models_small(bags: Bags, n_folds: int) -> bool:
+    """A model may hold its training instances, as an SVM does, or a large encoder of raw patches."""
+    is_small = isinstance(bags, SparseBags) or n_folds * bags.n_instances * bags.n_features <= KEPT_VALUES
+    return is_small and bags.schema.patch_shape is None
 
 
 def _with_tied_groups(data: Dataset, bags: Bags, verbose: bool = True) -> tuple[Dataset, list[np.ndarray]]:
@@ -173,7 +186,7 @@ def _classes_to_keep(data: Dataset) -> np.ndarray:
 def _out_of_fold_scores(
     learner: BagClassifier, data: Dataset, bags: Bags, splits: list[OuterSplit], keep_models: bool, with_baselines: bool
 ) -> Iterator[FoldScores]:
-    """Each split's scores, and its model if that is kept: from its checkpoint, or from a fit, which then gets one."""
+    """Each split's scores, from its checkpoint or from a fit, which then gets one. `keep_models` is of that file."""
     store = checkpoints.current()
     names = []
     finished = {}
@@ -212,7 +225,7 @@ def _out_of_fold_scores(
             arrays = scored.scores | (_packed(model) if keep_models else {})
             store.save(names[number], {"best_params": scored.best_params, "candidates": scored.candidates}, arrays)
             store.discard("fit-")
-        yield scored if keep_models else scored._replace(model=None)
+        yield scored
 
 
 def _checkpoint_names(

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,7 @@ def test_the_answers_reach_the_next_model_and_leave_its_figures(command, review,
     assert len(suggested) == 10
     assert set(suggested.bag_label) == {"active"}
     assert not set(suggested.row) & set(review.row[:20])
+    assert "[<bdi>…/review.csv</bdi>,…/review.csv]" in (second / "report.html").read_text(encoding="utf-8")
 
     page = (command("compare", "runs=[run,second]", "resamples=20", folder="both") / "report.html").read_text()
     assert "leave out annotated instances" in page
@@ -117,6 +119,89 @@ def test_doubtful_answers_are_refused(review, table):
     table[::-1].to_csv("bags.csv", index=False)
     with pytest.raises(InputError, match="may be of other instances"):
         answers_by_row(review)
+
+
+@pytest.mark.parametrize("cell", ["seconds", "shop", "last"])
+def test_any_cell_shows_that_the_table_was_sorted(cell):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(20, 12)).repeat(5, 0)).add_prefix("of the bag ")
+    frame = frame.assign(bag=np.arange(100) // 5, label=np.arange(100) // 5 % 2, p=rng.normal(size=100))
+    cells = {"seconds": 1.7e9 + rng.integers(10**6, size=100), "shop": list("edcba") * 20, "last": rng.normal(size=100)}
+    frame[cell] = cells[cell]
+    review = frame.drop(columns="p").assign(instance=np.arange(100) % 5, annotation=0)[::7]
+    assert milgpu.read(frame, annotation=review).annotations[7] == 0
+    with pytest.raises(InputError, match=f"has another '{cell}'"):
+        milgpu.read(frame.sort_values(["bag", cell]), annotation=review)
+
+
+def test_an_instances_id_is_never_taken_for_a_shorter_one():
+    frame = pd.DataFrame({"bag": [0] * 3 + [1] * 3, "label": [0] * 3 + [1] * 3, "p": np.arange(6) / 7})
+    frame["tile"] = ["1", "2", "3", "2", "007", "007"]
+
+    def answered(**cells):
+        review = pd.DataFrame({"bag_id": [1], "annotation": 1} | cells)
+        return np.nanargmax(milgpu.read(frame, instance_id="tile", annotation=review).annotations)
+
+    assert answered(instance_id=2) == 3
+    assert answered(instance_id=7, instance=2) == 5
+    with pytest.raises(InputError, match="'12', which bag 1 lacks"):
+        answered(instance_id=12)
+
+
+def test_a_column_of_answers_that_is_not_named_is_no_feature():
+    rng = np.random.default_rng(0)
+    is_blank = rng.random(600) < 0.4
+    frame = pd.DataFrame({"bag": np.arange(600) // 6, "label": np.arange(600) // 6 % 2, "p": rng.normal(size=600)})
+    frame["checked"] = np.where(is_blank, np.nan, np.arange(600) % 12 == 6)
+    frame["fair"] = np.where(is_blank, np.nan, rng.random(600) < 0.1 + 0.2 * frame.label)
+    with pytest.warns(DataWarning, match="'checked' looks like answers"):
+        assert milgpu.read(frame).feature_names == ["p", "fair"]
+
+
+@pytest.mark.parametrize("classes", [(1, 2), (1, 0), ("yes", "no"), ("inactive", "active")])
+def test_the_words_that_the_page_asks_for_are_taken(command, table, classes):
+    table.assign(bag_label=np.where(table.bag_label == "active", classes[1], classes[0])).to_csv(
+        "bags.csv", index=False
+    )
+    run = command("train", *FILE, f"dataset.positive='{classes[1]}'")
+    words = re.search(r"write (\w+) for each .*? and (\w+) for", (run / "report.html").read_text()).groups()
+    review = read_csv(run / "review.csv")[:2].assign(annotation=words)
+    data = milgpu.read("bags.csv", positive=classes[1], annotation=review)
+    by_row = dict(zip(data.rows_in_source(np.arange(len(table))), data.annotations, strict=True))
+    assert [by_row[row] for row in review.row] == [1, 0]
+
+
+def test_the_reasons_are_those_of_the_model_that_gave_the_score(command, review):
+    command("train", *FILE, "cv.keep_models=true", folder="kept")
+    data = milgpu.read("bags.csv")
+    top = review.iloc[0]
+    fold = read_csv("run/bags.csv").set_index("bag_id").fold[top.bag_id]
+    shares = milgpu.reasons(milgpu.load(f"kept/fold_models/fold_{fold}.safetensors"), data.bags)
+    (row,) = np.flatnonzero(data.rows_in_source(np.arange(len(shares))) == top.row)
+    assert top.reason_1.endswith(f"({shares.iloc[row].max():+.3g})")
+
+
+def test_a_model_that_cannot_score_an_instance_alone_gets_no_reasons(command, table, monkeypatch):
+    scores = milgpu.learners.MILR.compute_scores
+
+    def in_pairs(self, bags, levels):
+        if bags.sizes.min() < 2:
+            raise RuntimeError("it takes two")
+        return scores(self, bags, levels)
+
+    monkeypatch.setattr(milgpu.learners.MILR, "compute_scores", in_pairs)
+    run = command("train", *FILE, "threshold=none")
+    assert "reason_1" not in read_csv(run / "review.csv")
+    assert "it takes two" in (run / "report.html").read_text()
+
+
+def test_merged_bags_name_their_sources(command, table):
+    table["patient"] = table.bag_label + (table.bag.rank(method="dense") % 4).astype(int).astype(str)
+    table.to_csv("bags.csv", index=False)
+    run = command("train", *FILE, "dataset.merge_groups=true")
+    review = read_csv(run / "review.csv")
+    assert review.source_bag.str.removeprefix("'").tolist() == table.bag[review.row - 2].tolist()
+    assert f"of <bdi>{table.bag[review.row[0] - 2]}</bdi>" in (run / "report.html").read_text()
 
 
 def test_a_column_of_annotations_is_no_feature_and_new_data_need_none(command, table):

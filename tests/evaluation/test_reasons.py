@@ -18,7 +18,7 @@ DATA = planted(80, features=4, shift=2)
 
 
 def shapley(model, x, typical, column=None):
-    """By the definition: what a feature adds to each set of the others, with the typical values in place of the rest."""
+    """By the definition: what a feature adds to each set of the others, with typical values for the rest."""
     n = x.shape[1]
 
     def worth(features):

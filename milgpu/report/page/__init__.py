@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from milgpu.core.annotations import is_annotated, takes_annotations
+from milgpu.core.annotations import answer_words, is_annotated, takes_annotations
 from milgpu.core.dataset import Dataset
 from milgpu.core.schema import REVIEW
 from milgpu.evaluation.cautions import cautions
@@ -32,12 +32,12 @@ SUBGROUP_RESAMPLES = 200
 
 
 class Review(NamedTuple):
-    """What a run's `review.csv` lists, and whether the command's data set takes the answers."""
+    """What a run's `review.csv` lists. `earlier` names the annotations so far; it is None if the data take none."""
 
     size: int
     is_suggested: bool
     is_of_training: bool
-    is_taken_back: bool
+    earlier: list[str] | None
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def write_page(path: Path, result: Result, model: BagClassifier | None = None, r
         label_columns=data.bags.schema.outcome_columns,
         n_trained_on=n_training_bags(learner) if is_of_one_model else 0,
         n_seen=int(seen_bags(learner, data.bags).sum()) if is_of_one_model else 0,
-        is_smoothed=isinstance(learner, Smoothed) and getattr(learner, "amount_", 1) > 0,
+        is_smoothed=any(isinstance(own, Smoothed) and getattr(own, "amount_", 1) > 0 for own in learners_in(learner)),
         cautions=list(dict.fromkeys(run.warnings)),
         most_cautions=MOST_CAUTIONS,
         levels={level: figures.of_level(result, held_out, level, run.intervals) for level in result.levels},
@@ -106,6 +106,7 @@ def write_page(path: Path, result: Result, model: BagClassifier | None = None, r
         metrics=terminal.table_rows(result, run.intervals) if result.metrics else [],
         shown=exhibits.Exhibits(result, model),
         answer_column=REVIEW.answer,
+        answer_words=answer_words(result.target.class_names.tolist()),
         version=VERSION,
     )
     write_text(path, f"{RUN_PAGE_HEADER}\n{page.encode(errors='replace').decode()}")

@@ -19,7 +19,7 @@ from milgpu.learners.base import BagClassifier
 from milgpu.report.cells import Cells, embedding_of, readable
 from milgpu.report.page import pictures
 from milgpu.report.page.figures import number
-from milgpu.report.review import Reason, Scored, highest_columns, main_reasons
+from milgpu.report.review import Reason, Scored, highest_columns
 
 TOP_BAGS = 10
 MISTAKES = 3  # of each kind
@@ -57,6 +57,8 @@ class Instance:
     score : float
     name, row, truth : str or None
         Its id, its row in the user's table, and its label, as far as they are known.
+    source : (str, int) or None
+        Where bags were merged, the one that it comes from, and its place there.
     cells, texts : dict from str to str
         Its short cells, and those of running text.
     reasons : list of Reason
@@ -70,6 +72,7 @@ class Instance:
     name: str | None = None
     row: str | None = None
     truth: str | None = None
+    source: tuple[str, int] | None = None
     cells: dict[str, str] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     reasons: list[Reason] = field(default_factory=list)
@@ -162,7 +165,7 @@ class Exhibits:
         self.are_of_fold_models = all(fold.model is not None for fold in result.folds)
         self.are_exact = True
         if not has_pictures:  # whose features mean nothing to a reader
-            self._add_reasons(shown, model)
+            self._add_reasons(instances, model)
             self._drop_idle_reasons(instances)
         self.has_reasons = any(instance.reasons for instance in instances)
 
@@ -233,6 +236,8 @@ class Exhibits:
         for row, instance in enumerate(instances):
             instance.name = None if names is None else names[row]
             instance.row = None if rows is None else str(rows[row])
+            if data.source_bags is not None and data.source_instances is not None:
+                instance.source = (str(data.source_bags[instance.index]), int(data.source_instances[instance.index]))
             if labels is not None and labels.ndim == 1 and not is_unknown(labels[[instance.index]])[0]:
                 instance.truth = _label_in_words(self._result.target, labels[instance.index])
             instance.cells = {name: table[name][row] for name in short}
@@ -247,20 +252,11 @@ class Exhibits:
                 if instance.index in drawn:
                     bag.formula, instance.picture = drawn[instance.index]
 
-    def _add_reasons(self, shown: dict[int, Bag], model: BagClassifier | None) -> None:
-        """From the models that gave the scores, if those were kept."""
-        places = np.array(list(shown))
-        folds = self._bags.folds[places] if self.are_of_fold_models else np.zeros(len(places), int)
-        for fold in np.unique(folds).tolist():
-            own_model = self._result.folds[fold].model if self.are_of_fold_models else model
-            if own_model is None:
-                return
-            own = [(place, instance) for place in places[folds == fold] for instance in shown[place].instances]
-            cells = Cells(self._data, np.array([instance.index for _, instance in own]))
-            reasons, is_exact = main_reasons(own_model, cells, self._scored.columns[[place for place, _ in own]])
-            self.are_exact &= is_exact
-            for (_, instance), own_reasons in zip(own, reasons, strict=True):
-                instance.reasons = own_reasons
+    def _add_reasons(self, instances: list[Instance], model: BagClassifier | None) -> None:
+        indices = np.array([instance.index for instance in instances])
+        reasons, self.are_exact = self._scored.reasons(self._data, indices, model)
+        for instance, own in zip(instances, reasons, strict=True):
+            instance.reasons = own
 
     def _drop_idle_reasons(self, instances: list[Instance]) -> None:
         """Those that are tiny beside the page's others, and those in an embedding of a text that can be read itself."""
