@@ -76,6 +76,8 @@ def entry_point(
                     print(f"this job was finished before, in {kept['folder']}")
                     return kept["metrics"][kept["metric"]]
                 with running(name, config):
+                    if name in ("train", "predict"):
+                        _load_library()
                     outcome = job(plain(config))
                     if earlier and name in ("train", "predict"):
                         repeating.say_changes(earlier, run_folder())
@@ -85,6 +87,18 @@ def entry_point(
         return main
 
     return decorate
+
+
+def _load_library() -> None:
+    """Import the learners with no search for garbage, and keep their half a million objects out of later searches."""
+    if "milgpu.learners" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        import milgpu.learners  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _quietly(is_same: Callable[..., bool], config: DictConfig, facts: dict[str, Any]) -> bool:

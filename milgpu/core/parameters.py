@@ -12,6 +12,7 @@ import re
 import textwrap
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field
+from functools import cache
 from typing import Any, TypeVar, dataclass_transform
 
 import torch
@@ -186,8 +187,13 @@ def _parameters_section(kind: Any) -> str:
         for key, values in declaration.space(name).items():
             which = "Searched" if key == name else f"`{key}` is searched"
             sentences.append(f"{which} {Range(**values) if isinstance(values, dict) else f'over {values}'}.")
-        lines += textwrap.wrap(" ".join(sentences).strip(), _DOC_WIDTH, initial_indent="    ", subsequent_indent="    ")
+        lines += _indented(" ".join(sentences).strip())
     return "\n".join(lines)
+
+
+@cache  # dozens of learners inherit the same parameters
+def _indented(text: str) -> tuple[str, ...]:
+    return tuple(textwrap.wrap(text, _DOC_WIDTH, initial_indent="    ", subsequent_indent="    "))
 
 
 def _type_name(annotation: Any) -> str:

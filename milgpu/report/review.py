@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -145,15 +146,15 @@ def _main_reasons(model: BagClassifier, cells: Cells, columns: np.ndarray) -> tu
     shares = explainer.shares(matched(model, cells.singles), columns)
     cells_of = cache(cells.column)
     listed = []
-    for row in range(len(columns)):
-        own = shares[[row]]
-        pulls = own.data if own.sum() >= 0 else -own.data
+    for row, (start, stop) in enumerate(pairwise(shares.indptr)):
+        own, features = shares.data[start:stop], shares.indices[start:stop]
+        pulls = own if own.sum() >= 0 else -own
         reasons = []
         for place in np.argsort(-pulls, kind="stable")[:MAIN_REASONS]:
             if pulls[place] > LEAST_SHARE * pulls.max():
-                name = explainer.names[own.indices[place]]
+                name = explainer.names[features[place]]
                 column = cells_of(name)
-                reasons.append(Reason(name, None if column is None else column[row], float(own.data[place])))
+                reasons.append(Reason(name, None if column is None else column[row], float(own[place])))
         listed.append(reasons)
     return listed, explainer.is_exact
 

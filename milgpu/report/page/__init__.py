@@ -129,6 +129,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
+        optimized=False,  # it is rendered once
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"number": figures.number, "percent": figures.percent, "count_of": figures.count_of}
