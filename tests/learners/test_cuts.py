@@ -100,7 +100,7 @@ def test_the_cuts_of_gaussian_scores_are_near_the_best(witnesses, positive):
 
 def test_every_classifier_has_the_default():
     for kind in LEARNERS.values():
-        if kind is not Thresholded:
+        if kind not in (Thresholded, milgpu.learners.Smoothed):
             learner = kind(SIL()) if kind in (Calibrated, MIEnsemble) else kind()
             assert learner.threshold == "auto"
     with pytest.raises(InputError, match="threshold must be 'auto' or None"):

@@ -11,6 +11,7 @@ from sklearn.svm import SVC
 
 from benchmarks.alternating import bag_svm, instance_svm
 from milgpu.learners import KISVM, MICA, MISMO, MISVMBag, MISVMInstance
+from milgpu.learners.base import Job, fit_jobs
 from milgpu.learners.svm.alternation import Run, alternate
 from milgpu.runtime import monitor
 from milgpu.solvers.kernels import Gram
@@ -178,3 +179,17 @@ def test_the_objective_is_logged():
     with monitor.watch(Recorder()), monitor.section("here"):
         model = MISVMInstance(threshold=None).fit(DATA.bags, DATA.labels)
     assert points == [("objective/here", value, step) for step, value in enumerate(model.objectives_)]
+
+
+def test_rounding_does_not_choose_the_witnesses_where_large_coefficients_cancel():
+    """The first SVM has w = 0 here, and its scores differ by about 1e-8."""
+    data = planted()
+    weights = np.random.default_rng(0).uniform(0.5, 2, 30)
+    learner = MISVMBag(C=30.0, kernel="poly", tol=1e-7, threshold=None)
+    job = Job(learner, np.arange(30), 1 - data.y, weights=weights, pool=np.arange(30)).subset(np.arange(8, 30))
+    rng = np.random.default_rng(1)
+    objectives = []
+    for _ in range(30):
+        (fit,) = fit_jobs([bag * (1 + 1e-15 * rng.normal(size=bag.shape)) for bag in arrays(data)], [job])
+        objectives.append(fit.model.objectives_[-1])
+    np.testing.assert_allclose(objectives, objectives[0], rtol=1e-6)

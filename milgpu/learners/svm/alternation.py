@@ -26,6 +26,7 @@ from milgpu.solvers.svm.batch import LEAST_RANGE, AnyGram
 
 SAME_OPTIMUM = 1e-7  # objectives that differ by less than this share are a tie
 ROUNDING = 1e-8  # of scores
+CANCELLING = 1e-10  # of the sum of the coefficients' sizes, which is what is left where they should cancel
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,8 @@ def _solve_on_landmarks(runs: list[Run], tol: float, cache: dict[Any, Any]) -> l
 
 def _without_noise(solved: Round, tol: float) -> Round:
     """Where the optimum is w = 0, all scores are made equal, so that rounding does not choose the next round."""
-    if np.ptp(solved.scores) > max(2 * LEAST_RANGE * tol, ROUNDING):
+    cancelling = min(CANCELLING * np.abs(solved.beta).sum(), tol)
+    if np.ptp(solved.scores) > max(2 * LEAST_RANGE * tol, ROUNDING, cancelling):
         return solved
     return replace(solved, scores=np.full_like(solved.scores, solved.scores.mean()))
 
