@@ -59,6 +59,7 @@ def test_predicting_into_a_training_folder_keeps_its_tables_and_works_twice(comm
 @pytest.mark.slow
 def test_comparing_into_a_training_folder_leaves_it_as_it_is(command, table):
     trained = files(command("train", *TRAIN))
+    trained["run_report.html"] = trained.pop("report.html")  # whose name the comparison needs
     for _ in range(2):
         assert files(command("compare", "runs=run", "resamples=2")).items() >= trained.items()
 

@@ -110,12 +110,6 @@ def test_it_has_the_runs_cautions_and_no_column_that_was_left_out(command, table
         assert str(tmp_path) not in words(folder / "report.html")
 
 
-def test_a_comparison_in_a_runs_folder_keeps_the_runs_page(command, table):
-    page = (command("train", *FILE) / "report.html").read_text()
-    folder = command("compare", "runs=run", "resamples=20")
-    assert (folder / "run_report.html").read_text() == page != (folder / "report.html").read_text()
-
-
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")

@@ -161,3 +161,15 @@ def test_an_entry_of_obsm_may_be_a_data_frame(tmp_path):
 def test_mistakes_are_named(changes, options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         milgpu.read(write(tmp_path / "cells.h5ad", **changes), **options)
+
+
+def test_annotations_and_subgroups_come_from_obs_or_from_a_review(tmp_path):
+    checked = np.where(np.arange(60) < 9, DONORS % 2, np.nan)
+    path = tmp_path / "cells.h5ad"
+    write(path, obs=OBS.assign(checked=checked, site=np.where(DONORS < 6, "north", "south")))
+    data = milgpu.read(path, annotation="checked", subgroup="site", **ROLES)
+    in_bags = np.concatenate([np.flatnonzero(OBS.donor == donor) for donor in data.bag_ids])
+    np.testing.assert_array_equal(data.annotations, checked[in_bags])
+    assert data.subgroups.tolist() == ["north" if donor < "Pé06" else "south" for donor in data.bag_ids]
+    review = pd.DataFrame({"bag_id": OBS.donor, "instance": OBS.groupby("donor").cumcount(), "annotation": checked})
+    np.testing.assert_array_equal(milgpu.read(path, annotation=review, **ROLES).annotations, checked[in_bags])
