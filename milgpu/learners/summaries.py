@@ -11,7 +11,7 @@ from milgpu.core.rules import at_least
 from milgpu.core.segments import bag_sum
 from milgpu.learners.base import Learner
 
-BLOCK_VALUES = 2**23  # of the summaries that the CPU scores at a time
+BLOCK_VALUES = 2**20  # of the summaries that the CPU scores at a time, which then stay in its cache
 
 
 def bag_quantiles(bags: Bags, count: int) -> Tensor:
