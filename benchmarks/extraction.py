@@ -6,6 +6,8 @@ images     the whole slide at two sizes of tile, and 10 colon images. The peer i
            in memory already. Neither time has the loading of the model.
 tiles      reading the tiles of a generated JPEG pyramid, with an encoder that does next to nothing. The peer is bare
            OpenSlide, in as many processes as there are cores, which have started already.
+overview   the picture in which tissue is found, of a generated JPEG slide without a pyramid. The peer is bare
+           OpenSlide, in as many processes, which only read the slide.
 precision  the default encoder on real tiles, in float32 and in bfloat16.
 memory     the peak of a process that extracts a generated slide, at 1 and at 16 times the area, with a tiny encoder.
 
@@ -32,7 +34,8 @@ from benchmarks.tiled_tiff import write_slide
 from benchmarks.tools import Row, Settings, in_new_process, threads, timed
 from milgpu.data import extract_images, extract_molecules
 from milgpu.data.raw.encoders import DEFAULT_ENCODER, Encoder
-from milgpu.data.raw.pictures import open_picture
+from milgpu.data.raw.pictures import BLOCK, open_picture
+from milgpu.data.raw.tiles import OVERVIEW
 from milgpu.runtime.device import multiplies_bfloat16
 
 MOLECULES = 160
@@ -45,7 +48,7 @@ def run(settings: Settings) -> Iterator[Row]:
     if "MILGPU_DATA" not in os.environ:
         yield Row("extraction", "", None, None, "not run: it needs MILGPU_DATA")
         return
-    for part in (molecules, images, tiles, precision, memory):
+    for part in (molecules, images, tiles, overview, precision, memory):
         if settings.task in part.__name__:
             with TemporaryDirectory() as scratch:
                 yield from part(Path(os.environ["MILGPU_DATA"]), Path(scratch), settings)
@@ -119,18 +122,35 @@ def tiles(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
     yield Row(title, "milgpu", ours, ours, f"{report.instances / ours:,.0f} a second")
     with h5py.File(scratch / "out/slide.h5") as file:
         corners = file["coords"][:]
-    with Parallel(threads()) as pool:
-        pool(delayed(_read_bare)(path, corners[:1]) for _ in range(4 * threads()))
-        theirs, _ = timed(lambda: pool(delayed(_read_bare)(path, own) for own in np.array_split(corners, threads())))
+    theirs = _bare_seconds(path, corners, 224)
     yield Row(title, "OpenSlide alone", theirs, ours, f"milgpu has {theirs / ours:.0%} of this rate")
 
 
-def _read_bare(path: Path, corners: np.ndarray) -> None:
+def overview(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:
+    path = scratch / "slide.tiff"
+    write_slide(path, 65536, 32768, jpeg_levels=1)
+    title = "the overview of a slide without a pyramid"
+    with open_picture(path) as slide:
+        ours, _ = timed(partial(slide.overview, OVERVIEW))
+        corners = np.array(list(itertools.product(range(0, slide.width, BLOCK), range(0, slide.height, BLOCK))))
+    yield Row(title, "milgpu", ours, ours)
+    yield Row(title, "OpenSlide alone", _bare_seconds(path, corners, BLOCK), ours)
+
+
+def _bare_seconds(path: Path, corners: np.ndarray, side: int) -> float:
+    with Parallel(threads()) as pool:
+        pool(delayed(_read_bare)(path, corners[:1], side) for _ in range(4 * threads()))
+        parts = np.array_split(corners, threads())
+        seconds, _ = timed(lambda: pool(delayed(_read_bare)(path, part, side) for part in parts))
+    return seconds
+
+
+def _read_bare(path: Path, corners: np.ndarray, side: int) -> None:
     import openslide
 
     with openslide.OpenSlide(path) as slide:
         for corner in corners.tolist():
-            np.asarray(slide.read_region(corner, 0, (224, 224)).convert("RGB"))
+            np.asarray(slide.read_region(corner, 0, (side, side)).convert("RGB"))
 
 
 def precision(data: Path, scratch: Path, settings: Settings) -> Iterator[Row]:

@@ -18,8 +18,13 @@ def tissue(width=64, height=64, glass=GLASS):
     return pixels
 
 
-def write_tiff(path, *pages, tiled=True, dots=None, unit=3, description=None, tags=None, order="<", big=False):
-    """`dots` are the pixels to a unit, across and down; the unit 2 is an inch, 3 a centimetre, and 1 none."""
+def write_tiff(
+    path, *pages, tiled=True, dots=None, unit=3, description=None, tags=None, order="<", big=False, encode=None
+):
+    """`dots` are the pixels to a unit, across and down; the unit 2 is an inch, 3 a centimetre, and 1 none.
+
+    `encode` gives a tile's bytes, in place of deflate.
+    """
     pointer = "Q" if big else "I"
     room = struct.calcsize(pointer)
     content = bytearray(b"II" if order == "<" else b"MM")
@@ -33,6 +38,8 @@ def write_tiff(path, *pages, tiled=True, dots=None, unit=3, description=None, ta
         if isinstance(value, str):
             kind, data = 2, value.encode() + b"\0"
             count = len(data)
+        elif isinstance(value, bytes):
+            kind, count, data = 7, len(value), value
         elif isinstance(value, Fraction):
             kind, count, data = 5, 1, struct.pack(f"{order}II", value.numerator, value.denominator)
         else:
@@ -47,7 +54,7 @@ def write_tiff(path, *pages, tiled=True, dots=None, unit=3, description=None, ta
         height, width, channels = page.shape
         page = page.astype(page.dtype.newbyteorder(order))
         parts = [page[y : y + BLOCK, x : x + BLOCK] for y in range(0, height, BLOCK) for x in range(0, width, BLOCK)]
-        parts = [zlib.compress(part.tobytes()) for part in (parts if tiled else [page])]
+        parts = [encode(part) if encode else zlib.compress(part.tobytes()) for part in (parts if tiled else [page])]
         offsets, sizes = [store(part) for part in parts], [len(part) for part in parts]
         own = {256: width, 257: height, 258: [8 * page.itemsize] * channels, 259: 8, 262: 2 if channels == 3 else 1}
         own |= {277: channels, 284: 1}

@@ -4,6 +4,7 @@ Coordinates are pixels at the full resolution.
 """
 
 import html
+import io
 import math
 import re
 import struct
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from milgpu.core.labels import as_number
@@ -48,6 +50,11 @@ PAGE_TAGS = (
     *(Tag.ImageWidth, Tag.ImageLength, Tag.ImageDescription, Tag.PhotometricInterpretation, Tag.PlanarConfiguration),
     *(Tag.SamplesPerPixel, Tag.ExtraSamples, Tag.BitsPerSample, Tag.MaxSampleValue),
 )
+TILE_TAGS = (Tag.Compression, Tag.TileWidth, Tag.TileLength, Tag.TileOffsets, Tag.TileByteCounts, Tag.JPEGTables)
+JPEG = 7  # as a TIFF's compression
+DRAFT = 8  # the most by which a JPEG's decoder shrinks its sides
+DRAFT_ERROR = 6  # the most by which its bytes may then differ from those of the shrunk tile, in the mean
+AS_RGB = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0"  # the segment that says that a JPEG's colours are not transformed
 
 Size = tuple[int, int]  # width and height
 
@@ -179,8 +186,8 @@ def only_plane(path: Path) -> Mapping[int, Any]:
     return first
 
 
-def _pages(path: Path) -> Iterator[Mapping[int, Any]]:
-    """The `PAGE_TAGS` of each page, even where Pillow could not read its pixels."""
+def _pages(path: Path, tags: Sequence[int] = PAGE_TAGS) -> Iterator[Mapping[int, Any]]:
+    """Some tags of each page, even where Pillow could not read its pixels."""
     with path.open("rb") as file:
         start = file.read(16)
         is_big = b"+" in start[2:4]
@@ -195,7 +202,7 @@ def _pages(path: Path) -> Iterator[Mapping[int, Any]]:
             page.load(file)
             if Tag.ImageWidth not in page or Tag.ImageLength not in page:
                 raise InputError("it cannot be read as an image (a page is cut short)")
-            yield {tag: page[tag] for tag in PAGE_TAGS if tag in page}  # Pillow reads them only on demand
+            yield {tag: page[tag] for tag in tags if tag in page}  # Pillow reads them only on demand
             place = page.next or place
 
 
@@ -282,8 +289,9 @@ class _Plain(Picture):
 class _Slide(Picture):
     """A slide that OpenSlide reads a part at a time."""
 
-    def __init__(self, slide: Any) -> None:
+    def __init__(self, slide: Any, path: Path) -> None:
         self.slide = slide
+        self.path = path
         self.width, self.height = slide.dimensions
 
     def tile(self, x: int, y: int, size: Size, pixels: int) -> Image.Image:
@@ -299,18 +307,90 @@ class _Slide(Picture):
     def overview(self, most: int) -> Image.Image:
         """It is put together from blocks, since a slide need not have a small level."""
         overview = Image.new("RGB", self._shrunk(most))
-        factor = max(self.width / overview.width, self.height / overview.height)
+        across = self.width / overview.width
+        down = self.height / overview.height  # not quite the same, since the overview's sides are rounded
+        factor = min(across, down)
         level = self.slide.get_best_level_for_downsample(factor)
-        step = max(1, int(BLOCK * self.slide.level_downsamples[level] / factor))
-        side = math.ceil(step * factor)
+        draft = _Draft.of(self) if level == 0 and factor >= DRAFT else None
+        downsample = DRAFT if draft else self.slide.level_downsamples[level]
+        step = max(1, int(BLOCK * downsample / max(across, down)))
+        size = (math.ceil(step * across), math.ceil(step * down))
         places = [(left, top) for top in range(0, overview.height, step) for left in range(0, overview.width, step)]
 
         def block_at(place: tuple[int, int]) -> Image.Image:
-            return self.tile(round(place[0] * factor), round(place[1] * factor), (side, side), step)
+            return (draft or self).tile(round(place[0] * across), round(place[1] * down), size, step)
 
         for place, block in zip(places, prefetched(block_at, places, torch.get_num_threads()), strict=True):
             overview.paste(block, place)
         return overview
+
+
+class _Draft:
+    """The level that a slide without a pyramid lacks: its JPEG tiles, decoded at an eighth of their sides."""
+
+    def __init__(self, path: Path, tags: Mapping[int, Any]) -> None:
+        self.path = path
+        self.size = (tags[Tag.ImageWidth], tags[Tag.ImageLength])
+        self.tile_size = (tags[Tag.TileWidth], tags[Tag.TileLength])
+        self.columns = math.ceil(self.size[0] / self.tile_size[0])
+        self.rows = math.ceil(self.size[1] / self.tile_size[1])
+        self.places = list(zip(tags[Tag.TileOffsets], tags[Tag.TileByteCounts], strict=False))  # row by row
+        # A TIFF keeps its tiles' tables and colour space apart. Each JPEG's first and last two bytes only mark it.
+        colours = AS_RGB if tags[Tag.PhotometricInterpretation] == 2 else b""
+        self.header = colours + tags.get(Tag.JPEGTables, b"")[2:-2]
+
+    @classmethod
+    def of(cls, slide: _Slide) -> "_Draft | None":
+        """The slide's draft, if it has such tiles, and the most detailed of them looks as OpenSlide shows it."""
+        if slide.slide.properties["openslide.vendor"] not in ("aperio", "generic-tiff"):
+            return None
+        tags = next(_pages(slide.path, PAGE_TAGS + TILE_TAGS))
+        if tags.get(Tag.Compression) != JPEG:
+            return None
+        draft = cls(slide.path, tags)
+        return draft if len(draft.places) == draft.rows * draft.columns and draft._looks_like(slide) else None
+
+    def _looks_like(self, slide: _Slide) -> bool:
+        row, column = divmod(int(np.argmax([length for _, length in self.places])), self.columns)
+        corner = (column * self.tile_size[0], row * self.tile_size[1])
+        shown = np.asarray(slide.tile(*corner, self.tile_size, 4), float)
+        try:
+            own = np.asarray(self.tile(*corner, self.tile_size, 4))
+        except InputError:  # it is a kind of JPEG that only OpenSlide reads
+            return False
+        return bool(np.abs(own - shown).mean() <= DRAFT_ERROR)
+
+    def tile(self, x: int, y: int, size: Size, pixels: int) -> Image.Image:
+        """As `Picture.tile`, for a rectangle that begins inside the slide, and shrinks eight times or more."""
+        width, height = self.tile_size
+        right = min(x + size[0], self.size[0])
+        bottom = min(y + size[1], self.size[1])
+        inside = Image.new("RGB", _in_draft(right - x, bottom - y), WHITE)
+        with self.path.open("rb") as file:
+            for row in range(y // height, math.ceil(bottom / height)):
+                for column in range(x // width, math.ceil(right / width)):
+                    offset, length = self.places[row * self.columns + column]
+                    if length:  # else it was not scanned
+                        file.seek(offset)
+                        inside.paste(self._decoded(file.read(length)), _in_draft(column * width - x, row * height - y))
+        tile = Image.new("RGB", _in_draft(*size), WHITE)
+        tile.paste(inside)
+        return tile.resize((pixels, pixels), Image.Resampling.BICUBIC)
+
+    def _decoded(self, content: bytes) -> Image.Image:
+        try:
+            tile = JpegImageFile(io.BytesIO(content[:2] + self.header + content[2:]))
+            if tile.size != self.tile_size:
+                raise ValueError("a tile has another size than the file states")
+            tile.draft(None, (1, 1))
+            tile.load()
+        except (OSError, SyntaxError, ValueError) as error:
+            raise InputError(f"it cannot be read as a slide ({error})") from error
+        return tile
+
+
+def _in_draft(across: int, down: int) -> Size:
+    return math.ceil(across / DRAFT), math.ceil(down / DRAFT)
 
 
 def _check_held(size: Size) -> None:
@@ -388,7 +468,7 @@ def open_picture(path: Path) -> Iterator[Picture]:
     with slide_file(path) as slide:
         # A scanner's own format shows one plane. Of any other TIFF, OpenSlide would show the first page's upper bytes.
         tags = only_plane(path) if slide.properties["openslide.vendor"] == "generic-tiff" else {}
-        picture: Picture = _Slide(slide)
+        picture: Picture = _Slide(slide, path)
         bits = stated_bits(tags)
         if bits and bits < 16 and picture.width * picture.height <= LONGEST_SIDE**2:
             picture = _Plain(path)
