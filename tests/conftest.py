@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import logging
 import os
+import socket
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from tests.devices import CARD, CPU, HAS_CARD, auto_means
 
 # A machine with a card often has a ready-made environment that lacks these. A test that imports one is then skipped.
 MAY_BE_ABSENT = ("chardet", "hydra", "omegaconf", "openpyxl", "polars", "pooch")
+LOOPBACK = (None, "localhost", "127.0.0.1", "::1")
 ACCELERATORS = ["pretend", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 os.environ["MILGPU_OFFLINE"] = os.environ["HF_HUB_OFFLINE"] = "1"
@@ -23,6 +25,21 @@ else:
     from tests import pretend
 
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads on import
+
+
+@pytest.fixture(autouse=True, scope="session")
+def only_loopback():
+    """Fail a test before it looks up another host, as it would if a library passed its mock by."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        if host not in LOOPBACK:
+            pytest.fail(f"a test may not use the network, and this one asked for {host}")
+        return look_up(host, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", guarded)
+        yield
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,7 @@
 import html
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -126,7 +127,7 @@ def drawn(browser, path):
         page = browser.new_context(viewport={"width": width, "height": 800}, offline=True).new_page()
         events = []
         for kind in ("console", "pageerror", "dialog", "request"):
-            page.on(kind, events.append)
+            page.on(kind, partial(list.append, events))  # an older Playwright takes no built-in method
         page.goto(path.as_uri())
         page.click("summary")
         assert [getattr(event, "url", event) for event in events] == [path.as_uri()]

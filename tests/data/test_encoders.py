@@ -278,7 +278,7 @@ def test_the_default_encoder_takes_a_tile_at_its_own_size(folder, features):
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
     """A Hub on loopback, which serves `folder` as lab/open. It gives the list of the paths that were asked for."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
     asked = []
 
@@ -314,6 +314,7 @@ def hub(folder, tmp_path, monkeypatch):
         }
         for key, value in settings.items():
             monkeypatch.setattr(constants, key, value)
+            monkeypatch.setattr(file_download, key, value, raising=False)  # which has copies before version 1
         monkeypatch.setenv("MILGPU_OFFLINE", "0")
         monkeypatch.setenv("no_proxy", "*")
         yield asked

@@ -456,11 +456,18 @@ def test_a_separate_test_set_takes_its_compounds_out_of_training(repeats):
         assert apart_from(train, test).bag_ids.tolist() == ["3", "4", "5", "6"]
 
 
+# RDKit's force fields lack its selenium. Its bonds are 1.86, 1.37 and 1.43 ångströms long.
+SELENOPHENE = "c1cc[se]c1 |(-0.717,2.582,;0.717,2.582,;1.286,1.337,;0,0,;-1.286,1.337,)|"
+
+
 def record_of(smiles, kind):
     """A record that says 3D, whose coordinates are of some kind."""
-    mol = Chem.AddHs(Chem.MolFromSmiles(smiles))
-    AllChem.EmbedMolecule(mol, randomSeed=1)
-    AllChem.MMFFOptimizeMolecule(mol, maxIters=2000)
+    if smiles == SELENOPHENE.split()[0]:
+        mol = Chem.AddHs(Chem.MolFromSmiles(SELENOPHENE), addCoords=True)
+    else:
+        mol = Chem.AddHs(Chem.MolFromSmiles(smiles))
+        AllChem.EmbedMolecule(mol, randomSeed=1)
+        AllChem.MMFFOptimizeMolecule(mol, maxIters=2000)
     if "hydrogens" not in kind:
         mol = Chem.RemoveHs(mol)
     if "drawn" in kind:
