@@ -13,10 +13,9 @@ import numpy as np
 from sklearn.metrics import f1_score, precision_recall_curve
 
 import milgpu
-from benchmarks.tools import Row, Settings, planted, timed
+from benchmarks.tools import Row, Settings, as_needed_by, planted, standalone_learners, timed
 from milgpu.core.splits import make_splits
-from milgpu.learners import LEARNERS, MILR, SIL, SMIL, Net, SILForest
-from milgpu.learners.meta.wrapper import Wrapper
+from milgpu.learners import MILR, SIL, SMIL, Net, SILForest
 
 SETS: dict[str, Callable[[], milgpu.Dataset]] = {
     "digits": partial(milgpu.fetch, "digits"),
@@ -74,10 +73,10 @@ def _f1s(truth: np.ndarray, scores: np.ndarray, cut: float) -> tuple[float, floa
 
 def cost(settings: Settings) -> Iterator[Row]:
     for workload, generate in FOR_COST.items():
-        data = generate(seed=settings.seed)
-        for name, kind in LEARNERS.items():
-            if settings.peer in name and not issubclass(kind, Wrapper):
+        for name, kind in standalone_learners().items():
+            if settings.peer in name:
                 learner = kind().with_params({"device": settings.device})
+                data = as_needed_by(learner, generate(seed=settings.seed))
                 first, _ = timed(partial(learner.fit, data.bags[:40], data.y[:40]))  # loads compiled code
                 repeats = 3 if first < QUICK_SECONDS else 1
                 uncut, _ = timed(partial(learner.without_cuts().fit, data.bags, data.y), repeats)

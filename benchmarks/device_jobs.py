@@ -108,6 +108,7 @@ def _search(kind: Any, title: str, costs: np.ndarray | None, device: str, scale:
 def _folds(kind: Any, title: str, n_folds: int, device: str, scale: float, nested: bool = False) -> Work:
     remark, data = _public(title, scale)
     learner = kind(device=device, threshold=None)
+    data = tools.as_needed_by(learner, data)
     if nested:
         learner = milgpu.BagSearchCV(learner, search_task(data, 0)[0], 5)
     return _timing(lambda: f"bag AUC {milgpu.cross_validate(learner, data, n_folds).metrics['bag_auc']:.3f}{remark}")

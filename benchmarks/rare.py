@@ -12,12 +12,12 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import milgpu
-from benchmarks.tools import Row, Settings, timed
-from milgpu.learners import ABMIL, DD, EMDD, LEARNERS, MILR, BagClassifier, MISVMBag, Net
+from benchmarks.tools import Row, Settings, as_needed_by, standalone_learners, timed
+from milgpu.learners import ABMIL, DD, EMDD, MILR, BagClassifier, MISVMBag, Net
 
 FEATURES = 20
 SEEDS = 5
-EVERY = {name: kind() for name, kind in LEARNERS.items() if name not in ("Thresholded", "Calibrated", "MIEnsemble")}
+EVERY = {name: kind() for name, kind in standalone_learners().items()}
 FOR_LARGE_BAGS = {
     "Net": Net(),
     "Net, max": Net(aggregator="max"),
@@ -46,8 +46,8 @@ def run(settings: Settings) -> Iterator[Row]:
 
 def _trial(learner: BagClassifier, shape: tuple[int, int, int], seed: int, device: str) -> tuple[float, float]:
     rng = np.random.default_rng(seed)
-    train = _planted(*shape, rng)
-    test = _planted(100, 50, shape[2], rng)
+    train = as_needed_by(learner, _planted(*shape, rng))
+    test = as_needed_by(learner, _planted(100, 50, shape[2], rng))
     seeded = {"random_state": seed} if "random_state" in learner.get_params() else {}
     model = learner.without_cuts().with_params({"device": device} | seeded)  # cuts change no AUC
     with warnings.catch_warnings(action="ignore"):  # those that fail rightly warn

@@ -1,5 +1,6 @@
 """What the benchmarks share: data, candidates, clocks and rows of the table."""
 
+import copy
 import importlib.util
 import math
 import os
@@ -20,6 +21,8 @@ import torch
 import milgpu
 from milgpu.core.spaces import random_candidates
 from milgpu.core.splits import Split, make_splits
+from milgpu.learners import LEARNERS, SmMIL
+from milgpu.learners.meta.wrapper import Wrapper
 from milgpu.runtime.device import describe_device
 
 Result = TypeVar("Result")
@@ -111,6 +114,20 @@ def planted(instances: int, features: int = 30, size: int = 20, seed: int = 0) -
     truth = np.repeat(labels, size) * (np.arange(count * size) % size < size // 5)
     x[:, :5] += 1.5 * truth[:, None]
     return milgpu.Dataset(milgpu.Bags(x, np.full(count, size)), labels, instance_labels=truth)
+
+
+def standalone_learners() -> dict[str, Any]:
+    """By name, the classes that need no other learner to wrap."""
+    return {name: kind for name, kind in LEARNERS.items() if not issubclass(kind, Wrapper)}
+
+
+def as_needed_by(learner: Any, data: milgpu.Dataset) -> milgpu.Dataset:
+    """The data as they are; or for a learner that needs positions, a copy with each bag's instances in a line."""
+    if not isinstance(learner, SmMIL):
+        return data
+    lined_up = copy.copy(data)
+    lined_up.coords = np.arange(data.bags.n_instances)
+    return lined_up
 
 
 def load(name: str, **options: Any) -> tuple[str, milgpu.Dataset]:

@@ -1,8 +1,11 @@
+import importlib
+
 import numpy as np
 import pytest
 
 from benchmarks import peers, search, tools
-from milgpu.learners import SIL
+from benchmarks.__main__ import SUITES
+from milgpu.learners import SIL, SmMIL
 from tests.helpers import planted
 
 
@@ -23,3 +26,14 @@ def test_a_peer_does_the_same_search():
 def test_a_peer_that_is_out_of_time_says_so():
     theirs = peers.precomputed(planted(40), seed=0, limit=0.0)
     assert peers.agreement(theirs, np.ones(20)) == "stopped with 20 of 20 candidates left"
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_suite_can_be_started(suite):
+    assert callable(importlib.import_module(f"benchmarks.{suite}").run)
+
+
+def test_only_the_learner_that_needs_positions_gets_them():
+    data = planted(10)
+    assert tools.as_needed_by(SmMIL(), data).coords.shape == (data.bags.n_instances, 1)
+    assert tools.as_needed_by(SIL(), data).coords is None

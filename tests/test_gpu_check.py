@@ -18,6 +18,7 @@ from milgpu.runtime.compiling import LaunchError, launching
 from milgpu.training import graphs
 
 ONE_OF_EACH_KIND = {getattr(job.prepare, "func", job.prepare): job for job in device_jobs.FIRST}
+OF_EACH_LEARNER = [job for job in device_jobs.OTHERS if "5 folds" in job.title]
 SLOW_TESTS = """
 import time
 
@@ -166,7 +167,7 @@ def test_a_target_is_met_or_missed_only_where_the_times_tell(targets, on_card, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", ONE_OF_EACH_KIND.values(), ids=lambda job: job.title)
+@pytest.mark.parametrize("job", [*ONE_OF_EACH_KIND.values(), *OF_EACH_LEARNER], ids=lambda job: job.title)
 def test_a_job_runs_without_public_data(job, monkeypatch, tmp_path):
     monkeypatch.setattr(device_jobs, "SLIDES", 16)
     monkeypatch.setattr(device_jobs, "FEWEST_BAGS", 20)
