@@ -336,7 +336,7 @@ class _Draft:
         self.rows = math.ceil(self.size[1] / self.tile_size[1])
         self.places = list(zip(tags[Tag.TileOffsets], tags[Tag.TileByteCounts], strict=False))  # row by row
         # A TIFF keeps its tiles' tables and colour space apart. Each JPEG's first and last two bytes only mark it.
-        colours = AS_RGB if tags[Tag.PhotometricInterpretation] == 2 else b""
+        colours = AS_RGB if tags.get(Tag.PhotometricInterpretation) == 2 else b""
         self.header = colours + tags.get(Tag.JPEGTables, b"")[2:-2]
 
     @classmethod
@@ -348,7 +348,8 @@ class _Draft:
         if tags.get(Tag.Compression) != JPEG:
             return None
         draft = cls(slide.path, tags)
-        return draft if len(draft.places) == draft.rows * draft.columns and draft._looks_like(slide) else None
+        is_whole = draft.size == (slide.width, slide.height) and len(draft.places) == draft.rows * draft.columns
+        return draft if is_whole and draft._looks_like(slide) else None
 
     def _looks_like(self, slide: _Slide) -> bool:
         row, column = divmod(int(np.argmax([length for _, length in self.places])), self.columns)
