@@ -73,10 +73,11 @@ def _f1s(truth: np.ndarray, scores: np.ndarray, cut: float) -> tuple[float, floa
 
 def cost(settings: Settings) -> Iterator[Row]:
     for workload, generate in FOR_COST.items():
+        generated = generate(seed=settings.seed)
         for name, kind in standalone_learners().items():
             if settings.peer in name:
                 learner = kind().with_params({"device": settings.device})
-                data = as_needed_by(learner, generate(seed=settings.seed))
+                data = as_needed_by(learner, generated)
                 first, _ = timed(partial(learner.fit, data.bags[:40], data.y[:40]))  # loads compiled code
                 repeats = 3 if first < QUICK_SECONDS else 1
                 uncut, _ = timed(partial(learner.without_cuts().fit, data.bags, data.y), repeats)

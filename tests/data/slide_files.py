@@ -18,12 +18,16 @@ def tissue(width=64, height=64, glass=GLASS):
     return pixels
 
 
+def deflate(pixels):
+    return zlib.compress(pixels.tobytes())
+
+
 def write_tiff(
-    path, *pages, tiled=True, dots=None, unit=3, description=None, tags=None, order="<", big=False, encode=None
+    path, *pages, tiled=True, dots=None, unit=3, description=None, tags=None, order="<", big=False, encode=deflate
 ):
     """`dots` are the pixels to a unit, across and down; the unit 2 is an inch, 3 a centimetre, and 1 none.
 
-    `encode` gives a tile's bytes, in place of deflate.
+    `encode` gives a tile's bytes, and `tags` must then name that compression.
     """
     pointer = "Q" if big else "I"
     room = struct.calcsize(pointer)
@@ -54,7 +58,7 @@ def write_tiff(
         height, width, channels = page.shape
         page = page.astype(page.dtype.newbyteorder(order))
         parts = [page[y : y + BLOCK, x : x + BLOCK] for y in range(0, height, BLOCK) for x in range(0, width, BLOCK)]
-        parts = [encode(part) if encode else zlib.compress(part.tobytes()) for part in (parts if tiled else [page])]
+        parts = [encode(part) for part in (parts if tiled else [page])]
         offsets, sizes = [store(part) for part in parts], [len(part) for part in parts]
         own = {256: width, 257: height, 258: [8 * page.itemsize] * channels, 259: 8, 262: 2 if channels == 3 else 1}
         own |= {277: channels, 284: 1}

@@ -52,8 +52,10 @@ PAGE_TAGS = (
 )
 TILE_TAGS = (Tag.Compression, Tag.TileWidth, Tag.TileLength, Tag.TileOffsets, Tag.TileByteCounts, Tag.JPEGTables)
 JPEG = 7  # as a TIFF's compression
+RGB = 2  # as its photometric interpretation
 DRAFT = 8  # the most by which a JPEG's decoder shrinks its sides
-DRAFT_ERROR = 6  # the most by which its bytes may then differ from those of the shrunk tile, in the mean
+CHECKED_SIDE = 4  # the pixels to which a tile is shrunk, to compare its draft with it
+DRAFT_ERROR = 6  # the most by which their bytes may then differ, in the mean
 AS_RGB = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0"  # the segment that says that a JPEG's colours are not transformed
 
 Size = tuple[int, int]  # width and height
@@ -334,9 +336,10 @@ class _Draft:
         self.tile_size = (tags[Tag.TileWidth], tags[Tag.TileLength])
         self.columns = math.ceil(self.size[0] / self.tile_size[0])
         self.rows = math.ceil(self.size[1] / self.tile_size[1])
-        self.places = list(zip(tags[Tag.TileOffsets], tags[Tag.TileByteCounts], strict=False))  # row by row
+        self.offsets = tags[Tag.TileOffsets]  # in the file, row by row
+        self.lengths = tags[Tag.TileByteCounts]
         # A TIFF keeps its tiles' tables and colour space apart. Each JPEG's first and last two bytes only mark it.
-        colours = AS_RGB if tags.get(Tag.PhotometricInterpretation) == 2 else b""
+        colours = AS_RGB if tags.get(Tag.PhotometricInterpretation) == RGB else b""
         self.header = colours + tags.get(Tag.JPEGTables, b"")[2:-2]
 
     @classmethod
@@ -348,15 +351,17 @@ class _Draft:
         if tags.get(Tag.Compression) != JPEG:
             return None
         draft = cls(slide.path, tags)
-        is_whole = draft.size == (slide.width, slide.height) and len(draft.places) == draft.rows * draft.columns
-        return draft if is_whole and draft._looks_like(slide) else None
+        is_full_size = draft.size == (slide.width, slide.height)
+        has_all_tiles = len(draft.offsets) == len(draft.lengths) == draft.rows * draft.columns
+        return draft if is_full_size and has_all_tiles and draft._looks_like(slide) else None
 
     def _looks_like(self, slide: _Slide) -> bool:
-        row, column = divmod(int(np.argmax([length for _, length in self.places])), self.columns)
+        most_detailed = int(np.argmax(self.lengths))
+        row, column = divmod(most_detailed, self.columns)
         corner = (column * self.tile_size[0], row * self.tile_size[1])
-        shown = np.asarray(slide.tile(*corner, self.tile_size, 4), float)
+        shown = np.asarray(slide.tile(*corner, self.tile_size, CHECKED_SIDE), float)
         try:
-            own = np.asarray(self.tile(*corner, self.tile_size, 4))
+            own = np.asarray(self.tile(*corner, self.tile_size, CHECKED_SIDE))
         except InputError:  # it is a kind of JPEG that only OpenSlide reads
             return False
         return bool(np.abs(own - shown).mean() <= DRAFT_ERROR)
@@ -370,10 +375,11 @@ class _Draft:
         with self.path.open("rb") as file:
             for row in range(y // height, math.ceil(bottom / height)):
                 for column in range(x // width, math.ceil(right / width)):
-                    offset, length = self.places[row * self.columns + column]
-                    if length:  # else it was not scanned
-                        file.seek(offset)
-                        inside.paste(self._decoded(file.read(length)), _in_draft(column * width - x, row * height - y))
+                    number = row * self.columns + column
+                    if self.lengths[number]:  # else it was not scanned
+                        file.seek(self.offsets[number])
+                        part = self._decoded(file.read(self.lengths[number]))
+                        inside.paste(part, _in_draft(column * width - x, row * height - y))
         tile = Image.new("RGB", _in_draft(*size), WHITE)
         tile.paste(inside)
         return tile.resize((pixels, pixels), Image.Resampling.BICUBIC)
@@ -383,7 +389,7 @@ class _Draft:
             tile = JpegImageFile(io.BytesIO(content[:2] + self.header + content[2:]))
             if tile.size != self.tile_size:
                 raise ValueError("a tile has another size than the file states")
-            tile.draft(None, (1, 1))
+            tile.draft(None, (1, 1))  # as small as the decoder can make it
             tile.load()
         except (OSError, SyntaxError, ValueError) as error:
             raise InputError(f"it cannot be read as a slide ({error})") from error
@@ -391,6 +397,7 @@ class _Draft:
 
 
 def _in_draft(across: int, down: int) -> Size:
+    """From pixels at the full resolution to those of a draft."""
     return math.ceil(across / DRAFT), math.ceil(down / DRAFT)
 
 
